@@ -1,0 +1,144 @@
+"""The options of one request, with their defaults and limits."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from difflib import get_close_matches
+from typing import Any, Literal, Self
+
+from serve_app.errors import RequestError
+from serve_app.settings.engine import MIN_WINDOW
+from serve_app.settings.fields import described, problems
+
+MAX_CHOICES = 16
+MAX_PROMPTS = 256
+MAX_LOGPROBS = 20
+MAX_STOPS = 16
+MAX_BAD_WORDS = 256
+MAX_PHRASE_LENGTH = 256
+MAX_BIASES = 1024
+MAX_BIAS = 100
+GREEDY_BELOW = 1e-5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    max_tokens: int = described(16, "Most new tokens.", minimum=0)
+    min_tokens: int = described(0, "No end token or stop before this many tokens.", minimum=0)
+    temperature: float = described(1.0, "0 is greedy.", minimum=0, maximum=1000)
+    top_k: int = described(0, "Sample among this many tokens; 0 or -1 for all.", minimum=-1)
+    top_p: float = described(1.0, "Sample within this probability mass.", minimum=0, maximum=1)
+    min_p: float = described(
+        0.0, "Drop tokens less likely than this share of the best.", minimum=0, maximum=1
+    )
+    typical_p: float = described(1.0, "Locally typical sampling mass.", above=0, maximum=1)
+    repetition_penalty: float = described(
+        1.0, "Above 1, discourages tokens of the prompt and output.", minimum=0.01, maximum=100
+    )
+    presence_penalty: float = described(
+        0.0, "Subtracted once from tokens already generated.", minimum=-2, maximum=2
+    )
+    frequency_penalty: float = described(
+        0.0, "Subtracted each time a token was generated.", minimum=-2, maximum=2
+    )
+    logit_bias: dict[int, float] | None = described(None, "Added to these tokens' logits.")
+    bad_words: tuple[str, ...] = described((), "Words or phrases never to generate.")
+    seed: int | None = described(
+        None, "Makes sampling repeatable.", minimum=-(2**63), maximum=2**64 - 1
+    )
+    stop: tuple[str, ...] = described((), "End before the first of these strings.")
+    ignore_eos: bool = described(False, "Carry on past the end token.")
+    n: int = described(1, "Choices to return.", minimum=1, maximum=MAX_CHOICES)
+    best_of: int | None = described(
+        None, "Sample this many and return the likeliest n.", minimum=1, maximum=MAX_CHOICES
+    )
+    num_beams: int = described(1, "Above 1, beam search.", minimum=1, maximum=MAX_CHOICES)
+    length_penalty: float = described(
+        1.0, "A beam's score is divided by its length to this power.", minimum=-5, maximum=5
+    )
+    early_stopping: bool | Literal["never"] = described(
+        False, "When beam search ends, as in transformers."
+    )
+    logprobs: int | None = described(
+        None, "Score each token, with this many alternatives.", minimum=0, maximum=MAX_LOGPROBS
+    )
+    truncate_prompt_tokens: int | None = described(
+        None, "Keep only this many tokens from the prompt's end.", minimum=1
+    )
+    soft_prompt: str | int | None = described(None, "A loaded soft prompt's name or task number.")
+    attention_window: int | None = described(
+        None, "Attend to only this many recent tokens.", minimum=MIN_WINDOW
+    )
+    prefix_lm: bool | None = described(None, "Read the prompt bidirectionally.")
+    stream_interval: int = described(1, "Tokens to gather before each streamed piece.", minimum=1)
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        """Options as users write them: None is the default, and one string is a list of one."""
+        known = [field.name for field in fields(cls)]
+        for name in given.keys() - set(known):
+            hint = "".join(f"; did you mean {near}?" for near in get_close_matches(name, known, 1))
+            raise RequestError(name, f"is not an option{hint}")
+        values = {name: value for name, value in given.items() if value is not None}
+        for name in values.keys() & {"stop", "bad_words"}:
+            if isinstance(values[name], str | list):
+                values[name] = (
+                    (values[name],) if isinstance(values[name], str) else (*values[name],)
+                )
+        return cls(**values)
+
+    def __post_init__(self) -> None:
+        for name, problem in problems(self):
+            raise RequestError(name, problem)
+        _check_phrases("stop", self.stop, MAX_STOPS)
+        _check_phrases("bad_words", self.bad_words, MAX_BAD_WORDS)
+        biases = self.logit_bias or {}
+        if len(biases) > MAX_BIASES:
+            raise RequestError("logit_bias", f"has {len(biases)} tokens; the limit is {MAX_BIASES}")
+        if not all(abs(bias) <= MAX_BIAS for bias in biases.values()):
+            raise RequestError("logit_bias", f"values must be between -{MAX_BIAS} and {MAX_BIAS}")
+        if self.min_tokens > self.max_tokens:
+            raise RequestError(
+                "min_tokens", f"is {self.min_tokens}, but only {self.max_tokens} may be generated"
+            )
+        if self.best_of is not None and self.best_of < self.n:
+            raise RequestError("best_of", f"must be at least n ({self.n}), not {self.best_of}")
+        if self.num_beams > 1:
+            self._check_beams()
+
+    def _check_beams(self) -> None:
+        if self.n > self.num_beams:
+            raise RequestError("n", f"must be at most num_beams ({self.num_beams}), not {self.n}")
+        if self.best_of not in (None, self.n):
+            raise RequestError("best_of", "cannot be combined with num_beams")
+        if self.max_tokens == 0:
+            raise RequestError("max_tokens", "must leave beam search at least 1 new token")
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < GREEDY_BELOW or self.top_k == 1 or self.top_p == 0
+
+    @property
+    def branches(self) -> int:
+        """How many sequences run side by side."""
+        return self.num_beams if self.num_beams > 1 else self.best_of or self.n
+
+    @property
+    def ranked(self) -> bool:
+        """Whether the choices are known only once every branch has ended."""
+        return self.num_beams > 1 or self.branches > self.n
+
+
+def check_unicode(field: str, text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(field, f"has a lone surrogate at character {error.start}") from None
+
+
+def _check_phrases(field: str, phrases: tuple[str, ...], limit: int) -> None:
+    if len(phrases) > limit:
+        raise RequestError(field, f"has {len(phrases)} strings; the limit is {limit}")
+    for phrase in phrases:
+        if not 0 < len(phrase) <= MAX_PHRASE_LENGTH:
+            raise RequestError(field, f"strings must have 1 to {MAX_PHRASE_LENGTH} characters")
+        check_unicode(field, phrase)

@@ -1,0 +1,37 @@
+"""Errors whose message is meant for the user, and is shown without a traceback."""
+
+
+class GptjError(Exception):
+    """The base of every expected failure."""
+
+
+class SettingsError(GptjError):
+    """A setting is unknown, out of range, or impossible on this machine."""
+
+
+class CheckpointError(GptjError):
+    """Weights, a tokenizer or a soft prompt cannot be read or written."""
+
+
+class RequestError(GptjError):
+    """A request is invalid. Each dialect may put its own name for `field` before `problem`."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(field, problem)
+        self.field = field
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.problem}"
+
+
+class GenerationError(GptjError):
+    """The model failed on a valid request, for instance with NaN logits."""
+
+
+class OverloadedError(GptjError):
+    """The queue is full: the same request may succeed later."""
+
+
+class UnavailableError(GptjError):
+    """No replica could finish the request."""

@@ -1,0 +1,1 @@
+"""Tensors in, logits out: the forward pass, its back ends and KV storage."""

@@ -1,0 +1,45 @@
+"""The shape of a GPT-J model."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+BLOCK_SIZE = 16
+"""Tokens in one block of the KV cache."""
+
+PADDING_BLOCK = 0
+"""Never given to a sequence: it fills unused block table entries and takes padding's writes."""
+
+MAX_POSITIONS = 32768
+"""How far a sequence may run under an attention window."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    vocab_size: int
+    width: int
+    layers: int
+    heads: int
+    inner: int
+    rotary_dim: int
+    context: int
+    eos_token_id: int
+    activation: Literal["gelu_tanh", "gelu"] = "gelu_tanh"
+    norm_eps: float = 1e-5
+
+    @property
+    def head_size(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def parameters(self) -> int:
+        """Counted as a stock GPT-J stores them, without q, k and v biases."""
+        matrices = 4 * self.width**2 + 2 * self.width * self.inner
+        layer = matrices + self.inner + 3 * self.width
+        return self.layers * layer + self.vocab_size * (2 * self.width + 1) + 2 * self.width
+
+    def kv_bytes_per_token(self, bytes_per_value: int) -> int:
+        return 2 * self.layers * self.width * bytes_per_value
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)

@@ -1,0 +1,61 @@
+"""The forward pass, the same on every device."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from serve_app.model.backend import Backend, Linear
+from serve_app.model.batch import DeviceBatch
+from serve_app.model.weights import Embedding, Layer, Norm, Part
+
+
+@dataclass(frozen=True)
+class Block:
+    norm: Norm
+    expand: Linear
+    contract: Linear
+
+
+class GPTJ:
+    """A whole model, or the parts that one rank holds. `reduce` sums over tensor-parallel ranks."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        parts: Iterable[Part],
+        reduce: Callable[[Tensor], Tensor] = lambda update: update,
+    ) -> None:
+        self.backend = backend
+        self.reduce = reduce
+        self.blocks: list[Block] = []
+        for part in parts:
+            if isinstance(part, Embedding):
+                self.embedding = part.weight.to(backend.device)
+            elif isinstance(part, Layer):
+                expand, contract = backend.linear(part.expand), backend.linear(part.contract)
+                self.blocks.append(Block(self._place(part.norm), expand, contract))
+            else:
+                self.final_norm = self._place(part.norm)
+                self.output = backend.linear(part.output, exact_output=True)
+
+    def _place(self, norm: Norm) -> Norm:
+        device = self.backend.device
+        return Norm(norm.weight.to(device, copy=True), norm.bias.to(device, copy=True))
+
+    def embed(self, batch: DeviceBatch) -> Tensor:
+        hidden = self.embedding[batch.tokens].float()
+        if len(batch.override_rows):
+            hidden[batch.override_rows] = batch.overrides
+        return hidden
+
+    def transform(self, hidden: Tensor, kv: Tensor, batch: DeviceBatch, plan: Any) -> Tensor:
+        """Run the layers over the float32 residual stream, in place."""
+        for block, cache in zip(self.blocks, kv, strict=True):
+            fused = block.expand(self.backend.norm(hidden, block.norm))
+            hidden += self.reduce(block.contract(self.backend.mix(fused, cache, batch, plan)))
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.output(self.backend.norm(hidden, self.final_norm)).float()
