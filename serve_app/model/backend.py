@@ -12,10 +12,15 @@ from torch.nn import functional
 from serve_app.model.attention import attend, plan_attention
 from serve_app.model.batch import DeviceBatch, HostBatch
 from serve_app.model.config import BLOCK_SIZE, ModelConfig
+from serve_app.model.quantize import hadamard
 from serve_app.model.rotary import rotary_table, rotate
 from serve_app.model.weights import Matrix, Norm
 
 Linear = Callable[[Tensor], Tensor]
+
+# A widened slice should stay in a CPU's cache, and be worth a GPU's launch.
+_WIDENED_ON_CPU = 2**19
+_WIDENED_ON_GPU = 2**24
 
 
 @dataclass
@@ -42,11 +47,16 @@ class Backend:
         return "plain torch"
 
     def linear(self, matrix: Matrix, *, exact_output: bool = False) -> Linear:
-        """Place a matrix. With `exact_output`, its results are not rounded to 16 bits."""
-        if matrix.scale is not None:
-            raise NotImplementedError("int8 weights")
+        """Place a matrix. With `exact_output`, its results are not rounded to 16 bits.
+
+        Only those results are the caller's to keep: the next product may overwrite any other.
+        """
         weight = matrix.weight.to(self.device)
-        return partial(_linear, weight=weight, bias=matrix.bias.to(self.device, weight.dtype))
+        if matrix.scale is None and (weight.dtype == torch.float32 or not exact_output):
+            return partial(_linear, weight=weight, bias=matrix.bias.to(self.device, weight.dtype))
+        scale = None if matrix.scale is None else matrix.scale.to(self.device)
+        placed = Matrix(weight, matrix.bias.to(self.device), scale, matrix.rotation)
+        return partial(_widening_linear, matrix=placed, dtype=self.dtype)
 
     def norm(self, hidden: Tensor, norm: Norm) -> Tensor:
         """LayerNorm of the float32 residual stream."""
@@ -81,3 +91,16 @@ class Backend:
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return functional.linear(x.to(weight.dtype), weight, bias)
+
+
+def _widening_linear(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    """A float32 result from narrower weights, which are converted a slice at a time."""
+    x = hadamard(x.float(), matrix.rotation)
+    rows = max(1, (_WIDENED_ON_GPU if x.is_cuda else _WIDENED_ON_CPU) // x.shape[1])
+    multiply: Callable[[Tensor, Tensor], Tensor] = torch.mm
+    if x.is_cuda and dtype != torch.float32:
+        x, multiply = x.to(dtype), partial(torch.mm, out_dtype=torch.float32)
+    result = torch.cat([multiply(x, part.to(x.dtype).T) for part in matrix.weight.split(rows)], 1)
+    if matrix.scale is not None:
+        result *= matrix.scale
+    return result.add_(matrix.bias)

@@ -1,0 +1,57 @@
+"""int8 weights, made without calibration data."""
+
+import math
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from serve_app.model.config import ModelConfig
+from serve_app.model.weights import Matrix
+from serve_app.settings.engine import Device
+
+WIDEST_ROTATION = 128
+_LIMIT = 127
+_ROWS_AT_ONCE = 256
+
+
+def quantize(matrix: Matrix, config: ModelConfig, device: Device) -> Matrix:
+    """Round to int8 with one scale a row.
+
+    A CPU rounds the activations too, and their few huge values would flatten all the others.
+    Rotating both sides spreads those out and leaves the product as it was.
+    """
+    rotation = _rotation(matrix.weight.shape[1], config) if device == "cpu" else 0
+    weight = torch.empty(matrix.weight.shape, dtype=torch.int8)
+    scale = torch.empty(len(weight))
+    for start in range(0, len(weight), _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        values = hadamard(matrix.weight[rows].float(), rotation)
+        largest = values.abs().amax(1)
+        scale[rows] = torch.where(largest > 0, largest / _LIMIT, 1.0)
+        weight[rows] = (values / scale[rows, None]).round_()
+    return Matrix(weight, matrix.bias.float(), scale, rotation)
+
+
+def hadamard(values: Tensor, group: int) -> Tensor:
+    """The normalised transform, which is its own inverse, of each group of float32 columns."""
+    if not group:
+        return values
+    return (values.reshape(-1, group) @ _hadamard_matrix(group, values.device)).view(values.shape)
+
+
+def _rotation(columns: int, config: ModelConfig) -> int:
+    group = math.gcd(WIDEST_ROTATION, columns)
+    if columns != config.width:
+        # Tensor parallelism cuts these columns between heads, and no group may straddle a cut.
+        finest_mlp_cut = config.inner // math.gcd(config.inner, config.heads)
+        group = math.gcd(group, config.head_size, finest_mlp_cut)
+    return group if group > 1 else 0
+
+
+@cache
+def _hadamard_matrix(size: int, device: torch.device) -> Tensor:
+    matrix = torch.ones(1, 1)
+    while len(matrix) < size:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+    return (matrix * size**-0.5).to(device)
