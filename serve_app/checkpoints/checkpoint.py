@@ -1,0 +1,45 @@
+"""Opens a source of any layout."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from serve_app.checkpoints.folders import Folder, locate
+from serve_app.checkpoints.pretrained import read_pretrained
+from serve_app.checkpoints.stored import Weights, dtype_name, main_dtype
+from serve_app.checkpoints.tokenizer import read_tokenizer
+from serve_app.model.config import ModelConfig
+from serve_app.model.weights import Part
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    layout: str
+    config: ModelConfig
+    dtype: str
+    """What most of the weights are stored as."""
+    tokenizer_json: str = field(repr=False)
+    _weights: Weights = field(repr=False)
+
+    def parts(self) -> Iterator[Part]:
+        """Read, check and fuse one part at a time. The tensors may be of any float dtype."""
+        return self._weights.fuse(self.config, self._weights.tensors)
+
+
+def open_checkpoint(
+    source: str,
+    *,
+    revision: str | None = None,
+    tokenizer: str | None = None,
+    lora: str | None = None,
+    training_config: str | None = None,
+) -> Checkpoint:
+    """Download what is not at hand, and check every name and shape without reading a tensor."""
+    place = locate(source, revision)
+    file = place if isinstance(place, Path) and place.is_file() else None
+    folder = place if isinstance(place, Folder) else Folder(place.parent if file else place)
+    weights = read_pretrained(folder, file, None)
+    tokenizer_json, end_token = read_tokenizer(weights, folder, tokenizer)
+    config = replace(weights.config, eos_token_id=end_token)
+    dtype = dtype_name(main_dtype(weights.tensors))
+    return Checkpoint(weights.layout, config, dtype, tokenizer_json, weights)

@@ -1,0 +1,148 @@
+"""Hugging Face GPT-J. The other GPT-J layouts are renamed to this one."""
+
+import logging
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from serve_app.checkpoints.fields import Fields
+from serve_app.checkpoints.stored import Shape, Tensors, Weights, check_tensors
+from serve_app.errors import CheckpointError
+from serve_app.model.config import ModelConfig
+from serve_app.model.weights import Embedding, Head, Layer, Matrix, Norm, Part
+
+logger = logging.getLogger(__name__)
+
+LAYOUT = "Hugging Face GPT-J"
+EMBEDDING = "transformer.wte.weight"
+EMBEDDING_BIAS = "transformer.wte.bias"
+GPTJ_6B = ModelConfig(
+    vocab_size=50400,
+    width=4096,
+    layers=28,
+    heads=16,
+    inner=16384,
+    rotary_dim=64,
+    context=2048,
+    eos_token_id=50256,
+)
+_BUFFER = re.compile(r"\.attn\.(bias|masked_bias|embed_positions)$")
+
+
+def read_config(fields: Fields) -> ModelConfig:
+    """Absent fields have GPT-J-6B's values, as they do in transformers."""
+    width = fields.count("n_embd", GPTJ_6B.width)
+    heads = fields.count("n_head", GPTJ_6B.heads)
+    whole_head = "rotary_dim" in fields.values
+    config = ModelConfig(
+        vocab_size=fields.count("vocab_size", GPTJ_6B.vocab_size),
+        width=width,
+        layers=fields.count("n_layer", GPTJ_6B.layers),
+        heads=heads,
+        inner=fields.count("n_inner", 4 * width),
+        rotary_dim=fields.count("rotary_dim", width // heads if whole_head else GPTJ_6B.rotary_dim),
+        context=fields.count("n_positions", GPTJ_6B.context),
+        eos_token_id=fields.end_token(),
+        activation=fields.activation("activation_function", "gelu_new"),
+        norm_eps=fields.number("layer_norm_epsilon", GPTJ_6B.norm_eps),
+    )
+    return fields.checked(config)
+
+
+def shapes(config: ModelConfig) -> dict[str, Shape]:
+    width, inner, rows = config.width, config.inner, config.vocab_size
+    layer: dict[str, Shape] = {
+        "ln_1.weight": (width,),
+        "ln_1.bias": (width,),
+        **{f"attn.{name}_proj.weight": (width, width) for name in ("q", "k", "v", "out")},
+        "mlp.fc_in.weight": (inner, width),
+        "mlp.fc_in.bias": (inner,),
+        "mlp.fc_out.weight": (width, inner),
+        "mlp.fc_out.bias": (width,),
+    }
+    return {
+        EMBEDDING: (rows, width),
+        **{
+            f"transformer.h.{n}.{name}": layer[name] for n in range(config.layers) for name in layer
+        },
+        "transformer.ln_f.weight": (width,),
+        "transformer.ln_f.bias": (width,),
+        "lm_head.weight": (rows, width),
+        "lm_head.bias": (rows,),
+    }
+
+
+def read_weights(fields: Fields, tensors: Tensors, where: object) -> Weights:
+    if fields.get("tie_word_embeddings") and EMBEDDING in tensors:
+        tensors = {"lm_head.weight": tensors[EMBEDDING]} | tensors
+    return as_weights(LAYOUT, read_config(fields), tensors, where)
+
+
+def as_weights(layout: str, config: ModelConfig, tensors: Tensors, where: object) -> Weights:
+    """Check tensors that have GPT-J's names."""
+    tensors = {name: stored for name, stored in tensors.items() if not _BUFFER.search(name)}
+    if "lm_head.weight" not in tensors and (EMBEDDING in tensors or "wte.weight" in tensors):
+        raise CheckpointError(
+            f"{where} has no LM head (lm_head.weight), so it cannot generate: it was saved from "
+            "GPTJModel or a classifier. Save it from GPTJForCausalLM"
+        )
+    config = with_stored_rows(config, tensors, EMBEDDING)
+    expected = shapes(config)
+    if EMBEDDING_BIAS in tensors:
+        expected[EMBEDDING_BIAS] = (config.width,)
+    check_tensors(tensors, expected, where)
+    return Weights(layout, config, tensors, fuse)
+
+
+def with_stored_rows(config: ModelConfig, tensors: Tensors, embedding: str) -> ModelConfig:
+    """Fine-tunes often resize the vocabulary and keep the old config."""
+    stored = tensors.get(embedding)
+    if stored is None or len(stored.shape) != 2 or stored.shape[0] == config.vocab_size:
+        return config
+    rows = stored.shape[0]
+    logger.warning(
+        "The config gives a vocabulary of %d, but %s has %d rows: using %d",
+        *(config.vocab_size, stored.origin, rows, rows),
+    )
+    return replace(config, vocab_size=rows)
+
+
+def fuse(config: ModelConfig, tensors: Tensors) -> Iterator[Part]:
+    yield _embedding(tensors)
+    for index in range(config.layers):
+        yield _layer(config, tensors, f"transformer.h.{index}")
+    yield Head(
+        read_norm(tensors, "transformer.ln_f"),
+        Matrix(tensors["lm_head.weight"].read().clone(), tensors["lm_head.bias"].read().clone()),
+    )
+
+
+def read_norm(tensors: Tensors, name: str) -> Norm:
+    return Norm(tensors[f"{name}.weight"].read().clone(), tensors[f"{name}.bias"].read().clone())
+
+
+def _embedding(tensors: Tensors) -> Embedding:
+    if EMBEDDING_BIAS not in tensors:
+        return Embedding(tensors[EMBEDDING].read().clone())
+    weight = tensors[EMBEDDING].read().to(torch.float32, copy=True)
+    return Embedding(weight.add_(tensors[EMBEDDING_BIAS].read()))
+
+
+def _layer(config: ModelConfig, tensors: Tensors, prefix: str) -> Layer:
+    def join(*names: str, dim: int) -> torch.Tensor:
+        return torch.cat([tensors[f"{prefix}.{name}.weight"].read() for name in names], dim)
+
+    fc_in_bias = tensors[f"{prefix}.mlp.fc_in.bias"].read()
+    return Layer(
+        read_norm(tensors, f"{prefix}.ln_1"),
+        Matrix(
+            join("attn.q_proj", "attn.k_proj", "attn.v_proj", "mlp.fc_in", dim=0),
+            torch.cat([fc_in_bias.new_zeros(3 * config.width), fc_in_bias]),
+        ),
+        Matrix(
+            join("attn.out_proj", "mlp.fc_out", dim=1),
+            tensors[f"{prefix}.mlp.fc_out.bias"].read().clone(),
+        ),
+    )

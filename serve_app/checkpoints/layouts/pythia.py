@@ -1,0 +1,115 @@
+"""Pythia (GPT-NeoX with a parallel residual), which fits GPT-J's block once it is refolded."""
+
+import re
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from serve_app.checkpoints.fields import Fields
+from serve_app.checkpoints.layouts.gptj import read_norm, with_stored_rows
+from serve_app.checkpoints.stored import Shape, Tensors, Weights, check_tensors
+from serve_app.model.config import ModelConfig
+from serve_app.model.rotary import BASE
+from serve_app.model.weights import Embedding, Head, Layer, Matrix, Norm, Part
+
+LAYOUT = "Pythia"
+_EMBEDDING = "gpt_neox.embed_in.weight"
+_HEAD = "lm_head.weight"
+_BUFFER = re.compile(r"\.(attention\.(masked_)?bias|rotary_emb\.inv_freq)$")
+
+
+def read_config(fields: Fields) -> ModelConfig:
+    rope = fields.section("rope_parameters")
+    fields.require("use_parallel_residual", True)
+    fields.require("attention_bias", True)
+    fields.require("rope_scaling", None)
+    fields.require("rotary_emb_base", BASE)
+    fields.require("rope_theta", BASE)
+    rope.require("rope_theta", BASE)
+    rope.require("rope_type", "default")
+    width, heads = fields.count("hidden_size"), fields.count("num_attention_heads")
+    rotary_share = rope.number("partial_rotary_factor", fields.number("rotary_pct", 0.25))
+    config = ModelConfig(
+        vocab_size=fields.count("vocab_size"),
+        width=width,
+        layers=fields.count("num_hidden_layers"),
+        heads=heads,
+        inner=fields.count("intermediate_size"),
+        rotary_dim=int(width // heads * rotary_share),
+        context=fields.count("max_position_embeddings", 2048),
+        eos_token_id=fields.end_token(),
+        activation=fields.activation("hidden_act", "gelu"),
+        norm_eps=fields.number("layer_norm_eps", 1e-5),
+    )
+    return fields.checked(config)
+
+
+def rename(name: str) -> str:
+    """Versions of transformers differ in what they call the head."""
+    return re.sub(r"^embed_out\.", "lm_head.", name)
+
+
+def read_weights(fields: Fields, tensors: Tensors, where: object) -> Weights:
+    tensors = {rename(name): stored for name, stored in tensors.items() if not _BUFFER.search(name)}
+    if fields.get("tie_word_embeddings") and _EMBEDDING in tensors:
+        tensors = {_HEAD: tensors[_EMBEDDING]} | tensors
+    config = with_stored_rows(read_config(fields), tensors, _EMBEDDING)
+    check_tensors(tensors, _shapes(config), where)
+    return Weights(LAYOUT, config, tensors, _fuse)
+
+
+def _shapes(config: ModelConfig) -> dict[str, Shape]:
+    width, inner = config.width, config.inner
+    layer: dict[str, Shape] = {
+        "input_layernorm": (width,),
+        "post_attention_layernorm": (width,),
+        "attention.query_key_value": (3 * width, width),
+        "attention.dense": (width, width),
+        "mlp.dense_h_to_4h": (inner, width),
+        "mlp.dense_4h_to_h": (width, inner),
+    }
+    modules = {f"layers.{n}.{name}": layer[name] for n in range(config.layers) for name in layer}
+    modules["final_layer_norm"] = (width,)
+    shapes: dict[str, Shape] = dict.fromkeys((_EMBEDDING, _HEAD), (config.vocab_size, width))
+    for name, shape in modules.items():
+        shapes |= {f"gpt_neox.{name}.weight": shape, f"gpt_neox.{name}.bias": shape[:1]}
+    return shapes
+
+
+def _fuse(config: ModelConfig, tensors: Tensors) -> Iterator[Part]:
+    yield Embedding(tensors[_EMBEDDING].read().clone())
+    for index in range(config.layers):
+        yield _layer(config, tensors, f"gpt_neox.layers.{index}")
+    output = Matrix(tensors[_HEAD].read().clone(), torch.zeros(config.vocab_size))
+    yield Head(read_norm(tensors, "gpt_neox.final_layer_norm"), output)
+
+
+def _layer(config: ModelConfig, tensors: Tensors, prefix: str) -> Layer:
+    def module(name: str) -> tuple[Tensor, Tensor]:
+        weight, bias = (tensors[f"{prefix}.{name}.{kind}"] for kind in ("weight", "bias"))
+        return weight.read().float(), bias.read().float()
+
+    def folded(norm: str, linear: str) -> tuple[Tensor, Tensor]:
+        """Both norms see the same input, so with their scales and shifts folded they are one."""
+        (scale, shift), (weight, bias) = module(norm), module(linear)
+        return weight * scale, bias + weight @ shift
+
+    order = _qkv_order(config)
+    qkv, qkv_bias = folded("input_layernorm", "attention.query_key_value")
+    up, up_bias = folded("post_attention_layernorm", "mlp.dense_h_to_4h")
+    (out, out_bias), (down, down_bias) = module("attention.dense"), module("mlp.dense_4h_to_h")
+    return Layer(
+        Norm(torch.ones(config.width), torch.zeros(config.width)),
+        Matrix(torch.cat([qkv[order], up]), torch.cat([qkv_bias[order], up_bias])),
+        Matrix(torch.cat([out, down], dim=1), out_bias + down_bias),
+    )
+
+
+def _qkv_order(config: ModelConfig) -> Tensor:
+    """Pythia keeps q, k and v together by head, and rotates dimension i with i + rotary / 2."""
+    rotary, size = config.rotary_dim, config.head_size
+    neighbours = torch.arange(rotary).view(2, -1).T.flatten()
+    within_head = torch.cat([neighbours, torch.arange(rotary, size)])
+    q, k, v = torch.arange(3 * config.width).view(config.heads, 3, size).unbind(1)
+    return torch.stack([q[:, within_head], k[:, within_head], v]).flatten()

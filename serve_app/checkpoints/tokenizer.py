@@ -1,0 +1,111 @@
+"""Finds a checkpoint's tokenizer and fits it to the embedding."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from serve_app.checkpoints.files import first_line, read_json, reading
+from serve_app.checkpoints.folders import Folder, open_folder
+from serve_app.checkpoints.layouts import pythia
+from serve_app.checkpoints.layouts.gptj import GPTJ_6B
+from serve_app.checkpoints.stored import Weights, some
+from serve_app.errors import CheckpointError
+
+logger = logging.getLogger(__name__)
+
+GPT2 = "openai-community/gpt2"
+SPARE_ROW = "<|extratoken_{}|>"
+_GPT2_ROWS = range(50257, GPTJ_6B.vocab_size + 1)
+_USUAL_ENDS = ("<|endoftext|>", "[EOS]", "</s>")
+_FILES = ("tokenizer.json", "vocab.json")
+_ADVICE = "Name the model's own tokenizer (tokenizer=ID_OR_FOLDER, or --tokenizer)"
+
+
+def read_tokenizer(weights: Weights, folder: Folder, chosen: str | None) -> tuple[str, int]:
+    """The text of tokenizer.json, and the id of the end token."""
+    if chosen is not None:
+        folder = open_folder(chosen)
+    named = Path(chosen).expanduser() if chosen else None
+    path = named if named and named.is_file() else folder.find(*_FILES)
+    if path is None:
+        rows = weights.config.vocab_size
+        if chosen is not None or weights.layout == pythia.LAYOUT or rows not in _GPT2_ROWS:
+            raise CheckpointError(
+                f"{folder} has no tokenizer.json or vocab.json for this model's vocabulary of "
+                f"{rows}. {_ADVICE}"
+            )
+        logger.warning("%s has no tokenizer files: using GPT-2's, as GPT-J-6B does", folder)
+        return read_tokenizer(weights, folder, GPT2)
+    spec = _from_vocabulary(folder, path) if path.name == "vocab.json" else read_json(path)
+    with reading(path):
+        _fit(spec, weights.config.vocab_size, path)
+        text = json.dumps(spec, ensure_ascii=False)
+        tokenizer = tokenizers.Tokenizer.from_str(text)
+    return text, _end_token(tokenizer, weights.config.eos_token_id, folder)
+
+
+def _from_vocabulary(folder: Folder, path: Path) -> dict[str, Any]:
+    """Older folders spread the tokenizer over files that only transformers can put together."""
+    from transformers import AutoTokenizer, GPT2Config
+
+    if folder.find("merges.txt") is None:
+        raise CheckpointError(f"{folder} has vocab.json but no merges.txt. Copy it there")
+    for name in ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"):
+        folder.find(name)
+    try:
+        # Without a config of our own, that of a layout unknown to transformers would be parsed.
+        loaded = AutoTokenizer.from_pretrained(
+            path.parent, config=GPT2Config(), local_files_only=True, trust_remote_code=False
+        )
+        spec: dict[str, Any] = json.loads(loaded.backend_tokenizer.to_str())
+    except Exception as error:
+        raise CheckpointError(
+            f"The tokenizer in {folder} cannot be read ({first_line(error)}). {_ADVICE}"
+        ) from None
+    return spec
+
+
+def _fit(spec: dict[str, Any], rows: int, path: Path) -> None:
+    """Drop added tokens that have no row, so that no prompt can encode to one."""
+    added = spec.get("added_tokens") or []
+    beyond = [token["content"] for token in added if token["id"] >= rows]
+    spec["added_tokens"] = [token for token in added if token["id"] < rows]
+    vocabulary = spec["model"]["vocab"]
+    if isinstance(vocabulary, dict):
+        for name in beyond:
+            vocabulary.pop(name, None)
+    size = max(vocabulary.values()) + 1 if isinstance(vocabulary, dict) else len(vocabulary)
+    if size > rows:
+        raise CheckpointError(f"{path} has {size} tokens, but the model only {rows}. {_ADVICE}")
+    if lost := [name for name in beyond if not name.startswith(SPARE_ROW.partition("{")[0])]:
+        logger.warning("The model has no rows for %s in %s: read as plain text", some(lost), path)
+
+
+def _end_token(tokenizer: tokenizers.Tokenizer, configured: int, folder: Folder) -> int:
+    """Fine-tunes with their own tokenizer often keep GPT-J's 50256, by then an ordinary word."""
+    if configured in tokenizer.get_added_tokens_decoder():
+        return configured
+    known = 0 <= configured < 1 << 32 and tokenizer.id_to_token(configured) is not None
+    if known and configured != GPTJ_6B.eos_token_id:
+        return configured
+    for name in (*_declared_ends(folder), *_USUAL_ENDS):
+        if (token := tokenizer.token_to_id(name)) is not None:
+            if configured >= 0 and token != configured:
+                logger.warning("The end token is %s (%d), not %d", name, token, configured)
+            return int(token)
+    if known:
+        return configured
+    raise CheckpointError(
+        f"Neither the config nor the tokenizer in {folder} names an end token that the model has. "
+        "Set eos_token_id in config.json, or eos_token in tokenizer_config.json"
+    )
+
+
+def _declared_ends(folder: Folder) -> list[str]:
+    paths = filter(None, map(folder.find, ("tokenizer_config.json", "special_tokens_map.json")))
+    ends = (read_json(path).get("eos_token") for path in paths)
+    names = (end.get("content") if isinstance(end, dict) else end for end in ends)
+    return [name for name in names if isinstance(name, str)]
