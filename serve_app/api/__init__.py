@@ -1,0 +1,1 @@
+"""HTTP in, engine requests out. A dialect only translates; `Supervisor` does the rest."""

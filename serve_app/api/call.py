@@ -1,0 +1,116 @@
+"""One HTTP request on its way through the backend, with the counts for its reply and log line."""
+
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import fastapi
+
+from serve_app.api.bodies import json_object
+from serve_app.api.errors import Shape
+from serve_app.api.service import Service
+from serve_app.engine.intake import Intake
+from serve_app.engine.messages import Event, Request, merge_events
+from serve_app.errors import GenerationError
+
+T = TypeVar("T")
+
+_HEAVY_BODY_BYTES = 64 * 1024
+_HEAVY_TOKENS = 4096
+_TRIVIAL_TOKENS = 64
+
+
+@dataclass
+class Call:
+    service: Service
+    id: str
+    error_shape: Shape
+    field_names: dict[str, str] = field(default_factory=dict)
+    """The dialect's own names for the engine's fields."""
+    body: bytes = b""
+    requests: list[Request] = field(default_factory=list)
+    cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)
+    started: float = field(default_factory=time.monotonic)
+    first_token: float | None = None
+    new_tokens: int = 0
+    _cached: dict[str, int] = field(default_factory=dict)
+
+    @staticmethod
+    def of(http: fastapi.Request) -> "Call":
+        call: Call = http.scope["gptj.call"]
+        return call
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(request.prompt) for request in self.requests)
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(self._cached.values())
+
+    async def read(self, translate: Callable[[dict[str, Any], Intake], T]) -> T:
+        """Parse, check and tokenise the body without holding up other calls' streams."""
+        intake = await self.service.intake()
+        return await self.service.off_loop(
+            lambda: translate(json_object(self.body), intake),
+            heavy=len(self.body) > _HEAVY_BODY_BYTES,
+        )
+
+    async def write(self, render: Callable[[], T], tokens: int) -> T:
+        """Format a reply that describes this many tokens, off the event loop unless it is tiny."""
+        if tokens <= _TRIVIAL_TOKENS:
+            return render()
+        return await self.service.off_loop(render, heavy=tokens > _HEAVY_TOKENS)
+
+    async def start(self, requests: Sequence[Request]) -> AsyncIterator[list[Event]]:
+        """Returns once the backend has accepted them, so a refusal comes before any 200.
+
+        They are renamed after this call, and kept in order in `self.requests`.
+        """
+        # A client may choose its call's id, and reuse it.
+        prefix = f"{self.id}.{secrets.token_hex(6)}"
+        self.requests = [replace(r, id=f"{prefix}.{n}") for n, r in enumerate(requests)]
+        batches = self.service.backend.run(self.requests)
+        self.cleanup.push_async_callback(batches.aclose)
+        first = self._count(await anext(batches))
+
+        async def events() -> AsyncIterator[list[Event]]:
+            if first:
+                yield first
+            async for batch in batches:
+                if batch:
+                    yield self._count(batch)
+
+        return events()
+
+    async def finish(self, requests: Sequence[Request]) -> list[Event]:
+        """One whole event for each choice, ordered by request and then by choice."""
+        events = [event async for batch in await self.start(requests) for event in batch]
+        place = {request.id: n for n, request in enumerate(self.requests)}
+        return sorted(merge_events(events), key=lambda e: (place[e.request_id], e.index))
+
+    def summary(self) -> str:
+        now = time.monotonic()
+        words = []
+        if self.requests:
+            words += [
+                f"prompt_tokens={self.prompt_tokens}",
+                f"cached_tokens={self.cached_tokens}",
+                f"new_tokens={self.new_tokens}",
+            ]
+        if self.first_token is not None and self.requests[0].stream:
+            words.append(f"first_token_ms={(self.first_token - self.started) * 1000:.0f}")
+        return " ".join([*words, f"total_ms={(now - self.started) * 1000:.0f}"])
+
+    def _count(self, events: list[Event]) -> list[Event]:
+        for event in events:
+            if event.finish_reason == "error":
+                raise GenerationError(event.error or "generation failed")
+            self.first_token = self.first_token or time.monotonic()
+            self.new_tokens += len(event.token_ids)
+            if event.cached_tokens:
+                self._cached[event.request_id] = event.cached_tokens
+        return events

@@ -1,0 +1,83 @@
+"""Every failure as a status code and a body in the shape that the caller's dialect expects."""
+
+from collections.abc import Iterator, Mapping, Sized
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from typing_extensions import TypedDict
+
+from serve_app.errors import GenerationError, OverloadedError, RequestError, UnavailableError
+
+Shape = Literal["openai", "error", "detail", "error and detail"]
+
+
+class ErrorObject(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class OpenAIError(TypedDict):
+    error: ErrorObject
+
+
+class GenerateError(TypedDict, total=False):
+    """`error` for a body with `text`, else `detail`; both if the body could not be read."""
+
+    error: str
+    detail: str
+
+
+@dataclass
+class HttpError(Exception):
+    status: int
+    message: str
+    code: str | None = None
+    param: str | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+    def body(self, shape: Shape) -> OpenAIError | dict[str, str]:
+        # Messages quote the request, which may hold text that UTF-8 cannot.
+        message = self.message.encode(errors="backslashreplace").decode()
+        if shape != "openai":
+            return dict.fromkeys(shape.split(" and "), message)
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        kind = {401: "authentication_error", 429: "rate_limit_error"}.get(self.status, kind)
+        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+
+
+def as_http_error(error: Exception, names: Mapping[str, str]) -> HttpError | None:
+    """None for a bug. `names` has the dialect's own name for some of the engine's fields."""
+    match error:
+        case HttpError():
+            return error
+        case RequestError():
+            name = names.get(error.field, error.field)
+            return HttpError(400, f"{name}: {error.problem}", param=name)
+        case OverloadedError():
+            return HttpError(429, str(error), "overloaded", headers={"Retry-After": "1"})
+        case UnavailableError():
+            return HttpError(503, str(error), "unavailable", headers={"Retry-After": "5"})
+        case GenerationError():
+            return HttpError(500, str(error), "generation_failed")
+    return None
+
+
+@contextmanager
+def naming_item(index: int, items: Sized) -> Iterator[None]:
+    """Adds which of several prompts a refusal is about."""
+    try:
+        yield
+    except RequestError as error:
+        if len(items) == 1 or error.field not in ("prompt", "text", "max_tokens"):
+            raise
+        raise RequestError(error.field, f"{error.problem} (at index {index})") from None
+
+
+def documented_errors(model: type = OpenAIError) -> dict[int | str, dict[str, Any]]:
+    return {
+        "4XX": {"model": model, "description": "400 names the field; 429 has Retry-After."},
+        "5XX": {"model": model, "description": "503: no replica. 504: past the deadline."},
+    }

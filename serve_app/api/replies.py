@@ -1,0 +1,57 @@
+"""JSON and server-sent events, written with as little work a chunk as possible."""
+
+from collections.abc import AsyncIterator
+from typing import Any
+
+from pydantic_core import to_json
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+DONE = b"data: [DONE]\n\n"
+
+DOCUMENTED_STREAM: dict[int | str, dict[str, Any]] = {
+    200: {
+        "description": "With `stream`: events of this same shape, then `data: [DONE]`.",
+        "content": {"text/event-stream": {"schema": {"type": "string"}}},
+    }
+}
+
+
+def encode(value: object) -> bytes:
+    return to_json(value, inf_nan_mode="null")
+
+
+def sse(value: object) -> bytes:
+    data = encode(value)
+    if not data.isascii():
+        # Some clients split lines at these characters too.
+        for separator in "\x85\u2028\u2029":
+            data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
+    return b"data: " + data + b"\n\n"
+
+
+class Json(Response):
+    """Takes a value, or its encoding."""
+
+    media_type = "application/json"
+
+    def render(self, content: object) -> bytes:
+        return content if isinstance(content, bytes) else encode(content)
+
+
+class EventStream(Response):
+    """Leaves hang-ups and errors to `Supervisor`."""
+
+    media_type = "text/event-stream"
+
+    def __init__(self, chunks: AsyncIterator[bytes]) -> None:
+        self._chunks = chunks
+        self.status_code, self.background = 200, None
+        self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        async for chunk in self._chunks:
+            if chunk:
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        await send({"type": "http.response.body", "body": DONE})

@@ -1,0 +1,33 @@
+"""What the calls of one application share."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from serve_app.api.backend import Backend
+from serve_app.engine.intake import Intake
+from serve_app.settings.api import ApiSettings
+
+T = TypeVar("T")
+
+
+class Service:
+    def __init__(self, backend: Backend, settings: ApiSettings) -> None:
+        self.backend = backend
+        self.settings = settings
+        self._intake: Intake | None = None
+        self._loading = asyncio.Lock()
+        self._heavy_lane = ThreadPoolExecutor(1, "gptj-heavy")
+
+    async def intake(self) -> Intake:
+        if self._intake is None:
+            async with self._loading:
+                if self._intake is None:
+                    self._intake = await asyncio.to_thread(Intake, await self.backend.card())
+        return self._intake
+
+    async def off_loop(self, work: Callable[[], T], *, heavy: bool) -> T:
+        """Heavy jobs take turns on one thread, so light ones never wait behind them."""
+        lane = self._heavy_lane if heavy else None
+        return await asyncio.get_running_loop().run_in_executor(lane, work)

@@ -1,0 +1,37 @@
+"""Settings of the HTTP layer."""
+
+import re
+from dataclasses import dataclass
+
+from serve_app.errors import SettingsError
+from serve_app.settings.fields import described
+from serve_app.settings.group import SettingsGroup
+
+
+@dataclass(frozen=True, kw_only=True)
+class ApiSettings(SettingsGroup):
+    api_key: str | None = described(
+        None, "The bearer token that every route but / and /health needs.", secret=True
+    )
+    cors_origins: tuple[str, ...] = described(
+        (), "Origins whose pages may call the server, or * for all."
+    )
+    max_body_bytes: int = described(4 * 2**20, "Largest request body.", minimum=1024)
+    request_deadline: float = described(
+        3600.0, "Seconds a request may take, waiting included.", above=0
+    )
+    bare_output: bool = described(
+        False, 'Answer /generate\'s `prompt` dialect with a JSON string, not {"output": ...}.'
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
+            raise SettingsError("api_key: must be printable ASCII with no spaces, and not empty")
+        for origin in self.cors_origins:
+            # Browsers send exactly this form, so any other would silently match nothing.
+            if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\sA-Z*]+", origin):
+                raise SettingsError(
+                    f"cors_origins: {origin!r} must be * or like https://example.com:8443, "
+                    "in lower case and with no path or final slash"
+                )
