@@ -1,8 +1,14 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from tests.support import models
+
+if not torch.cuda.is_available():
+    # Triton reads this once, and transformers may be the first to import it.
+    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from serve_app.engine.options import Options
 from serve_app.model.config import ModelConfig
 from serve_app.settings.engine import Device, EngineSettings, Precision
 
@@ -19,3 +20,8 @@ class ModelCard:
     tokenizer_json: str = field(repr=False)
     soft_prompts: dict[str, NDArray[np.float32]] = field(default_factory=dict, repr=False)
     """[tokens, width] by name. A prompt's task number is its place in this order."""
+
+    def soft_length(self, options: Options) -> int:
+        """The positions taken by the soft prompt that resolved options name."""
+        name = options.soft_prompt
+        return len(self.soft_prompts[name]) if isinstance(name, str) else 0

@@ -70,8 +70,7 @@ class Intake:
         """How many prompt and new tokens, together, a request with these options may have."""
         options = self.resolve(options)
         positions = MAX_POSITIONS if options.attention_window else self.card.config.context
-        name = options.soft_prompt
-        return positions - (len(self.card.soft_prompts[name]) if isinstance(name, str) else 0)
+        return positions - self.card.soft_length(options)
 
     def resolve(self, options: Options) -> Options:
         """Check the options against this model and fill in what the settings decide."""

@@ -40,6 +40,8 @@ class Event:
     beam_score: float | None = None
     cached_tokens: int = 0
     """Prompt tokens that were not computed again, in a choice's last event."""
+    first_token_seconds: float | None = None
+    """From the request's arrival in the engine, in a choice's last event."""
     prompt_logits: NDArray[np.float32] | None = None
     logits: NDArray[np.float32] | None = None
     """With `prompt_logits`, in a choice's last event, if the request asked."""
@@ -52,6 +54,7 @@ class Event:
             self.prompt_scores = later.prompt_scores
         self.finish_reason, self.error = later.finish_reason, later.error
         self.beam_score, self.cached_tokens = later.beam_score, later.cached_tokens
+        self.first_token_seconds = later.first_token_seconds
         self.prompt_logits, self.logits = later.prompt_logits, later.logits
 
 

@@ -51,6 +51,9 @@ class EngineSettings(SettingsGroup):
     prefix_lm: bool = described(
         False, "Read prompts bidirectionally, as GPT-JT was trained, unless a request says."
     )
+    gpu_path: Literal["graphs", "kernels", "plain"] = described(
+        "graphs", "On a GPU, the fastest path to try: CUDA graphs, Triton kernels or plain torch."
+    )
     tensor_parallel: int = described(1, "GPUs that share each layer.", minimum=1)
     pipeline_parallel: int = described(1, "Stages that the layers are divided into.", minimum=1)
 

@@ -1,0 +1,54 @@
+"""Who holds each block of the KV cache, and which idle blocks can be reused."""
+
+from collections import OrderedDict
+
+from serve_app.model.config import PADDING_BLOCK
+
+
+class BlockPool:
+    """A block is held (counted references), cached (idle, but findable by its key) or empty."""
+
+    def __init__(self, blocks: int) -> None:
+        self._empty = [block for block in reversed(range(blocks)) if block != PADDING_BLOCK]
+        self._cached: OrderedDict[int, None] = OrderedDict()
+        self._block_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+        self.references: dict[int, int] = {}
+        self.capacity = len(self._empty)
+
+    @property
+    def available(self) -> int:
+        return len(self._empty) + len(self._cached)
+
+    def take(self) -> int:
+        """An empty block, or else the cached one that has been idle longest."""
+        if self._empty:
+            block = self._empty.pop()
+        else:
+            block, _ = self._cached.popitem(last=False)
+            del self._block_of[self._key_of.pop(block)]
+        self.references[block] = 1
+        return block
+
+    def share(self, block: int) -> None:
+        if block != PADDING_BLOCK:
+            self._cached.pop(block, None)
+            self.references[block] = self.references.get(block, 0) + 1
+
+    def release(self, block: int) -> None:
+        if block == PADDING_BLOCK:
+            return
+        self.references[block] -= 1
+        if not self.references[block]:
+            del self.references[block]
+            if block in self._key_of:
+                self._cached[block] = None
+            else:
+                self._empty.append(block)
+
+    def publish(self, block: int, key: bytes) -> None:
+        if key not in self._block_of:
+            self._block_of[key], self._key_of[block] = block, key
+
+    def find(self, key: bytes) -> int | None:
+        return self._block_of.get(key)

@@ -1,0 +1,113 @@
+"""Logits to tokens, for a whole step at once on the model's device, with one synchronisation."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from serve_app.engine.filters import filter_logits
+from serve_app.engine.messages import TokenScore
+from serve_app.engine.noise import gumbel_noise
+from serve_app.engine.penalties import Row, penalise, upload
+
+
+class Candidate(NamedTuple):
+    score: TokenScore
+    """Its log-probability is filled in only if the request needs it."""
+    merit: float
+    """For beam search: the log-probability after penalties."""
+
+
+class Pick(NamedTuple):
+    """What a row of logits came to. Outside beam search, only the first candidate counts."""
+
+    candidates: list[Candidate]
+    finite: bool
+    logits: NDArray[np.float32] | None
+
+
+class Sampler:
+    def __init__(self, padding_rows: list[int]) -> None:
+        self._padding_rows = torch.tensor(padding_rows, dtype=torch.int64)
+
+    def pick(self, logits: Tensor, rows: list[Row]) -> list[Pick]:
+        """Overwrites `logits`."""
+        options = [row.rules.options for row in rows]
+        originals = [
+            logits[index].cpu().numpy().copy() if row.rules.job.request.return_logits else None
+            for index, row in enumerate(rows)
+        ]
+        finite = logits.sum(1, keepdim=True).isfinite()
+        scored = any(o.logprobs is not None or o.ranked for o in options)
+        logprobs = logits.log_softmax(1) if scored else None
+        beams = [index for index, o in enumerate(options) if o.num_beams > 1]
+        if beams and logprobs is not None:
+            index = upload(beams, logits)
+            logits[index] = logprobs[index]
+        self._padding_rows = self._padding_rows.to(logits.device)
+        logits.index_fill_(1, self._padding_rows, -torch.inf)
+        penalise(logits, rows)
+        _add_chance(logits, rows)
+
+        merits, tokens = logits.max(1, keepdim=True)
+        if beams:
+            width = min(2 * max(o.num_beams for o in options), logits.shape[1])
+            # The first column stays as it is, since `topk` may break ties another way.
+            others = logits.scatter_(1, tokens, -torch.inf).topk(width - 1)
+            merits = torch.cat([merits, others.values], dim=1)
+            tokens = torch.cat([tokens, others.indices], dim=1)
+        chosen = merits if logprobs is None else logprobs.gather(1, tokens)
+        most = max(o.logprobs or 0 for o in options)
+        top = (merits[:, :0], tokens[:, :0]) if logprobs is None else logprobs.topk(most)
+        picks = []
+        for o, original, row in zip(
+            options, originals, _fetch(finite, tokens, merits, chosen, *top), strict=True
+        ):
+            alternatives = _alternatives(row[4], row[5], o.logprobs)
+            candidates = [
+                Candidate(TokenScore(int(token), logprob, alternatives), merit)
+                for token, merit, logprob in zip(*row[1:4], strict=True)
+            ]
+            picks.append(Pick(candidates, bool(row[0][0]), original))
+        return picks
+
+
+def score_tokens(logits: Tensor, targets: list[int], counts: list[int]) -> list[TokenScore]:
+    """Each row's log-probability of its target, with its `counts[row]` likeliest tokens."""
+    logprobs = logits.log_softmax(1)
+    chosen = logprobs.gather(1, upload(targets, logits)[:, None])
+    fetched = _fetch(chosen, *logprobs.topk(max(counts)))
+    return [
+        TokenScore(target, logprob[0], _alternatives(values, tokens, count))
+        for target, count, (logprob, values, tokens) in zip(targets, counts, fetched, strict=True)
+    ]
+
+
+def _add_chance(logits: Tensor, rows: list[Row]) -> None:
+    random = {
+        index: row
+        for index, row in enumerate(rows)
+        if not row.rules.options.greedy and row.rules.options.num_beams == 1
+    }
+    if random:
+        index = upload(list(random), logits)
+        filtered = filter_logits(logits[index], [row.rules.options for row in random.values()])
+        draws = [
+            (row.rules.options.seed or 0, row.branch, row.generated) for row in random.values()
+        ]
+        logits[index] = filtered.add_(gumbel_noise(draws, filtered))
+
+
+def _fetch(*columns: Tensor) -> list[tuple[list[float], ...]]:
+    """Several [rows, n] tensors in one transfer, by row. Token ids are exact in float32."""
+    joined = torch.cat([column.float() for column in columns], dim=1).cpu()
+    parts = joined.split([column.shape[1] for column in columns], dim=1)
+    return list(zip(*(part.tolist() for part in parts), strict=True))
+
+
+def _alternatives(
+    logprobs: list[float], tokens: list[float], count: int | None
+) -> tuple[tuple[int, float], ...]:
+    return tuple(zip(map(int, tokens), logprobs[: count or 0], strict=False))

@@ -1,0 +1,65 @@
+"""Turns tokens into text as they come, holding back half characters and possible stop strings."""
+
+import codecs
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from serve_app.engine.messages import FinishReason, Request
+from serve_app.engine.tokenizer import Tokenizer
+
+_LONGEST_CHARACTER = 4
+
+
+class TextState(NamedTuple):
+    """Where one output stands. It is a value, so beams can share and branch it."""
+
+    tokens: int = 0
+    undecoded: bytes = b""
+    from_prompt: bool = False
+    """Whether the undecoded bytes began in the prompt."""
+    held: str = ""
+    finish_reason: FinishReason | None = None
+
+
+@dataclass(frozen=True)
+class TextReader:
+    request: Request
+    tokenizer: Tokenizer
+    eos_token_id: int
+
+    def start(self) -> TextState:
+        ending = self.request.prompt[-_LONGEST_CHARACTER:]
+        _, undecoded = _decode(b"".join(map(self.tokenizer.token_bytes, ending)))
+        return TextState(undecoded=undecoded, from_prompt=bool(undecoded))
+
+    def read(self, state: TextState, token: int) -> tuple[TextState, str]:
+        """The state after one more token, and the text that is now certain."""
+        options, count = self.request.options, state.tokens + 1
+        if token == self.eos_token_id and not options.ignore_eos:
+            return TextState(count, finish_reason="stop"), state.held
+        new, undecoded = _decode(state.undecoded + self.tokenizer.token_bytes(token))
+        from_prompt = state.from_prompt and not new
+        if state.from_prompt:
+            # A character that the prompt broke off and the output never completed is not new text.
+            new = new.removeprefix("\ufffd")
+        text = state.held + new
+        if count > options.min_tokens:
+            found = (text.find(s, max(len(state.held) - len(s) + 1, 0)) for s in options.stop)
+            if matches := [start for start in found if start >= 0]:
+                return TextState(count, finish_reason="stop"), text[: min(matches)]
+        if count >= options.max_tokens:
+            return TextState(count, finish_reason="length"), text
+        certain = _start_of_possible_stop(text, options.stop)
+        return TextState(count, undecoded, from_prompt, text[certain:]), text[:certain]
+
+
+def _decode(data: bytes) -> tuple[str, bytes]:
+    text, used = codecs.utf_8_decode(data, "replace", False)
+    return text, data[used:]
+
+
+def _start_of_possible_stop(text: str, stops: tuple[str, ...]) -> int:
+    for start in range(len(text) if stops else 0):
+        if any(stop.startswith(text[start:]) for stop in stops):
+            return start
+    return len(text)

@@ -1,0 +1,84 @@
+"""From settings to a running engine, in two halves that may run on different machines."""
+
+from collections.abc import Iterable, Iterator
+from urllib.parse import urlsplit
+
+from serve_app.checkpoints import open_checkpoint
+from serve_app.checkpoints.soft_prompts import load_soft_prompts
+from serve_app.engine.card import ModelCard
+from serve_app.engine.engine import Engine
+from serve_app.errors import SettingsError
+from serve_app.model.build import build_executor
+from serve_app.model.config import ModelConfig
+from serve_app.model.executor import Executor
+from serve_app.model.parallel.layout import check_split
+from serve_app.model.precision import choose_precision, prepare_part, torch_dtype
+from serve_app.model.weights import Part
+from serve_app.settings.engine import Device, EngineSettings
+from serve_app.settings.resolve import resolve
+
+
+def prepare(settings: EngineSettings) -> tuple[ModelCard, Iterator[Part]]:
+    """Open the checkpoint. Its tensors are read and converted as the parts are taken."""
+    settings = resolve(settings)
+    source = str(settings.model)
+    checkpoint = open_checkpoint(
+        source,
+        revision=settings.revision,
+        tokenizer=settings.tokenizer,
+        lora=settings.lora,
+        training_config=settings.training_config,
+    )
+    config = checkpoint.config
+    _check_fit(config, settings)
+    device: Device = "cuda" if settings.device == "cuda" else "cpu"
+    card = ModelCard(
+        name=_public_name(source),
+        config=config,
+        device=device,
+        dtype=choose_precision(settings, config, device),
+        settings=settings,
+        tokenizer_json=checkpoint.tokenizer_json,
+        soft_prompts=load_soft_prompts(settings.soft_prompts, config.width),
+    )
+    for name, embeddings in card.soft_prompts.items():
+        if len(embeddings) >= config.context - 1:
+            raise SettingsError(
+                f"soft prompt {name} has {len(embeddings)} tokens, "
+                f"which leaves no room in a context of {config.context}"
+            )
+    return card, _prepared(card, checkpoint.parts())
+
+
+def build_engine(
+    card: ModelCard, parts: Iterable[Part], executor: Executor | None = None
+) -> Engine:
+    """An engine that has generated once. The parts are not needed if an executor holds them."""
+    executor = executor or build_executor(
+        card.config, parts, torch_dtype(card.dtype), card.settings
+    )
+    engine = Engine(card, executor)
+    engine.warm_up()
+    return engine
+
+
+def _prepared(card: ModelCard, parts: Iterator[Part]) -> Iterator[Part]:
+    config, int8 = card.config, card.settings.quantize == "int8"
+    for name in ["the embedding", *(f"layer {n}" for n in range(config.layers)), "the head"]:
+        yield prepare_part(next(parts), name, config, card.device, torch_dtype(card.dtype), int8)
+
+
+def _check_fit(config: ModelConfig, settings: EngineSettings) -> None:
+    check_split(config, settings)
+    if (settings.attention_window or 0) > config.context:
+        raise SettingsError(
+            f"attention_window: must be at most {config.context}, not {settings.attention_window}"
+        )
+
+
+def _public_name(source: str) -> str:
+    """Every reply carries the name, so a URL loses its password and signature."""
+    if not source.startswith(("http://", "https://")):
+        return source
+    url = urlsplit(source)
+    return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"

@@ -1,0 +1,23 @@
+"""The settings whose defaults depend on the hardware."""
+
+from dataclasses import replace
+
+from serve_app.settings.engine import EngineSettings
+
+GPU_MODEL, GPU_REVISION = "EleutherAI/gpt-j-6b", "float16"
+CPU_MODEL = "EleutherAI/pythia-410m"
+
+
+def resolve(settings: EngineSettings, gpu: bool | None = None) -> EngineSettings:
+    """Name the device and the model. Unless `gpu` says, this machine is asked for one."""
+    if settings.device == "auto":
+        if gpu is None:
+            import torch
+
+            gpu = torch.cuda.is_available()
+        settings = replace(settings, device="cuda" if gpu else "cpu")
+    if settings.model is not None:
+        return settings
+    if settings.device == "cuda":
+        return replace(settings, model=GPU_MODEL, revision=settings.revision or GPU_REVISION)
+    return replace(settings, model=CPU_MODEL)
