@@ -1,0 +1,1 @@
+"""One model over several devices: who holds what, and how the ranks talk. No Ray."""

@@ -1,0 +1,73 @@
+"""Which layers, and which share of each, every rank holds."""
+
+from dataclasses import dataclass
+
+from serve_app.errors import SettingsError
+from serve_app.model.config import ModelConfig
+from serve_app.settings.engine import EngineSettings
+
+LEADER = 0
+"""The rank that lives with the engine. It is in the last stage, and alone holds the head."""
+
+
+def rank_count(settings: EngineSettings) -> int:
+    return settings.tensor_parallel * settings.pipeline_parallel
+
+
+def check_split(config: ModelConfig, settings: EngineSettings) -> None:
+    shards, stages = settings.tensor_parallel, settings.pipeline_parallel
+    possible = [n for n in range(1, config.heads + 1) if config.heads % n == config.inner % n == 0]
+    if shards not in possible:
+        raise SettingsError(
+            f"tensor_parallel: {shards} does not divide this model's {config.heads} heads and "
+            f"{config.inner} MLP units; use one of {', '.join(map(str, possible))}"
+        )
+    if stages > config.layers:
+        raise SettingsError(
+            f"pipeline_parallel: {stages} is more than this model's {config.layers} layers"
+        )
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One rank's place. Ranks count through the shards of a stage, from the last stage back."""
+
+    rank: int
+    shards: int
+    stages: int
+
+    @classmethod
+    def of(cls, rank: int, settings: EngineSettings) -> "Seat":
+        return cls(rank, settings.tensor_parallel, settings.pipeline_parallel)
+
+    @property
+    def ranks(self) -> int:
+        return self.shards * self.stages
+
+    @property
+    def shard(self) -> int:
+        return self.rank % self.shards
+
+    @property
+    def stage(self) -> int:
+        return self.stages - 1 - self.rank // self.shards
+
+    @property
+    def upstream(self) -> int | None:
+        """The rank whose hidden states this one continues."""
+        return self.rank + self.shards if self.stage else None
+
+    @property
+    def downstream(self) -> int | None:
+        return self.rank - self.shards if self.rank >= self.shards else None
+
+    def layers(self, config: ModelConfig) -> range:
+        # Spare layers go to early stages: the last one also has the head and the sampling to fit.
+        first, end = (-(-config.layers * s // self.stages) for s in (self.stage, self.stage + 1))
+        return range(first, end)
+
+    def parts(self, config: ModelConfig) -> list[int]:
+        """Its places in the model's list of parts: the embedding, the layers, the head."""
+        embedding = [0] if self.stage == 0 else []
+        head = [config.layers + 1] if self.rank == LEADER else []
+        return [*embedding, *(1 + layer for layer in self.layers(config)), *head]

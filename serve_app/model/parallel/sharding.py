@@ -1,0 +1,39 @@
+"""One rank's share of a layer: some of the heads and some of the MLP."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from serve_app.model.config import ModelConfig
+from serve_app.model.weights import Layer, Part
+
+
+def shard_part(part: Part, config: ModelConfig, shard: int, shards: int) -> Part:
+    """The shards' outputs sum to the whole layer's. Parts other than layers stay whole.
+
+    Cuts fall between heads, where `quantize` also ends its rotation groups.
+    """
+    if shards == 1 or not isinstance(part, Layer):
+        return part
+
+    def share(tensor: Tensor, sections: list[int], dim: int = 0) -> Tensor:
+        pieces = [section.chunk(shards, dim)[shard] for section in tensor.split(sections, dim)]
+        return torch.cat(pieces, dim)
+
+    expand, contract = part.expand, part.contract
+    outputs, inputs = [config.width] * 3 + [config.inner], [config.width, config.inner]
+    return Layer(
+        part.norm,
+        replace(
+            expand,
+            weight=share(expand.weight, outputs),
+            bias=share(expand.bias, outputs),
+            scale=None if expand.scale is None else share(expand.scale, outputs),
+        ),
+        replace(
+            contract,
+            weight=share(contract.weight, inputs, dim=1),
+            bias=contract.bias if shard == 0 else torch.zeros_like(contract.bias),
+        ),
+    )
