@@ -18,9 +18,8 @@ from serve_app.model.weights import Matrix, Norm
 
 Linear = Callable[[Tensor], Tensor]
 
-# A widened slice should stay in a CPU's cache, and be worth a GPU's launch.
-_WIDENED_ON_CPU = 2**19
-_WIDENED_ON_GPU = 2**24
+# Few enough weights to stay in the cache between being widened and being used.
+_WIDENED_AT_ONCE = 2**19
 
 
 @dataclass
@@ -56,7 +55,7 @@ class Backend:
             return partial(_linear, weight=weight, bias=matrix.bias.to(self.device, weight.dtype))
         scale = None if matrix.scale is None else matrix.scale.to(self.device)
         placed = Matrix(weight, matrix.bias.to(self.device), scale, matrix.rotation)
-        return partial(_widening_linear, matrix=placed, dtype=self.dtype)
+        return partial(_widening_linear, matrix=placed)
 
     def norm(self, hidden: Tensor, norm: Norm) -> Tensor:
         """LayerNorm of the float32 residual stream."""
@@ -93,14 +92,11 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return functional.linear(x.to(weight.dtype), weight, bias)
 
 
-def _widening_linear(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+def _widening_linear(x: Tensor, matrix: Matrix) -> Tensor:
     """A float32 result from narrower weights, which are converted a slice at a time."""
     x = hadamard(x.float(), matrix.rotation)
-    rows = max(1, (_WIDENED_ON_GPU if x.is_cuda else _WIDENED_ON_CPU) // x.shape[1])
-    multiply: Callable[[Tensor, Tensor], Tensor] = torch.mm
-    if x.is_cuda and dtype != torch.float32:
-        x, multiply = x.to(dtype), partial(torch.mm, out_dtype=torch.float32)
-    result = torch.cat([multiply(x, part.to(x.dtype).T) for part in matrix.weight.split(rows)], 1)
+    slices = matrix.weight.split(max(1, _WIDENED_AT_ONCE // x.shape[1]))
+    result = torch.cat([functional.linear(x, part.float()) for part in slices], dim=1)
     if matrix.scale is not None:
         result *= matrix.scale
     return result.add_(matrix.bias)

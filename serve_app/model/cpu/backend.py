@@ -1,0 +1,130 @@
+"""The forward pass's operations on a CPU, each by the best path that passes its probe."""
+
+import ctypes
+import logging
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from serve_app.model.backend import Backend, Linear
+from serve_app.model.batch import DeviceBatch, HostBatch
+from serve_app.model.config import BLOCK_SIZE
+from serve_app.model.cpu import probes
+from serve_app.model.cpu.native import FORMATS, Scratch, StepFields, dense
+from serve_app.model.cpu.products import CompiledProducts, OneDnnProducts
+from serve_app.model.weights import Matrix, Norm
+
+logger = logging.getLogger(__name__)
+
+Products = CompiledProducts | OneDnnProducts
+
+
+@dataclass
+class CpuBackend(Backend):
+    """Fast products, with plain torch between them."""
+
+    pack: bool = True
+    library: ctypes.CDLL | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._chosen: dict[tuple[torch.dtype, bool], Products | None] = {}
+        self._compiled = self.library and CompiledProducts(self.library, self.dtype, self.pack)
+
+    def describe(self) -> str:
+        paths = dict.fromkeys(
+            products.describe(dtype) if products else "plain torch"
+            for (dtype, _), products in self._chosen.items()
+        )
+        return f"products: {', '.join(paths) or 'none yet'}; attention: {self._attention()}"
+
+    def _attention(self) -> str:
+        return "plain torch"
+
+    def linear(self, matrix: Matrix, *, exact_output: bool = False) -> Linear:
+        kind = (matrix.weight.dtype, exact_output)
+        if kind not in self._chosen:
+            self._chosen[kind] = self._choose(*kind)
+        if products := self._chosen[kind]:
+            return products.place(matrix, exact_output)
+        return super().linear(matrix, exact_output=exact_output)
+
+    def _choose(self, dtype: torch.dtype, exact_output: bool) -> Products | None:
+        for products in self._candidates(dtype, exact_output):
+            place = partial(products.place, exact_output=exact_output)
+            if not (fault := probes.product_fault(place, dtype)):
+                return products
+            # oneDNN has no 16-bit products on many processors, which is nothing to warn of.
+            level = logging.WARNING if products is self._compiled else logging.INFO
+            logger.log(level, "Not using the %s: %s", products.describe(dtype), fault)
+        return None
+
+    def _candidates(self, dtype: torch.dtype, exact_output: bool) -> list[Products]:
+        found: list[Products] = []
+        if self._compiled and dtype != torch.float16:
+            found.append(self._compiled)
+        if self.pack and dtype != torch.int8 and (dtype == torch.float32 or not exact_output):
+            # AMX multiplies bfloat16 several times faster than any vector instruction.
+            first = dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
+            found.insert(0 if first else len(found), OneDnnProducts())
+        return found
+
+
+@dataclass
+class CompiledBackend(CpuBackend):
+    """Compiled kernels between the products as well."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        assert self.library is not None
+        self._layer_norm, self._mix = self.library.layer_norm, self.library.mix
+        self._normed, self._mixed = Scratch(), Scratch()
+
+    def _attention(self) -> str:
+        return "compiled paged kernel"
+
+    def norm(self, hidden: Tensor, norm: Norm) -> Tensor:
+        rows, width = hidden.shape[0], self.config.width
+        hidden, result = dense(hidden, width), self._normed.take(rows, width)
+        self._layer_norm(
+            *(hidden.data_ptr(), norm.weight.data_ptr(), norm.bias.data_ptr()),
+            *(rows, width, self.config.norm_eps, result.data_ptr(), torch.get_num_threads()),
+        )
+        return result
+
+    def plan(self, host: HostBatch, batch: DeviceBatch) -> Any:
+        """Addresses within `batch`, which `mix` is given too and so is still alive."""
+        names = "positions slots starts lengths bidirectional windows block_tables"
+        arrays: dict[str, Tensor] = {name: getattr(batch, name) for name in names.split()}
+        if not all(a.dtype == torch.int64 and a.is_contiguous() for a in arrays.values()):
+            raise ValueError("a batch's integers must be contiguous int64")
+        return StepFields(
+            **{name: array.data_ptr() for name, array in arrays.items()},
+            rotary=self.rotary.data_ptr(),
+            tokens=len(host.positions),
+            sequences=len(host.lengths),
+            table_width=host.block_tables.shape[1],
+            heads=self.heads,
+            head_size=self.config.head_size,
+            inner=self.inner,
+            rotary_dim=self.config.rotary_dim,
+            context=self.config.context,
+            sinks=self.sinks,
+            format=FORMATS[self.dtype],
+            tanh_gelu=self.config.activation == "gelu_tanh",
+        )
+
+    def mix(self, fused: Tensor, cache: Tensor, batch: DeviceBatch, plan: Any) -> Tensor:
+        block = (self.heads, BLOCK_SIZE, plan.head_size)
+        if cache.dtype != self.dtype or cache.shape[2:] != block or not cache.is_contiguous():
+            raise ValueError("the KV cache was not made for this back end")
+        width = self.heads * plan.head_size
+        fused = dense(fused, 3 * width + self.inner)
+        result = self._mixed.take(plan.tokens, width + self.inner)
+        keys = cache.data_ptr()
+        values = keys + cache.nbytes // 2
+        self._mix(plan, fused.data_ptr(), keys, values, result.data_ptr(), torch.get_num_threads())
+        return result

@@ -1,0 +1,79 @@
+"""Builds the kernels for this processor with the system's C compiler, once."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+SOURCES = Path(__file__).parent
+_TIMEOUT_SECONDS = 600
+
+
+class BuildError(Exception):
+    """The kernels cannot be built or loaded here."""
+
+
+def load_library(target: str | None = None) -> ctypes.CDLL:
+    """`target` is a compiler flag that names another processor than this one."""
+    command = [*shlex.split(os.environ.get("CC") or "cc"), *_flags(target)]
+    try:
+        # The predefined macros name the compiler's version and every instruction it may use.
+        digest = hashlib.sha256(_run([*command, "-dM", "-E", "-x", "c", os.devnull]))
+        digest.update(shlex.join(command).encode())
+        for source in sorted(SOURCES.glob("*.[ch]")):
+            digest.update(source.read_bytes())
+        name = f"kernels-{digest.hexdigest()[:24]}.so"
+        try:
+            return _load_or_build(command, _cache_folder() / name)
+        except OSError:
+            with tempfile.TemporaryDirectory() as folder:
+                return _load_or_build(command, Path(folder) / name)
+    except OSError as error:
+        raise BuildError(str(error)) from None
+
+
+def _flags(target: str | None) -> list[str]:
+    native = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
+    # Either way, the library shares the OpenMP threads that torch has already started.
+    openmp = ["-fopenmp"]
+    if sys.platform == "darwin":
+        openmp = ["-Xclang", "-fopenmp", "-Wl,-undefined,dynamic_lookup"]
+    return ["-O2", "-fPIC", "-ffp-contract=fast", "-fno-math-errno", target or native, *openmp]
+
+
+def _cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gptj-serve"
+
+
+def _load_or_build(command: list[str], library: Path) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(library))
+    except OSError:
+        library.parent.mkdir(parents=True, exist_ok=True)
+    # Replicas may build at the same moment, so none may see another's half-written file.
+    with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+        built = Path(folder) / library.name
+        _run([*command, "-shared", *map(str, sorted(SOURCES.glob("*.c"))), "-lm", "-o", str(built)])
+        with built.open("rb") as file:
+            os.fsync(file.fileno())
+        built.replace(library)
+    return ctypes.CDLL(str(library))
+
+
+def _run(command: list[str]) -> bytes:
+    try:
+        done = subprocess.run(command, capture_output=True, timeout=_TIMEOUT_SECONDS)
+    except FileNotFoundError:
+        raise BuildError(f"there is no C compiler named {command[0]}") from None
+    except subprocess.TimeoutExpired:
+        raise BuildError(f"{command[0]} did not finish") from None
+    if done.returncode:
+        lines = done.stderr.decode(errors="replace").splitlines()
+        cause = next((line for line in lines if "error" in line), f"exit status {done.returncode}")
+        raise BuildError(f"{command[0]} failed: {cause}")
+    return done.stdout

@@ -1,0 +1,90 @@
+"""The compiled kernels' interface, as the C headers beside this file declare it."""
+
+import ctypes
+from ctypes import c_double, c_int64, c_void_p
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from serve_app.model.cpu.compiler import load_library
+
+FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
+WIDEST_VECTOR = 16
+MOST_HEAD_SIZE = 256
+_CACHE_LINE = 64
+
+
+def _fields(pointers: str, integers: str) -> list[tuple[str, type]]:
+    typed = [(pointers, c_void_p), (integers, c_int64)]
+    return [(name, kind) for names, kind in typed for name in names.split()]
+
+
+class MatrixFields(ctypes.Structure):
+    _fields_ = _fields("weight bias scale", "outputs inputs format packed rotation terms")
+
+
+class StepFields(ctypes.Structure):
+    _fields_ = _fields(
+        "rotary positions slots starts lengths bidirectional windows block_tables",
+        "tokens sequences table_width "
+        "heads head_size inner rotary_dim context sinks format tanh_gelu",
+    )
+
+
+_MATRIX, _STEP = ctypes.POINTER(MatrixFields), ctypes.POINTER(StepFields)
+_ARGUMENTS: dict[str, list[type]] = {
+    "panel_width": [],
+    "has_dot_instruction": [c_int64],
+    "thread_bytes": [],
+    "row_bytes": [_MATRIX],
+    "packed_bytes": [_MATRIX],
+    "pack": [_MATRIX, c_void_p, c_int64],
+    "multiply": [_MATRIX, c_void_p, c_int64, c_void_p, c_void_p, c_int64],
+    "layer_norm": [c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_double, c_void_p, c_int64],
+    "mix": [_STEP, c_void_p, c_void_p, c_void_p, c_void_p, c_int64],
+}
+
+
+@cache
+def kernels(target: str | None = None) -> ctypes.CDLL:
+    library = load_library(target)
+    for name, arguments in _ARGUMENTS.items():
+        function = getattr(library, name)
+        function.argtypes, function.restype = arguments, c_int64
+    return library
+
+
+def allocate(size: int) -> Tensor:
+    """Aligned bytes. numpy asks Linux for huge pages, which are faster to stream through."""
+    memory = torch.from_numpy(np.empty(size + _CACHE_LINE, np.uint8))
+    start = -memory.data_ptr() % _CACHE_LINE
+    return memory[start : start + size]
+
+
+class Scratch:
+    """Float32 memory that is used again and again, since fresh pages cost a fault each."""
+
+    def __init__(self) -> None:
+        self._memory = self._latest = torch.empty(0)
+        self._shape = (0, 0)
+
+    def take(self, rows: int, columns: int) -> Tensor:
+        if self._shape != (rows, columns):
+            self.address(rows * columns)
+            self._latest = self._memory[: rows * columns].view(rows, columns)
+            self._shape = (rows, columns)
+        return self._latest
+
+    def address(self, values: int) -> int:
+        if self._memory.numel() < values:
+            self._memory = allocate(4 * values).view(torch.float32)
+        return self._memory.data_ptr()
+
+
+def dense(x: Tensor, columns: int) -> Tensor:
+    """Rows as the kernels read them. They would read past the end of shorter ones."""
+    if x.shape[1:] != (columns,):
+        raise ValueError(f"expected rows of {columns} values, not the shape {tuple(x.shape)}")
+    return x if x.dtype is torch.float32 and x.is_contiguous() else x.float().contiguous()

@@ -1,0 +1,80 @@
+"""Quick comparisons of a fast path with plain torch. Each returns what is wrong, or None."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from serve_app.model.backend import Backend, Linear
+from serve_app.model.batch import Batch, HostBatch, to_device
+from serve_app.model.config import BLOCK_SIZE
+from serve_app.model.quantize import hadamard
+from serve_app.model.weights import Matrix, Norm
+
+# Relative to the largest value: well above rounding, and far below any real mistake.
+_TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2, torch.int8: 4e-2}
+
+
+def product_fault(place: Callable[[Matrix], Linear], dtype: torch.dtype) -> str | None:
+    random = torch.Generator().manual_seed(0)
+    x, weight, bias = (
+        torch.randn(shape, generator=random) for shape in [(13, 1152), (80, 1152), (80,)]
+    )
+    matrix = Matrix(weight.to(dtype), bias * 10)
+    if dtype == torch.int8:
+        levels = (weight * 40).clamp(-127, 127).to(dtype)
+        matrix = replace(matrix, weight=levels, scale=torch.full((80,), 1 / 40), rotation=128)
+    restored = matrix.weight.float() * (1 if matrix.scale is None else matrix.scale[:, None])
+    expected = hadamard(x, matrix.rotation) @ restored.T + matrix.bias
+    try:
+        linear = place(matrix)
+        return _mismatch(linear(x[:1]), expected[:1], dtype) or _mismatch(
+            linear(x), expected, dtype
+        )
+    except (RuntimeError, AttributeError) as error:
+        return str(error).partition("\n")[0]
+
+
+def between_products_fault(fast: Backend) -> str | None:
+    plain = Backend(fast.config, fast.device, fast.dtype, fast.sinks, fast.shards)
+    config, host, random = fast.config, _two_prompts(), torch.Generator().manual_seed(0)
+    batch = to_device(host, fast.device)
+    hidden = torch.randn(3, config.width, generator=random)
+    norm = Norm(hidden[1], hidden[2])
+    columns = 3 * fast.heads * config.head_size + fast.inner
+    fused = torch.randn(len(host.tokens), columns, generator=random)
+
+    def mixed(backend: Backend) -> Tensor:
+        shape = (2, host.block_tables.size, backend.heads, BLOCK_SIZE, config.head_size)
+        cache = torch.zeros(shape, dtype=backend.dtype)
+        return backend.mix(fused, cache, batch, backend.plan(host, batch))
+
+    fault = _mismatch(fast.norm(hidden, norm), plain.norm(hidden, norm), torch.float32)
+    return fault or _mismatch(mixed(fast), mixed(plain), fast.dtype)
+
+
+def _two_prompts() -> HostBatch:
+    """One is under a window, and one starts bidirectionally."""
+    blocks = 5
+    length, nothing = blocks * BLOCK_SIZE, np.zeros(0, np.int64)
+    return Batch(
+        tokens=np.zeros(2 * length, np.int64),
+        positions=np.tile(np.arange(length), 2),
+        slots=np.arange(2 * length),
+        starts=np.array([0, length, 2 * length]),
+        lengths=np.array([length, length]),
+        bidirectional=np.array([0, 7]),
+        windows=np.array([20, 0]),
+        block_tables=np.arange(2 * blocks).reshape(2, blocks),
+        output_rows=nothing,
+        override_rows=nothing,
+        overrides=nothing,
+        copies=nothing,
+    )
+
+
+def _mismatch(got: Tensor, expected: Tensor, dtype: torch.dtype) -> str | None:
+    error = float((got.float() - expected).abs().max() / expected.abs().max())
+    return None if error <= _TOLERANCE[dtype] else f"it differs from plain torch by {error:.2g}"

@@ -1,0 +1,151 @@
+// Vectors as wide as the processor's, through the extensions that GCC and Clang share.
+#pragma once
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+// A tile of TILE_ROWS x TILE_VECTORS sums, with its operands, fills the registers.
+#define TILE_ROWS 6
+#if defined(__AVX512F__)
+#define LANES 16
+#define TILE_VECTORS 4
+#elif defined(__AVX2__)
+#define LANES 8
+#define TILE_VECTORS 2
+#else
+#define LANES 4
+#define TILE_VECTORS 4
+#endif
+#define PANEL (LANES * TILE_VECTORS)
+#define CACHE_LINE 64
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b)-1) / (b))
+#define PREFETCH(address) __builtin_prefetch(address, 0, 2)
+
+#define EACH_ROW UNROLL for (int row = 0; row < rows; row++)
+#define EACH_VECTOR UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+
+// Sums stay in registers only if the compiler knows how many rows there are.
+#define WITH_CONSTANT_ROWS(rows, function, ...) \
+    switch (rows) {                             \
+    case 1: function(1, __VA_ARGS__); break;    \
+    case 2: function(2, __VA_ARGS__); break;    \
+    case 3: function(3, __VA_ARGS__); break;    \
+    case 4: function(4, __VA_ARGS__); break;    \
+    case 5: function(5, __VA_ARGS__); break;    \
+    default: function(6, __VA_ARGS__);          \
+    }
+
+enum format { FLOAT32, BFLOAT16, FLOAT16, INT8 };
+
+INLINE int64_t format_bytes(int format) { return format == FLOAT32 ? 4 : format == INT8 ? 1 : 2; }
+
+#define VECTOR_OF(type) type __attribute__((vector_size(LANES * sizeof(type)), aligned(1), may_alias))
+typedef VECTOR_OF(float) floats;
+typedef VECTOR_OF(int32_t) ints;
+typedef VECTOR_OF(uint32_t) words;
+typedef VECTOR_OF(uint16_t) halves;
+typedef VECTOR_OF(int8_t) bytes;
+#define AT(type, address) (*(type *)(address))
+#define CONVERT __builtin_convertvector
+
+#if LANES == 16
+#define EACH_LANE(f, x) EIGHT_LANES(f, x, 0), EIGHT_LANES(f, x, 8)
+#elif LANES == 8
+#define EACH_LANE(f, x) EIGHT_LANES(f, x, 0)
+#else
+#define EACH_LANE(f, x) FOUR_LANES(f, x, 0)
+#endif
+#define EIGHT_LANES(f, x, i) FOUR_LANES(f, x, i), FOUR_LANES(f, x, i + 4)
+#define FOUR_LANES(f, x, i) f((i), x), f((i + 1), x), f((i + 2), x), f((i + 3), x)
+#define LANE_XOR(i, x) ((i ^ x) % LANES)
+#define LANE_ZIP(i, x) (i / 2 + x + i % 2 * LANES)
+#define LANE_NUMBERS ((ints){EACH_LANE(LANE_XOR, 0)})
+#ifdef __clang__
+#define SHUFFLE(a, b, f, x) __builtin_shufflevector(a, b, EACH_LANE(f, x))
+#else
+#define SHUFFLE(a, b, f, x) __builtin_shuffle(a, b, (ints){EACH_LANE(f, x)})
+#endif
+
+INLINE floats splat(float x) { return x - (floats){0}; }
+INLINE floats choose(ints mask, floats yes, floats no) {
+    return (floats)((mask & (ints)yes) | (~mask & (ints)no));
+}
+INLINE floats larger(floats a, floats b) { return choose(a > b, a, b); }
+INLINE floats magnitude(floats x) { return (floats)((words)x & 0x7fffffff); }
+INLINE floats plus(floats a, floats b) { return a + b; }
+
+// Spelt out, or GCC would fuse the two operations for some numbers of rows and not for others.
+INLINE floats multiply_add(floats a, float b, floats sum) {
+#if LANES == 16
+    return _mm512_fmadd_ps(a, splat(b), sum);
+#elif LANES == 8 && defined(__FMA__)
+    return _mm256_fmadd_ps(a, splat(b), sum);
+#else
+    return a * b + sum;
+#endif
+}
+
+#define FOLD(x, combine, distance) \
+    if (distance < LANES) x = combine(x, SHUFFLE(x, x, LANE_XOR, distance))
+#define REDUCE(x, combine) \
+    FOLD(x, combine, 8); FOLD(x, combine, 4); FOLD(x, combine, 2); FOLD(x, combine, 1)
+INLINE float lane_sum(floats x) { REDUCE(x, plus); return x[0]; }
+INLINE float lane_max(floats x) { REDUCE(x, larger); return x[0]; }
+
+// Adding this pushes the fraction out of a float, and leaves the integer in its low bits.
+#define ROUNDER 0x1.8p23f
+INLINE floats nearest(floats x) { return x + ROUNDER - ROUNDER; }
+
+// e^x for x <= 0. It is 0 below -60, which keeps slow subnormal numbers out of later products.
+INLINE floats exp_negative(floats x) {
+    floats shifted = x * 1.44269504f + ROUNDER, power = shifted - ROUNDER;
+    floats r = x - power * 0.693359375f + power * 2.12194440e-4f;
+    floats series = r * (1.f / 5040) + 1.f / 720;
+    series = ((series * r + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6;
+    series = ((series * r + 0.5f) * r + 1.f) * r + 1.f;
+    return choose(x < -60.f, splat(0), series * (floats)(((words)shifted + 127) << 23));
+}
+
+// GCC splits the generic conversion into halves, at twice the cost.
+INLINE words load_halves(const void *from) {
+#if LANES == 16
+    return (words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from));
+#elif LANES == 8
+    return (words)_mm256_cvtepu16_epi32(_mm_loadu_si128(from));
+#else
+    return CONVERT(AT(halves, from), words);
+#endif
+}
+
+INLINE floats load_as_floats(int format, const void *from) {
+    if (format == FLOAT32) return AT(floats, from);
+    words bits = load_halves(from);
+    if (format == BFLOAT16) return (floats)(bits << 16);
+    words size = bits & 0x7fff;
+    floats value = choose(size < 0x7c00, (floats)((size << 13) + (112 << 23)), splat(NAN));
+    value = choose(size < 0x400, CONVERT((ints)size, floats) * 0x1p-24f, value);
+    return (floats)((words)value | (bits & 0x8000) << 16);
+}
+
+// Round to the nearest 16-bit float, ties to even.
+INLINE halves narrow(int format, floats x) {
+    words bits = (words)x;
+    if (format == BFLOAT16) {
+        words rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+        return CONVERT(rounded | (words)(x != x), halves);
+    }
+    floats size = magnitude(x);
+    words normal = ((words)size - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+    words subnormal = (words)(size + 0.5f) & 0x7ff;
+    words rounded = (words)choose(size < 0x1p-14f, (floats)subnormal, (floats)normal);
+    rounded = (words)choose(size < 65520.f, (floats)rounded, (floats)((words){0} + 0x7c00));
+    return CONVERT(rounded | (bits >> 16 & 0x8000), halves);
+}

@@ -1,0 +1,128 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from serve_app.model.backend import Backend
+from serve_app.model.batch import Batch, to_device
+from serve_app.model.config import BLOCK_SIZE, ModelConfig, blocks_for
+from serve_app.model.cpu.backend import CompiledBackend
+from serve_app.model.weights import Norm
+
+CPU = torch.device("cpu")
+CONFIG = ModelConfig(
+    vocab_size=8, width=32, layers=1, heads=2, inner=48, rotary_dim=8, context=100, eos_token_id=0
+)
+
+
+def step(spans, tables, windows, bidirectional, sinks):
+    """`spans` holds each sequence's first and last new position. Unseen blocks become padding."""
+    positions = [np.arange(*span) for span in spans]
+    slots = [
+        t[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE
+        for t, p in zip(tables, positions, strict=True)
+    ]
+    tables = tables.copy()
+    for table, (first, last), window in zip(tables, spans, windows, strict=True):
+        table[blocks_for(last) :] = 0
+        if window:
+            table[blocks_for(sinks) : max(0, first - window + 1) // BLOCK_SIZE] = 0
+    nothing = np.zeros(0, np.int64)
+    return Batch(
+        tokens=np.concatenate(positions),
+        positions=np.concatenate(positions),
+        slots=np.concatenate(slots),
+        starts=np.cumsum([0, *map(len, positions)]),
+        lengths=np.array([last for _, last in spans]),
+        bidirectional=np.array(bidirectional),
+        windows=np.array(windows),
+        block_tables=tables,
+        output_rows=nothing,
+        override_rows=nothing,
+        overrides=nothing,
+        copies=nothing,
+    )
+
+
+def both(library, config, dtype, sinks=0):
+    return [
+        CompiledBackend(config, CPU, dtype, sinks, library=library),
+        Backend(config, CPU, dtype, sinks),
+    ]
+
+
+def poisoned_cache(backend, blocks):
+    shape = (2, blocks, backend.heads, BLOCK_SIZE, backend.config.head_size)
+    return torch.full(shape, torch.nan, dtype=backend.dtype)
+
+
+def mix(backend, fused, cache, host):
+    batch = to_device(host, CPU)
+    return backend.mix(fused, cache, batch, backend.plan(host, batch))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "limit"), [(torch.float32, 2e-5), (torch.bfloat16, 1e-2), (torch.float16, 2e-3)]
+)
+@pytest.mark.parametrize(
+    ("head_size", "rotary", "sinks"), [(16, 16, 0), (80, 20, 16), (256, 64, 4)]
+)
+def test_chunks_and_decodes_match_plain_torch(library, dtype, limit, head_size, rotary, sinks):
+    config = replace(CONFIG, width=2 * head_size, rotary_dim=rotary)
+    backends = both(library, config, dtype, sinks)
+    random = np.random.default_rng(head_size)
+    torch.manual_seed(0)
+    windows, bidirectional = [0, 16, 70, 0, 33], [0, 0, 0, 70, 0]
+    tables = 1 + random.permutation(5 * 40).reshape(5, 40)
+    caches = [poisoned_cache(backend, 1 + tables.size) for backend in backends]
+    done, new = np.zeros(5, int), np.array([1, 2, 64, 75, 110])
+    for _ in range(8):
+        host = step(list(zip(done, done + new, strict=True)), tables, windows, bidirectional, sinks)
+        fused = torch.randn(new.sum(), 3 * config.width + config.inner)
+        got, expected = (mix(b, fused, c, host) for b, c in zip(backends, caches, strict=True))
+        torch.testing.assert_close(got, expected, atol=limit, rtol=0)
+        done, new = done + new, random.choice([1, 1, 1, 2, 3, 4, 5, 6, 7, 50, 65], 5)
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh"])
+def test_gelu_over_its_whole_range(library, activation):
+    backend, _ = both(library, replace(CONFIG, inner=4096, activation=activation), torch.float32)
+    values = torch.cat([torch.linspace(-12, 12, 4092), torch.tensor([-1e20, -300, 300, 1e20])])
+    fused = torch.cat([torch.zeros(96), values])[None]
+    host = step([(0, 1)], np.array([[1]]), [0], [0], 0)
+    got = mix(backend, fused, poisoned_cache(backend, 2), host)[0, 32:]
+    form = "tanh" if activation == "gelu_tanh" else "none"
+    expected = torch.nn.functional.gelu(values.double(), approximate=form)
+    torch.testing.assert_close(got.double(), expected, atol=5e-7, rtol=3e-7)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_cache_rounds_as_torch_does(library, dtype):
+    backend, _ = both(library, replace(CONFIG, width=8192, heads=32), dtype)
+    torch.manual_seed(0)
+    values = torch.randn(8192) * 2.0 ** torch.randint(-28, 14, (8192,))
+    values[:4] = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11, 1 + 3 * 2**-11])
+    values[4:7] = torch.tensor([65519, torch.nan, 2**-14 - 2**-26])
+    fused = torch.cat([torch.zeros(2 * 8192), values, torch.zeros(48)])[None]
+    host = step([(0, 1)], np.array([[1]]), [0], [0], 0)
+    got = mix(backend, fused, poisoned_cache(backend, 2), host)[0, :8192]
+    torch.testing.assert_close(got, values.to(dtype).float(), atol=0, rtol=0, equal_nan=True)
+
+
+def test_a_nan_score_stays_in_its_own_sequence(library):
+    backend, _ = both(library, CONFIG, torch.float32)
+    fused = torch.ones(6, 144)
+    fused[0, 32:64] = torch.nan
+    host = step([(0, 3), (0, 3)], np.array([[1], [2]]), [0, 0], [0, 0], 0)
+    got = mix(backend, fused, poisoned_cache(backend, 3), host)
+    assert got[:3, :32].isnan().all()
+    assert got[3:].isfinite().all()
+
+
+@pytest.mark.parametrize("rows", [1, 30])
+def test_norm_matches_torch_far_from_zero(library, rows):
+    fast, plain = both(library, replace(CONFIG, width=512), torch.float32)
+    torch.manual_seed(0)
+    hidden, norm = torch.randn(rows, 512) + 50, Norm(torch.randn(512), torch.randn(512))
+    torch.testing.assert_close(fast.norm(hidden, norm), plain.norm(hidden, norm), atol=1e-4, rtol=0)
