@@ -21,12 +21,10 @@ def read_header(file: IO[bytes]) -> tuple[Shape, torch.dtype | None]:
 
 
 def read_array(file: IO[bytes], where: object) -> Tensor:
-    start = file.tell()
-    _, dtype = read_header(file)
-    if dtype is None:
-        raise CheckpointError(f"{where} must hold 16-, 32- or 64-bit floats")
-    file.seek(start)
     array = np.lib.format.read_array(file, allow_pickle=False)
+    dtype = _DTYPES.get(array.dtype.str[1:])
+    if dtype is None:
+        raise CheckpointError(f"{where} holds {array.dtype}. Save it as 16- or 32-bit floats")
     if dtype == torch.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(dtype)
     return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
-from serve_app.checkpoints.folders import Folder, locate
-from serve_app.checkpoints.pretrained import read_pretrained
+from serve_app.checkpoints.folders import open_folder
+from serve_app.checkpoints.lora import Adapter
+from serve_app.checkpoints.source import find_source, read_source
 from serve_app.checkpoints.stored import Weights, dtype_name, main_dtype
-from serve_app.checkpoints.tokenizer import read_tokenizer
+from serve_app.checkpoints.tokenizer import TOKENIZER_FILES, read_tokenizer
 from serve_app.model.config import ModelConfig
 from serve_app.model.weights import Part
 
@@ -35,11 +35,13 @@ def open_checkpoint(
     training_config: str | None = None,
 ) -> Checkpoint:
     """Download what is not at hand, and check every name and shape without reading a tensor."""
-    place = locate(source, revision)
-    file = place if isinstance(place, Path) and place.is_file() else None
-    folder = place if isinstance(place, Folder) else Folder(place.parent if file else place)
-    weights = read_pretrained(folder, file, None)
-    tokenizer_json, end_token = read_tokenizer(weights, folder, tokenizer)
+    adapter = Adapter(open_folder(lora)) if lora else None
+    weights, folder = read_source(find_source(source, revision), training_config)
+    if adapter:
+        weights = adapter.merged_into(weights)
+        if not tokenizer and adapter.folder.find(*TOKENIZER_FILES):
+            folder = adapter.folder
+    tokenizer_json, end_token = read_tokenizer(weights, folder, tokenizer or None)
     config = replace(weights.config, eos_token_id=end_token)
     dtype = dtype_name(main_dtype(weights.tensors))
     return Checkpoint(weights.layout, config, dtype, tokenizer_json, weights)

@@ -12,6 +12,7 @@ from serve_app.model.config import MAX_POSITIONS, ModelConfig
 UNKNOWN_TOKEN = -1
 """Stands for the end token until the tokenizer has been read."""
 _MAX_LAYERS = 1024
+_TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh")
 
 
 class Fields:
@@ -77,6 +78,3 @@ class Fields:
         else:
             return config
         raise CheckpointError(f"{self.where}: {problem}")
-
-
-_TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh")

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import safetensors
@@ -55,6 +55,12 @@ def reading(path: Path) -> Iterator[None]:
 
 def first_line(error: BaseException) -> str:
     return re.split(r"\n|\. ", str(error).strip())[0][:200] or type(error).__name__
+
+
+def escapes(name: str) -> bool:
+    """Whether a name from an index or an archive would lead out of its folder."""
+    path = PureWindowsPath(name)  # It knows both kinds of separator and of root.
+    return bool(path.anchor) or ".." in path.parts
 
 
 def read_magic(path: Path) -> bytes:

@@ -1,5 +1,6 @@
 """A model's files, in a folder on disk or in a repository on the Hugging Face Hub."""
 
+import os
 import re
 from pathlib import Path
 
@@ -107,8 +108,8 @@ class HubFolder(Folder):
 
 def locate(source: str, revision: str | None = None) -> Path | HubFolder:
     """A path that exists wins over a hub id with the same spelling."""
-    path = Path(source).expanduser()
-    if source and path.exists():
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    if source and os.path.exists(path):  # noqa: PTH110 (pathlib's raises for an overlong name)
         if revision:
             raise CheckpointError(f"{source} is on disk, and only a hub model has revisions")
         return path

@@ -1,10 +1,10 @@
 """Folders with a config.json: which layout they hold, and in which files."""
 
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import NoReturn, Protocol
 
 from serve_app.checkpoints.fields import Fields
-from serve_app.checkpoints.files import GGML_ADVICE, TensorFiles, read_json, read_magic
+from serve_app.checkpoints.files import GGML_ADVICE, TensorFiles, escapes, read_json, read_magic
 from serve_app.checkpoints.folders import Folder
 from serve_app.checkpoints.layouts import finetuneanon, gptj, pythia
 from serve_app.checkpoints.stored import Tensors, Weights, some
@@ -28,18 +28,20 @@ class Layout(Protocol):
     def read_weights(self, fields: Fields, tensors: Tensors, where: object) -> Weights: ...
 
 
-def read_pretrained(folder: Folder, file: Path | None, config: Path | None) -> Weights:
-    """`file` and `config` stand in for the folder's usual weights file and its config.json."""
+def read_pretrained(folder: Folder, file: Path | None) -> Weights:
+    """`file` stands in for the folder's usual weights file."""
     if file:
         read_magic(file)
-    layout, fields = read_layout(folder, config)
+    if (index := folder.local(finetuneanon.SPLIT_INDEX)) and not folder.find("config.json"):
+        return finetuneanon.read_unconfigured(folder, index)
+    layout, fields = read_layout(folder)
     layout.read_config(fields)  # Refuse a bad config before a long download.
     file = file or folder.find(*WEIGHT_FILES) or _refuse_folder(folder, "weights")
     return layout.read_weights(fields, _list_tensors(folder, file), file)
 
 
-def read_layout(folder: Folder, config: Path | None) -> tuple[Layout, Fields]:
-    path = config or folder.find("config.json") or _refuse_folder(folder, "config.json")
+def read_layout(folder: Folder) -> tuple[Layout, Fields]:
+    path = folder.find("config.json") or _refuse_folder(folder, "config.json")
     fields = Fields.read(path)
     if fields.get("quantization_config"):
         method = fields.section("quantization_config").get("quant_method", "bitsandbytes")
@@ -55,6 +57,14 @@ def read_layout(folder: Folder, config: Path | None) -> tuple[Layout, Fields]:
     if not (kind in ("gpt_neo", None) and fields.get("jax") and fields.get("rotary")):
         fields.refuse("model_type", "the only architectures supported are GPT-J and Pythia")
     return finetuneanon, fields
+
+
+def weights_at_hand(folder: Folder) -> bool:
+    """Whether the weights can be listed without downloading any."""
+    file = next(filter(None, map(folder.local, WEIGHT_FILES)), None)
+    if file is None or not file.name.endswith(".index.json"):
+        return file is not None
+    return all(map(folder.local, _shard_names(file)))
 
 
 def _list_tensors(folder: Folder, file: Path) -> Tensors:
@@ -83,8 +93,7 @@ def _shard_names(index: Path) -> list[str]:
         raise CheckpointError(f"{index} needs a weight_map from tensor names to file names")
     shards = sorted(set(names.values()))
     for name in shards:
-        # Windows paths have both kinds of separator and of root.
-        if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
+        if escapes(name):
             raise CheckpointError(f"{index} points outside its folder, to {name}, so it is refused")
     return shards
 

@@ -26,7 +26,7 @@ def load_soft_prompts(paths: Iterable[str], width: int) -> dict[str, NDArray[np.
     for given in paths:
         path = Path(given).expanduser()
         tasks = _checked(_read(path), width, path)
-        stem = path.resolve().name if path.is_dir() else path.stem
+        stem = path.absolute().name if path.is_dir() else path.stem
         for number, task in enumerate(tasks):
             name = stem if len(tasks) == 1 else f"{stem}-{number}"
             if name in prompts:

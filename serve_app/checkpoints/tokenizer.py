@@ -20,7 +20,7 @@ GPT2 = "openai-community/gpt2"
 SPARE_ROW = "<|extratoken_{}|>"
 _GPT2_ROWS = range(50257, GPTJ_6B.vocab_size + 1)
 _USUAL_ENDS = ("<|endoftext|>", "[EOS]", "</s>")
-_FILES = ("tokenizer.json", "vocab.json")
+TOKENIZER_FILES = ("tokenizer.json", "vocab.json")
 _ADVICE = "Name the model's own tokenizer (tokenizer=ID_OR_FOLDER, or --tokenizer)"
 
 
@@ -29,7 +29,7 @@ def read_tokenizer(weights: Weights, folder: Folder, chosen: str | None) -> tupl
     if chosen is not None:
         folder = open_folder(chosen)
     named = Path(chosen).expanduser() if chosen else None
-    path = named if named and named.is_file() else folder.find(*_FILES)
+    path = named if named and named.is_file() else folder.find(*TOKENIZER_FILES)
     if path is None:
         rows = weights.config.vocab_size
         if chosen is not None or weights.layout == pythia.LAYOUT or rows not in _GPT2_ROWS:

@@ -47,8 +47,22 @@ def rename(name: str) -> str:
 
 
 def read_weights(fields: Fields, tensors: Tensors, where: object) -> Weights:
-    renamed = {rename(name): stored for name, stored in tensors.items() if not _BUFFER.search(name)}
-    return gptj.as_weights(LAYOUT, read_config(fields), renamed, where)
+    return gptj.as_weights(LAYOUT, read_config(fields), _renamed(tensors), where)
+
+
+def read_unconfigured(folder: Folder, index: Path) -> Weights:
+    """The usual scripts keep GPT-J-6B's config in their code, and write only the tensors."""
+    tensors = _renamed(list_split(folder, index))
+    embedding = tensors.get(gptj.EMBEDDING)
+    if embedding is None or embedding.shape != gptj.shapes(gptj.GPTJ_6B)[gptj.EMBEDDING]:
+        raise CheckpointError(
+            f"{folder} has no config.json, and is not of GPT-J-6B's shape. Save its config there"
+        )
+    return gptj.as_weights(LAYOUT, gptj.GPTJ_6B, tensors, index)
+
+
+def _renamed(tensors: Tensors) -> Tensors:
+    return {rename(name): stored for name, stored in tensors.items() if not _BUFFER.search(name)}
 
 
 def list_split(folder: Folder, index: Path) -> Tensors:

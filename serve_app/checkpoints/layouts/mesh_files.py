@@ -1,0 +1,97 @@
+"""The folders of mesh-transformer-jax: step_N/shard_S/{0..15}.npz, of unnamed leaves."""
+
+import re
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from serve_app.checkpoints.arrays import read_array, read_header
+from serve_app.checkpoints.fields import Fields
+from serve_app.checkpoints.files import read_magic, reading
+from serve_app.checkpoints.stored import Shape, some
+from serve_app.errors import CheckpointError
+
+_PIECES = 16
+
+
+@dataclass(frozen=True)
+class Leaf:
+    file: Path
+    member: str
+    shape: Shape
+    dtype: torch.dtype | None
+
+    def __str__(self) -> str:
+        return f"{self.member} in {self.file}"
+
+    def read(self) -> Tensor:
+        with reading(self.file), zipfile.ZipFile(self.file) as zipped:
+            return read_array(zipped.open(self.member), self)
+
+
+def find_step(folder: Path) -> Path | None:
+    """The folder itself if it is a step, the newest step if it is a run, or else None."""
+    if _numbered(folder, "shard") or (folder / "params/shard_0.npz").exists():
+        return folder
+    steps = _numbered(folder, "step")
+    if not steps or (folder / "config.json").exists():
+        return None
+    if (folder / "meta.json").exists():
+        # A step that is not listed yet may be half written.
+        meta = Fields.read(folder / "meta.json")
+        listed = meta.get("checkpoints")
+        if not isinstance(listed, list) or not listed or not str(listed[-1]).isdecimal():
+            meta.refuse("checkpoints", "it must list the saved steps. Name a step's folder instead")
+        if (step := steps.get(int(listed[-1]))) is None:
+            raise CheckpointError(
+                f"{folder} lacks step_{listed[-1]}, the newest in its meta.json. Copy it there, or "
+                "name another step's folder"
+            )
+        return step
+    if len(steps) > 1:
+        names = some(step.name for step in steps.values())
+        raise CheckpointError(f"{folder} has no meta.json to choose among {names}. Name one")
+    return next(iter(steps.values()))
+
+
+def list_shards(step: Path) -> list[list[Leaf]]:
+    """Every shard's leaves, in order."""
+    if (step / "params/shard_0.npz").exists():
+        raise CheckpointError(
+            f"{step} is in mesh-transformer-jax's v2 layout (params/shard_i.npz), which is not "
+            "supported. Use a checkpoint of the original layout, with shard_0/0.npz"
+        )
+    folders = _numbered(step, "shard")
+    count = max(folders, default=0) + 1
+    if len(folders) < count:
+        gap = next(number for number in range(count) if number not in folders)
+        raise CheckpointError(f"{step} lacks shard_{gap}. Download or copy it again")
+    shards = [
+        [leaf for piece in range(_PIECES) for leaf in _leaves(folder / f"{piece}.npz")]
+        for folder in folders.values()
+    ]
+    for folder, leaves in zip(folders.values(), shards, strict=True):
+        if len(leaves) != len(shards[0]):
+            raise CheckpointError(
+                f"{folder} has {len(leaves)} arrays, but shard_0 has {len(shards[0])}. "
+                "Copy all the shards from the same step"
+            )
+    return shards
+
+
+def _numbered(folder: Path, prefix: str) -> dict[int, Path]:
+    matches = (re.fullmatch(rf"{prefix}_(\d+)", path.name) for path in folder.glob(f"{prefix}_*/"))
+    return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
+
+
+def _leaves(file: Path) -> list[Leaf]:
+    read_magic(file)
+    leaves = []
+    with reading(file), zipfile.ZipFile(file) as zipped:
+        for number in range(len(zipped.namelist())):
+            with zipped.open(f"arr_{number}.npy") as member:
+                leaves.append(Leaf(file, member.name, *read_header(member)))
+    return leaves

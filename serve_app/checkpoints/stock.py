@@ -1,0 +1,81 @@
+"""Fused parts as the tensors and config of transformers' GPTJForCausalLM."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from serve_app.model.config import ModelConfig
+from serve_app.model.weights import Embedding, Layer, Matrix, Norm, Part
+
+_SHIFT = 0.25
+
+
+def stock_config(config: ModelConfig, dtype: str) -> dict[str, object]:
+    return {
+        "architectures": ["GPTJForCausalLM"],
+        "model_type": "gptj",
+        "vocab_size": config.vocab_size,
+        "n_positions": config.context,
+        "n_embd": config.width,
+        "n_layer": config.layers,
+        "n_head": config.heads,
+        "n_inner": config.inner,
+        "rotary_dim": config.rotary_dim,
+        "activation_function": "gelu" if config.activation == "gelu" else "gelu_new",
+        "layer_norm_epsilon": config.norm_eps,
+        "bos_token_id": config.eos_token_id,
+        "eos_token_id": config.eos_token_id,
+        "tie_word_embeddings": False,
+        "dtype": dtype,
+        "torch_dtype": dtype,
+    }
+
+
+def stock_tensors(config: ModelConfig, parts: Iterable[Part]) -> Iterator[tuple[str, Tensor]]:
+    for number, part in enumerate(parts):
+        if isinstance(part, Embedding):
+            yield "transformer.wte.weight", part.weight
+        elif isinstance(part, Layer):
+            for name, tensor in _layer(config, part).items():
+                yield f"transformer.h.{number - 1}.{name}", tensor
+        else:
+            yield "transformer.ln_f.weight", part.norm.weight
+            yield "transformer.ln_f.bias", part.norm.bias
+            yield "lm_head.weight", part.output.weight
+            yield "lm_head.bias", part.output.bias
+
+
+def _layer(config: ModelConfig, layer: Layer) -> dict[str, Tensor]:
+    width = config.width
+    norm, expand = layer.norm, layer.expand
+    if expand.bias[: 3 * width].any():
+        norm, expand = _without_attention_bias(norm, expand, width)
+    q, k, v, fc_in = expand.weight.split([width, width, width, config.inner])
+    out, fc_out = layer.contract.weight.split([width, config.inner], dim=1)
+    return {
+        "ln_1.weight": norm.weight,
+        "ln_1.bias": norm.bias,
+        "attn.q_proj.weight": q,
+        "attn.k_proj.weight": k,
+        "attn.v_proj.weight": v,
+        "attn.out_proj.weight": out,
+        "mlp.fc_in.weight": fc_in,
+        "mlp.fc_in.bias": expand.bias[3 * width :],
+        "mlp.fc_out.weight": fc_out,
+        "mlp.fc_out.bias": layer.contract.bias,
+    }
+
+
+def _without_attention_bias(norm: Norm, expand: Matrix, width: int) -> tuple[Norm, Matrix]:
+    """Carry Pythia's q, k and v biases in the weights, since GPT-J has no place for them.
+
+    A normalised vector sums to zero, so a row's mean weight meets only the norm's shift. With a
+    constant shift, that mean can be set to yield the row's bias.
+    """
+    weight = expand.weight.float() * norm.weight.float()
+    bias = expand.bias.float() + expand.weight.float() @ norm.bias.float()
+    weight -= weight.mean(1, keepdim=True)
+    weight[: 3 * width] += bias[: 3 * width, None] / (_SHIFT * width)
+    bias[: 3 * width] = 0
+    return Norm(torch.ones(width), torch.full((width,), _SHIFT)), Matrix(weight, bias)

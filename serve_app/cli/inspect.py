@@ -1,0 +1,39 @@
+"""`gptj inspect`: what a checkpoint is, and which cards it fits."""
+
+from serve_app.cli.convert import Revision, Source, TrainingConfig
+
+
+def inspect(source: Source, config: TrainingConfig = None, revision: Revision = None) -> None:
+    """Show a checkpoint's layout, shape and memory needs, without loading its weights."""
+    from serve_app.checkpoints.summary import CARDS_GB, WORKING_BYTES, footprints, summarise
+
+    summary = summarise(source, revision, config)
+    shape = summary.config
+    facts = {
+        "Layout": summary.layout,
+        "Shape": f"{shape.layers} layers, width {shape.width}, {shape.heads} heads of "
+        f"{shape.head_size}, rotary {shape.rotary_dim}, MLP {shape.inner}",
+        "Vocabulary": shape.vocab_size,
+        "Context": shape.context,
+        "Parameters": f"{shape.parameters:,}",
+        "Stored as": summary.dtype,
+        "Checked": "every tensor's name and shape"
+        if summary.checked
+        else "config.json only: the weights have not been downloaded",
+    }
+    for name, value in facts.items():
+        print(f"{name:<12}{value}")
+    print()
+    _print_row("Precision", "Weights", "KV/sequence", *(f"{size} GB card" for size in CARDS_GB))
+    for need in footprints(shape):
+        sizes = (f"{size / 1e9:.2f} GB" for size in (need.weight_bytes, need.sequence_bytes))
+        counts = (need.sequences(size) for size in CARDS_GB)
+        _print_row(need.precision, *sizes, *("too big" if n is None else str(n) for n in counts))
+    print(
+        f"\nUnder each card: sequences of {shape.context} tokens that fit at once, "
+        f"leaving {WORKING_BYTES / 1e9} GB to work in."
+    )
+
+
+def _print_row(first: str, *cells: str) -> None:
+    print(f"{first:<10}" + "".join(f"{cell:>13}" for cell in cells))
