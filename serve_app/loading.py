@@ -1,7 +1,6 @@
 """From settings to a running engine, in two halves that may run on different machines."""
 
 from collections.abc import Iterable, Iterator
-from urllib.parse import urlsplit
 
 from serve_app.checkpoints import open_checkpoint
 from serve_app.checkpoints.soft_prompts import load_soft_prompts
@@ -15,7 +14,7 @@ from serve_app.model.parallel.layout import check_split
 from serve_app.model.precision import choose_precision, prepare_part, torch_dtype
 from serve_app.model.weights import Part
 from serve_app.settings.engine import Device, EngineSettings
-from serve_app.settings.resolve import resolve
+from serve_app.settings.resolve import public_name, resolve
 
 
 def prepare(settings: EngineSettings) -> tuple[ModelCard, Iterator[Part]]:
@@ -33,7 +32,7 @@ def prepare(settings: EngineSettings) -> tuple[ModelCard, Iterator[Part]]:
     _check_fit(config, settings)
     device: Device = "cuda" if settings.device == "cuda" else "cpu"
     card = ModelCard(
-        name=_public_name(source),
+        name=public_name(source),
         config=config,
         device=device,
         dtype=choose_precision(settings, config, device),
@@ -74,11 +73,3 @@ def _check_fit(config: ModelConfig, settings: EngineSettings) -> None:
         raise SettingsError(
             f"attention_window: must be at most {config.context}, not {settings.attention_window}"
         )
-
-
-def _public_name(source: str) -> str:
-    """Every reply carries the name, so a URL loses its password and signature."""
-    if not source.startswith(("http://", "https://")):
-        return source
-    url = urlsplit(source)
-    return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"

@@ -11,7 +11,7 @@ from serve_app.settings.engine import Device
 
 MATCH_LENGTHS = (5, 3)
 LONGEST_REST = 16
-FREE_ROWS: dict[Device, int] = {"cpu": 8, "cuda": 64}
+FREE_ROWS: dict[Device, int] = {"cpu": 6, "cuda": 64}
 """Up to about this many rows, a step costs what reading the weights costs."""
 
 

@@ -1,6 +1,7 @@
 """The settings whose defaults depend on the hardware."""
 
 from dataclasses import replace
+from urllib.parse import urlsplit
 
 from serve_app.settings.engine import EngineSettings
 
@@ -21,3 +22,11 @@ def resolve(settings: EngineSettings, gpu: bool | None = None) -> EngineSettings
     if settings.device == "cuda":
         return replace(settings, model=GPU_MODEL, revision=settings.revision or GPU_REVISION)
     return replace(settings, model=CPU_MODEL)
+
+
+def public_name(source: str) -> str:
+    """A model's name in replies, logs and saved files: a URL loses its password and signature."""
+    if not source.startswith(("http://", "https://")):
+        return source
+    url = urlsplit(source)
+    return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"

@@ -1,0 +1,90 @@
+from dataclasses import fields, replace
+from pathlib import Path
+
+import pytest
+
+from serve_app.engine.options import Options
+from serve_app.errors import SettingsError
+from serve_app.model.config import ModelConfig
+from serve_app.model.precision import choose_precision
+from serve_app.settings.api import ApiSettings
+from serve_app.settings.engine import EngineSettings
+from serve_app.settings.load import all_groups, coerce, load_group
+from serve_app.settings.resolve import resolve
+
+
+def test_arguments_win_over_variables(monkeypatch):
+    for name, value in {
+        "MODEL": "123",
+        "DTYPE": "float16",
+        "PREFIX_LM": "true",
+        "LORA": "",
+    }.items():
+        monkeypatch.setenv(f"GPTJ_{name}", value)
+    given = {"dtype": "float32", "speculate": "0", "soft_prompts": "a.npy, b.zip"}
+    assert load_group(EngineSettings, given) == EngineSettings(
+        model="123", dtype="float32", prefix_lm=True, speculate=0, soft_prompts=("a.npy", "b.zip")
+    )
+
+
+def test_a_misspelt_variable_is_an_error(monkeypatch):
+    monkeypatch.setenv("GPTJ_MODLE", "x")
+    with pytest.raises(SettingsError, match="GPTJ_MODLE is not a setting; did you mean GPTJ_MODEL"):
+        load_group(EngineSettings, {})
+
+
+def test_the_variables_of_a_kubernetes_service_are_not_settings(monkeypatch):
+    for name in ("SERVICE_HOST", "SERVICE_PORT", "PORT", "PORT_8000_TCP"):
+        monkeypatch.setenv(f"GPTJ_SERVE_SVC_{name}", "x")
+    assert load_group(EngineSettings, {}) == EngineSettings()
+
+
+def test_an_empty_key_does_not_open_the_server(monkeypatch):
+    monkeypatch.setenv("GPTJ_API_KEY", "")
+    with pytest.raises(SettingsError, match="api_key"):
+        load_group(ApiSettings, {})
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"modle": "x"}, "did you mean model"),
+        ({"speculate": "many"}, "speculate: must be a whole number, not 'many'"),
+        ({"speculate": "-1"}, "speculate: must be at least 0"),
+        ({"prefix_lm": "perhaps"}, "prefix_lm: must be true or false"),
+        ({"dtype": "fp16"}, "'auto', 'float32', 'bfloat16', 'float16', not 'fp16'"),
+    ],
+)
+def test_bad_values_name_the_setting(given, message):
+    with pytest.raises(SettingsError, match=message):
+        load_group(EngineSettings, given)
+
+
+def test_options_from_text():
+    given = {"stop": "a, b", "logit_bias": '{"5": 1}', "early_stopping": "true", "soft_prompt": "2"}
+    wanted = {"stop": ("a, b",), "logit_bias": {5: 1.0}, "early_stopping": True, "soft_prompt": 2}
+    assert coerce(Options, given) == wanted
+
+
+def test_the_default_model_follows_the_hardware():
+    on_gpu, on_cpu = resolve(EngineSettings(), gpu=True), resolve(EngineSettings(), gpu=False)
+    assert (on_gpu.model, on_gpu.revision) == ("EleutherAI/gpt-j-6b", "float16")
+    assert (on_cpu.model, on_cpu.revision) == ("EleutherAI/pythia-410m", None)
+    assert resolve(EngineSettings(model="mine"), gpu=True).revision is None
+
+
+def test_auto_is_16_bits_only_for_models_that_bear_it():
+    shape = {"vocab_size": 50400, "layers": 28, "heads": 16, "rotary_dim": 64, "context": 2048}
+    large = ModelConfig(width=4096, inner=16384, eos_token_id=50256, **shape)
+    assert large.parameters == 6_050_882_784
+    assert choose_precision(EngineSettings(), large, "cuda") == "float16"
+    assert choose_precision(EngineSettings(), large, "cpu") == "bfloat16"
+    assert choose_precision(EngineSettings(), replace(large, width=1024), "cuda") == "float32"
+
+
+@pytest.mark.parametrize(
+    ("page", "owners"), [("settings.md", all_groups()), ("decoding.md", [Options])]
+)
+def test_the_docs_list_every_name(page, owners):
+    text = (Path(__file__).parents[2] / "docs" / page).read_text()
+    assert [f.name for owner in owners for f in fields(owner) if f"`{f.name}`" not in text] == []

@@ -1,0 +1,89 @@
+"""Ways to drive an engine, and transformers' answer to the same question."""
+
+from functools import cache
+
+import torch
+
+from serve_app.engine.messages import merge_events
+from serve_app.engine.options import Options
+from serve_app.loading import build_engine, prepare
+from serve_app.settings.engine import EngineSettings
+
+STORY = (
+    "The river rose all night, and by morning the bridge was gone. The ferryman, who had not "
+    "worked in years, dragged his boat out of the shed and looked at the water for a long time. "
+    "On the far bank the doctor waved her lamp. Nobody in the village could remember a flood so "
+    "high, though the miller said that his grandmother had seen one, and had lost two cows to it. "
+)
+
+
+def load_engine(folder, **settings):
+    return build_engine(*prepare(EngineSettings.of({"model": folder, "device": "cpu", **settings})))
+
+
+def ask(engine, prompt, *, stream=False, score_from=None, return_logits=False, **options):
+    return engine.intake.request(
+        prompt,
+        Options.of(options),
+        stream=stream,
+        score_from=score_from,
+        return_logits=return_logits,
+    )
+
+
+def drain(engine):
+    events = []
+    for _ in range(20_000):
+        if not engine.busy:
+            assert engine.stats().kv_blocks_used == 0
+            return events
+        events += engine.step()
+    raise AssertionError("the engine never finished")
+
+
+def choices(events, request):
+    own = merge_events(event for event in events if event.request_id == request.id)
+    return sorted(own, key=lambda event: event.index)
+
+
+def run_together(engine, requests):
+    """The merged choices of each request."""
+    for request in requests:
+        engine.add(request)
+    events = drain(engine)
+    return [choices(events, request) for request in requests]
+
+
+def run(engine, prompt, **options):
+    return run_together(engine, [ask(engine, prompt, **options)])[0]
+
+
+def random_ids(count, seed=0):
+    return torch.randint(50_000, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+@cache
+def reference(folder):
+    from transformers import GPTJForCausalLM
+
+    return GPTJForCausalLM.from_pretrained(folder, dtype=torch.float32).eval().requires_grad_(False)
+
+
+def reference_generate(folder, ids, **options):
+    model = reference(folder)
+    return model.generate(
+        torch.tensor([ids]),
+        attention_mask=torch.ones(1, len(ids), dtype=torch.long),
+        pad_token_id=model.config.eos_token_id,
+        **options,
+    )
+
+
+def reference_greedy(folder, ids, count, **options):
+    return reference_generate(folder, ids, max_new_tokens=count, **options)[0, len(ids) :].tolist()
+
+
+def reference_logits(folder, ids, visible=None):
+    """With `visible[query, key]` in place of the causal mask."""
+    mask = None if visible is None else torch.where(visible, 0.0, -torch.inf)[None, None]
+    return reference(folder)(torch.tensor([ids]), attention_mask=mask).logits[0]
