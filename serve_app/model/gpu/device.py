@@ -1,0 +1,58 @@
+"""Every call that needs CUDA itself. The rest of the package also runs on CPU tensors."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+
+from serve_app.errors import SettingsError
+
+Action = Callable[[], object]
+
+
+class Gpu:
+    """The current CUDA device."""
+
+    def __init__(self) -> None:
+        if not torch.cuda.is_available():
+            raise SettingsError(
+                f"device: torch {torch.__version__} finds no GPU here; check the NVIDIA driver "
+                "and that torch is a CUDA build, or use device=cpu"
+            )
+        self.device = torch.device("cuda", torch.cuda.current_device())
+        properties = torch.cuda.get_device_properties(self.device)
+        self.name: str = properties.name
+        self.capability: tuple[int, int] = (properties.major, properties.minor)
+        self.processors: int = properties.multi_processor_count
+
+    def free_bytes(self) -> int:
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.device)[0]
+
+    def peak_bytes(self, action: Action) -> int:
+        """The most memory that `action` takes from the driver, fragmentation included."""
+        torch.cuda.empty_cache()
+        before = torch.cuda.memory_reserved(self.device)
+        torch.cuda.reset_peak_memory_stats(self.device)
+        action()
+        torch.cuda.synchronize(self.device)
+        return torch.cuda.max_memory_reserved(self.device) - before
+
+    def capture(self, action: Action) -> Action:
+        """Record `action` as a CUDA graph, and return what replays it.
+
+        Graphs share one memory pool, so `action` must leave its results in tensors made earlier.
+        """
+        stream, pool = self._recording
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize(self.device)
+        # This outer context also restores the stream after a failed capture; `graph` does not.
+        with torch.cuda.stream(stream):
+            action()  # Compilation and cuBLAS's set-up cannot be recorded.
+            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                action()
+        return graph.replay
+
+    @cached_property
+    def _recording(self) -> tuple[torch.cuda.Stream, "torch.cuda._POOL_HANDLE"]:
+        return torch.cuda.Stream(self.device), torch.cuda.graph_pool_handle()

@@ -1,0 +1,119 @@
+"""The GPU back end that launches the Triton kernels. Importing it needs Triton."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from serve_app.model.batch import DeviceBatch, HostBatch
+from serve_app.model.config import BLOCK_SIZE
+from serve_app.model.gpu.kernels import attention, int8, pointwise
+from serve_app.model.gpu.plain import PlainBackend
+from serve_app.model.gpu.tiles import Plan, cut_tiles
+from serve_app.model.gpu.tuning import DECODE_KEYS, MAX_SPLITS, SINGLE_TOKENS, Tuning, key_splits
+from serve_app.model.weights import Matrix, Norm
+
+
+@dataclass(kw_only=True)
+class FusedBackend(PlainBackend):
+    processors: int
+    tuning: Tuning
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        config = self.config
+        self._lanes = max(16, next_power_of_2(config.head_size))
+        self._shape = {
+            "HEADS": self.heads,
+            "HEAD": config.head_size,
+            "INNER": self.inner,
+            "LANES": self._lanes,
+        }
+        self._paging = {"BLOCK": BLOCK_SIZE, "SINKS": self.sinks, "SCALE": config.head_size**-0.5}
+        self._activation = {
+            "UNITS": next_power_of_2(cdiv(self.inner, self.heads)),
+            "TANH": config.activation == "gelu_tanh",
+        }
+        self._norm = {"WIDTH": config.width, "LANES": next_power_of_2(config.width)}
+
+    def describe(self) -> str:
+        return "Triton kernels" + ("" if self.tuning.prefill_queries else " for decode only")
+
+    def norm(self, hidden: Tensor, norm: Norm) -> Tensor:
+        out = hidden.new_empty(hidden.shape, dtype=self.dtype)
+        pointwise.layer_norm[(len(hidden),)](
+            hidden.contiguous(), norm.weight, norm.bias, out, self.config.norm_eps, **self._norm
+        )
+        return out
+
+    def multiply(self, matrix: Matrix, x: Tensor) -> Tensor:
+        rows, tuning = len(x), self.tuning
+        if matrix.scale is None or rows > max(tuning.int8_by_row, tuning.int8_by_tile):
+            return super().multiply(matrix, x)
+        outputs, inputs = matrix.weight.shape
+        out = matrix.bias.new_empty(rows, outputs)
+        tensors = (x.to(self.dtype).contiguous(), matrix.weight, matrix.scale, matrix.bias, out)
+        if rows <= tuning.int8_by_row:
+            grid = (rows, cdiv(outputs, 8))
+            int8.row_product[grid](*tensors, outputs, inputs, SPAN=8, DEPTH=512)
+        else:
+            grid = (cdiv(rows, 32), cdiv(outputs, 32))
+            int8.tile_product[grid](*tensors, rows, outputs, inputs, SPAN=32, DEPTH=256, ROWS=32)
+        return out
+
+    def plan(self, host: HostBatch, batch: DeviceBatch) -> Plan:
+        size = self.tuning.prefill_queries
+        grouped = (np.diff(host.starts) > SINGLE_TOKENS) & (size > 0)
+        singles = cut_tiles(host, 1, ~grouped)
+        # Late tiles see the most keys, so they start first.
+        groups = cut_tiles(host, max(size, 1), grouped)[::-1].copy()
+        return Plan(
+            torch.from_numpy(singles).to(self.device, non_blocking=True),
+            torch.from_numpy(groups).to(self.device, non_blocking=True),
+            batch.block_tables,
+        )
+
+    def mix(self, fused: Tensor, cache: Tensor, batch: DeviceBatch, plan: Plan) -> Tensor:
+        tokens, config = len(fused), self.config
+        out = fused.new_empty(tokens, self.heads * config.head_size + self.inner)
+        stores = (fused.new_empty(tokens, self.heads, 2, config.head_size), *cache.unbind())
+        pointwise.rotate_store_activate[(tokens, self.heads)](
+            *(fused, self.rotary, batch.positions, batch.slots, *stores, out),
+            **self._shape,
+            **self._activation,
+            BLOCK=BLOCK_SIZE,
+            ROTARY=config.rotary_dim,
+            CONTEXT=config.context,
+        )
+        if len(plan.singles):
+            self._decode(stores, plan, out)
+        if len(plan.groups):
+            attention.prefill[(len(plan.groups), self.heads)](
+                *(*stores, plan.groups, plan.tables, out),
+                **self._shape,
+                **self._paging,
+                KEYS=self.tuning.prefill_keys,
+                QUERIES=self.tuning.prefill_queries,
+                num_stages=self.tuning.prefill_stages,
+                num_warps=self.tuning.prefill_warps,
+            )
+        return out
+
+    def _decode(self, stores: tuple[Tensor, ...], plan: Plan, out: Tensor) -> None:
+        grid = (len(plan.singles), self.heads)
+        splits = key_splits(grid[0] * grid[1], self.processors)
+        partials = None
+        if splits > 1:
+            partials = out.new_empty(*grid, splits, self._lanes + 2, dtype=torch.float32)
+        attention.decode[(*grid, splits)](
+            *(*stores, plan.singles, plan.tables, out, partials),
+            **self._shape,
+            **self._paging,
+            KEYS=DECODE_KEYS,
+        )
+        if partials is not None:
+            attention.merge[grid](
+                partials, plan.singles, out, splits, **self._shape, MAX_SPLITS=MAX_SPLITS
+            )

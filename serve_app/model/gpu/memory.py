@@ -1,0 +1,103 @@
+"""How much of the GPU is left for the KV cache, once the worst step has had its share."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from serve_app.errors import SettingsError
+from serve_app.model.batch import to_device
+from serve_app.model.config import BLOCK_SIZE, PADDING_BLOCK, ModelConfig, blocks_for
+from serve_app.model.executor import LOGIT_ROWS
+from serve_app.model.gptj import GPTJ
+from serve_app.model.gpu.device import Gpu
+from serve_app.model.gpu.samples import Span, fresh_spans, sample_batch
+from serve_app.model.kv import allocate_kv, block_bytes
+from serve_app.settings.engine import EngineSettings
+
+MIB = 2**20
+SAMPLING_COPIES = 10
+"""Temporaries as large as the logits that sampling may hold at once."""
+COPY_BYTES = 128 * MIB
+"""The most that copying blocks holds at once."""
+UNTRACKED_BYTES = 256 * MIB
+"""For what CUDA takes later behind torch's back: kernels, graphs, another thread's cuBLAS."""
+NCCL_BYTES = 768 * MIB
+"""Ranks connect only once they are loaded."""
+
+
+def too_little_memory(gpu: Gpu, settings: EngineSettings, problem: str) -> SettingsError:
+    remedies = [
+        *(["dtype=float16"] if settings.dtype == "float32" else []),
+        *(["quantize=int8"] if settings.quantize == "none" else []),
+        f"tensor_parallel={2 * settings.tensor_parallel}",
+    ]
+    return SettingsError(
+        f"Too little memory on the {gpu.name}: {problem}. "
+        f"Stop whatever else is using it, or try {' or '.join(remedies)}."
+    )
+
+
+def check_weights_fit(
+    gpu: Gpu, config: ModelConfig, dtype: torch.dtype, settings: EngineSettings
+) -> None:
+    """Refuse a hopeless case before any weight is read."""
+    size = 1 if settings.quantize == "int8" else dtype.itemsize
+    needed = config.parameters * size // (settings.tensor_parallel * settings.pipeline_parallel)
+    if needed > (free := gpu.free_bytes()):
+        problem = f"the weights need {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB is free"
+        raise too_little_memory(gpu, settings, problem)
+
+
+def kv_blocks(gpu: Gpu, model: GPTJ, settings: EngineSettings, graph_rows: int) -> int:
+    """Blocks to allocate, the padding block included."""
+    context = model.backend.config.context
+    reserved = _working_bytes(gpu, model, settings, graph_rows)
+    room = (gpu.free_bytes() - reserved) // block_bytes(model.backend, len(model.blocks)) - 1
+    needed = blocks_for(settings.kv_cache_tokens or context)
+    if room < needed:
+        fits = f"the KV cache has room for {max(room, 0) * BLOCK_SIZE} tokens"
+        if settings.kv_cache_tokens:
+            problem = f"{fits}, and kv_cache_tokens asks for {settings.kv_cache_tokens}"
+        else:
+            problem = f"{fits}, and one full sequence has {context}"
+            problem += " (kv_cache_tokens can accept fewer)" if room > 0 else ""
+        raise too_little_memory(gpu, settings, problem)
+    if settings.kv_cache_tokens:
+        return needed + 1
+    # A small model would get millions of blocks. This is a full batch, and as much for prefixes.
+    return min(room, 2 * max(settings.max_batch_size, 16) * needed) + 1
+
+
+def _working_bytes(gpu: Gpu, model: GPTJ, settings: EngineSettings, graph_rows: int) -> int:
+    config = model.backend.config
+    # Any request may ask for prefix_lm, which makes its whole prompt one step.
+    tokens = max(settings.step_tokens("cuda"), config.context)
+    window = settings.attention_window or 0
+    prompts = [Span(window, span.new, window) for span in fresh_spans(tokens, config.context)]
+    total = gpu.peak_bytes(partial(_step, model, prompts)) + COPY_BYTES + UNTRACKED_BYTES
+    if graph_rows:
+        # Graphs keep their own pool, and it is fragmented by their different sizes.
+        total += 2 * gpu.peak_bytes(partial(_step, model, fresh_spans(graph_rows, 1)))
+    if hasattr(model, "output"):
+        hidden = torch.zeros(LOGIT_ROWS, config.width, device=gpu.device)
+        making = gpu.peak_bytes(partial(model.logits, hidden))
+        total += max(making, (1 + SAMPLING_COPIES) * LOGIT_ROWS * config.vocab_size * 4)
+    several_ranks = settings.tensor_parallel * settings.pipeline_parallel > 1
+    return total + (NCCL_BYTES if several_ranks else 0)
+
+
+def _step(model: GPTJ, spans: list[Span]) -> None:
+    """Every token goes to the padding block: the numbers are nonsense, the memory is the same."""
+    backend = model.backend
+    host = sample_batch(spans, backend.sinks)
+    host = replace(
+        host,
+        slots=np.full_like(host.slots, PADDING_BLOCK * BLOCK_SIZE),
+        block_tables=np.full_like(host.block_tables, PADDING_BLOCK),
+    )
+    batch = to_device(host, backend.device)
+    kv = allocate_kv(backend, len(model.blocks), 1)
+    hidden = torch.zeros(len(host.tokens), backend.config.width, device=backend.device)
+    model.transform(hidden, kv, batch, backend.plan(host, batch))[batch.output_rows]

@@ -1,0 +1,85 @@
+"""Compiles what the back end launches for GPT-J-6B, with no GPU, and prints each kernel's needs.
+
+A script, because Triton cannot compile in a process that also interprets.
+"""
+
+import json
+import sys
+from dataclasses import replace
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction, driver
+
+from serve_app.model.batch import to_device
+from serve_app.model.config import ModelConfig
+from serve_app.model.gpu.fused import FusedBackend
+from serve_app.model.gpu.samples import Span, sample_batch
+from serve_app.model.gpu.tuning import tuning_for
+from serve_app.model.kv import allocate_kv
+from serve_app.model.weights import Matrix, Norm
+
+GPTJ_6B = ModelConfig(
+    vocab_size=50400,
+    width=4096,
+    layers=28,
+    heads=16,
+    inner=16384,
+    rotary_dim=64,
+    context=2048,
+    eos_token_id=50256,
+)
+
+
+class AbsentCard:
+    def __init__(self, architecture):
+        self.architecture = architecture
+
+    def get_current_device(self):
+        return self.architecture
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.architecture, 32)
+
+
+def launch_everything(architecture, dtype):
+    cpu, config = torch.device("cpu"), GPTJ_6B
+    tuning = tuning_for(divmod(architecture, 10), dtype)
+    backend = FusedBackend(config, cpu, dtype, 4, processors=100, tuning=tuning)
+    backend.norm(torch.zeros(1, config.width), Norm(*torch.zeros(2, config.width)))
+    host = sample_batch([Span(5, 1), Span(0, 20)], 4)
+    batch, cache = to_device(host, cpu), allocate_kv(backend, 1, 4)[0]
+    fused = torch.empty(21, 3 * config.width + config.inner, dtype=dtype)
+    for each in (backend, replace(backend, processors=0)):
+        each.mix(fused, cache, batch, each.plan(host, batch))
+    weight = torch.empty(config.width, config.width + config.inner, dtype=torch.int8)
+    product = backend.linear(Matrix(weight, *torch.zeros(2, config.width)))
+    for rows in (1, 8):
+        product(torch.empty(rows, weight.shape[1]))
+
+
+def compile_for(architecture, dtype):
+    compiled, run = [], JITFunction.run
+
+    def compile_only(self, *args, **kwargs):
+        compiled.append(run(self, *args, **kwargs | {"warmup": True}))
+
+    driver.set_active(AbsentCard(architecture))
+    JITFunction.run = compile_only
+    try:
+        launch_everything(architecture, dtype)
+    finally:
+        JITFunction.run = run
+    return compiled
+
+
+if __name__ == "__main__":
+    report = {}
+    for target in sys.argv[1:]:
+        architecture, dtype = target.split("-")
+        kernels = compile_for(int(architecture), getattr(torch, dtype))
+        report[target] = [(k.name, k.metadata.shared, len(k.asm["cubin"])) for k in kernels]
+    print(json.dumps(report))

@@ -1,0 +1,29 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+# The most shared memory one program may have on a T4, an A10G or L4, and an H100. The second
+# limit is lower than an A100's, and they all run the same code.
+LIMITS = {"75-float16": 64 * 1024, "80-float16": 99 * 1024, "90-bfloat16": 227 * 1024}
+EVERYWHERE = {"layer_norm", "rotate_store_activate", "decode", "merge", "prefill", "row_product"}
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), *LIMITS]
+    return json.loads(subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE).stdout)
+
+
+@pytest.mark.parametrize("target", LIMITS)
+def test_kernels_compile_within_shared_memory(compiled, target):
+    names, shared, sizes = zip(*compiled[target], strict=True)
+    assert set(names) == EVERYWHERE | (set() if target == "75-float16" else {"tile_product"})
+    assert max(shared) <= LIMITS[target]
+    assert all(sizes)

@@ -1,0 +1,124 @@
+"""The kernels against the portable back end: on a GPU, or else in Triton's interpreter."""
+
+from dataclasses import fields, replace
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from serve_app.model.backend import Backend
+from serve_app.model.batch import to_device
+from serve_app.model.gpu.checks import check_attention, check_int8, compare
+from serve_app.model.gpu.fused import FusedBackend
+from serve_app.model.gpu.kernels.attention import SINK_KEYS
+from serve_app.model.gpu.plain import PlainBackend
+from serve_app.model.gpu.samples import Span, sample_batch
+from serve_app.model.gpu.tuning import Tuning, tuning_for
+from serve_app.model.weights import Matrix, Norm
+from serve_app.settings.engine import EngineSettings
+from tests.support.gpu import SMALL, WIDE_HEADS, best_gpu
+
+GPU = best_gpu()
+AMPERE, TURING = tuning_for((8, 0), torch.float16), tuning_for((7, 5), torch.float16)
+# The interpreter cannot compute in bfloat16.
+BFLOAT16 = pytest.param(torch.bfloat16, marks=pytest.mark.gpu)
+
+
+def backends(config, dtype=torch.float32, tuning=TURING, sinks=4, processors=0, shards=1):
+    if GPU.capability < (8, 0) and (dtype == torch.bfloat16 or tuning is AMPERE):
+        pytest.skip("needs an Ampere card")
+    common = (config, GPU.device, dtype, sinks, shards)
+    return FusedBackend(*common, processors=processors, tuning=tuning), Backend(*common)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, BFLOAT16])
+@pytest.mark.parametrize("processors", [0, 6], ids=["whole", "split"])
+def test_decode_at_head_size_256(dtype, processors):
+    spans = [Span(0, 1), Span(130, 1), Span(2100, 2, window=40)]
+    check_attention(*backends(WIDE_HEADS, dtype, processors=processors), spans)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, BFLOAT16])
+def test_prefill_at_head_size_256(dtype):
+    check_attention(*backends(WIDE_HEADS, dtype, AMPERE, shards=2), [Span(21, 67)])
+
+
+@pytest.mark.parametrize(
+    "spans",
+    [
+        [Span(0, 33, bidirectional=33)],
+        [Span(0, 36, bidirectional=20)],
+        [Span(0, 5, bidirectional=5), Span(9, 2, bidirectional=9)],
+        [Span(0, 35, window=16)],
+        [Span(55, 20, window=17)],
+        [Span(0, 2, window=16), Span(18, 3, window=16)],
+        [Span(32767, 1, window=16)],
+        [Span(15, 1), Span(3, 18), Span(16, 1)],
+    ],
+    ids=str,
+)
+def test_every_mask(spans):
+    check_attention(*backends(SMALL), spans)
+
+
+@pytest.mark.parametrize("sinks", [0, 16])
+def test_fewest_and_most_sinks(sinks):
+    spans = [Span(90, 18, window=16), Span(90, 1, window=16)]
+    check_attention(*backends(SMALL, sinks=sinks), spans)
+
+
+def test_the_kernels_read_as_many_sinks_as_the_setting_allows():
+    (setting,) = (field for field in fields(EngineSettings) if field.name == "attention_sinks")
+    assert setting.metadata["maximum"] <= SINK_KEYS.value
+
+
+def test_odd_head_size_exact_gelu_and_no_prefill_kernel():
+    config = replace(SMALL, width=40, heads=2, rotary_dim=10, activation="gelu")
+    check_attention(*backends(config, processors=8), [Span(40, 1), Span(3, 1)])
+    check_attention(*backends(config, shards=2), [Span(2, 18)])
+    check_attention(*backends(config, shards=2, tuning=Tuning()), [Span(2, 18)])
+
+
+def test_scores_beyond_float16_do_not_overflow():
+    fused, plain = backends(WIDE_HEADS, torch.float16, shards=2)
+    host = sample_batch([Span(0, 18), Span(0, 2)], 4)
+    batch = to_device(host, GPU.device)
+    projected = torch.full((20, 868), 200.0, dtype=torch.float16, device=GPU.device)
+    cache = projected.new_zeros(2, 4, 1, 16, 256)
+    found = fused.mix(projected, cache, batch, fused.plan(host, batch))
+    expected = plain.mix(projected, cache, batch, plain.plan(host, batch))
+    compare("attention", found, expected, torch.float16)
+
+
+def test_layer_norm_of_an_offset_stream():
+    fused, plain = backends(replace(SMALL, width=40))
+    weight, bias, *rows = torch.randn(5, 40, generator=torch.manual_seed(0)).to(GPU.device)
+    hidden, norm = torch.stack(rows) + 100, Norm(weight, bias)
+    compare("LayerNorm", fused.norm(hidden, norm), plain.norm(hidden, norm), torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, BFLOAT16])
+@pytest.mark.parametrize("exact_output", [False, True])
+def test_int8_products_with_ragged_edges(dtype, exact_output):
+    check_int8(*backends(SMALL, dtype, AMPERE), 37, 600, exact_output=exact_output)
+
+
+@pytest.mark.parametrize("rows", [40, 200], ids=["two tiles", "restored"])
+def test_int8_products_of_many_rows(rows):
+    fused, _ = backends(SMALL, torch.float16, AMPERE)
+    torch.manual_seed(0)
+    weight, scale = torch.randint(-127, 128, (37, 50), dtype=torch.int8), torch.rand(37) / 100
+    x, bias = torch.randn(rows, 50), torch.randn(37)
+    found = fused.linear(Matrix(weight, bias, scale))(x.to(GPU.device))
+    compare("int8", found.cpu(), x @ (weight * scale[:, None]).T + bias, torch.float16)
+
+
+def test_logits_are_not_rounded_to_16_bits():
+    torch.manual_seed(0)
+    weight, x, bias = torch.randn(5000, 32).half(), torch.randn(3, 32).half(), torch.randn(5000)
+    head = PlainBackend(SMALL, GPU.device, torch.float16).linear(
+        Matrix(weight, bias), exact_output=True
+    )
+    expected = x.double() @ weight.double().T + bias
+    torch.testing.assert_close(head(x.to(GPU.device)).cpu(), expected.float(), atol=1e-4, rtol=0)

@@ -1,0 +1,63 @@
+"""A small model for the GPU path, and its device: a GPU, or else the CPU in its place."""
+
+from dataclasses import replace
+
+import torch
+
+from serve_app.model.config import ModelConfig
+from serve_app.model.gpu.device import Gpu
+from serve_app.model.precision import prepare_part
+from serve_app.model.weights import Embedding, Head, Layer, Matrix, Norm
+
+SMALL = ModelConfig(
+    vocab_size=45, width=32, layers=1, heads=1, inner=48, rotary_dim=8, context=64, eos_token_id=0
+)
+WIDE_HEADS = replace(SMALL, width=512, heads=2, inner=200, rotary_dim=64, context=2048)
+
+
+class HostGpu:
+    """The CPU as a `Gpu`: kernels run in Triton's interpreter, and a graph is its Python."""
+
+    device = torch.device("cpu")
+    name = "test card"
+    processors = 1
+
+    def __init__(self, capability=(8, 0), free=2**34, peak=2**20):
+        self.capability, self.free, self.peak = capability, free, peak
+
+    def free_bytes(self):
+        return self.free
+
+    def peak_bytes(self, action):
+        return self.peak
+
+    def capture(self, action):
+        return action
+
+
+def best_gpu():
+    return Gpu() if torch.cuda.is_available() else HostGpu()
+
+
+def random_parts(config, dtype=torch.float32, int8=False, device="cuda"):
+    generator = torch.Generator().manual_seed(0)
+
+    def noise(*shape):
+        return torch.randn(shape, generator=generator)
+
+    def matrix(outputs, inputs):
+        return Matrix(noise(outputs, inputs) * inputs**-0.5, noise(outputs) / 10)
+
+    def norm():
+        return Norm(1 + noise(width) / 10, noise(width) / 10)
+
+    width, inner, vocabulary = config.width, config.inner, config.vocab_size
+    parts = [
+        Embedding(noise(vocabulary, width)),
+        *(
+            Layer(norm(), matrix(3 * width + inner, width), matrix(width, width + inner))
+            for _ in range(config.layers)
+        ),
+        Head(norm(), matrix(vocabulary, width)),
+    ]
+    return [prepare_part(part, "a part", config, device, dtype, int8) for part in parts]
