@@ -9,7 +9,7 @@ from typing import IO
 
 import filelock
 import zstandard
-from huggingface_hub import cached_assets_path
+from huggingface_hub import constants
 from huggingface_hub.utils.tqdm import tqdm
 
 from serve_app.checkpoints.atomic import atomic_folder, check_space
@@ -34,9 +34,10 @@ def unpacked(source: str | Path) -> Path:
     except ValueError:
         raise CheckpointError("The model's URL is malformed. Check its host name") from None
     try:
-        cache = cached_assets_path("gptj-serve", "archives", _CACHE_VERSION)
+        cache = Path(constants.HF_ASSETS_CACHE, "gptj-serve", "archives", _CACHE_VERSION)
         folder = cache / hashlib.sha256(identity.encode()).hexdigest()[:16]
         if not folder.exists():
+            cache.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(folder.with_suffix(".lock")):
                 if not folder.exists():
                     _fill(folder, source, name)

@@ -142,12 +142,21 @@ def _unpickle(path: Path, mapped: bool) -> Any:
             return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
         except pickle.UnpicklingError as error:
             wanted = re.search(r"GLOBAL ([\w.]+)", str(error))
-            if not wanted:
+            if not wanted or _ends_in_name(path, wanted[1]):
                 raise ValueError("not a torch file") from None
             raise CheckpointError(
                 f"{path} would run code when loaded ({wanted[1]}), so it is refused. "
                 "Use a file of plain tensors, as save_pretrained writes"
             ) from None
+
+
+def _ends_in_name(path: Path, name: str) -> bool:
+    """A pickle cut off inside a harmless function's name seems to ask for another function."""
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - 256))
+        return (
+            file.read().replace(b"\n", b".").rstrip(b".")[:-1].endswith(name.rstrip(".").encode())
+        )
 
 
 def _list_safetensors(path: Path) -> Tensors:

@@ -66,10 +66,10 @@ class HubFolder(Folder):
         return self._pin(path, name)
 
     def names(self) -> list[str]:
-        from huggingface_hub import list_repo_files
+        from huggingface_hub import HfApi
 
         try:
-            return list_repo_files(self.repository, revision=self._commit or self.revision)
+            return HfApi().list_repo_files(self.repository, revision=self._commit or self.revision)
         except Exception as error:
             raise CheckpointError(self._explain(error, "its list of files")) from None
 

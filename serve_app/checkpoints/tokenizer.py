@@ -79,7 +79,7 @@ def _fit(spec: dict[str, Any], rows: int, path: Path) -> None:
             vocabulary.pop(name, None)
     size = max(vocabulary.values()) + 1 if isinstance(vocabulary, dict) else len(vocabulary)
     if size > rows:
-        raise CheckpointError(f"{path} has {size} tokens, but the model only {rows}. {_ADVICE}")
+        raise CheckpointError(f"{path} has more tokens than the model's {rows}. {_ADVICE}")
     if lost := [name for name in beyond if not name.startswith(SPARE_ROW.partition("{")[0])]:
         logger.warning("The model has no rows for %s in %s: read as plain text", some(lost), path)
 
