@@ -1,0 +1,56 @@
+"""`gptj batch`."""
+
+import sys
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from serve_app.cli.flags import with_flags
+from serve_app.engine.options import Options
+from serve_app.offline.settings import NOT_JOB_OPTIONS, JobSettings
+from serve_app.settings.engine import EngineSettings
+
+if TYPE_CHECKING:
+    from serve_app.offline.job import Job
+    from serve_app.offline.run import Engines
+
+SOME_ROWS_FAILED = 3
+
+
+@with_flags(JobSettings, Options, EngineSettings, skip=("input", "output", *NOT_JOB_OPTIONS))
+def batch(
+    source: Annotated[
+        str | None,
+        typer.Argument(metavar="INPUT", help="A .jsonl, .json, .csv, .parquet, .npy or .txt file."),
+    ] = None,
+    target: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="OUTPUT", help="A .jsonl, .parquet, .csv or .npy file, or a folder."
+        ),
+    ] = None,
+    params: Annotated[
+        str | None, typer.Option(help="A YAML file of options, which flags override.")
+    ] = None,
+    **given: Any,
+) -> None:
+    """Run a file of prompts on Ray Data. The same command resumes a job that was stopped."""
+    from serve_app.offline.job import load_job
+    from serve_app.offline.run import run_job
+
+    if "text" in given and target is None:
+        source, target = None, source
+    paths = {name: path for name, path in (("input", source), ("output", target)) if path}
+    if run_job(load_job(given | paths, params), _notify, _start):
+        raise typer.Exit(SOME_ROWS_FAILED)
+
+
+def _notify(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def _start(job: "Job", rows: int) -> AbstractContextManager["Engines"]:
+    from serve_app.offline.pipeline import start_engines
+
+    return start_engines(job, rows)

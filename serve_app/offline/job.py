@@ -1,0 +1,107 @@
+"""Everything that a job was asked to do, from flags over a params file over GPTJ_* variables."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from serve_app.engine.options import Options
+from serve_app.errors import SettingsError
+from serve_app.offline.decoding import open_text
+from serve_app.offline.rows import field_name
+from serve_app.offline.settings import NOT_JOB_OPTIONS, SCORING_OPTIONS, JobSettings
+from serve_app.settings.engine import EngineSettings
+from serve_app.settings.load import coerce, load_group
+from serve_app.settings.resolve import public_name
+
+PARAMS_VERSION = 1
+
+_JOB = {field.name for field in fields(JobSettings)}
+_ENGINE = {field.name for field in fields(EngineSettings)}
+_OPTIONS = {field.name for field in fields(Options)} - _ENGINE - set(NOT_JOB_OPTIONS)
+_THIS_RUN_ONLY = ("overwrite", "validate_only", "show_rows")
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: JobSettings
+    options: Options
+    """What a row's own options are laid over."""
+    engine: EngineSettings
+
+    def __post_init__(self) -> None:
+        if self.settings.score:
+            for option in fields(Options):
+                changed = getattr(self.options, option.name) != option.default
+                if changed and option.name not in (*SCORING_OPTIONS, "seed"):
+                    raise SettingsError(f"{option.name}: does not apply to --score")
+
+    @property
+    def public_model(self) -> str | None:
+        """Without a URL's password or signature, which must not be saved and may be renewed."""
+        return self.engine.model and public_name(self.engine.model)
+
+    def params(self) -> str:
+        """A params file that repeats this job."""
+        options = {name: value for name, value in asdict(self.options).items() if name in _OPTIONS}
+        values = {"version": PARAMS_VERSION} | asdict(self.settings) | options | asdict(self.engine)
+        values["model"] = self.public_model
+        kept = {name: value for name, value in values.items() if name not in _THIS_RUN_ONLY}
+        return yaml.safe_dump(kept, sort_keys=False)
+
+
+def load_job(flags: Mapping[str, Any], params: str | None = None) -> Job:
+    given = _read_params(Path(params).expanduser()) if params else {}
+    if flags.keys() & {"input", "text"}:
+        given = {name: value for name, value in given.items() if name not in ("input", "text")}
+    given |= flags
+
+    def among(names: set[str]) -> dict[str, Any]:
+        return {name: value for name, value in given.items() if name in names}
+
+    return Job(
+        JobSettings(**coerce(JobSettings, among(_JOB))),
+        Options.of(coerce(Options, among(_OPTIONS))),
+        load_group(EngineSettings, among(_ENGINE)),
+    )
+
+
+class _ParamsLoader(yaml.SafeLoader):
+    """Leaves scalars as text for each option's own type to read, so `text: 007` is not 7."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith(":null")]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if (name := field_name(str(key.value))) in seen:
+                raise yaml.MarkedYAMLError(None, None, f"{name} is given twice", key.start_mark)
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+
+def _read_params(path: Path) -> dict[str, Any]:
+    try:
+        with open_text(path) as file:
+            written = yaml.load(file, _ParamsLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise SettingsError(f"{path}{line}: not valid YAML: {error.problem}") from None
+    except yaml.YAMLError:
+        raise SettingsError(f"{path} is not UTF-8 text, or has control characters") from None
+    if not isinstance(written, dict):
+        raise SettingsError(f"{path} must hold one `option: value` a line")
+    values = {field_name(str(name)): value for name, value in written.items()}
+    if (version := str(values.pop("version", PARAMS_VERSION))) != str(PARAMS_VERSION):
+        raise SettingsError(f"{path} has version {version}; this release reads {PARAMS_VERSION}")
+    known = _JOB | _OPTIONS | _ENGINE
+    for name in values.keys() - known:
+        hint = "".join(f"; did you mean {near}?" for near in get_close_matches(name, known, 1))
+        raise SettingsError(f"{path}: {name!r:.60} is not an option{hint}")
+    return {name: value for name, value in values.items() if value is not None}

@@ -1,0 +1,107 @@
+"""The Ray Data job: chunks of rows stream from this process through a pool of engine actors."""
+
+import logging
+import math
+import os
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain, islice
+from typing import Any
+
+import ray
+from ray.data import ActorPoolStrategy, DataContext, Dataset
+
+from serve_app.errors import GptjError, UnavailableError
+from serve_app.offline.feed import Feed
+from serve_app.offline.job import Job
+from serve_app.offline.results import Chunk, Reply
+from serve_app.offline.stages import BatchEngine, Chunks, unpack
+from serve_app.serving.cluster import cluster_has_gpu, connect, possible_nodes
+from serve_app.serving.sizing import Size, size_replicas
+from serve_app.serving.weights import StoredModel, convert
+from serve_app.settings.deployment import DeploymentSettings
+from serve_app.settings.resolve import resolve
+
+# A chunk is an eighth of the engine's batch, and an engine holds 64 chunks at once: enough to
+# stay full even if each is waiting for a few long rows. Logits are too large for that.
+_CHUNKS_A_BATCH = 8
+_CHUNKS_AN_ENGINE = 64
+_ROWS_AN_ENGINE_WITH_LOGITS = 8
+_SPARE_CHUNKS = 4
+_STARTS = 3
+
+
+@contextmanager
+def start_engines(job: Job, rows: int) -> Iterator["EnginePool"]:
+    """Start or join Ray and prepare the weights, for a run of this many rows."""
+    os.environ.setdefault("RAY_DATA_LOG_LEVEL", "CRITICAL")
+    logging.getLogger("ray.data").setLevel(os.environ["RAY_DATA_LOG_LEVEL"].upper())
+    connect(job.settings.address)
+    try:
+        engine = resolve(job.engine, gpu=cluster_has_gpu())
+        replicas = job.settings.replicas
+        wanted = DeploymentSettings(min_replicas=replicas or 1, max_replicas=replicas)
+        size = size_replicas(engine, wanted, possible_nodes())
+        yield EnginePool(job, convert(engine), size, rows)
+    except ray.exceptions.RayError as error:
+        reason = getattr(error, "cause", None) or error
+        first_line = str(reason).strip().partition("\n")[0]
+        raise UnavailableError(
+            f"Ray could not finish the job: {type(reason).__name__}: {first_line}"
+        ) from None
+
+
+class EnginePool:
+    def __init__(self, job: Job, model: StoredModel, size: Size, rows: int) -> None:
+        self.job, self.model, self.size, self.card = job, model, size, model.card
+        logits = job.settings.logits
+        self.chunk_rows = 1 if logits else math.ceil(job.engine.max_batch_size / _CHUNKS_A_BATCH)
+        chunks = math.ceil(rows / self.chunk_rows)
+        self.replicas = min(size.max_replicas, chunks)
+        # The first engine to be ready must not take all of a small job.
+        share = math.ceil(chunks / self.replicas)
+        self.depth = min(share, _ROWS_AN_ENGINE_WITH_LOGITS if logits else _CHUNKS_AN_ENGINE)
+
+    def run(self, chunks: Iterator[Chunk]) -> Iterator[Reply]:
+        """A chunk goes in for each reply that comes out, so memory does not grow with the input."""
+        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        unsent = chain(map(pickle.dumps, chunks), [None])
+        first = list(islice(unsent, self.replicas * (self.depth + _SPARE_CHUNKS)))
+        feed: Any = (
+            ray.remote(Feed).options(num_cpus=0, label_selector=here).remote(self.model, first)
+        )
+        for block in self._dataset(feed, here).iter_batches(
+            batch_size=None, batch_format="pyarrow", prefetch_batches=0
+        ):
+            for reply in unpack(block):
+                if isinstance(reply, GptjError):
+                    raise reply
+                for chunk in islice(unsent, 1):
+                    ray.get(feed.put.remote(chunk))
+                yield reply
+
+    def _dataset(self, feed: Any, here: dict[str, str]) -> Dataset:
+        context = DataContext.get_current()
+        context.enable_progress_bars = context.print_on_execution_start = False
+        context.target_max_block_size = 1  # Pass each chunk on at once.
+        context.execution_no_progress_timeout_s = -1  # One row on a CPU can take hours.
+        source = ray.data.read_datasource(
+            Chunks(feed), override_num_blocks=1, num_cpus=0, label_selector=here
+        )
+        most_starts = _STARTS * self.replicas
+        pool = ActorPoolStrategy(
+            size=self.replicas,
+            max_tasks_in_flight_per_actor=self.depth,
+            max_concurrent_calls_per_actor=self.depth,
+            enable_true_multi_threading=True,
+        )
+        return source.map_batches(
+            BatchEngine,
+            batch_size=None,
+            batch_format="pyarrow",
+            compute=pool,
+            fn_constructor_args=(self.job, self.size.cpus, feed, most_starts),
+            num_cpus=self.size.cpus,
+            num_gpus=self.size.gpus,
+        )

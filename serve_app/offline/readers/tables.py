@@ -1,0 +1,173 @@
+"""CSV: named columns under a header, or bare rows of token ids."""
+
+import csv
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from serve_app.errors import RequestError
+from serve_app.offline.decoding import MAX_ROW_CHARACTERS, lines_of
+from serve_app.offline.rows import (
+    OPTION_FIELDS,
+    InputError,
+    Row,
+    RowMaker,
+    field_name,
+    is_token_id,
+    parse_token_ids,
+)
+
+HEADER_WITHIN = 20
+"""Lines searched for the header."""
+
+_SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\udcfe"  # Decoding never produces it.
+_SEPARATOR_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
+_DECIMAL_COMMA = re.compile(r"\s*-?\d+,(\d{1,2}|\d{4,})\s*|\s*-?0,\d+\s*")
+_PHRASE_FIELDS = ("stop", "bad_words")
+
+
+@dataclass(frozen=True)
+class _Header:
+    line: int
+    names: list[str]
+    separator: str
+    known: int
+
+    @property
+    def spaced(self) -> bool:
+        """Whether the author types a space after each separator."""
+        later = [name for name in self.names[1:] if name]
+        return bool(later) and all(name.startswith(" ") for name in later)
+
+
+def read_table(path: Path, encoding: str | None, maker: RowMaker) -> Iterator[Row]:
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    top = list(islice(lines_of(path, encoding), HEADER_WITHIN))
+    header = _find_header(top, maker)
+    if header is None:
+        _require_token_ids(path, top, maker)
+        return _read_token_ids(path, encoding)
+    above = top[: header.line - 1]
+    if any(_has_data(line) for line in above):
+        maker.notify(f"Skipping what is above the header on line {header.line}.")
+    if header.spaced:
+        maker.notify("As in the header, spaces after a separator are padding, unless quoted.")
+    return _read_records(path, encoding, header, maker)
+
+
+def _has_data(line: str) -> bool:
+    return bool(line.strip(_SEPARATORS + '" \n')) and not _SEPARATOR_HINT.fullmatch(line)
+
+
+def _find_header(top: list[str], maker: RowMaker) -> _Header | None:
+    hint = _SEPARATOR_HINT.fullmatch(top[0]) if top else None
+    readings = (_as_header(n, line, hint and hint[1], maker) for n, line in enumerate(top, 1))
+    headers = [header for header in readings if header]
+    # A title such as "Prompt" looks like a header, but the real one names more fields.
+    if headers and sum(bool(name.strip()) for name in headers[0].names) == 1:
+        return max(headers, key=lambda header: header.known)
+    return headers[0] if headers else None
+
+
+def _as_header(number: int, line: str, separators: str | None, maker: RowMaker) -> _Header | None:
+    readings = []
+    for separator in separators or _SEPARATORS:
+        written = next(csv.reader([line], delimiter=separator), [])
+        names = {field_name(name.strip().strip('"')) for name in written}
+        if names & set(maker.prompt_fields):
+            # Under a single column, a comma can only be part of the prompt.
+            used = separator if len(written) > 1 else _NO_SEPARATOR
+            readings.append(_Header(number, written, used, len(names & maker.known)))
+    return max(readings, key=lambda header: header.known, default=None)
+
+
+def _read_records(
+    path: Path, encoding: str | None, header: _Header, maker: RowMaker
+) -> Iterator[Row]:
+    names = [name.strip().strip('"') for name in header.names]
+    try:
+        columns = {name: names.index(written) for name, written in maker.wanted(names).items()}
+    except RequestError as error:
+        raise InputError(f"{path}, line {header.line}: the column {error}") from None
+    width = max(place for place, name in enumerate(names, 1) if name)
+    reader = csv.reader(
+        islice(lines_of(path, encoding), header.line, None),
+        delimiter=header.separator,
+        skipinitialspace=header.spaced,
+        strict=True,
+    )
+    while True:
+        line = header.line + reader.line_num + 1
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error:
+            advice = "quote the whole field and double the quotes inside it"
+            if (last := header.line + reader.line_num) > line:
+                raise InputError(
+                    f"{path}, lines {line} to {last}: a quote is not closed properly, so the rows "
+                    f"cannot be told apart; {advice}"
+                ) from None
+            yield Row(line=line, error=f"has a stray quote; {advice}")
+            continue
+        if any(cell.strip() for cell in cells[width:]):
+            problem = f"has {len(cells)} fields under a header of {width}"
+            yield Row(line=line, error=f"{problem}; quote text that contains {header.separator!r}")
+        elif any(cell.strip() for cell in cells):
+            filled = {name: cells[at] for name, at in columns.items() if at < len(cells)}
+            yield maker.row(line, {name: _value(name, cell) for name, cell in filled.items()})
+
+
+def _value(name: str, cell: str) -> object:
+    """An empty cell is no value. Only options are ever anything but text."""
+    if name not in OPTION_FIELDS:
+        return cell or None
+    if cell.startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell)
+    if name in _PHRASE_FIELDS:
+        return [cell] if cell else None
+    return (cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell).strip() or None
+
+
+def _is_token_row(line: str) -> bool:
+    return _has_data(line) and not line.startswith("#")
+
+
+def _require_token_ids(path: Path, top: list[str], maker: RowMaker) -> None:
+    rows = {
+        number: re.findall(r'[^\s,;|"\[\]]+', line)
+        for number, line in enumerate(top, 1)
+        if _is_token_row(line)
+    }
+    if not rows:
+        return
+    number, first = next(iter(rows.items()))
+    advice = f"add a header that names the {maker.prompt_fields[0]} column"
+    if not all(map(is_token_id, first)):
+        raise InputError(
+            f"{path}, line {number}: {top[number - 1].strip()!r:.80} is neither a header with a "
+            f"prompt column nor a row of token ids; {advice}, or choose one with --prompt-field"
+        )
+    if all(len(cells) == 1 for cells in rows.values()):
+        raise InputError(
+            f"{path} has one number a line, which could be text or a token id; {advice} "
+            "or the token_ids column"
+        )
+    if len(first) > 2 and first == [str(column) for column in range(len(first))]:
+        maker.notify(f"Line {number} is read as token ids; delete it if it numbers the columns.")
+
+
+def _read_token_ids(path: Path, encoding: str | None) -> Iterator[Row]:
+    for number, line in enumerate(lines_of(path, encoding), 1):
+        if _is_token_row(line):
+            try:
+                yield Row(line=number, prompt=parse_token_ids(line))
+            except RequestError as error:
+                yield Row(line=number, error=str(error))

@@ -1,0 +1,29 @@
+"""Plain text: one prompt a file, or one a line."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from serve_app.offline.decoding import MAX_ROW_CHARACTERS, lines_of, open_text
+from serve_app.offline.rows import InputError, Notify, Row, bare_row
+
+
+def read_lines(path: Path, encoding: str | None) -> Iterator[Row]:
+    for number, line in enumerate(lines_of(path, encoding), 1):
+        if line.strip():
+            yield bare_row(number, line.removesuffix("\n"))
+
+
+def read_whole(path: Path, encoding: str | None, notify: Notify) -> Iterator[Row]:
+    with open_text(path, encoding) as file:
+        text = file.read(MAX_ROW_CHARACTERS + 1)
+    if len(text) > MAX_ROW_CHARACTERS:
+        raise InputError(
+            f"{path} is past the limit of {MAX_ROW_CHARACTERS:,} characters for one prompt; "
+            "--lines reads one prompt a line"
+        )
+    if "\n" in text.strip():
+        notify(f"Reading all of {path} as one prompt; --lines reads one prompt a line.")
+    if text.endswith("\n"):
+        notify(f"{path} ends with a line break, which stays part of the prompt.")
+    if text:
+        yield bare_row(1, text)

@@ -1,0 +1,161 @@
+"""A job from start to finish: begin or resume its journal, run what is left, publish."""
+
+import secrets
+import shutil
+import sqlite3
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Protocol
+
+from serve_app.engine.card import ModelCard
+from serve_app.errors import GptjError, UnavailableError
+from serve_app.offline.checks import print_exactly, report_failures, show_rows, validate
+from serve_app.offline.destination import Destination
+from serve_app.offline.identity import differences, job_identity, model_identity
+from serve_app.offline.job import Job
+from serve_app.offline.journal import Journal, JournalError
+from serve_app.offline.progress import Progress
+from serve_app.offline.readers import read_rows
+from serve_app.offline.results import Chunk, Reply
+from serve_app.offline.rows import InputError, Notify
+from serve_app.offline.translation import Translator
+
+
+class Engines(Protocol):
+    card: ModelCard
+    chunk_rows: int
+
+    def run(self, chunks: Iterator[Chunk]) -> Iterator[Reply]:
+        """A reply for each chunk, in any order."""
+
+
+Start = Callable[[Job, int], AbstractContextManager[Engines]]
+"""Given a job, and how many of its rows are left."""
+
+
+def run_job(job: Job, notify: Notify, start: Start) -> int:
+    """Returns how many rows failed. `start` is called only if there is work for a model."""
+    try:
+        if job.settings.show_rows:
+            return show_rows(job, notify)
+        if job.settings.validate_only:
+            return validate(job, notify)
+        if job.settings.output is not None:
+            return _Run(job, job.settings.output, notify, start).finish()
+        with tempfile.TemporaryDirectory() as scratch:
+            return _Run(job, f"{scratch}/results.jsonl", notify, start).finish()
+    except BrokenPipeError:
+        raise
+    except (OSError, sqlite3.OperationalError) as error:
+        raise GptjError(f"a file cannot be read or written: {error}") from None
+
+
+class _Run:
+    def __init__(self, job: Job, output: str, notify: Notify, start: Start) -> None:
+        self.job, self.notify, self.start = job, notify, start
+        self.identity = job_identity(job)
+        self.destination = Destination(job, output)
+        self.journal = Journal(self.destination.work)
+
+    def finish(self) -> int:
+        journal, destination = self.journal, self.destination
+        done = False
+        try:
+            destination.check_free(destination.may_replace(journal))
+            self._begin_or_resume()
+            if (counts := journal.counts()).finished < counts.rows:
+                self._compute()
+            failed = self._deliver()
+            done = True
+            return failed
+        except (KeyboardInterrupt, SystemExit, UnavailableError, OSError):
+            if self._has_work_to_lose():
+                self.notify("Stopped. The same command carries on from here.")
+            raise
+        finally:
+            keep = not done and self._has_work_to_lose()
+            journal.close()
+            if not keep:
+                shutil.rmtree(destination.work)
+
+    def _has_work_to_lose(self) -> bool:
+        return self.journal.fact("model") is not None
+
+    def _begin_or_resume(self) -> None:
+        journal = self.journal
+        if self._has_work_to_lose():
+            then = journal.fact("identity")
+            changed = differences(then, self._seeded(then["seed"]))
+            if not changed:
+                self._use_seed(then["seed"])
+                counts = journal.counts()
+                self.notify(f"Resuming: {counts.finished} of {counts.rows} rows are finished.")
+                return
+            if not self.job.settings.overwrite:
+                raise _changed(journal.folder, changed)
+            self.notify(f"Starting over, as these changed: {', '.join(changed)}.")
+        identity = self._seeded(secrets.randbits(63))
+        self._use_seed(identity["seed"])
+        journal.begin(identity, read_rows(self.job, self.notify))
+        counts = journal.counts()
+        report_failures(journal.failures(), counts.failed, self.notify)
+        if counts.failed == counts.rows:
+            raise InputError(f"no row of {self.job.settings.input or '--text'} can be read")
+
+    def _seeded(self, unless_given: int) -> dict[str, Any]:
+        return self.identity | ({"seed": unless_given} if self.identity["seed"] is None else {})
+
+    def _use_seed(self, seed: int) -> None:
+        self.job = replace(self.job, options=replace(self.job.options, seed=seed))
+
+    def _compute(self) -> None:
+        journal, counts = self.journal, self.journal.counts()
+        progress = Progress(self.job.settings, counts, self.notify)
+        with self.start(self.job, counts.rows - counts.finished) as engines:
+            card = engines.card
+            Translator(self.job, card)
+            model = model_identity(card)
+            if changed := differences(journal.fact("model") or {}, model):
+                raise _changed(journal.folder, changed)
+            self.notify(f"Running {card.name} in {card.dtype} on {card.device}.")
+            resolved = {"model": card.name, "revision": card.settings.revision, "dtype": card.dtype}
+            unsaved = not self._has_work_to_lose()
+            with progress:
+                for reply in engines.run(journal.pending(engines.chunk_rows)):
+                    if unsaved:
+                        journal.set_fact("resolved", resolved)
+                        journal.set_fact("model", model)
+                        unsaved = False
+                    journal.add(reply.results)
+                    progress.add(reply.results, reply.engine_seconds)
+        if (counts := journal.counts()).finished < counts.rows:
+            raise JournalError(
+                f"{counts.rows - counts.finished} rows were not answered; run the command again"
+            )
+        self.notify(progress.summary())
+
+    def _deliver(self) -> int:
+        journal, destination = self.journal, self.destination
+        counts = journal.counts()
+        if self.job.settings.output is None:
+            for record in (record for row in journal for record in row if "error" not in record):
+                print_exactly(f"{record.get('text', record.get('perplexity'))}\n")
+        else:
+            resolved = replace(self.job.engine, **journal.fact("resolved"))
+            destination.publish(journal, replace(self.job, engine=resolved).params())
+            self.notify(f"Wrote {counts.rows} rows to {destination.path}.")
+        if counts.failed:
+            place = destination.errors if destination.errors.exists() else "the output"
+            self.notify(f"{counts.failed} of {counts.rows} rows failed; see {place}.")
+            report_failures(journal.failures(), counts.failed, self.notify)
+        return counts.failed
+
+
+def _changed(folder: Path, changed: list[str]) -> JournalError:
+    return JournalError(
+        f"cannot resume the job in {folder}, as these changed: {', '.join(changed)}. "
+        "Put them back, or delete that folder to start over"
+    )

@@ -1,0 +1,69 @@
+"""The options that only a batch job has."""
+
+import io
+from dataclasses import dataclass
+
+from serve_app.errors import SettingsError
+from serve_app.settings.fields import described, problems
+
+NOT_JOB_OPTIONS = ("stream_interval", "truncate_prompt_tokens")
+"""Nothing streams, and the second is called input_tokens_limit here."""
+
+SCORING_OPTIONS = ("soft_prompt", "attention_window", "prefix_lm")
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobSettings:
+    input: str | None = described(None, "A .jsonl, .json, .csv, .tsv, .parquet, .npy or .txt file.")
+    output: str | None = described(
+        None, "A .jsonl, .parquet, .csv or .npy file, or a folder for prediction_<step>.npz."
+    )
+    text: str | None = described(None, "One prompt, in place of INPUT.")
+    lines: bool = described(False, "Read a .txt file as one prompt a line.")
+    prompt_field: str | None = described(None, "The field or column that holds the prompt.")
+    encoding: str | None = described(None, "Of a text file that is neither UTF-8 nor UTF-16.")
+    input_tokens_limit: int | None = described(
+        None, "Keep only this many tokens from each prompt's end.", minimum=1
+    )
+    score: bool = described(False, "Write each text's perplexity instead of generating.")
+    logits: bool = described(False, "Save prompt and generation logits in OUTPUT.logits/.")
+    token_ids: bool = described(False, "Write a .csv output as bare rows of token ids.")
+    batch_size: int = described(32, "Rows in one step.", minimum=1, maximum=2**20)
+    steps: int | None = described(
+        None, "Read only this many steps' rows.", minimum=1, maximum=2**40
+    )
+    log_steps: int | None = described(None, "Print the rates every this many steps.", minimum=1)
+    tensorboard: str | None = described(None, "A folder in which to write the rates.")
+    replicas: int | None = described(
+        None, "Engines to run. Default: one a GPU, or one a node without GPUs.", minimum=1
+    )
+    address: str | None = described(None, "An existing Ray cluster: auto, or HOST:PORT.")
+    overwrite: bool = described(False, "Replace existing output, or a different unfinished job.")
+    validate_only: bool = described(
+        False, "Check the options, the checkpoint and every row, and run nothing."
+    )
+    show_rows: bool = described(False, "Print the rows as they are read, and run nothing.")
+
+    def __post_init__(self) -> None:
+        for name, problem in problems(self):
+            raise SettingsError(f"{name}: {problem}")
+        if (self.input is None) == (self.text is None):
+            raise SettingsError("give either an INPUT file or --text")
+        if self.output is None:
+            self._check_without_output()
+        if self.score and (self.logits or self.token_ids):
+            other = "--logits" if self.logits else "--token-ids"
+            raise SettingsError(f"--score cannot be combined with {other}")
+        try:
+            io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
+        except LookupError:
+            raise SettingsError(f"encoding: {self.encoding!r} is not a text encoding") from None
+
+    def _check_without_output(self) -> None:
+        printable = self.text is not None and not (self.logits or self.token_ids)
+        if not (printable or self.validate_only or self.show_rows):
+            raise SettingsError("OUTPUT is missing: name a file or folder for the results")
+
+    @property
+    def row_limit(self) -> int | None:
+        return self.steps and self.steps * self.batch_size

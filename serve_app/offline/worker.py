@@ -1,0 +1,38 @@
+"""One engine, fed by many threads at once so that it never waits for a chunk to end."""
+
+import asyncio
+import time
+from typing import TYPE_CHECKING
+
+from serve_app.errors import RequestError
+from serve_app.offline.job import Job
+from serve_app.offline.results import Chunk, Reply, Result, failure
+from serve_app.offline.rows import Row
+from serve_app.offline.translation import Translator
+from serve_app.serving.runner import EngineThread
+
+if TYPE_CHECKING:
+    from serve_app.engine.engine import Engine
+
+
+class Worker:
+    def __init__(self, job: Job, engine: "Engine") -> None:
+        self.translator = Translator(job, engine.card)
+        self.thread = EngineThread(engine)
+        self._ready = time.monotonic()
+
+    def answer(self, chunk: Chunk) -> Reply:
+        """Raises UnavailableError if the engine has died."""
+
+        async def together() -> list[Result]:
+            return await asyncio.gather(*(self._result(index, row) for index, row in chunk))
+
+        return Reply(asyncio.run(together()), time.monotonic() - self._ready)
+
+    async def _result(self, index: int, row: Row) -> Result:
+        try:
+            requests = self.translator.requests(index, row)
+            events = [event async for some in self.thread.run(requests) for event in some]
+        except RequestError as error:
+            return failure(index, row, str(error))
+        return self.translator.result(index, row, requests, events)

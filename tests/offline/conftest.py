@@ -1,0 +1,54 @@
+import json
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from serve_app.loading import build_engine, prepare
+from serve_app.offline.job import load_job
+from serve_app.offline.run import run_job
+from serve_app.offline.worker import Worker
+
+
+@pytest.fixture(scope="session")
+def engines():
+    return {}
+
+
+@pytest.fixture
+def batch(tmp_path, monkeypatch, tiny_folder, engines):
+    """Runs a whole job in `tmp_path` on a real engine in this process, in place of Ray's pool."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(rows=None, *, stop_after=None, during=lambda: None, **flags):
+        if rows is not None:
+            Path("in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        run.notes, run.computed = [], []
+
+        @contextmanager
+        def start(job, _rows):
+            if job.engine not in engines:
+                engines[job.engine] = build_engine(*prepare(job.engine))
+            worker = Worker(job, engines[job.engine])
+
+            def replies(chunks):
+                for number, chunk in enumerate(list(chunks)[::-1]):
+                    if number == stop_after:
+                        raise KeyboardInterrupt
+                    during()
+                    run.computed += [index for index, _ in chunk]
+                    yield worker.answer(chunk)
+
+            try:
+                yield SimpleNamespace(card=engines[job.engine].card, chunk_rows=2, run=replies)
+            finally:
+                worker.thread.close()
+
+        paths = {} if "text" in flags else {"input": "in.jsonl", "output": "out.jsonl"}
+        engine = {"model": str(tiny_folder), "dtype": "float32", "kv_cache_tokens": 1024}
+        job = load_job(paths | engine | flags)
+        return run_job(job, run.notes.append, start)
+
+    run.records = lambda name="out.jsonl": [*map(json.loads, Path(name).read_bytes().splitlines())]
+    return run
