@@ -1,0 +1,90 @@
+"""A Ray of our own: on loopback, with its own files, and ended by process id. Needs no root."""
+
+import os
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from unittest.mock import patch
+
+import psutil
+
+_DROPPED = ("RAY_", "GPTJ_")
+_PROXIES = ("http_proxy", "https_proxy", "all_proxy")
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@contextmanager
+def private_ray() -> Iterator[dict[str, str]]:
+    """The whole environment for a process that starts Ray. Models must be in the cache already."""
+    cache = os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(_DROPPED) and name.lower() not in _PROXIES
+    }
+    # Not under TMPDIR: Ray's socket paths must fit in about 100 bytes.
+    with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as home:
+        # Where this file is missing, Ray's dashboard asks the cloud metadata addresses instead.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        env = inherited | {
+            "HOME": home,
+            "XDG_CACHE_HOME": cache,
+            "HF_HOME": os.environ.get("HF_HOME", f"{cache}/huggingface"),
+            "HF_HUB_OFFLINE": "1",
+            "RAY_TMPDIR": home,
+            "RAY_ADDRESS": "local",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_USAGE_STATS_ENABLED": "0",
+            # `ray start` reports even that statistics are off. This is no URL, so it cannot.
+            "RAY_USAGE_STATS_REPORT_URL": "nowhere",
+            "RAY_DEDUP_LOGS": "0",
+            # Otherwise a process that renames itself overwrites the environment we know it by.
+            "SPT_NOENV": "1",
+        }
+        try:
+            yield env
+        finally:
+            end_processes(env)
+
+
+def private_processes(env: dict[str, str]) -> list[psutil.Process]:
+    """Every other living process that inherited this environment, orphans included."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            ours = process.environ().get("RAY_TMPDIR") == env["RAY_TMPDIR"]
+            if ours and process.pid != os.getpid():
+                found.append(process)
+    return found
+
+
+def end_processes(env: dict[str, str]) -> None:
+    for _ in range(10):  # A dying raylet may have just started another worker.
+        processes = private_processes(env)
+        if not processes:
+            return
+        for process in processes:
+            with suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(processes, timeout=0.5)
+
+
+@contextmanager
+def local_ray(**options) -> Iterator[None]:
+    """A private Ray with this process as its driver."""
+    import ray
+
+    from serve_app.serving.cluster import connect
+
+    with private_ray() as env, patch.dict(os.environ, env, clear=True):
+        try:
+            connect("local", **options)
+            yield
+        finally:
+            ray.shutdown()

@@ -1,0 +1,147 @@
+"""A real `serve run serve_app:app` on a free port of a private Ray."""
+
+import re
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+import requests
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks.harness.private_ray import free_port, private_processes, private_ray
+
+PATIENCE = 600
+
+
+def wait_for(condition: Callable, what: str, timeout: float = 180, pause: float = 0.2):
+    """The first true value of `condition`."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {timeout:g} s for {what}")
+        time.sleep(pause)
+    return value
+
+
+@dataclass
+class Server:
+    url: str
+    metrics_url: str
+    process: subprocess.Popen
+    env: dict[str, str]
+    log_file: Path
+    launched: float = field(default_factory=time.monotonic)
+    start_seconds: float | None = None
+
+    def log(self) -> str:
+        return re.sub(r"\x1b\[[0-9;]*m", "", self.log_file.read_text(errors="replace"))
+
+    def processes(self, title: str = "") -> list[psutil.Process]:
+        """The server and all of its Ray, or those whose command line holds `title`."""
+        found = []
+        for process in private_processes(self.env):
+            with suppress(psutil.Error):
+                if title in " ".join(process.cmdline()):
+                    found.append(process)
+        return found
+
+    def replicas(self) -> list[psutil.Process]:
+        """The processes that hold a model, or are loading one."""
+        return self.processes("ServeReplica:default:Replica")
+
+    def healthy(self) -> bool:
+        try:
+            return requests.get(f"{self.url}/health", timeout=30).ok
+        except requests.RequestException:
+            return False
+
+    def wait_until_ready(self, timeout: float = PATIENCE) -> None:
+        """Until the banner is out and `/health` agrees."""
+
+        def ready() -> bool:
+            if self.process.poll() is not None:
+                raise RuntimeError(f"the server exited with {self.process.poll()}:\n{self.log()}")
+            return " at http://" in self.log() and "Serving " in self.log() and self.healthy()
+
+        try:
+            wait_for(ready, "the server", timeout)
+        except TimeoutError as error:
+            raise TimeoutError(f"{error}:\n{self.log()}") from None
+        self.start_seconds = self.start_seconds or time.monotonic() - self.launched
+
+    def metrics(self) -> dict[str, float]:
+        """Our Prometheus samples, summed over their labels, without the `ray_gptj_` in front."""
+        page = requests.get(self.metrics_url, timeout=60).text
+        ours = "".join(line for line in page.splitlines(keepends=True) if "ray_gptj_" in line)
+        totals: dict[str, float] = {}
+        for family in text_string_to_metric_families(ours):
+            for sample in family.samples:
+                name = sample.name.removeprefix("ray_gptj_")
+                totals[name] = totals.get(name, 0) + sample.value
+        return totals
+
+    def stop(self, number: int = signal.SIGTERM) -> int:
+        self.process.send_signal(number)
+        return self.process.wait(PATIENCE)
+
+
+@contextmanager
+def running_server(
+    *,
+    launcher: str = "serve",
+    flags: Sequence[str] = (),
+    env: dict[str, str] | None = None,
+    cwd: Path | None = None,
+    wait: bool = True,
+    **settings,
+) -> Iterator[Server]:
+    """Ready on entry, unless `wait` is false. `flags` go to the launcher, `serve` or `gptj`.
+
+    Whatever still runs on exit is killed: call `stop` first for an orderly end.
+    """
+    settings = {"port": free_port(), "metrics_port": free_port()} | settings
+    if launcher == "gptj":
+        command = ["serve", *flags, *(_flag(name, value) for name, value in settings.items())]
+    else:
+        command = ["run", *flags, "serve_app:app", *(f"{k}={v}" for k, v in settings.items())]
+    with private_ray() as private:
+        # Metrics are otherwise up to ten seconds old.
+        full = private | {"RAY_metrics_report_interval_ms": "2000"} | (env or {})
+        log_file = Path(private["HOME"], "server.log")
+        with log_file.open("w") as log:
+            process = subprocess.Popen(
+                [Path(sys.executable).with_name(launcher), *command],
+                env=full,
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        server = Server(
+            url=f"http://127.0.0.1:{settings['port']}",
+            metrics_url=f"http://127.0.0.1:{settings['metrics_port']}/metrics",
+            process=process,
+            env=full,
+            log_file=log_file,
+        )
+        try:
+            if wait:
+                server.wait_until_ready()
+            yield server
+        finally:
+            process.kill()
+            process.wait()
+
+
+def _flag(name: str, value: object) -> str:
+    dashed = name.replace("_", "-")
+    if isinstance(value, bool):
+        return f"--{dashed}" if value else f"--no-{dashed}"
+    return f"--{dashed}={value}"

@@ -1,0 +1,101 @@
+"""`app`, the builder that `serve run serve_app:app key=value` calls."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+
+from serve_app.errors import GptjError
+from serve_app.serving import launch
+from serve_app.serving.autoscaling import autoscaling_config
+from serve_app.serving.cluster import cluster_has_gpu, possible_nodes
+from serve_app.serving.fleet import REPLICA, WEIGHTS
+from serve_app.serving.ingress import Ingress
+from serve_app.serving.replica import Replica
+from serve_app.serving.routing import PrefixRouter
+from serve_app.serving.sizing import Size, size_replicas
+from serve_app.serving.startup import Startup
+from serve_app.serving.store import Weights
+from serve_app.serving.supervisor import Supervisor
+from serve_app.settings.api import ApiSettings
+from serve_app.settings.deployment import DeploymentSettings
+from serve_app.settings.engine import EngineSettings
+from serve_app.settings.load import load_settings
+from serve_app.settings.resolve import resolve
+
+_COMMON: dict[str, Any] = {
+    "graceful_shutdown_wait_loop_s": 0.2,
+    "logging_config": launch.QUIET,
+}
+# The autoscaler never removes the head, and on 2 cores the engine needs both.
+_ON_THE_HEAD = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
+_SPARE_CONNECTIONS = 1024
+
+
+def app(arguments: Mapping[str, Any]) -> serve.Application:
+    """Build the application from settings, given here or as GPTJ_* variables."""
+    command = launch.serve_run_command()
+    try:
+        return build(arguments, command)
+    except GptjError as error:
+        if command is None:
+            raise
+        raise SystemExit(f"Error: {error}") from None
+
+
+def build(arguments: Mapping[str, Any], command: launch.Command | None) -> serve.Application:
+    """With a `command`, this process also reports the start and drains on a signal."""
+    engine, api, settings = load_settings(
+        (EngineSettings, ApiSettings, DeploymentSettings), arguments
+    )
+    local = launch.join_cluster(settings, command)
+    engine = resolve(engine, gpu=cluster_has_gpu())
+    size = size_replicas(engine, settings, possible_nodes())
+    launch.start_serve(settings)
+    startup = Startup()
+    if command:
+        Supervisor(command.app_name, startup, settings, owns_ray=local).start(api)
+
+    weights = serve.deployment(
+        Weights, name=WEIGHTS, ray_actor_options=_ON_THE_HEAD, health_check_period_s=5, **_COMMON
+    ).bind(engine, Path.cwd(), startup)
+    replicas = serve.deployment(
+        Replica, name=REPLICA, **_replica_options(engine, settings, size), **_COMMON
+    ).bind(weights, settings, size.cpus, startup)
+    application: serve.Application = serve.deployment(
+        serve.ingress()(Ingress),
+        ray_actor_options=_ON_THE_HEAD,
+        # The ingress refuses excess work itself. Serve's limit only catches a flood beyond that.
+        max_ongoing_requests=settings.max_queue * size.max_replicas + _SPARE_CONNECTIONS,
+        max_queued_requests=_SPARE_CONNECTIONS,
+        backpressure_config={"status_code": 429, "retry_after_s": 1},
+        health_check_period_s=5,
+        graceful_shutdown_timeout_s=settings.drain_timeout,
+        **_COMMON,
+    ).bind(weights, replicas, api, settings, startup)
+    return application
+
+
+def _replica_options(
+    engine: EngineSettings, settings: DeploymentSettings, size: Size
+) -> dict[str, Any]:
+    options: dict[str, Any] = {
+        "ray_actor_options": {"num_cpus": size.cpus, "num_gpus": size.gpus},
+        "autoscaling_config": autoscaling_config(settings, size.max_replicas),
+        # Enough to keep the batch full. The rest wait in the ingress, for whichever replica has
+        # room first, which may be a new one.
+        "max_ongoing_requests": 2 * engine.max_batch_size,
+        "health_check_period_s": 1,
+        "graceful_shutdown_timeout_s": settings.drain_timeout,
+    }
+    if settings.prefix_routing and size.max_replicas > 1:
+        options["request_router_config"] = RequestRouterConfig(request_router_class=PrefixRouter)
+    if engine.tensor_parallel * engine.pipeline_parallel > 1:
+        from serve_app.serving.ranks import bundles
+
+        own = {name: count for name, count in (("CPU", size.cpus), ("GPU", size.gpus)) if count}
+        options["placement_group_bundles"] = bundles(engine, own)
+        options["placement_group_strategy"] = "PACK"
+    return options

@@ -1,0 +1,29 @@
+"""Builds an engine inside a Ray actor, from a model in the object store."""
+
+from typing import TYPE_CHECKING
+
+from serve_app.serving.weights import StoredModel, fetch_parts
+
+if TYPE_CHECKING:
+    from serve_app.engine.engine import Engine
+    from serve_app.serving.ranks import RankExecutor
+
+
+def load_engine(model: StoredModel, cpus: float) -> tuple["Engine", "RankExecutor | None"]:
+    """A warmed-up engine on `cpus` cores, and its other ranks if the settings ask for any."""
+    import psutil
+    import torch
+
+    from serve_app.loading import build_engine
+
+    # Ray counts hardware threads, but two on one core share its arithmetic units.
+    threads = max(min(round(cpus), max(psutil.cpu_count(logical=False) or 0, 2)), 1)
+    torch.set_num_threads(threads)
+    card = model.card
+    if card.settings.tensor_parallel * card.settings.pipeline_parallel == 1:
+        return build_engine(card, fetch_parts(model.parts)), None
+
+    from serve_app.serving.ranks import start_ranks
+
+    ranks = start_ranks(card, model.parts, threads)
+    return build_engine(card, (), ranks), ranks

@@ -1,0 +1,104 @@
+"""The deployment behind the HTTP proxy. It imports no torch."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing, suppress
+from typing import Any
+
+from fastapi import FastAPI
+from ray import serve
+from ray.exceptions import RayActorError
+from ray.serve.exceptions import DeploymentUnavailableError
+from ray.serve.handle import DeploymentHandle
+
+from serve_app.api.application import create_app
+from serve_app.engine.card import ModelCard
+from serve_app.engine.messages import Event, Request
+from serve_app.errors import OverloadedError, UnavailableError
+from serve_app.serving.dispatch import Dispatcher
+from serve_app.serving.fleet import Fleet
+from serve_app.serving.metrics import IngressMetrics
+from serve_app.serving.startup import Startup
+from serve_app.settings.api import ApiSettings
+from serve_app.settings.deployment import DeploymentSettings
+
+_POLL_SECONDS = 0.1
+
+
+class Ingress:
+    """The HTTP application's `Backend`."""
+
+    async def __init__(  # type: ignore[misc]
+        self,
+        weights: DeploymentHandle[Any],
+        replicas: DeploymentHandle[Any],
+        api: ApiSettings,
+        settings: DeploymentSettings,
+        startup: Startup,
+    ) -> None:
+        async with startup.constructing():
+            self._api, self._settings = api, settings
+            self._fleet = Fleet(serve.get_replica_context().app_name)
+            self._metrics = IngressMetrics()
+            self._dispatcher = Dispatcher(
+                replicas, self._fleet, self._metrics, settings.max_resumes
+            )
+            self._in_flight = 0
+            self._draining = False
+            # Asked for now, so that serving does not depend on the weights' owner later, but not
+            # awaited, so that /health answers during a long download.
+            self._card = asyncio.create_task(_fetch_card(weights))
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return create_app(self, self._api)
+
+    async def card(self) -> ModelCard:
+        return await asyncio.shield(self._card)
+
+    async def ready(self) -> bool:
+        census = await self._fleet.census()
+        wakes = self._settings.min_replicas == 0 and census.can_start
+        return not self._draining and (census.running > 0 or wakes)
+
+    async def run(self, requests: Sequence[Request]) -> AsyncGenerator[list[Event], None]:
+        await self._check_room(len(requests))
+        self._in_flight += len(requests)
+        try:
+            async with aclosing(self._dispatcher.run(requests)) as batches:
+                async for events in batches:
+                    yield events
+        finally:
+            self._in_flight -= len(requests)
+
+    async def _check_room(self, prompts: int) -> None:
+        if self._draining:
+            raise UnavailableError("the server is shutting down")
+        limit = self._settings.max_queue
+        if self._in_flight + prompts > limit:
+            limit *= max((await self._fleet.census()).running, 1)
+        # An idle server takes any one request, which could otherwise never succeed.
+        if self._in_flight and self._in_flight + prompts > limit:
+            self._metrics.rejections.inc()
+            raise OverloadedError(
+                f"the server is full: {self._in_flight} prompts are in flight, of at most {limit}"
+            )
+
+    async def drain(self) -> None:
+        """Refuse new requests and wait for the accepted ones."""
+        self._draining = True
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._settings.drain_timeout):
+                while self._in_flight:
+                    await asyncio.sleep(_POLL_SECONDS)
+
+    async def check_health(self) -> None:
+        # Ray forgets a gauge that has not been set since its last export.
+        self._metrics.in_flight.set(self._in_flight)
+
+
+async def _fetch_card(weights: DeploymentHandle[Any]) -> ModelCard:
+    while True:
+        with suppress(RayActorError, DeploymentUnavailableError):
+            card: ModelCard = await weights.card.remote()
+            return card
+        await asyncio.sleep(1)
