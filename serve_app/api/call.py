@@ -1,5 +1,6 @@
 """One HTTP request on its way through the backend, with the counts for its reply and log line."""
 
+import math
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -34,7 +35,8 @@ class Call:
     requests: list[Request] = field(default_factory=list)
     cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)
     started: float = field(default_factory=time.monotonic)
-    first_token: float | None = None
+    _accepted: float = 0.0
+    _first_token: float = math.inf
     new_tokens: int = 0
     _cached: dict[str, int] = field(default_factory=dict)
 
@@ -75,7 +77,9 @@ class Call:
         self.requests = [replace(r, id=f"{prefix}.{n}") for n, r in enumerate(requests)]
         batches = self.service.backend.run(self.requests)
         self.cleanup.push_async_callback(batches.aclose)
-        first = self._count(await anext(batches))
+        first = await anext(batches)
+        self._accepted = time.monotonic()
+        self._count(first)
 
         async def events() -> AsyncIterator[list[Event]]:
             if first:
@@ -101,15 +105,21 @@ class Call:
                 f"cached_tokens={self.cached_tokens}",
                 f"new_tokens={self.new_tokens}",
             ]
-        if self.first_token is not None and self.requests[0].stream:
-            words.append(f"first_token_ms={(self.first_token - self.started) * 1000:.0f}")
+        if self._first_token < math.inf:
+            words.append(f"first_token_ms={(self._first_token - self.started) * 1000:.0f}")
         return " ".join([*words, f"total_ms={(now - self.started) * 1000:.0f}"])
 
     def _count(self, events: list[Event]) -> list[Event]:
         for event in events:
             if event.finish_reason == "error":
                 raise GenerationError(event.error or "generation failed")
-            self.first_token = self.first_token or time.monotonic()
+            if event.token_ids:
+                self._first_token = min(self._first_token, time.monotonic())
+            if event.first_token_seconds is not None:
+                # Unless it streams, a request's first token arrives here with its last.
+                self._first_token = min(
+                    self._first_token, self._accepted + event.first_token_seconds
+                )
             self.new_tokens += len(event.token_ids)
             if event.cached_tokens:
                 self._cached[event.request_id] = event.cached_tokens

@@ -10,6 +10,7 @@ from serve_app.engine.messages import Event, FinishReason, Request, TokenScore
 from serve_app.engine.tokenizer import Tokenizer
 
 _Decoder = codecs.getincrementaldecoder("utf-8")
+_CONTINUATION_BYTES = range(0x80, 0xC0)
 
 
 class Logprobs(TypedDict):
@@ -48,7 +49,7 @@ class ChoiceWriter:
         self._echo, self._with_ids = echo, with_ids
         self._decoder = _Decoder("replace")
         self._offset = 0
-        self._begun = False
+        self._begun = self._pending_from_prompt = False
 
     def write(self, event: Event) -> Choice:
         echo = None if self._begun else self._echo
@@ -77,8 +78,11 @@ class ChoiceWriter:
             # A tokenizer may normalise text, and an empty prompt is one token with none.
             table["text_offset"] = [min(offset, len(echo)) for offset in table["text_offset"]]
             self._offset = len(echo)
-        elif not self._begun:
+        if not self._begun:
+            self._decoder.reset()
+            # The new text starts with the prompt's unfinished character only if it finishes it.
             self._decoder.decode(b"".join(map(self._tokenizer.token_bytes, prompt[-3:])))
+            self._pending_from_prompt = True
         for score in event.scores:
             self._add(table, score.token, score)
         return table
@@ -87,8 +91,19 @@ class ChoiceWriter:
         table["tokens"].append(self._tokenizer.label(token))
         table["token_logprobs"].append(score.logprob if score else None)
         table["top_logprobs"].append(self._alternatives(score) if score else None)
-        table["text_offset"].append(self._offset)
-        self._offset += len(self._decoder.decode(self._tokenizer.token_bytes(token)))
+        table["text_offset"].append(self._advance(token))
+
+    def _advance(self, token: int) -> int:
+        """The character in which the token starts."""
+        data = self._tokenizer.token_bytes(token)
+        if data and data[0] not in _CONTINUATION_BYTES:
+            abandoned = self._decoder.decode(b"", final=True)
+            self._offset += 0 if self._pending_from_prompt else len(abandoned)
+            self._pending_from_prompt = False
+        start = self._offset
+        self._offset += len(self._decoder.decode(data))
+        self._pending_from_prompt &= self._offset == start
+        return start
 
     def _alternatives(self, score: TokenScore) -> dict[str, float]:
         """The likeliest tokens and, as OpenAI does, the chosen one."""

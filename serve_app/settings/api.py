@@ -7,6 +7,8 @@ from serve_app.errors import SettingsError
 from serve_app.settings.fields import described
 from serve_app.settings.group import SettingsGroup
 
+DEFAULT_URL = "http://127.0.0.1:8000"
+
 
 @dataclass(frozen=True, kw_only=True)
 class ApiSettings(SettingsGroup):

@@ -1,0 +1,68 @@
+"""`gptj complete`."""
+
+import json
+import logging
+import re
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from serve_app.cli.flags import with_flags
+from serve_app.engine.options import Options
+from serve_app.errors import RequestError
+from serve_app.settings.api import DEFAULT_URL
+
+_MAX_INPUT_BYTES = 16 * 2**20
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+@with_flags(Options, skip=("n", "logprobs"))
+def complete(
+    text: Annotated[
+        str, typer.Argument(help="The prompt; - reads standard input, less its last line break.")
+    ] = "-",
+    url: Annotated[str, typer.Option(help="The server. Its key comes from GPTJ_API_KEY.")] = (
+        DEFAULT_URL
+    ),
+    max_tokens: Annotated[
+        int, typer.Option(help="Most new tokens.", rich_help_panel="Generation")
+    ] = 128,
+    **given: Any,
+) -> None:
+    """Stream a running server's continuation of a text."""
+    from serve_app.client import Client
+    from serve_app.settings.load import coerce
+
+    logging.getLogger("urllib3").setLevel(logging.ERROR)  # It warns at every retry.
+    given = coerce(Options, {**given, "max_tokens": max_tokens})
+    ranked = Options.of(given).ranked
+    with Client(url) as client:
+        prompt = _standard_input() if text == "-" else text
+        for piece in (client.generate if ranked else client.stream)(prompt, **given):
+            _show(piece.text)
+    _show("\n")
+
+
+def _standard_input() -> str:
+    if sys.stdin.isatty():
+        print("Type a prompt, then Ctrl-D on a new line.", file=sys.stderr)
+    data = sys.stdin.buffer.read(_MAX_INPUT_BYTES + 1)
+    if len(data) > _MAX_INPUT_BYTES:
+        raise RequestError("standard input", f"is over the limit of {_MAX_INPUT_BYTES} bytes")
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        problem = f"byte {error.start} is not valid {error.encoding}; save the text as UTF-8"
+        raise RequestError("standard input", problem) from None
+    return re.sub(r"\r\n?", "\n", text).removesuffix("\n")
+
+
+def _show(text: str) -> None:
+    if sys.stdout.isatty():
+        # A model can write escape sequences, which a terminal would obey.
+        text = _CONTROL_CHARACTER.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+        sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "replace"))
+    else:
+        sys.stdout.buffer.write(text.encode())
+    sys.stdout.buffer.flush()

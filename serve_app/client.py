@@ -1,0 +1,194 @@
+"""A client for a running server, with the same three calls as `LLM`."""
+
+import json
+import os
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Self
+
+import requests
+from requests.adapters import HTTPAdapter, Retry
+
+from serve_app.engine.intake import Prompt
+from serve_app.engine.scoring import Score
+from serve_app.errors import (
+    GenerationError,
+    GptjError,
+    OverloadedError,
+    RequestError,
+    SettingsError,
+    UnavailableError,
+)
+from serve_app.settings.api import DEFAULT_URL, ApiSettings
+
+_CONNECT_SECONDS = 10
+_ERRORS_BY_CODE = {
+    "overloaded": OverloadedError,
+    "unavailable": UnavailableError,
+    "deadline_exceeded": UnavailableError,
+    "generation_failed": GenerationError,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    """One choice, or in a stream what a choice gained since its last piece."""
+
+    prompt_index: int
+    index: int
+    text: str
+    token_ids: list[int]
+    finish_reason: str | None
+    logprobs: dict[str, list[Any]] | None
+    """OpenAI's table: tokens, token_logprobs, top_logprobs and text_offset."""
+    score: float | None
+    """A beam's score."""
+
+
+class Client:
+    """Every failure is a GptjError.
+
+    `timeout` is the longest silence, in seconds. A refused connection, 429, 502 or 503 is tried
+    again up to `retries` times, after the server's Retry-After or a growing pause.
+    """
+
+    def __init__(
+        self,
+        url: str = DEFAULT_URL,
+        *,
+        api_key: str | None = None,
+        timeout: float = 600,
+        retries: int = 3,
+    ) -> None:
+        if not url.lower().startswith(("http://", "https://")):
+            raise SettingsError(f"url: must start with http:// or https://, like {DEFAULT_URL}")
+        if not timeout > 0:
+            raise SettingsError(f"timeout: must be more than 0, not {timeout}")
+        self._url = url.rstrip("/").removesuffix("/v1")
+        self._key = ApiSettings(api_key=api_key or os.environ.get("GPTJ_API_KEY") or None).api_key
+        self._timeout = timeout
+        retry = Retry(
+            total=retries,
+            read=False,
+            allowed_methods=["POST"],
+            status_forcelist=[429, 502, 503],
+            backoff_factor=0.5,
+            backoff_jitter=0.25,
+            raise_on_status=False,
+        )
+        self._session = requests.Session()
+        for scheme in ("http://", "https://"):
+            self._session.mount(scheme, HTTPAdapter(max_retries=retry))
+        if self._key:
+            # A plain header would lose to an entry in ~/.netrc.
+            self._session.auth = self._authorize
+
+    def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[Completion]:
+        """The `n` choices of the first prompt, then those of the second, and so on."""
+        with self._transport():
+            return _completions(self._complete(prompts, options, stream=False).json(), options)
+
+    def stream(
+        self, prompts: Prompt | Sequence[Prompt], **options: Any
+    ) -> Generator[Completion, None, None]:
+        """Pieces as they are generated. Dropping the iterator ends the generation."""
+        with self._transport():
+            return self._pieces(self._complete(prompts, options, stream=True), options)
+
+    def score(self, text: str | Sequence[str], context: str = "", **options: Any) -> list[Score]:
+        """The likelihood of each text after `context`."""
+        with self._transport():
+            reply = self._post("/score", {**options, "text": text, "context": context})
+            names = Score.__dataclass_fields__
+            return [Score(*(result[name] for name in names)) for result in reply.json()["results"]]
+
+    def close(self) -> None:
+        self._session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _authorize(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        request.headers["Authorization"] = f"Bearer {self._key}"
+        return request
+
+    def _complete(
+        self, prompts: Prompt | Sequence[Prompt], options: dict[str, Any], stream: bool
+    ) -> requests.Response:
+        body = {**options, "prompt": prompts, "stream": stream, "return_token_ids": True}
+        return self._post("/v1/completions", body)
+
+    def _post(self, path: str, body: dict[str, Any]) -> requests.Response:
+        reply = self._session.post(
+            self._url + path,
+            data=json.dumps(body, default=_as_list),
+            headers={"Content-Type": "application/json"},
+            timeout=(min(self._timeout, _CONNECT_SECONDS), self._timeout),
+            stream=True,
+        )
+        if reply.ok:
+            return reply
+        try:
+            error = _failure(reply.json()["error"])
+        except (ValueError, LookupError, TypeError):
+            # Not our error object: something in front of the server answered.
+            kind = UnavailableError if reply.status_code >= 500 else GptjError
+            kind = OverloadedError if reply.status_code == 429 else kind
+            error = kind(f"the server answered {reply.status_code}: {reply.text!r:.200}")
+        raise error
+
+    def _pieces(
+        self, reply: requests.Response, options: dict[str, Any]
+    ) -> Generator[Completion, None, None]:
+        with reply, self._transport():
+            for line in reply.iter_lines(chunk_size=None):
+                if line == b"data: [DONE]":
+                    return
+                if line.startswith(b"data: "):
+                    event = json.loads(line.removeprefix(b"data: "))
+                    if "error" in event:
+                        raise _failure(event["error"])
+                    yield from _completions(event, options)
+        raise UnavailableError("the stream ended before the reply did")
+
+    @contextmanager
+    def _transport(self) -> Iterator[None]:
+        try:
+            yield
+        except requests.RequestException as error:
+            cause: BaseException = error
+            while cause.__context__:
+                cause = cause.__context__
+            place = self._url.rpartition("@")[2]
+            raise UnavailableError(f"no usable answer from {place}: {cause}") from error
+
+
+def _as_list(value: Any) -> Any:
+    """For numpy and torch values, and sequences such as `range`."""
+    return value.tolist() if hasattr(value, "tolist") else list(value)
+
+
+def _completions(reply: dict[str, Any], options: dict[str, Any]) -> list[Completion]:
+    n = int(options.get("n") or 1)
+    return [
+        Completion(
+            prompt_index=choice["index"] // n,
+            index=choice["index"] % n,
+            text=choice["text"],
+            token_ids=choice["token_ids"],
+            finish_reason=choice["finish_reason"],
+            logprobs=choice["logprobs"],
+            score=choice.get("beam_score"),
+        )
+        for choice in reply["choices"]
+    ]
+
+
+def _failure(error: dict[str, Any]) -> GptjError:
+    if field := error["param"]:
+        return RequestError(field, error["message"].removeprefix(f"{field}: "))
+    return _ERRORS_BY_CODE.get(error["code"], GptjError)(error["message"])

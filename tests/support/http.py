@@ -1,0 +1,139 @@
+"""The HTTP application on a real uvicorn on loopback, over a real engine but with no Ray."""
+
+import json
+import socket
+import threading
+import time
+from contextlib import aclosing, contextmanager, suppress
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+import requests
+import uvicorn
+
+from serve_app.api.application import create_app
+from serve_app.serving.runner import EngineThread
+from serve_app.settings.api import ApiSettings
+
+PATIENCE = 120
+POISON = 50399
+ADDED_TOKEN = "<|narrator|>"
+# Far more than any test waits for.
+ENDLESS = {"max_tokens": 30000, "attention_window": 32, "ignore_eos": True}
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+
+
+class LocalBackend:
+    def __init__(self, engine):
+        self.engine = engine
+        self.thread = EngineThread(engine)
+        self.run = self.thread.run
+
+    async def card(self):
+        return self.engine.card
+
+    async def ready(self):
+        return True
+
+    def stats(self):
+        while True:
+            with suppress(RuntimeError):  # The engine's thread changed its requests meanwhile.
+                return self.engine.stats()
+
+    def wait_until_idle(self):
+        def idle():
+            stats = self.stats()
+            return (stats.waiting, stats.running, stats.kv_blocks_used) == (0, 0, 0)
+
+        wait_until(idle)
+
+
+class Troubled:
+    """A backend whose next calls raise `errors`, each once it has given `after` items."""
+
+    def __init__(self, backend, errors, after=0):
+        self._backend, self._after = backend, after
+        self.errors, self.card = list(errors), backend.card
+
+    async def ready(self):
+        return not self.errors
+
+    async def run(self, requests):
+        error = self.errors.pop(0) if self.errors else None
+        given = 0
+        async with aclosing(self._backend.run(requests)) as batches:
+            async for batch in batches:
+                if error and given == self._after:
+                    raise error
+                given += 1
+                yield batch
+
+
+@dataclass
+class Api:
+    url: str
+    backend: object = None
+
+    def get(self, path, **more):
+        return requests.get(self.url + path, timeout=PATIENCE, allow_redirects=False, **more)
+
+    def post(self, path, body=None, **more):
+        """Like curl, this does not say that the body is JSON."""
+        more = {"data": json.dumps(body), **more}
+        return requests.post(self.url + path, timeout=PATIENCE, allow_redirects=False, **more)
+
+    def ask(self, path, **body):
+        reply = self.post(path, body)
+        assert reply.status_code == 200, reply.text
+        return reply.json()
+
+    def choice(self, prompt, **options):
+        (choice,) = self.ask("/v1/completions", prompt=prompt, **options)["choices"]
+        return choice
+
+    def events(self, path="/v1/completions", **body):
+        reply = self.post(path, {**body, "stream": True})
+        assert reply.status_code == 200, reply.text
+        assert reply.headers["content-type"].startswith("text/event-stream")
+        *events, done = event_data(reply)
+        assert done == "[DONE]"
+        return [json.loads(event) for event in events]
+
+    @contextmanager
+    def raw(self, path, body):
+        """A request on a socket of its own, which hangs up on leaving."""
+        address, data = urlsplit(self.url), json.dumps(body)
+        with socket.create_connection((address.hostname, address.port), PATIENCE) as connection:
+            head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(data)}\r\n\r\n"
+            connection.sendall((head + data).encode())
+            yield connection
+
+
+def event_data(reply):
+    lines = [line for line in reply.content.decode().splitlines() if line]
+    assert all(line.startswith("data: ") for line in lines)
+    return [line.removeprefix("data: ") for line in lines]
+
+
+@contextmanager
+def serving(backend, **settings):
+    app = create_app(backend, ApiSettings(**settings))
+    config = uvicorn.Config(
+        app, "127.0.0.1", 0, loop="asyncio", log_config=None, timeout_graceful_shutdown=5
+    )
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, daemon=True)
+    thread.start()
+    try:
+        wait_until(lambda: server.started)
+        port = server.servers[0].sockets[0].getsockname()[1]
+        yield Api(f"http://127.0.0.1:{port}", backend)
+    finally:
+        server.should_exit = True
+        thread.join()
