@@ -19,10 +19,7 @@ def build_cli() -> typer.Typer:
         pretty_exceptions_enable=False,
     )
     for name in COMMANDS:
-        try:
-            cli.command(name)(getattr(import_module(f"{__name__}.{name}"), name))
-        except ModuleNotFoundError:  # TEMP
-            pass
+        cli.command(name)(getattr(import_module(f"{__name__}.{name}"), name))
     return cli
 
 

@@ -18,7 +18,7 @@ from serve_app.engine.messages import Event, Request
 from serve_app.engine.options import Options
 from serve_app.engine.packing import pack
 from serve_app.engine.paging import Pager
-from serve_app.engine.sampler import Pick, Sampler, score_tokens
+from serve_app.engine.sampler import Pick, Sampler, copy_rows, score_tokens
 from serve_app.engine.scheduler import Scheduler
 from serve_app.engine.stats import EngineStats
 from serve_app.errors import GenerationError, RequestError
@@ -169,13 +169,12 @@ class Engine:
         targets = [self._of(job).next_token(position) for job, position in places]
         counts = [job.request.options.logprobs or 0 for job, _ in places]
         scores = score_tokens(logits, targets, counts)
-        kept = logits.cpu().numpy() if any(j.request.return_logits for j, _ in places) else None
-        broken = set()
-        for row, (job, position) in enumerate(places):
-            row_logits = kept[row] if kept is not None and job.request.return_logits else None
-            if not self._of(job).report(position, scores[row], row_logits):
-                broken.add(job)
-        return broken
+        kept = copy_rows(logits, [job.request.return_logits for job, _ in places])
+        return {
+            job
+            for (job, position), score, row in zip(places, scores, kept, strict=True)
+            if not self._of(job).report(position, score, row)
+        }
 
     def _conclude(self, turn: Turn, remaining: Iterator[Pick], broken: set[Job]) -> list[Event]:
         job, generation, complete = turn.job, self._of(turn.job), turn.complete

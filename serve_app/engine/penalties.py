@@ -63,14 +63,15 @@ def penalise(logits: Tensor, rows: list[Row]) -> None:
             if options.repetition_penalty != 1:
                 repeats += [(index, token, options.repetition_penalty) for token in set(text)]
             shifts += [(index, token, shift) for token, shift in _shifts(rules, text)]
+    flat = logits.view(-1)
     if biases:
-        logits.index_put_(*_sparse(biases, logits), accumulate=True)
+        flat.index_add_(0, *_sparse(biases, logits))
     if repeats:
         where, penalty = _sparse(repeats, logits)
-        seen = logits[where]
-        logits[where] = torch.where(seen < 0, seen * penalty, seen / penalty)
+        seen = flat[where]
+        flat[where] = torch.where(seen < 0, seen * penalty, seen / penalty)
     if shifts:
-        logits.index_put_(*_sparse(shifts, logits), accumulate=True)
+        flat.index_add_(0, *_sparse(shifts, logits))
 
 
 def _shifts(rules: Rules, text: list[int]) -> list[tuple[int, float]]:
@@ -86,6 +87,7 @@ def _shifts(rules: Rules, text: list[int]) -> list[tuple[int, float]]:
     return shifts
 
 
-def _sparse(entries: list[Entry], logits: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor]:
-    rows, tokens, amounts = zip(*entries, strict=True)
-    return (upload(rows, logits), upload(tokens, logits)), upload(amounts, logits, torch.float32)
+def _sparse(entries: list[Entry], logits: Tensor) -> tuple[Tensor, Tensor]:
+    width = logits.shape[1]
+    where = [row * width + token for row, token, _ in entries]
+    return upload(where, logits), upload([entry[2] for entry in entries], logits, torch.float32)

@@ -35,10 +35,8 @@ class Sampler:
     def pick(self, logits: Tensor, rows: list[Row]) -> list[Pick]:
         """Overwrites `logits`."""
         options = [row.rules.options for row in rows]
-        originals = [
-            logits[index].cpu().numpy().copy() if row.rules.job.request.return_logits else None
-            for index, row in enumerate(rows)
-        ]
+        originals = copy_rows(logits, [row.rules.job.request.return_logits for row in rows])
+        logits = logits.contiguous()
         finite = logits.sum(1, keepdim=True).isfinite()
         scored = any(o.logprobs is not None or o.ranked for o in options)
         logprobs = logits.log_softmax(1) if scored else None
@@ -72,6 +70,12 @@ class Sampler:
             ]
             picks.append(Pick(candidates, bool(row[0][0]), original))
         return picks
+
+
+def copy_rows(logits: Tensor, wanted: list[bool]) -> list[NDArray[np.float32] | None]:
+    """Each wanted row in host memory of its own."""
+    host = logits.cpu().numpy() if any(wanted) else np.empty(0, np.float32)
+    return [host[row].copy() if keep else None for row, keep in enumerate(wanted)]
 
 
 def score_tokens(logits: Tensor, targets: list[int], counts: list[int]) -> list[TokenScore]:

@@ -38,7 +38,11 @@ def build_executor(
         check_host_memory(config, dtype, settings)
     backend = cpu_backend(config, dtype, sinks=settings.attention_sinks, pack=settings.pack_weights)
     model = GPTJ(backend, parts)
-    return LocalExecutor(model, cpu_kv_blocks(backend, config.layers, settings))
+    executor = LocalExecutor(model, cpu_kv_blocks(backend, config.layers, settings))
+    if settings.kv_cache_tokens:
+        # A stated size is claimed now: it cannot fail later, and no request pays for page faults.
+        executor.kv.zero_()
+    return executor
 
 
 def check_host_memory(config: ModelConfig, dtype: torch.dtype, settings: EngineSettings) -> None:

@@ -30,8 +30,8 @@ def expected(trained, trained_folder):
 
 def greedy_together(engine):
     requests = [ask(engine, text, max_tokens=count, temperature=0) for text, count in CASES]
-    noise = ask(engine, "Noise beside them", max_tokens=20, seed=1, n=2)
-    return [own[0].token_ids for own in run_together(engine, [*requests, noise])[:-1]]
+    noise = ask(engine, "Noise beside them", max_tokens=40, seed=1, n=2, ignore_eos=True)
+    return [own[0].token_ids for own in run_together(engine, [noise, *requests])[1:]]
 
 
 def test_alone_and_then_on_the_reused_prefix(trained_folder, expected):
