@@ -55,6 +55,10 @@ class Server:
         """The processes that hold a model, or are loading one."""
         return self.processes("ServeReplica:default:Replica")
 
+    def ready_replicas(self) -> list[psutil.Process]:
+        ready = re.findall(r"pid=(\d+)\).* Replica ready", self.log())
+        return [replica for replica in self.replicas() if str(replica.pid) in ready]
+
     def healthy(self) -> bool:
         try:
             return requests.get(f"{self.url}/health", timeout=30).ok

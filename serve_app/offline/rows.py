@@ -1,5 +1,6 @@
 """One row of input, whatever format it came from, and the names of its fields."""
 
+import csv
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -17,7 +18,7 @@ OPTION_FIELDS = frozenset(option.name for option in fields(Options)) - {"stream_
 
 _MOST_NAMED = 20
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_TOKEN_ID = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d+)?([eE]\+?\d\d?)?", re.ASCII)
+_TOKEN_ID = re.compile(r"(?!.*\.000$)-?(0|[1-9]\d{0,17})(\.\d+)?([eE]\+?\d\d?)?", re.ASCII)
 
 Notify = Callable[[str], None]
 
@@ -45,14 +46,25 @@ def field_name(written: str) -> str:
 
 
 def is_token_id(written: str) -> bool:
-    """numpy and pandas write ids as `12.0` or `1.2e+01`. Nothing writes one as `012`."""
+    """numpy and pandas write ids as `12.0` or `1.2e+01`. `012` is text, and `3.000` may be 3000."""
     return bool(_TOKEN_ID.fullmatch(written)) and float(written).is_integer()
 
 
 def parse_token_ids(written: str) -> list[int]:
     """Ids as a table holds them: `1,2,3`, `[1, 2, 3]`, `1 2 3` or `"1";"2";"3";;`."""
-    bare = written.replace('"', "").strip().removeprefix("[").removesuffix("]")
-    cells = re.split(r" *[,;|\t] *|\s+", bare.rstrip(",;|\t ").lstrip(" "))
+    bare = written.strip(" \n").removeprefix("[").removesuffix("]")
+    # One separator a row, or else the digit groups of `1;3,290` would pass for two ids.
+    if separator := next((mark for mark in ";\t|," if mark in bare), None):
+        line = re.sub(r"[\r\n]", " ", bare)
+        try:
+            quoted = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+        except csv.Error:
+            quoted = [line]
+        cells = [cell.strip() for cell in quoted]
+    else:
+        cells = bare.replace('"', "").split()
+    while len(cells) > 1 and not cells[-1]:
+        cells.pop()
     for cell in cells:
         if not is_token_id(cell):
             raise RequestError("token_ids", f"{cell!r:.40} is not a token id")

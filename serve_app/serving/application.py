@@ -8,7 +8,7 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 
 from serve_app.errors import GptjError
-from serve_app.serving import launch
+from serve_app.serving import internals, launch
 from serve_app.serving.autoscaling import autoscaling_config
 from serve_app.serving.cluster import cluster_has_gpu, possible_nodes
 from serve_app.serving.fleet import REPLICA, WEIGHTS
@@ -18,7 +18,7 @@ from serve_app.serving.routing import PrefixRouter
 from serve_app.serving.sizing import Size, size_replicas
 from serve_app.serving.startup import Startup
 from serve_app.serving.store import Weights
-from serve_app.serving.supervisor import Supervisor
+from serve_app.serving.supervisor import Supervisor, warn_if_exposed
 from serve_app.settings.api import ApiSettings
 from serve_app.settings.deployment import DeploymentSettings
 from serve_app.settings.engine import EngineSettings
@@ -42,7 +42,7 @@ def app(arguments: Mapping[str, Any]) -> serve.Application:
     except GptjError as error:
         if command is None:
             raise
-        raise SystemExit(f"Error: {error}") from None
+        raise SystemExit(f"error: {error}") from None
 
 
 def build(arguments: Mapping[str, Any], command: launch.Command | None) -> serve.Application:
@@ -50,13 +50,14 @@ def build(arguments: Mapping[str, Any], command: launch.Command | None) -> serve
     engine, api, settings = load_settings(
         (EngineSettings, ApiSettings, DeploymentSettings), arguments
     )
+    warn_if_exposed(settings.host, api.api_key)
     local = launch.join_cluster(settings, command)
     engine = resolve(engine, gpu=cluster_has_gpu())
-    size = size_replicas(engine, settings, possible_nodes())
+    size = size_replicas(engine, settings, _nodes(engine, settings))
     launch.start_serve(settings)
     startup = Startup()
     if command:
-        Supervisor(command.app_name, startup, settings, owns_ray=local).start(api)
+        Supervisor(command.app_name, startup, settings, owns_ray=local).start()
 
     weights = serve.deployment(
         Weights, name=WEIGHTS, ray_actor_options=_ON_THE_HEAD, health_check_period_s=5, **_COMMON
@@ -76,6 +77,15 @@ def build(arguments: Mapping[str, Any], command: launch.Command | None) -> serve
         **_COMMON,
     ).bind(weights, replicas, api, settings, startup)
     return application
+
+
+def _nodes(engine: EngineSettings, settings: DeploymentSettings) -> list[dict[str, float]]:
+    if engine.device == "cuda" and not internals.is_driver() and not cluster_has_gpu():
+        # KubeRay applies a config file as soon as the head is up, maybe before any worker is.
+        gpus = engine.tensor_parallel * engine.pipeline_parallel
+        node = {"CPU": max(settings.cpus_per_replica or 0, gpus), "GPU": gpus}
+        return [node] * max(settings.min_replicas, 1)
+    return possible_nodes()
 
 
 def _replica_options(

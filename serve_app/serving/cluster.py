@@ -77,5 +77,8 @@ def possible_nodes() -> list[dict[str, float]]:
         for resources, count in internals.autoscaler_node_types()
         for _ in range(unlimited if count < 0 else min(count, unlimited))
     ]
-    present = present_nodes()
-    return planned if len(planned) > len(present) else present
+    return max(present_nodes(), planned, key=_totals)
+
+
+def _totals(nodes: list[dict[str, float]]) -> list[float]:
+    return [sum(node.get(resource, 0) for node in nodes) for resource in ("GPU", "CPU")]

@@ -11,7 +11,6 @@ from typing import NoReturn
 from ray import serve
 
 from serve_app.serving.startup import Startup
-from serve_app.settings.api import ApiSettings
 from serve_app.settings.deployment import DeploymentSettings
 
 _POLL_SECONDS = 0.5
@@ -28,13 +27,8 @@ class Supervisor:
         self._failure: str | None = None
         self._serving = self._stopping = False
 
-    def start(self, api: ApiSettings) -> None:
+    def start(self) -> None:
         """Call from the main thread."""
-        if api.api_key is None and not _is_loopback(self._settings.host):
-            _say(
-                f"Warning: listening on {self._settings.host} with no API key, so anyone who can "
-                "reach the port can use the model. Set GPTJ_API_KEY."
-            )
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._on_signal)
         self._startup.say("launcher", "waiting")
@@ -66,7 +60,7 @@ class Supervisor:
         if self._failure:
             if not self._owns_ray:
                 serve.delete(self._app_name, _blocking=False)
-            raise SystemExit(f"Error: {self._failure}")
+            raise SystemExit(f"error: {self._failure}")
         if self._serving and not again:
             self._drain()
         # The launcher meets KeyboardInterrupt by shutting Serve down, which a Ray that is about
@@ -80,6 +74,14 @@ class Supervisor:
             drained = serve.get_app_handle(self._app_name).drain.remote()
             drained.result(timeout_s=self._settings.drain_timeout + _SECONDS_FOR_INGRESS)
             time.sleep(_SECONDS_TO_FLUSH)
+
+
+def warn_if_exposed(host: str, api_key: str | None) -> None:
+    if api_key is None and not _is_loopback(host):
+        _say(
+            f"Warning: listening on {host} with no API key, so anyone who can reach the port can "
+            "use the model. Set GPTJ_API_KEY."
+        )
 
 
 def _is_loopback(host: str) -> bool:

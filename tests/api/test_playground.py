@@ -73,10 +73,10 @@ def test_tokens_stream_in_shaded_with_their_alternatives(page, trained_api, trai
 def test_markup_split_characters_and_stop_strings_show_as_plain_text(page, trained_api):
     page.goto(trained_api.url)
     prompt = "<img src=x onerror=fail()>😀<b>" * 5
-    wanted = trained_api.choice(prompt, temperature=0, max_tokens=30, stop="b><i")["text"]
+    wanted = trained_api.choice(prompt, temperature=0, max_tokens=30, stop=")>😀")["text"]
     assert "<img" in wanted
     assert "😀" in wanted
-    assert generate(page, prompt, "finished", max_tokens=30, stop="b><i") == wanted
+    assert generate(page, prompt, "finished", max_tokens=30, stop=")>😀") == wanted
     assert page.locator("#text").text_content() == prompt + wanted
     page.locator("#output span").first.hover()
     assert page.locator("img, b").count() == 0

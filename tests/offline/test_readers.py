@@ -146,9 +146,10 @@ def test_token_ids_in_csv(read, content):
     assert prompts(read("a.csv", content)) == [[464, 3290, 318], [15, 16]]
 
 
-def test_a_gap_or_a_word_among_token_ids_is_a_bad_row(read):
-    rows = read("a.csv", "1,2\n1,,2\n1,x\n1,2.5\n,1\n3,4\n")
-    assert [row.line for row in rows if row.error] == [2, 3, 4, 5]
+def test_a_gap_a_word_or_grouped_digits_among_token_ids_are_a_bad_row(read):
+    bad = ["1,,2", "1,x", "1,2.5", ",1", "#N/A,1", '1,"3,290"', "1;3,290", "1;3 290", "1;3.000"]
+    rows = read("a.csv", "\n".join(["1,2", *bad, "3,4"]))
+    assert [row.line for row in rows if row.error] == list(range(2, 11))
 
 
 def test_json_lists_of_each_kind(read):
@@ -245,6 +246,7 @@ def npy(array):
         ("a.csv", "prompt,Prompt\na,b\n", "given twice"),
         ("a.csv", 'prompt\n"open\nnext\n', "lines 2 to 3: a quote is not closed"),
         ("a.csv", "id,prompt\n", "has no prompts"),
+        ("a.csv", "```csv\nprompt\na\n```", "Markdown code fence"),
         ("a.csv", b"PK\x03\x04", "Excel workbook"),
         ("a.jsonl", gzip.compress(b"{}"), "gzip"),
         ("a.json", '[\n"a"\n"b"]', "line 3: not valid JSON"),

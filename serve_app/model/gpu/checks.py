@@ -30,10 +30,10 @@ class Disagreement(Exception):
     """A fast path gave other numbers than the path it stands in for."""
 
 
-def compare(what: str, found: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
+def compare(what: str, found: Tensor, expected: Tensor, dtype: torch.dtype, slack: int = 1) -> None:
     errors = (found.float() - expected.float()).norm(dim=-1)
     worst = float((errors / expected.float().norm(dim=-1).clamp(min=1e-6)).max())
-    if not worst <= TOLERANCES[dtype]:
+    if not worst <= slack * TOLERANCES[dtype]:
         raise Disagreement(f"{what} is off by {worst:.2g} of its size")
 
 
@@ -96,7 +96,9 @@ def check_graphs(graphs: DecodeGraphs, model: GPTJ, kv: Tensor) -> None:
         found = graphs.transform(hidden)
         batch = to_device(host, kv.device)
         expected = model.transform(hidden.clone(), kv, batch, backend.plan(host, batch))
-        compare(f"the graph of {bucket} rows", found - hidden, expected - hidden, backend.dtype)
+        # cuBLAS may sum in another order inside a graph, and every layer adds to the difference.
+        what = f"the graph of {bucket} rows"
+        compare(what, found - hidden, expected - hidden, backend.dtype, slack=4)
 
 
 class _Noise:

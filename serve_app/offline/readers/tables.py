@@ -48,6 +48,8 @@ class _Header:
 def read_table(path: Path, encoding: str | None, maker: RowMaker) -> Iterator[Row]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     top = list(islice(lines_of(path, encoding), HEADER_WITHIN))
+    if top and top[0].startswith("```"):
+        raise InputError(f"{path} is wrapped in a Markdown code fence; delete the ``` lines")
     header = _find_header(top, maker)
     if header is None:
         _require_token_ids(path, top, maker)
@@ -137,7 +139,8 @@ def _value(name: str, cell: str) -> object:
 
 
 def _is_token_row(line: str) -> bool:
-    return _has_data(line) and not line.startswith("#")
+    """numpy starts a comment with `# `; a spreadsheet's `#N/A` is a bad row."""
+    return _has_data(line) and not line.startswith("# ")
 
 
 def _require_token_ids(path: Path, top: list[str], maker: RowMaker) -> None:

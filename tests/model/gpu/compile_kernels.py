@@ -11,24 +11,13 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
+from serve_app.checkpoints.layouts.gptj import GPTJ_6B
 from serve_app.model.batch import to_device
-from serve_app.model.config import ModelConfig
 from serve_app.model.gpu.fused import FusedBackend
 from serve_app.model.gpu.samples import Span, sample_batch
 from serve_app.model.gpu.tuning import tuning_for
 from serve_app.model.kv import allocate_kv
 from serve_app.model.weights import Matrix, Norm
-
-GPTJ_6B = ModelConfig(
-    vocab_size=50400,
-    width=4096,
-    layers=28,
-    heads=16,
-    inner=16384,
-    rotary_dim=64,
-    context=2048,
-    eos_token_id=50256,
-)
 
 
 class AbsentCard:

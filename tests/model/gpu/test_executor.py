@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from serve_app.checkpoints.layouts.gptj import GPTJ_6B
 from serve_app.errors import SettingsError
 from serve_app.model import gpu as gpu_path
 from serve_app.model.backend import Backend
@@ -160,10 +161,9 @@ def test_a_t4_refuses_bfloat16():
 
 
 def test_weights_that_cannot_fit_are_refused_unread():
-    big = replace(CONFIG, width=4096, inner=16384, layers=28, vocab_size=50400)
     unread = iter(lambda: pytest.fail("a part was read"), None)
     with pytest.raises(SettingsError, match=r"need 11.3 GiB, and 8.0 GiB is free.*quantize=int8"):
-        start(HostGpu(free=2**33), big, torch.float16, unread)
+        start(HostGpu(free=2**33), GPTJ_6B, torch.float16, unread)
 
 
 def test_running_out_while_loading_is_one_clear_error():

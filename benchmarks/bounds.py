@@ -1,0 +1,72 @@
+"""The most tokens a second that this machine's memory and arithmetic allow."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+
+from benchmarks.workloads import Workload
+from serve_app.model.config import ModelConfig
+from serve_app.model.cpu import cpu_backend
+from serve_app.model.cpu.native import allocate
+from serve_app.model.cpu.products import OneDnnProducts
+from serve_app.model.weights import Matrix
+
+DTYPES = {"bfloat16": torch.bfloat16, "int8": torch.int8}
+STREAMED_BYTES = 2**30
+
+
+def _best_rate(amount: float, action: Callable[[], object], tries: int = 8) -> float:
+    def seconds() -> float:
+        start = time.perf_counter()
+        action()
+        return time.perf_counter() - start
+
+    return amount / min(seconds() for _ in range(tries))
+
+
+@dataclass
+class Bounds:
+    """The best rates seen in any call of `measure`, by torch's operators or our own."""
+
+    config: ModelConfig
+    bytes_read: float = 0
+    operations: dict[str, float] = field(default_factory=lambda: dict.fromkeys(DTYPES, 0.0))
+
+    def measure(self) -> None:
+        backend = cpu_backend(self.config, torch.bfloat16, sinks=0)
+        memory = allocate(STREAMED_BYTES).view(torch.float32).fill_(1)
+        tall = memory.view(-1, 2048)
+        streamed = partial(backend.linear(Matrix(tall, torch.zeros(len(tall)))), tall[:1])
+        for read in (memory.sum, streamed):
+            self.bytes_read = max(self.bytes_read, _best_rate(STREAMED_BYTES, read))
+
+        x, weight, ones = torch.randn(384, 2048), torch.randn(4096, 2048), torch.ones(4096)
+        half, whole = Matrix(weight.bfloat16(), ones), Matrix(weight.to(torch.int8), ones, ones)
+        products = {
+            "bfloat16": [partial(backend.linear(half), x)],
+            "int8": [
+                partial(backend.linear(whole), x),
+                partial(torch._int_mm, x.to(torch.int8), whole.weight.T),
+            ],
+        }
+        if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            products["bfloat16"].append(partial(OneDnnProducts().place(half, False), x.bfloat16()))
+        for name, ways in products.items():
+            rates = [_best_rate(2 * len(x) * weight.numel(), way) for way in ways]
+            self.operations[name] = max(self.operations[name], *rates)
+
+    def rate(self, workload: Workload, precision: str) -> float:
+        """Products only: prompts at full speed, then steps that each read the weights once."""
+        config, operations = self.config, self.operations[precision]
+        layers = config.layers * (4 * config.width**2 + 2 * config.width * config.inner)
+        weights = layers + config.vocab_size * config.width
+        read = weights * DTYPES[precision].itemsize / self.bytes_read
+        prompts = workload.common + sum(prompt for prompt, _ in workload.lengths)
+        seconds = max(read, 2 * layers * prompts / operations)
+        for step in range(1, max(new for _, new in workload.lengths)):
+            rows = sum(new > step for _, new in workload.lengths)
+            seconds += max(read, 2 * weights * rows / operations)
+        return workload.new_tokens / seconds

@@ -1,0 +1,205 @@
+"""Convert and serve a random checkpoint of GPT-J-6B's exact shape, beside transformers.
+
+    python -m benchmarks.full_size [write convert serve transformers] [--folder F] [--small]
+
+Needs Linux, 24 GB of memory and 40 GB of disk in /var/tmp. Only --folder keeps the files.
+"""
+
+import argparse
+import os
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import accumulate
+from multiprocessing import get_context
+from pathlib import Path
+
+import psutil
+import requests
+
+from benchmarks.harness.server import PATIENCE, running_server, wait_for
+
+WORKLOADS = {"single": (1, 32, 32), "batch": (16, 32, 32), "full": (1, 2032, 16)}
+"""Requests, prompt tokens and new tokens."""
+
+STEPS = ("write", "convert", "serve", "transformers")
+
+
+def prompts(name: str) -> list[list[int]]:
+    count, length, _ = WORKLOADS[name]
+    draw = random.Random(name)
+    return [draw.choices(range(50256), k=length) for _ in range(count)]
+
+
+def report(what: str, figures: str) -> None:
+    print(f"{what:<32}{figures}", flush=True)
+
+
+def run_workloads(who: str, generate) -> None:
+    """`generate(prompts, new_tokens)` gives the number of tokens that it made."""
+    for name, (count, _, new) in WORKLOADS.items():
+        started = time.monotonic()
+        made = generate(prompts(name), new)
+        seconds = time.monotonic() - started
+        if made != count * new:
+            raise SystemExit(f"{who} made {made} tokens for {name}, not {count * new}")
+        report(f"{who}: {name}", f"{seconds:.1f} s, {made / seconds:.2f} tokens/s")
+
+
+def forget(folder: Path) -> None:
+    """Drop files from the page cache, so that each start reads them from the disk."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+@contextmanager
+def private_memory(find_pids):
+    """Yields {pid: [GB, ...]}: anonymous resident memory, sampled every 20 ms."""
+    samples, done = defaultdict(list), threading.Event()
+
+    def sample():
+        pids = []
+        while not done.wait(0.02):
+            if not pids and not (pids := find_pids()):
+                done.wait(1)
+            for pid in pids:
+                with suppress(psutil.Error):
+                    memory = psutil.Process(pid).memory_info()
+                    samples[pid].append((memory.rss - memory.shared) / 1e9)
+
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    try:
+        yield samples
+    finally:
+        done.set()
+        sampler.join()
+
+
+def write(config, folder: Path) -> None:
+    from benchmarks.full_size_files import write_bin, write_mesh
+
+    write_bin(config, folder / "bin")
+    write_mesh(config, folder / "mesh")
+
+
+def convert(config, folder: Path) -> None:
+    from benchmarks.full_size_files import check_converted
+
+    for source in (folder / "bin", folder / "mesh"):
+        command = [Path(sys.executable).with_name("gptj"), "convert", source, folder / "out"]
+        if (source / "training.json").exists():
+            command += ["--config", source / "training.json"]
+        forget(source)
+        started = time.monotonic()
+        with subprocess.Popen(command) as process, private_memory(lambda: [process.pid]) as used:
+            if process.wait():
+                raise SystemExit("the conversion failed")
+        seconds, peak = time.monotonic() - started, max(used[process.pid])
+        check_converted(config, folder / "out")
+        shutil.rmtree(folder / "out")
+        report(f"convert: {source.name}", f"{seconds:.0f} s, {peak:.2f} GB private, bit for bit")
+
+
+def serve(folder: Path) -> None:
+    forget(folder / "bin")
+    # Random weights repeat themselves, which would flatter speculation.
+    with running_server(model=folder / "bin", speculate=0) as server:
+        report("serve: cold start", f"{server.start_seconds:.0f} s")
+
+        def complete(prompt, new):
+            body = {"prompt": prompt, "max_tokens": new, "temperature": 0, "ignore_eos": True}
+            reply = requests.post(f"{server.url}/v1/completions", json=body, timeout=PATIENCE)
+            if not reply.ok:
+                raise SystemExit(f"{reply.text}\n{server.log()}")
+            return reply.json()["usage"]["completion_tokens"]
+
+        def generate(batch, new):
+            with ThreadPoolExecutor(len(batch)) as pool:
+                return sum(pool.map(complete, batch, [new] * len(batch)))
+
+        run_workloads("serve", generate)
+        report("serve: free memory", f"{psutil.virtual_memory().available / 1e9:.1f} GB")
+        restart(server, complete)
+        print(server.log(), file=sys.stderr)
+
+
+def restart(server, complete) -> None:
+    [old] = server.replicas()
+    started = time.monotonic()
+    old.kill()
+    with private_memory(lambda: [p.pid for p in server.replicas() if p.pid != old.pid]) as used:
+        wait_for(lambda: server.log().count("Replica ready") > 1, "a new replica", PATIENCE)
+        complete([1], 1)
+    report("serve: replica restart", f"{time.monotonic() - started:.0f} s to the next answer")
+    [backwards] = (samples[::-1] for samples in used.values())
+    passing = max(
+        now - kept for now, kept in zip(backwards, accumulate(backwards, min), strict=True)
+    )
+    report(
+        "serve: loading a replica",
+        f"keeps {backwards[0]:.2f} GB private, and held at most {passing:.2f} GB beyond that",
+    )
+
+
+def transformers(folder: Path) -> None:
+    forget(folder / "bin")
+    started = time.monotonic()
+    import torch
+    from transformers import GPTJForCausalLM
+
+    model = GPTJForCausalLM.from_pretrained(folder / "bin", dtype=torch.bfloat16)
+
+    def generate(batch, new):
+        ids = torch.tensor(batch)
+        lengths = {"min_new_tokens": new, "max_new_tokens": new}
+        made = model.generate(ids, attention_mask=torch.ones_like(ids), pad_token_id=0, **lengths)
+        return made.numel() - ids.numel()
+
+    generate([[1]], 1)  # As a replica warms up before it is ready.
+    report("transformers: cold start", f"{time.monotonic() - started:.0f} s")
+    run_workloads("transformers", generate)
+
+
+def run_step(step: str, folder: Path, small: bool) -> None:
+    if step in ("write", "convert"):
+        from serve_app.checkpoints.layouts.gptj import GPTJ_6B
+
+        shrunk = replace(GPTJ_6B, layers=2, width=256, inner=1024, heads=8, rotary_dim=16)
+        (write if step == "write" else convert)(shrunk if small else GPTJ_6B, folder)
+    else:
+        (serve if step == "serve" else transformers)(folder)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("steps", nargs="*", help=f"any of {', '.join(STEPS)}; default: all")
+    parser.add_argument("--folder", type=Path, help="keep the files here between steps")
+    parser.add_argument("--small", action="store_true", help="a tiny shape, to try the script")
+    args = parser.parse_args()
+    if unknown := set(args.steps) - set(STEPS):
+        parser.error(f"unknown step {unknown.pop()}")
+    with tempfile.TemporaryDirectory(prefix="full-size-", dir="/var/tmp") as scratch:
+        for step in args.steps or STEPS:
+            # A process for each step, so that none inherits another's memory or imports.
+            child = get_context("spawn").Process(
+                target=run_step, args=(step, Path(args.folder or scratch).resolve(), args.small)
+            )
+            child.start()
+            child.join()
+            if child.exitcode:
+                raise SystemExit(f"{step} failed")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,222 @@
+"""Check the GPU path against transformers, then time both on a random-weight GPT-J-6B.
+
+    python -m benchmarks.gpu [--dtype bfloat16] [--quantize int8] [--gpu-path kernels]
+
+It needs no Ray, no network and no files.
+"""
+
+import argparse
+import gc
+import statistics
+import sys
+import time
+import zlib
+from dataclasses import dataclass, replace
+from functools import partial
+
+import tokenizers
+import torch
+from transformers import AutoModelForCausalLM, GPTJConfig
+
+from serve_app.checkpoints.layouts.gptj import GPTJ_6B, fuse, shapes
+from serve_app.engine.card import ModelCard
+from serve_app.engine.options import Options
+from serve_app.errors import GptjError
+from serve_app.loading import build_engine
+from serve_app.model.precision import prepare_part, torch_dtype
+from serve_app.settings.engine import EngineSettings
+
+TINY = replace(GPTJ_6B, vocab_size=500, width=256, layers=2, heads=1, inner=512, eos_token_id=0)
+BATCHES = (1, 64)
+CHECKED_PROMPTS, FORCED_TOKEN, FORCED_STEPS = (1, 40, 300), 7, 8
+TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.1, "int8": 0.1}
+"""In any row of logits, as a share of its length. transformers rounds every sum to 16 bits."""
+
+
+@dataclass(frozen=True)
+class RandomTensor:
+    """The same on every reading, so that the device need hold only one model at a time."""
+
+    name: str
+    shape: tuple[int, ...]
+    card: ModelCard
+
+    def read(self):
+        generator = torch.Generator(self.card.device).manual_seed(zlib.crc32(self.name.encode()))
+        noise = torch.randn(self.shape, generator=generator, device=self.card.device)
+        if len(self.shape) == 1:
+            noise.mul_(0.1).add_(self.name.endswith("weight"))
+        elif "wte" not in self.name:
+            noise.mul_(self.shape[1] ** -0.5)
+        return noise.to("cpu", torch_dtype(self.card.dtype))
+
+
+def random_tensors(card):
+    return {name: RandomTensor(name, shape, card) for name, shape in shapes(card.config).items()}
+
+
+class Ours:
+    def __init__(self, card):
+        int8, dtype = card.settings.quantize == "int8", torch_dtype(card.dtype)
+        parts = (
+            prepare_part(part, "a random tensor", card.config, card.device, dtype, int8)
+            for part in fuse(card.config, random_tensors(card))
+        )
+        self.engine = build_engine(card, parts)
+
+    def generate(self, prompts, count, return_logits=False, **options):
+        options = Options(max_tokens=count, temperature=0, ignore_eos=True, **options)
+        ask = partial(self.engine.intake.request, options=options, return_logits=return_logits)
+        requests, finished = [ask(prompt) for prompt in prompts], {}
+        for request in requests:
+            self.engine.add(request)
+        while self.engine.busy:
+            for event in self.engine.step():
+                if event.error:
+                    raise GptjError(event.error)
+                finished[event.request_id] = event
+        return [finished[request.id] for request in requests]
+
+    def forced_logits(self, prompts):
+        events = self.generate(prompts, FORCED_STEPS, True, logit_bias={FORCED_TOKEN: 100})
+        return torch.cat([torch.tensor(event.logits) for event in events])
+
+
+class Transformers:
+    def __init__(self, card):
+        config, self.device = card.config, card.device
+        shape = GPTJConfig(
+            vocab_size=config.vocab_size,
+            n_embd=config.width,
+            n_layer=config.layers,
+            n_head=config.heads,
+            n_inner=config.inner,
+            rotary_dim=config.rotary_dim,
+            bos_token_id=None,
+            eos_token_id=None,
+        )
+        with torch.device(card.device):
+            self.model = AutoModelForCausalLM.from_config(shape, dtype=torch_dtype(card.dtype))
+        self.model.eval().requires_grad_(False)
+        for name, tensor in random_tensors(card).items():
+            self.model.get_parameter(name).copy_(tensor.read())
+
+    def generate(self, prompts, count):
+        ids = torch.tensor(prompts, device=self.device)
+        mask = torch.ones_like(ids)
+        return self.model.generate(ids, attention_mask=mask, max_new_tokens=count).tolist()
+
+    def forced_logits(self, prompts):
+        texts = [[prompt + [FORCED_TOKEN] * (FORCED_STEPS - 1)] for prompt in prompts]
+        outputs = [self.model(torch.tensor(text, device=self.device)) for text in texts]
+        return torch.cat([output.logits[0, -FORCED_STEPS:].float().cpu() for output in outputs])
+
+
+def random_prompts(config, lengths):
+    return [torch.randint(config.vocab_size, (length,)).tolist() for length in lengths]
+
+
+def tokens_a_second(contender, config, batch, tokens):
+    """The median of three runs after a warm-up, on fresh prompts, prefill included."""
+    seconds = []
+    for _ in range(4):
+        prompts, start = random_prompts(config, [tokens] * batch), time.perf_counter()
+        try:
+            contender.generate(prompts, tokens)
+        except torch.OutOfMemoryError:
+            return None
+        seconds.append(time.perf_counter() - start)
+    return batch * tokens / statistics.median(seconds[1:])
+
+
+def bandwidth(device):
+    memory, best = torch.ones(2**29 if device == "cuda" else 2**22, device=device), 0.0
+    for _ in range(6):
+        start = time.perf_counter()
+        torch.stack([memory.sum() for _ in range(8)]).tolist()
+        best = max(best, 8 * memory.nbytes / (time.perf_counter() - start))
+    return best
+
+
+def bound(card, bytes_a_second, batch, tokens):
+    """If a step did nothing but read the weights and each sequence's KV once."""
+    config, size = card.config, torch_dtype(card.dtype).itemsize
+    weights = config.parameters - config.vocab_size * config.width
+    weights *= 1 if card.settings.quantize == "int8" else size
+    history = 1.5 * tokens * config.kv_bytes_per_token(size)
+    return batch * bytes_a_second / (weights + batch * history)
+
+
+def make_card(options):
+    config = TINY if options.tiny else GPTJ_6B
+    names = {str(token): token for token in range(config.vocab_size)}
+    # Random weights repeat themselves, which would flatter speculation.
+    given = {name: vars(options)[name] for name in ("device", "dtype", "quantize", "gpu_path")}
+    return ModelCard(
+        name="a tiny random GPT-J" if options.tiny else "a random GPT-J-6B",
+        config=config,
+        device=options.device,
+        dtype=options.dtype,
+        settings=EngineSettings(**given, speculate=0),
+        tokenizer_json=tokenizers.Tokenizer(tokenizers.models.WordLevel(names, "0")).to_str(),
+    )
+
+
+def release_memory():
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def run(options):
+    card, tokens = make_card(options), options.tokens
+    config, speed = card.config, bandwidth(card.device)
+    hardware = torch.cuda.get_device_name() if card.device == "cuda" else "CPU"
+    print(f"{hardware}, torch {torch.__version__}, reading {speed / 1e9:.0f} GB/s")
+    torch.manual_seed(0)
+    prompts = random_prompts(config, CHECKED_PROMPTS)
+    expected = Transformers(card).forced_logits(prompts)
+    release_memory()
+
+    ours = Ours(card)
+    print(ours.engine.describe())
+    error = float(
+        ((ours.forced_logits(prompts) - expected).norm(dim=1) / expected.norm(dim=1)).max()
+    )
+    limit = TOLERANCES["int8" if options.quantize == "int8" else card.dtype]
+    print(f"Logits differ from transformers' by at most {error:.1e} (limit {limit:g})")
+    if not error <= limit:
+        raise GptjError("the logits are wrong, so nothing was timed")
+    rates = [tokens_a_second(ours, config, batch, tokens) for batch in BATCHES]
+    del ours
+    release_memory()
+
+    peer = Transformers(card)
+    print(f"\nOutput tokens a second, {tokens} in and {tokens} out\n")
+    print("| batch | ours | transformers | ratio | bandwidth bound | share of bound |")
+    print("|---|---|---|---|---|---|")
+    for batch, rate in zip(BATCHES, rates, strict=True):
+        theirs = tokens_a_second(peer, config, batch, tokens)
+        beside = f"{theirs:.1f} | {rate / theirs:.2f}" if theirs else "out of memory | "
+        most = bound(card, speed, batch, tokens)
+        print(f"| {batch} | {rate:.1f} | {beside} | {most:.0f} | {rate / most:.0%} |")
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--dtype", default="float16", choices=["float16", "bfloat16", "float32"])
+    parser.add_argument("--quantize", default="none", choices=["none", "int8"])
+    parser.add_argument("--gpu-path", default="graphs", choices=["graphs", "kernels", "plain"])
+    parser.add_argument("--tokens", type=int, default=128, help="in each prompt and each output")
+    parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
+    parser.add_argument("--tiny", action="store_true", help="a small shape, to try the script")
+    options = parser.parse_args(arguments)
+    if options.device == "cuda" and not torch.cuda.is_available():
+        sys.exit("torch finds no GPU; --device cpu --tiny tries the script without one")
+    try:
+        run(options)
+    except GptjError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,114 @@
+"""Servers that take turns on one machine. Each is frozen while it is not being measured."""
+
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import requests
+
+from benchmarks.harness.load import run_over_http
+from benchmarks.harness.private_ray import free_port, private_processes, private_ray
+from benchmarks.harness.server import PATIENCE, running_server, wait_for
+from benchmarks.workloads import Ask, Timing
+
+ROOT = Path(__file__).parents[2]
+
+
+@dataclass
+class Contender:
+    url: str
+    processes: Callable[[], list[psutil.Process]]
+    peak_memory: int = 0
+    """Of all its processes together, with shared pages counted once."""
+
+    def run(self, asks: list[Ask]) -> Timing:
+        self._each(psutil.Process.resume)
+        try:
+            # Timers that expired while it was frozen all fire now, before the clock starts.
+            wait_for(lambda: _healthy(self.url), self.url)
+            wait_for(lambda: psutil.cpu_percent(0.5) * psutil.cpu_count() < 50, "quiet", 5)
+        except TimeoutError as error:
+            print(f"warning: {error}", file=sys.stderr)
+        timing = run_over_http(self.url, asks)
+        self._each(psutil.Process.suspend)
+        self.peak_memory = max(self.peak_memory, sum(self._each(_peak_memory)))
+        return timing
+
+    def _each(self, action: Callable) -> list:
+        results = []
+        for process in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                results.append(action(process))
+        return results
+
+
+def _peak_memory(process: psutil.Process) -> int:
+    """Its share now, and what the kernel's high-water mark says it has since given back."""
+    folder = Path(f"/proc/{process.pid}")
+    status = dict(line.split(":", 1) for line in (folder / "status").read_text().splitlines())
+    peak, now = (int(status.get(name, "0").split()[0]) * 1024 for name in ("VmHWM", "VmRSS"))
+    share = process.memory_full_info().pss
+    (folder / "clear_refs").write_text("5")
+    return share + peak - now
+
+
+def _healthy(url: str) -> bool:
+    try:
+        return requests.get(f"{url}/health", timeout=30).ok
+    except requests.RequestException:
+        return False
+
+
+def _started(url: str, processes: Callable[[], list[psutil.Process]]) -> Contender:
+    """Loading is not part of the peak."""
+    contender = Contender(url, processes)
+    contender._each(_peak_memory)
+    return contender
+
+
+@contextmanager
+def ours(model: str, **settings) -> Iterator[Contender]:
+    with running_server(model=model, **settings) as server:
+        yield _started(server.url, server.processes)
+
+
+@contextmanager
+def vllm(model: str, venv: Path, kv_gib: int) -> Iterator[Contender]:
+    port, cores = free_port(), psutil.Process().cpu_affinity()
+    command = [venv / "bin/python", "-m", "vllm.entrypoints.openai.api_server", "--model", model]
+    command += ["--dtype", "bfloat16", "--host", "127.0.0.1", "--port", str(port)]
+    env = {
+        "LD_PRELOAD": str(venv / "lib/libiomp5.so"),
+        "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores)),
+        "VLLM_CPU_KVCACHE_SPACE": str(kv_gib),
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_NO_USAGE_STATS": "1",
+    }
+    with _peer(command, port, env) as contender:
+        yield contender
+
+
+@contextmanager
+def transformers(model: str) -> Iterator[Contender]:
+    port = free_port()
+    command = [sys.executable, "-m", "benchmarks.harness.padded_server", model, str(port)]
+    with _peer(command, port, {"PYTHONPATH": str(ROOT)}) as contender:
+        yield contender
+
+
+@contextmanager
+def _peer(command: list, port: int, extra: dict[str, str]) -> Iterator[Contender]:
+    # No Ray starts here, but that environment is offline and marks every process as ours to end.
+    with private_ray() as env:
+        url, log = f"http://127.0.0.1:{port}", Path(env["HOME"], "peer.log")
+        with log.open("w") as file:
+            process = subprocess.Popen(command, env=env | extra, stdout=file, stderr=file)
+        wait_for(lambda: process.poll() is not None or _healthy(url), url, PATIENCE, pause=1)
+        if process.poll() is not None:
+            raise RuntimeError(f"{command[2]} did not start:\n{log.read_text()[-4000:]}")
+        yield _started(url, lambda: private_processes(env))

@@ -1,0 +1,69 @@
+"""The engine in this process, with a stopwatch on its parts."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+
+from benchmarks.workloads import WARM_UP, Ask, Prompts, Timing
+from serve_app import LLM
+from serve_app.engine.options import Options
+
+
+class TimedEngine:
+    """`spent` has the seconds of the latest run in products, attention, the model and steps."""
+
+    def __init__(self, model: str, **settings) -> None:
+        self.engine = LLM(model, **settings)._engine
+        self.spent: Counter[str] = Counter()
+        self.step = self._timed("steps", self.engine.step)
+        executor = self.engine.executor
+        executor.run = self._timed("model", executor.run)
+        executor.logits = self._timed("model", executor.logits)
+        gptj = executor.model
+        gptj.backend.mix = self._timed("attention", gptj.backend.mix)
+        gptj.output = self._timed("products", gptj.output)
+        gptj.blocks = [
+            replace(
+                block,
+                expand=self._timed("products", block.expand),
+                contract=self._timed("products", block.contract),
+            )
+            for block in gptj.blocks
+        ]
+
+    def _timed(self, part: str, function: Callable) -> Callable:
+        def timed(*arguments):
+            start = time.perf_counter()
+            result = function(*arguments)
+            self.spent[part] += time.perf_counter() - start
+            return result
+
+        return timed
+
+    @property
+    def share_outside_products(self) -> float:
+        return 1 - self.spent["products"] / self.spent["steps"]
+
+    def warm_up(self, prompts: Prompts) -> None:
+        self.run(prompts.asks(WARM_UP))
+
+    def add(self, ask: Ask, **options) -> str:
+        prompt, new = ask
+        given = {"max_tokens": new, "temperature": 0, "ignore_eos": True} | options
+        request = self.engine.intake.request(prompt, Options(**given), stream=True)
+        self.engine.add(request)
+        return request.id
+
+    def run(self, asks: list[Ask], **options) -> Timing:
+        self.spent.clear()
+        start = time.perf_counter()
+        arrivals = {self.add(ask, **options): [] for ask in asks}
+        while self.engine.busy:
+            for event in self.step():
+                if event.error:
+                    raise RuntimeError(event.error)
+                if event.token_ids:
+                    piece = (time.perf_counter() - start, len(event.token_ids))
+                    arrivals[event.request_id].append(piece)
+        return Timing(list(arrivals.values()))

@@ -1,0 +1,70 @@
+"""transformers' `generate` over padded batches, as existing GPT-J servers run it.
+
+Usage: python -m benchmarks.harness.padded_server MODEL PORT
+"""
+
+import asyncio
+import json
+import sys
+from queue import Empty, Queue
+from threading import Thread
+
+import torch
+from aiohttp import web
+from transformers import AutoModelForCausalLM
+
+BATCH_SIZE = 20
+GATHER_SECONDS = 0.05
+
+
+def generate(model, bodies: list[dict]) -> list[list[int]]:
+    """The whole batch runs for as long as its longest request."""
+    prompts = [body["prompt"] for body in bodies]
+    width, new = max(map(len, prompts)), max(body["max_tokens"] for body in bodies)
+    output = model.generate(
+        torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts]),
+        attention_mask=torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts]),
+        max_new_tokens=new,
+        min_new_tokens=new,
+        do_sample=False,
+        pad_token_id=0,
+    )
+    rows = output[:, width:].tolist()
+    return [row[: body["max_tokens"]] for row, body in zip(rows, bodies, strict=True)]
+
+
+def work(model, queue: Queue) -> None:
+    while True:
+        batch = [queue.get()]
+        try:
+            while len(batch) < BATCH_SIZE:
+                batch.append(queue.get(timeout=GATHER_SECONDS))
+        except Empty:
+            pass
+        bodies, futures = zip(*batch, strict=True)
+        for future, tokens in zip(futures, generate(model, bodies), strict=True):
+            future.get_loop().call_soon_threadsafe(future.set_result, tokens)
+
+
+def main(source: str, port: str) -> None:
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
+    queue = Queue()
+
+    async def health(_: web.Request) -> web.Response:
+        return web.Response()
+
+    async def complete(request: web.Request) -> web.Response:
+        future = asyncio.get_running_loop().create_future()
+        queue.put((await request.json(), future))
+        chunk = {"choices": [{"token_ids": await future}]}
+        return web.Response(text=f"data: {json.dumps(chunk)}\n\n")
+
+    app = web.Application()
+    app.add_routes([web.get("/health", health), web.post("/v1/completions", complete)])
+    serving = {"host": "127.0.0.1", "port": int(port), "handle_signals": False}
+    Thread(target=web.run_app, args=[app], kwargs=serving, daemon=True).start()
+    work(model, queue)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,123 @@
+"""What the speed benchmarks ask for, and how an answer is timed."""
+
+import argparse
+import json
+import random
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from serve_app.offline.decoding import lines_of
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Requests that are all sent at once."""
+
+    lengths: list[tuple[int, int]]
+    """The prompt tokens and new tokens of each."""
+    common: int = 0
+    """Tokens that they all start with, besides those."""
+
+    @property
+    def new_tokens(self) -> int:
+        return sum(new for _, new in self.lengths)
+
+
+def _mixed(count: int) -> Workload:
+    draw = random.Random(0).randint
+    return Workload([(draw(16, 256), draw(16, 128)) for _ in range(count)])
+
+
+WORKLOADS = {
+    "single": Workload([(32, 128)]),
+    "mixed": _mixed(32),
+    "uniform": Workload([(128, 128)] * 16),
+    "long": Workload([(1900, 64)] * 4),
+    "shared": Workload([(32, 32)] * 16, common=1000),
+}
+WARM_UP = Workload([(200, 4), (200, 6), (150, 8)])
+
+Ask = tuple[list[int], int]
+"""A prompt, and how many tokens to add to it."""
+
+
+def argument_parser(description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--model", required=True, help="a checkpoint's folder or hub id")
+    parser.add_argument(
+        "--text",
+        required=True,
+        type=Path,
+        help='passages: JSON lines with a "text", or plain lines',
+    )
+    return parser
+
+
+def read_passages(path: Path) -> list[str]:
+    lines = [line.rstrip("\n") for line in lines_of(path, None) if line.strip()]
+    return (
+        [json.loads(line)["text"] for line in lines] if path.suffix.lower() == ".jsonl" else lines
+    )
+
+
+class Prompts:
+    """Consecutive stretches of real text. None is given out twice, so no prefix cache helps."""
+
+    def __init__(self, path: Path, tokenizer_json: str) -> None:
+        encode = Tokenizer.from_str(tokenizer_json).encode
+        self._tokens = (t for passage in read_passages(path) for t in encode(passage + "\n").ids)
+
+    def take(self, count: int) -> list[int]:
+        tokens = list(islice(self._tokens, count))
+        if len(tokens) < count:
+            raise SystemExit("--text is too short to give every request a fresh prompt")
+        return tokens
+
+    def asks(self, workload: Workload) -> list[Ask]:
+        common = self.take(workload.common)
+        return [(common + self.take(prompt), new) for prompt, new in workload.lengths]
+
+
+@dataclass
+class Timing:
+    """When the tokens of each request arrived, in seconds since all were sent."""
+
+    arrivals: list[list[tuple[float, int]]] = field(default_factory=list)
+    """For each request, the time and token count of each piece."""
+
+    @property
+    def seconds(self) -> float:
+        return max(pieces[-1][0] for pieces in self.arrivals)
+
+    @property
+    def tokens(self) -> list[int]:
+        return [sum(count for _, count in pieces) for pieces in self.arrivals]
+
+    @property
+    def rate(self) -> float:
+        return sum(self.tokens) / self.seconds
+
+    @property
+    def first_token(self) -> list[float]:
+        return [pieces[0][0] for pieces in self.arrivals]
+
+    @property
+    def per_token(self) -> list[float]:
+        """Each request's mean wait for a later token, since a server may send several at once."""
+        return [
+            (pieces[-1][0] - pieces[0][0]) / (tokens - 1)
+            for pieces, tokens in zip(self.arrivals, self.tokens, strict=True)
+            if len(pieces) > 1
+        ]
+
+
+def print_table(rows: Iterable[dict[str, object]]) -> None:
+    """In Markdown, with the first row's keys as its header."""
+    if rows := list(rows):
+        for cells in [rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)]:
+            print("|", " | ".join(map(str, cells)), "|")
+        print(flush=True)

@@ -1,0 +1,76 @@
+# GPT-J-6B on AWS. From the top of this checkout:
+#   ray up cluster.yaml
+#   ray exec cluster.yaml 'serve run --non-blocking serve_app:app'
+# See docs/deployment.md.
+cluster_name: gptj-serve
+auth_mode: token
+max_workers: 4
+idle_timeout_minutes: 5
+
+# With no security group named, the launcher makes one that lets in SSH and nothing else.
+provider:
+  type: aws
+  region: us-west-2
+  availability_zone: us-west-2a,us-west-2b,us-west-2c
+  cache_stopped_nodes: false
+auth:
+  ssh_user: ubuntu
+
+docker:
+  image: rayproject/ray:2.61.0-py311-gpu
+  container_name: gptj-serve
+  run_options:
+    - --ulimit nofile=65536:65536
+    # Pinned, because a cluster whose workers are scaled to zero has no GPU to detect.
+    - --env GPTJ_DEVICE=cuda
+    - --env GPTJ_MODEL=EleutherAI/gpt-j-6b
+    - --env GPTJ_REVISION=float16
+    - --env GPTJ_MIN_REPLICAS=0
+    - --env GPTJ_MAX_REPLICAS=4
+    - --env RAY_USAGE_STATS_ENABLED=0
+  head_run_options:
+    - --shm-size=16g
+
+head_node_type: head
+available_node_types:
+  # Downloads and converts once, keeps the weights in its object store, and answers HTTP.
+  head:
+    resources: {CPU: 4}
+    node_config:
+      InstanceType: r6i.xlarge  # 32 GiB
+      BlockDeviceMappings:
+        - DeviceName: /dev/sda1
+          Ebs: {VolumeSize: 200, VolumeType: gp3, Throughput: 500}
+  gpu:
+    min_workers: 0
+    max_workers: 4
+    resources: {CPU: 4, GPU: 1}
+    node_config:
+      InstanceType: g5.xlarge  # An A10G with 24 GB. g4dn.xlarge has a 16 GB T4.
+      BlockDeviceMappings:
+        - DeviceName: /dev/sda1
+          Ebs: {VolumeSize: 150, VolumeType: gp3, Throughput: 500}
+
+file_mounts:
+  ~/gptj-serve: .
+rsync_exclude: ["**/.git", "**/.git/**"]
+rsync_filter: [.gitignore]
+
+setup_commands:
+  # The mount belongs to the host's user, and building writes beside the source.
+  - >-
+    rm -rf /tmp/gptj-serve && cp -r ~/gptj-serve /tmp/gptj-serve &&
+    pip install --no-cache-dir -c /tmp/gptj-serve/constraints.txt /tmp/gptj-serve
+head_setup_commands:
+  - pip install --no-cache-dir boto3
+worker_setup_commands: []
+
+head_start_ray_commands:
+  - ray stop
+  - >-
+    ray start --head --port=6379 --object-manager-port=8076 --dashboard-host=127.0.0.1
+    --object-store-memory=15000000000 --metrics-export-port=8081
+    --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop
+  - ray start --address=$RAY_HEAD_IP:6379 --object-manager-port=8076 --metrics-export-port=8081

@@ -1,0 +1,79 @@
+# GPT-J-6B on Kubernetes with KubeRay 1.6 or later. See docs/deployment.md.
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: gptj-serve
+spec:
+  serveConfigV2: |
+    http_options: {host: 0.0.0.0, port: 8000}
+    logging_config: {enable_access_log: false}
+    # What `serve run serve_app:app` sets by itself, and a config file has to say.
+    controller_options:
+      runtime_env:
+        env_vars:
+          RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
+          RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
+          RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.5"
+          RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "2000"
+          RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S: "1"
+          RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
+          RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: serve_app.serving.proxy.middlewares
+    applications:
+      - name: default
+        import_path: serve_app:app
+        route_prefix: /
+        args:
+          model: EleutherAI/gpt-j-6b
+          revision: float16
+          device: cuda
+          min_replicas: 1
+          max_replicas: 4
+  rayClusterConfig:
+    rayVersion: 2.61.0
+    authOptions: {mode: token}
+    enableInTreeAutoscaling: true
+    autoscalerOptions: {version: v2, idleTimeoutSeconds: 300}
+    # Downloads and converts once, keeps the weights in its object store, and runs the ingress.
+    headGroupSpec:
+      rayStartParams:
+        num-cpus: "0"
+        object-store-memory: "15000000000"
+      template:
+        spec:
+          containers:
+            - name: ray-head
+              image: &image gptj-serve:latest  # Build deploy/Dockerfile and name your copy here.
+              env:
+                - name: GPTJ_API_KEY
+                  valueFrom:
+                    secretKeyRef: {name: gptj-serve, key: api-key}
+              ports:
+                - {name: gcs-server, containerPort: 6379}
+                - {name: dashboard, containerPort: 8265}
+                - {name: serve, containerPort: 8000}
+                - {name: metrics, containerPort: 8080}
+              resources:
+                requests: {cpu: 4, memory: 28Gi, ephemeral-storage: 50Gi}
+                limits: {memory: 28Gi}
+              volumeMounts:
+                - {name: cache, mountPath: /cache}
+          volumes:
+            - name: cache
+              emptyDir: {}
+    workerGroupSpecs:
+      - groupName: gpu
+        replicas: 1
+        minReplicas: 0
+        maxReplicas: 4
+        rayStartParams: {}
+        template:
+          spec:
+            restartPolicy: Never
+            tolerations:
+              - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+            containers:
+              - name: ray-worker
+                image: *image
+                resources:
+                  requests: {cpu: 3, memory: 12Gi, nvidia.com/gpu: 1}
+                  limits: {cpu: 3, memory: 12Gi, nvidia.com/gpu: 1}

@@ -1,0 +1,121 @@
+"""How ranks talk: steps go out over gloo, and tensors travel over NCCL, or gloo on a CPU."""
+
+import ipaddress
+import os
+import pickle
+import socket
+import tempfile
+from datetime import timedelta
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from serve_app.model.batch import HostBatch
+from serve_app.model.parallel.layout import LEADER, Seat
+
+PATIENCE = timedelta(minutes=10)
+"""The longest wait for another rank within a step."""
+IDLE = timedelta(days=36500)
+
+
+Address = str | tuple[str, int]
+"""A file, or a host and port."""
+
+
+class Meeting:
+    """The leader's rendezvous, for ranks that reach it at `host`."""
+
+    def __init__(self, host: str) -> None:
+        self.address: Address
+        self.store: dist.Store
+        if ipaddress.ip_address(host).is_loopback:
+            # All on one machine. A TCPStore would ask the DNS server for its peers' names.
+            self._folder = tempfile.TemporaryDirectory(prefix="gptj-ranks-")
+            self.address = f"{self._folder.name}/meeting"
+            self.store = _open_store(self.address)
+            return
+        # Left to itself, torch listens on every interface.
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, 0), family=family)
+        self.address = (host, listener.getsockname()[1])
+        self.store = dist.TCPStore(
+            *self.address,
+            is_master=True,
+            timeout=PATIENCE,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+
+
+class Links:
+    """One rank's connections. A process can be only one rank."""
+
+    def __init__(self, seat: Seat) -> None:
+        self.seat = seat
+        self._stage: dist.ProcessGroup | None = None
+        self._everyone: dist.ProcessGroup | None = None
+
+    def join(self, meeting: Meeting | Address, host: str, device: str) -> None:
+        """Wait for every other rank. `host` is this rank's own address."""
+        seat = self.seat
+        if interface := _interface_of(host):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+        self._meeting = meeting  # It must last: NCCL connects through it on first use.
+        store = meeting.store if isinstance(meeting, Meeting) else _open_store(meeting)
+        dist.init_process_group(
+            "gloo", store=store, rank=seat.rank, world_size=seat.ranks, timeout=PATIENCE
+        )
+        backend = "nccl" if device == "cuda" else "gloo"
+        if seat.stages > 1:
+            self._everyone = dist.new_group(timeout=PATIENCE, backend=backend)
+        if seat.shards > 1:
+            self._stage, _ = dist.new_subgroups(seat.shards, timeout=PATIENCE, backend=backend)
+
+    def announce(self, batch: HostBatch) -> None:
+        message = torch.frombuffer(bytearray(pickle.dumps(batch)), dtype=torch.uint8)
+        # The first stage, which has the highest ranks, should start first.
+        for rank in range(self.seat.ranks - 1, LEADER, -1):
+            dist.send(torch.tensor([len(message)]), rank)
+            dist.send(message, rank)
+
+    def next_batch(self) -> HostBatch:
+        """Waits however long the server is idle, and raises once the leader is gone."""
+        size = torch.zeros(1, dtype=torch.int64)
+        arrival = dist.irecv(size, LEADER)
+        assert arrival is not None
+        arrival.wait(IDLE)
+        message = torch.empty(int(size), dtype=torch.uint8)
+        dist.recv(message, LEADER)
+        batch: HostBatch = pickle.loads(message.numpy().data)
+        return batch
+
+    def reduce(self, update: Tensor) -> Tensor:
+        """Sum over the stage. Ranks profile themselves before they join, and then sum nothing."""
+        if self._stage is not None:
+            update = update.contiguous()
+            dist.all_reduce(update, group=self._stage)
+        return update
+
+    def receive(self, hidden: Tensor) -> Tensor:
+        dist.recv(hidden, self.seat.upstream, self._everyone)
+        return hidden
+
+    def pass_on(self, hidden: Tensor) -> None:
+        dist.send(hidden, self.seat.downstream, self._everyone)
+
+
+def _open_store(address: Address) -> dist.Store:
+    if isinstance(address, str):
+        return dist.FileStore(address)
+    return dist.TCPStore(*address, timeout=PATIENCE)
+
+
+def _interface_of(host: str) -> str | None:
+    """Otherwise gloo listens wherever the host name points, which may be the wrong network."""
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(address.address == host for address in addresses):
+            return name
+    return None

@@ -1,0 +1,106 @@
+"""One rank: its part of the model, and the steps that it takes with the others."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from typing import NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from serve_app.model.backend import Backend
+from serve_app.model.batch import DeviceBatch, HostBatch
+from serve_app.model.build import check_host_memory, cpu_kv_blocks
+from serve_app.model.config import ModelConfig
+from serve_app.model.cpu import cpu_backend
+from serve_app.model.executor import Executor, LocalExecutor
+from serve_app.model.gptj import GPTJ
+from serve_app.model.parallel.layout import Seat
+from serve_app.model.parallel.links import Links
+from serve_app.model.parallel.sharding import shard_part
+from serve_app.model.weights import Part
+from serve_app.settings.engine import EngineSettings
+
+
+class RankFailure(RuntimeError):
+    """The ranks are out of step, so that this model can never run again."""
+
+
+class Stage(GPTJ):
+    """Some of the layers. After the first stage, input is the stage before's hidden states."""
+
+    def __init__(self, backend: Backend, parts: Iterable[Part], links: Links) -> None:
+        super().__init__(backend, parts, links.reduce)
+        self._links = links
+
+    def embed(self, batch: DeviceBatch) -> Tensor:
+        if self._links.seat.upstream is None:
+            return super().embed(batch)
+        shape = (len(batch.tokens), self.backend.config.width)
+        return self._links.receive(torch.empty(shape, device=self.backend.device))
+
+
+class Rank:
+    """Loads without the others, so that a slow or failed load holds up no collective.
+
+    `parts` are those that `seat.parts` lists, still whole.
+    """
+
+    def __init__(
+        self,
+        seat: Seat,
+        config: ModelConfig,
+        parts: Iterable[Part],
+        dtype: torch.dtype,
+        settings: EngineSettings,
+    ) -> None:
+        self.links = Links(seat)
+        shares = (shard_part(part, config, seat.shard, seat.shards) for part in parts)
+        assemble = partial(Stage, links=self.links)
+        self.executor: Executor
+        if settings.device == "cuda":
+            from serve_app.model.gpu import gpu_executor
+
+            self.executor = gpu_executor(config, shares, dtype, settings, assemble=assemble)
+            return
+        if settings.pack_weights or seat.shards > 1:
+            check_host_memory(replace(config, layers=config.layers // seat.ranks), dtype, settings)
+        sinks, pack = settings.attention_sinks, settings.pack_weights
+        backend = cpu_backend(config, dtype, sinks=sinks, shards=seat.shards, pack=pack)
+        model = assemble(backend, shares)
+        self.executor = LocalExecutor(model, cpu_kv_blocks(backend, len(model.blocks), settings))
+
+    @torch.inference_mode()
+    def follow(self) -> NoReturn:
+        """Take every step that the leader announces."""
+        while True:
+            batch = self.links.next_batch()
+            if self.links.seat.downstream is None:
+                self.executor.run(batch)
+            else:
+                every_row = replace(batch, output_rows=np.arange(len(batch.tokens)))
+                self.links.pass_on(self.executor.run(every_row))
+
+
+class LeadingExecutor:
+    """The whole model, as the engine sees it from the leader."""
+
+    def __init__(self, leader: Rank, follower_blocks: Iterable[int]) -> None:
+        self._links, self._local = leader.links, leader.executor
+        self.blocks = min(self._local.blocks, *follower_blocks)
+
+    def run(self, batch: HostBatch) -> Tensor:
+        try:
+            self._links.announce(batch)
+            return self._local.run(batch)
+        except Exception as error:
+            # Even running out of memory is final here: the others wait in the middle of the step.
+            raise RankFailure(f"a step failed across the ranks: {error}") from error
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._local.logits(hidden)
+
+    def describe(self) -> str:
+        seat = self._links.seat
+        return f"{seat.stages} stage(s) of {seat.shards} shard(s), {self._local.describe()}"

@@ -1,0 +1,151 @@
+"""Whichever paths a machine ends up with, the model's logits are transformers'."""
+
+import logging
+import os
+import shutil
+import weakref
+
+import pytest
+import torch
+
+from serve_app import LLM
+from serve_app.model import cpu
+from serve_app.model.config import ModelConfig
+from serve_app.model.cpu import compiler, cpu_backend, native, products
+from serve_app.model.cpu.backend import CompiledBackend
+from serve_app.model.weights import Matrix
+
+PROMPT = list(range(1000, 1070))
+CONFIG = ModelConfig(
+    vocab_size=8, width=64, layers=1, heads=2, inner=256, rotary_dim=8, context=64, eos_token_id=0
+)
+needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")
+
+
+@pytest.fixture(scope="module")
+def expected(tiny_folder):
+    from transformers import GPTJForCausalLM
+
+    with torch.no_grad():
+        return GPTJForCausalLM.from_pretrained(tiny_folder)(torch.tensor([PROMPT])).logits[0, -1]
+
+
+@pytest.fixture
+def check(tiny_folder, expected):
+    def run(limit=1e-4, **settings):
+        llm = LLM(tiny_folder, device="cpu", **settings)
+        (output,) = llm.generate(PROMPT, max_tokens=1, logits=True)
+        error = (torch.from_numpy(output.logits[0]) - expected).norm() / expected.norm()
+        assert error < limit
+        return llm._engine.describe()
+
+    return run
+
+
+@pytest.fixture
+def compiler_named(monkeypatch):
+    monkeypatch.setattr(cpu.native, "kernels", native.kernels.__wrapped__)
+    return lambda name: monkeypatch.setenv("CC", name)
+
+
+PRECISIONS = pytest.mark.parametrize(
+    ("limit", "settings"),
+    [
+        (1e-4, {"dtype": "float32"}),
+        (0.03, {"dtype": "bfloat16"}),
+        (0.004, {"dtype": "float16"}),
+        (0.04, {"quantize": "int8"}),
+        (0.05, {"quantize": "int8", "dtype": "bfloat16"}),
+    ],
+)
+
+
+@needs_compiler
+@PRECISIONS
+@pytest.mark.parametrize("pack", [True, False])
+def test_the_compiled_paths_are_chosen(check, limit, settings, pack, caplog):
+    assert "attention: compiled" in check(limit, pack_weights=pack, **settings)
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+@PRECISIONS
+def test_without_a_compiler(check, limit, settings, compiler_named, caplog):
+    compiler_named("no-such-compiler")
+    assert "compiled" not in check(limit, **settings)
+    assert "no C compiler named no-such-compiler" in caplog.text
+
+
+def test_with_a_failing_compiler_and_no_onednn(check, compiler_named, monkeypatch, caplog):
+    def missing(*_, **__):
+        raise AttributeError("no such operator")
+
+    compiler_named("false")
+    monkeypatch.setattr(products.OneDnnProducts, "place", missing)
+    assert "products: plain torch; attention: plain torch" in check()
+    assert "false failed" in caplog.text
+
+
+@needs_compiler
+def test_kernels_that_disagree_are_not_used(check, monkeypatch, caplog):
+    multiply, mix = products._CompiledLinear.__call__, CompiledBackend.mix
+    monkeypatch.setattr(products._CompiledLinear, "__call__", lambda *a: multiply(*a) * torch.nan)
+    monkeypatch.setattr(CompiledBackend, "mix", lambda *a: mix(*a) * 1.01)
+    assert "compiled" not in check()
+    assert caplog.text.count("differs from plain torch") >= 2
+
+
+@needs_compiler
+def test_amx_keeps_onednn_for_bfloat16(check, monkeypatch):
+    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("oneDNN has no bfloat16 here")
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: True)
+    assert "products: oneDNN" in check(0.03, dtype="bfloat16")
+
+
+@needs_compiler
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8])
+def test_unpacked_weights_are_used_in_place_and_packed_ones_let_go(dtype):
+    scale = torch.ones(64) if dtype == torch.int8 else None
+    matrix = Matrix(torch.ones(64, 64, dtype=dtype), torch.zeros(64), scale)
+    activations = torch.float32 if dtype == torch.int8 else dtype
+    shared = cpu_backend(CONFIG, activations, sinks=0, pack=False).linear(matrix)
+    matrix.weight.fill_(2)
+    torch.testing.assert_close(shared(torch.ones(1, 64)).float(), torch.full((1, 64), 128.0))
+    if dtype != torch.float16:
+        packed = cpu_backend(CONFIG, activations, sinks=0).linear(matrix)
+        source = weakref.ref(matrix.weight)
+        del matrix, shared
+        assert source() is None
+        torch.testing.assert_close(packed(torch.ones(1, 64)).float(), torch.full((1, 64), 128.0))
+
+
+@needs_compiler
+class TestCache:
+    @pytest.fixture(autouse=True)
+    def one_function(self, tmp_path, monkeypatch):
+        monkeypatch.setattr(compiler, "SOURCES", tmp_path)
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+        (tmp_path / "answer.c").write_text("int answer(void) { return 1; }")
+
+    def test_it_builds_once_for_each_source(self, tmp_path):
+        compiler.load_library()
+        (built,) = (tmp_path / "cache/gptj-serve").iterdir()
+        inode = built.stat().st_ino
+        assert compiler.load_library().answer() == 1
+        assert built.stat().st_ino == inode
+        (tmp_path / "answer.c").write_text("int answer(void) { return 2; }")
+        assert compiler.load_library().answer() == 2
+
+    def test_a_damaged_library_is_rebuilt(self, tmp_path, monkeypatch):
+        compiler.load_library()
+        (built,) = (tmp_path / "cache/gptj-serve").iterdir()
+        damaged = tmp_path / "other/gptj-serve" / built.name
+        damaged.parent.mkdir(parents=True)
+        damaged.touch()
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "other"))
+        assert compiler.load_library().answer() == 1
+        assert damaged.stat().st_size
+
+    def test_a_cache_that_cannot_be_written_is_done_without(self, monkeypatch):
+        monkeypatch.setenv("XDG_CACHE_HOME", os.devnull)
+        assert compiler.load_library().answer() == 1

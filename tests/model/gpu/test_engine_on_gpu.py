@@ -1,0 +1,81 @@
+"""The whole engine over the GPU executor, against transformers."""
+
+import warnings
+
+import pytest
+import torch
+
+from serve_app.loading import build_engine, prepare
+from serve_app.model.gpu import gpu_executor
+from serve_app.settings.engine import EngineSettings
+from tests.support.engines import (
+    STORY,
+    ask,
+    load_engine,
+    random_ids,
+    reference_greedy,
+    run,
+    run_together,
+)
+from tests.support.gpu import best_gpu
+
+pytest.importorskip("triton")
+
+
+def test_graphs_serve_beams_beside_a_greedy_request(tiny_folder):
+    settings = EngineSettings(model=str(tiny_folder), max_batch_size=3, speculate=0)
+    card, parts = prepare(settings)
+    executor = gpu_executor(card.config, parts, torch.float32, settings, gpu=best_gpu())
+    engine, plain, beams = build_engine(card, (), executor), random_ids(3), random_ids(2, seed=1)
+    options = {"max_tokens": 3, "temperature": 0}
+    (greedy,), (beam,) = run_together(
+        engine, [ask(engine, plain, **options), ask(engine, beams, num_beams=2, **options)]
+    )
+    assert "CUDA graphs" in engine.describe()
+    assert greedy.token_ids == reference_greedy(tiny_folder, plain, 3)
+    assert beam.token_ids == reference_greedy(tiny_folder, beams, 3, num_beams=2)
+
+
+@pytest.fixture(scope="module")
+def engine(trained_folder):
+    return load_engine(trained_folder, device="cuda", dtype="float32", kv_cache_tokens=4096)
+
+
+@pytest.mark.gpu
+def test_trained_text_is_transformers_text_with_drafts_and_mixed_lengths(engine, trained_folder):
+    assert "Triton kernels, CUDA graphs" in engine.describe()
+    story = engine.intake.tokenizer.encode(STORY * 3)
+    prompts = [story[:length] for length in (1, 17, 18, 90, 200)]
+    requests = [ask(engine, prompt, max_tokens=24, temperature=0) for prompt in prompts]
+    for prompt, (choice,) in zip(prompts, run_together(engine, requests), strict=True):
+        assert choice.token_ids == reference_greedy(trained_folder, prompt, 24)
+    assert engine.stats().accepted_tokens
+
+
+@pytest.mark.gpu
+def test_a_decode_step_synchronises_once(engine):
+    request = ask(engine, STORY, max_tokens=50, top_p=0.9, logprobs=2, ignore_eos=True)
+    engine.add(request)
+    engine.step()
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            engine.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+        engine.abort(request.id)
+    assert sum("synchroniz" in str(warning.message) for warning in caught) == 1
+
+
+@pytest.mark.gpu
+def test_running_out_of_memory_fails_one_step_and_no_more(engine):
+    (before,) = run(engine, STORY, max_tokens=4, temperature=0)
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(1e-6)
+    try:
+        (failed,) = run(engine, random_ids(2000), max_tokens=1, score_from=1)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "out of memory" in failed.error
+    assert run(engine, STORY, max_tokens=4, temperature=0)[0].token_ids == before.token_ids

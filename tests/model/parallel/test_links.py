@@ -1,0 +1,58 @@
+"""Real ranks over torch.distributed, with no Ray."""
+
+import os
+
+import psutil
+import pytest
+import torch
+
+from serve_app.model.parallel.rank import RankFailure
+from tests.support.engines import STORY, ask, load_engine, run, run_together
+from tests.support.ranks import engine_with_followers
+
+KINDS = ["tensor_parallel", "pipeline_parallel"]
+
+
+def texts(engine):
+    asks = [
+        {"prompt": STORY, "temperature": 0},
+        {"prompt": "one two three four one two three four one two", "temperature": 0},
+        {"prompt": "Once upon a time", "seed": 3, "n": 2},
+        {"prompt": "The capital of France", "num_beams": 2},
+        {"prompt": STORY, "temperature": 0, "attention_window": 16},
+    ]
+    requests = [ask(engine, max_tokens=8, **options) for options in asks]
+    return [choice.text for choices in run_together(engine, requests) for choice in choices]
+
+
+def listening(pid):
+    sockets = psutil.Process(pid).net_connections()
+    return {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}
+
+
+@pytest.fixture(scope="module")
+def expected(trained_folder):
+    return texts(load_engine(trained_folder))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_two_ranks_give_one_ranks_text_on_loopback_until_one_dies(trained_folder, expected, kind):
+    earlier = listening(os.getpid())
+    with engine_with_followers(trained_folder, max_step_tokens=64, **{kind: 2}) as started:
+        engine, (follower,) = started
+        assert texts(engine) == expected
+
+        opened = (listening(os.getpid()) - earlier) | listening(follower.pid)
+        assert {address.ip for address in opened} == {"127.0.0.1"}
+
+        follower.kill()
+        with pytest.raises(RankFailure):
+            run(engine, STORY, max_tokens=50, ignore_eos=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("kind", KINDS)
+def test_two_gpus_give_one_ranks_text(trained_folder, expected, kind):
+    with engine_with_followers(trained_folder, device="cuda", **{kind: 2}) as (engine, _):
+        assert texts(engine) == expected

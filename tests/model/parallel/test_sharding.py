@@ -1,0 +1,60 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from serve_app.checkpoints.layouts.gptj import GPTJ_6B
+from serve_app.errors import SettingsError
+from serve_app.model.backend import Backend
+from serve_app.model.batch import to_device
+from serve_app.model.gptj import GPTJ
+from serve_app.model.gpu.samples import Span, sample_batch
+from serve_app.model.kv import allocate_kv
+from serve_app.model.parallel.layout import LEADER, Seat, check_split
+from serve_app.model.parallel.sharding import shard_part
+from serve_app.settings.engine import EngineSettings
+from tests.support.gpu import SMALL, random_parts
+
+CONFIG = replace(SMALL, width=64, heads=4, inner=128)
+CPU = torch.device("cpu")
+
+
+def layer_update(layer, shards):
+    backend = Backend(CONFIG, CPU, torch.float32, shards=shards)
+    host = sample_batch([Span(0, 9)], 0)
+    batch, hidden = to_device(host, CPU), torch.randn(9, 64, generator=torch.manual_seed(0))
+    kv, plan = allocate_kv(backend, 1, 2), backend.plan(host, batch)
+    return GPTJ(backend, [layer]).transform(hidden.clone(), kv, batch, plan) - hidden
+
+
+@pytest.mark.parametrize("shards", [2, 4])
+@pytest.mark.parametrize(("int8", "device"), [(False, "cpu"), (True, "cpu"), (True, "cuda")])
+def test_the_shards_sum_to_the_layer_and_leave_it_unchanged(shards, int8, device):
+    layer = random_parts(CONFIG, int8=int8, device=device)[1]
+    shares = [shard_part(layer, CONFIG, shard, shards) for shard in range(shards)]
+    total = sum(layer_update(share, shards) for share in shares)
+    torch.testing.assert_close(total, layer_update(layer, 1))
+    assert shares[0].expand.weight.untyped_storage().nbytes() * shards == layer.expand.weight.nbytes
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+@pytest.mark.parametrize("stages", [1, 2, 3, 28])
+def test_each_chain_of_stages_holds_every_layer_once_in_order(shards, stages):
+    seats = [Seat(rank, shards, stages) for rank in range(shards * stages)]
+    for seat in [seat for seat in seats if seat.upstream is None]:
+        chain = [seat]
+        while chain[-1].downstream is not None:
+            chain.append(seats[chain[-1].downstream])
+            assert chain[-1].upstream == chain[-2].rank
+        assert {link.shard for link in chain} == {seat.shard}
+        held = [part for link in chain for part in link.parts(GPTJ_6B)]
+        assert held == list(range(30 if chain[-1].rank == LEADER else 29))
+    sizes = [len(seat.layers(GPTJ_6B)) for seat in seats]
+    assert max(sizes) - 1 <= sizes[LEADER] == min(sizes)
+
+
+def test_a_split_that_cannot_work_says_what_would():
+    with pytest.raises(SettingsError, match=r"tensor_parallel: 3 .* one of 1, 2, 4, 8, 16"):
+        check_split(GPTJ_6B, EngineSettings(tensor_parallel=3))
+    with pytest.raises(SettingsError, match=r"pipeline_parallel: 29 .* 28 layers"):
+        check_split(GPTJ_6B, EngineSettings(pipeline_parallel=29))

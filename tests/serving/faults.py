@@ -1,0 +1,69 @@
+"""Faults for a real deployment, installed in each of its workers. A request's seed picks one."""
+
+import os
+import time
+from pathlib import Path
+
+RUNTIME_ENV = {"worker_process_setup_hook": "tests.serving.faults.install"}
+ENV = {"PYTHONPATH": str(Path(__file__).parents[2])}
+
+POISON = 6661
+"""Kills every replica it runs on."""
+CRASH = 6662
+"""Raises in the engine thread, the first time."""
+STALL = 6663
+"""Hangs the engine thread, the first time."""
+
+STEP_SECONDS = 0.02
+"""Added to every step, so that a tiny model's generation lasts long enough to interrupt."""
+
+
+def _first_time(name):
+    try:
+        Path(Path.home(), f"fault-{name}").touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+def _sabotage(engine):
+    add, step = engine.add, engine.step
+    fuses = {}
+
+    def faulty_add(request):
+        if request.options.seed in (POISON, CRASH, STALL):
+            fuses[request.options.seed] = 10
+        add(request)
+
+    def faulty_step():
+        time.sleep(STEP_SECONDS)
+        for seed in fuses:
+            fuses[seed] -= 1
+        if fuses.get(POISON) == 0:
+            os._exit(1)
+        if fuses.get(CRASH) == 0 and _first_time(CRASH):
+            raise RuntimeError("an injected fault")
+        if fuses.get(STALL) == 0 and _first_time(STALL):
+            time.sleep(3600)
+        return step()
+
+    engine.add, engine.step = faulty_add, faulty_step
+
+
+def install():
+    from serve_app.serving import runner, weights
+
+    start, with_progress = runner.EngineThread.__init__, weights._with_progress
+
+    def faulty_start(self, engine, *arguments):
+        _sabotage(engine)
+        start(self, engine, *arguments)
+
+    def dying_midway(parts, card):
+        for done, part in enumerate(with_progress(parts, card)):
+            if done == 2 and "KILL_FIRST_CONVERSION" in os.environ and _first_time("conversion"):
+                os._exit(1)
+            yield part
+
+    runner.EngineThread.__init__ = faulty_start
+    weights._with_progress = dying_midway

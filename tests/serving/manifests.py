@@ -1,0 +1,26 @@
+"""The deployment files, parsed."""
+
+from pathlib import Path
+
+import yaml
+
+ROOT = Path(__file__).parents[2]
+
+
+def cluster():
+    return yaml.safe_load((ROOT / "cluster.yaml").read_text())
+
+
+def ray_service():
+    return yaml.safe_load((ROOT / "deploy/rayservice.yaml").read_text())
+
+
+def serve_config():
+    return yaml.safe_load(ray_service()["spec"]["serveConfigV2"])
+
+
+def dockerfile():
+    """Each instruction, with the rest of its line."""
+    text = (ROOT / "deploy/Dockerfile").read_text().replace("\\\n", " ")
+    lines = [line for line in text.splitlines() if line and not line.startswith("#")]
+    return [tuple(line.split(maxsplit=1)) for line in lines]

@@ -1,0 +1,146 @@
+"""Ray's real autoscaler, adding and removing nodes that are processes on this machine."""
+
+import json
+import re
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+from ray.autoscaler._private.fake_multi_node import node_provider
+
+from benchmarks.harness.private_ray import free_port, private_ray
+from benchmarks.harness.server import Server, wait_for
+from tests.serving import faults
+from tests.serving.calls import Stream, complete
+from tests.serving.manifests import serve_config
+
+pytestmark = pytest.mark.ray
+
+BIN = Path(sys.executable).parent
+STORE_BYTES = 200 * 2**20
+HEAD = node_provider.FAKE_HEAD_NODE_ID
+
+
+def cluster_config(address):
+    lists = "cluster_synced_files rsync_exclude rsync_filter initialization_commands setup_commands"
+    lists += " head_setup_commands worker_setup_commands"
+    lists += " head_start_ray_commands worker_start_ray_commands"
+    worker = {"CPU": 1, "object_store_memory": STORE_BYTES}
+    return {name: [] for name in lists.split()} | {
+        "cluster_name": "test",
+        "max_workers": 2,
+        "idle_timeout_minutes": 0.03,
+        "provider": {
+            "type": "external",
+            "module": f"{node_provider.__name__}.FakeMultiNodeProvider",
+            "use_node_id_as_ip": True,
+            "disable_node_updaters": True,
+            "disable_launch_config_check": True,
+            "launch_multiple": True,
+            "head_node_id": HEAD,
+            "gcs_address": address,
+        },
+        "head_node_type": "ray.head.default",
+        "available_node_types": {
+            "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
+            "worker": {"resources": worker, "node_config": {}, "min_workers": 0, "max_workers": 2},
+        },
+        "auth": {},
+        "file_mounts": {},
+    }
+
+
+@contextmanager
+def autoscaling_service(**settings):
+    """A head with no CPU to spare, given the RayService manifest's Serve config as KubeRay would."""
+    ray_port, port, metrics_port = free_port(), free_port(), free_port()
+    address = f"127.0.0.1:{ray_port}"
+    config = serve_config()
+    config["http_options"] = {"host": "127.0.0.1", "port": port}
+    config["proxy_location"] = "HeadOnly"
+    config["applications"][0] |= {"args": settings, "runtime_env": faults.RUNTIME_ENV}
+    with private_ray() as private:
+        home = Path(private["HOME"])
+        (home / "cluster.yaml").write_text(json.dumps(cluster_config(address)))
+        (home / "serve.yaml").write_text(yaml.safe_dump(config))
+        env = private | faults.ENV | {"RAY_AUTH_MODE": "disabled", "RAY_ADDRESS": address}
+        autoscaler = {
+            "RAY_FAKE_CLUSTER": "1",
+            "RAY_enable_autoscaler_v2": "1",
+            "AUTOSCALER_UPDATE_INTERVAL_S": "1",
+            "RAY_CLOUD_INSTANCE_ID": HEAD,
+            "RAY_OVERRIDE_NODE_ID_FOR_TESTING": HEAD,
+            "RAY_enable_worker_prestart": "0",
+        }
+        start = [
+            *("start", "--head", "--num-cpus=0", "--include-dashboard=false"),
+            *(f"--port={ray_port}", f"--metrics-export-port={metrics_port}"),
+            *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
+            f"--object-store-memory={STORE_BYTES}",
+            f"--autoscaling-config={home / 'cluster.yaml'}",
+        ]
+        with (home / "server.log").open("w") as log:
+            output = {"stdout": log, "stderr": subprocess.STDOUT}
+            subprocess.run([BIN / "ray", *start], env=env | autoscaler, check=True, **output)
+            run = subprocess.Popen([BIN / "serve", "run", home / "serve.yaml"], env=env, **output)
+        urls = (f"http://127.0.0.1:{port}", f"http://127.0.0.1:{metrics_port}/metrics")
+        server = Server(*urls, run, env, home / "server.log")
+        try:
+            wait_for(server.healthy, "the service", pause=0.5)
+            yield server
+        finally:
+            print(server.log())
+            run.kill()
+            run.wait()
+
+
+def workers(server):
+    """Each worker node's raylet."""
+    found = []
+    for raylet in server.processes("raylet/raylet"):
+        with suppress(psutil.Error):
+            if raylet.environ().get("RAY_NODE_TYPE_NAME") == "worker":
+                found.append(raylet)
+    return found
+
+
+def test_load_brings_replicas_and_nodes_and_idleness_takes_them_away(tiny_folder):
+    with autoscaling_service(
+        model=str(tiny_folder),
+        cpus_per_replica=1,
+        min_replicas=0,
+        max_replicas=2,
+        target_tokens=4000,
+        upscale_delay=0.5,
+        downscale_delay=1,
+        max_resumes=0,
+    ) as server:
+        assert not server.replicas() and not workers(server)
+
+        # A request that finds no replica waits for one, on a node that has yet to start.
+        heavy = Stream(server, max_tokens=2000, n=8)
+        [first] = server.replicas()
+        assert first.parent() in workers(server)
+
+        # One request is enough to need a second replica, since it is tokens that count.
+        wait_for(lambda: server.log().count("Replica ready") == 2, "a second replica")
+        assert len(workers(server)) == 2
+        assert server.log().count(": 0/4 parts") == 1, "both fetched the one conversion"
+        # The shorter queue takes each next request, so both replicas get some of these.
+        light = [Stream(server, max_tokens=450, seed=7) for _ in range(4)]
+        heavy.reply.close()
+
+        # Scaling down must let them finish: no resume is allowed, and they are still running.
+        stopping = re.compile(r"Removing 1 replica from Deployment\(name='Replica'")
+        wait_for(lambda: stopping.search(server.log()), "the decision to scale down")
+        assert len(server.replicas()) == 2
+        answers = [stream.finish() for stream in light]
+        assert len(answers[0][0][1]) == 450 and answers == answers[:1] * 4
+        assert complete(server, max_tokens=9, seed=7)[0][1] == answers[0][0][1][:9]
+
+        wait_for(lambda: not server.replicas() and not workers(server), "the nodes to go", pause=1)
+        assert server.healthy()

@@ -1,0 +1,97 @@
+"""Plain `serve run serve_app:app` on trained weights."""
+
+import ipaddress
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch
+
+from benchmarks.harness.server import wait_for
+from tests.serving.calls import Stream, complete, post
+
+pytestmark = pytest.mark.ray
+
+
+def test_concurrent_greedy_text_equals_transformers(server, trained_folder):
+    from transformers import AutoTokenizer, GPTJForCausalLM
+
+    tokenizer = AutoTokenizer.from_pretrained(trained_folder)
+    model = GPTJForCausalLM.from_pretrained(trained_folder, dtype=torch.float32)
+    prompts = ["The capital of France is", "def fibonacci(n):", "It was a dark night. " * 30]
+    with ThreadPoolExecutor() as pool:
+        answers = pool.map(lambda p: complete(server, p, temperature=0, max_tokens=12), prompts)
+    for prompt, [(_, tokens)] in zip(prompts, answers, strict=True):
+        ids = tokenizer(prompt, return_tensors="pt").input_ids
+        expected = model.generate(ids, do_sample=False, max_new_tokens=12, eos_token_id=None)
+        assert tokens == expected[0, ids.shape[1] :].tolist()
+
+
+def test_the_start_shows_progress_and_names_the_model(server, trained_folder):
+    log = server.log()
+    assert log.count(": 0/8 parts") == log.count(": 8/8 parts") == 1
+    assert f"Serving {trained_folder} (70M parameters, float32, cpu) at {server.url}" in log
+    assert "Traceback" not in log
+    assert "Warning: listening" not in log
+
+
+def test_a_short_request_overtakes_a_long_one_and_a_hang_up_frees_the_engine(server):
+    long = Stream(server, max_tokens=2000, n=4, seed=1, headers={"x-request-id": "the-long-one"})
+    assert len(complete(server, max_tokens=3)[0][1]) == 3
+    assert "id=the-long-one" not in server.log()
+    wait_for(lambda: server.metrics().get("kv_blocks_used"), "the long request's blocks", pause=1)
+    long.reply.close()
+    wait_for(lambda: "499 id=the-long-one" in server.log(), "the hang-up")
+
+    def idle():
+        metrics = server.metrics()
+        names = ("running", "waiting", "kv_blocks_used", "prompts_in_flight")
+        return all(metrics.get(name) == 0 for name in names) and metrics
+
+    assert wait_for(idle, "an idle engine", pause=1)["generated_tokens_total"] < 4 * 2000
+
+
+def test_a_request_gets_one_log_line_with_its_id_and_without_its_text(server):
+    reply = post(server, "A private matter", max_tokens=2)
+    request_id = reply.headers["x-request-id"]
+    wait_for(lambda: request_id in server.log(), "the log line")
+    [line] = [line for line in server.log().splitlines() if request_id in line]
+    assert "prompt_tokens=3" in line and "new_tokens=2" in line and "total_ms=" in line
+    assert "private matter" not in server.log()
+
+
+def test_prometheus_metrics(server):
+    prompt = list(range(1000, 1100))
+    for _ in range(2):
+        complete(server, prompt, max_tokens=4)
+
+    def counted():
+        metrics = server.metrics()
+        return metrics.get("cached_tokens_total", 0) >= 96 and "kv_blocks" in metrics and metrics
+
+    metrics = wait_for(counted, "the metrics", pause=1)
+    assert metrics["prompt_tokens_total"] >= 200
+    assert metrics["generated_tokens_total"] >= 8
+    assert metrics["first_token_seconds_count"] >= 2 and metrics["first_token_seconds_sum"] > 0
+    assert metrics["token_seconds_count"] >= 2 and metrics["token_seconds_sum"] > 0
+    assert metrics["kv_blocks"] >= 128
+    assert {"waiting", "running", "batch_size", "outstanding_tokens"} <= metrics.keys()
+
+
+def test_a_local_ray_stays_on_loopback(server):
+    addresses = {
+        ipaddress.ip_address(end.ip.removeprefix("::ffff:"))
+        for process in server.processes()
+        for connection in process.net_connections()
+        for end in (connection.laddr, connection.raddr)
+        if end
+    }
+    assert addresses and all(address.is_loopback for address in addresses)
+    assert not server.processes("dashboard.py"), "it would ask the cloud metadata addresses"
+
+
+def test_only_replicas_load_torch(server):
+    def loads_torch(process: psutil.Process):
+        return any("libtorch" in region.path for region in process.memory_maps())
+
+    assert list(filter(loads_torch, server.processes())) == server.replicas()

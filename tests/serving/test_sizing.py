@@ -1,0 +1,61 @@
+import pytest
+
+from serve_app.errors import SettingsError
+from serve_app.serving.sizing import Size, size_replicas
+from serve_app.serving.supervisor import warn_if_exposed
+from serve_app.settings.deployment import DeploymentSettings
+from serve_app.settings.engine import EngineSettings
+
+HEAD = {"CPU": 0}
+T4 = {"CPU": 4, "GPU": 1}
+BIG = {"CPU": 48, "GPU": 4}
+
+
+def size(nodes, device, tensor_parallel=1, **deployment):
+    engine = EngineSettings(device=device, tensor_parallel=tensor_parallel)
+    return size_replicas(engine, DeploymentSettings(**deployment), nodes)
+
+
+def test_cpu_replicas_share_out_the_cores():
+    assert size([{"CPU": 8}], "cpu") == Size(8, 0, 1)
+    assert size([HEAD, {"CPU": 8}, {"CPU": 16}], "cpu") == Size(8, 0, 2)
+    assert size([{"CPU": 2}], "cpu", min_replicas=2) == Size(1, 0, 2)
+    assert size([{"CPU": 2}], "cpu", max_replicas=3) == Size(0.66, 0, 3)
+    assert size([{"CPU": 2}], "cpu", tensor_parallel=2) == Size(1.99, 0, 1)
+
+
+def test_gpu_replicas_take_one_each():
+    assert size([HEAD, T4, BIG], "cuda") == Size(1, 1, 5)
+    assert size([BIG], "cuda", tensor_parallel=2) == Size(1, 1, 2)
+    assert size([{"CPU": 2, "GPU": 4}], "cuda") == Size(0.5, 1, 4)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "device", "settings", "message"),
+    [
+        ([{"CPU": 8}], "cuda", {"min_replicas": 0}, "Ray sees 0"),
+        ([BIG], "cuda", {"tensor_parallel": 2, "min_replicas": 3}, "needs 6 GPU"),
+        ([T4], "cuda", {"cpus_per_replica": 5}, "room for 0"),
+        ([{"CPU": 2}], "cpu", {"cpus_per_replica": 2, "min_replicas": 2}, "room for 1"),
+        ([HEAD], "cpu", {}, "node with CPUs"),
+        ([T4], "cpu", {"min_replicas": 2, "max_replicas": 1}, "at least min_replicas"),
+    ],
+)
+def test_what_ray_would_wait_for_for_ever_is_refused(nodes, device, settings, message):
+    with pytest.raises(SettingsError, match=message):
+        size(nodes, device, **settings)
+
+
+@pytest.mark.parametrize(
+    ("host", "key", "warned"),
+    [
+        ("0.0.0.0", None, True),
+        ("gpu-box", None, True),
+        ("0.0.0.0", "secret", False),
+        ("localhost", None, False),
+        ("::1", None, False),
+    ],
+)
+def test_an_exposed_server_without_a_key_warns(host, key, warned, capsys):
+    warn_if_exposed(host, key)
+    assert ("GPTJ_API_KEY" in capsys.readouterr().err) == warned

@@ -1,0 +1,44 @@
+"""A start that cannot work ends with one message and a non-zero exit."""
+
+import socket
+
+import pytest
+import torch
+
+from benchmarks.harness.server import PATIENCE, running_server
+
+pytestmark = pytest.mark.ray
+
+
+def failure(**settings):
+    with running_server(wait=False, **settings) as server:
+        assert server.process.wait(PATIENCE) == 1, server.log()
+        assert not server.processes()
+        log = server.log()
+    assert "Traceback" not in log, log
+    [message] = [line for line in log.splitlines() if line.lower().startswith("error")]
+    return message
+
+
+def test_a_misspelt_setting():
+    assert "max_replicas" in failure(max_replica=2)
+
+
+def test_a_port_in_use():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"cannot listen on 127.0.0.1:{port}" in failure(port=port)
+
+
+def test_an_impossible_gpu_request(tiny_folder):
+    replicas = torch.cuda.device_count() + 1
+    message = failure(model=tiny_folder, device="cuda", min_replicas=replicas)
+    assert f"needs {replicas} GPU(s)" in message
+
+
+def test_a_wrong_model_name():
+    assert "EleutherAI/no-such-model" in failure(model="EleutherAI/no-such-model")
+
+
+def test_too_little_memory(tiny_folder):
+    assert "too little memory" in failure(model=tiny_folder, kv_cache_tokens=10**11)
