@@ -59,7 +59,7 @@ def main() -> None:
         after = drafting.stats()
         return {
             "Task": name,
-            "Speed against speculate=0": f"{median(gains):.2f} ({min(gains):.2f} to {max(gains):.2f})",
+            "Against speculate=0": f"{median(gains):.2f} ({min(gains):.2f} to {max(gains):.2f})",
             "Drafted": after.drafted_tokens - before.drafted_tokens,
             "Accepted": after.accepted_tokens - before.accepted_tokens,
             "Same text": "yes" if all(same) else "no",

@@ -61,9 +61,9 @@ class Body(BaseModel):
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             problem = "is required" if first["type"] == "missing" else first["msg"]
-            name, *inside = first["loc"]
+            key, *inside = first["loc"]
             place = f"{inside[0]!r:.60} " if inside else ""
-            raise RequestError(str(name), place + problem.replace("Input should", "must")) from None
+            raise RequestError(str(key), place + problem.replace("Input should", "must")) from None
 
     def options(self, **overrides: Any) -> Options:
         given = {name: value for name, value in self if name in _OPTIONS} | overrides

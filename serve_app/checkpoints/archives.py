@@ -13,9 +13,10 @@ from huggingface_hub import constants
 from huggingface_hub.utils.tqdm import tqdm
 
 from serve_app.checkpoints.atomic import atomic_folder, check_space
-from serve_app.checkpoints.download import download, public_url
+from serve_app.checkpoints.download import download
 from serve_app.checkpoints.files import escapes, first_line, read_magic
 from serve_app.errors import CheckpointError
+from serve_app.settings.resolve import public_name
 
 _CACHE_VERSION = "v1"
 _ZSTD_MAGIC = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
@@ -30,7 +31,7 @@ def unpacked(source: str | Path) -> Path:
         status = source.stat()
         identity = f"{source.resolve()} {status.st_size} {status.st_mtime_ns}"
     try:
-        name = str(source) if isinstance(source, Path) else public_url(source)
+        name = str(source) if isinstance(source, Path) else public_name(source)
     except ValueError:
         raise CheckpointError("The model's URL is malformed. Check its host name") from None
     try:

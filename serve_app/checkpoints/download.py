@@ -3,24 +3,18 @@
 import re
 import time
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import requests
 from huggingface_hub.utils.tqdm import tqdm
 
 from serve_app.checkpoints.atomic import check_space
 from serve_app.errors import CheckpointError
+from serve_app.settings.resolve import public_name
 
 _ATTEMPTS = 4
 _FIRST_PAUSE_S = 0.25
 _TIMEOUT_S = 60
 _CHUNK_BYTES = 64 << 10
-
-
-def public_url(url: str) -> str:
-    """Without the password or signed query, which do not belong in a log."""
-    parts = urlsplit(url)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
 def download(url: str, target: Path) -> None:
@@ -40,7 +34,7 @@ def download(url: str, target: Path) -> None:
                 answer = error.response
                 cause = type(error).__name__ if answer is None else f"HTTP {answer.status_code}"
                 raise CheckpointError(
-                    f"{public_url(url)} could not be downloaded ({cause}). Check the address and "
+                    f"{public_name(url)} could not be downloaded ({cause}). Check the address and "
                     "the network; the same command goes on from where this one stopped"
                 ) from None
             time.sleep(_FIRST_PAUSE_S * 2**failures)
@@ -63,12 +57,12 @@ def _resume(url: str, partial: Path, version: Path) -> None:
             version.write_text("")
             raise requests.HTTPError(response=response)
         if 400 <= status < 500 and status not in (408, 429):
-            raise CheckpointError(f"{public_url(url)} answered HTTP {status}. Check the address")
+            raise CheckpointError(f"{public_name(url)} answered HTTP {status}. Check the address")
         response.raise_for_status()
         if status != 206:
             have = partial.write_bytes(b"")
             version.write_text(_version(response))
-        _append(response, partial, have, public_url(url))
+        _append(response, partial, have, public_name(url))
 
 
 def _version(response: requests.Response) -> str:

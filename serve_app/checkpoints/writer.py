@@ -75,7 +75,7 @@ def _write_weights(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype) -> 
             saved.append(list(shard))
             bar.update(sum(tensor.nbytes for tensor in shard.values()))
             shard.clear()
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(saved):
         file = folder / f"model-{number + 1:05}-of-{len(saved):05}.safetensors"
         # safetensors makes its files private, whatever the umask says.

@@ -38,7 +38,8 @@ class BeamSearch:
             ),
             key=lambda entry: -entry[0],
         )[: 2 * width]
-        running, growths = [], []
+        running: list[Beam] = []
+        growths = []
         for rank, (merit, place, candidate) in enumerate(ranking):
             parent = self._running[place]
             state, _ = self._reader.read(parent.state, candidate.score.token)

@@ -54,4 +54,4 @@ def _hadamard_matrix(size: int, device: torch.device) -> Tensor:
     matrix = torch.ones(1, 1)
     while len(matrix) < size:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
-    return (matrix * size**-0.5).to(device)
+    return (matrix / math.sqrt(size)).to(device)

@@ -29,7 +29,7 @@ _NOT_TEXT = {
 
 # Undecodable bytes become a lone surrogate, which spoils the row they are in and no other.
 _MARK_BROKEN = "serve_app.mark_broken"
-codecs.register_error(_MARK_BROKEN, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK_BROKEN, lambda error: ("\udcff", error.end))
 
 
 def open_text(path: Path, encoding: str | None = None) -> TextIO:

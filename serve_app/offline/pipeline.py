@@ -96,7 +96,7 @@ class EnginePool:
             max_concurrent_calls_per_actor=self.depth,
             enable_true_multi_threading=True,
         )
-        return source.map_batches(
+        answered: Dataset = source.map_batches(
             BatchEngine,
             batch_size=None,
             batch_format="pyarrow",
@@ -105,3 +105,4 @@ class EnginePool:
             num_cpus=self.size.cpus,
             num_gpus=self.size.gpus,
         )
+        return answered

@@ -21,7 +21,7 @@ from serve_app.serving.logs import show_logs
 
 class Chunks(Datasource):
     def __init__(self, feed: "ActorHandle[Any]") -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.feed = feed
 
     def estimate_inmemory_data_size(self) -> None:
@@ -34,7 +34,8 @@ class Chunks(Datasource):
 
 def _read(feed: "ActorHandle[Any]") -> Iterator[pa.Table]:
     # Ray expects a second attempt to yield the same blocks, but those have left the queue.
-    if ray.get(feed.count_read.remote()) > 1:
+    reads: Any = ray.get(feed.count_read.remote())
+    if reads > 1:
         raise RuntimeError("the task that reads the rows died")
     while (chunk := ray.get(feed.take.remote())) is not None:
         yield _block([chunk])
@@ -48,7 +49,8 @@ class BatchEngine:
         self.worker: Worker | GptjError
         try:
             # Ray Data restarts a dead actor for ever, even if the same rows always kill it.
-            if ray.get(feed.count_start.remote()) > most_starts:
+            starts: Any = ray.get(feed.count_start.remote())
+            if starts > most_starts:
                 raise UnavailableError(
                     "the engines keep dying, perhaps for lack of memory; "
                     "try a lower --kv-cache-tokens or --max-batch-size"

@@ -101,7 +101,8 @@ def _replica_options(
         "graceful_shutdown_timeout_s": settings.drain_timeout,
     }
     if settings.prefix_routing and size.max_replicas > 1:
-        options["request_router_config"] = RequestRouterConfig(request_router_class=PrefixRouter)
+        router: Any = PrefixRouter  # Ray's annotation of the argument is wrong.
+        options["request_router_config"] = RequestRouterConfig(request_router_class=router)
     if engine.tensor_parallel * engine.pipeline_parallel > 1:
         from serve_app.serving.ranks import bundles
 

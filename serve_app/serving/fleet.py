@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ray import serve
 
@@ -40,7 +40,7 @@ class Fleet:
         deployments = application.deployments if application else {}
         if REPLICA in deployments and WEIGHTS in deployments:
             replicas, weights = deployments[REPLICA], deployments[WEIGHTS]
-            counts = replicas.replica_states
+            counts: dict[Any, int] = replicas.replica_states
             self.latest = Census(
                 running=counts.get("RUNNING", 0) + counts.get("PENDING_MIGRATION", 0),
                 starting=counts.get("STARTING", 0),

@@ -31,7 +31,7 @@ def starting_on_loopback() -> Iterator[None]:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     ray_constants.ENABLE_RAY_CLUSTER = False
     start_dashboard = services.start_api_server
-    services.start_api_server = lambda *_, **__: ("", None)  # type: ignore[assignment]
+    services.start_api_server = lambda *_, **__: ("", None)
     try:
         yield
     finally:

@@ -7,6 +7,7 @@ there for as long as such clients stayed connected.
 import asyncio
 import logging
 from contextlib import suppress
+from typing import Any
 
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -30,7 +31,7 @@ class DropStalledReaders:
         self._app, self._timeout = app, timeout
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        stalled: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        stalled: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
 
         async def timed_send(message: Message) -> None:
             if stalled.done():

@@ -48,7 +48,7 @@ class _Array(NamedTuple):
 def convert(settings: EngineSettings, folder: Path | None = None) -> StoredModel:
     """Prepare the weights in a task on this node. Relative paths start from `folder`."""
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
-    task = _convert.options(scheduling_strategy=here).remote(settings, folder or Path.cwd())
+    task: Any = _convert.options(scheduling_strategy=here).remote(settings, folder or Path.cwd())
     results = list(task)
     try:
         ray.get(task.completed())

@@ -68,7 +68,8 @@ def _convert(value: Any, field: Field[Any], split_commas: bool) -> Any:
     if NoneType in kinds and str(value).lower() in ("none", "null"):
         return None
     with suppress(ValidationError):
-        return TypeAdapter(field.type).validate_python(value)
+        annotation: Any = field.type
+        return TypeAdapter(annotation).validate_python(value)
     return value
 
 

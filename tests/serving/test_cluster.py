@@ -56,7 +56,7 @@ def cluster_config(address):
 
 @contextmanager
 def autoscaling_service(**settings):
-    """A head with no CPU to spare, given the RayService manifest's Serve config as KubeRay would."""
+    """A head with no spare CPU, given the RayService manifest's Serve config as KubeRay would."""
     ray_port, port, metrics_port = free_port(), free_port(), free_port()
     address = f"127.0.0.1:{ray_port}"
     config = serve_config()

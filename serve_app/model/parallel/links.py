@@ -68,6 +68,8 @@ class Links:
         dist.init_process_group(
             "gloo", store=store, rank=seat.rank, world_size=seat.ranks, timeout=PATIENCE
         )
+        if device == "cuda":
+            avoid_broken_peer_access()
         backend = "nccl" if device == "cuda" else "gloo"
         if seat.stages > 1:
             self._everyone = dist.new_group(timeout=PATIENCE, backend=backend)
@@ -105,6 +107,15 @@ class Links:
 
     def pass_on(self, hidden: Tensor) -> None:
         dist.send(hidden, self.seat.downstream, self._everyone)
+
+
+def avoid_broken_peer_access() -> None:
+    """Under older drivers, RTX 40 cards claim to reach each other directly, and NCCL then hangs."""
+    from accelerate.utils import check_cuda_p2p_ib_support
+
+    if not check_cuda_p2p_ib_support():
+        os.environ.setdefault("NCCL_P2P_DISABLE", "1")
+        os.environ.setdefault("NCCL_IB_DISABLE", "1")
 
 
 def _open_store(address: Address) -> dist.Store:

@@ -1,11 +1,13 @@
 """Real ranks over torch.distributed, with no Ray."""
 
 import os
+from unittest.mock import patch
 
 import psutil
 import pytest
 import torch
 
+from serve_app.model.parallel.links import avoid_broken_peer_access
 from serve_app.model.parallel.rank import RankFailure
 from tests.support.engines import STORY, ask, load_engine, run, run_together
 from tests.support.ranks import engine_with_followers
@@ -48,6 +50,18 @@ def test_two_ranks_give_one_ranks_text_on_loopback_until_one_dies(trained_folder
         follower.kill()
         with pytest.raises(RankFailure):
             run(engine, STORY, max_tokens=50, ignore_eos=True)
+
+
+@pytest.mark.parametrize(("card", "disabled"), [("GeForce RTX 4090", "1"), ("A10G", None)])
+def test_peer_access_is_off_for_cards_that_hang_with_it(tmp_path, card, disabled):
+    smi = tmp_path / "nvidia-smi"
+    smi.write_text(
+        f"#!/bin/sh\ncase $1 in *driver*) echo 535.54.03;; *) printf '2, {card}\\n2, {card}';; esac"
+    )
+    smi.chmod(0o755)
+    with patch.dict(os.environ, {"PATH": str(tmp_path)}, clear=True):
+        avoid_broken_peer_access()
+        assert os.environ.get("NCCL_P2P_DISABLE") == disabled
 
 
 @pytest.mark.gpu

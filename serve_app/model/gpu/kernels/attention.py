@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-untyped-decorators
 """Attention straight from the paged cache, with a running softmax.
 
 `best` is the highest score so far, `total` the sum of exp(score - best), and `mixed` the values
@@ -19,7 +19,7 @@ TINY = tl.constexpr(1e-30)
 
 
 @triton.jit
-def _read_tile(tiles, SINKS: tl.constexpr):
+def _read_tile(tiles: tl.tensor, SINKS: tl.constexpr) -> tuple[tl.tensor, ...]:
     """This program's tile. It sees the keys below `sinks`, and those from `first` up to `end`."""
     tile = tiles + tl.program_id(0) * FIELDS
     row, table = tl.load(tile), tl.load(tile + 6)
@@ -32,7 +32,15 @@ def _read_tile(tiles, SINKS: tl.constexpr):
 
 
 @triton.jit
-def _locate(table, at, end, lanes, HEADS: tl.constexpr, HEAD: tl.constexpr, BLOCK: tl.constexpr):
+def _locate(
+    table: tl.tensor,
+    at: tl.tensor,
+    end: tl.tensor,
+    lanes: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
     """Where this program's head keeps positions `at`, as 64-bit offsets, and which to read."""
     block = tl.load(table + at // BLOCK, mask=at < end, other=0)
     start = ((block * HEADS + tl.program_id(1)) * BLOCK + at % BLOCK) * HEAD
@@ -40,7 +48,17 @@ def _locate(table, at, end, lanes, HEADS: tl.constexpr, HEAD: tl.constexpr, BLOC
 
 
 @triton.jit
-def _absorb_for_one(query, keys, values, places, live, seen, best, total, mixed):
+def _absorb_for_one(
+    query: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    places: tl.tensor,
+    live: tl.tensor,
+    seen: tl.tensor,
+    best: tl.tensor,
+    total: tl.tensor,
+    mixed: tl.tensor,
+) -> tuple[tl.tensor, ...]:
     key = tl.load(keys + places, mask=live, other=0.0)
     value = tl.load(values + places, mask=live, other=0.0)
     scores = tl.where(seen, tl.sum(key.to(tl.float32) * query[None, :], 1), -float("inf"))
@@ -52,13 +70,13 @@ def _absorb_for_one(query, keys, values, places, live, seen, best, total, mixed)
 
 @triton.jit
 def decode(
-    queries,
-    keys,
-    values,
-    tiles,
-    tables,
-    out,
-    partials,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    tiles: tl.tensor,
+    tables: tl.tensor,
+    out: tl.tensor,
+    partials: tl.tensor,
     HEADS: tl.constexpr,
     HEAD: tl.constexpr,
     INNER: tl.constexpr,
@@ -67,7 +85,7 @@ def decode(
     SINKS: tl.constexpr,
     SCALE: tl.constexpr,
     KEYS: tl.constexpr,
-):
+) -> None:
     """Grid: tiles of one query, heads, splits of the keys.
 
     With `partials`, [tiles, heads, splits, LANES + 2], the state is left there for `merge`.
@@ -108,16 +126,16 @@ def decode(
 
 @triton.jit(do_not_specialize=["splits"])
 def merge(
-    partials,
-    tiles,
-    out,
-    splits,
+    partials: tl.tensor,
+    tiles: tl.tensor,
+    out: tl.tensor,
+    splits: tl.tensor,
     HEADS: tl.constexpr,
     HEAD: tl.constexpr,
     INNER: tl.constexpr,
     LANES: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
-):
+) -> None:
     """Grid: tiles of one query, heads."""
     tile, head = tl.program_id(0), tl.program_id(1)
     lanes, split = tl.arange(0, LANES), tl.arange(0, MAX_SPLITS)
@@ -134,8 +152,17 @@ def merge(
 
 @triton.jit
 def _absorb_for_many(
-    query, keys, values, places, live, seen, best, total, mixed, SCALE: tl.constexpr
-):
+    query: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    places: tl.tensor,
+    live: tl.tensor,
+    seen: tl.tensor,
+    best: tl.tensor,
+    total: tl.tensor,
+    mixed: tl.tensor,
+    SCALE: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
     key = tl.load(keys + places, mask=live, other=0.0)
     scores = tl.dot(query, tl.trans(key), input_precision="ieee") * SCALE
     scores = tl.where(seen, scores, -float("inf"))
@@ -147,7 +174,7 @@ def _absorb_for_many(
 
 
 @triton.jit
-def _causal(asking, at, both_ways, end):
+def _causal(asking: tl.tensor, at: tl.tensor, both_ways: tl.tensor, end: tl.tensor) -> tl.tensor:
     before = (at[None, :] <= asking[:, None]) | (
         tl.maximum(at[None, :], asking[:, None]) < both_ways
     )
@@ -156,12 +183,12 @@ def _causal(asking, at, both_ways, end):
 
 @triton.jit
 def prefill(
-    queries,
-    keys,
-    values,
-    tiles,
-    tables,
-    out,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    tiles: tl.tensor,
+    tables: tl.tensor,
+    out: tl.tensor,
     HEADS: tl.constexpr,
     HEAD: tl.constexpr,
     INNER: tl.constexpr,
@@ -171,7 +198,7 @@ def prefill(
     SCALE: tl.constexpr,
     KEYS: tl.constexpr,
     QUERIES: tl.constexpr,
-):
+) -> None:
     """Grid: tiles of up to QUERIES queries, heads."""
     row, count, position, both_ways, window, table, sinks, first, end = _read_tile(tiles, SINKS)
     head = tl.program_id(1)

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-untyped-decorators
 """Products with int8 weights, which are widened on the chip so that memory is read in 8 bits.
 
 Rows are the grid's first axis: programs that share weights run together, and meet in the cache.
@@ -9,7 +9,13 @@ import triton.language as tl
 
 
 @triton.jit
-def _read_weights(weight, outputs, inputs, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr):
+def _read_weights(
+    weight: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+) -> tl.tensor:
     live = (outputs < OUTPUTS)[:, None] & (inputs < INPUTS)[None, :]
     places = outputs.to(tl.int64)[:, None] * INPUTS + inputs[None, :]
     return tl.load(weight + places, mask=live, other=0)
@@ -17,16 +23,16 @@ def _read_weights(weight, outputs, inputs, OUTPUTS: tl.constexpr, INPUTS: tl.con
 
 @triton.jit
 def row_product(
-    x,
-    weight,
-    scale,
-    bias,
-    out,
+    x: tl.tensor,
+    weight: tl.tensor,
+    scale: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     SPAN: tl.constexpr,
     DEPTH: tl.constexpr,
-):
+) -> None:
     """Grid: rows, spans of outputs."""
     row = tl.program_id(0)
     outputs = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
@@ -43,18 +49,18 @@ def row_product(
 
 @triton.jit(do_not_specialize=["count"])
 def tile_product(
-    x,
-    weight,
-    scale,
-    bias,
-    out,
-    count,
+    x: tl.tensor,
+    weight: tl.tensor,
+    scale: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     SPAN: tl.constexpr,
     DEPTH: tl.constexpr,
     ROWS: tl.constexpr,
-):
+) -> None:
     """Grid: tiles of ROWS of the `count` rows, spans of outputs."""
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     outputs = tl.program_id(1) * SPAN + tl.arange(0, SPAN)

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-untyped-decorators
 """The work on one token at a time: LayerNorm, and rotary with the KV write and GELU."""
 
 import triton
@@ -7,8 +7,14 @@ import triton.language as tl
 
 @triton.jit
 def layer_norm(
-    hidden, weight, bias, out, EPS: tl.constexpr, WIDTH: tl.constexpr, LANES: tl.constexpr
-):
+    hidden: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    EPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
     """Grid: tokens."""
     start = tl.program_id(0).to(tl.int64) * WIDTH
     lanes = tl.arange(0, LANES)
@@ -21,7 +27,9 @@ def layer_norm(
 
 
 @triton.jit
-def _rotated(head, angles, lanes, HEAD: tl.constexpr, ROTARY: tl.constexpr):
+def _rotated(
+    head: tl.tensor, angles: tl.tensor, lanes: tl.tensor, HEAD: tl.constexpr, ROTARY: tl.constexpr
+) -> tl.tensor:
     turns = lanes < ROTARY
     x = tl.load(head + lanes, mask=lanes < HEAD, other=0.0).to(tl.float32)
     partner = tl.load(head + (lanes ^ 1), mask=turns, other=0.0).to(tl.float32)
@@ -32,14 +40,14 @@ def _rotated(head, angles, lanes, HEAD: tl.constexpr, ROTARY: tl.constexpr):
 
 @triton.jit
 def rotate_store_activate(
-    fused,
-    rotary,
-    positions,
-    slots,
-    queries,
-    keys,
-    values,
-    out,
+    fused: tl.tensor,
+    rotary: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
     HEADS: tl.constexpr,
     HEAD: tl.constexpr,
     INNER: tl.constexpr,
@@ -49,7 +57,7 @@ def rotate_store_activate(
     CONTEXT: tl.constexpr,
     UNITS: tl.constexpr,
     TANH: tl.constexpr,
-):
+) -> None:
     """Grid: tokens, heads. Each program also activates UNITS of the MLP's units into `out`.
 
     `queries` is [tokens, heads, 2, HEAD]: the query, then the one that sinks are scored against.
