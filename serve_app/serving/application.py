@@ -80,12 +80,16 @@ def build(arguments: Mapping[str, Any], command: launch.Command | None) -> serve
 
 
 def _nodes(engine: EngineSettings, settings: DeploymentSettings) -> list[dict[str, float]]:
-    if engine.device == "cuda" and not internals.is_driver() and not cluster_has_gpu():
-        # KubeRay applies a config file as soon as the head is up, maybe before any worker is.
-        gpus = engine.tensor_parallel * engine.pipeline_parallel
-        node = {"CPU": max(settings.cpus_per_replica or 0, gpus), "GPU": gpus}
-        return [node] * max(settings.min_replicas, 1)
-    return possible_nodes()
+    if internals.is_driver() or internals.autoscaling_config_file():
+        return possible_nodes()
+    # KubeRay applies a config file as soon as the head is up, maybe before any worker is, and
+    # its autoscaler is in another container. So assume that the nodes asked for will come.
+    ranks = engine.tensor_parallel * engine.pipeline_parallel
+    kind = "GPU" if engine.device == "cuda" else "CPU"
+    present = [node for node in possible_nodes() if node.get(kind)]
+    coming = {"CPU": (settings.cpus_per_replica or 1) * ranks} | {"GPU": ranks * (kind == "GPU")}
+    room = sum(node["GPU"] for node in present) // ranks if kind == "GPU" else len(present)
+    return present + [coming] * (max(settings.min_replicas, 1) - int(room))
 
 
 def _replica_options(

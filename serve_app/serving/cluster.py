@@ -7,11 +7,14 @@ from typing import Any
 
 import psutil
 import ray
+import yaml
 
 from serve_app.errors import SettingsError
 from serve_app.serving import internals
 
 _SECONDS_TO_EXIT = 3
+_DEFAULT_WORKERS = 2  # Ray's own, for a cluster file that does not say.
+_MOST_WORKERS = 1024
 
 
 def starts_local_ray(address: str | None) -> bool:
@@ -71,13 +74,22 @@ def present_nodes() -> list[dict[str, float]]:
 
 def possible_nodes() -> list[dict[str, float]]:
     """The resources of each node when the cluster is at its largest."""
-    unlimited = 1024
-    planned = [
-        resources
-        for resources, count in internals.autoscaler_node_types()
-        for _ in range(unlimited if count < 0 else min(count, unlimited))
-    ]
+    file = internals.autoscaling_config_file()
+    planned = planned_nodes(yaml.safe_load(file.read_bytes())) if file else []
     return max(present_nodes(), planned, key=_totals)
+
+
+def planned_nodes(config: dict[str, Any]) -> list[dict[str, float]]:
+    """The head of a cluster file, and as many of its largest workers as it allows."""
+    kinds, head = config.get("available_node_types", {}), config.get("head_node_type")
+    most = min(config.get("max_workers", _DEFAULT_WORKERS), _MOST_WORKERS)
+    workers = [
+        kind.get("resources", {})
+        for name, kind in kinds.items()
+        for _ in range(min(kind.get("max_workers", 0 if name == head else most), most))
+    ]
+    workers.sort(key=lambda node: _totals([node]), reverse=True)
+    return [kinds.get(head, {}).get("resources", {}), *workers[:most]]
 
 
 def _totals(nodes: list[dict[str, float]]) -> list[float]:

@@ -3,10 +3,12 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
-from ray._private import ray_constants, services, state, worker
+from ray._private import ray_constants, services, worker
 from ray.experimental import internal_kv
 
 LOOPBACK = "127.0.0.1"
@@ -52,11 +54,19 @@ def is_driver() -> bool:
     return bool(worker.global_worker.mode == ray.SCRIPT_MODE)
 
 
-def autoscaler_node_types() -> list[tuple[dict[str, float], int]]:
-    """The resources and largest count (-1 for any) of each kind of node that could be added."""
-    config = state.state.get_cluster_config()
-    groups = config.node_group_configs if config else []
-    return [(dict(group.resources), group.max_count) for group in groups if group.max_count]
+def autoscaling_config_file() -> Path | None:
+    """What this cluster's autoscaler was started with, if it runs on this machine.
+
+    Ray publishes nothing about the nodes that it could add, so its command line has to tell.
+    """
+    session, flag = ray.get_runtime_context().get_session_name(), "--autoscaling-config="
+    for process in psutil.process_iter(["cmdline"]):
+        arguments = process.info["cmdline"] or []
+        if any(word.startswith("--logs-dir=") and session in word for word in arguments):
+            for word in arguments:
+                if word.startswith(flag):
+                    return Path(word.removeprefix(flag)).expanduser()
+    return None
 
 
 def put_note(key: str, text: str) -> None:

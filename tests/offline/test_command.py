@@ -109,24 +109,25 @@ def test_a_killed_job_resumes_and_outlives_an_engine(tmp_path, cluster, trained_
     assert broken["line"] == 97
 
 
-def test_two_engines_save_logits_from_a_params_file(tmp_path, cluster, trained_folder, model):
+def test_two_engines_save_logits_from_a_params_file(tmp_path, cluster, tiny_folder):
     env, address = cluster
     prompts = np.arange(100, 172).reshape(24, 3)
     np.save(tmp_path / "in.npy", prompts)
     (tmp_path / "job.yaml").write_text(
-        f"input: in.npy\noutput: out\nmodel: {trained_folder}\ndtype: float32\naddress: {address}\n"
+        f"input: in.npy\noutput: out\nmodel: {tiny_folder}\ndtype: float32\naddress: {address}\n"
         "replicas: 2\nkv_cache_tokens: 2048\nlogits: true\nmax_tokens: 2\nignore_eos: true\n"
     )
     with running(env, tmp_path, "--params", "job.yaml") as job:
         _, log = job.communicate()
     assert job.returncode == 0, log
     new = np.load(tmp_path / "out/prediction_1.npz")["predictions"]
-    expected = model(torch.from_numpy(np.hstack([prompts, new]))).logits.log_softmax(-1)
+    ids = torch.from_numpy(np.hstack([prompts, new]))
+    expected = reference(tiny_folder)(ids).logits.log_softmax(-1)
     for index in range(24):
         saved = np.load(tmp_path / f"out.logits/row_{index}.npz")
         logits = torch.from_numpy(np.vstack([saved["prompt_logits"], saved["generation_logits"]]))
         np.testing.assert_allclose(
-            logits.log_softmax(-1), expected[index, [0, 1, 2, 2, 3]], atol=0.02
+            logits.log_softmax(-1), expected[index, [0, 1, 2, 2, 3]], atol=1e-4
         )
 
 

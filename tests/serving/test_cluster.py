@@ -127,9 +127,11 @@ def test_load_brings_replicas_and_nodes_and_idleness_takes_them_away(tiny_folder
         assert first.parent() in workers(server)
 
         # One request is enough to need a second replica, since it is tokens that count.
-        wait_for(lambda: server.log().count("Replica ready") == 2, "a second replica")
+        wait_for(lambda: len(server.ready_replicas()) == 2, "a second replica")
         assert len(workers(server)) == 2
-        assert server.log().count(": 0/4 parts") == 1, "both fetched the one conversion"
+        # Every node on this machine forwards the same log files, so lines come more than once.
+        conversions = set(re.findall(r"pid=(\d+)\) .*: 0/4 parts", server.log()))
+        assert len(conversions) == 1, "both fetched the one conversion"
         # The shorter queue takes each next request, so both replicas get some of these.
         light = [Stream(server, max_tokens=450, seed=7) for _ in range(4)]
         heavy.reply.close()

@@ -1,10 +1,12 @@
 import pytest
 
 from serve_app.errors import SettingsError
+from serve_app.serving.cluster import planned_nodes
 from serve_app.serving.sizing import Size, size_replicas
 from serve_app.serving.supervisor import warn_if_exposed
 from serve_app.settings.deployment import DeploymentSettings
 from serve_app.settings.engine import EngineSettings
+from tests.serving import manifests
 
 HEAD = {"CPU": 0}
 T4 = {"CPU": 4, "GPU": 1}
@@ -59,3 +61,11 @@ def test_what_ray_would_wait_for_for_ever_is_refused(nodes, device, settings, me
 def test_an_exposed_server_without_a_key_warns(host, key, warned, capsys):
     warn_if_exposed(host, key)
     assert ("GPTJ_API_KEY" in capsys.readouterr().err) == warned
+
+
+def test_a_cluster_file_tells_of_the_gpus_that_are_not_there_yet():
+    config = manifests.cluster()
+    assert planned_nodes(config) == [{"CPU": 4}] + [{"CPU": 4, "GPU": 1}] * 4
+    config["available_node_types"]["small"] = {"resources": {"CPU": 8}}
+    assert planned_nodes(config | {"max_workers": 5})[-2:] == [{"CPU": 4, "GPU": 1}, {"CPU": 8}]
+    assert planned_nodes(config | {"max_workers": 0}) == [{"CPU": 4}]
