@@ -79,13 +79,16 @@ class Server:
             raise TimeoutError(f"{error}:\n{self.log()}") from None
         self.start_seconds = self.start_seconds or time.monotonic() - self.launched
 
-    def metrics(self) -> dict[str, float]:
-        """Our Prometheus samples, summed over their labels, without the `ray_gptj_` in front."""
+    def metrics_page(self) -> str:
         token = Path(self.env["HOME"], ".ray/auth_token")
         headers = {"Authorization": f"Bearer {token.read_text().strip()}"} if token.exists() else {}
         reply = requests.get(self.metrics_url, headers=headers, timeout=60)
         reply.raise_for_status()
-        page = reply.text
+        return reply.text
+
+    def metrics(self) -> dict[str, float]:
+        """Our Prometheus samples, summed over their labels, without the `ray_gptj_` in front."""
+        page = self.metrics_page()
         ours = "".join(line for line in page.splitlines(keepends=True) if "ray_gptj_" in line)
         totals: dict[str, float] = {}
         for family in text_string_to_metric_families(ours):

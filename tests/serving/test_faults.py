@@ -98,7 +98,7 @@ def test_a_prefix_goes_to_the_replica_that_has_it_unless_that_is_busier(server):
     ]
 
     def both_at_work():
-        page = requests.get(server.metrics_url, timeout=60).text
+        page = server.metrics_page()
         running = re.findall(r"^ray_gptj_running\{.*\} (\S+)", page, re.MULTILINE)
         return sum(float(count) > 0 for count in running) == 2
 
@@ -136,13 +136,14 @@ def test_ten_times_the_capacity_gets_429_and_the_accepted_finish(server):
 
 def test_a_client_that_stops_reading_is_cut_off(server):
     # Megabytes at once, to fill the kernel's buffers, and then half a minute of tokens.
-    options = {"echo": True, "logprobs": 20, "n": 16, "max_tokens": 1400, "ignore_eos": True}
+    options = {"echo": True, "logprobs": 20, "n": 10, "max_tokens": 1400, "ignore_eos": True}
     body = json.dumps({"prompt": list(range(2000, 2600)), "stream": True} | options)
     with socket.socket() as client:
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         client.connect(("127.0.0.1", urlsplit(server.url).port))
         head = f"Host: localhost\r\nX-Request-ID: deaf\r\nContent-Length: {len(body)}"
         client.sendall(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
+        assert client.recv(12) == b"HTTP/1.1 200"
         wait_for(lambda: "499 id=deaf" in server.log(), "the request to be dropped")
     assert "id='deaf' stopped reading" in server.log()
 
