@@ -43,9 +43,10 @@ def report(what: str, figures: str) -> None:
     print(f"{what:<32}{figures}", flush=True)
 
 
-def run_workloads(who: str, generate) -> None:
+def run_workloads(who: str, generate, names: list[str]) -> None:
     """`generate(prompts, new_tokens)` gives the number of tokens that it made."""
-    for name, (count, _, new) in WORKLOADS.items():
+    for name in names:
+        count, _, new = WORKLOADS[name]
         started = time.monotonic()
         made = generate(prompts(name), new)
         seconds = time.monotonic() - started
@@ -111,7 +112,7 @@ def convert(config, folder: Path) -> None:
         report(f"convert: {source.name}", f"{seconds:.0f} s, {peak:.2f} GB private, bit for bit")
 
 
-def serve(folder: Path) -> None:
+def serve(folder: Path, workloads: list[str]) -> None:
     forget(folder / "bin")
     # Random weights repeat themselves, which would flatter speculation.
     with running_server(model=folder / "bin", speculate=0) as server:
@@ -128,7 +129,7 @@ def serve(folder: Path) -> None:
             with ThreadPoolExecutor(len(batch)) as pool:
                 return sum(pool.map(complete, batch, [new] * len(batch)))
 
-        run_workloads("serve", generate)
+        run_workloads("serve", generate, workloads)
         report("serve: free memory", f"{psutil.virtual_memory().available / 1e9:.1f} GB")
         restart(server, complete)
         print(server.log(), file=sys.stderr)
@@ -152,7 +153,7 @@ def restart(server, complete) -> None:
     )
 
 
-def transformers(folder: Path) -> None:
+def transformers(folder: Path, workloads: list[str]) -> None:
     forget(folder / "bin")
     started = time.monotonic()
     import torch
@@ -168,17 +169,17 @@ def transformers(folder: Path) -> None:
 
     generate([[1]], 1)  # As a replica warms up before it is ready.
     report("transformers: cold start", f"{time.monotonic() - started:.0f} s")
-    run_workloads("transformers", generate)
+    run_workloads("transformers", generate, workloads)
 
 
-def run_step(step: str, folder: Path, small: bool) -> None:
+def run_step(step: str, folder: Path, small: bool, workloads: list[str]) -> None:
     if step in ("write", "convert"):
         from serve_app.checkpoints.layouts.gptj import GPTJ_6B
 
         shrunk = replace(GPTJ_6B, layers=2, width=256, inner=1024, heads=8, rotary_dim=16)
         (write if step == "write" else convert)(shrunk if small else GPTJ_6B, folder)
     else:
-        (serve if step == "serve" else transformers)(folder)
+        (serve if step == "serve" else transformers)(folder, workloads)
 
 
 def main() -> None:
@@ -186,14 +187,16 @@ def main() -> None:
     parser.add_argument("steps", nargs="*", help=f"any of {', '.join(STEPS)}; default: all")
     parser.add_argument("--folder", type=Path, help="keep the files here between steps")
     parser.add_argument("--small", action="store_true", help="a tiny shape, to try the script")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     args = parser.parse_args()
     if unknown := set(args.steps) - set(STEPS):
         parser.error(f"unknown step {unknown.pop()}")
     with tempfile.TemporaryDirectory(prefix="full-size-", dir="/var/tmp") as scratch:
+        folder = Path(args.folder or scratch).resolve()
         for step in args.steps or STEPS:
             # A process for each step, so that none inherits another's memory or imports.
             child = get_context("spawn").Process(
-                target=run_step, args=(step, Path(args.folder or scratch).resolve(), args.small)
+                target=run_step, args=(step, folder, args.small, args.workloads)
             )
             child.start()
             child.join()

@@ -17,7 +17,6 @@ from benchmarks.harness.engine import TimedEngine
 from benchmarks.workloads import (
     WARM_UP,
     WORKLOADS,
-    Ask,
     Prompts,
     Timing,
     argument_parser,
@@ -28,7 +27,10 @@ from serve_app.checkpoints import open_checkpoint
 OURS = {"bfloat16": {}, "int8": {"quantize": "int8"}}
 SHORT_LIST = ("single", "mixed")
 """What transformers, which is slow, and the engine alone are asked to run."""
-KV_TOKENS = 16384
+KV_TOKENS = 9216
+"""Room for any workload at once."""
+BYTES = {"bfloat16": 2, "float32": 4}
+SETTINGS = {"dtype": "bfloat16", "device": "cpu", "speculate": 0, "kv_cache_tokens": KV_TOKENS}
 
 
 @dataclass
@@ -59,47 +61,62 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--precisions", nargs="+", choices=OURS, default=list(OURS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--transformers-rounds", type=int, default=1)
+    parser.add_argument("--engine-rounds", type=int, default=3, help="against the engine alone")
+    parser.add_argument(
+        "--peer-dtype",
+        choices=BYTES,
+        default="bfloat16",
+        help="float32 is fairer to the peers where torch has no fast bfloat16, as on AVX2",
+    )
     return parser.parse_args()
 
 
 def compete(arguments: argparse.Namespace, prompts: Prompts, bounds: Bounds) -> Results:
     model, results = arguments.model, Results()
-    settings = {"dtype": "bfloat16", "device": "cpu", "speculate": 0, "kv_cache_tokens": KV_TOKENS}
-    starts = {p: contenders.ours(model, **settings, **OURS[p]) for p in arguments.precisions}
-    if arguments.vllm:
-        gib = math.ceil(KV_TOKENS * bounds.config.kv_bytes_per_token(2) / 2**30)
-        first, *others = starts.items()
-        starts = dict([first, ("vLLM", contenders.vllm(model, arguments.vllm, gib)), *others])
-    # Enough for the short list, and less to hold beside three servers.
-    smaller = settings | {"kv_cache_tokens": KV_TOKENS // 2}
-    engines = {p: TimedEngine(model, **smaller, **OURS[p]) for p in arguments.precisions}
-    for engine in engines.values():
-        engine.warm_up(prompts)
-
-    with ExitStack() as stack:
+    with ExitStack() as ours, ExitStack() as peers:
         servers = {}
-        for name, start in starts.items():
-            servers[name] = stack.enter_context(start)
+        for name in arguments.precisions:
+            servers[name] = ours.enter_context(contenders.ours(model, **SETTINGS, **OURS[name]))
             servers[name].run(prompts.asks(WARM_UP))
-
-        def take_turn(workload: str, name: str, asks: list[Ask]) -> None:
-            results.record(workload, name, servers[name].run(asks))
-            if (engine := engines.get(name)) and workload in SHORT_LIST:
-                results.record(workload, f"{name}, engine alone", engine.run(asks))
-                results.outside_products[workload, name].append(engine.share_outside_products)
-
+        if arguments.vllm:
+            dtype = arguments.peer_dtype
+            gib = math.ceil(KV_TOKENS * bounds.config.kv_bytes_per_token(BYTES[dtype]) / 2**30)
+            servers["vLLM"] = peers.enter_context(
+                contenders.vllm(model, arguments.vllm, dtype, gib)
+            )
+            servers["vLLM"].run(prompts.asks(WARM_UP))
         for number in range(arguments.rounds):
             bounds.measure()
             for workload in arguments.workloads:
                 asks = prompts.asks(WORKLOADS[workload])
                 for name in reversed(servers) if number % 2 else servers:
-                    take_turn(workload, name, asks)
+                    results.record(workload, name, servers[name].run(asks))
         results.memory = {name: server.peak_memory for name, server in servers.items()}
+        peers.close()  # Makes room for an engine in this process.
+        for name in arguments.precisions if arguments.engine_rounds else ():
+            add_engine_alone(arguments, prompts, results, name, servers[name])
     return results
 
 
+def add_engine_alone(
+    arguments: argparse.Namespace,
+    prompts: Prompts,
+    results: Results,
+    name: str,
+    server: contenders.Contender,
+) -> None:
+    engine = TimedEngine(arguments.model, **SETTINGS, **OURS[name])
+    engine.warm_up(prompts)
+    for _ in range(arguments.engine_rounds):
+        for workload in (w for w in arguments.workloads if w in SHORT_LIST):
+            asks = prompts.asks(WORKLOADS[workload])
+            results.record(workload, f"{name}, served", server.run(asks))
+            results.record(workload, f"{name}, engine alone", engine.run(asks))
+            results.outside_products[workload, name].append(engine.share_outside_products)
+
+
 def add_transformers(arguments: argparse.Namespace, prompts: Prompts, results: Results) -> None:
-    with contenders.transformers(arguments.model) as server:
+    with contenders.transformers(arguments.model, arguments.peer_dtype) as server:
         server.run(prompts.asks(WARM_UP))
         for _ in range(arguments.transformers_rounds):
             for workload in (w for w in arguments.workloads if w in SHORT_LIST):
@@ -143,7 +160,9 @@ def report(results: Results, bounds: Bounds) -> None:
             "Workload": workload,
             "Precision": name,
             "Engine alone, tokens/s": f"{results.rate(workload, f'{name}, engine alone'):.1f}",
-            "HTTP against it": _spread(results.ratios(workload, name, f"{name}, engine alone")),
+            "HTTP against it": _spread(
+                results.ratios(workload, f"{name}, served", f"{name}, engine alone")
+            ),
             "Step outside products": f"{median(shares):.1%}",
         }
         for (workload, name), shares in results.outside_products.items()

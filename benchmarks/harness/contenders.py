@@ -4,6 +4,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from ctypes.util import find_library
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -77,12 +78,14 @@ def ours(model: str, **settings) -> Iterator[Contender]:
 
 
 @contextmanager
-def vllm(model: str, venv: Path, kv_gib: int) -> Iterator[Contender]:
+def vllm(model: str, venv: Path, dtype: str, kv_gib: int) -> Iterator[Contender]:
     port, cores = free_port(), psutil.Process().cpu_affinity()
     command = [venv / "bin/python", "-m", "vllm.entrypoints.openai.api_server", "--model", model]
-    command += ["--dtype", "bfloat16", "--host", "127.0.0.1", "--port", str(port)]
+    command += ["--dtype", dtype, "--host", "127.0.0.1", "--port", str(port)]
+    # Both are what vLLM asks for to run at its best.
+    preloads = [find_library("tcmalloc_minimal"), str(venv / "lib/libiomp5.so")]
     env = {
-        "LD_PRELOAD": str(venv / "lib/libiomp5.so"),
+        "LD_PRELOAD": ":".join(filter(None, preloads)),
         "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores)),
         "VLLM_CPU_KVCACHE_SPACE": str(kv_gib),
         "VLLM_HOST_IP": "127.0.0.1",
@@ -94,9 +97,9 @@ def vllm(model: str, venv: Path, kv_gib: int) -> Iterator[Contender]:
 
 
 @contextmanager
-def transformers(model: str) -> Iterator[Contender]:
+def transformers(model: str, dtype: str) -> Iterator[Contender]:
     port = free_port()
-    command = [sys.executable, "-m", "benchmarks.harness.padded_server", model, str(port)]
+    command = [sys.executable, "-m", "benchmarks.harness.padded_server", model, dtype, str(port)]
     with _peer(command, port, {"PYTHONPATH": str(ROOT)}) as contender:
         yield contender
 

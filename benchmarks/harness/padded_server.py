@@ -1,6 +1,6 @@
 """transformers' `generate` over padded batches, as existing GPT-J servers run it.
 
-Usage: python -m benchmarks.harness.padded_server MODEL PORT
+Usage: python -m benchmarks.harness.padded_server MODEL DTYPE PORT
 """
 
 import asyncio
@@ -46,8 +46,8 @@ def work(model, queue: Queue) -> None:
             future.get_loop().call_soon_threadsafe(future.set_result, tokens)
 
 
-def main(source: str, port: str) -> None:
-    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
+def main(source: str, dtype: str, port: str) -> None:
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
     queue = Queue()
 
     async def health(_: web.Request) -> web.Response:

@@ -8,7 +8,7 @@ from typing import Any
 
 import psutil
 import ray
-from ray._private import ray_constants, services, worker
+from ray._private import ray_constants, services, state, worker
 from ray.experimental import internal_kv
 
 LOOPBACK = "127.0.0.1"
@@ -67,6 +67,12 @@ def autoscaling_config_file() -> Path | None:
                 if word.startswith(flag):
                     return Path(word.removeprefix(flag)).expanduser()
     return None
+
+
+def memory_kills() -> int:
+    """How many of this job's actors Ray has killed because their node was short of memory."""
+    actors = state.actors(job_id=worker.global_worker.current_job_id)
+    return sum(actor["DeathCause"].HasField("oom_context") for actor in actors.values())
 
 
 def put_note(key: str, text: str) -> None:

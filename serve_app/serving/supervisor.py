@@ -10,12 +10,17 @@ from typing import NoReturn
 
 from ray import serve
 
+from serve_app.serving import internals
 from serve_app.serving.startup import Startup
 from serve_app.settings.deployment import DeploymentSettings
 
 _POLL_SECONDS = 0.5
 _SECONDS_TO_FLUSH = 0.5
 _SECONDS_FOR_INGRESS = 5
+_OUT_OF_MEMORY = (
+    "too little memory: the machine filled up while the model was loading; close other programs, "
+    "or try quantize=int8, pack_weights=false or a lower kv_cache_tokens"
+)
 
 
 class Supervisor:
@@ -39,6 +44,9 @@ class Supervisor:
         while not (self._failure or self._serving or self._stopping):
             time.sleep(_POLL_SECONDS)
             self._failure = self._startup.heard("failure")
+            # Serve would start over for ever, since its controller is among the victims.
+            if not self._failure and internals.memory_kills():
+                self._failure = _OUT_OF_MEMORY
             if not self._failure and (model := self._startup.heard("model")):
                 self._look(model)
         if self._failure:

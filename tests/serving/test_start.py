@@ -4,8 +4,11 @@ import socket
 
 import pytest
 import torch
+from ray._common.utils import get_system_memory
+from ray._private.utils import get_used_memory
 
 from benchmarks.harness.server import PATIENCE, running_server
+from serve_app.checkpoints import open_checkpoint
 
 pytestmark = pytest.mark.ray
 
@@ -42,3 +45,14 @@ def test_a_wrong_model_name():
 
 def test_too_little_memory(tiny_folder):
     assert "too little memory" in failure(model=tiny_folder, kv_cache_tokens=10**11)
+
+
+def test_a_machine_that_fills_up_while_loading(tiny_folder):
+    """The cache fits in memory, but takes the machine past the level at which Ray kills."""
+    used, total = get_used_memory(), get_system_memory()
+    if total - used < 10e9:
+        pytest.skip("needs 10 GB of free memory")
+    env = {"RAY_memory_usage_threshold": str((used + 4e9) / total)}
+    token_bytes = open_checkpoint(str(tiny_folder)).config.kv_bytes_per_token(4)
+    message = failure(model=tiny_folder, kv_cache_tokens=int(5e9 / token_bytes), env=env)
+    assert "the machine filled up" in message

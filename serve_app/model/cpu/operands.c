@@ -93,6 +93,22 @@ static struct rounding round_to_int8(floats *values, int64_t vectors, bytes *to)
     return isfinite(sum) ? (struct rounding){step, -128 * (int32_t)sum} : (struct rounding){NAN, 0};
 }
 
+#define EVENS_FIRST(i, x) (i / 4 * 4 + i % 2 * 2 + i % 4 / 2)
+
+// In the order of `pair_of`. With 14 bits, a chunk's sum cannot overflow.
+static struct rounding round_to_int16(const floats *values, int64_t vectors, int16_t *to) {
+    floats largest = splat(1e-30f), total = {0};
+    for (int64_t i = 0; i < vectors; i++) largest = larger(largest, magnitude(values[i]));
+    float step = lane_max(largest) / 16383, inverse = 1 / step;
+    for (int64_t i = 0; i < vectors; i++) {
+        floats rounded = nearest(values[i] * inverse);
+        total += rounded;
+        rounded = SHUFFLE(rounded, rounded, EVENS_FIRST, 0);
+        AT(halves, to + i * LANES) = CONVERT(CONVERT(rounded, ints), halves);
+    }
+    return (struct rounding){isfinite(lane_sum(total)) ? step : NAN, 0};
+}
+
 // One chunk of one input row.
 void prepare_input(const struct matrix *m, const float *from, int64_t chunk, char *to,
                    struct rounding *rounding) {
@@ -102,7 +118,9 @@ void prepare_input(const struct matrix *m, const float *from, int64_t chunk, cha
     memcpy(values, from + chunk * size, present * sizeof(float));
     memset((float *)values + present, 0, (size - present) * sizeof(float));
     if (m->rotation) hadamard(values, vectors, m->rotation);
-    if (!has_dot(m->format))
+    if (has_pairs(m->format))
+        *rounding = round_to_int16(values, vectors, (int16_t *)to);
+    else if (!has_dot(m->format))
         memcpy(to, values, size * sizeof(float));
     else if (m->format == BFLOAT16)
         for (int64_t i = 0; i < vectors; i++) ((halves *)to)[i] = narrow(BFLOAT16, values[i]);

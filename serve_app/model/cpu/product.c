@@ -36,13 +36,30 @@ INLINE floats dot(int format, floats sum, words weights, words input) {
     return sum;
 }
 
+// Bytes 0 and 2 of each word as 16-bit integers, or else bytes 1 and 3.
+INLINE words pair_of(words packed, int part) {
+    typedef int16_t shorts __attribute__((vector_size(sizeof(words))));
+    return (words)((shorts)(part ? packed : packed << 8) >> 8);
+}
+
+INLINE floats add_pairs(floats sum, words weights, words input) {
+#if HAS_INT16_PAIRS
+    words product;
+    __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
+            : "+x"(sum), "=&x"(product) : "x"(weights), "x"(input));
+#endif
+    return sum;
+}
+
 INLINE void multiply_tile(const int rows, const int format, const int fetches, struct tile t) {
-    const int integers = format == INT8 && HAS_INT8_DOT;
+    const int integers = format == INT8 && (HAS_INT8_DOT || HAS_INT16_PAIRS);
     const int64_t stride = input_row_bytes(format), parts = values_per_word(format);
     floats sums[TILE_ROWS][TILE_VECTORS];
     EACH_ROW EACH_VECTOR sums[row][v] = (floats)((ints){0} + (integers ? t.roundings[row].offset : 0));
     for (int64_t word = 0; word < t.length; word++, t.weights += PANEL, t.upcoming += t.pace) {
         UNROLL for (int line = 0; line < fetches; line++) PREFETCH(t.upcoming + line * CACHE_LINE);
+        // Narrow panels are read too slowly for the processor to fetch far enough ahead itself.
+        if (LANES < 16) __builtin_prefetch((const char *)t.weights + 2048);
         if (rows >= TILE_ROWS - 1) PREFETCH(t.inputs + rows * stride + word * (rows * stride / CHUNK_WORDS));
         if (has_dot(format)) {
             words weights[TILE_VECTORS];
@@ -50,6 +67,17 @@ INLINE void multiply_tile(const int rows, const int format, const int fetches, s
             EACH_ROW {
                 words input = (words){0} + ((const uint32_t *)(t.inputs + row * stride))[word];
                 EACH_VECTOR sums[row][v] = dot(format, sums[row][v], weights[v], input);
+            }
+            continue;
+        }
+        if (has_pairs(format)) {
+            UNROLL for (int part = 0; part < 2; part++) {
+                words weights[TILE_VECTORS];
+                EACH_VECTOR weights[v] = pair_of(AT(words, t.weights + v * LANES), part);
+                EACH_ROW {
+                    uint32_t pair = ((const uint32_t *)(t.inputs + row * stride))[2 * word + part];
+                    EACH_VECTOR sums[row][v] = add_pairs(sums[row][v], weights[v], (words){0} + pair);
+                }
             }
             continue;
         }

@@ -19,6 +19,8 @@
 #else
 #define HAS_INT8_DOT 0
 #endif
+// Failing that, AVX2 multiplies pairs of 16-bit integers twice as fast as floats.
+#define HAS_INT16_PAIRS (LANES == 8)
 
 struct matrix {
     const char *weight;
@@ -36,9 +38,10 @@ struct rounding {
 INLINE int has_dot(int format) {
     return format == BFLOAT16 ? HAS_BFLOAT16_DOT : format == INT8 && HAS_INT8_DOT;
 }
+INLINE int has_pairs(int format) { return format == INT8 && HAS_INT16_PAIRS; }
 INLINE int64_t values_per_word(int format) { return 4 / format_bytes(format); }
 INLINE int64_t input_row_bytes(int format) {
-    return CHUNK_WORDS * 4 * (has_dot(format) ? 1 : values_per_word(format));
+    return CHUNK_WORDS * 4 * (has_dot(format) ? 1 : has_pairs(format) ? 2 : values_per_word(format));
 }
 INLINE int64_t padded_words(const struct matrix *m) {
     return CEIL_DIV(m->inputs * format_bytes(m->format), 4 * WORD_MULTIPLE) * WORD_MULTIPLE;

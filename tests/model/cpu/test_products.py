@@ -65,3 +65,13 @@ def test_rows_of_the_wrong_length_are_refused(library):
     linear = CompiledProducts(library, torch.float32, True).place(matrix, False)
     with pytest.raises(ValueError, match="rows of 64"):
         linear(torch.zeros(2, 32))
+
+
+@pytest.mark.parametrize("level", [127, -127])
+def test_the_largest_int8_sums_do_not_overflow(library, level):
+    matrix = Matrix(
+        torch.full((16, 4096), level, dtype=torch.int8), torch.zeros(16), torch.ones(16)
+    )
+    x = torch.ones(2, 4096)
+    linear = CompiledProducts(library, torch.float32, True).place(matrix, False)
+    assert error(linear(x), exact(x, matrix)) < 1e-6
