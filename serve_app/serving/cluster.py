@@ -74,8 +74,10 @@ def present_nodes() -> list[dict[str, float]]:
 
 def possible_nodes() -> list[dict[str, float]]:
     """The resources of each node when the cluster is at its largest."""
-    file = internals.autoscaling_config_file()
-    planned = planned_nodes(yaml.safe_load(file.read_bytes())) if file else []
+    planned = []
+    if file := internals.autoscaling_config_file():
+        with suppress(OSError):  # It may be another user's.
+            planned = planned_nodes(yaml.safe_load(file.read_bytes()))
     return max(present_nodes(), planned, key=_totals)
 
 
