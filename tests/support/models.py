@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 
 TRAINED = "EleutherAI/pythia-70m"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "gptj-serve-tests-v1"
@@ -12,11 +13,12 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "gptj-s
 
 def _cached(name, build):
     folder = CACHE / name
-    if not folder.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(dir=CACHE))
-        build(scratch)
-        scratch.rename(folder)
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):  # Both halves of `make test` ask at once.
+        if not folder.exists():
+            scratch = Path(tempfile.mkdtemp(dir=CACHE))
+            build(scratch)
+            scratch.rename(folder)
     return folder
 
 
