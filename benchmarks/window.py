@@ -1,22 +1,21 @@
 """What an attention window does to perplexity, with and without the first tokens kept."""
 
 import argparse
-import json
 import math
 from pathlib import Path
 
+from benchmarks.workloads import read_passages
 from serve_app import LLM
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("passages", type=Path, help="JSON Lines with a `text` field")
+    parser.add_argument("passages", type=Path, help="a .jsonl file with a `text` field")
     parser.add_argument("--model", default="EleutherAI/pythia-160m")
     parser.add_argument("--window", type=int, default=256)
     parser.add_argument("--tokens", type=int, default=4096)
     args = parser.parse_args()
-    with args.passages.open(encoding="utf-8") as lines:
-        text = "\n\n".join(json.loads(line)["text"] for line in lines)[: 10 * args.tokens]
+    text = "\n\n".join(read_passages(args.passages))[: 10 * args.tokens]
 
     print(f"| Attention | Tokens {args.window} to 2047 | Tokens 2048 to {args.tokens - 1} |")
     print("|---|---|---|")
