@@ -17,7 +17,7 @@ from serve_app.offline.feed import Feed
 from serve_app.offline.job import Job
 from serve_app.offline.results import Chunk, Reply
 from serve_app.offline.stages import BatchEngine, Chunks, unpack
-from serve_app.serving.cluster import cluster_has_gpu, connect, possible_nodes
+from serve_app.serving.cluster import connect, has_gpu, possible_nodes
 from serve_app.serving.sizing import Size, size_replicas
 from serve_app.serving.weights import StoredModel, convert
 from serve_app.settings.deployment import DeploymentSettings
@@ -39,10 +39,11 @@ def start_engines(job: Job, rows: int) -> Iterator["EnginePool"]:
     logging.getLogger("ray.data").setLevel(os.environ["RAY_DATA_LOG_LEVEL"].upper())
     connect(job.settings.address)
     try:
-        engine = resolve(job.engine, gpu=cluster_has_gpu())
+        nodes = possible_nodes()
+        engine = resolve(job.engine, gpu=has_gpu(nodes))
         replicas = job.settings.replicas
         wanted = DeploymentSettings(min_replicas=replicas or 1, max_replicas=replicas)
-        size = size_replicas(engine, wanted, possible_nodes())
+        size = size_replicas(engine, wanted, nodes)
         yield EnginePool(job, convert(engine), size, rows)
     except ray.exceptions.RayError as error:
         reason = getattr(error, "cause", None) or error

@@ -8,14 +8,14 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 
 from serve_app.errors import GptjError
-from serve_app.serving import internals, launch
+from serve_app.serving import launch
 from serve_app.serving.autoscaling import autoscaling_config
-from serve_app.serving.cluster import cluster_has_gpu, possible_nodes
+from serve_app.serving.cluster import autoscaler_is_out_of_sight, has_gpu, possible_nodes
 from serve_app.serving.fleet import REPLICA, WEIGHTS
 from serve_app.serving.ingress import Ingress
 from serve_app.serving.replica import Replica
 from serve_app.serving.routing import PrefixRouter
-from serve_app.serving.sizing import Size, size_replicas
+from serve_app.serving.sizing import Size, size_replicas, with_nodes_to_come
 from serve_app.serving.startup import Startup
 from serve_app.serving.store import Weights
 from serve_app.serving.supervisor import Supervisor, warn_if_exposed
@@ -52,8 +52,11 @@ def build(arguments: Mapping[str, Any], command: launch.Command | None) -> serve
     )
     warn_if_exposed(settings.host, api.api_key)
     local = launch.join_cluster(settings, command)
-    engine = resolve(engine, gpu=cluster_has_gpu())
-    size = size_replicas(engine, settings, _nodes(engine, settings))
+    nodes = possible_nodes()
+    engine = resolve(engine, gpu=has_gpu(nodes))
+    if autoscaler_is_out_of_sight():
+        nodes = with_nodes_to_come(engine, settings, nodes)
+    size = size_replicas(engine, settings, nodes)
     launch.start_serve(settings)
     startup = Startup()
     if command:
@@ -77,19 +80,6 @@ def build(arguments: Mapping[str, Any], command: launch.Command | None) -> serve
         **_COMMON,
     ).bind(weights, replicas, api, settings, startup)
     return application
-
-
-def _nodes(engine: EngineSettings, settings: DeploymentSettings) -> list[dict[str, float]]:
-    if internals.is_driver() or internals.autoscaling_config_file():
-        return possible_nodes()
-    # KubeRay applies a config file as soon as the head is up, maybe before any worker is, and
-    # its autoscaler is in another container. So assume that the nodes asked for will come.
-    ranks = engine.tensor_parallel * engine.pipeline_parallel
-    kind = "GPU" if engine.device == "cuda" else "CPU"
-    present = [node for node in possible_nodes() if node.get(kind)]
-    coming = {"CPU": (settings.cpus_per_replica or 1) * ranks} | {"GPU": ranks * (kind == "GPU")}
-    room = sum(node["GPU"] for node in present) // ranks if kind == "GPU" else len(present)
-    return present + [coming] * (max(settings.min_replicas, 1) - int(room))
 
 
 def _replica_options(

@@ -63,9 +63,14 @@ def _is_running(process: psutil.Process) -> bool:
         return False
 
 
-def cluster_has_gpu() -> bool:
-    """Whether any node has a GPU, counting those that the autoscaler could add."""
-    return any(node.get("GPU") for node in possible_nodes())
+def has_gpu(nodes: list[dict[str, float]]) -> bool:
+    return any(node.get("GPU") for node in nodes)
+
+
+def autoscaler_is_out_of_sight() -> bool:
+    """KubeRay applies a config file as soon as the head is up, maybe before any worker is, and
+    its autoscaler is in another container."""
+    return not (internals.is_driver() or internals.autoscaling_config_file())
 
 
 def present_nodes() -> list[dict[str, float]]:

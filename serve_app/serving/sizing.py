@@ -28,6 +28,18 @@ def size_replicas(
     return _on_cpus(deployment, [node["CPU"] for node in nodes if node.get("CPU")], ranks)
 
 
+def with_nodes_to_come(
+    engine: EngineSettings, settings: DeploymentSettings, nodes: list[dict[str, float]]
+) -> list[dict[str, float]]:
+    """The usable `nodes`, and one more for each of the first replicas that they cannot hold."""
+    ranks = engine.tensor_parallel * engine.pipeline_parallel
+    kind = "GPU" if engine.device == "cuda" else "CPU"
+    present = [node for node in nodes if node.get(kind)]
+    coming = {"CPU": (settings.cpus_per_replica or 1) * ranks, "GPU": ranks * (kind == "GPU")}
+    room = sum(node["GPU"] for node in present) // ranks if kind == "GPU" else len(present)
+    return present + [coming] * (max(settings.min_replicas, 1) - int(room))
+
+
 def _on_gpus(settings: DeploymentSettings, nodes: list[dict[str, float]], ranks: int) -> Size:
     gpus = int(sum(node["GPU"] for node in nodes))
     fewest = max(settings.min_replicas, 1)

@@ -2,7 +2,7 @@ import pytest
 
 from serve_app.errors import SettingsError
 from serve_app.serving.cluster import planned_nodes
-from serve_app.serving.sizing import Size, size_replicas
+from serve_app.serving.sizing import Size, size_replicas, with_nodes_to_come
 from serve_app.serving.supervisor import warn_if_exposed
 from serve_app.settings.deployment import DeploymentSettings
 from serve_app.settings.engine import EngineSettings
@@ -30,6 +30,14 @@ def test_gpu_replicas_take_one_each():
     assert size([HEAD, T4, BIG], "cuda") == Size(1, 1, 5)
     assert size([BIG], "cuda", tensor_parallel=2) == Size(1, 1, 2)
     assert size([{"CPU": 2, "GPU": 4}], "cuda") == Size(0.5, 1, 4)
+
+
+def test_only_the_missing_nodes_are_assumed_to_come():
+    engine = EngineSettings(device="cuda", tensor_parallel=2)
+    three, pair = DeploymentSettings(min_replicas=3), {"CPU": 2, "GPU": 2}
+    assert with_nodes_to_come(engine, three, [HEAD]) == [pair] * 3
+    assert with_nodes_to_come(engine, three, [HEAD, BIG]) == [BIG, pair]
+    assert with_nodes_to_come(engine, three, [HEAD, BIG, BIG]) == [BIG, BIG]
 
 
 @pytest.mark.parametrize(

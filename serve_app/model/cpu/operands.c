@@ -74,11 +74,17 @@ static void hadamard(floats *values, int64_t vectors, int64_t group) {
             }
 }
 
+// Never zero, so that it can be divided by.
+INLINE float largest_magnitude(const floats *values, int64_t vectors) {
+    floats largest = splat(1e-30f);
+    for (int64_t i = 0; i < vectors; i++) largest = larger(largest, magnitude(values[i]));
+    return lane_max(largest);
+}
+
 // Leaves the remainders in `values`. A NaN or an infinity makes the step NaN.
 static struct rounding round_to_int8(floats *values, int64_t vectors, bytes *to) {
-    floats largest = splat(1e-30f), total = {0};
-    for (int64_t i = 0; i < vectors; i++) largest = larger(largest, magnitude(values[i]));
-    float step = lane_max(largest) / 127, inverse = 1 / step;
+    floats total = {0};
+    float step = largest_magnitude(values, vectors) / 127, inverse = 1 / step;
     for (int64_t i = 0; i < vectors; i++) {
         floats rounded = nearest(values[i] * inverse);
 #if LANES == 16
@@ -97,9 +103,8 @@ static struct rounding round_to_int8(floats *values, int64_t vectors, bytes *to)
 
 // In the order of `pair_of`. With 14 bits, a chunk's sum cannot overflow.
 static struct rounding round_to_int16(const floats *values, int64_t vectors, int16_t *to) {
-    floats largest = splat(1e-30f), total = {0};
-    for (int64_t i = 0; i < vectors; i++) largest = larger(largest, magnitude(values[i]));
-    float step = lane_max(largest) / 16383, inverse = 1 / step;
+    floats total = {0};
+    float step = largest_magnitude(values, vectors) / 16383, inverse = 1 / step;
     for (int64_t i = 0; i < vectors; i++) {
         floats rounded = nearest(values[i] * inverse);
         total += rounded;
