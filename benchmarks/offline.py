@@ -62,7 +62,7 @@ def engine_alone(rows, settings):
 
 
 @cli.command()
-def throughput(model: str, rows: int = 192, max_batch_size: int = 32, repeats: int = 1):
+def throughput(model: str, rows: int = 256, max_batch_size: int = 32, repeats: int = 3):
     """Rows of 8 to 32 random tokens that each ask for 8 to 48 more, timed from a ready engine."""
     draw = random.Random(0)
     work = [

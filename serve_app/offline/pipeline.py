@@ -17,6 +17,7 @@ from serve_app.offline.feed import Feed
 from serve_app.offline.job import Job
 from serve_app.offline.results import Chunk, Reply
 from serve_app.offline.stages import BatchEngine, Chunks, unpack
+from serve_app.serving import internals
 from serve_app.serving.cluster import connect, has_gpu, possible_nodes
 from serve_app.serving.sizing import Size, size_replicas
 from serve_app.serving.weights import StoredModel, convert
@@ -30,6 +31,7 @@ _CHUNKS_AN_ENGINE = 64
 _ROWS_AN_ENGINE_WITH_LOGITS = 8
 _SPARE_CHUNKS = 4
 _STARTS = 3
+_SECONDS_BETWEEN_ROUNDS_ON_A_CPU = 0.4
 
 
 @contextmanager
@@ -87,6 +89,9 @@ class EnginePool:
         context.enable_progress_bars = context.print_on_execution_start = False
         context.target_max_block_size = 1  # Pass each chunk on at once.
         context.execution_no_progress_timeout_s = -1  # One row on a CPU can take hours.
+        if self.card.device == "cpu" and not self.job.settings.logits:
+            # The scheduler may share the engine's cores, and the engine has batches in hand.
+            internals.pace_ray_data(_SECONDS_BETWEEN_ROUNDS_ON_A_CPU)
         source = ray.data.read_datasource(
             Chunks(feed), override_num_blocks=1, num_cpus=0, label_selector=here
         )

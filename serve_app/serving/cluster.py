@@ -2,6 +2,7 @@
 
 import atexit
 import logging
+import os
 from contextlib import suppress
 from typing import Any
 
@@ -15,6 +16,12 @@ from serve_app.serving import internals
 _SECONDS_TO_EXIT = 3
 _DEFAULT_WORKERS = 2  # Ray's own, for a cluster file that does not say.
 _MOST_WORKERS = 1024
+# On a CPU, whatever a local Ray spends on its own affairs is taken from the engine.
+_THRIFT = {
+    "RAY_task_events_report_interval_ms": "0",  # Only the dashboard reads them.
+    "RAY_event_stats": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "500",
+}
 
 
 def starts_local_ray(address: str | None) -> bool:
@@ -30,6 +37,7 @@ def connect(address: str | None = None, **options: Any) -> bool:
         return False
     options.setdefault("logging_level", logging.WARNING)
     if starts_local_ray(address):
+        os.environ.update(_THRIFT | dict(os.environ))
         earlier = set(psutil.Process().children())
         with internals.starting_on_loopback():
             ray.init(address="local", include_dashboard=False, **options)

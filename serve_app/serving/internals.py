@@ -50,6 +50,13 @@ def keep_replica_on_loopback() -> None:
         module.add_port_to_grpc_server = lambda server, _: add_port(server, f"{LOOPBACK}:0")
 
 
+def pace_ray_data(seconds: float) -> None:
+    """How long Ray Data's scheduler, a busy loop in this process, waits between its rounds."""
+    from ray.data._internal.execution import streaming_executor_state
+
+    streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = seconds
+
+
 def is_driver() -> bool:
     return bool(worker.global_worker.mode == ray.SCRIPT_MODE)
 

@@ -29,9 +29,6 @@ SERVE_VARIABLES = {
 """Given to Serve's controller, from which the proxy and the replicas inherit them."""
 
 _LOCAL_VARIABLES = {
-    "RAY_task_events_report_interval_ms": "0",  # Only the dashboard reads them.
-    "RAY_event_stats": "0",
-    "RAY_raylet_report_resources_period_milliseconds": "500",
     "RAY_prestart_worker_first_driver": "0",  # Serve's workers need other variables.
     "RAY_enable_worker_prestart": "0",
 }
