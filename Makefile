@@ -1,12 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt
+OLDEST_TRITON := 3.6.0
 
-.PHONY: serve test test-ray test-rest lint install
+.PHONY: serve check test test-ray test-rest lint gpu-check install
 
 # Settings go in ARGS: make serve ARGS="model=EleutherAI/pythia-160m port=8080"
 serve: install
 	$(BIN)/serve run serve_app:app $(ARGS)
+
+check: .venv/dev-installed
+	$(MAKE) --jobs 2 --keep-going --output-sync --no-print-directory lint test-rest \
+		ONLY='not ray and not slow'
 
 # Tests of Ray mostly wait for processes, so the others run beside them. ARGS go to one pytest.
 test: .venv/dev-installed
@@ -19,9 +24,9 @@ endif
 test-ray: .venv/dev-installed
 	$(BIN)/pytest -m ray
 
-# As nice as Ray's workers, which would otherwise be starved.
+ONLY := not ray
 test-rest: .venv/dev-installed
-	OMP_NUM_THREADS=1 nice -n 15 $(BIN)/pytest -m 'not ray' -p no:cacheprovider
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m '$(ONLY)' -p no:cacheprovider
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
@@ -29,15 +34,26 @@ lint: .venv/dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Installs nothing, so that it runs on a host with no network.
+gpu-check:
+	$(if $(wildcard $(BIN)/pytest),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
+
 install: .venv/installed
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
+# TORCH_INDEX is where PyTorch publishes another build: see docs/install.md.
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+ifdef TORCH_INDEX
+	$(INSTALL) --index-url $(TORCH_INDEX) torch
+endif
 	$(INSTALL) --editable .
 	touch $@
 
-.venv/dev-installed: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/dev-installed: .venv/installed
 	$(INSTALL) --editable '.[dev]'
-	touch $@ .venv/installed
+ifeq ($(shell uname),Linux)
+	$(BIN)/pip install --upgrade --no-deps --target .venv/oldest-triton triton==$(OLDEST_TRITON)
+endif
+	touch $@

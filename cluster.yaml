@@ -28,6 +28,7 @@ docker:
     - --env GPTJ_MIN_REPLICAS=0
     - --env GPTJ_MAX_REPLICAS=4
     - --env RAY_USAGE_STATS_ENABLED=0
+    - --env RAY_worker_niceness=0
   head_run_options:
     - --shm-size=16g
 

@@ -174,7 +174,7 @@ def transformers(folder: Path, workloads: list[str]) -> None:
 
 def run_step(step: str, folder: Path, small: bool, workloads: list[str]) -> None:
     if step in ("write", "convert"):
-        from serve_app.checkpoints.layouts.gptj import GPTJ_6B
+        from serve_app.model.config import GPTJ_6B
 
         shrunk = replace(GPTJ_6B, layers=2, width=256, inner=1024, heads=8, rotary_dim=16)
         (write if step == "write" else convert)(shrunk if small else GPTJ_6B, folder)

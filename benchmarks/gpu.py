@@ -18,16 +18,19 @@ import tokenizers
 import torch
 from transformers import AutoModelForCausalLM, GPTJConfig
 
-from serve_app.checkpoints.layouts.gptj import GPTJ_6B, fuse, shapes
+from serve_app.checkpoints.layouts.gptj import fuse, shapes
 from serve_app.engine.card import ModelCard
 from serve_app.engine.options import Options
 from serve_app.errors import GptjError
 from serve_app.loading import build_engine
+from serve_app.model.config import GPTJ_6B
+from serve_app.model.nvidia import gpu_fault
 from serve_app.model.precision import prepare_part, torch_dtype
 from serve_app.settings.engine import EngineSettings
 
 TINY = replace(GPTJ_6B, vocab_size=500, width=256, layers=2, heads=1, inner=512, eos_token_id=0)
 BATCHES = (1, 64)
+SECONDS_A_FIGURE = 15
 CHECKED_PROMPTS, FORCED_TOKEN, FORCED_STEPS = (1, 40, 300), 7, 8
 TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.1, "int8": 0.1}
 """In any row of logits, as a share of its length. transformers rounds every sum to 16 bits."""
@@ -117,12 +120,12 @@ def random_prompts(config, lengths):
 
 
 def tokens_a_second(contender, config, batch, tokens):
-    """The median of three runs after a warm-up, on fresh prompts, prefill included."""
+    """The median of up to three runs after a warm-up, on fresh prompts, prefill included."""
     seconds = []
-    for _ in range(4):
+    while len(seconds) < 4 and sum(seconds[1:]) < SECONDS_A_FIGURE:
         prompts, start = random_prompts(config, [tokens] * batch), time.perf_counter()
         try:
-            contender.generate(prompts, tokens)
+            contender.generate(prompts, tokens if seconds else min(tokens, 8))
         except torch.OutOfMemoryError:
             return None
         seconds.append(time.perf_counter() - start)
@@ -210,8 +213,8 @@ def main(arguments=None):
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
     parser.add_argument("--tiny", action="store_true", help="a small shape, to try the script")
     options = parser.parse_args(arguments)
-    if options.device == "cuda" and not torch.cuda.is_available():
-        sys.exit("torch finds no GPU; --device cpu --tiny tries the script without one")
+    if options.device == "cuda" and (fault := gpu_fault()):
+        sys.exit(f"{fault}. --device cpu --tiny tries the script without a GPU")
     try:
         run(options)
     except GptjError as error:

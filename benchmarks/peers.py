@@ -22,7 +22,7 @@ from benchmarks.workloads import (
     argument_parser,
     print_table,
 )
-from serve_app.checkpoints import open_checkpoint
+from serve_app.checkpoints.checkpoint import open_checkpoint
 
 OURS = {"bfloat16": {}, "int8": {"quantize": "int8"}}
 SHORT_LIST = ("single", "mixed")

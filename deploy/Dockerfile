@@ -19,6 +19,8 @@ USER 1000
 WORKDIR /home/gptj
 ENV XDG_CACHE_HOME=/cache TRITON_CACHE_DIR=/cache/triton
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility RAY_USAGE_STATS_ENABLED=0
+# Ray would run replicas at nice 15, below any other program.
+ENV RAY_worker_niceness=0
 ENV GPTJ_DEVICE=cuda GPTJ_HOST=0.0.0.0 GPTJ_PORT=8080
 VOLUME /cache
 EXPOSE 8080

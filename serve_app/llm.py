@@ -1,23 +1,32 @@
 """The engine from Python, with no Ray and no server."""
 
+import operator
 import os
 import threading
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from numbers import Number
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
+from serve_app.engine.engine import Engine
 from serve_app.engine.intake import Prompt
 from serve_app.engine.messages import Event, Request, TokenScore
 from serve_app.engine.options import Options
 from serve_app.engine.scoring import Score, scoring_requests, total_score
-from serve_app.errors import GenerationError, RequestError
+from serve_app.errors import GenerationError, RequestError, SettingsError
 from serve_app.loading import build_engine, prepare
+from serve_app.model.nvidia import use_gpu
 from serve_app.settings.engine import EngineSettings
+from serve_app.settings.resolve import resolve
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +49,14 @@ class LLM:
     """Calls from several threads, and streams read in turns, share one continuous batch."""
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
-        self._engine = build_engine(*prepare(EngineSettings.of({"model": model, **settings})))
+        chosen = EngineSettings.of({"model": model, **settings})
+        if chosen.ranks > 1:
+            raise SettingsError("tensor_parallel and pipeline_parallel need Ray: use gptj serve")
+        card, parts = prepare(resolve(chosen, gpu=use_gpu(chosen)))
+        self._on_device: Callable[[Callable[[], Any]], Any] = (
+            _gpu_thread() if card.device == "cuda" else operator.call
+        )
+        self._engine: Engine = self._on_device(partial(build_engine, card, parts))
         self._lock = threading.Lock()
         self._inboxes: dict[str, deque[Event]] = {}
         self._abandoned: deque[str] = deque()
@@ -134,7 +150,7 @@ class LLM:
                     self._engine.add(request)
             while unfinished:
                 while not inbox:
-                    self._step(inbox)
+                    self._on_device(partial(self._step, inbox))
                 event = inbox.popleft()
                 unfinished[event.request_id] -= event.finish_reason is not None
                 if event.error or not unfinished[event.request_id]:
@@ -152,6 +168,13 @@ class LLM:
                 self._inboxes.pop(request_id, None)
             for event in () if inbox else self._engine.step():
                 self._inboxes[event.request_id].append(event)
+
+
+def _gpu_thread() -> Callable[[Callable[[], T]], T]:
+    """Runs calls on one thread, which so replays the CUDA graphs that it has recorded."""
+    device = torch.cuda.current_device()
+    thread = ThreadPoolExecutor(1, "gptj-gpu", torch.cuda.set_device, (device,))
+    return lambda work: thread.submit(work).result()
 
 
 def _each(prompts: Any, field: str) -> list[Prompt]:

@@ -1,25 +1,29 @@
 """From settings to a running engine, in two halves that may run on different machines."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
-from serve_app.checkpoints import open_checkpoint
+from serve_app.checkpoints.checkpoint import open_checkpoint
 from serve_app.checkpoints.soft_prompts import load_soft_prompts
 from serve_app.engine.card import ModelCard
 from serve_app.engine.engine import Engine
 from serve_app.errors import SettingsError
 from serve_app.model.build import build_executor
-from serve_app.model.config import ModelConfig
+from serve_app.model.cpu.packing import pack_part, packer
 from serve_app.model.executor import Executor
-from serve_app.model.parallel.layout import check_split
-from serve_app.model.precision import choose_precision, prepare_part, torch_dtype
+from serve_app.model.fit import check_fit
+from serve_app.model.precision import prepare_part, torch_dtype
 from serve_app.model.weights import Part
 from serve_app.settings.engine import Device, EngineSettings
-from serve_app.settings.resolve import public_name, resolve
+from serve_app.settings.resolve import choose_precision, public_name, resolve
 
 
 def prepare(settings: EngineSettings) -> tuple[ModelCard, Iterator[Part]]:
-    """Open the checkpoint. Its tensors are read and converted as the parts are taken."""
-    settings = resolve(settings)
+    """Open the checkpoint. Its tensors are read and converted as the parts are taken.
+
+    The device may be another machine's, so `auto` must have been settled: here it is the CPU.
+    """
+    settings = resolve(settings, gpu=settings.device == "cuda")
     source = str(settings.model)
     checkpoint = open_checkpoint(
         source,
@@ -29,13 +33,13 @@ def prepare(settings: EngineSettings) -> tuple[ModelCard, Iterator[Part]]:
         training_config=settings.training_config,
     )
     config = checkpoint.config
-    _check_fit(config, settings)
+    check_fit(config, settings)
     device: Device = "cuda" if settings.device == "cuda" else "cpu"
     card = ModelCard(
         name=public_name(source),
         config=config,
         device=device,
-        dtype=choose_precision(settings, config, device),
+        dtype=choose_precision(settings, config.width),
         settings=settings,
         tokenizer_json=checkpoint.tokenizer_json,
         soft_prompts=load_soft_prompts(settings.soft_prompts, config.width),
@@ -49,12 +53,28 @@ def prepare(settings: EngineSettings) -> tuple[ModelCard, Iterator[Part]]:
     return card, _prepared(card, checkpoint.parts())
 
 
+def pack_for_sharing(card: ModelCard, parts: Iterator[Part]) -> tuple[ModelCard, Iterator[Part]]:
+    """Parts in the CPU kernels' order, and a card that has replicas use them where they lie."""
+    products = packer(card.config, torch_dtype(card.dtype), card.settings.quantize == "int8")
+    if products is None:
+        return card, parts
+    shared = replace(card, settings=replace(card.settings, pack_weights=False))
+    return shared, (pack_part(part, products) for part in parts)
+
+
 def build_engine(
-    card: ModelCard, parts: Iterable[Part], executor: Executor | None = None
+    card: ModelCard,
+    parts: Iterable[Part],
+    executor: Executor | None = None,
+    *,
+    replicas_here: int = 1,
 ) -> Engine:
-    """An engine that has generated once. The parts are not needed if an executor holds them."""
+    """An engine that has generated once. The parts are not needed if an executor holds them.
+
+    On a GPU, call it on the thread that will step the engine: CUDA graphs are recorded here.
+    """
     executor = executor or build_executor(
-        card.config, parts, torch_dtype(card.dtype), card.settings
+        card.config, parts, torch_dtype(card.dtype), card.settings, replicas_here=replicas_here
     )
     engine = Engine(card, executor)
     engine.warm_up()
@@ -65,11 +85,3 @@ def _prepared(card: ModelCard, parts: Iterator[Part]) -> Iterator[Part]:
     config, int8 = card.config, card.settings.quantize == "int8"
     for name in ["the embedding", *(f"layer {n}" for n in range(config.layers)), "the head"]:
         yield prepare_part(next(parts), name, config, card.device, torch_dtype(card.dtype), int8)
-
-
-def _check_fit(config: ModelConfig, settings: EngineSettings) -> None:
-    check_split(config, settings)
-    if (settings.attention_window or 0) > config.context:
-        raise SettingsError(
-            f"attention_window: must be at most {config.context}, not {settings.attention_window}"
-        )

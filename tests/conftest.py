@@ -1,10 +1,14 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from benchmarks.gpu_check import GPU_TESTS
 from tests.support import models
+
+ROOT = Path(__file__).parents[1]
 
 if not torch.cuda.is_available():
     # Triton reads this once, and transformers may be the first to import it.
@@ -14,6 +18,14 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            downloads = {"tiny_folder", "trained_folder"} & set(item.fixturenames)
+            if downloads or not any(item.path.is_relative_to(ROOT / path) for path in GPU_TESTS):
+                raise pytest.UsageError(f"`make gpu-check` could not run {item.nodeid}")
 
 
 def pytest_runtest_setup(item):
@@ -29,3 +41,8 @@ def tiny_folder():
 @pytest.fixture(scope="session")
 def trained_folder():
     return models.trained_folder()
+
+
+@pytest.fixture(scope="session")
+def offline_folder():
+    return models.offline_folder()

@@ -106,6 +106,7 @@ class Server:
 def running_server(
     *,
     launcher: str = "serve",
+    application: str = "serve_app:app",
     flags: Sequence[str] = (),
     env: dict[str, str] | None = None,
     cwd: Path | None = None,
@@ -120,7 +121,7 @@ def running_server(
     if launcher == "gptj":
         command = ["serve", *flags, *(_flag(name, value) for name, value in settings.items())]
     else:
-        command = ["run", *flags, "serve_app:app", *(f"{k}={v}" for k, v in settings.items())]
+        command = ["run", *flags, application, *(f"{k}={v}" for k, v in settings.items())]
     with private_ray() as private:
         # Metrics are otherwise up to ten seconds old.
         full = private | {"RAY_metrics_report_interval_ms": "2000"} | (env or {})

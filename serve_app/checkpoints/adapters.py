@@ -1,9 +1,9 @@
 """The folders that PEFT saves."""
 
 from serve_app.checkpoints.fields import Fields
-from serve_app.checkpoints.files import TensorFiles
 from serve_app.checkpoints.folders import Folder
 from serve_app.checkpoints.stored import Tensors
+from serve_app.checkpoints.tensor_files import TensorFiles
 from serve_app.errors import CheckpointError
 
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")

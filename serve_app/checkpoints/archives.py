@@ -10,11 +10,11 @@ from typing import IO
 import filelock
 import zstandard
 from huggingface_hub import constants
-from huggingface_hub.utils.tqdm import tqdm
 
 from serve_app.checkpoints.atomic import atomic_folder, check_space
 from serve_app.checkpoints.download import download
 from serve_app.checkpoints.files import escapes, first_line, read_magic
+from serve_app.checkpoints.progress import ProgressBar
 from serve_app.errors import CheckpointError
 from serve_app.settings.resolve import public_name
 
@@ -71,7 +71,7 @@ class _BadArchiveError(CheckpointError):
 
 def _extract(archive: Path, folder: Path, name: str) -> None:
     zstd = _ZSTD_MAGIC.match(read_magic(archive))
-    bar = tqdm(desc="Unpacking", total=archive.stat().st_size, unit="B", unit_scale=True)
+    bar = ProgressBar(desc="Unpacking", total=archive.stat().st_size)
     with bar, archive.open("rb") as file, atomic_folder(folder) as into:
         stream: IO[bytes] = file
         if zstd:

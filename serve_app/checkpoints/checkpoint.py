@@ -39,7 +39,7 @@ def open_checkpoint(
     weights, folder = read_source(find_source(source, revision), training_config)
     if adapter:
         weights = adapter.merged_into(weights)
-        if not tokenizer and adapter.folder.find(*TOKENIZER_FILES):
+        if not tokenizer and adapter.folder.find_optional(*TOKENIZER_FILES):
             folder = adapter.folder
     tokenizer_json, end_token = read_tokenizer(weights, folder, tokenizer or None)
     config = replace(weights.config, eos_token_id=end_token)

@@ -5,9 +5,9 @@ import time
 from pathlib import Path
 
 import requests
-from huggingface_hub.utils.tqdm import tqdm
 
 from serve_app.checkpoints.atomic import check_space
+from serve_app.checkpoints.progress import ProgressBar
 from serve_app.errors import CheckpointError
 from serve_app.settings.resolve import public_name
 
@@ -76,7 +76,7 @@ def _append(response: requests.Response, partial: Path, have: int, name: str) ->
     rest = int(length) if length.isdecimal() else 0
     check_space(partial.parent, rest, name)
     total = have + rest if rest else None
-    bar = tqdm(desc="Downloading", total=total, initial=have, unit="B", unit_scale=True)
+    bar = ProgressBar(desc="Downloading", total=total, initial=have)
     with bar, partial.open("ab") as file:
         for chunk in response.iter_content(_CHUNK_BYTES):
             bar.update(file.write(chunk))

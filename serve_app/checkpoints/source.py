@@ -1,27 +1,23 @@
 """Tells what kind of source a name stands for, and hands it to that layout's reader."""
 
-import re
 from pathlib import Path
 
-from serve_app.checkpoints.folders import Folder, locate
+from serve_app.checkpoints.folders import ARCHIVE, URL, Folder, locate
 from serve_app.checkpoints.layouts import mesh
 from serve_app.checkpoints.layouts.mesh_files import find_step
 from serve_app.checkpoints.pretrained import read_pretrained
 from serve_app.checkpoints.stored import Weights
 from serve_app.errors import CheckpointError
 
-_URL = re.compile(r"https?://", re.IGNORECASE)
-_ARCHIVE = re.compile(r"\.(tar|tgz|tar\.gz|zstd?)$", re.IGNORECASE)
-
 
 def find_source(source: str, revision: str | None) -> Path | Folder:
     """A file, a folder or a repository. An archive is downloaded and unpacked first."""
-    if _URL.match(source):
+    if URL.match(source):
         if revision:
             raise CheckpointError("A URL has no revisions: only a hub model does")
         return _unpack(source)
     place = locate(source, revision)
-    if isinstance(place, Path) and place.is_file() and _ARCHIVE.search(place.name):
+    if isinstance(place, Path) and place.is_file() and ARCHIVE.search(place.name):
         return _unpack(place)
     return place
 

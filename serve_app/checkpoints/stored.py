@@ -2,12 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from serve_app.checkpoints.files import some
 from serve_app.errors import CheckpointError
 from serve_app.model.config import ModelConfig
 from serve_app.model.weights import Part
@@ -89,8 +90,3 @@ def check_tensors(tensors: Tensors, expected: Mapping[str, Shape], where: object
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def some(names: Iterable[str]) -> str:
-    listed = list(names)
-    return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")

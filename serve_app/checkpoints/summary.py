@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from serve_app.checkpoints.folders import HubFolder
-from serve_app.checkpoints.pretrained import read_layout, weights_at_hand
+from serve_app.checkpoints.configs import read_config
+from serve_app.checkpoints.hub import HubFolder
+from serve_app.checkpoints.pretrained import weights_at_hand
 from serve_app.checkpoints.source import find_source, read_source
 from serve_app.checkpoints.stored import dtype_name, main_dtype
 from serve_app.model.config import ModelConfig
@@ -40,9 +41,9 @@ class Footprint:
 def summarise(source: str, revision: str | None, training_config: str | None) -> Summary:
     place = find_source(source, revision)
     if isinstance(place, HubFolder) and not training_config and not weights_at_hand(place):
-        layout, fields = read_layout(place)
+        layout, config, fields = read_config(place)
         declared = fields.get("dtype", fields.get("torch_dtype", "unknown"))
-        return Summary(layout.LAYOUT, layout.read_config(fields), str(declared), checked=False)
+        return Summary(layout, config, str(declared), checked=False)
     weights, _ = read_source(place, training_config)
     dtype = dtype_name(main_dtype(weights.tensors))
     return Summary(weights.layout, weights.config, dtype, checked=True)

@@ -7,12 +7,12 @@ from typing import Any
 
 import tokenizers
 
-from serve_app.checkpoints.files import first_line, read_json, reading
+from serve_app.checkpoints.configs import PYTHIA
+from serve_app.checkpoints.files import first_line, read_json, reading, some
 from serve_app.checkpoints.folders import Folder, open_folder
-from serve_app.checkpoints.layouts import pythia
-from serve_app.checkpoints.layouts.gptj import GPTJ_6B
-from serve_app.checkpoints.stored import Weights, some
+from serve_app.checkpoints.stored import Weights
 from serve_app.errors import CheckpointError
+from serve_app.model.config import GPTJ_6B
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +21,7 @@ SPARE_ROW = "<|extratoken_{}|>"
 _GPT2_ROWS = range(50257, GPTJ_6B.vocab_size + 1)
 _USUAL_ENDS = ("<|endoftext|>", "[EOS]", "</s>")
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json")
+_DESCRIPTIONS = ("tokenizer_config.json", "special_tokens_map.json")
 _ADVICE = "Name the model's own tokenizer (tokenizer=ID_OR_FOLDER, or --tokenizer)"
 
 
@@ -32,7 +33,7 @@ def read_tokenizer(weights: Weights, folder: Folder, chosen: str | None) -> tupl
     path = named if named and named.is_file() else folder.find(*TOKENIZER_FILES)
     if path is None:
         rows = weights.config.vocab_size
-        if chosen is not None or weights.layout == pythia.LAYOUT or rows not in _GPT2_ROWS:
+        if chosen is not None or weights.layout == PYTHIA or rows not in _GPT2_ROWS:
             raise CheckpointError(
                 f"{folder} has no tokenizer.json or vocab.json for this model's vocabulary of "
                 f"{rows}. {_ADVICE}"
@@ -53,8 +54,8 @@ def _from_vocabulary(folder: Folder, path: Path) -> dict[str, Any]:
 
     if folder.find("merges.txt") is None:
         raise CheckpointError(f"{folder} has vocab.json but no merges.txt. Copy it there")
-    for name in ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"):
-        folder.find(name)
+    for name in (*_DESCRIPTIONS, "added_tokens.json"):
+        folder.find_optional(name)
     try:
         # Without a config of our own, that of a layout unknown to transformers would be parsed.
         loaded = AutoTokenizer.from_pretrained(
@@ -105,7 +106,7 @@ def _end_token(tokenizer: tokenizers.Tokenizer, configured: int, folder: Folder)
 
 
 def _declared_ends(folder: Folder) -> list[str]:
-    paths = filter(None, map(folder.find, ("tokenizer_config.json", "special_tokens_map.json")))
+    paths = filter(None, map(folder.find_optional, _DESCRIPTIONS))
     ends = (read_json(path).get("eos_token") for path in paths)
     names = (end.get("content") if isinstance(end, dict) else end for end in ends)
     return [name for name in names if isinstance(name, str)]

@@ -8,13 +8,13 @@ import safetensors
 import safetensors.torch
 import tokenizers
 import torch
-from huggingface_hub.utils.tqdm import tqdm
 from torch import Tensor
 
 from serve_app.checkpoints.atomic import atomic_folder, check_space
 from serve_app.checkpoints.checkpoint import Checkpoint
+from serve_app.checkpoints.configs import PYTHIA
 from serve_app.checkpoints.files import first_line
-from serve_app.checkpoints.layouts import pythia
+from serve_app.checkpoints.progress import ProgressBar
 from serve_app.checkpoints.stock import stock_config, stock_tensors
 from serve_app.checkpoints.stored import dtype_name
 from serve_app.checkpoints.tokenizer import SPARE_ROW
@@ -26,7 +26,7 @@ SHARD_BYTES = 1_000_000_000
 
 def default_dtype(checkpoint: Checkpoint) -> torch.dtype:
     """As stored, but a refolded Pythia keeps its logits only in float32."""
-    if checkpoint.layout == pythia.LAYOUT or checkpoint.dtype == "float64":
+    if checkpoint.layout == PYTHIA or checkpoint.dtype == "float64":
         return torch.float32
     dtype: torch.dtype = getattr(torch, checkpoint.dtype)
     return dtype
@@ -69,7 +69,7 @@ def write_checkpoint(
 def _write_weights(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype) -> None:
     total = checkpoint.config.parameters * dtype.itemsize
     saved: list[list[str]] = []
-    with tqdm(desc="Converting", total=total, unit="B", unit_scale=True, mininterval=1) as bar:
+    with ProgressBar(desc="Converting", total=total) as bar:
         for shard in _shards(checkpoint, dtype):
             safetensors.torch.save_file(shard, folder / str(len(saved)), {"format": "pt"})
             saved.append(list(shard))

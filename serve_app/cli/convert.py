@@ -31,7 +31,7 @@ def convert(
     ] = False,
 ) -> None:
     """Write a checkpoint as a Hugging Face GPT-J folder."""
-    from serve_app.checkpoints import open_checkpoint
+    from serve_app.checkpoints.checkpoint import open_checkpoint
     from serve_app.checkpoints.stored import dtype_name
     from serve_app.checkpoints.writer import check_output, default_dtype, write_checkpoint
     from serve_app.model.precision import torch_dtype

@@ -9,6 +9,8 @@ BLOCK_SIZE = 16
 PADDING_BLOCK = 0
 """Never given to a sequence: it fills unused block table entries and takes padding's writes."""
 
+ROTARY_BASE = 10000
+
 MAX_POSITIONS = 32768
 """How far a sequence may run under an attention window."""
 
@@ -39,6 +41,18 @@ class ModelConfig:
 
     def kv_bytes_per_token(self, bytes_per_value: int) -> int:
         return 2 * self.layers * self.width * bytes_per_value
+
+
+GPTJ_6B = ModelConfig(
+    vocab_size=50400,
+    width=4096,
+    layers=28,
+    heads=16,
+    inner=16384,
+    rotary_dim=64,
+    context=2048,
+    eos_token_id=50256,
+)
 
 
 def blocks_for(tokens: int) -> int:

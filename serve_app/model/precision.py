@@ -7,19 +7,9 @@ from serve_app.errors import CheckpointError
 from serve_app.model.config import ModelConfig
 from serve_app.model.quantize import quantize
 from serve_app.model.weights import Embedding, Head, Layer, Matrix, Norm, Part
-from serve_app.settings.engine import Device, EngineSettings, Precision
+from serve_app.settings.engine import Device, Precision
 
-WIDEST_SENSITIVE_MODEL = 1024
-"""Models up to pythia-410m's width lose accuracy in 16 bits, and are small enough without."""
-
-
-def choose_precision(settings: EngineSettings, config: ModelConfig, device: Device) -> Precision:
-    if settings.dtype != "auto":
-        return settings.dtype
-    if config.width <= WIDEST_SENSITIVE_MODEL:
-        return "float32"
-    # Weights are prepared before any card is seen, and a T4 has no bfloat16.
-    return "float16" if device == "cuda" else "bfloat16"
+_CAST_AT_ONCE = 2**18
 
 
 def torch_dtype(precision: Precision) -> torch.dtype:
@@ -34,7 +24,14 @@ def cast(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
             raise CheckpointError(
                 f"{name} holds {peak:.3g}, which overflows float16: use bfloat16 or float32"
             )
-    return tensor.to(dtype).contiguous()
+    if {tensor.dtype, dtype} != {torch.float16, torch.bfloat16}:
+        return tensor.to(dtype).contiguous()
+    # torch converts between these a value at a time, but to and from float32 a vector at a time.
+    result = torch.empty(tensor.shape, dtype=dtype)
+    sources, targets = (whole.reshape(-1).split(_CAST_AT_ONCE) for whole in (tensor, result))
+    for source, target in zip(sources, targets, strict=True):
+        target.copy_(source.float())
+    return result
 
 
 def prepare_part(

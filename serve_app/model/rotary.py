@@ -3,14 +3,12 @@
 import torch
 from torch import Tensor
 
-from serve_app.model.config import MAX_POSITIONS
-
-BASE = 10000
+from serve_app.model.config import MAX_POSITIONS, ROTARY_BASE
 
 
 def rotary_table(rotary_dim: int) -> Tensor:
     """Float32 [MAX_POSITIONS, 2, rotary_dim / 2]: the cosines, then the sines, of each position."""
-    frequencies = 1.0 / BASE ** (torch.arange(0, rotary_dim, 2) / rotary_dim)
+    frequencies = 1.0 / ROTARY_BASE ** (torch.arange(0, rotary_dim, 2) / rotary_dim)
     angles = torch.outer(torch.arange(MAX_POSITIONS).float(), frequencies)
     return torch.stack([angles.cos(), angles.sin()], dim=1)
 

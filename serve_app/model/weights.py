@@ -18,6 +18,8 @@ class Matrix:
     """For an int8 weight, the factor that restores each row."""
     rotation: int = 0
     """If not 0, inputs need a normalised Hadamard transform in groups of this width first."""
+    packed_from: tuple[int, int] | None = None
+    """If `weight` is in the order of this processor's kernels, the shape that it had before."""
 
 
 @dataclass(frozen=True)

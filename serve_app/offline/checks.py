@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from itertools import islice
 
 from serve_app.errors import GptjError
+from serve_app.model.nvidia import use_gpu
 from serve_app.offline.destination import Destination
 from serve_app.offline.job import Job
 from serve_app.offline.readers import read_rows
@@ -12,6 +13,7 @@ from serve_app.offline.results import Record
 from serve_app.offline.rows import Notify
 from serve_app.offline.translation import Translator
 from serve_app.offline.writers import json_line
+from serve_app.settings.resolve import resolve
 
 _FAILURES_SHOWN = 5
 
@@ -39,7 +41,9 @@ def validate(job: Job, notify: Notify) -> int:
 
     from serve_app.loading import prepare
 
-    card, parts = prepare(job.engine)
+    card, parts = prepare(
+        resolve(job.engine, gpu=job.engine.device == "auto" and use_gpu(job.engine))
+    )
     translator = Translator(job, card)
     bad = 0
     for index, row in enumerate(read_rows(job, lambda _: None)):

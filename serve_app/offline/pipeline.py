@@ -18,7 +18,8 @@ from serve_app.offline.job import Job
 from serve_app.offline.results import Chunk, Reply
 from serve_app.offline.stages import BatchEngine, Chunks, unpack
 from serve_app.serving import internals
-from serve_app.serving.cluster import connect, has_gpu, possible_nodes
+from serve_app.serving.cluster import connect, has_gpu, possible_nodes, starts_local_ray
+from serve_app.serving.preflight import check_start
 from serve_app.serving.sizing import Size, size_replicas
 from serve_app.serving.weights import StoredModel, convert
 from serve_app.settings.deployment import DeploymentSettings
@@ -39,10 +40,11 @@ def start_engines(job: Job, rows: int) -> Iterator["EnginePool"]:
     """Start or join Ray and prepare the weights, for a run of this many rows."""
     os.environ.setdefault("RAY_DATA_LOG_LEVEL", "CRITICAL")
     logging.getLogger("ray.data").setLevel(os.environ["RAY_DATA_LOG_LEVEL"].upper())
+    engine = check_start(job.engine)[0] if starts_local_ray(job.settings.address) else job.engine
     connect(job.settings.address)
     try:
         nodes = possible_nodes()
-        engine = resolve(job.engine, gpu=has_gpu(nodes))
+        engine = resolve(engine, gpu=has_gpu(nodes))
         replicas = job.settings.replicas
         wanted = DeploymentSettings(min_replicas=replicas or 1, max_replicas=replicas)
         size = size_replicas(engine, wanted, nodes)
@@ -107,7 +109,7 @@ class EnginePool:
             batch_size=None,
             batch_format="pyarrow",
             compute=pool,
-            fn_constructor_args=(self.job, self.size.cpus, feed, most_starts),
+            fn_constructor_args=(self.job, self.size, feed, most_starts),
             num_cpus=self.size.cpus,
             num_gpus=self.size.gpus,
         )

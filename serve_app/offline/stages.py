@@ -17,6 +17,7 @@ from serve_app.offline.results import Chunk, Reply
 from serve_app.offline.worker import Worker
 from serve_app.serving.engines import load_engine
 from serve_app.serving.logs import show_logs
+from serve_app.serving.sizing import Size
 
 
 class Chunks(Datasource):
@@ -44,7 +45,7 @@ def _read(feed: "ActorHandle[Any]") -> Iterator[pa.Table]:
 class BatchEngine:
     """Expected failures travel as replies: raised, they would print tracebacks."""
 
-    def __init__(self, job: Job, cpus: float, feed: "ActorHandle[Any]", most_starts: int) -> None:
+    def __init__(self, job: Job, size: Size, feed: "ActorHandle[Any]", most_starts: int) -> None:
         show_logs()
         self.worker: Worker | GptjError
         try:
@@ -55,8 +56,8 @@ class BatchEngine:
                     "the engines keep dying, perhaps for lack of memory; "
                     "try a lower --kv-cache-tokens or --max-batch-size"
                 )
-            engine, self.ranks = load_engine(ray.get(feed.model.remote()), cpus)
-            self.worker = Worker(job, engine)
+            model: Any = ray.get(feed.model.remote())
+            self.worker = Worker(job, lambda: load_engine(model, size.cpus, size.per_node)[0])
         except GptjError as error:
             self.worker = error
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from serve_app.errors import RequestError
@@ -16,9 +17,9 @@ if TYPE_CHECKING:
 
 
 class Worker:
-    def __init__(self, job: Job, engine: "Engine") -> None:
-        self.translator = Translator(job, engine.card)
-        self.thread = EngineThread(engine)
+    def __init__(self, job: Job, build: Callable[[], "Engine"]) -> None:
+        self.thread = EngineThread(build)
+        self.translator = Translator(job, self.thread.engine.card)
         self._ready = time.monotonic()
 
     def answer(self, chunk: Chunk) -> Reply:

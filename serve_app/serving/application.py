@@ -1,29 +1,40 @@
 """`app`, the builder that `serve run serve_app:app key=value` calls."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import ray
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
 from serve_app.errors import GptjError
+from serve_app.model.config import ModelConfig
 from serve_app.serving import launch
 from serve_app.serving.autoscaling import autoscaling_config
-from serve_app.serving.cluster import autoscaler_is_out_of_sight, has_gpu, possible_nodes
+from serve_app.serving.cluster import (
+    autoscaler_is_out_of_sight,
+    has_gpu,
+    possible_nodes,
+    starts_local_ray,
+)
 from serve_app.serving.fleet import REPLICA, WEIGHTS
 from serve_app.serving.ingress import Ingress
+from serve_app.serving.preflight import StorePlan, check_start, plan_store
 from serve_app.serving.replica import Replica
 from serve_app.serving.routing import PrefixRouter
 from serve_app.serving.sizing import Size, size_replicas, with_nodes_to_come
 from serve_app.serving.startup import Startup
-from serve_app.serving.store import Weights
+from serve_app.serving.store import DeployedWeights, Weights
 from serve_app.serving.supervisor import Supervisor, warn_if_exposed
 from serve_app.settings.api import ApiSettings
 from serve_app.settings.deployment import DeploymentSettings
 from serve_app.settings.engine import EngineSettings
 from serve_app.settings.load import load_settings
-from serve_app.settings.resolve import resolve
+from serve_app.settings.resolve import public_name, resolve
+
+logger = logging.getLogger(__name__)
 
 _COMMON: dict[str, Any] = {
     "graceful_shutdown_wait_loop_s": 0.2,
@@ -51,23 +62,43 @@ def build(arguments: Mapping[str, Any], command: launch.Command | None) -> serve
         (EngineSettings, ApiSettings, DeploymentSettings), arguments
     )
     warn_if_exposed(settings.host, api.api_key)
-    local = launch.join_cluster(settings, command)
+    local, store = starts_local_ray(command.address if command else None), StorePlan()
+    if command:
+        launch.take_over_output()
+    if local:
+        launch.check_ports(settings)
+        engine, config = check_start(engine)
+        store = plan_store(engine, config, settings.max_replicas or max(settings.min_replicas, 1))
+        logger.info("Starting Ray, to serve %s", _summary(engine, config))
+    launch.join_cluster(settings, command, store.size)
     nodes = possible_nodes()
     engine = resolve(engine, gpu=has_gpu(nodes))
+    if not local:
+        logger.info("Deploying %s", _summary(engine, None))
     if autoscaler_is_out_of_sight():
         nodes = with_nodes_to_come(engine, settings, nodes)
     size = size_replicas(engine, settings, nodes)
-    launch.start_serve(settings)
     startup = Startup()
     if command:
         Supervisor(command.app_name, startup, settings, owns_ray=local).start()
+    weights: Any
+    if local:
+        # A plain actor converts while Serve is still starting.
+        weights = ray.remote(Weights).options(**_ON_THE_HEAD, max_restarts=-1, max_task_retries=-1)
+        weights = weights.remote(engine, Path.cwd(), startup, store.packed)
+    else:
+        weights = serve.deployment(
+            DeployedWeights,
+            name=WEIGHTS,
+            ray_actor_options=_ON_THE_HEAD,
+            health_check_period_s=5,
+            **_COMMON,
+        ).bind(engine, Path.cwd(), startup)
+    launch.start_serve(settings)
 
-    weights = serve.deployment(
-        Weights, name=WEIGHTS, ray_actor_options=_ON_THE_HEAD, health_check_period_s=5, **_COMMON
-    ).bind(engine, Path.cwd(), startup)
     replicas = serve.deployment(
         Replica, name=REPLICA, **_replica_options(engine, settings, size), **_COMMON
-    ).bind(weights, settings, size.cpus, startup)
+    ).bind(weights, engine.device, settings, size, startup)
     application: serve.Application = serve.deployment(
         serve.ingress()(Ingress),
         ray_actor_options=_ON_THE_HEAD,
@@ -80,6 +111,11 @@ def build(arguments: Mapping[str, Any], command: launch.Command | None) -> serve
         **_COMMON,
     ).bind(weights, replicas, api, settings, startup)
     return application
+
+
+def _summary(engine: EngineSettings, config: ModelConfig | None) -> str:
+    size = f" ({config.parameters / 1e6:,.0f}M parameters)" if config else ""
+    return f"{public_name(str(engine.model))}{size} on {engine.device}"
 
 
 def _replica_options(
@@ -97,7 +133,7 @@ def _replica_options(
     if settings.prefix_routing and size.max_replicas > 1:
         router: Any = PrefixRouter  # Ray's annotation of the argument is wrong.
         options["request_router_config"] = RequestRouterConfig(request_router_class=router)
-    if engine.tensor_parallel * engine.pipeline_parallel > 1:
+    if engine.ranks > 1:
         from serve_app.serving.ranks import bundles
 
         own = {name: count for name, count in (("CPU", size.cpus), ("GPU", size.gpus)) if count}

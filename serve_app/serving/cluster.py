@@ -3,6 +3,8 @@
 import atexit
 import logging
 import os
+import signal
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -16,8 +18,10 @@ from serve_app.serving import internals
 _SECONDS_TO_EXIT = 3
 _DEFAULT_WORKERS = 2  # Ray's own, for a cluster file that does not say.
 _MOST_WORKERS = 1024
-# On a CPU, whatever a local Ray spends on its own affairs is taken from the engine.
-_THRIFT = {
+_LOCAL_VARIABLES = {
+    # Ray's own 15 lets any other program starve a replica.
+    "RAY_worker_niceness": "0",
+    # On a CPU, whatever Ray spends on its own affairs is taken from the engine.
     "RAY_task_events_report_interval_ms": "0",  # Only the dashboard reads them.
     "RAY_event_stats": "0",
     "RAY_raylet_report_resources_period_milliseconds": "500",
@@ -31,28 +35,29 @@ def starts_local_ray(address: str | None) -> bool:
         raise SettingsError(f"cannot reach a Ray cluster: {error}") from None
 
 
-def connect(address: str | None = None, **options: Any) -> bool:
-    """Join the cluster that Ray would join, or else start one on loopback and return True."""
+def connect(address: str | None, variables: Mapping[str, str] = {}, **options: Any) -> None:
+    """Join the cluster that Ray would join, or else start one on loopback with `variables`."""
     if ray.is_initialized():
-        return False
+        return
     options.setdefault("logging_level", logging.WARNING)
     if starts_local_ray(address):
-        os.environ.update(_THRIFT | dict(os.environ))
+        os.environ.update({**_LOCAL_VARIABLES, **variables, **os.environ})
         earlier = set(psutil.Process().children())
         with internals.starting_on_loopback():
             ray.init(address="local", include_dashboard=False, **options)
         atexit.register(_stop_local_ray, set(psutil.Process().children()) - earlier)
-        return True
+        return
     options.pop("_metrics_export_port", None)
     try:
         ray.init(address=address, **options)
     except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise SettingsError(f"cannot reach a Ray cluster: {error}") from None
-    return False
 
 
 def _stop_local_ray(daemons: set[psutil.Process]) -> None:
     """Ray ends its daemons and leaves their children to notice, which can take them a while."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)  # Another Ctrl-C would leave them running.
     processes = list(daemons)
     for daemon in daemons:
         with suppress(psutil.Error):

@@ -2,14 +2,16 @@
 
 from typing import TYPE_CHECKING
 
-from serve_app.serving.weights import StoredModel, fetch_parts
+from serve_app.serving.weights import StoredModel, fetch_parts, with_progress
 
 if TYPE_CHECKING:
     from serve_app.engine.engine import Engine
     from serve_app.serving.ranks import RankExecutor
 
 
-def load_engine(model: StoredModel, cpus: float) -> tuple["Engine", "RankExecutor | None"]:
+def load_engine(
+    model: StoredModel, cpus: float, replicas_here: int
+) -> tuple["Engine", "RankExecutor | None"]:
     """A warmed-up engine on `cpus` cores, and its other ranks if the settings ask for any."""
     import psutil
     import torch
@@ -20,10 +22,11 @@ def load_engine(model: StoredModel, cpus: float) -> tuple["Engine", "RankExecuto
     threads = max(min(round(cpus), max(psutil.cpu_count(logical=False) or 0, 2)), 1)
     torch.set_num_threads(threads)
     card = model.card
-    if card.settings.tensor_parallel * card.settings.pipeline_parallel == 1:
-        return build_engine(card, fetch_parts(model.parts)), None
+    if card.settings.ranks == 1:
+        parts = with_progress("Loading", fetch_parts(model.parts), card)
+        return build_engine(card, parts, replicas_here=replicas_here), None
 
     from serve_app.serving.ranks import start_ranks
 
-    ranks = start_ranks(card, model.parts, threads)
+    ranks = start_ranks(card, model.parts, threads, replicas_here)
     return build_engine(card, (), ranks), ranks

@@ -38,13 +38,12 @@ class Fleet:
     def _ask(self) -> None:
         application = serve.status().applications.get(self._app_name)
         deployments = application.deployments if application else {}
-        if REPLICA in deployments and WEIGHTS in deployments:
-            replicas, weights = deployments[REPLICA], deployments[WEIGHTS]
+        if replicas := deployments.get(REPLICA):
             counts: dict[Any, int] = replicas.replica_states
             self.latest = Census(
                 running=counts.get("RUNNING", 0) + counts.get("PENDING_MIGRATION", 0),
                 starting=counts.get("STARTING", 0),
-                can_start=weights.status == "HEALTHY"
+                can_start=(WEIGHTS not in deployments or deployments[WEIGHTS].status == "HEALTHY")
                 and replicas.status not in ("UNHEALTHY", "DEPLOY_FAILED"),
             )
         else:

@@ -17,6 +17,7 @@ from serve_app.engine.messages import Event, Request
 from serve_app.errors import OverloadedError, UnavailableError
 from serve_app.serving.dispatch import Dispatcher
 from serve_app.serving.fleet import Fleet
+from serve_app.serving.internals import keep_replica_on_loopback
 from serve_app.serving.metrics import IngressMetrics
 from serve_app.serving.startup import Startup
 from serve_app.settings.api import ApiSettings
@@ -30,12 +31,13 @@ class Ingress:
 
     async def __init__(  # type: ignore[misc]
         self,
-        weights: DeploymentHandle[Any],
+        weights: Any,
         replicas: DeploymentHandle[Any],
         api: ApiSettings,
         settings: DeploymentSettings,
         startup: Startup,
     ) -> None:
+        keep_replica_on_loopback()
         async with startup.constructing():
             self._api, self._settings = api, settings
             self._fleet = Fleet(serve.get_replica_context().app_name)
@@ -57,7 +59,7 @@ class Ingress:
 
     async def ready(self) -> bool:
         census = await self._fleet.census()
-        wakes = self._settings.min_replicas == 0 and census.can_start
+        wakes = self._settings.min_replicas == 0 and census.can_start and self._card.done()
         return not self._draining and (census.running > 0 or wakes)
 
     async def run(self, requests: Sequence[Request]) -> AsyncGenerator[list[Event], None]:
@@ -96,7 +98,7 @@ class Ingress:
         self._metrics.in_flight.set(self._in_flight)
 
 
-async def _fetch_card(weights: DeploymentHandle[Any]) -> ModelCard:
+async def _fetch_card(weights: Any) -> ModelCard:
     while True:
         with suppress(RayActorError, DeploymentUnavailableError):
             card: ModelCard = await weights.card.remote()

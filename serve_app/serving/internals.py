@@ -8,7 +8,7 @@ from typing import Any
 
 import psutil
 import ray
-from ray._private import ray_constants, services, state, worker
+from ray._private import ray_constants, services, state, utils, worker
 from ray.experimental import internal_kv
 
 LOOPBACK = "127.0.0.1"
@@ -38,6 +38,10 @@ def starting_on_loopback() -> Iterator[None]:
         yield
     finally:
         services.start_api_server = start_dashboard
+
+
+def default_store_bytes() -> int:
+    return int(utils.resolve_object_store_memory(utils.estimate_available_memory()))
 
 
 def keep_replica_on_loopback() -> None:

@@ -1,5 +1,6 @@
 """Starts Ray and Serve for the builder."""
 
+import logging
 import os
 import socket
 from dataclasses import dataclass, field
@@ -10,7 +11,8 @@ from ray import serve
 
 from serve_app.errors import SettingsError
 from serve_app.serving import internals
-from serve_app.serving.cluster import connect, starts_local_ray
+from serve_app.serving.cluster import connect
+from serve_app.serving.logs import show_logs
 from serve_app.settings.deployment import DeploymentSettings
 
 SERVE_VARIABLES = {
@@ -24,6 +26,9 @@ SERVE_VARIABLES = {
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",
     # Its requests are resumed elsewhere, so a hung replica is not worth waiting for.
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
+    # On a busy machine, a proxy takes longer to start than the 15 seconds that it would get.
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+    "RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH": "serve_app.serving.logs.hush_controller",
     "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "serve_app.serving.proxy.middlewares",
 }
 """Given to Serve's controller, from which the proxy and the replicas inherit them."""
@@ -31,6 +36,7 @@ SERVE_VARIABLES = {
 _LOCAL_VARIABLES = {
     "RAY_prestart_worker_first_driver": "0",  # Serve's workers need other variables.
     "RAY_enable_worker_prestart": "0",
+    "RAY_object_spilling_threshold": "1",  # The store may be sized to be full.
 }
 
 QUIET = {"enable_access_log": False, "log_level": "WARNING"}
@@ -65,16 +71,25 @@ def serve_run_command() -> Command | None:
     return Command(flags["name"], flags["address"], {k: v for k, v in options.items() if v})
 
 
-def join_cluster(settings: DeploymentSettings, command: Command | None) -> bool:
-    """True if the cluster is a local one, which ends with this process."""
+def take_over_output() -> None:
+    """Show our own lines, and none of Serve's remarks on a start that is going well."""
+    show_logs()
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
+
+
+def check_ports(settings: DeploymentSettings) -> None:
+    _check_port("port", settings.host, settings.port)
+    if settings.metrics_port:
+        _check_port("metrics_port", "127.0.0.1", settings.metrics_port)
+
+
+def join_cluster(settings: DeploymentSettings, command: Command | None, store: int | None) -> None:
+    """If that means starting a Ray, its object store holds at least `store` bytes."""
     command = command or Command()
-    if starts_local_ray(command.address):
-        _check_port("port", settings.host, settings.port)
-        if settings.metrics_port:
-            _check_port("metrics_port", "127.0.0.1", settings.metrics_port)
-        os.environ.update(_LOCAL_VARIABLES | dict(os.environ))
     options = {"_metrics_export_port": settings.metrics_port} | command.ray_options
-    return connect(command.address, namespace="serve", **options)
+    if store and store > internals.default_store_bytes():
+        options["object_store_memory"] = store
+    connect(command.address, _LOCAL_VARIABLES, namespace="serve", **options)
 
 
 def _check_port(name: str, host: str, port: int) -> None:

@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import (
 
 from serve_app.engine.card import ModelCard
 from serve_app.errors import GptjError, UnavailableError
-from serve_app.model.parallel.layout import LEADER, Seat, rank_count
+from serve_app.model.parallel.layout import LEADER, Seat
 from serve_app.serving.logs import show_logs
 from serve_app.serving.weights import fetch_parts
 from serve_app.settings.engine import EngineSettings
@@ -35,7 +35,7 @@ RANK_CPUS = 0.01
 def bundles(settings: EngineSettings, replica: dict[str, float]) -> list[dict[str, float]]:
     """A replica's placement group: its own resources, then each other rank's."""
     other = {"GPU": 1.0} if settings.device == "cuda" else {"CPU": RANK_CPUS}
-    return [replica, *(dict(other) for _ in range(rank_count(settings) - 1))]
+    return [replica, *(dict(other) for _ in range(settings.ranks - 1))]
 
 
 class RankExecutor:
@@ -76,19 +76,22 @@ class RankExecutor:
         self.close()
 
 
-def start_ranks(card: ModelCard, parts: list["ray.ObjectRef[Any]"], threads: int) -> RankExecutor:
+def start_ranks(
+    card: ModelCard, parts: list["ray.ObjectRef[Any]"], threads: int, replicas_here: int
+) -> RankExecutor:
     """Call it in the process that will run the engine. CPU ranks divide `threads` among them."""
     from serve_app.model.parallel.links import Meeting
     from serve_app.model.parallel.rank import LeadingExecutor
 
-    ranks = rank_count(card.settings)
+    ranks = card.settings.ranks
     threads = max(threads // ranks, 1)
     actors = {rank: _start_actor(card.settings, rank) for rank in range(LEADER + 1, ranks)}
     try:
         loads = {
-            rank: actor.load.remote(rank, card, parts, threads) for rank, actor in actors.items()
+            rank: actor.load.remote(rank, card, parts, threads, replicas_here)
+            for rank, actor in actors.items()
         }
-        leader = _load(LEADER, card, parts, threads)
+        leader = _load(LEADER, card, parts, threads, replicas_here)
         blocks = [_loaded_blocks(rank, load) for rank, load in loads.items()]
         host = ray.util.get_node_ip_address()
         meeting = Meeting(host)
@@ -101,11 +104,13 @@ def start_ranks(card: ModelCard, parts: list["ray.ObjectRef[Any]"], threads: int
 
 
 class Follower:
-    def load(self, rank: int, card: ModelCard, parts: list[Any], threads: int) -> int | GptjError:
+    def load(
+        self, rank: int, card: ModelCard, parts: list[Any], threads: int, replicas_here: int
+    ) -> int | GptjError:
         """Its number of KV blocks, or an error in its place: raising prints a traceback."""
         show_logs()
         try:
-            self._rank = _load(rank, card, parts, threads)
+            self._rank = _load(rank, card, parts, threads, replicas_here)
         except GptjError as error:
             return error
         return self._rank.executor.blocks
@@ -128,7 +133,7 @@ def _start_actor(settings: EngineSettings, rank: int) -> Any:
     )
 
 
-def _load(rank: int, card: ModelCard, parts: list[Any], threads: int) -> "Rank":
+def _load(rank: int, card: ModelCard, parts: list[Any], threads: int, replicas_here: int) -> "Rank":
     import torch
 
     from serve_app.model.parallel.rank import Rank
@@ -137,7 +142,7 @@ def _load(rank: int, card: ModelCard, parts: list[Any], threads: int) -> "Rank":
     torch.set_num_threads(threads)
     seat = Seat.of(rank, card.settings)
     own = fetch_parts(parts[index] for index in seat.parts(card.config))
-    return Rank(seat, card.config, own, torch_dtype(card.dtype), card.settings)
+    return Rank(seat, card.config, own, torch_dtype(card.dtype), card.settings, replicas_here)
 
 
 def _loaded_blocks(rank: int, load: Any) -> int:

@@ -4,20 +4,25 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ray import serve
-from ray.serve.handle import DeploymentHandle
 
 from serve_app.engine.messages import Event, Request
-from serve_app.errors import RequestError, UnavailableError
+from serve_app.errors import RequestError, SettingsError, UnavailableError
+from serve_app.model.nvidia import gpu_fault
 from serve_app.serving.autoscaling import OUTSTANDING_TOKENS
 from serve_app.serving.engines import load_engine
+from serve_app.serving.internals import keep_replica_on_loopback
 from serve_app.serving.metrics import EngineMetrics
 from serve_app.serving.runner import EngineThread, Ticket
+from serve_app.serving.sizing import Size
 from serve_app.serving.startup import Startup
+from serve_app.serving.weights import import_engine
 from serve_app.settings.deployment import DeploymentSettings
+
+if TYPE_CHECKING:
+    from serve_app.engine.engine import Engine
 
 logger = logging.getLogger(__name__)
 
@@ -38,24 +43,28 @@ Reply = list[Event] | RequestError | EngineDown
 class Replica:
     async def __init__(  # type: ignore[misc]
         self,
-        weights: DeploymentHandle[Any],
+        weights: Any,
+        device: str,
         settings: DeploymentSettings,
-        cpus: float,
+        size: Size,
         startup: Startup,
     ) -> None:
+        def build() -> "Engine":
+            engine, self._ranks = load_engine(model, size.cpus, size.per_node)
+            return engine
+
+        keep_replica_on_loopback()
         async with startup.constructing():
-            # This thread ends once it has loaded, and its OpenMP team with it. A second team
-            # beside the engine thread's would slow every step.
-            with ThreadPoolExecutor(1) as loader:
-                loop = asyncio.get_running_loop()
-                await loop.run_in_executor(loader, __import__, "torch")  # While weights convert.
-                model = await weights.model.remote()
-                started = time.monotonic()
-                engine, self._ranks = await loop.run_in_executor(loader, load_engine, model, cpus)
-        stream_rate = settings.stream_rate or _STREAM_RATES[model.card.device]
-        self._runner = EngineThread(engine, settings.stall_timeout, stream_rate)
+            await asyncio.to_thread(_get_ready, device)
+            model = await weights.model.remote()
+            started = time.monotonic()
+            stream_rate = settings.stream_rate or _STREAM_RATES[device]
+            self._runner = await asyncio.to_thread(
+                EngineThread, build, settings.stall_timeout, stream_rate
+            )
         self._metrics = EngineMetrics()
-        logger.info("Replica ready in %.1f s: %s", time.monotonic() - started, engine.describe())
+        description = self._runner.engine.describe()
+        logger.info("Replica ready in %.1f s: %s", time.monotonic() - started, description)
 
     async def generate(
         self, requests: Sequence[Request], *, prefix: Sequence[int] = ()
@@ -114,3 +123,11 @@ class Replica:
             self._runner.close()
             if self._ranks:
                 self._ranks.close()
+
+
+def _get_ready(device: str) -> None:
+    """What need not wait for the weights: imports, and a card that is of no use."""
+    import_engine()
+
+    if device == "cuda" and (fault := gpu_fault()):
+        raise SettingsError(f"device: {fault}")

@@ -7,6 +7,7 @@ import queue
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -100,10 +101,15 @@ class EngineThread:
     """
 
     def __init__(
-        self, engine: "Engine", stall_timeout: float = math.inf, stream_rate: float = math.inf
+        self,
+        build: Callable[[], "Engine"],
+        stall_timeout: float = math.inf,
+        stream_rate: float = math.inf,
     ) -> None:
-        self.engine = engine
-        self.stats = engine.stats()
+        """Waits while the thread calls `build`.
+
+        CUDA graphs are so recorded where they are replayed, and there is one team of CPU threads.
+        """
         self._stall_timeout, self._stream_rate = stall_timeout, stream_rate
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lock = threading.Lock()
@@ -113,7 +119,9 @@ class EngineThread:
         self._step_started: float | None = None
         self._held: set[Ticket] = set()
         self._stats_taken = self._flushed = 0.0
-        threading.Thread(target=self._main, name="engine", daemon=True).start()
+        built: Future[None] = Future()
+        threading.Thread(target=self._main, args=(build, built), name="engine", daemon=True).start()
+        built.result()
 
     async def run(self, requests: Sequence[Request]) -> AsyncGenerator[list[Event], None]:
         """As `Backend.run`, on this one engine."""
@@ -170,7 +178,14 @@ class EngineThread:
             return error
         return None
 
-    def _main(self) -> None:
+    def _main(self, build: Callable[[], "Engine"], built: Future[None]) -> None:
+        try:
+            self.engine = build()
+            self.stats = self.engine.stats()
+        except BaseException as error:
+            built.set_exception(error)
+            return
+        built.set_result(None)
         try:
             while not self._failure:
                 if self.engine.busy and self._commands.empty():

@@ -16,13 +16,15 @@ class Size:
     gpus: int
     """With `cpus`, the replica's own process. Its other ranks come on top."""
     max_replicas: int
+    per_node: int = 1
+    """The most replicas whose KV caches may share one node's memory."""
 
 
 def size_replicas(
     engine: EngineSettings, deployment: DeploymentSettings, nodes: list[dict[str, float]]
 ) -> Size:
     """Ray would wait for ever for resources that `nodes` lack, so that is an error here."""
-    ranks = engine.tensor_parallel * engine.pipeline_parallel
+    ranks = engine.ranks
     if engine.device == "cuda":
         return _on_gpus(deployment, [node for node in nodes if node.get("GPU")], ranks)
     return _on_cpus(deployment, [node["CPU"] for node in nodes if node.get("CPU")], ranks)
@@ -32,7 +34,7 @@ def with_nodes_to_come(
     engine: EngineSettings, settings: DeploymentSettings, nodes: list[dict[str, float]]
 ) -> list[dict[str, float]]:
     """The usable `nodes`, and one more for each of the first replicas that they cannot hold."""
-    ranks = engine.tensor_parallel * engine.pipeline_parallel
+    ranks = engine.ranks
     kind = "GPU" if engine.device == "cuda" else "CPU"
     present = [node for node in nodes if node.get(kind)]
     coming = {"CPU": (settings.cpus_per_replica or 1) * ranks, "GPU": ranks * (kind == "GPU")}
@@ -64,16 +66,20 @@ def _on_cpus(settings: DeploymentSettings, cores: list[float], ranks: int) -> Si
     share = min(cores) / math.ceil(most / len(cores))
     cpus = settings.cpus_per_replica or max(_round_down(share - others), _RANK_CPUS)
     _check_room(max(settings.min_replicas, 1), cpus + others, cores)
-    return Size(cpus, 0, most)
+    return Size(cpus, 0, most, min(most, _room(cpus + others, max(cores))))
 
 
 def _check_room(replicas: int, cpus: float, cores: list[float]) -> None:
-    room = sum(math.floor(round(count / cpus, 6)) for count in cores)
+    room = sum(_room(cpus, count) for count in cores)
     if room < replicas:
         raise SettingsError(
             f"{replicas} replica(s) of {cpus:g} CPU(s) do not fit: the cluster has room for "
             f"{room}; lower min_replicas or cpus_per_replica"
         )
+
+
+def _room(cpus: float, cores: float) -> int:
+    return math.floor(round(cores / cpus, 6))
 
 
 def _round_down(cpus: float) -> float:

@@ -29,9 +29,8 @@ class Startup:
 
     @asynccontextmanager
     async def constructing(self) -> AsyncIterator[None]:
-        """Around the body of each deployment's constructor."""
+        """Around the body of a constructor."""
         show_logs()
-        internals.keep_replica_on_loopback()
         try:
             yield
         except GptjError as error:

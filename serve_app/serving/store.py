@@ -1,22 +1,27 @@
-"""The deployment that owns the weights in the object store, and so outlives every replica."""
+"""The actor that owns the weights in the object store, and so outlives every replica."""
 
 import asyncio
 from pathlib import Path
+from typing import Any
 
 from serve_app.engine.card import ModelCard
+from serve_app.serving.internals import keep_replica_on_loopback
 from serve_app.serving.startup import Startup
 from serve_app.serving.weights import StoredModel, convert
 from serve_app.settings.engine import EngineSettings
 
 
 class Weights:
-    """If it dies, running replicas keep what they have, and Serve starts it again for the next."""
+    """If it dies, running replicas keep what they have, and it is started again for the next."""
 
     async def __init__(  # type: ignore[misc]
-        self, settings: EngineSettings, folder: Path, startup: Startup
+        self, settings: EngineSettings, folder: Path, startup: Startup, pack: bool = False
     ) -> None:
         async with startup.constructing():
-            self._model = await asyncio.to_thread(convert, settings, folder)
+            # Not `to_thread`, which would have Ray warn that the event loop is blocked.
+            self._model = await asyncio.get_running_loop().run_in_executor(
+                None, convert, settings, folder, pack
+            )
         startup.say("model", _summary(self._model.card))
 
     async def card(self) -> ModelCard:
@@ -24,6 +29,14 @@ class Weights:
 
     async def model(self) -> StoredModel:
         return self._model
+
+
+class DeployedWeights(Weights):
+    """On a cluster that outlives the launcher, Serve starts and ends it with the application."""
+
+    async def __init__(self, *arguments: Any) -> None:  # type: ignore[misc]
+        keep_replica_on_loopback()
+        await super().__init__(*arguments)
 
 
 def _summary(card: ModelCard) -> str:

@@ -4,11 +4,13 @@ Only the functions that touch tensors import torch, so whoever merely holds the 
 """
 
 import dataclasses
+import gc
 import os
 import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -45,10 +47,27 @@ class _Array(NamedTuple):
     dtype: str
 
 
-def convert(settings: EngineSettings, folder: Path | None = None) -> StoredModel:
-    """Prepare the weights in a task on this node. Relative paths start from `folder`."""
+def import_engine() -> None:
+    """torch's many objects last for ever, so the garbage collector need never look at them."""
+    gc.disable()
+    try:
+        import serve_app.loading  # noqa: F401
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def convert(
+    settings: EngineSettings, folder: Path | None = None, pack: bool = False
+) -> StoredModel:
+    """Prepare the weights in a task on this node. Relative paths start from `folder`.
+
+    With `pack`, only replicas on this kind of processor can use them, and need no copy.
+    """
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
-    task: Any = _convert.options(scheduling_strategy=here).remote(settings, folder or Path.cwd())
+    task: Any = _convert.options(scheduling_strategy=here).remote(
+        settings, folder or Path.cwd(), pack
+    )
     results = list(task)
     try:
         ray.get(task.completed())
@@ -68,11 +87,13 @@ def convert(settings: EngineSettings, folder: Path | None = None) -> StoredModel
 # It asks for no CPU because waiting replicas hold them all, and ends with its process so that
 # its memory is free before they load.
 @ray.remote(num_cpus=0, max_calls=1, max_retries=_ATTEMPTS - 1)
-def _convert(settings: EngineSettings, folder: Path) -> Iterator[Any]:
+def _convert(settings: EngineSettings, folder: Path, pack: bool) -> Iterator[Any]:
     """Yields the parts and then the card, or an error in its place: raising prints a traceback."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Page faults are most of the work.
+    import_engine()
     import torch
 
-    from serve_app.loading import prepare
+    from serve_app.loading import pack_for_sharing, prepare
 
     show_logs()
     with suppress(OSError):
@@ -80,7 +101,9 @@ def _convert(settings: EngineSettings, folder: Path) -> Iterator[Any]:
     torch.set_num_threads(os.cpu_count() or 1)
     try:
         card, parts = prepare(settings)
-        for part in _with_progress(parts, card):
+        if pack:
+            card, parts = pack_for_sharing(card, parts)
+        for part in with_progress("Preparing", _one_ahead(parts), card):
             yield _map_leaves(part, torch.Tensor, _to_array)
             del part
         yield card
@@ -88,13 +111,22 @@ def _convert(settings: EngineSettings, folder: Path) -> Iterator[Any]:
         yield error
 
 
-def _with_progress(parts: Iterator["Part"], card: ModelCard) -> Iterator["Part"]:
+def _one_ahead(parts: Iterator["Part"]) -> Iterator["Part"]:
+    """Converts the next part while this one is copied into the store."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(next, parts, None)
+        while (part := coming.result()) is not None:
+            coming = thread.submit(next, parts, None)
+            yield part
+
+
+def with_progress(verb: str, parts: Iterator["Part"], card: ModelCard) -> Iterator["Part"]:
     """Whole lines, because Ray forwards a worker's output by the line."""
     total, reported = card.config.layers + 2, 0.0
     for done in range(total + 1):
         if done in (0, total) or time.monotonic() - reported >= _SECONDS_BETWEEN_REPORTS:
             reported = time.monotonic()
-            print(f"Preparing {card.name}: {done}/{total} parts", file=sys.stderr, flush=True)
+            print(f"{verb} {card.name}: {done}/{total} parts", file=sys.stderr, flush=True)
         if done < total:
             yield next(parts)
     yield from parts  # Lets the reader make its closing checks.

@@ -62,5 +62,9 @@ class EngineSettings(SettingsGroup):
         if self.prefix_lm and self.attention_window:
             raise SettingsError("prefix_lm cannot be combined with attention_window")
 
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel * self.pipeline_parallel
+
     def step_tokens(self, device: Device) -> int:
         return self.max_step_tokens or (2048 if device == "cuda" else 512)

@@ -3,25 +3,31 @@
 from dataclasses import replace
 from urllib.parse import urlsplit
 
-from serve_app.settings.engine import EngineSettings
+from serve_app.settings.engine import EngineSettings, Precision
 
-GPU_MODEL, GPU_REVISION = "EleutherAI/gpt-j-6b", "float16"
+GPU_MODEL = "EleutherAI/gpt-j-6b"
 CPU_MODEL = "EleutherAI/pythia-410m"
+WIDEST_SENSITIVE_MODEL = 1024
+"""Models up to pythia-410m's width lose accuracy in 16 bits, and are small enough without."""
 
 
-def resolve(settings: EngineSettings, gpu: bool | None = None) -> EngineSettings:
-    """Name the device and the model. Unless `gpu` says, this machine is asked for one."""
+def resolve(settings: EngineSettings, gpu: bool) -> EngineSettings:
+    """Name the device and the model, given whether there is a GPU to use."""
     if settings.device == "auto":
-        if gpu is None:
-            import torch
-
-            gpu = torch.cuda.is_available()
         settings = replace(settings, device="cuda" if gpu else "cpu")
     if settings.model is not None:
         return settings
-    if settings.device == "cuda":
-        return replace(settings, model=GPU_MODEL, revision=settings.revision or GPU_REVISION)
-    return replace(settings, model=CPU_MODEL)
+    return replace(settings, model=GPU_MODEL if settings.device == "cuda" else CPU_MODEL)
+
+
+def choose_precision(settings: EngineSettings, width: int) -> Precision:
+    """For resolved settings, and a model of this width."""
+    if settings.dtype != "auto":
+        return settings.dtype
+    if width <= WIDEST_SENSITIVE_MODEL:
+        return "float32"
+    # Weights are prepared before any card is seen, and a T4 has no bfloat16.
+    return "float16" if settings.device == "cuda" else "bfloat16"
 
 
 def public_name(source: str) -> str:

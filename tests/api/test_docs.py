@@ -16,6 +16,8 @@ from serve_app.engine.options import Options
 from serve_app.settings.api import DEFAULT_URL
 from tests.support.http import PATIENCE, serving
 
+pytestmark = pytest.mark.slow
+
 DOCS = Path(__file__).parents[2] / "docs"
 EXAMPLES = re.findall(r"```(\w+)\n(.*?)```", (DOCS / "clients.md").read_text("utf-8"), re.DOTALL)
 RUNNERS = {

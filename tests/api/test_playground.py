@@ -13,7 +13,7 @@ from tests.support.http import PATIENCE, serving
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "chrome"])), None)
 PROMPT = "The meaning of life is"
 
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="no Chromium on PATH")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="no Chromium on PATH")]
 expect.set_options(timeout=PATIENCE * 1000)
 
 

@@ -7,7 +7,7 @@ import tokenizers
 import torch
 from safetensors.torch import load_file, save_file
 
-from serve_app.checkpoints import open_checkpoint
+from serve_app.checkpoints.checkpoint import open_checkpoint
 from serve_app.checkpoints.writer import write_checkpoint
 from serve_app.errors import CheckpointError
 from tests.support.models import random_gptj

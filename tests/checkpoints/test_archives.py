@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 import zstandard
 
-from serve_app.checkpoints import download, open_checkpoint
+from serve_app.checkpoints import download
+from serve_app.checkpoints.checkpoint import open_checkpoint
 from serve_app.errors import CheckpointError
 from tests.checkpoints.builders import assert_refused, assert_same_logits
 

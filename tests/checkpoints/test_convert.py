@@ -13,17 +13,17 @@ from safetensors.torch import load_file
 
 from serve_app.checkpoints import writer
 from serve_app.checkpoints.atomic import atomic_folder
-from serve_app.checkpoints.layouts.gptj import GPTJ_6B
 from serve_app.checkpoints.summary import footprints
 from serve_app.cli.convert import convert
 from serve_app.cli.inspect import inspect
 from serve_app.errors import CheckpointError
+from serve_app.model.config import GPTJ_6B
 from tests.checkpoints.builders import assert_refused, edit_tensors, load_converted, logits
 
 GPTJ = Path(sys.executable).with_name("gptj")
 KILLED_BEFORE_THE_HEAD = """
 import os, pathlib, signal, sys
-from serve_app.checkpoints import open_checkpoint, writer
+from serve_app.checkpoints.checkpoint import open_checkpoint, writer
 from serve_app.checkpoints.stored import Stored
 
 read = Stored.read

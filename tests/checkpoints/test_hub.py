@@ -5,10 +5,12 @@ import json
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 
-from serve_app.checkpoints import open_checkpoint
+from serve_app.checkpoints.checkpoint import open_checkpoint
+from serve_app.checkpoints.survey import survey
 from serve_app.cli.inspect import inspect
+from serve_app.settings.engine import EngineSettings
 from tests.checkpoints.builders import (
     as_pickle,
     assert_refused,
@@ -30,9 +32,12 @@ def hub(folder, listen, tmp_path, monkeypatch):
             return 404, {"X-Error-Code": "RepoNotFound"}, b""
         if "/tree/" in request.path:
             files = [
-                {"type": "file", "path": p.name, "size": 1, "oid": ""} for p in folder.iterdir()
+                {"type": "file", "path": p.name, "size": p.stat().st_size, "oid": "0" * 40}
+                for p in hub.folder.iterdir()
             ]
             return 200, {}, json.dumps(files).encode()
+        if request.path.startswith("/api/"):
+            return 200, {}, json.dumps({"id": hub.name, "sha": COMMIT}).encode()
         *_, revision, name = request.path.split("/")
         if revision not in (hub.branch, COMMIT):
             return 404, {"X-Error-Code": "RevisionNotFound"}, b""
@@ -114,3 +119,38 @@ def test_inspect_downloads_no_weights(hub, capsys):
     open_checkpoint(hub.name)
     inspect(hub.name)
     assert "every tensor" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["me/tuned", "EleutherAI/gpt-j-6b"])
+def test_single_cached_files_are_enough_offline(hub, monkeypatch, name):
+    hub.name = name
+    edit_json(hub.folder / "config.json", eos_token_id=None)  # So that optional files are sought.
+    for file in ("config.json", "model.safetensors", "tokenizer.json"):
+        hf_hub_download(name, file)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_checkpoint(name).config.layers == 2
+
+
+def test_a_tokenizer_that_may_exist_is_not_replaced_by_gpt2s_offline(hub, monkeypatch):
+    for file in ("config.json", "model.safetensors"):
+        hf_hub_download(hub.name, file)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_refused(hub.name, "tokenizer.json is not cached")
+
+
+def test_a_whole_download_tells_offline_which_files_there_are(hub, monkeypatch):
+    (hub.folder / "tokenizer.json").unlink()
+    snapshot_download(hub.name)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_refused(hub.name, "has no tokenizer.json or vocab.json")
+
+
+def test_a_start_looks_at_the_config_alone(hub):
+    assert survey(EngineSettings(model=hub.name)).layers == 2
+    assert hub.downloaded == ["config.json"]
+
+
+def test_a_download_shows_its_progress_in_a_log(hub, capsys):
+    open_checkpoint(hub.name)
+    log = capsys.readouterr().err
+    assert "model.safetensors: 100% (" in log and "\r" not in log

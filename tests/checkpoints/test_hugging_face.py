@@ -5,7 +5,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from serve_app.checkpoints import files, open_checkpoint
+from serve_app.checkpoints import tensor_files
+from serve_app.checkpoints.checkpoint import open_checkpoint
 from serve_app.model.weights import Embedding, Head, Layer
 from tests.checkpoints.builders import (
     ROWS,
@@ -59,7 +60,7 @@ def test_safetensors_shards(model, dtype, tmp_path, out):
 
 @pytest.mark.parametrize("zipped", [True, False])
 def test_pickle_with_old_buffers(folder, zipped, expected, out, monkeypatch):
-    monkeypatch.setattr(files, "_REMAP_BYTES", 10_000)
+    monkeypatch.setattr(tensor_files, "_REMAP_BYTES", 10_000)
     as_pickle(folder, OLD_BUFFERS, _use_new_zipfile_serialization=zipped)
     assert_same_logits(folder, expected, out)
 

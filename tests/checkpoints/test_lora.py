@@ -5,7 +5,7 @@ import tokenizers
 import torch
 from peft import LoraConfig, get_peft_model
 
-from serve_app.checkpoints import open_checkpoint
+from serve_app.checkpoints.checkpoint import open_checkpoint
 from serve_app.checkpoints.writer import write_checkpoint
 from tests.checkpoints.builders import (
     ROWS,

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from serve_app import LLM
-from serve_app.checkpoints import open_checkpoint
-from serve_app.checkpoints.layouts import gptj
+from serve_app.checkpoints.checkpoint import open_checkpoint
+from serve_app.checkpoints.layouts import mesh
 from tests.checkpoints.builders import (
     END,
     IDS,
@@ -88,7 +88,7 @@ def test_the_training_json_gives_what_the_arrays_cannot(step, mesh_options):
 
 def test_the_released_shape_needs_no_training_json(step, mesh_options, monkeypatch):
     shape = {"vocab_size": ROWS, "width": WIDTH, "inner": 4 * WIDTH, "layers": 2, "heads": 4}
-    monkeypatch.setattr(gptj, "GPTJ_6B", replace(gptj.GPTJ_6B, **shape, rotary_dim=6))
+    monkeypatch.setattr(mesh, "GPTJ_6B", replace(mesh.GPTJ_6B, **shape, rotary_dim=6))
     config = open_checkpoint(str(step), tokenizer=mesh_options["tokenizer"]).config
     assert (config.heads, config.rotary_dim, config.context) == (4, 6, 2048)
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from serve_app.checkpoints import open_checkpoint
+from serve_app.checkpoints.checkpoint import open_checkpoint
 from tests.checkpoints.builders import (
     as_pickle,
     assert_refused,

@@ -6,7 +6,7 @@ import sys
 import pytest
 import tokenizers
 
-from serve_app.checkpoints import open_checkpoint
+from serve_app.checkpoints.checkpoint import open_checkpoint
 from tests.checkpoints.builders import (
     END,
     ROWS,
@@ -98,7 +98,7 @@ def test_no_end_token(model, tmp_path):
 
 def test_opening_does_not_import_transformers(folder):
     script = (
-        "import sys; from serve_app.checkpoints import open_checkpoint;"
+        "import sys; from serve_app.checkpoints.checkpoint import open_checkpoint;"
         "list(open_checkpoint(sys.argv[1]).parts()); print('transformers' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script, folder], text=True) == "False\n"

@@ -30,7 +30,7 @@ def batch(tmp_path, monkeypatch, tiny_folder, engines):
         def start(job, _rows):
             if job.engine not in engines:
                 engines[job.engine] = build_engine(*prepare(job.engine))
-            worker = Worker(job, engines[job.engine])
+            worker = Worker(job, lambda: engines[job.engine])
 
             def replies(chunks):
                 for number, chunk in enumerate(list(chunks)[::-1]):

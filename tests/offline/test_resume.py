@@ -13,6 +13,8 @@ from serve_app.errors import GptjError
 from serve_app.offline import destination
 from serve_app.offline.journal import Journal
 
+pytestmark = pytest.mark.slow
+
 ROWS = ["same prompt"] * 8
 
 

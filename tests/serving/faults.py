@@ -48,22 +48,22 @@ def _sabotage(engine):
         return step()
 
     engine.add, engine.step = faulty_add, faulty_step
+    return engine
 
 
 def install():
     from serve_app.serving import runner, weights
 
-    start, with_progress = runner.EngineThread.__init__, weights._with_progress
+    start, with_progress = runner.EngineThread.__init__, weights.with_progress
 
-    def faulty_start(self, engine, *arguments):
-        _sabotage(engine)
-        start(self, engine, *arguments)
+    def faulty_start(self, build, *arguments):
+        start(self, lambda: _sabotage(build()), *arguments)
 
-    def dying_midway(parts, card):
-        for done, part in enumerate(with_progress(parts, card)):
+    def dying_midway(verb, parts, card):
+        for done, part in enumerate(with_progress(verb, parts, card)):
             if done == 2 and "KILL_FIRST_CONVERSION" in os.environ and _first_time("conversion"):
                 os._exit(1)
             yield part
 
     runner.EngineThread.__init__ = faulty_start
-    weights._with_progress = dying_midway
+    weights.with_progress = dying_midway

@@ -130,7 +130,7 @@ def test_load_brings_replicas_and_nodes_and_idleness_takes_them_away(tiny_folder
         wait_for(lambda: len(server.ready_replicas()) == 2, "a second replica")
         assert len(workers(server)) == 2
         # Every node on this machine forwards the same log files, so lines come more than once.
-        conversions = set(re.findall(r"pid=(\d+)\) .*: 0/4 parts", server.log()))
+        conversions = set(re.findall(r"pid=(\d+)\) Preparing .*: 0/4 parts", server.log()))
         assert len(conversions) == 1, "both fetched the one conversion"
         # The shorter queue takes each next request, so both replicas get some of these.
         light = [Stream(server, max_tokens=450, seed=7) for _ in range(4)]

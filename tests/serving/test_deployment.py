@@ -1,7 +1,9 @@
 """Plain `serve run serve_app:app` on trained weights."""
 
 import ipaddress
+import re
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import psutil
 import pytest
@@ -29,7 +31,10 @@ def test_concurrent_greedy_text_equals_transformers(server, trained_folder):
 
 def test_the_start_shows_progress_and_names_the_model(server, trained_folder):
     log = server.log()
-    assert log.count(": 0/8 parts") == log.count(": 8/8 parts") == 1
+    assert log.index(f"to serve {trained_folder} (70M") < log.index("Preparing")
+    for verb, done in product(("Preparing", "Loading"), (0, 8)):
+        assert log.count(f"{verb} {trained_folder}: {done}/8 parts") == 1
+    assert not re.search("WARNING|Warning|Connecting to existing|blocking ray.get", log), log
     assert f"Serving {trained_folder} (70M parameters, float32, cpu) at {server.url}" in log
     assert "Traceback" not in log
     assert "Warning: listening" not in log
@@ -88,6 +93,10 @@ def test_a_local_ray_stays_on_loopback(server):
     }
     assert addresses and all(address.is_loopback for address in addresses)
     assert not server.processes("dashboard.py"), "it would ask the cloud metadata addresses"
+
+
+def test_other_programs_have_no_priority_over_the_server(server):
+    assert {process.nice() for process in server.processes()} == {psutil.Process().nice()}
 
 
 def test_only_replicas_load_torch(server):

@@ -53,7 +53,7 @@ def server(deployment):
 def test_the_start_survived_the_death_of_the_conversion_worker(server, tiny_folder):
     from serve_app import LLM
 
-    assert server.log().count(": 0/4 parts") == 2
+    assert len(re.findall("Preparing .*: 0/4 parts", server.log())) == 2
     [expected] = LLM(tiny_folder, dtype="float32").generate("Hello", max_tokens=8, seed=3)
     assert complete(server, "Hello", max_tokens=8, seed=3)[0][0] == expected.text
 
@@ -156,7 +156,7 @@ def test_streams_resume_exactly_when_every_replica_and_the_weights_owner_are_kil
     ]
     cases = [case | {"max_tokens": 150} for case in cases]
     with ThreadPoolExecutor() as pool:
-        [owner] = server.processes(":Weights")
+        [owner] = server.processes("ray::Weights")
         owner.kill()
         expected = list(pool.map(lambda case: complete(server, **case), cases))
 
@@ -173,7 +173,9 @@ def test_streams_resume_exactly_when_every_replica_and_the_weights_owner_are_kil
     decoded = requests.post(f"{server.url}/detokenize", json={"tokens": tokens}, timeout=60)
     assert (len(tokens), text) == (150, decoded.json()["prompt"])
     wait_for(lambda: server.metrics().get("resumes_total", 0) >= 4, "the metric", pause=1)
-    assert server.log().count(": 4/4 parts") == 2, "once at the start, once for the new owner"
+    assert len(re.findall("Preparing .*: 4/4", server.log())) == 2, (
+        "at the start, and by the new owner"
+    )
 
 
 @pytest.mark.parametrize(("seed", "cause"), [(faults.CRASH, "died"), (faults.STALL, "stalled")])

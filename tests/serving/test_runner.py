@@ -1,6 +1,7 @@
 """The engine thread, with a real engine and no Ray."""
 
 import asyncio
+import threading
 import time
 from contextlib import aclosing
 
@@ -21,7 +22,7 @@ def engine(tiny_folder):
 
 @pytest.fixture
 def runner(engine):
-    runner = EngineThread(engine, stream_rate=1e-3)
+    runner = EngineThread(lambda: engine, stream_rate=1e-3)
     yield runner
     until_idle(runner)
     runner.close()
@@ -92,3 +93,12 @@ def test_a_request_sent_again_replaces_its_first_try(engine, runner):
 
     [(_, tokens)] = whole(asyncio.run(twice([request(engine, max_tokens=100)]))).values()
     assert len(tokens) == 100
+
+
+def test_the_engine_is_built_on_the_thread_that_steps_it(engine, monkeypatch):
+    threads, step = set(), engine.step
+    monkeypatch.setattr(engine, "step", lambda: threads.add(threading.current_thread()) or step())
+    runner = EngineThread(lambda: threads.add(threading.current_thread()) or engine)
+    asyncio.run(batches_of(runner, [request(engine, max_tokens=2)]))
+    runner.close()
+    assert [thread.name for thread in threads] == ["engine"]

@@ -20,9 +20,9 @@ def size(nodes, device, tensor_parallel=1, **deployment):
 
 def test_cpu_replicas_share_out_the_cores():
     assert size([{"CPU": 8}], "cpu") == Size(8, 0, 1)
-    assert size([HEAD, {"CPU": 8}, {"CPU": 16}], "cpu") == Size(8, 0, 2)
-    assert size([{"CPU": 2}], "cpu", min_replicas=2) == Size(1, 0, 2)
-    assert size([{"CPU": 2}], "cpu", max_replicas=3) == Size(0.66, 0, 3)
+    assert size([HEAD, {"CPU": 8}, {"CPU": 16}], "cpu") == Size(8, 0, 2, per_node=2)
+    assert size([{"CPU": 2}], "cpu", min_replicas=2) == Size(1, 0, 2, per_node=2)
+    assert size([{"CPU": 2}], "cpu", max_replicas=3) == Size(0.66, 0, 3, per_node=3)
     assert size([{"CPU": 2}], "cpu", tensor_parallel=2) == Size(1.99, 0, 1)
 
 

@@ -1,4 +1,4 @@
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -6,11 +6,10 @@ import pytest
 from serve_app.engine.options import Options
 from serve_app.errors import SettingsError
 from serve_app.model.config import ModelConfig
-from serve_app.model.precision import choose_precision
 from serve_app.settings.api import ApiSettings
 from serve_app.settings.engine import EngineSettings
 from serve_app.settings.load import all_groups, coerce, load_group
-from serve_app.settings.resolve import resolve
+from serve_app.settings.resolve import choose_precision, resolve
 
 
 def test_arguments_win_over_variables(monkeypatch):
@@ -68,18 +67,18 @@ def test_options_from_text():
 
 def test_the_default_model_follows_the_hardware():
     on_gpu, on_cpu = resolve(EngineSettings(), gpu=True), resolve(EngineSettings(), gpu=False)
-    assert (on_gpu.model, on_gpu.revision) == ("EleutherAI/gpt-j-6b", "float16")
-    assert (on_cpu.model, on_cpu.revision) == ("EleutherAI/pythia-410m", None)
-    assert resolve(EngineSettings(model="mine"), gpu=True).revision is None
+    assert (on_gpu.model, on_gpu.device) == ("EleutherAI/gpt-j-6b", "cuda")
+    assert (on_cpu.model, on_cpu.device) == ("EleutherAI/pythia-410m", "cpu")
+    assert resolve(EngineSettings(model="mine"), gpu=True).model == "mine"
 
 
 def test_auto_is_16_bits_only_for_models_that_bear_it():
     shape = {"vocab_size": 50400, "layers": 28, "heads": 16, "rotary_dim": 64, "context": 2048}
     large = ModelConfig(width=4096, inner=16384, eos_token_id=50256, **shape)
     assert large.parameters == 6_050_882_784
-    assert choose_precision(EngineSettings(), large, "cuda") == "float16"
-    assert choose_precision(EngineSettings(), large, "cpu") == "bfloat16"
-    assert choose_precision(EngineSettings(), replace(large, width=1024), "cuda") == "float32"
+    assert choose_precision(EngineSettings(device="cuda"), large.width) == "float16"
+    assert choose_precision(EngineSettings(device="cpu"), large.width) == "bfloat16"
+    assert choose_precision(EngineSettings(device="cuda"), 1024) == "float32"
 
 
 @pytest.mark.parametrize(

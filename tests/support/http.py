@@ -32,7 +32,7 @@ def wait_until(condition):
 class LocalBackend:
     def __init__(self, engine):
         self.engine = engine
-        self.thread = EngineThread(engine)
+        self.thread = EngineThread(lambda: engine)
         self.run = self.thread.run
 
     async def card(self):

@@ -55,6 +55,24 @@ def tiny_folder():
     return _cached("tiny", lambda to: _save(random_gptj(**shape), "openai-community/gpt2", to))
 
 
+def offline_folder():
+    """Random weights with GPT-J-6B's head shape and a token for each byte. It needs no download."""
+    return _cached("offline", _save_offline)
+
+
+def _save_offline(folder):
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    symbols = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: n for n, symbol in enumerate(symbols)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|endoftext|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    shape = {"vocab_size": 257, "n_embd": 512, "n_layer": 2, "n_head": 2, "rotary_dim": 64}
+    random_gptj(**shape, bos_token_id=256, eos_token_id=256).save_pretrained(folder)
+
+
 def trained_folder():
     """pythia-70m as a stock float32 GPT-J."""
     return _cached("trained", lambda to: _save(_pythia_as_gptj(), TRAINED, to))

@@ -11,7 +11,7 @@ from unittest.mock import patch
 import torch
 
 from serve_app.loading import build_engine, prepare
-from serve_app.model.parallel.layout import LEADER, Seat, rank_count
+from serve_app.model.parallel.layout import LEADER, Seat
 from serve_app.model.parallel.links import Meeting
 from serve_app.model.parallel.rank import LeadingExecutor, Rank
 from serve_app.model.precision import torch_dtype
@@ -29,7 +29,7 @@ def load(rank, given):
 
 @contextmanager
 def engine_with_followers(folder, **settings):
-    given = {"model": str(folder), "device": "cpu", "kv_cache_tokens": 1024} | settings
+    given = {"model": str(folder), "device": "cpu", "kv_cache_tokens": 2048} | settings
     meeting = Meeting(HOST)
     followers = [
         subprocess.Popen(
@@ -37,7 +37,7 @@ def engine_with_followers(folder, **settings):
             cwd=Path(__file__).parents[2],
             env=os.environ | {"OMP_NUM_THREADS": "1"},
         )
-        for rank in range(LEADER + 1, rank_count(EngineSettings(**given)))
+        for rank in range(LEADER + 1, EngineSettings(**given).ranks)
     ]
     try:
         with patch.dict(os.environ):

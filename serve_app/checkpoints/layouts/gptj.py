@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from serve_app.checkpoints.fields import Fields
+from serve_app.checkpoints.configs import GPTJ, Declared
 from serve_app.checkpoints.stored import Shape, Tensors, Weights, check_tensors
 from serve_app.errors import CheckpointError
 from serve_app.model.config import ModelConfig
@@ -15,40 +15,9 @@ from serve_app.model.weights import Embedding, Head, Layer, Matrix, Norm, Part
 
 logger = logging.getLogger(__name__)
 
-LAYOUT = "Hugging Face GPT-J"
 EMBEDDING = "transformer.wte.weight"
 EMBEDDING_BIAS = "transformer.wte.bias"
-GPTJ_6B = ModelConfig(
-    vocab_size=50400,
-    width=4096,
-    layers=28,
-    heads=16,
-    inner=16384,
-    rotary_dim=64,
-    context=2048,
-    eos_token_id=50256,
-)
 _BUFFER = re.compile(r"\.attn\.(bias|masked_bias|embed_positions)$")
-
-
-def read_config(fields: Fields) -> ModelConfig:
-    """Absent fields have GPT-J-6B's values, as they do in transformers."""
-    width = fields.count("n_embd", GPTJ_6B.width)
-    heads = fields.count("n_head", GPTJ_6B.heads)
-    whole_head = "rotary_dim" in fields.values
-    config = ModelConfig(
-        vocab_size=fields.count("vocab_size", GPTJ_6B.vocab_size),
-        width=width,
-        layers=fields.count("n_layer", GPTJ_6B.layers),
-        heads=heads,
-        inner=fields.count("n_inner", 4 * width),
-        rotary_dim=fields.count("rotary_dim", width // heads if whole_head else GPTJ_6B.rotary_dim),
-        context=fields.count("n_positions", GPTJ_6B.context),
-        eos_token_id=fields.end_token(),
-        activation=fields.activation("activation_function", "gelu_new"),
-        norm_eps=fields.number("layer_norm_epsilon", GPTJ_6B.norm_eps),
-    )
-    return fields.checked(config)
 
 
 def shapes(config: ModelConfig) -> dict[str, Shape]:
@@ -74,10 +43,10 @@ def shapes(config: ModelConfig) -> dict[str, Shape]:
     }
 
 
-def read_weights(fields: Fields, tensors: Tensors, where: object) -> Weights:
-    if fields.get("tie_word_embeddings") and EMBEDDING in tensors:
+def read_weights(declared: Declared, tensors: Tensors, where: object) -> Weights:
+    if declared.fields.get("tie_word_embeddings") and EMBEDDING in tensors:
         tensors = {"lm_head.weight": tensors[EMBEDDING]} | tensors
-    return as_weights(LAYOUT, read_config(fields), tensors, where)
+    return as_weights(GPTJ, declared.config, tensors, where)
 
 
 def as_weights(layout: str, config: ModelConfig, tensors: Tensors, where: object) -> Weights:

@@ -14,7 +14,7 @@ from serve_app.checkpoints.layouts import gptj
 from serve_app.checkpoints.layouts.mesh_files import Leaf, list_shards
 from serve_app.checkpoints.stored import Shape, Stored, Weights
 from serve_app.errors import CheckpointError
-from serve_app.model.config import ModelConfig
+from serve_app.model.config import GPTJ_6B, ModelConfig
 
 LAYOUT = "mesh-transformer-jax"
 
@@ -92,12 +92,12 @@ def _measure(leaves: dict[str, tuple[Leaf, ...]], layers: int, step: Path) -> Mo
             f"shard_{len(embedding)} and any after it"
         )
     vocabulary = rows * len(embedding)
-    return replace(gptj.GPTJ_6B, vocab_size=vocabulary, width=width, inner=4 * width, layers=layers)
+    return replace(GPTJ_6B, vocab_size=vocabulary, width=width, inner=4 * width, layers=layers)
 
 
 def _config(measured: ModelConfig, shards: int, training: Fields | None, step: Path) -> ModelConfig:
     if training is None:
-        if measured == gptj.GPTJ_6B:
+        if measured == GPTJ_6B:
             return measured
         raise CheckpointError(
             f"{step} is not of GPT-J-6B's shape, and its arrays do not tell the heads, rotary size "

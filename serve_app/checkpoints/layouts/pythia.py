@@ -6,43 +6,15 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from serve_app.checkpoints.fields import Fields
+from serve_app.checkpoints.configs import PYTHIA, Declared
 from serve_app.checkpoints.layouts.gptj import read_norm, with_stored_rows
 from serve_app.checkpoints.stored import Shape, Tensors, Weights, check_tensors
 from serve_app.model.config import ModelConfig
-from serve_app.model.rotary import BASE
 from serve_app.model.weights import Embedding, Head, Layer, Matrix, Norm, Part
 
-LAYOUT = "Pythia"
 _EMBEDDING = "gpt_neox.embed_in.weight"
 _HEAD = "lm_head.weight"
 _BUFFER = re.compile(r"\.(attention\.(masked_)?bias|rotary_emb\.inv_freq)$")
-
-
-def read_config(fields: Fields) -> ModelConfig:
-    rope = fields.section("rope_parameters")
-    fields.require("use_parallel_residual", True)
-    fields.require("attention_bias", True)
-    fields.require("rope_scaling", None)
-    fields.require("rotary_emb_base", BASE)
-    fields.require("rope_theta", BASE)
-    rope.require("rope_theta", BASE)
-    rope.require("rope_type", "default")
-    width, heads = fields.count("hidden_size"), fields.count("num_attention_heads")
-    rotary_share = rope.number("partial_rotary_factor", fields.number("rotary_pct", 0.25))
-    config = ModelConfig(
-        vocab_size=fields.count("vocab_size"),
-        width=width,
-        layers=fields.count("num_hidden_layers"),
-        heads=heads,
-        inner=fields.count("intermediate_size"),
-        rotary_dim=int(width // heads * rotary_share),
-        context=fields.count("max_position_embeddings", 2048),
-        eos_token_id=fields.end_token(),
-        activation=fields.activation("hidden_act", "gelu"),
-        norm_eps=fields.number("layer_norm_eps", 1e-5),
-    )
-    return fields.checked(config)
 
 
 def rename(name: str) -> str:
@@ -50,13 +22,13 @@ def rename(name: str) -> str:
     return re.sub(r"^embed_out\.", "lm_head.", name)
 
 
-def read_weights(fields: Fields, tensors: Tensors, where: object) -> Weights:
+def read_weights(declared: Declared, tensors: Tensors, where: object) -> Weights:
     tensors = {rename(name): stored for name, stored in tensors.items() if not _BUFFER.search(name)}
-    if fields.get("tie_word_embeddings") and _EMBEDDING in tensors:
+    if declared.fields.get("tie_word_embeddings") and _EMBEDDING in tensors:
         tensors = {_HEAD: tensors[_EMBEDDING]} | tensors
-    config = with_stored_rows(read_config(fields), tensors, _EMBEDDING)
+    config = with_stored_rows(declared.config, tensors, _EMBEDDING)
     check_tensors(tensors, _shapes(config), where)
-    return Weights(LAYOUT, config, tensors, _fuse)
+    return Weights(PYTHIA, config, tensors, _fuse)
 
 
 def _shapes(config: ModelConfig) -> dict[str, Shape]:

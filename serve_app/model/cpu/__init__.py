@@ -4,7 +4,6 @@ import logging
 
 import torch
 
-from serve_app.model.backend import Backend
 from serve_app.model.config import ModelConfig
 from serve_app.model.cpu import native, probes
 from serve_app.model.cpu.backend import CompiledBackend, CpuBackend
@@ -15,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 def cpu_backend(
     config: ModelConfig, dtype: torch.dtype, *, sinks: int, shards: int = 1, pack: bool = True
-) -> Backend:
+) -> CpuBackend:
     """Without `pack`, the weights that it is given are used where they lie."""
     common = (config, torch.device("cpu"), dtype, sinks, shards, pack)
     try:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from serve_app.errors import SettingsError
 from serve_app.model.backend import Backend, Linear
 from serve_app.model.batch import DeviceBatch, HostBatch
 from serve_app.model.config import BLOCK_SIZE
@@ -45,12 +46,17 @@ class CpuBackend(Backend):
         return "plain torch"
 
     def linear(self, matrix: Matrix, *, exact_output: bool = False) -> Linear:
-        kind = (matrix.weight.dtype, exact_output)
-        if kind not in self._chosen:
-            self._chosen[kind] = self._choose(*kind)
-        if products := self._chosen[kind]:
+        products = self.products(matrix.weight.dtype, exact_output)
+        if matrix.packed_from and not isinstance(products, CompiledProducts):
+            raise SettingsError("the weights are packed for kernels that this process cannot use")
+        if products:
             return products.place(matrix, exact_output)
         return super().linear(matrix, exact_output=exact_output)
+
+    def products(self, dtype: torch.dtype, exact_output: bool = False) -> Products | None:
+        if (dtype, exact_output) not in self._chosen:
+            self._chosen[dtype, exact_output] = self._choose(dtype, exact_output)
+        return self._chosen[dtype, exact_output]
 
     def _choose(self, dtype: torch.dtype, exact_output: bool) -> Products | None:
         for products in self._candidates(dtype, exact_output):

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections import defaultdict
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -24,7 +25,21 @@ class CompiledProducts:
         self.results: defaultdict[int, Scratch] = defaultdict(Scratch)
 
     def place(self, matrix: Matrix, exact_output: bool) -> Linear:
+        if self.pack and not matrix.packed_from:
+            matrix = self.packed(matrix)
         return _CompiledLinear(self, matrix, exact_output)
+
+    def packed(self, matrix: Matrix) -> Matrix:
+        weight = matrix.weight.contiguous()
+        outputs, inputs = weight.shape
+        fields = MatrixFields(
+            weight=weight.data_ptr(), outputs=outputs, inputs=inputs, format=FORMATS[weight.dtype]
+        )
+        panels = allocate(self.library.packed_bytes(fields))
+        self.library.pack(fields, panels.data_ptr(), torch.get_num_threads())
+        return replace(
+            matrix, weight=panels.view(weight.dtype)[None], packed_from=(outputs, inputs)
+        )
 
     def describe(self, dtype: torch.dtype) -> str:
         native = self.library.has_dot_instruction(FORMATS[dtype])
@@ -36,7 +51,7 @@ class CompiledProducts:
 class _CompiledLinear:
     def __init__(self, products: CompiledProducts, matrix: Matrix, keep_results: bool) -> None:
         library = products.library
-        self.outputs, self.inputs = matrix.weight.shape
+        self.outputs, self.inputs = matrix.packed_from or matrix.weight.shape
         padding = (0, -self.outputs % library.panel_width())
         self.weight = matrix.weight.contiguous()
         self.bias = functional.pad(matrix.bias.float(), padding)
@@ -48,13 +63,10 @@ class _CompiledLinear:
             outputs=self.outputs,
             inputs=self.inputs,
             format=FORMATS[self.weight.dtype],
+            packed=matrix.packed_from is not None,
             rotation=matrix.rotation,
             terms=products.terms,
         )
-        if products.pack:
-            packed = allocate(library.packed_bytes(self.fields))
-            library.pack(self.fields, packed.data_ptr(), torch.get_num_threads())
-            self.weight, self.fields.weight, self.fields.packed = packed, packed.data_ptr(), True
         self.multiply = library.multiply
         self.row_floats = library.row_bytes(self.fields) // 4
         self.thread_floats = library.thread_bytes() // 4

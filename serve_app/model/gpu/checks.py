@@ -26,6 +26,10 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 """The error allowed in any row, as a share of its length: several roundings' worth."""
 
 
+LONG_PREFILL = 333
+"""Some miscompilations show only in tiles that are full, and that follow many others."""
+
+
 class Disagreement(Exception):
     """A fast path gave other numbers than the path it stands in for."""
 
@@ -49,6 +53,7 @@ def check_kernels(fused: "FusedBackend", plain: Backend, *, int8: bool) -> None:
     # With no processors to fill, histories stay whole; with many, they are split.
     check_attention(replace(fused, processors=0), plain, decodes + prompts)
     check_attention(replace(fused, processors=2 * plain.heads), plain, decodes)
+    check_attention(fused, plain, [Span(5, LONG_PREFILL)])
 
     if int8:
         attended = plain.heads * config.head_size

@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 
 from serve_app.errors import SettingsError
+from serve_app.model.nvidia import gpu_fault
 
 Action = Callable[[], object]
 
@@ -14,11 +15,8 @@ class Gpu:
     """The current CUDA device."""
 
     def __init__(self) -> None:
-        if not torch.cuda.is_available():
-            raise SettingsError(
-                f"device: torch {torch.__version__} finds no GPU here; check the NVIDIA driver "
-                "and that torch is a CUDA build, or use device=cpu"
-            )
+        if fault := gpu_fault():
+            raise SettingsError(f"device: {fault}")
         self.device = torch.device("cuda", torch.cuda.current_device())
         properties = torch.cuda.get_device_properties(self.device)
         self.name: str = properties.name

@@ -44,7 +44,7 @@ def check_weights_fit(
 ) -> None:
     """Refuse a hopeless case before any weight is read."""
     size = 1 if settings.quantize == "int8" else dtype.itemsize
-    needed = config.parameters * size // (settings.tensor_parallel * settings.pipeline_parallel)
+    needed = config.parameters * size // settings.ranks
     if needed > (free := gpu.free_bytes()):
         problem = f"the weights need {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB is free"
         raise too_little_memory(gpu, settings, problem)
@@ -84,7 +84,7 @@ def _working_bytes(gpu: Gpu, model: GPTJ, settings: EngineSettings, graph_rows: 
         hidden = torch.zeros(LOGIT_ROWS, config.width, device=gpu.device)
         making = gpu.peak_bytes(partial(model.logits, hidden))
         total += max(making, (1 + SAMPLING_COPIES) * LOGIT_ROWS * config.vocab_size * 4)
-    several_ranks = settings.tensor_parallel * settings.pipeline_parallel > 1
+    several_ranks = settings.ranks > 1
     return total + (NCCL_BYTES if several_ranks else 0)
 
 

@@ -2,30 +2,11 @@
 
 from dataclasses import dataclass
 
-from serve_app.errors import SettingsError
 from serve_app.model.config import ModelConfig
 from serve_app.settings.engine import EngineSettings
 
 LEADER = 0
 """The rank that lives with the engine. It is in the last stage, and alone holds the head."""
-
-
-def rank_count(settings: EngineSettings) -> int:
-    return settings.tensor_parallel * settings.pipeline_parallel
-
-
-def check_split(config: ModelConfig, settings: EngineSettings) -> None:
-    shards, stages = settings.tensor_parallel, settings.pipeline_parallel
-    possible = [n for n in range(1, config.heads + 1) if config.heads % n == config.inner % n == 0]
-    if shards not in possible:
-        raise SettingsError(
-            f"tensor_parallel: {shards} does not divide this model's {config.heads} heads and "
-            f"{config.inner} MLP units; use one of {', '.join(map(str, possible))}"
-        )
-    if stages > config.layers:
-        raise SettingsError(
-            f"pipeline_parallel: {stages} is more than this model's {config.layers} layers"
-        )
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,8 @@ from torch import Tensor
 
 from serve_app.model.backend import Backend
 from serve_app.model.batch import DeviceBatch, HostBatch
-from serve_app.model.build import check_host_memory, cpu_kv_blocks
+from serve_app.model.build import build_executor
 from serve_app.model.config import ModelConfig
-from serve_app.model.cpu import cpu_backend
-from serve_app.model.executor import Executor, LocalExecutor
 from serve_app.model.gptj import GPTJ
 from serve_app.model.parallel.layout import Seat
 from serve_app.model.parallel.links import Links
@@ -54,22 +52,14 @@ class Rank:
         parts: Iterable[Part],
         dtype: torch.dtype,
         settings: EngineSettings,
+        replicas_here: int = 1,
     ) -> None:
         self.links = Links(seat)
         shares = (shard_part(part, config, seat.shard, seat.shards) for part in parts)
         assemble = partial(Stage, links=self.links)
-        self.executor: Executor
-        if settings.device == "cuda":
-            from serve_app.model.gpu import gpu_executor
-
-            self.executor = gpu_executor(config, shares, dtype, settings, assemble=assemble)
-            return
-        if settings.pack_weights or seat.shards > 1:
-            check_host_memory(replace(config, layers=config.layers // seat.ranks), dtype, settings)
-        sinks, pack = settings.attention_sinks, settings.pack_weights
-        backend = cpu_backend(config, dtype, sinks=sinks, shards=seat.shards, pack=pack)
-        model = assemble(backend, shares)
-        self.executor = LocalExecutor(model, cpu_kv_blocks(backend, len(model.blocks), settings))
+        self.executor = build_executor(
+            config, shares, dtype, settings, replicas_here=replicas_here, assemble=assemble
+        )
 
     @torch.inference_mode()
     def follow(self) -> NoReturn:

@@ -15,6 +15,8 @@ from serve_app.model.cpu import compiler, cpu_backend, native, products
 from serve_app.model.cpu.backend import CompiledBackend
 from serve_app.model.weights import Matrix
 
+pytestmark = pytest.mark.slow
+
 PROMPT = list(range(1000, 1070))
 CONFIG = ModelConfig(
     vocab_size=8, width=64, layers=1, heads=2, inner=256, rotary_dim=8, context=64, eos_token_id=0

@@ -8,11 +8,12 @@ import sys
 from dataclasses import replace
 
 import torch
+import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from serve_app.checkpoints.layouts.gptj import GPTJ_6B
 from serve_app.model.batch import to_device
+from serve_app.model.config import GPTJ_6B
 from serve_app.model.gpu.fused import FusedBackend
 from serve_app.model.gpu.samples import Span, sample_batch
 from serve_app.model.gpu.tuning import tuning_for
@@ -66,7 +67,7 @@ def compile_for(architecture, dtype):
 
 
 if __name__ == "__main__":
-    report = {}
+    report = {"version": triton.__version__}
     for target in sys.argv[1:]:
         architecture, dtype = target.split("-")
         kernels = compile_for(int(architecture), getattr(torch, dtype))

@@ -1,6 +1,10 @@
+import os
+import subprocess
+import sys
+
 import pytest
 
-from benchmarks import gpu
+from benchmarks import gpu, gpu_check
 
 ON_THE_CPU = ["--tiny", "--device", "cpu", "--dtype", "float32", "--tokens", "3"]
 ON_A_GPU = ["--tiny", "--tokens", "16"]
@@ -28,3 +32,21 @@ def test_wrong_logits_are_not_timed(monkeypatch):
     monkeypatch.setattr(gpu.Ours, "forced_logits", lambda *args: right(*args).roll(1, 0))
     with pytest.raises(SystemExit, match="nothing was timed"):
         gpu.main(ON_THE_CPU)
+
+
+@pytest.mark.slow
+def test_gpu_check_needs_no_ray_and_no_download_and_ends_in_a_report(tmp_path):
+    for package in ("ray", "fastapi"):
+        (tmp_path / f"{package}.py").write_text("raise ImportError")
+    empty = dict.fromkeys(("PYTHONPATH", "HF_HOME", "XDG_CACHE_HOME"), str(tmp_path))
+    command = [sys.executable, "-m", "benchmarks.gpu_check", *ON_THE_CPU]
+    done = subprocess.run(command, env=os.environ | empty, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+    report = done.stdout.partition("== Report")[2]
+    assert report.count(": passed (") == 3 and "| 64 |" in report
+
+
+def test_a_stage_that_fails_or_runs_late_does_not_pass():
+    assert gpu_check.run(gpu_check.Stage("A", ["-c", "exit(1)"], 60), 60)[0] is False
+    passed, [verdict] = gpu_check.run(gpu_check.Stage("A", ["-c", "while 1: pass"], 0.1), 60)
+    assert not passed and "out of time" in verdict

@@ -7,18 +7,31 @@ from pathlib import Path
 import pytest
 
 pytest.importorskip("triton")
+pytestmark = pytest.mark.slow
 
 # The most shared memory one program may have on a T4, an A10G or L4, and an H100. The second
 # limit is lower than an A100's, and they all run the same code.
-LIMITS = {"75-float16": 64 * 1024, "80-float16": 99 * 1024, "90-bfloat16": 227 * 1024}
+LIMITS = {
+    "75-float16": 64 * 1024,
+    "80-float16": 99 * 1024,
+    "90-float16": 227 * 1024,
+    "90-bfloat16": 227 * 1024,
+}
+OLDEST_TRITON = Path(sys.prefix, "oldest-triton")
 EVERYWHERE = {"layer_norm", "rotate_store_activate", "decode", "merge", "prefill", "row_product"}
 
 
-@pytest.fixture(scope="module")
-def compiled():
+@pytest.fixture(scope="module", params=["installed", "oldest"])
+def compiled(request):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    if request.param == "oldest":
+        if not OLDEST_TRITON.exists():
+            pytest.skip("`make test` installs the oldest Triton beside the pinned one")
+        env["PYTHONPATH"] = str(OLDEST_TRITON)
     command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), *LIMITS]
-    return json.loads(subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE).stdout)
+    report = json.loads(subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE).stdout)
+    assert request.param == "installed" or report["version"].startswith("3.6")
+    return report
 
 
 @pytest.mark.parametrize("target", LIMITS)

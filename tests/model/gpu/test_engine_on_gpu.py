@@ -1,10 +1,12 @@
 """The whole engine over the GPU executor, against transformers."""
 
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
+from serve_app import LLM
 from serve_app.loading import build_engine, prepare
 from serve_app.model.gpu import gpu_executor
 from serve_app.settings.engine import EngineSettings
@@ -22,6 +24,7 @@ from tests.support.gpu import best_gpu
 pytest.importorskip("triton")
 
 
+@pytest.mark.slow
 def test_graphs_serve_beams_beside_a_greedy_request(tiny_folder):
     settings = EngineSettings(model=str(tiny_folder), max_batch_size=3, speculate=0)
     card, parts = prepare(settings)
@@ -37,18 +40,18 @@ def test_graphs_serve_beams_beside_a_greedy_request(tiny_folder):
 
 
 @pytest.fixture(scope="module")
-def engine(trained_folder):
-    return load_engine(trained_folder, device="cuda", dtype="float32", kv_cache_tokens=4096)
+def engine(offline_folder):
+    return load_engine(offline_folder, device="cuda", dtype="float32", kv_cache_tokens=4096)
 
 
 @pytest.mark.gpu
-def test_trained_text_is_transformers_text_with_drafts_and_mixed_lengths(engine, trained_folder):
+def test_tokens_are_transformers_tokens_with_drafts_and_mixed_lengths(engine, offline_folder):
     assert "Triton kernels, CUDA graphs" in engine.describe()
     story = engine.intake.tokenizer.encode(STORY * 3)
-    prompts = [story[:length] for length in (1, 17, 18, 90, 200)]
-    requests = [ask(engine, prompt, max_tokens=24, temperature=0) for prompt in prompts]
+    prompts = [story[:length] for length in (1, 17, 18, 90, 400)]
+    requests = [ask(engine, prompt, max_tokens=96, temperature=0) for prompt in prompts]
     for prompt, (choice,) in zip(prompts, run_together(engine, requests), strict=True):
-        assert choice.token_ids == reference_greedy(trained_folder, prompt, 24)
+        assert choice.token_ids == reference_greedy(offline_folder, prompt, 96)
     assert engine.stats().accepted_tokens
 
 
@@ -74,8 +77,17 @@ def test_running_out_of_memory_fails_one_step_and_no_more(engine):
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(1e-6)
     try:
-        (failed,) = run(engine, random_ids(2000), max_tokens=1, score_from=1)
+        (failed,) = run(engine, STORY * 5, max_tokens=1, score_from=1)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert "out of memory" in failed.error
     assert run(engine, STORY, max_tokens=4, temperature=0)[0].token_ids == before.token_ids
+
+
+@pytest.mark.gpu
+def test_llm_replays_its_graphs_for_any_calling_thread(engine, offline_folder):
+    llm = LLM(offline_folder, dtype="float32", kv_cache_tokens=4096)
+    with ThreadPoolExecutor(2) as pool:
+        calls = [pool.submit(llm.generate, STORY, max_tokens=8, temperature=0) for _ in range(2)]
+    (expected,) = run(engine, STORY, max_tokens=8, temperature=0)
+    assert [call.result()[0].token_ids for call in calls] == [expected.token_ids] * 2

@@ -9,10 +9,10 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from serve_app.checkpoints.layouts.gptj import GPTJ_6B
 from serve_app.errors import SettingsError
 from serve_app.model import gpu as gpu_path
 from serve_app.model.backend import Backend
+from serve_app.model.config import GPTJ_6B
 from serve_app.model.executor import LOGIT_ROWS, LocalExecutor
 from serve_app.model.gptj import GPTJ
 from serve_app.model.gpu import checks, gpu_executor, memory
@@ -133,6 +133,18 @@ def test_a_kernel_that_disagrees_is_dropped(monkeypatch, caplog, method, named):
     assert start(quantize="int8").describe() == "plain torch"
     assert caplog.records[-1].levelno == logging.WARNING
     assert f"Disagreement: {named}" in caplog.text
+
+
+def test_a_prefill_kernel_that_goes_wrong_only_after_300_queries_is_noticed(monkeypatch, caplog):
+    def mix(self, fused, cache, batch, plan):
+        mixed = Backend.mix(self, fused, cache, batch, plan)
+        mixed[300:] *= 1.01 if self.tuning.prefill_queries else 1
+        return mixed
+
+    monkeypatch.setattr(FusedBackend, "plan", Backend.plan)
+    monkeypatch.setattr(FusedBackend, "mix", mix)
+    assert start(gpu_path="kernels").describe() == "Triton kernels for decode only"
+    assert "Disagreement: attention" in caplog.text
 
 
 def test_a_prefill_kernel_that_does_not_compile_leaves_the_others(monkeypatch, caplog):

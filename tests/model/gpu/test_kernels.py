@@ -44,6 +44,15 @@ def test_prefill_at_head_size_256(dtype):
     check_attention(*backends(WIDE_HEADS, dtype, AMPERE, shards=2), [Span(21, 67)])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("queries", [300, 2048])
+def test_long_prefills_at_head_size_256(dtype, queries):
+    check_attention(
+        *backends(WIDE_HEADS, dtype, tuning_for(GPU.capability, dtype)), [Span(0, queries)]
+    )
+
+
 @pytest.mark.parametrize(
     "spans",
     [

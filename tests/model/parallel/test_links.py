@@ -37,6 +37,7 @@ def expected(trained_folder):
     return texts(load_engine(trained_folder))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_two_ranks_give_one_ranks_text_on_loopback_until_one_dies(trained_folder, expected, kind):
     earlier = listening(os.getpid())
@@ -67,6 +68,6 @@ def test_peer_access_is_off_for_cards_that_hang_with_it(tmp_path, card, disabled
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("kind", KINDS)
-def test_two_gpus_give_one_ranks_text(trained_folder, expected, kind):
-    with engine_with_followers(trained_folder, device="cuda", **{kind: 2}) as (engine, _):
-        assert texts(engine) == expected
+def test_two_gpus_give_one_ranks_text(offline_folder, kind):
+    with engine_with_followers(offline_folder, device="cuda", **{kind: 2}) as (engine, _):
+        assert texts(engine) == texts(load_engine(offline_folder))

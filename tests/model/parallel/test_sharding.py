@@ -3,14 +3,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from serve_app.checkpoints.layouts.gptj import GPTJ_6B
 from serve_app.errors import SettingsError
 from serve_app.model.backend import Backend
 from serve_app.model.batch import to_device
+from serve_app.model.config import GPTJ_6B
+from serve_app.model.fit import check_fit
 from serve_app.model.gptj import GPTJ
 from serve_app.model.gpu.samples import Span, sample_batch
 from serve_app.model.kv import allocate_kv
-from serve_app.model.parallel.layout import LEADER, Seat, check_split
+from serve_app.model.parallel.layout import LEADER, Seat
 from serve_app.model.parallel.sharding import shard_part
 from serve_app.settings.engine import EngineSettings
 from tests.support.gpu import SMALL, random_parts
@@ -55,6 +56,6 @@ def test_each_chain_of_stages_holds_every_layer_once_in_order(shards, stages):
 
 def test_a_split_that_cannot_work_says_what_would():
     with pytest.raises(SettingsError, match=r"tensor_parallel: 3 .* one of 1, 2, 4, 8, 16"):
-        check_split(GPTJ_6B, EngineSettings(tensor_parallel=3))
+        check_fit(GPTJ_6B, EngineSettings(tensor_parallel=3))
     with pytest.raises(SettingsError, match=r"pipeline_parallel: 29 .* 28 layers"):
-        check_split(GPTJ_6B, EngineSettings(pipeline_parallel=29))
+        check_fit(GPTJ_6B, EngineSettings(pipeline_parallel=29))

@@ -1,0 +1,60 @@
+"""How much of this machine's memory there is, and how much the weights and KV caches may take."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from serve_app.errors import SettingsError
+from serve_app.model.config import BLOCK_SIZE, ModelConfig, blocks_for
+from serve_app.settings.engine import EngineSettings
+
+KV_SHARE = 0.3
+"""Of free memory, for all of a machine's KV caches together."""
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def weight_bytes(config: ModelConfig, value_bytes: int, settings: EngineSettings) -> int:
+    """The embedding keeps values of `value_bytes` even when the matrices are quantised."""
+    embedding = config.vocab_size * config.width
+    matrix_bytes = 1 if settings.quantize == "int8" else value_bytes
+    return (config.parameters - embedding) * matrix_bytes + embedding * value_bytes
+
+
+def check_weights_fit(needed: int, free: int) -> None:
+    if needed > free:
+        raise SettingsError(
+            f"too little memory: the weights need {needed / 1e9:.1f} GB and {free / 1e9:.1f} GB is "
+            "free; try dtype=bfloat16, quantize=int8 or a smaller model"
+        )
+
+
+def kv_blocks(config: ModelConfig, block_bytes: int, settings: EngineSettings, tenants: int) -> int:
+    """For one of the `tenants` caches that this machine may come to hold, padding block included.
+
+    A cache takes its pages only as it fills, so free memory does not show what others will take.
+    """
+    free, one_sequence = free_host_memory(), blocks_for(config.context)
+    if settings.kv_cache_tokens:
+        blocks = blocks_for(settings.kv_cache_tokens)
+    else:
+        share = int(free * KV_SHARE) // tenants // block_bytes
+        blocks = max(min(share, settings.max_batch_size * one_sequence), one_sequence)
+    if blocks * block_bytes > free:
+        raise SettingsError(
+            f"too little memory: a KV cache of {blocks * BLOCK_SIZE} tokens needs "
+            f"{blocks * block_bytes / 1e9:.1f} GB and {free / 1e9:.1f} GB is free; "
+            "lower kv_cache_tokens"
+        )
+    return blocks + 1
+
+
+def free_host_memory() -> int:
+    """Within a container's limit, which the machine's own figure does not show."""
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError, KeyError):
+        limit = int((_CGROUP / "memory.max").read_text())
+        used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        free = min(free, limit - int(used["anon"]) - int(used["shmem"]))
+    return max(free, 0)
