@@ -23,7 +23,8 @@ from tests.checkpoints.builders import assert_refused, edit_tensors, load_conver
 GPTJ = Path(sys.executable).with_name("gptj")
 KILLED_BEFORE_THE_HEAD = """
 import os, pathlib, signal, sys
-from serve_app.checkpoints.checkpoint import open_checkpoint, writer
+from serve_app.checkpoints import writer
+from serve_app.checkpoints.checkpoint import open_checkpoint
 from serve_app.checkpoints.stored import Stored
 
 read = Stored.read
