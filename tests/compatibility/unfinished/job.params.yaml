@@ -1,0 +1,64 @@
+version: 1
+input: in.csv
+output: out.jsonl
+text: null
+lines: false
+prompt_field: null
+encoding: null
+input_tokens_limit: null
+score: false
+logits: false
+token_ids: false
+batch_size: 32
+steps: null
+log_steps: null
+tensorboard: null
+replicas: null
+address: null
+max_tokens: 8
+min_tokens: 0
+temperature: 1.0
+top_k: 0
+top_p: 0.95
+min_p: 0.0
+typical_p: 1.0
+repetition_penalty: 1.0
+presence_penalty: 0.0
+frequency_penalty: 0.0
+logit_bias:
+  13: -1.0
+bad_words: []
+seed: null
+stop:
+- '
+
+
+  '
+ignore_eos: false
+n: 1
+best_of: null
+num_beams: 1
+length_penalty: 1.0
+early_stopping: false
+logprobs: null
+soft_prompt: null
+model: EleutherAI/pythia-70m
+revision: null
+tokenizer: null
+lora: null
+training_config: null
+soft_prompts: []
+device: cpu
+dtype: float32
+quantize: none
+pack_weights: true
+kv_cache_tokens: 1024
+max_batch_size: 128
+max_step_tokens: null
+speculate: 4
+attention_window: null
+attention_sinks: 4
+prefix_lm: false
+gpu_path: graphs
+tensor_parallel: 1
+pipeline_parallel: 1
