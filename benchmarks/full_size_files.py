@@ -9,8 +9,8 @@ import torch
 from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 
+from serve_app.checkpoints.export.stock import stock_config
 from serve_app.checkpoints.layouts.gptj import shapes
-from serve_app.checkpoints.stock import stock_config
 from serve_app.checkpoints.tokenizer import GPT2
 from serve_app.model.config import GPTJ_6B, ModelConfig
 

@@ -19,13 +19,13 @@ import torch
 from transformers import AutoModelForCausalLM, GPTJConfig
 
 from serve_app.checkpoints.layouts.gptj import fuse, shapes
-from serve_app.engine.card import ModelCard
-from serve_app.engine.options import Options
 from serve_app.errors import GptjError
 from serve_app.loading import build_engine
 from serve_app.model.config import GPTJ_6B
-from serve_app.model.nvidia import gpu_fault
+from serve_app.model.machine.nvidia import gpu_fault
 from serve_app.model.precision import prepare_part, torch_dtype
+from serve_app.protocol.card import ModelCard
+from serve_app.protocol.options import Options
 from serve_app.settings.engine import EngineSettings
 
 TINY = replace(GPTJ_6B, vocab_size=500, width=256, layers=2, heads=1, inner=512, eos_token_id=0)

@@ -62,7 +62,7 @@ def main(arguments: list[str]) -> None:
     deadline = time.monotonic() + SECONDS
     if "cpu" not in arguments:
         # In a process of its own, so that this one holds none of the card's memory.
-        probe = "import sys; from serve_app.model.nvidia import gpu_fault; sys.exit(gpu_fault())"
+        probe = "from serve_app.model.machine import nvidia; raise SystemExit(nvidia.gpu_fault())"
         if subprocess.run([sys.executable, "-c", probe], cwd=Path(__file__).parents[1]).returncode:
             sys.exit('There is no GPU to check. ARGS="--device cpu --tiny" tries the script.')
     results = [run(stage, deadline - time.monotonic()) for stage in stages(arguments)]

@@ -47,8 +47,8 @@ def run_batch(folder, settings, watch=None):
 
 def engine_alone(rows, settings):
     """Tokens a second with every request queued from the start."""
-    from serve_app.engine.options import Options
     from serve_app.loading import build_engine, prepare
+    from serve_app.protocol.options import Options
     from serve_app.settings.engine import EngineSettings
 
     engine = build_engine(*prepare(EngineSettings(**settings)))

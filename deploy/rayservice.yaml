@@ -18,7 +18,7 @@ spec:
           RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S: "1"
           RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
           RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "60"
-          RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: serve_app.serving.logs.hush_controller
+          RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: serve_app.cluster.logs.hush_controller
           RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: serve_app.serving.proxy.middlewares
     applications:
       - name: default

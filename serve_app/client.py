@@ -10,8 +10,6 @@ from typing import Any, Self
 import requests
 from requests.adapters import HTTPAdapter, Retry
 
-from serve_app.engine.intake import Prompt
-from serve_app.engine.scoring import Score
 from serve_app.errors import (
     GenerationError,
     GptjError,
@@ -20,6 +18,8 @@ from serve_app.errors import (
     SettingsError,
     UnavailableError,
 )
+from serve_app.protocol.intake import Prompt
+from serve_app.protocol.scoring import Score
 from serve_app.settings.api import DEFAULT_URL, ApiSettings
 
 _CONNECT_SECONDS = 10

@@ -16,13 +16,13 @@ import torch
 from numpy.typing import NDArray
 
 from serve_app.engine.engine import Engine
-from serve_app.engine.intake import Prompt
-from serve_app.engine.messages import Event, Request, TokenScore
-from serve_app.engine.options import Options
-from serve_app.engine.scoring import Score, scoring_requests, total_score
 from serve_app.errors import GenerationError, RequestError, SettingsError
 from serve_app.loading import build_engine, prepare
-from serve_app.model.nvidia import use_gpu
+from serve_app.model.machine.nvidia import use_gpu
+from serve_app.protocol.intake import Prompt
+from serve_app.protocol.messages import Event, Request, TokenScore, Unfinished
+from serve_app.protocol.options import Options
+from serve_app.protocol.scoring import Score, scoring_requests, total_score
 from serve_app.settings.engine import EngineSettings
 from serve_app.settings.resolve import resolve
 
@@ -49,7 +49,7 @@ class LLM:
     """Calls from several threads, and streams read in turns, share one continuous batch."""
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
-        chosen = EngineSettings.of({"model": model, **settings})
+        chosen = EngineSettings.model_validate({"model": model, **settings})
         if chosen.ranks > 1:
             raise SettingsError("tensor_parallel and pipeline_parallel need Ray: use gptj serve")
         card, parts = prepare(resolve(chosen, gpu=use_gpu(chosen)))
@@ -142,7 +142,7 @@ class LLM:
 
     def _events(self, requests: list[Request]) -> Generator[Event, None, None]:
         inbox: deque[Event] = deque()
-        unfinished = {request.id: request.options.n for request in requests}
+        unfinished = Unfinished(requests)
         try:
             with self._lock:
                 for request in requests:
@@ -152,9 +152,7 @@ class LLM:
                 while not inbox:
                     self._on_device(partial(self._step, inbox))
                 event = inbox.popleft()
-                unfinished[event.request_id] -= event.finish_reason is not None
-                if event.error or not unfinished[event.request_id]:
-                    del unfinished[event.request_id]
+                unfinished.note(event)
                 yield event
         finally:
             # The garbage collector may close a stream in the middle of a step: take no lock here.

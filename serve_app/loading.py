@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from serve_app.checkpoints.adapters.soft_prompts import load_soft_prompts
 from serve_app.checkpoints.checkpoint import open_checkpoint
-from serve_app.checkpoints.soft_prompts import load_soft_prompts
-from serve_app.engine.card import ModelCard
 from serve_app.engine.engine import Engine
 from serve_app.errors import SettingsError
 from serve_app.model.build import build_executor
@@ -14,6 +13,7 @@ from serve_app.model.executor import Executor
 from serve_app.model.fit import check_fit
 from serve_app.model.precision import prepare_part, torch_dtype
 from serve_app.model.weights import Part
+from serve_app.protocol.card import ModelCard
 from serve_app.settings.engine import Device, EngineSettings
 from serve_app.settings.resolve import choose_precision, public_name, resolve
 
@@ -58,7 +58,7 @@ def pack_for_sharing(card: ModelCard, parts: Iterator[Part]) -> tuple[ModelCard,
     products = packer(card.config, torch_dtype(card.dtype), card.settings.quantize == "int8")
     if products is None:
         return card, parts
-    shared = replace(card, settings=replace(card.settings, pack_weights=False))
+    shared = replace(card, settings=card.settings.but(pack_weights=False))
     return shared, (pack_part(part, products) for part in parts)
 
 

@@ -95,8 +95,8 @@ def test_a_bad_prompt_is_refused_before_any_work(llm):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"dtyp": "float32"}, "dtyp is not a setting; did you mean dtype"),
-        ({"dtype": "int4"}, "dtype: must be one of"),
+        ({"dtyp": "float32"}, "dtyp: is not a setting; did you mean dtype"),
+        ({"dtype": "int4"}, "dtype: must be 'auto'"),
         ({"kv_cache_tokens": 10**12, "device": "cpu"}, "too little memory"),
         ({"tensor_parallel": 2}, "need Ray"),
         ({"attention_window": 4096}, "attention_window: must be at most 2048"),
@@ -107,9 +107,9 @@ def test_bad_settings(tiny_folder, settings, message):
         LLM(tiny_folder, **settings)
 
 
-def test_it_runs_without_ray_fastapi_or_pydantic(tiny_folder):
+def test_it_runs_without_ray_or_fastapi(tiny_folder):
     script = (
-        "import sys; sys.modules.update(ray=None, fastapi=None, pydantic=None);"
+        "import sys; sys.modules.update(ray=None, fastapi=None);"
         "from serve_app import LLM; print(len(LLM(sys.argv[1]).generate('Hi', n=3)))"
     )
     assert subprocess.check_output([sys.executable, "-c", script, tiny_folder], text=True) == "3\n"

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from benchmarks.workloads import WARM_UP, Ask, Prompts, Timing
 from serve_app import LLM
-from serve_app.engine.options import Options
+from serve_app.protocol.options import Options
 
 
 class TimedEngine:

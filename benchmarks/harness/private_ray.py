@@ -80,7 +80,7 @@ def local_ray(**options) -> Iterator[None]:
     """A private Ray with this process as its driver."""
     import ray
 
-    from serve_app.serving.cluster import connect
+    from serve_app.cluster.connection import connect
 
     with private_ray() as env, patch.dict(os.environ, env, clear=True):
         try:

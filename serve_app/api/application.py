@@ -1,37 +1,30 @@
-"""The HTTP application, over any backend."""
+"""The HTTP application, over any upstream."""
 
-from importlib.resources import files
-from typing import Literal
+from dataclasses import replace
 
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import HTMLResponse
 from starlette.exceptions import HTTPException
-from typing_extensions import TypedDict
 
-from serve_app.api import completions, generate, models, score, tokens
-from serve_app.api.backend import Backend
-from serve_app.api.call import Call
+from serve_app.api import site
+from serve_app.api.dialects import generate, openai
 from serve_app.api.errors import HttpError
-from serve_app.api.replies import Json
+from serve_app.api.middleware.errors import ReportErrors
+from serve_app.api.middleware.guards import Deadline, EndOnHangUp, ReadBody, RequireKey
+from serve_app.api.middleware.tracking import TrackCalls
 from serve_app.api.service import Service
-from serve_app.api.supervisor import Supervisor
+from serve_app.api.upstream import Upstream
 from serve_app.settings.api import ApiSettings
 
-router = APIRouter()
-
-# The page may run its own script and call its own server, and nothing else.
-_PAGE_POLICY = (
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
-    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+DIALECTS = (
+    openai.DIALECT,  # The first also answers for unknown routes.
+    generate.DIALECT,
+    replace(openai.DIALECT, routers=[site.page_router], needs_key=False),
+    replace(openai.DIALECT, routers=[site.health_router], needs_key=False, logged=False),
 )
 
 
-class Health(TypedDict):
-    status: Literal["ok", "unavailable"]
-
-
-def create_app(backend: Backend, settings: ApiSettings) -> FastAPI:
+def create_app(upstream: Upstream, settings: ApiSettings) -> FastAPI:
     app = FastAPI(
         title="gptj-serve",
         summary="Text generation and scoring with GPT-J.",
@@ -40,11 +33,17 @@ def create_app(backend: Backend, settings: ApiSettings) -> FastAPI:
         redirect_slashes=False,
         swagger_ui_oauth2_redirect_url=None,
     )
-    for routes in (completions.router, generate.router, score.router, models.router, tokens.router):
-        app.include_router(routes)
-    app.include_router(router)
+    for router in (router for dialect in DIALECTS for router in dialect.routers):
+        app.include_router(router)
     app.add_exception_handler(HTTPException, _no_such_route)
-    app.add_middleware(Supervisor, service=Service(backend, settings))
+    # From the innermost to the outermost.
+    app.add_middleware(EndOnHangUp)
+    app.add_middleware(ReadBody, settings.max_body_bytes)
+    app.add_middleware(Deadline, settings.request_deadline)
+    if settings.api_key:
+        app.add_middleware(RequireKey, settings.api_key)
+    app.add_middleware(ReportErrors)
+    app.add_middleware(TrackCalls, Service(upstream, settings), DIALECTS)
     if settings.cors_origins:
         # Outermost, so that preflights need no key and pages can read errors.
         app.add_middleware(
@@ -55,21 +54,6 @@ def create_app(backend: Backend, settings: ApiSettings) -> FastAPI:
             expose_headers=["Retry-After", "X-Request-ID"],
         )
     return app
-
-
-@router.head("/health", include_in_schema=False)
-@router.get("/health", response_model=Health, responses={503: {"model": Health}}, tags=["health"])
-async def health(http: Request) -> Response:
-    """Whether a request sent now would be served."""
-    if await Call.of(http).service.backend.ready():
-        return Json(Health(status="ok"))
-    return Json(Health(status="unavailable"), 503)
-
-
-@router.get("/", include_in_schema=False)
-def playground() -> Response:
-    page = files("serve_app.api").joinpath("playground.html").read_bytes()
-    return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
 
 
 async def _no_such_route(http: Request, error: Exception) -> Response:

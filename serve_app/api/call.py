@@ -1,24 +1,24 @@
-"""One HTTP request on its way through the backend, with the counts for its reply and log line."""
+"""One HTTP request on its way through the upstream, with the counts for its reply and log line."""
 
 import math
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-import fastapi
-
 from serve_app.api.bodies import json_object
-from serve_app.api.errors import Shape
+from serve_app.api.dialect import Dialect
 from serve_app.api.service import Service
-from serve_app.engine.intake import Intake
-from serve_app.engine.messages import Event, Request, merge_events
 from serve_app.errors import GenerationError
+from serve_app.protocol.intake import Intake
+from serve_app.protocol.messages import Event, Request, merge_events
 
 T = TypeVar("T")
 
+SCOPE_KEY = "gptj.call"
+HUNG_UP = 499
 _HEAVY_BODY_BYTES = 64 * 1024
 _HEAVY_TOKENS = 4096
 _TRIVIAL_TOKENS = 64
@@ -28,10 +28,13 @@ _TRIVIAL_TOKENS = 64
 class Call:
     service: Service
     id: str
-    error_shape: Shape
+    dialect: Dialect
     field_names: dict[str, str] = field(default_factory=dict)
     """The dialect's own names for the engine's fields."""
     body: bytes = b""
+    status: int | None = None
+    """What was sent, unless a hang-up or a later failure has replaced it."""
+    complete: bool = False
     requests: list[Request] = field(default_factory=list)
     cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)
     started: float = field(default_factory=time.monotonic)
@@ -41,8 +44,9 @@ class Call:
     _cached: dict[str, int] = field(default_factory=dict)
 
     @staticmethod
-    def of(http: fastapi.Request) -> "Call":
-        call: Call = http.scope["gptj.call"]
+    def of(http: Mapping[str, Any]) -> "Call":
+        """Given a request, or its scope."""
+        call: Call = http[SCOPE_KEY]
         return call
 
     @property
@@ -68,14 +72,14 @@ class Call:
         return await self.service.off_loop(render, heavy=tokens > _HEAVY_TOKENS)
 
     async def start(self, requests: Sequence[Request]) -> AsyncIterator[list[Event]]:
-        """Returns once the backend has accepted them, so a refusal comes before any 200.
+        """Returns once the upstream has accepted them, so a refusal comes before any 200.
 
         They are renamed after this call, and kept in order in `self.requests`.
         """
         # A client may choose its call's id, and reuse it.
         prefix = f"{self.id}.{secrets.token_hex(6)}"
         self.requests = [replace(r, id=f"{prefix}.{n}") for n, r in enumerate(requests)]
-        batches = self.service.backend.run(self.requests)
+        batches = self.service.upstream.run(self.requests)
         self.cleanup.push_async_callback(batches.aclose)
         first = await anext(batches)
         self._accepted = time.monotonic()

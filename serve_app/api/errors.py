@@ -1,33 +1,11 @@
-"""Every failure as a status code and a body in the shape that the caller's dialect expects."""
+"""Every failure as a status code and a message, which the caller's dialect then shapes."""
 
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Literal
-
-from typing_extensions import TypedDict
+from typing import Any
 
 from serve_app.errors import GenerationError, OverloadedError, RequestError, UnavailableError
-
-Shape = Literal["openai", "error", "detail", "error and detail"]
-
-
-class ErrorObject(TypedDict):
-    message: str
-    type: str
-    param: str | None
-    code: str | None
-
-
-class OpenAIError(TypedDict):
-    error: ErrorObject
-
-
-class GenerateError(TypedDict, total=False):
-    """`error` for a body with `text`, else `detail`; both if the body could not be read."""
-
-    error: str
-    detail: str
 
 
 @dataclass
@@ -38,14 +16,9 @@ class HttpError(Exception):
     param: str | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
 
-    def body(self, shape: Shape) -> OpenAIError | dict[str, str]:
+    def __post_init__(self) -> None:
         # Messages quote the request, which may hold text that UTF-8 cannot.
-        message = self.message.encode(errors="backslashreplace").decode()
-        if shape != "openai":
-            return dict.fromkeys(shape.split(" and "), message)
-        kind = "invalid_request_error" if self.status < 500 else "server_error"
-        kind = {401: "authentication_error", 429: "rate_limit_error"}.get(self.status, kind)
-        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+        self.message = self.message.encode(errors="backslashreplace").decode()
 
 
 def as_http_error(error: Exception, names: Mapping[str, str]) -> HttpError | None:
@@ -76,7 +49,7 @@ def naming_item(index: int, items: Sized) -> Iterator[None]:
         raise RequestError(error.field, f"{error.problem} (at index {index})") from None
 
 
-def documented_errors(model: type = OpenAIError) -> dict[int | str, dict[str, Any]]:
+def documented_errors(model: type) -> dict[int | str, dict[str, Any]]:
     return {
         "4XX": {"model": model, "description": "400 names the field; 429 has Retry-After."},
         "5XX": {"model": model, "description": "503: no replica. 504: past the deadline."},

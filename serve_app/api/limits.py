@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Sized
 
-from serve_app.engine.messages import Request
-from serve_app.engine.options import MAX_PROMPTS
 from serve_app.errors import RequestError
+from serve_app.protocol.messages import Request
+from serve_app.protocol.options import MAX_PROMPTS
 
 MAX_CALL_SEQUENCES = 1024
 MAX_CALL_TOKENS = MAX_PROMPTS * 2048

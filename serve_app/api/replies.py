@@ -40,7 +40,7 @@ class Json(Response):
 
 
 class EventStream(Response):
-    """Leaves hang-ups and errors to `Supervisor`."""
+    """Leaves hang-ups and errors to the middleware."""
 
     media_type = "text/event-stream"
 
@@ -54,4 +54,4 @@ class EventStream(Response):
         async for chunk in self._chunks:
             if chunk:
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
-        await send({"type": "http.response.body", "body": DONE})
+        await send({"type": "http.response.body", "body": b""})

@@ -5,16 +5,16 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from serve_app.api.backend import Backend
-from serve_app.engine.intake import Intake
+from serve_app.api.upstream import Upstream
+from serve_app.protocol.intake import Intake
 from serve_app.settings.api import ApiSettings
 
 T = TypeVar("T")
 
 
 class Service:
-    def __init__(self, backend: Backend, settings: ApiSettings) -> None:
-        self.backend = backend
+    def __init__(self, upstream: Upstream, settings: ApiSettings) -> None:
+        self.upstream = upstream
         self.settings = settings
         self._intake: Intake | None = None
         self._loading = asyncio.Lock()
@@ -24,7 +24,7 @@ class Service:
         if self._intake is None:
             async with self._loading:
                 if self._intake is None:
-                    self._intake = await asyncio.to_thread(Intake, await self.backend.card())
+                    self._intake = await asyncio.to_thread(Intake, await self.upstream.card())
         return self._intake
 
     async def off_loop(self, work: Callable[[], T], *, heavy: bool) -> T:

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from serve_app.checkpoints.folders import open_folder
-from serve_app.checkpoints.lora import Adapter
-from serve_app.checkpoints.source import find_source, read_source
-from serve_app.checkpoints.stored import Weights, dtype_name, main_dtype
+from serve_app.checkpoints.adapters.lora import Adapter
+from serve_app.checkpoints.formats.stored import CheckedTensors, dtype_name, main_dtype
+from serve_app.checkpoints.layouts.detect import find_source, read_source
+from serve_app.checkpoints.sources.folders import open_folder
 from serve_app.checkpoints.tokenizer import TOKENIZER_FILES, read_tokenizer
 from serve_app.model.config import ModelConfig
 from serve_app.model.weights import Part
@@ -19,7 +19,7 @@ class Checkpoint:
     dtype: str
     """What most of the weights are stored as."""
     tokenizer_json: str = field(repr=False)
-    _weights: Weights = field(repr=False)
+    _weights: CheckedTensors = field(repr=False)
 
     def parts(self) -> Iterator[Part]:
         """Read, check and fuse one part at a time. The tensors may be of any float dtype."""

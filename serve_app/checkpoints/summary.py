@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from serve_app.checkpoints.configs import read_config
-from serve_app.checkpoints.hub import HubFolder
-from serve_app.checkpoints.pretrained import weights_at_hand
-from serve_app.checkpoints.source import find_source, read_source
-from serve_app.checkpoints.stored import dtype_name, main_dtype
+from serve_app.checkpoints.formats.stored import dtype_name, main_dtype
+from serve_app.checkpoints.layouts.configs import read_config
+from serve_app.checkpoints.layouts.detect import find_source, read_source
+from serve_app.checkpoints.layouts.pretrained import weights_at_hand
+from serve_app.checkpoints.sources.hub import HubFolder
 from serve_app.model.config import ModelConfig
 
 CARDS_GB = (16, 24, 80)

@@ -3,9 +3,14 @@
 from contextlib import suppress
 from pathlib import Path
 
-from serve_app.checkpoints.configs import SPLIT_INDEX, WEIGHT_FILES, read_config, refuse_folder
-from serve_app.checkpoints.files import read_magic
-from serve_app.checkpoints.folders import ARCHIVE, URL, Folder, locate, open_folder
+from serve_app.checkpoints.formats.files import read_magic
+from serve_app.checkpoints.layouts.configs import (
+    SPLIT_INDEX,
+    WEIGHT_FILES,
+    read_config,
+    refuse_folder,
+)
+from serve_app.checkpoints.sources.folders import ARCHIVE, URL, Folder, locate, open_folder
 from serve_app.errors import CheckpointError
 from serve_app.model.config import ModelConfig
 from serve_app.settings.engine import EngineSettings

@@ -7,10 +7,10 @@ from typing import Any
 
 import tokenizers
 
-from serve_app.checkpoints.configs import PYTHIA
-from serve_app.checkpoints.files import first_line, read_json, reading, some
-from serve_app.checkpoints.folders import Folder, open_folder
-from serve_app.checkpoints.stored import Weights
+from serve_app.checkpoints.formats.files import first_line, read_json, reading, some
+from serve_app.checkpoints.formats.stored import CheckedTensors
+from serve_app.checkpoints.layouts.configs import PYTHIA
+from serve_app.checkpoints.sources.folders import Folder, open_folder
 from serve_app.errors import CheckpointError
 from serve_app.model.config import GPTJ_6B
 
@@ -25,7 +25,7 @@ _DESCRIPTIONS = ("tokenizer_config.json", "special_tokens_map.json")
 _ADVICE = "Name the model's own tokenizer (tokenizer=ID_OR_FOLDER, or --tokenizer)"
 
 
-def read_tokenizer(weights: Weights, folder: Folder, chosen: str | None) -> tuple[str, int]:
+def read_tokenizer(weights: CheckedTensors, folder: Folder, chosen: str | None) -> tuple[str, int]:
     """The text of tokenizer.json, and the id of the end token."""
     if chosen is not None:
         folder = open_folder(chosen)

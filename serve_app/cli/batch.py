@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from serve_app.cli.flags import with_flags
-from serve_app.engine.options import Options
 from serve_app.offline.settings import NOT_JOB_OPTIONS, JobSettings
+from serve_app.protocol.options import Options
 from serve_app.settings.engine import EngineSettings
 
 if TYPE_CHECKING:
@@ -51,6 +51,6 @@ def _notify(message: str) -> None:
 
 
 def _start(job: "Job", rows: int) -> AbstractContextManager["Engines"]:
-    from serve_app.offline.pipeline import start_engines
+    from serve_app.offline.pool.pipeline import start_engines
 
     return start_engines(job, rows)

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from serve_app.cli.flags import with_flags
-from serve_app.engine.options import Options
 from serve_app.errors import RequestError
+from serve_app.protocol.options import Options
 from serve_app.settings.api import DEFAULT_URL
 
 _MAX_INPUT_BYTES = 16 * 2**20
@@ -32,10 +32,9 @@ def complete(
 ) -> None:
     """Stream a running server's continuation of a text."""
     from serve_app.client import Client
-    from serve_app.settings.load import coerce
 
     logging.getLogger("urllib3").setLevel(logging.ERROR)  # It warns at every retry.
-    given = coerce(Options, {**given, "max_tokens": max_tokens})
+    given = Options.from_text({**given, "max_tokens": max_tokens})
     ranked = Options.of(given).ranked
     with Client(url) as client:
         prompt = _standard_input() if text == "-" else text

@@ -32,8 +32,8 @@ def convert(
 ) -> None:
     """Write a checkpoint as a Hugging Face GPT-J folder."""
     from serve_app.checkpoints.checkpoint import open_checkpoint
-    from serve_app.checkpoints.stored import dtype_name
-    from serve_app.checkpoints.writer import check_output, default_dtype, write_checkpoint
+    from serve_app.checkpoints.export.writer import check_output, default_dtype, write_checkpoint
+    from serve_app.checkpoints.formats.stored import dtype_name
     from serve_app.model.precision import torch_dtype
 
     check_output(out, overwrite, inputs=(source, config, tokenizer, lora))

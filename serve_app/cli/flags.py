@@ -2,19 +2,19 @@
 
 import inspect
 from collections.abc import Callable, Collection
-from dataclasses import Field, fields
 from functools import wraps
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import typer
+from pydantic.fields import FieldInfo
+
+from serve_app.settings.declared import Declared
 
 Command = Callable[..., Any]
 
 
-def with_flags(
-    *owners: type, only: Collection[str] | None = None, skip: Collection[str] = ()
-) -> Callable[[Command], Command]:
+def with_flags(*owners: type[Declared], skip: Collection[str] = ()) -> Callable[[Command], Command]:
     """Add a flag for each field. The command's `**given` receives only those that were used."""
 
     def decorate(command: Command) -> Command:
@@ -22,12 +22,10 @@ def with_flags(
         own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
         taken = {*skip, *(parameter.name for parameter in own)}
         flags = {
-            field.name: _flag(field, owner)
+            name: _flag(name, field, owner)
             for owner in owners
-            for field in fields(owner)
-            if field.name not in taken
-            and (only is None or field.name in only)
-            and not field.metadata["secret"]
+            for name, field in owner.model_fields.items()
+            if name not in taken and field.repr  # A secret would show in process lists.
         }
 
         @wraps(command)
@@ -43,8 +41,8 @@ def with_flags(
     return decorate
 
 
-def _flag(field: Field[Any], owner: type) -> inspect.Parameter:
-    declared: Any = field.type
+def _flag(name: str, field: FieldInfo, owner: type) -> inspect.Parameter:
+    declared: Any = field.annotation
     kinds = get_args(declared) if get_origin(declared) in (Union, UnionType) else [declared]
     kind, *others = (kind for kind in kinds if kind is not NoneType)
     choices = "|".join(get_args(kind)) if get_origin(kind) is Literal else None
@@ -52,16 +50,16 @@ def _flag(field: Field[Any], owner: type) -> inspect.Parameter:
         kind = list[str]
     elif others or kind not in (bool, int, float):
         kind = str
-    name = field.name.replace("_", "-")
+    dashed = name.replace("_", "-")
     group = owner.__name__.removesuffix("Settings").replace("Api", "API")
     option = typer.Option(
-        f"--{name}/--no-{name}" if kind is bool else f"--{name}",
-        help=field.metadata["description"],
+        f"--{dashed}/--no-{dashed}" if kind is bool else f"--{dashed}",
+        help=field.description,
         metavar=choices,
         show_default=False if field.default in (None, ()) else str(field.default),
         rich_help_panel="Generation" if group == "Options" else group,
     )
     annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
     return inspect.Parameter(
-        field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )

@@ -1,4 +1,4 @@
-"""Everything that the engine keeps for one request."""
+"""One request in the engine, from its arrival to its last token."""
 
 import math
 import time
@@ -6,23 +6,46 @@ import time
 import numpy as np
 from numpy.typing import NDArray
 
-from serve_app.engine.beams import BeamSearch
-from serve_app.engine.choices import Decoder, IndependentChoices
-from serve_app.engine.intake import Intake
-from serve_app.engine.job import Job, Turn
-from serve_app.engine.messages import Event, Request, TokenScore
-from serve_app.engine.penalties import Row, Rules
-from serve_app.engine.text import TextReader
+from serve_app.engine.decoding.beams import BeamSearch
+from serve_app.engine.decoding.choices import Decoder, IndependentChoices
+from serve_app.engine.decoding.text import TextReader
+from serve_app.engine.scheduling.sequence import Sequence
+from serve_app.protocol.intake import Intake
+from serve_app.protocol.messages import Event, Request, TokenScore
+
+SOFT_TOKEN = 0
+"""Holds the place of each soft prompt embedding. The salt keeps it apart from a real token."""
 
 
 class Generation:
+    """Sequences that share a prompt and advance together.
+
+    Positions count from the start of the soft prompt, whose length is `offset`.
+    """
+
     def __init__(self, request: Request, intake: Intake) -> None:
-        config = intake.card.config
+        config, options = intake.card.config, request.options
+        self.request, self.options = request, options
+        self.offset = intake.card.soft_length(options)
+        self.prompt_end = self.offset + len(request.prompt)
+        self.window = options.attention_window or 0
+        # A scored token must not see itself, so the bidirectional part ends before it.
+        unscored = min(request.score_from or len(request.prompt), len(request.prompt))
+        self.bidirectional = self.offset + unscored if options.prefix_lm else 0
         reader = TextReader(request, intake.tokenizer, config.eos_token_id)
-        decoder = (BeamSearch if request.options.num_beams > 1 else IndependentChoices)(reader)
+        decoder = (BeamSearch if options.num_beams > 1 else IndependentChoices)(reader)
         self.decoder: Decoder = decoder
-        self.job = Job(request, intake.card.soft_length(request.options), decoder.outputs)
-        self.rules = Rules(self.job, intake.tokenizer, config.eos_token_id)
+        salt = None if options.prefix_lm else repr((options.soft_prompt, self.window)).encode()
+        prompt = [*[SOFT_TOKEN] * self.offset, *request.prompt]
+        self.sequences = [Sequence(prompt + own, salt, self.window) for own in decoder.outputs]
+        self.forked = False
+        """Until then, the first sequence computes the prompt for all."""
+        self.unreported = self._reported_positions()
+        """Prompt positions whose logits are still to be read."""
+        # A word is spelt with other tokens after a space than at the start of a line.
+        spellings = {form for word in options.bad_words for form in (word, " " + word.lstrip(" "))}
+        self.bad_words = [ids for ids in map(intake.tokenizer.encode, spellings) if ids]
+        self.cached_tokens: int | None = None
         self.arrival = time.monotonic()
         self.first_token_seconds: float | None = None
         self._prompt_scores: list[TokenScore] = []
@@ -30,41 +53,55 @@ class Generation:
         self._vocab_size = config.vocab_size
         self._begun = set(request.progress)
 
-    def rows(self, turn: Turn) -> list[Row]:
-        """The rows of logits that a complete turn samples from, in their packed order."""
-        if not self.job.request.options.max_tokens:
-            return []
-        return [
-            Row(self.rules, branch, chunk.sequence, chunk.draft[:accepted])
-            for branch, chunk in zip(self.decoder.branches(), turn.chunks, strict=True)
-            for accepted in range(len(chunk.draft) + 1)
-        ]
+    def _reported_positions(self) -> range:
+        if self.request.return_logits:
+            return range(self.offset, self.prompt_end)
+        if self.request.score_from is not None:
+            return range(self.offset + self.request.score_from - 1, self.prompt_end - 1)
+        return range(0)
+
+    @property
+    def fork_point(self) -> int:
+        """Each branch computes the last prompt token itself, and so has logits of its own."""
+        return self.prompt_end - 1
+
+    @property
+    def reusable(self) -> int:
+        """How many tokens may come from the cache, which holds no logits."""
+        last = self.fork_point if len(self.sequences) > 1 else len(self.sequences[0].tokens) - 1
+        return min(last, self.unreported.start) if self.unreported else last
+
+    @property
+    def outstanding_tokens(self) -> int:
+        end = self.prompt_end + self.request.options.max_tokens
+        prompt = max(self.prompt_end - self.sequences[0].computed, 0)
+        return prompt + sum(end - len(sequence.tokens) for sequence in self.sequences)
 
     def next_token(self, position: int) -> int:
         """The prompt token that a position predicts. The last position's score is not kept."""
-        return self.job.sequences[0].tokens[min(position + 1, self.job.prompt_end - 1)]
+        return self.sequences[0].tokens[min(position + 1, self.prompt_end - 1)]
 
     def report(self, position: int, score: TokenScore, logits: NDArray[np.float32] | None) -> bool:
         """Keep what was asked of a prompt position. False if its logits were not finite."""
-        job, request = self.job, self.job.request
-        index = position - job.offset
+        request = self.request
+        index = position - self.offset
         if request.score_from is not None and request.score_from <= index + 1 < len(request.prompt):
             self._prompt_scores.append(score)
         if logits is not None:
             if self._prompt_logits is None:
                 self._prompt_logits = np.empty((len(request.prompt), len(logits)), np.float32)
             self._prompt_logits[index] = logits
-        job.unreported = job.unreported[1:]
+        self.unreported = self.unreported[1:]
         return math.isfinite(score.logprob)
 
     def events(self) -> list[Event]:
-        events, request = self.decoder.events(), self.job.request
+        events, request = self.decoder.events(), self.request
         for event in events:
             if request.score_from is not None and event.index not in self._begun:
                 event.prompt_scores = self._prompt_scores
             self._begun.add(event.index)
             if event.finish_reason:
-                event.cached_tokens = self.job.cached_tokens or 0
+                event.cached_tokens = self.cached_tokens or 0
                 event.first_token_seconds = self.first_token_seconds
                 event.prompt_logits = self._prompt_logits
                 if request.return_logits and event.logits is None:

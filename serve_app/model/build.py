@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from serve_app.model import host_memory
-from serve_app.model.backend import Backend
 from serve_app.model.config import ModelConfig
 from serve_app.model.cpu import cpu_backend
 from serve_app.model.executor import Executor, LocalExecutor
 from serve_app.model.gptj import GPTJ
 from serve_app.model.kv import block_bytes
+from serve_app.model.machine import host_memory
+from serve_app.model.plain.backend import Backend
 from serve_app.model.weights import Part
 from serve_app.settings.engine import EngineSettings
 

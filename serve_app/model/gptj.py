@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from serve_app.model.backend import Backend, Linear
 from serve_app.model.batch import DeviceBatch
+from serve_app.model.plain.backend import Backend, Linear
 from serve_app.model.weights import Embedding, Layer, Norm, Part
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from serve_app.model.backend import Backend
 from serve_app.model.config import BLOCK_SIZE
+from serve_app.model.plain.backend import Backend
 
 
 def block_bytes(backend: Backend, layers: int) -> int:

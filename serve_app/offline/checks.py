@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from itertools import islice
 
 from serve_app.errors import GptjError
-from serve_app.model.nvidia import use_gpu
-from serve_app.offline.destination import Destination
+from serve_app.model.machine.nvidia import use_gpu
 from serve_app.offline.job import Job
 from serve_app.offline.readers import read_rows
 from serve_app.offline.results import Record
 from serve_app.offline.rows import Notify
 from serve_app.offline.translation import Translator
-from serve_app.offline.writers import json_line
+from serve_app.offline.writers.destination import Destination
+from serve_app.offline.writers.formats import json_line
 from serve_app.settings.resolve import resolve
 
 _FAILURES_SHOWN = 5

@@ -1,27 +1,26 @@
 """Everything that a job was asked to do, from flags over a params file over GPTJ_* variables."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
-from difflib import get_close_matches
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from serve_app.engine.options import Options
-from serve_app.errors import SettingsError
-from serve_app.offline.decoding import open_text
+from serve_app.errors import RequestError, SettingsError
 from serve_app.offline.rows import field_name
 from serve_app.offline.settings import NOT_JOB_OPTIONS, SCORING_OPTIONS, JobSettings
+from serve_app.offline.text_files import open_text
+from serve_app.protocol.options import Options
 from serve_app.settings.engine import EngineSettings
-from serve_app.settings.load import coerce, load_group
+from serve_app.settings.load import load_group
 from serve_app.settings.resolve import public_name
 
 PARAMS_VERSION = 1
 
-_JOB = {field.name for field in fields(JobSettings)}
-_ENGINE = {field.name for field in fields(EngineSettings)}
-_OPTIONS = {field.name for field in fields(Options)} - _ENGINE - set(NOT_JOB_OPTIONS)
+_JOB = set(JobSettings.model_fields)
+_ENGINE = set(EngineSettings.model_fields)
+_OPTIONS = set(Options.model_fields) - _ENGINE - set(NOT_JOB_OPTIONS)
 _THIS_RUN_ONLY = ("overwrite", "validate_only", "show_rows")
 
 
@@ -34,10 +33,10 @@ class Job:
 
     def __post_init__(self) -> None:
         if self.settings.score:
-            for option in fields(Options):
-                changed = getattr(self.options, option.name) != option.default
-                if changed and option.name not in (*SCORING_OPTIONS, "seed"):
-                    raise SettingsError(f"{option.name}: does not apply to --score")
+            for name, option in Options.model_fields.items():
+                changed = getattr(self.options, name) != option.default
+                if changed and name not in (*SCORING_OPTIONS, "seed"):
+                    raise SettingsError(f"{name}: does not apply to --score")
 
     @property
     def public_model(self) -> str | None:
@@ -46,8 +45,8 @@ class Job:
 
     def params(self) -> str:
         """A params file that repeats this job."""
-        options = {name: value for name, value in asdict(self.options).items() if name in _OPTIONS}
-        values = {"version": PARAMS_VERSION} | asdict(self.settings) | options | asdict(self.engine)
+        options = {name: value for name, value in dict(self.options).items() if name in _OPTIONS}
+        values = {"version": PARAMS_VERSION} | dict(self.settings) | options | dict(self.engine)
         values["model"] = self.public_model
         kept = {name: value for name, value in values.items() if name not in _THIS_RUN_ONLY}
         return yaml.safe_dump(kept, sort_keys=False)
@@ -63,8 +62,8 @@ def load_job(flags: Mapping[str, Any], params: str | None = None) -> Job:
         return {name: value for name, value in given.items() if name in names}
 
     return Job(
-        JobSettings(**coerce(JobSettings, among(_JOB))),
-        Options.of(coerce(Options, among(_OPTIONS))),
+        JobSettings(**JobSettings.from_text(among(_JOB))),
+        Options.of(Options.from_text(among(_OPTIONS))),
         load_group(EngineSettings, among(_ENGINE)),
     )
 
@@ -100,8 +99,8 @@ def _read_params(path: Path) -> dict[str, Any]:
     values = {field_name(str(name)): value for name, value in written.items()}
     if (version := str(values.pop("version", PARAMS_VERSION))) != str(PARAMS_VERSION):
         raise SettingsError(f"{path} has version {version}; this release reads {PARAMS_VERSION}")
-    known = _JOB | _OPTIONS | _ENGINE
-    for name in values.keys() - known:
-        hint = "".join(f"; did you mean {near}?" for near in get_close_matches(name, known, 1))
-        raise SettingsError(f"{path}: {name!r:.60} is not an option{hint}")
+    try:
+        Options.refuse_unknown(values, _JOB | _OPTIONS | _ENGINE)
+    except RequestError as error:
+        raise SettingsError(f"{path}: {error.field!r} {error.problem}") from None
     return {name: value for name, value in values.items() if value is not None}

@@ -27,7 +27,7 @@ def failure(index: int, row: Row, problem: str) -> Result:
     return Result(index, [record | {"line": row.line, "error": problem}])
 
 
-Chunk = list[tuple[int, Row]]
+RowBundle = list[tuple[int, Row]]
 """Rows that travel to an engine together, each with its index."""
 
 

@@ -4,20 +4,19 @@ import csv
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
-from serve_app.engine.options import Options
 from serve_app.errors import GptjError, RequestError
 from serve_app.offline.settings import SCORING_OPTIONS, JobSettings
-from serve_app.settings.load import coerce
+from serve_app.protocol.options import Options
 
 TEXT_FIELDS = ("prompt", "text")
 TOKEN_FIELDS = ("token_ids", "input_ids", "prompt_token_ids")
-OPTION_FIELDS = frozenset(option.name for option in fields(Options)) - {"stream_interval"}
+OPTION_FIELDS = frozenset(Options.model_fields) - {"stream_interval"}
 
 _MOST_NAMED = 20
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_MISREAD = re.compile("[\ud800-\udfff]|\0[^\0]\0[^\0]\0")
 _TOKEN_ID = re.compile(r"(?!.*\.000$)-?(0|[1-9]\d{0,17})(\.\d+)?([eE]\+?\d\d?)?", re.ASCII)
 
 Notify = Callable[[str], None]
@@ -79,7 +78,7 @@ class RowMaker:
         self.prompt_fields = (field_name(chosen),) if chosen else TEXT_FIELDS + TOKEN_FIELDS
         usable = {"context", "truncate_prompt_tokens", *SCORING_OPTIONS}
         self.known = {"id", *self.prompt_fields, *(usable if settings.score else OPTION_FIELDS)}
-        self.defaults = asdict(options)
+        self.defaults = dict(options)
         self.notify = notify
         self._ignored: set[str] = set()
 
@@ -116,7 +115,7 @@ class RowMaker:
     def _options(self, values: dict[str, Any]) -> dict[str, Any]:
         given = {name: _whole(values[name]) for name in sorted(values.keys() & OPTION_FIELDS)}
         if given:
-            given = coerce(Options, given)
+            given = Options.from_text(given)
             Options.of(self.defaults | given)
         return given
 
@@ -164,7 +163,7 @@ def _whole(value: Any) -> Any:
 
 def _checked_text(name: str, value: str | bytes) -> str:
     text = value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
-    if broken := _SURROGATE.search(text):
+    if broken := _MISREAD.search(text):
         raise RequestError(
             name,
             f"is not valid Unicode at character {broken.start() + 1}; if the file is not UTF-8, "

@@ -10,26 +10,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
-from serve_app.engine.card import ModelCard
 from serve_app.errors import GptjError, UnavailableError
 from serve_app.offline.checks import print_exactly, report_failures, show_rows, validate
-from serve_app.offline.destination import Destination
-from serve_app.offline.identity import differences, job_identity, model_identity
 from serve_app.offline.job import Job
-from serve_app.offline.journal import Journal, JournalError
 from serve_app.offline.progress import Progress
 from serve_app.offline.readers import read_rows
-from serve_app.offline.results import Chunk, Reply
+from serve_app.offline.results import Reply, RowBundle
+from serve_app.offline.resuming.identity import differences, job_identity, model_identity
+from serve_app.offline.resuming.journal import Journal, JournalError
 from serve_app.offline.rows import InputError, Notify
 from serve_app.offline.translation import Translator
+from serve_app.offline.writers.destination import Destination
+from serve_app.protocol.card import ModelCard
 
 
 class Engines(Protocol):
     card: ModelCard
-    chunk_rows: int
+    bundle_rows: int
 
-    def run(self, chunks: Iterator[Chunk]) -> Iterator[Reply]:
-        """A reply for each chunk, in any order."""
+    def run(self, bundles: Iterator[RowBundle]) -> Iterator[Reply]:
+        """A reply for each bundle, in any order."""
 
 
 Start = Callable[[Job, int], AbstractContextManager[Engines]]
@@ -109,7 +109,7 @@ class _Run:
         return self.identity | ({"seed": unless_given} if self.identity["seed"] is None else {})
 
     def _use_seed(self, seed: int) -> None:
-        self.job = replace(self.job, options=replace(self.job.options, seed=seed))
+        self.job = replace(self.job, options=self.job.options.but(seed=seed))
 
     def _compute(self) -> None:
         journal, counts = self.journal, self.journal.counts()
@@ -124,7 +124,7 @@ class _Run:
             resolved = {"model": card.name, "revision": card.settings.revision, "dtype": card.dtype}
             unsaved = not self._has_work_to_lose()
             with progress:
-                for reply in engines.run(journal.pending(engines.chunk_rows)):
+                for reply in engines.run(journal.pending(engines.bundle_rows)):
                     if unsaved:
                         journal.set_fact("resolved", resolved)
                         journal.set_fact("model", model)
@@ -144,7 +144,7 @@ class _Run:
             for record in (record for row in journal for record in row if "error" not in record):
                 print_exactly(f"{record.get('text', record.get('perplexity'))}\n")
         else:
-            resolved = replace(self.job.engine, **journal.fact("resolved"))
+            resolved = self.job.engine.but(**journal.fact("resolved"))
             destination.publish(journal, replace(self.job, engine=resolved).params())
             self.notify(f"Wrote {counts.rows} rows to {destination.path}.")
         if counts.failed:

@@ -2,22 +2,20 @@
 
 import hashlib
 import io
-from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
-from serve_app.engine.card import ModelCard
-from serve_app.engine.intake import Intake
-from serve_app.engine.messages import Event, Request
-from serve_app.engine.options import Options
-from serve_app.engine.scoring import scoring_requests, total_score
 from serve_app.errors import RequestError
 from serve_app.offline.job import Job
 from serve_app.offline.results import Record, Result, failure
 from serve_app.offline.rows import Row
 from serve_app.offline.settings import SCORING_OPTIONS
-from serve_app.settings.load import coerce
+from serve_app.protocol.card import ModelCard
+from serve_app.protocol.intake import Intake
+from serve_app.protocol.messages import Event, Request
+from serve_app.protocol.options import Options
+from serve_app.protocol.scoring import scoring_requests, total_score
 
 MAX_LOGIT_BYTES = 2**30
 
@@ -39,13 +37,13 @@ class Translator:
         self.intake.resolve(job.options)
         self.seed = job.options.seed
         limit = job.settings.input_tokens_limit
-        self.defaults = asdict(replace(job.options, truncate_prompt_tokens=limit))
+        self.defaults = dict(job.options.but(truncate_prompt_tokens=limit))
 
     def requests(self, index: int, row: Row) -> list[Request]:
         """Raises a GptjError if the row cannot be run."""
         given = self.defaults | {"seed": row_seed(self.seed, index)}
         if row.options:
-            given |= coerce(Options, row.options)
+            given |= Options.from_text(row.options)
         prompt = row.prompt
         if row.padded and isinstance(prompt, list):
             prompt = prompt.copy()

@@ -11,13 +11,12 @@ from ray.exceptions import RayActorError
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
-from serve_app.engine.messages import Event, Request
 from serve_app.errors import RequestError, UnavailableError
+from serve_app.protocol.messages import Event, Request, Unfinished
 from serve_app.serving.fleet import Fleet
 from serve_app.serving.metrics import IngressMetrics
 from serve_app.serving.replica import EngineDown
 from serve_app.serving.routing import prefix_keys
-from serve_app.serving.runner import Unfinished
 
 logger = logging.getLogger(__name__)
 
@@ -49,13 +48,13 @@ class Ledger:
 
     @property
     def complete(self) -> bool:
-        return not self._unfinished.choices
+        return not self._unfinished
 
     def remaining(self) -> list[Request]:
         return [
             request.after(self._sent[request.id].values())
             for request in self._requests
-            if request.id in self._unfinished.choices
+            if request.id in self._unfinished
         ]
 
 

@@ -12,14 +12,14 @@ from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 from serve_app.api.application import create_app
-from serve_app.engine.card import ModelCard
-from serve_app.engine.messages import Event, Request
+from serve_app.cluster.ray_compat import keep_replica_on_loopback
 from serve_app.errors import OverloadedError, UnavailableError
+from serve_app.protocol.card import ModelCard
+from serve_app.protocol.messages import Event, Request
 from serve_app.serving.dispatch import Dispatcher
 from serve_app.serving.fleet import Fleet
-from serve_app.serving.internals import keep_replica_on_loopback
+from serve_app.serving.launcher.notes import StartNotes
 from serve_app.serving.metrics import IngressMetrics
-from serve_app.serving.startup import Startup
 from serve_app.settings.api import ApiSettings
 from serve_app.settings.deployment import DeploymentSettings
 
@@ -27,7 +27,7 @@ _POLL_SECONDS = 0.1
 
 
 class Ingress:
-    """The HTTP application's `Backend`."""
+    """The HTTP application's `Upstream`."""
 
     async def __init__(  # type: ignore[misc]
         self,
@@ -35,10 +35,10 @@ class Ingress:
         replicas: DeploymentHandle[Any],
         api: ApiSettings,
         settings: DeploymentSettings,
-        startup: Startup,
+        notes: StartNotes,
     ) -> None:
         keep_replica_on_loopback()
-        async with startup.constructing():
+        async with notes.constructing():
             self._api, self._settings = api, settings
             self._fleet = Fleet(serve.get_replica_context().app_name)
             self._metrics = IngressMetrics()

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from ray.serve.metrics import Counter, Gauge, Histogram
 
 if TYPE_CHECKING:
-    from serve_app.engine.stats import EngineStats
+    from serve_app.protocol.stats import EngineStats
 
 _TOTALS = {
     "prompt_tokens": "Prompt tokens taken in.",

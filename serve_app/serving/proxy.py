@@ -12,7 +12,7 @@ from typing import Any
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from serve_app.serving.logs import show_logs
+from serve_app.cluster.logs import show_logs
 from serve_app.settings.deployment import DeploymentSettings
 from serve_app.settings.load import load_group
 

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ray import serve
 
-from serve_app.engine.messages import Event, Request
+from serve_app.cluster.engines import load_engine
+from serve_app.cluster.ray_compat import keep_replica_on_loopback
+from serve_app.cluster.sizing import Size
+from serve_app.cluster.store import import_engine
+from serve_app.engine.thread import EngineThread, Ticket
 from serve_app.errors import RequestError, SettingsError, UnavailableError
-from serve_app.model.nvidia import gpu_fault
+from serve_app.model.machine.nvidia import gpu_fault
+from serve_app.protocol.messages import Event, Request
 from serve_app.serving.autoscaling import OUTSTANDING_TOKENS
-from serve_app.serving.engines import load_engine
-from serve_app.serving.internals import keep_replica_on_loopback
+from serve_app.serving.launcher.notes import StartNotes
 from serve_app.serving.metrics import EngineMetrics
-from serve_app.serving.runner import EngineThread, Ticket
-from serve_app.serving.sizing import Size
-from serve_app.serving.startup import Startup
-from serve_app.serving.weights import import_engine
 from serve_app.settings.deployment import DeploymentSettings
 
 if TYPE_CHECKING:
@@ -47,14 +47,14 @@ class Replica:
         device: str,
         settings: DeploymentSettings,
         size: Size,
-        startup: Startup,
+        notes: StartNotes,
     ) -> None:
         def build() -> "Engine":
             engine, self._ranks = load_engine(model, size.cpus, size.per_node)
             return engine
 
         keep_replica_on_loopback()
-        async with startup.constructing():
+        async with notes.constructing():
             await asyncio.to_thread(_get_ready, device)
             model = await weights.model.remote()
             started = time.monotonic()
@@ -69,7 +69,7 @@ class Replica:
     async def generate(
         self, requests: Sequence[Request], *, prefix: Sequence[int] = ()
     ) -> AsyncGenerator[Reply, None]:
-        """As `Backend.run`. Only the router reads `prefix`."""
+        """As `Upstream.run`. Only the router reads `prefix`."""
         # Made here and not in the batch, so that a caller cancelled meanwhile still releases it.
         ticket = Ticket(requests)
         try:

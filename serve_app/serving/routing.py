@@ -12,7 +12,7 @@ from ray.serve.request_router import (
     RunningReplica,
 )
 
-from serve_app.engine.messages import Request
+from serve_app.protocol.messages import Request
 
 _STRIDE = 64
 """A shared prefix shorter than this many tokens saves too little to steer by."""

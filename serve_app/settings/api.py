@@ -1,33 +1,33 @@
 """Settings of the HTTP layer."""
 
 import re
-from dataclasses import dataclass
+from typing import Any
+
+from pydantic import Field
 
 from serve_app.errors import SettingsError
-from serve_app.settings.fields import described
-from serve_app.settings.group import SettingsGroup
+from serve_app.settings.declared import Declared, Texts
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
 
-@dataclass(frozen=True, kw_only=True)
-class ApiSettings(SettingsGroup):
-    api_key: str | None = described(
-        None, "The bearer token that every route but / and /health needs.", secret=True
+class ApiSettings(Declared):
+    api_key: str | None = Field(
+        None, repr=False, description="The bearer token that every route but / and /health needs."
     )
-    cors_origins: tuple[str, ...] = described(
-        (), "Origins whose pages may call the server, or * for all."
+    cors_origins: Texts = Field(
+        (), description="Origins whose pages may call the server, or * for all."
     )
-    max_body_bytes: int = described(4 * 2**20, "Largest request body.", minimum=1024)
-    request_deadline: float = described(
-        3600.0, "Seconds a request may take, waiting included.", above=0
+    max_body_bytes: int = Field(4 * 2**20, ge=1024, description="Largest request body.")
+    request_deadline: float = Field(
+        3600.0, gt=0, description="Seconds a request may take, waiting included."
     )
-    bare_output: bool = described(
-        False, 'Answer /generate\'s `prompt` dialect with a JSON string, not {"output": ...}.'
+    bare_output: bool = Field(
+        False,
+        description='Answer /generate\'s `prompt` dialect with a JSON string, not {"output": ...}.',
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def model_post_init(self, _: Any) -> None:
         if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
             raise SettingsError("api_key: must be printable ASCII with no spaces, and not empty")
         for origin in self.cors_origins:

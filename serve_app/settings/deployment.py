@@ -1,55 +1,59 @@
 """Settings of the Ray Serve deployment: where it listens, how it scales and how it recovers."""
 
-from dataclasses import dataclass
+from typing import Any
+
+from pydantic import Field
 
 from serve_app.errors import SettingsError
-from serve_app.settings.fields import described
-from serve_app.settings.group import SettingsGroup
+from serve_app.settings.declared import Declared
 
 
-@dataclass(frozen=True, kw_only=True)
-class DeploymentSettings(SettingsGroup):
-    host: str = described("127.0.0.1", "The address to listen on.")
-    port: int = described(8000, "The port to listen on.", minimum=1, maximum=65535)
-    metrics_port: int | None = described(
-        None, "Prometheus port of a local Ray. Default: any free one.", minimum=1, maximum=65535
+class DeploymentSettings(Declared):
+    host: str = Field("127.0.0.1", description="The address to listen on.")
+    port: int = Field(8000, ge=1, le=65535, description="The port to listen on.")
+    metrics_port: int | None = Field(
+        None, ge=1, le=65535, description="Prometheus port of a local Ray. Default: any free one."
     )
-    min_replicas: int = described(1, "Fewest replicas; 0 lets an idle service sleep.", minimum=0)
-    max_replicas: int | None = described(
-        None, "Most replicas. Default: one a GPU, or one a node on CPUs.", minimum=1
+    min_replicas: int = Field(1, ge=0, description="Fewest replicas; 0 lets an idle service sleep.")
+    max_replicas: int | None = Field(
+        None, ge=1, description="Most replicas. Default: one a GPU, or one a node on CPUs."
     )
-    cpus_per_replica: float | None = described(
-        None, "Cores for each replica. Default: 1 beside a GPU, else an equal share.", minimum=0.01
-    )
-    target_tokens: int = described(
-        8192, "Outstanding tokens a replica may have before another is added.", minimum=1
-    )
-    upscale_delay: float = described(10.0, "Seconds of overload before scaling up.", minimum=0)
-    downscale_delay: float = described(300.0, "Seconds of slack before scaling down.", minimum=0)
-    prefix_routing: bool = described(True, "Prefer the replica that has a prompt's prefix.")
-    max_queue: int = described(
-        512, "Prompts in flight for each replica, beyond which requests get 429.", minimum=1
-    )
-    stream_rate: float | None = described(
+    cpus_per_replica: float | None = Field(
         None,
-        "Times a second a replica sends tokens, over all streams. Default: 10 on a CPU, else 500.",
-        above=0,
+        ge=0.01,
+        description="Cores for each replica. Default: 1 beside a GPU, else an equal share.",
     )
-    max_resumes: int = described(
-        3, "Times a request is resumed after losing its replica.", minimum=0, maximum=10
+    target_tokens: int = Field(
+        8192, ge=1, description="Outstanding tokens a replica may have before another is added."
     )
-    stall_timeout: float = described(
-        180.0, "Seconds one step may take before its replica is replaced.", above=0
+    upscale_delay: float = Field(10.0, ge=0, description="Seconds of overload before scaling up.")
+    downscale_delay: float = Field(300.0, ge=0, description="Seconds of slack before scaling down.")
+    prefix_routing: bool = Field(True, description="Prefer the replica that has a prompt's prefix.")
+    max_queue: int = Field(
+        512, ge=1, description="Prompts in flight for each replica, beyond which requests get 429."
     )
-    reader_timeout: float = described(
-        30.0, "Seconds a client may stop reading before it is cut off.", above=0
+    stream_rate: float | None = Field(
+        None,
+        gt=0,
+        description="Times a second a replica sends tokens, over all streams. "
+        "Default: 10 on a CPU, else 500.",
     )
-    drain_timeout: float = described(
-        300.0, "Seconds that running requests get when a replica or the server stops.", minimum=0
+    max_resumes: int = Field(
+        3, ge=0, le=10, description="Times a request is resumed after losing its replica."
+    )
+    stall_timeout: float = Field(
+        180.0, gt=0, description="Seconds one step may take before its replica is replaced."
+    )
+    reader_timeout: float = Field(
+        30.0, gt=0, description="Seconds a client may stop reading before it is cut off."
+    )
+    drain_timeout: float = Field(
+        300.0,
+        ge=0,
+        description="Seconds that running requests get when a replica or the server stops.",
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def model_post_init(self, _: Any) -> None:
         if not self.host:
             raise SettingsError("host: must not be empty; 0.0.0.0 means every interface")
         if self.max_replicas is not None and self.max_replicas < self.min_replicas:

@@ -1,6 +1,5 @@
 """The settings whose defaults depend on the hardware."""
 
-from dataclasses import replace
 from urllib.parse import urlsplit
 
 from serve_app.settings.engine import EngineSettings, Precision
@@ -14,10 +13,10 @@ WIDEST_SENSITIVE_MODEL = 1024
 def resolve(settings: EngineSettings, gpu: bool) -> EngineSettings:
     """Name the device and the model, given whether there is a GPU to use."""
     if settings.device == "auto":
-        settings = replace(settings, device="cuda" if gpu else "cpu")
+        settings = settings.but(device="cuda" if gpu else "cpu")
     if settings.model is not None:
         return settings
-    return replace(settings, model=GPU_MODEL if settings.device == "cuda" else CPU_MODEL)
+    return settings.but(model=GPU_MODEL if settings.device == "cuda" else CPU_MODEL)
 
 
 def choose_precision(settings: EngineSettings, width: int) -> Precision:

@@ -7,7 +7,7 @@ import torch
 from serve_app.loading import build_engine, prepare
 from serve_app.settings.engine import EngineSettings
 from tests.support import engines
-from tests.support.http import ADDED_TOKEN, POISON, LocalBackend, serving
+from tests.support.http import ADDED_TOKEN, POISON, LocalUpstream, serving
 
 
 class Reference:
@@ -42,10 +42,10 @@ class Reference:
 
 
 def _serve(engine):
-    backend = LocalBackend(engine)
-    with serving(backend) as api:
+    upstream = LocalUpstream(engine)
+    with serving(upstream) as api:
         yield api
-    backend.thread.close()
+    upstream.thread.close()
 
 
 def _prepare(folder, **settings):

@@ -1,6 +1,5 @@
 """The examples in docs/clients.md run, and docs/http.md misses nothing."""
 
-import dataclasses
 import json
 import os
 import re
@@ -12,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from serve_app.api import limits
-from serve_app.engine.options import Options
+from serve_app.protocol.options import Options
 from serve_app.settings.api import DEFAULT_URL
 from tests.support.http import PATIENCE, serving
 
@@ -29,7 +28,7 @@ RUNNERS = {
 
 @pytest.fixture(scope="module")
 def server(trained_api):
-    with serving(trained_api.backend, api_key="sesame") as keyed:
+    with serving(trained_api.upstream, api_key="sesame") as keyed:
         yield keyed
 
 
@@ -56,6 +55,6 @@ def test_an_example_prints_the_text_of_transformers(server, trained_reference, l
 def test_the_reference_names_every_route_option_and_limit(api):
     page = (DOCS / "http.md").read_text("utf-8")
     paths = [path.split("{")[0] for path in api.get("/openapi.json").json()["paths"]]
-    options = [f"`{option.name}`" for option in dataclasses.fields(Options)]
+    options = [f"`{name}`" for name in Options.model_fields]
     numbers = [f"| {n:,} |" for name, n in vars(limits).items() if name.startswith("MAX_")]
     assert [word for word in paths + options + numbers if word not in page] == []

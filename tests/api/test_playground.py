@@ -48,7 +48,7 @@ def generate(page, prompt, status="token limit", **controls):
 
 def test_tokens_stream_in_shaded_with_their_alternatives(page, trained_api, trained_reference):
     page.goto(trained_api.url)
-    expect(page.locator("#model")).to_have_text(trained_api.backend.engine.card.name)
+    expect(page.locator("#model")).to_have_text(trained_api.upstream.engine.card.name)
     assert generate(page, PROMPT, max_tokens=12) == trained_reference.text(PROMPT, 12)
     expect(page.locator("#count")).to_have_text("12")
     expect(page.locator("#first")).to_have_text(re.compile(r"^\d+ ms$"))
@@ -84,21 +84,21 @@ def test_markup_split_characters_and_stop_strings_show_as_plain_text(page, train
 
 def test_stop_ends_the_generation(page, trained_api):
     page.goto(trained_api.url)
-    stats = trained_api.backend.stats
+    stats = trained_api.upstream.stats
     before = stats().generated_tokens
     generate(page, " one two" * 9, "running", max_tokens=2000)
     expect(page.locator("#output")).not_to_be_empty()
     page.get_by_role("button", name="Stop").click()
     expect(page.locator("#status")).to_have_text("stopped")
     expect(page.get_by_role("button", name="Generate")).to_be_enabled()
-    trained_api.backend.wait_until_idle()
+    trained_api.upstream.wait_until_idle()
     assert stats().generated_tokens - before < 2000
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="no curl on PATH")
 def test_the_key_soft_prompts_and_copy_as_curl(page, api):
     prompt = """it's "$HOME" `id` \\ é\nnext"""
-    with serving(api.backend, api_key="sesame") as server:
+    with serving(api.upstream, api_key="sesame") as server:
         page.goto(server.url)
         generate(page, prompt, "failed")
         expect(page.get_by_role("alert")).to_contain_text("API key")

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from serve_app.checkpoints.checkpoint import open_checkpoint
-from serve_app.checkpoints.writer import write_checkpoint
+from serve_app.checkpoints.export.writer import write_checkpoint
 from serve_app.errors import CheckpointError
 from tests.support.models import random_gptj
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from serve_app import LLM
-from serve_app.model.backend import Backend
 from serve_app.model.config import ModelConfig
 from serve_app.model.cpu import cpu_backend
+from serve_app.model.plain.backend import Backend
 from serve_app.model.quantize import hadamard, quantize
 from serve_app.model.weights import Matrix
 from tests.support.models import TRAINED

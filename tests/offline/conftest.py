@@ -7,8 +7,8 @@ import pytest
 
 from serve_app.loading import build_engine, prepare
 from serve_app.offline.job import load_job
+from serve_app.offline.pool.worker import Worker
 from serve_app.offline.run import run_job
-from serve_app.offline.worker import Worker
 
 
 @pytest.fixture(scope="session")
@@ -32,16 +32,16 @@ def batch(tmp_path, monkeypatch, tiny_folder, engines):
                 engines[job.engine] = build_engine(*prepare(job.engine))
             worker = Worker(job, lambda: engines[job.engine])
 
-            def replies(chunks):
-                for number, chunk in enumerate(list(chunks)[::-1]):
+            def replies(bundles):
+                for number, bundle in enumerate(list(bundles)[::-1]):
                     if number == stop_after:
                         raise KeyboardInterrupt
                     during()
-                    run.computed += [index for index, _ in chunk]
-                    yield worker.answer(chunk)
+                    run.computed += [index for index, _ in bundle]
+                    yield worker.answer(bundle)
 
             try:
-                yield SimpleNamespace(card=engines[job.engine].card, chunk_rows=2, run=replies)
+                yield SimpleNamespace(card=engines[job.engine].card, bundle_rows=2, run=replies)
             finally:
                 worker.thread.close()
 

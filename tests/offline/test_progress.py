@@ -3,9 +3,9 @@ import struct
 import pytest
 from tensorboardX.proto.event_pb2 import Event
 
-from serve_app.offline.journal import Counts
 from serve_app.offline.progress import Progress
 from serve_app.offline.results import Result
+from serve_app.offline.resuming.journal import Counts
 from serve_app.offline.settings import JobSettings
 
 

@@ -52,9 +52,10 @@ def _sabotage(engine):
 
 
 def install():
-    from serve_app.serving import runner, weights
+    from serve_app.cluster import store
+    from serve_app.engine import thread
 
-    start, with_progress = runner.EngineThread.__init__, weights.with_progress
+    start, with_progress = thread.EngineThread.__init__, store.with_progress
 
     def faulty_start(self, build, *arguments):
         start(self, lambda: _sabotage(build()), *arguments)
@@ -65,5 +66,5 @@ def install():
                 os._exit(1)
             yield part
 
-    runner.EngineThread.__init__ = faulty_start
-    weights.with_progress = dying_midway
+    thread.EngineThread.__init__ = faulty_start
+    store.with_progress = dying_midway

@@ -156,7 +156,7 @@ def test_streams_resume_exactly_when_every_replica_and_the_weights_owner_are_kil
     ]
     cases = [case | {"max_tokens": 150} for case in cases]
     with ThreadPoolExecutor() as pool:
-        [owner] = server.processes("ray::Weights")
+        [owner] = server.processes("ray::WeightOwner")
         owner.kill()
         expected = list(pool.map(lambda case: complete(server, **case), cases))
 

@@ -10,9 +10,9 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.scripts.scripts import start as ray_start
 from ray.serve.schema import ServeDeploySchema
 
-from serve_app.serving.launch import SERVE_VARIABLES
-from serve_app.serving.sizing import size_replicas
-from serve_app.settings.load import all_groups, load_settings
+from serve_app.cluster.ray_compat import SERVE_VARIABLES
+from serve_app.cluster.sizing import size_replicas
+from serve_app.settings.load import load_settings
 from tests.serving import manifests
 from tests.serving.manifests import ROOT
 
@@ -25,7 +25,7 @@ def settings_from(monkeypatch):
     def load(assignments, given=None):
         for assignment in assignments:
             monkeypatch.setenv(*assignment.split("=", 1))
-        return load_settings(all_groups(), given or {})
+        return load_settings(given or {})
 
     return load
 

@@ -1,14 +1,13 @@
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
 
-from serve_app.engine.options import Options
 from serve_app.errors import SettingsError
 from serve_app.model.config import ModelConfig
+from serve_app.protocol.options import Options
 from serve_app.settings.api import ApiSettings
 from serve_app.settings.engine import EngineSettings
-from serve_app.settings.load import all_groups, coerce, load_group
+from serve_app.settings.load import GROUPS, load_group
 from serve_app.settings.resolve import choose_precision, resolve
 
 
@@ -28,7 +27,9 @@ def test_arguments_win_over_variables(monkeypatch):
 
 def test_a_misspelt_variable_is_an_error(monkeypatch):
     monkeypatch.setenv("GPTJ_MODLE", "x")
-    with pytest.raises(SettingsError, match="GPTJ_MODLE is not a setting; did you mean GPTJ_MODEL"):
+    with pytest.raises(
+        SettingsError, match="GPTJ_MODLE: is not a setting; did you mean GPTJ_MODEL"
+    ):
         load_group(EngineSettings, {})
 
 
@@ -51,7 +52,7 @@ def test_an_empty_key_does_not_open_the_server(monkeypatch):
         ({"speculate": "many"}, "speculate: must be a whole number, not 'many'"),
         ({"speculate": "-1"}, "speculate: must be at least 0"),
         ({"prefix_lm": "perhaps"}, "prefix_lm: must be true or false"),
-        ({"dtype": "fp16"}, "'auto', 'float32', 'bfloat16', 'float16', not 'fp16'"),
+        ({"dtype": "fp16"}, "'auto', 'float32', 'bfloat16' or 'float16', not 'fp16'"),
     ],
 )
 def test_bad_values_name_the_setting(given, message):
@@ -62,7 +63,7 @@ def test_bad_values_name_the_setting(given, message):
 def test_options_from_text():
     given = {"stop": "a, b", "logit_bias": '{"5": 1}', "early_stopping": "true", "soft_prompt": "2"}
     wanted = {"stop": ("a, b",), "logit_bias": {5: 1.0}, "early_stopping": True, "soft_prompt": 2}
-    assert coerce(Options, given) == wanted
+    assert Options.from_text(given) == wanted
 
 
 def test_the_default_model_follows_the_hardware():
@@ -81,9 +82,9 @@ def test_auto_is_16_bits_only_for_models_that_bear_it():
     assert choose_precision(EngineSettings(device="cuda"), 1024) == "float32"
 
 
-@pytest.mark.parametrize(
-    ("page", "owners"), [("settings.md", all_groups()), ("decoding.md", [Options])]
-)
+@pytest.mark.parametrize(("page", "owners"), [("settings.md", GROUPS), ("decoding.md", [Options])])
 def test_the_docs_list_every_name(page, owners):
     text = (Path(__file__).parents[2] / "docs" / page).read_text()
-    assert [f.name for owner in owners for f in fields(owner) if f"`{f.name}`" not in text] == []
+    assert [
+        name for owner in owners for name in owner.model_fields if f"`{name}`" not in text
+    ] == []

@@ -4,9 +4,9 @@ from functools import cache
 
 import torch
 
-from serve_app.engine.messages import merge_events
-from serve_app.engine.options import Options
 from serve_app.loading import build_engine, prepare
+from serve_app.protocol.messages import merge_events
+from serve_app.protocol.options import Options
 from serve_app.settings.engine import EngineSettings
 
 STORY = (
@@ -18,7 +18,9 @@ STORY = (
 
 
 def load_engine(folder, **settings):
-    return build_engine(*prepare(EngineSettings.of({"model": folder, "device": "cpu", **settings})))
+    return build_engine(
+        *prepare(EngineSettings.model_validate({"model": folder, "device": "cpu", **settings}))
+    )
 
 
 def ask(engine, prompt, *, stream=False, score_from=None, return_logits=False, **options):

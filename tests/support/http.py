@@ -12,7 +12,7 @@ import requests
 import uvicorn
 
 from serve_app.api.application import create_app
-from serve_app.serving.runner import EngineThread
+from serve_app.engine.thread import EngineThread
 from serve_app.settings.api import ApiSettings
 
 PATIENCE = 120
@@ -29,7 +29,7 @@ def wait_until(condition):
         time.sleep(0.01)
 
 
-class LocalBackend:
+class LocalUpstream:
     def __init__(self, engine):
         self.engine = engine
         self.thread = EngineThread(lambda: engine)
@@ -55,11 +55,11 @@ class LocalBackend:
 
 
 class Troubled:
-    """A backend whose next calls raise `errors`, each once it has given `after` items."""
+    """A upstream whose next calls raise `errors`, each once it has given `after` items."""
 
-    def __init__(self, backend, errors, after=0):
-        self._backend, self._after = backend, after
-        self.errors, self.card = list(errors), backend.card
+    def __init__(self, upstream, errors, after=0):
+        self._backend, self._after = upstream, after
+        self.errors, self.card = list(errors), upstream.card
 
     async def ready(self):
         return not self.errors
@@ -78,7 +78,7 @@ class Troubled:
 @dataclass
 class Api:
     url: str
-    backend: object = None
+    upstream: object = None
 
     def get(self, path, **more):
         return requests.get(self.url + path, timeout=PATIENCE, allow_redirects=False, **more)
@@ -122,8 +122,8 @@ def event_data(reply):
 
 
 @contextmanager
-def serving(backend, **settings):
-    app = create_app(backend, ApiSettings(**settings))
+def serving(upstream, **settings):
+    app = create_app(upstream, ApiSettings(**settings))
     config = uvicorn.Config(
         app, "127.0.0.1", 0, loop="asyncio", log_config=None, timeout_graceful_shutdown=5
     )
@@ -133,7 +133,7 @@ def serving(backend, **settings):
     try:
         wait_until(lambda: server.started)
         port = server.servers[0].sockets[0].getsockname()[1]
-        yield Api(f"http://127.0.0.1:{port}", backend)
+        yield Api(f"http://127.0.0.1:{port}", upstream)
     finally:
         server.should_exit = True
         thread.join()

@@ -3,11 +3,11 @@
 import re
 from pathlib import Path, PureWindowsPath
 
-from serve_app.checkpoints.configs import FINETUNEANON, SPLIT_INDEX, Declared
-from serve_app.checkpoints.folders import Folder
+from serve_app.checkpoints.formats.stored import CheckedTensors, Tensors
+from serve_app.checkpoints.formats.tensor_files import TensorFiles
 from serve_app.checkpoints.layouts import gptj
-from serve_app.checkpoints.stored import Tensors, Weights
-from serve_app.checkpoints.tensor_files import TensorFiles
+from serve_app.checkpoints.layouts.configs import FINETUNEANON, SPLIT_INDEX, Declaration
+from serve_app.checkpoints.sources.folders import Folder
 from serve_app.errors import CheckpointError
 from serve_app.model.config import GPTJ_6B
 
@@ -25,11 +25,11 @@ def rename(name: str) -> str:
     return name
 
 
-def read_weights(declared: Declared, tensors: Tensors, where: object) -> Weights:
+def read_weights(declared: Declaration, tensors: Tensors, where: object) -> CheckedTensors:
     return gptj.as_weights(FINETUNEANON, declared.config, _renamed(tensors), where)
 
 
-def read_unconfigured(folder: Folder, index: Path) -> Weights:
+def read_unconfigured(folder: Folder, index: Path) -> CheckedTensors:
     """The usual scripts keep GPT-J-6B's config in their code, and write only the tensors."""
     tensors = _renamed(list_split(folder, index))
     embedding = tensors.get(gptj.EMBEDDING)

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import torch
 
-from serve_app.checkpoints.configs import GPTJ, Declared
-from serve_app.checkpoints.stored import Shape, Tensors, Weights, check_tensors
+from serve_app.checkpoints.formats.stored import CheckedTensors, Shape, Tensors, check_tensors
+from serve_app.checkpoints.layouts.configs import GPTJ, Declaration
 from serve_app.errors import CheckpointError
 from serve_app.model.config import ModelConfig
 from serve_app.model.weights import Embedding, Head, Layer, Matrix, Norm, Part
@@ -43,13 +43,13 @@ def shapes(config: ModelConfig) -> dict[str, Shape]:
     }
 
 
-def read_weights(declared: Declared, tensors: Tensors, where: object) -> Weights:
+def read_weights(declared: Declaration, tensors: Tensors, where: object) -> CheckedTensors:
     if declared.fields.get("tie_word_embeddings") and EMBEDDING in tensors:
         tensors = {"lm_head.weight": tensors[EMBEDDING]} | tensors
     return as_weights(GPTJ, declared.config, tensors, where)
 
 
-def as_weights(layout: str, config: ModelConfig, tensors: Tensors, where: object) -> Weights:
+def as_weights(layout: str, config: ModelConfig, tensors: Tensors, where: object) -> CheckedTensors:
     """Check tensors that have GPT-J's names."""
     tensors = {name: stored for name, stored in tensors.items() if not _BUFFER.search(name)}
     if "lm_head.weight" not in tensors and (EMBEDDING in tensors or "wte.weight" in tensors):
@@ -62,7 +62,7 @@ def as_weights(layout: str, config: ModelConfig, tensors: Tensors, where: object
     if EMBEDDING_BIAS in tensors:
         expected[EMBEDDING_BIAS] = (config.width,)
     check_tensors(tensors, expected, where)
-    return Weights(layout, config, tensors, fuse)
+    return CheckedTensors(layout, config, tensors, fuse)
 
 
 def with_stored_rows(config: ModelConfig, tensors: Tensors, embedding: str) -> ModelConfig:

@@ -9,10 +9,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from serve_app.checkpoints.fields import UNKNOWN_TOKEN, Fields
+from serve_app.checkpoints.formats.fields import UNKNOWN_TOKEN, Fields
+from serve_app.checkpoints.formats.stored import CheckedTensors, Shape, Stored
 from serve_app.checkpoints.layouts import gptj
 from serve_app.checkpoints.layouts.mesh_files import Leaf, list_shards
-from serve_app.checkpoints.stored import Shape, Stored, Weights
 from serve_app.errors import CheckpointError
 from serve_app.model.config import GPTJ_6B, ModelConfig
 
@@ -42,7 +42,7 @@ _AFTER: dict[str, Role] = {
 }
 
 
-def read_weights(step: Path, training_config: Path | None) -> Weights:
+def read_weights(step: Path, training_config: Path | None) -> CheckedTensors:
     training = Fields.read(training_config) if training_config else None
     if training:
         training.require("pe", "rotary")

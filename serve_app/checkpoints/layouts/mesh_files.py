@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from serve_app.checkpoints.arrays import read_array, read_header
-from serve_app.checkpoints.fields import Fields
-from serve_app.checkpoints.files import read_magic, reading, some
-from serve_app.checkpoints.stored import Shape
+from serve_app.checkpoints.formats.arrays import read_array, read_header
+from serve_app.checkpoints.formats.fields import Fields
+from serve_app.checkpoints.formats.files import read_magic, reading, some
+from serve_app.checkpoints.formats.stored import Shape
 from serve_app.errors import CheckpointError
 
 _PIECES = 16

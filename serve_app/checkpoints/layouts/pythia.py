@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from serve_app.checkpoints.configs import PYTHIA, Declared
+from serve_app.checkpoints.formats.stored import CheckedTensors, Shape, Tensors, check_tensors
+from serve_app.checkpoints.layouts.configs import PYTHIA, Declaration
 from serve_app.checkpoints.layouts.gptj import read_norm, with_stored_rows
-from serve_app.checkpoints.stored import Shape, Tensors, Weights, check_tensors
 from serve_app.model.config import ModelConfig
 from serve_app.model.weights import Embedding, Head, Layer, Matrix, Norm, Part
 
@@ -22,13 +22,13 @@ def rename(name: str) -> str:
     return re.sub(r"^embed_out\.", "lm_head.", name)
 
 
-def read_weights(declared: Declared, tensors: Tensors, where: object) -> Weights:
+def read_weights(declared: Declaration, tensors: Tensors, where: object) -> CheckedTensors:
     tensors = {rename(name): stored for name, stored in tensors.items() if not _BUFFER.search(name)}
     if declared.fields.get("tie_word_embeddings") and _EMBEDDING in tensors:
         tensors = {_HEAD: tensors[_EMBEDDING]} | tensors
     config = with_stored_rows(declared.config, tensors, _EMBEDDING)
     check_tensors(tensors, _shapes(config), where)
-    return Weights(PYTHIA, config, tensors, _fuse)
+    return CheckedTensors(PYTHIA, config, tensors, _fuse)
 
 
 def _shapes(config: ModelConfig) -> dict[str, Shape]:

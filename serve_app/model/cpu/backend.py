@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from serve_app.errors import SettingsError
-from serve_app.model.backend import Backend, Linear
 from serve_app.model.batch import DeviceBatch, HostBatch
 from serve_app.model.config import BLOCK_SIZE
 from serve_app.model.cpu import probes
 from serve_app.model.cpu.native import FORMATS, Scratch, StepFields, dense
 from serve_app.model.cpu.products import CompiledProducts, OneDnnProducts
+from serve_app.model.plain.backend import Backend, Linear
+from serve_app.model.torch_compat import has_amx
 from serve_app.model.weights import Matrix, Norm
 
 logger = logging.getLogger(__name__)
@@ -74,7 +75,7 @@ class CpuBackend(Backend):
             found.append(self._compiled)
         if self.pack and dtype != torch.int8 and (dtype == torch.float32 or not exact_output):
             # AMX multiplies bfloat16 several times faster than any vector instruction.
-            first = dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
+            first = dtype == torch.bfloat16 and has_amx()
             found.insert(0 if first else len(found), OneDnnProducts())
         return found
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from serve_app.model.backend import Backend, Linear
 from serve_app.model.batch import Batch, HostBatch, to_device
 from serve_app.model.config import BLOCK_SIZE
+from serve_app.model.plain.backend import Backend, Linear
 from serve_app.model.quantize import hadamard
 from serve_app.model.weights import Matrix, Norm
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from serve_app.model.backend import Linear
 from serve_app.model.cpu.native import FORMATS, MatrixFields, Scratch, allocate, dense
+from serve_app.model.plain.backend import Linear
+from serve_app.model.torch_compat import onednn_linear, onednn_pack
 from serve_app.model.weights import Matrix
 
 
@@ -82,12 +83,12 @@ class _CompiledLinear:
 
 
 class OneDnnProducts:
-    """torch's private operators over weights in oneDNN's own order. Results keep their type."""
+    """Products over weights in oneDNN's own order. Results keep their type."""
 
     def place(self, matrix: Matrix, exact_output: bool) -> Linear:
-        dtype, operators = matrix.weight.dtype, torch.ops.mkldnn
-        weight, bias = operators._reorder_linear_weight(matrix.weight), matrix.bias.to(dtype)
-        return lambda x: operators._linear_pointwise(x.to(dtype), weight, bias, "none", [], "")
+        dtype = matrix.weight.dtype
+        weight, bias = onednn_pack(matrix.weight), matrix.bias.to(dtype)
+        return lambda x: onednn_linear(x.to(dtype), weight, bias)
 
     def describe(self, dtype: torch.dtype) -> str:
         return "oneDNN on packed weights"

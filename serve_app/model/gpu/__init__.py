@@ -7,7 +7,6 @@ from importlib.util import find_spec
 import torch
 
 from serve_app.errors import SettingsError
-from serve_app.model.backend import Backend
 from serve_app.model.config import BLOCK_SIZE, ModelConfig
 from serve_app.model.executor import Executor
 from serve_app.model.gptj import GPTJ
@@ -18,6 +17,7 @@ from serve_app.model.gpu.executor import GpuExecutor
 from serve_app.model.gpu.graphs import BUCKETS, DecodeGraphs
 from serve_app.model.gpu.plain import PlainBackend
 from serve_app.model.gpu.tuning import Tuning, tuning_for
+from serve_app.model.plain.backend import Backend
 from serve_app.model.weights import Part
 from serve_app.settings.engine import EngineSettings
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import torch
 
 from serve_app.errors import SettingsError
-from serve_app.model.nvidia import gpu_fault
+from serve_app.model.machine.nvidia import gpu_fault
 
 Action = Callable[[], object]
 
@@ -52,5 +53,5 @@ class Gpu:
         return graph.replay
 
     @cached_property
-    def _recording(self) -> tuple[torch.cuda.Stream, "torch.cuda._POOL_HANDLE"]:
+    def _recording(self) -> tuple[torch.cuda.Stream, Any]:
         return torch.cuda.Stream(self.device), torch.cuda.graph_pool_handle()

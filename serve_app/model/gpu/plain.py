@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from serve_app.model.backend import Backend, Linear
+from serve_app.model.plain.backend import Backend, Linear
 from serve_app.model.weights import Matrix
 
 WIDENED_ROWS = 4096

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from serve_app.model.backend import Backend
 from serve_app.model.batch import DeviceBatch, HostBatch
 from serve_app.model.build import build_executor
 from serve_app.model.config import ModelConfig
@@ -17,6 +16,7 @@ from serve_app.model.gptj import GPTJ
 from serve_app.model.parallel.layout import Seat
 from serve_app.model.parallel.links import Links
 from serve_app.model.parallel.sharding import shard_part
+from serve_app.model.plain.backend import Backend
 from serve_app.model.weights import Part
 from serve_app.settings.engine import EngineSettings
 

@@ -10,7 +10,6 @@ from itertools import islice
 from pathlib import Path
 
 from serve_app.errors import RequestError
-from serve_app.offline.decoding import MAX_ROW_CHARACTERS, lines_of
 from serve_app.offline.rows import (
     OPTION_FIELDS,
     InputError,
@@ -20,6 +19,7 @@ from serve_app.offline.rows import (
     is_token_id,
     parse_token_ids,
 )
+from serve_app.offline.text_files import MAX_ROW_CHARACTERS, lines_of
 
 HEADER_WITHIN = 20
 """Lines searched for the header."""
@@ -70,10 +70,20 @@ def _find_header(top: list[str], maker: RowMaker) -> _Header | None:
     hint = _SEPARATOR_HINT.fullmatch(top[0]) if top else None
     readings = (_as_header(n, line, hint and hint[1], maker) for n, line in enumerate(top, 1))
     headers = [header for header in readings if header]
-    # A title such as "Prompt" looks like a header, but the real one names more fields.
-    if headers and sum(bool(name.strip()) for name in headers[0].names) == 1:
-        return max(headers, key=lambda header: header.known)
+    # A title such as "Prompt" looks like a header, until the next line with data is a wider one.
+    if len(headers) > 1:
+        title, below = headers[:2]
+        alone = sum(bool(name.strip()) for name in title.names) == 1
+        next_to_it = not any(map(_has_data, top[title.line : below.line - 1]))
+        if alone and next_to_it and _names_columns(below, top):
+            return below
     return headers[0] if headers else None
+
+
+def _names_columns(header: _Header, top: list[str]) -> bool:
+    """Whether it has several of our fields, and the rows under it as many cells as it has."""
+    rows = csv.reader(filter(_has_data, top[header.line :]), delimiter=header.separator)
+    return header.known > 1 and len(next(rows, [])) == len(header.names)
 
 
 def _as_header(number: int, line: str, separators: str | None, maker: RowMaker) -> _Header | None:

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from serve_app.model.backend import Backend
 from serve_app.model.batch import Batch, to_device
 from serve_app.model.config import BLOCK_SIZE, ModelConfig, blocks_for
 from serve_app.model.cpu.backend import CompiledBackend
+from serve_app.model.plain.backend import Backend
 from serve_app.model.weights import Norm
 
 CPU = torch.device("cpu")

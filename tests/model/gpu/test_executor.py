@@ -11,13 +11,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from serve_app.errors import SettingsError
 from serve_app.model import gpu as gpu_path
-from serve_app.model.backend import Backend
 from serve_app.model.config import GPTJ_6B
 from serve_app.model.executor import LOGIT_ROWS, LocalExecutor
 from serve_app.model.gptj import GPTJ
 from serve_app.model.gpu import checks, gpu_executor, memory
 from serve_app.model.gpu import executor as executor_module
 from serve_app.model.gpu.samples import Span, sample_batch
+from serve_app.model.plain.backend import Backend
 from serve_app.settings.engine import EngineSettings
 from tests.support.gpu import SMALL, HostGpu, best_gpu, random_parts
 

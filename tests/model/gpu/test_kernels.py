@@ -1,13 +1,14 @@
 """The kernels against the portable back end: on a GPU, or else in Triton's interpreter."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import pytest
 import torch
 
+from serve_app.errors import SettingsError
+
 pytest.importorskip("triton")
 
-from serve_app.model.backend import Backend
 from serve_app.model.batch import to_device
 from serve_app.model.gpu.checks import check_attention, check_int8, compare
 from serve_app.model.gpu.fused import FusedBackend
@@ -15,6 +16,7 @@ from serve_app.model.gpu.kernels.attention import SINK_KEYS
 from serve_app.model.gpu.plain import PlainBackend
 from serve_app.model.gpu.samples import Span, sample_batch
 from serve_app.model.gpu.tuning import Tuning, tuning_for
+from serve_app.model.plain.backend import Backend
 from serve_app.model.weights import Matrix, Norm
 from serve_app.settings.engine import EngineSettings
 from tests.support.gpu import SMALL, WIDE_HEADS, best_gpu
@@ -78,8 +80,8 @@ def test_fewest_and_most_sinks(sinks):
 
 
 def test_the_kernels_read_as_many_sinks_as_the_setting_allows():
-    (setting,) = (field for field in fields(EngineSettings) if field.name == "attention_sinks")
-    assert setting.metadata["maximum"] <= SINK_KEYS.value
+    with pytest.raises(SettingsError, match="at most"):
+        EngineSettings(attention_sinks=SINK_KEYS.value + 1)
 
 
 def test_odd_head_size_exact_gelu_and_no_prefill_kernel():

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from serve_app.errors import SettingsError
-from serve_app.model.backend import Backend
 from serve_app.model.batch import to_device
 from serve_app.model.config import GPTJ_6B
 from serve_app.model.fit import check_fit
@@ -13,6 +12,7 @@ from serve_app.model.gpu.samples import Span, sample_batch
 from serve_app.model.kv import allocate_kv
 from serve_app.model.parallel.layout import LEADER, Seat
 from serve_app.model.parallel.sharding import shard_part
+from serve_app.model.plain.backend import Backend
 from serve_app.settings.engine import EngineSettings
 from tests.support.gpu import SMALL, random_parts
 

@@ -1,0 +1,147 @@
+"""POST /generate, in the dialects of two earlier GPT-J servers. The prompt's key picks one."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import fastapi
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from serve_app.api.bodies import Body, documented_body, with_options
+from serve_app.api.call import Call
+from serve_app.api.dialect import Dialect
+from serve_app.api.errors import documented_errors
+from serve_app.api.replies import DOCUMENTED_STREAM, DONE, EventStream, Json, sse
+from serve_app.errors import RequestError
+from serve_app.protocol.intake import Intake
+from serve_app.protocol.messages import Event, Request
+
+router = fastapi.APIRouter(tags=["generate"])
+DIALECT = Dialect([router], lambda error: {"error": error.message, "detail": error.message})
+
+
+class GenerateBody(Body):
+    stream: bool = Field(False, description="Send the reply in pieces, as server-sent events.")
+
+
+class TextBody(GenerateBody):
+    """The dialect of devforth/gpt-j-6b-gpu."""
+
+    text: str = Field(examples=["Once upon a time"])
+    generate_tokens_limit: int = Field(100, ge=0, description="Most new tokens.")
+
+
+class PromptBody(GenerateBody):
+    """The dialect of gpt-j-api-huggingface."""
+
+    prompt: str = Field(examples=["Once upon a time"])
+    max_length: int = Field(20, ge=1, description="Most tokens, the prompt's included.")
+
+
+class GenerateError(TypedDict, total=False):
+    """`error` for a body with `text`, else `detail`; both if the body could not be read."""
+
+    error: str
+    detail: str
+
+
+class TextReply(TypedDict):
+    completion: str
+
+
+class PromptReply(TypedDict):
+    output: str
+
+
+@dataclass(frozen=True)
+class _Variant:
+    body: type[GenerateBody]
+    prompt_key: str
+    length_key: str
+    length_counts_prompt: bool
+    reply_key: str
+    error_key: str
+
+
+_TEXT = _Variant(
+    body=with_options(TextBody, skip=["logprobs"], max_tokens=None, top_p=0.7),
+    prompt_key="text",
+    length_key="generate_tokens_limit",
+    length_counts_prompt=False,
+    reply_key="completion",
+    error_key="error",
+)
+_PROMPT = _Variant(
+    body=with_options(PromptBody, skip=["logprobs"], max_tokens=None, top_k=50),
+    prompt_key="prompt",
+    length_key="max_length",
+    length_counts_prompt=True,
+    reply_key="output",
+    error_key="detail",
+)
+
+
+@router.post("/generate/", include_in_schema=False)
+@router.post(
+    "/generate",
+    response_model=TextReply | PromptReply | str,
+    responses=DOCUMENTED_STREAM | documented_errors(GenerateError),
+    openapi_extra=documented_body(_TEXT.body, _PROMPT.body),
+)
+async def generate(http: fastapi.Request) -> fastapi.Response:
+    """Continue `text` or `prompt`. The reply holds the prompt and the new text."""
+    call = Call.of(http)
+    variant, prompt, request = await call.read(partial(_translate, call))
+    bare = variant is _PROMPT and call.service.settings.bare_output
+
+    def reply(text: str) -> object:
+        return text if bare else {variant.reply_key: text}
+
+    async def chunks(batches: AsyncIterator[list[Event]]) -> AsyncIterator[bytes]:
+        yield sse(reply(prompt))
+        async for events in batches:
+            if text := "".join(event.text for event in events):
+                yield sse(reply(text))
+        yield DONE
+
+    if request.stream:
+        return EventStream(chunks(await call.start([request])))
+    (event,) = await call.finish([request])
+    return Json(reply(prompt + event.text))
+
+
+def _translate(call: Call, given: dict[str, Any], intake: Intake) -> tuple[_Variant, str, Request]:
+    variant = _TEXT if "text" in given and given.get("prompt") is None else _PROMPT
+    call.dialect = Dialect([], lambda error: {variant.error_key: error.message})
+    given = {name: value for name, value in given.items() if value is not None}
+    if ("text" in given) == ("prompt" in given):
+        raise RequestError("body", "must have either text or prompt")
+    if "logprobs" in given:
+        raise RequestError("logprobs", "has no place in this reply; use /v1/completions")
+    if "max_tokens" in given and variant.length_key in given:
+        raise RequestError("max_tokens", f"cannot be combined with {variant.length_key}")
+    body = variant.body.of(given)
+    call.field_names["prompt"] = variant.prompt_key
+    prompt = getattr(body, variant.prompt_key)
+    if "max_tokens" in given:
+        tokens, options = prompt, body.options()
+    else:
+        call.field_names["max_tokens"] = variant.length_key
+        tokens, length = prompt, getattr(body, variant.length_key)
+        if variant.length_counts_prompt:
+            tokens = _prompt_tokens(intake, body, prompt)
+            if len(tokens) >= length:
+                problem = f"is {length}, but it counts the prompt, which has {len(tokens)} tokens"
+                raise RequestError("max_tokens", problem)
+            length -= len(tokens)
+        options = body.options(max_tokens=length)
+    if options.n > 1:
+        raise RequestError("n", "must be 1, as this reply holds one text; use /v1/completions")
+    return variant, prompt, intake.request(tokens, options, stream=body.stream)
+
+
+def _prompt_tokens(intake: Intake, body: Body, prompt: str) -> tuple[int, ...]:
+    """As the model will see them: truncated if asked, and never empty."""
+    return intake.request(prompt, body.options(max_tokens=1, min_tokens=0)).prompt

@@ -1,0 +1,75 @@
+"""POST /score: how likely the model finds some texts."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Annotated, Any
+
+import fastapi
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from serve_app.api.bodies import ListOf, documented_body, expected, with_options
+from serve_app.api.call import Call
+from serve_app.api.dialects.openai.errors import DOCUMENTED_ERRORS
+from serve_app.api.dialects.openai.models import ModelBody
+from serve_app.api.errors import naming_item
+from serve_app.api.limits import check_count, within_limits
+from serve_app.api.replies import Json, encode
+from serve_app.protocol.intake import Intake
+from serve_app.protocol.messages import Request
+from serve_app.protocol.scoring import MAX_SCORED_TOKENS, Score, scoring_requests, total_score
+
+router = fastapi.APIRouter(tags=["score"], responses=DOCUMENTED_ERRORS)
+
+
+class ScoreBody(ModelBody):
+    text: Annotated[str | ListOf[str], expected("a string or a list of strings")] = Field(
+        examples=[[" Paris", " Rome"]]
+    )
+    context: str = Field(
+        "", description="Comes before each text, unscored.", examples=["The capital of France is"]
+    )
+
+
+class Scores(TypedDict):
+    results: list[Score]
+
+
+_BODY = with_options(ScoreBody, only=["soft_prompt", "attention_window", "prefix_lm"])
+
+
+@router.post("/score", response_model=Scores, openapi_extra=documented_body(_BODY))
+async def score(http: fastapi.Request) -> fastapi.Response:
+    """Score each text. One beyond the window is read in windows that advance by half."""
+    call = Call.of(http)
+    call.field_names |= {"prompt": "text", "logprobs": "text"}
+    requests, windows_per_text = await call.read(_translate)
+    answers = {event.request_id: event for event in await call.finish(requests)}
+    intake = await call.service.intake()
+
+    def render() -> bytes:
+        windows = iter(call.requests)
+        results = (total_score(intake, list(islice(windows, n)), answers) for n in windows_per_text)
+        return b'{"results":[%b]}' % b",".join(map(encode, results))
+
+    return Json(await call.write(render, call.prompt_tokens))
+
+
+def _translate(given: dict[str, Any], intake: Intake) -> tuple[list[Request], list[int]]:
+    body = _BODY.of(given)
+    body.check_model(intake.card)
+    texts = [body.text] if isinstance(body.text, str) else body.text
+    check_count("text", texts)
+    options = body.options()
+    # Tokenised once for all the texts. No window reaches further back than this.
+    context = intake.tokens(body.context, "context", MAX_SCORED_TOKENS)[-intake.room(options) :]
+    windows_per_text = []
+
+    def requests() -> Iterator[Request]:
+        for number, text in enumerate(texts):
+            with naming_item(number, texts):
+                windows = scoring_requests(intake, text, context, options)
+            windows_per_text.append(len(windows))
+            yield from windows
+
+    return within_limits(requests()), windows_per_text

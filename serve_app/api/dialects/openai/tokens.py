@@ -1,0 +1,79 @@
+"""The tokenizer routes, under vLLM's names, through which lm-evaluation-harness tokenises."""
+
+from typing import Annotated, Any
+
+import fastapi
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from serve_app.api.bodies import ListOf, documented_body, expected
+from serve_app.api.call import Call
+from serve_app.api.dialects.openai.errors import DOCUMENTED_ERRORS
+from serve_app.api.dialects.openai.models import ModelBody
+from serve_app.api.limits import MAX_CALL_TOKENS
+from serve_app.api.replies import Json
+from serve_app.errors import RequestError
+from serve_app.protocol.intake import Intake
+
+router = fastapi.APIRouter(tags=["tokenizer"], responses=DOCUMENTED_ERRORS)
+
+# A token can spell hundreds of characters, so a small body could ask for a vast reply.
+MAX_DETOKENIZED_BYTES = 16 * MAX_CALL_TOKENS
+
+
+class TokenizeBody(ModelBody):
+    prompt: str
+    add_special_tokens: bool = Field(False, description="GPT-J's tokenizer adds none either way.")
+
+
+class DetokenizeBody(ModelBody):
+    tokens: Annotated[ListOf[int], expected("a list of token ids")]
+
+
+class TokenizerInfo(TypedDict):
+    eos_token: str
+    bos_token: str
+
+
+class Tokens(TypedDict):
+    tokens: list[int]
+    count: int
+    max_model_len: int
+
+
+class Text(TypedDict):
+    prompt: str
+
+
+@router.get("/tokenizer_info")
+async def tokenizer_info(http: fastapi.Request) -> TokenizerInfo:
+    intake = await Call.of(http).service.intake()
+    end = intake.tokenizer.decode([intake.card.config.eos_token_id])
+    return {"eos_token": end, "bos_token": end}
+
+
+@router.post("/tokenize", response_model=Tokens, openapi_extra=documented_body(TokenizeBody))
+async def tokenize(http: fastapi.Request) -> fastapi.Response:
+    return await Call.of(http).read(_tokenize)
+
+
+@router.post("/detokenize", response_model=Text, openapi_extra=documented_body(DetokenizeBody))
+async def detokenize(http: fastapi.Request) -> fastapi.Response:
+    return await Call.of(http).read(_detokenize)
+
+
+def _tokenize(given: dict[str, Any], intake: Intake) -> Json:
+    body = TokenizeBody.of(given)
+    body.check_model(intake.card)
+    tokens = intake.tokens(body.prompt)
+    return Json(Tokens(tokens=tokens, count=len(tokens), max_model_len=intake.card.config.context))
+
+
+def _detokenize(given: dict[str, Any], intake: Intake) -> Json:
+    body = DetokenizeBody.of(given)
+    body.check_model(intake.card)
+    tokens = intake.tokens(body.tokens, "tokens")
+    size = sum(len(intake.tokenizer.token_bytes(token)) for token in tokens)
+    if size > MAX_DETOKENIZED_BYTES:
+        raise RequestError("tokens", f"spell {size} bytes; the limit is {MAX_DETOKENIZED_BYTES}")
+    return Json(Text(prompt=intake.tokenizer.decode(tokens)))

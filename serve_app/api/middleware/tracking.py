@@ -1,0 +1,66 @@
+"""Makes each request's `Call`, with its id and dialect, and writes its one log line."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from urllib.parse import quote
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.routing import Match
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from serve_app.api.call import HUNG_UP, SCOPE_KEY, Call
+from serve_app.api.dialect import Dialect
+from serve_app.api.middleware import HttpMiddleware
+from serve_app.api.service import Service
+
+logger = logging.getLogger("serve_app.api")
+
+
+@dataclass
+class TrackCalls(HttpMiddleware):
+    app: ASGIApp
+    service: Service
+    dialects: Sequence[Dialect]
+
+    async def around(self, scope: Scope, receive: Receive, send: Send) -> None:
+        given = Headers(scope=scope).get("x-request-id")
+        name = quote((given or "")[:128], safe="") or secrets.token_hex(16)
+        call = scope[SCOPE_KEY] = Call(self.service, name, self._dialect_of(scope))
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+
+        async def noting_send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                call.status = call.status or message["status"]
+                # Ray's proxy puts an id on each request that passes it, and on the reply too.
+                if given is None:
+                    message["headers"] = [*message["headers"], (b"x-request-id", name.encode())]
+            elif not message.get("more_body"):
+                call.complete = True
+            await send(message)
+
+        try:
+            await self.app(scope, receive, noting_send)
+        except ClientDisconnect:
+            call.status = HUNG_UP
+        except asyncio.CancelledError:
+            call.status = call.status if call.complete else HUNG_UP
+            raise
+        finally:
+            route = f"{scope['method']} {quote('/' + path.strip('/')[:100], errors='replace')}"
+            level = logging.INFO if call.dialect.logged else logging.DEBUG
+            logger.log(level, "%s %s id=%s %s", route, call.status, name, call.summary())
+
+    def _dialect_of(self, scope: Scope) -> Dialect:
+        """The one whose route this is, or else would be with another method, or else the first."""
+        nearest = self.dialects[0]
+        for dialect in self.dialects:
+            for route in (route for router in dialect.routers for route in router.routes):
+                match, _ = route.matches(scope)
+                if match is Match.FULL:
+                    return dialect
+                nearest = dialect if match is Match.PARTIAL else nearest
+        return nearest

@@ -1,0 +1,40 @@
+"""The routes that need no key: the playground and the health check."""
+
+from importlib.resources import files
+from typing import Literal
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import HTMLResponse
+from typing_extensions import TypedDict
+
+from serve_app.api.call import Call
+from serve_app.api.replies import Json
+
+page_router, health_router = APIRouter(), APIRouter()
+
+# The page may run its own script and call its own server, and nothing else.
+_PAGE_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+)
+
+
+class Health(TypedDict):
+    status: Literal["ok", "unavailable"]
+
+
+@health_router.head("/health", include_in_schema=False)
+@health_router.get(
+    "/health", response_model=Health, responses={503: {"model": Health}}, tags=["health"]
+)
+async def health(http: Request) -> Response:
+    """Whether a request sent now would be served."""
+    if await Call.of(http).service.upstream.ready():
+        return Json(Health(status="ok"))
+    return Json(Health(status="unavailable"), 503)
+
+
+@page_router.get("/", include_in_schema=False)
+def playground() -> Response:
+    page = files("serve_app.api").joinpath("playground.html").read_bytes()
+    return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})

@@ -1,0 +1,1 @@
+"""What is trained on top of a checkpoint: LoRA and soft prompts."""

@@ -1,0 +1,1 @@
+"""Writing a checkpoint as a stock Hugging Face GPT-J."""

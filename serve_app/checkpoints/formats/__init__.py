@@ -1,0 +1,1 @@
+"""From single files to checked values and tensors."""

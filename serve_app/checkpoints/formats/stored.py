@@ -1,0 +1,92 @@
+"""Tensors that are known by their headers, and read only when asked for."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from serve_app.checkpoints.formats.files import some
+from serve_app.errors import CheckpointError
+from serve_app.model.config import ModelConfig
+from serve_app.model.weights import Part
+
+Shape = tuple[int, ...]
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+@dataclass(frozen=True)
+class Stored:
+    origin: str
+    """Where the tensor is, as an error message should say it."""
+    shape: Shape
+    dtype: torch.dtype
+    load: Callable[[], Tensor]
+    """May return a view of a mapped file: copy it before keeping it."""
+
+    def read(self) -> Tensor:
+        tensor = self.load()
+        # The extremes carry any NaN or infinity, and need no mask the size of the tensor.
+        if tensor.numel() and not all(map(torch.isfinite, torch.aminmax(tensor))):
+            raise CheckpointError(
+                f"{self.origin} holds NaN or infinity: the file is damaged or training diverged. "
+                "Use another copy or an earlier checkpoint"
+            )
+        return tensor
+
+
+Tensors = dict[str, Stored]
+
+
+@dataclass(frozen=True)
+class CheckedTensors:
+    """What a layout's reader finds: checked tensors, and how to fuse them into parts."""
+
+    layout: str
+    config: ModelConfig
+    tensors: Tensors
+    fuse: Callable[[ModelConfig, Tensors], Iterator[Part]]
+
+
+def main_dtype(tensors: Tensors) -> torch.dtype:
+    values = Counter[torch.dtype]()
+    for stored in tensors.values():
+        values[stored.dtype] += math.prod(stored.shape)
+    return values.most_common(1)[0][0]
+
+
+def check_tensors(tensors: Tensors, expected: Mapping[str, Shape], where: object) -> None:
+    """Refuse anything but exactly the expected names, in their shapes, as floats."""
+    for stored in tensors.values():
+        if stored.dtype in (torch.int8, torch.uint8):
+            raise CheckpointError(
+                f"{stored.origin} is quantised (bitsandbytes 8-bit or similar). Use the model's "
+                "16- or 32-bit weights; quantize=int8 then serves them in 8 bits"
+            )
+    if missing := [name for name in expected if name not in tensors]:
+        raise CheckpointError(
+            f"{where} lacks {some(missing)}. Check that the copy is complete, and that the "
+            "config belongs to these weights"
+        )
+    if extra := [name for name in tensors if name not in expected]:
+        raise CheckpointError(
+            f"{where} has unexpected weights: {some(extra)}. Ignoring them could change the model: "
+            "check that the config belongs to these weights, or save the model without them"
+        )
+    for name, shape in expected.items():
+        stored = tensors[name]
+        if stored.shape != shape:
+            raise CheckpointError(
+                f"{stored.origin} has shape {list(stored.shape)}, but {list(shape)} is needed. "
+                "Check that the config belongs to these weights"
+            )
+        if stored.dtype not in FLOATS:
+            raise CheckpointError(
+                f"{stored.origin} is {dtype_name(stored.dtype)}. Use 16- or 32-bit float weights"
+            )
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

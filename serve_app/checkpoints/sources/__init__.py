@@ -1,0 +1,1 @@
+"""Where files come from: a folder, the hub, an archive or a URL."""

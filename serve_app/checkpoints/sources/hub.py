@@ -1,0 +1,110 @@
+"""A repository on the Hugging Face Hub, through the cache that transformers and `hf` share."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    get_cached_repo_tree,
+    hf_hub_download,
+    try_to_load_from_cache,
+)
+
+from serve_app.checkpoints.formats.files import first_line
+from serve_app.checkpoints.sources.folders import Folder
+from serve_app.checkpoints.sources.progress import ProgressBar
+from serve_app.errors import CheckpointError
+
+T = TypeVar("T")
+
+# Its main branch is the same model in float32, at twice the size.
+_DEFAULT_REVISIONS = {"eleutherai/gpt-j-6b": "float16"}
+
+
+class HubFolder(Folder):
+    """Downloads a file at a time. The hub's cache also remembers which files do not exist."""
+
+    def __init__(self, repository: str, revision: str | None) -> None:
+        self.repository = repository
+        self.revision = revision or _DEFAULT_REVISIONS.get(repository.lower(), "main")
+        if not revision and constants.HF_HUB_OFFLINE and not self._cached_commit():
+            self.revision = "main"  # What transformers caches.
+        # Every file must come from one commit, even if the branch moves meanwhile.
+        self._commit = self._cached_commit() or self._ask("config.json", self._resolve)
+
+    def __str__(self) -> str:
+        return self.repository
+
+    def local(self, name: str) -> Path | None:
+        cached = try_to_load_from_cache(self.repository, name, revision=self._commit)
+        return Path(cached) if isinstance(cached, str) else None
+
+    def fetch(self, name: str) -> Path | None:
+        known = try_to_load_from_cache(self.repository, name, revision=self._commit) is not None
+        if not known and name in (self._cached_names() or [name]):
+            self._ask(name, partial(self._download, name))
+        return self.local(name)
+
+    def find_optional(self, *names: str) -> Path | None:
+        """Out of the hub's reach, the cache is all that there is, as it is for transformers."""
+        with suppress(CheckpointError):
+            return self.find(*names)
+        return None
+
+    def names(self) -> list[str]:
+        listing = partial(HfApi().list_repo_files, self.repository, revision=self._commit)
+        return self._cached_names() or self._ask("its list of files", listing)
+
+    def _resolve(self, cached: bool = False) -> str:
+        found = HfApi().resolve_revision(
+            self.repository, revision=self.revision, local_files_only=cached
+        )
+        return found.resolved
+
+    def _cached_commit(self) -> str | None:
+        with suppress(errors.RevisionResolutionError, errors.HFValidationError):
+            return self._resolve(cached=True)
+        return None
+
+    def _cached_names(self) -> list[str]:
+        """`hf download` keeps the repository's list of files, and no note of each absent one."""
+        with suppress(errors.CachedRepoTreeNotFoundError):
+            return [
+                file.path for file in get_cached_repo_tree(self.repository, revision=self._commit)
+            ]
+        return []
+
+    def _download(self, name: str) -> None:
+        with suppress(errors.RemoteEntryNotFoundError):
+            hf_hub_download(self.repository, name, revision=self._commit, tqdm_class=ProgressBar)
+
+    def _ask(self, what: str, question: Callable[[], T]) -> T:
+        try:
+            return question()
+        except Exception as error:
+            raise CheckpointError(self._explain(error, what)) from None
+
+    def _explain(self, error: Exception, name: str) -> str:
+        if isinstance(error, errors.RevisionNotFoundError):
+            return f"{self} has no revision '{self.revision}' on the Hugging Face Hub"
+        if isinstance(error, errors.GatedRepoError):
+            return f"{self} is gated: accept its terms on the Hugging Face Hub, and set HF_TOKEN"
+        # The client reports a refusal that it does not recognise as a failure to connect.
+        answers = (getattr(cause, "response", None) for cause in (error, error.__cause__))
+        refused = any(getattr(answer, "status_code", 0) in (401, 403, 404) for answer in answers)
+        if refused or isinstance(error, errors.HFValidationError):
+            at = "" if self.revision == "main" else f" at revision '{self.revision}'"
+            return (
+                f"'{self}' is neither a folder here nor a model on the Hugging Face Hub{at}. "
+                "Check the name; a private model needs HF_TOKEN"
+            )
+        return (
+            f"'{self}' is not a folder here, and {name} is not cached and could not be fetched "
+            f"from the Hugging Face Hub ({first_line(error.__cause__ or error)}). "
+            "Check the name, the network and the free disk space"
+        )

@@ -1,0 +1,35 @@
+"""Progress that also shows in a log."""
+
+import sys
+from typing import Any
+
+from huggingface_hub.utils.tqdm import tqdm
+
+_AS_LINES = {
+    "bar_format": "{desc}: {percentage:.0f}% ({n_fmt}B of {total_fmt}B, {remaining} left)",
+    "mininterval": 5,
+    "leave": False,
+    "position": 0,
+}
+
+
+class ProgressBar(tqdm):
+    """A bar on a terminal, and elsewhere whole lines, since Ray forwards output by the line."""
+
+    def __init__(self, **options: Any) -> None:
+        self._as_lines = not sys.stderr.isatty()
+        options = {"unit": "B", "unit_scale": True, **options}
+        options["disable"] = bool(options.get("disable"))
+        super().__init__(**options | (_AS_LINES if self._as_lines else {}))  # type: ignore[no-untyped-call]
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> Any:
+        if not self._as_lines:
+            return super().display(msg, pos)
+        if msg is None:
+            print(self, file=sys.stderr, flush=True)
+        return False
+
+    def close(self) -> None:
+        if self._as_lines and not self.disable:
+            self.display()
+        super().close()

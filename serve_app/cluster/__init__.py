@@ -1,0 +1,1 @@
+"""Ray, for the server and the batch job alike: connecting, sizing, and loading engines."""

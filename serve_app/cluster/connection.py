@@ -1,0 +1,108 @@
+"""Starts or joins Ray, and says what the cluster has."""
+
+import atexit
+import logging
+import os
+import signal
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import psutil
+import ray
+import yaml
+
+from serve_app.cluster import ray_compat
+from serve_app.errors import SettingsError
+
+_SECONDS_TO_EXIT = 3
+_DEFAULT_WORKERS = 2  # Ray's own, for a cluster file that does not say.
+_MOST_WORKERS = 1024
+
+
+def starts_local_ray(address: str | None) -> bool:
+    try:
+        return not ray.is_initialized() and not ray_compat.finds_cluster(address)
+    except ConnectionError as error:
+        raise SettingsError(f"cannot reach a Ray cluster: {error}") from None
+
+
+def connect(address: str | None, variables: Mapping[str, str] = {}, **options: Any) -> None:
+    """Join the cluster that Ray would join, or else start one on loopback with `variables`."""
+    if ray.is_initialized():
+        return
+    options.setdefault("logging_level", logging.WARNING)
+    if starts_local_ray(address):
+        os.environ.update({**ray_compat.LOCAL_VARIABLES, **variables, **os.environ})
+        earlier = set(psutil.Process().children())
+        with ray_compat.starting_on_loopback():
+            ray.init(address="local", include_dashboard=False, **options)
+        atexit.register(_stop_local_ray, set(psutil.Process().children()) - earlier)
+        return
+    options.pop(ray_compat.METRICS_PORT, None)
+    try:
+        ray.init(address=address, **options)
+    except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+        raise SettingsError(f"cannot reach a Ray cluster: {error}") from None
+
+
+def _stop_local_ray(daemons: set[psutil.Process]) -> None:
+    """Ray ends its daemons and leaves their children to notice, which can take them a while."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)  # Another Ctrl-C would leave them running.
+    processes = list(daemons)
+    for daemon in daemons:
+        with suppress(psutil.Error):
+            processes += daemon.children(recursive=True)
+    ray.shutdown()
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs([p for p in processes if _is_running(p)], timeout=_SECONDS_TO_EXIT)
+
+
+def _is_running(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def has_gpu(nodes: list[dict[str, float]]) -> bool:
+    return any(node.get("GPU") for node in nodes)
+
+
+def autoscaler_is_out_of_sight() -> bool:
+    """KubeRay applies a config file as soon as the head is up, maybe before any worker is, and
+    its autoscaler is in another container."""
+    return not (ray_compat.is_driver() or ray_compat.autoscaling_config_file())
+
+
+def present_nodes() -> list[dict[str, float]]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def possible_nodes() -> list[dict[str, float]]:
+    """The resources of each node when the cluster is at its largest."""
+    planned = []
+    if file := ray_compat.autoscaling_config_file():
+        with suppress(OSError):  # It may be another user's.
+            planned = planned_nodes(yaml.safe_load(file.read_bytes()))
+    return max(present_nodes(), planned, key=_totals)
+
+
+def planned_nodes(config: dict[str, Any]) -> list[dict[str, float]]:
+    """The head of a cluster file, and as many of its largest workers as it allows."""
+    kinds, head = config.get("available_node_types", {}), config.get("head_node_type")
+    most = min(config.get("max_workers", _DEFAULT_WORKERS), _MOST_WORKERS)
+    workers = [
+        kind.get("resources", {})
+        for name, kind in kinds.items()
+        for _ in range(min(kind.get("max_workers", 0 if name == head else most), most))
+    ]
+    workers.sort(key=lambda node: _totals([node]), reverse=True)
+    return [kinds.get(head, {}).get("resources", {}), *workers[:most]]
+
+
+def _totals(nodes: list[dict[str, float]]) -> list[float]:
+    return [sum(node.get(resource, 0) for node in nodes) for resource in ("GPU", "CPU")]

@@ -1,0 +1,32 @@
+"""Builds an engine inside a Ray actor, from a model in the object store."""
+
+from typing import TYPE_CHECKING
+
+from serve_app.cluster.store import StoredModel, fetch_parts, with_progress
+
+if TYPE_CHECKING:
+    from serve_app.cluster.ranks import RankExecutor
+    from serve_app.engine.engine import Engine
+
+
+def load_engine(
+    model: StoredModel, cpus: float, replicas_here: int
+) -> tuple["Engine", "RankExecutor | None"]:
+    """A warmed-up engine on `cpus` cores, and its other ranks if the settings ask for any."""
+    import psutil
+    import torch
+
+    from serve_app.loading import build_engine
+
+    # Ray counts hardware threads, but two on one core share its arithmetic units.
+    threads = max(min(round(cpus), max(psutil.cpu_count(logical=False) or 0, 2)), 1)
+    torch.set_num_threads(threads)
+    card = model.card
+    if card.settings.ranks == 1:
+        parts = with_progress("Loading", fetch_parts(model.parts), card)
+        return build_engine(card, parts, replicas_here=replicas_here), None
+
+    from serve_app.cluster.ranks import start_ranks
+
+    ranks = start_ranks(card, model.parts, threads, replicas_here)
+    return build_engine(card, (), ranks), ranks

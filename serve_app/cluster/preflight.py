@@ -1,0 +1,91 @@
+"""All that can be known of a start on this machine before Ray is up or weights are downloaded.
+
+The launcher stays free of torch. Run as a module, this answers the questions that need it.
+"""
+
+import json
+import shutil
+import subprocess
+import sys
+import threading
+from functools import partial
+from typing import Any, NamedTuple
+
+from serve_app.checkpoints.survey import read_ahead, survey
+from serve_app.errors import SettingsError
+from serve_app.model.config import GPTJ_6B, ModelConfig
+from serve_app.model.fit import check_fit
+from serve_app.model.machine import host_memory, nvidia
+from serve_app.settings.engine import EngineSettings
+from serve_app.settings.resolve import choose_precision, resolve
+
+_PROCESS_BYTES = 4 * 10**9
+"""For Ray, a replica's libraries, and the layer that is being converted."""
+_SPARE_STORE_BYTES = 2 * 10**8
+
+
+class StorePlan(NamedTuple):
+    size: int | None = None
+    """Bytes of an object store that holds all the weights, or None for Ray's own choice."""
+    packed: bool = False
+    """Whether the store holds them as the CPU kernels read them, and replicas make no copy."""
+
+
+def check_start(settings: EngineSettings) -> tuple[EngineSettings, ModelConfig | None]:
+    """The settings resolved for this machine, and the model's shape if it is known yet.
+
+    The disk starts to read the weights, and goes on while Ray starts.
+    """
+    sought = settings.device == "cuda" or (settings.device == "auto" and nvidia.has_card())
+    settings = resolve(settings, gpu=sought and nvidia.use_gpu(settings, partial(_ask, "gpu")))
+    if config := survey(settings):
+        check_fit(config, settings)
+        if settings.device == "cpu" and settings.pack_weights:
+            host_memory.check_weights_fit(_bytes(config, settings), host_memory.free_host_memory())
+        spare = host_memory.free_host_memory() - _PROCESS_BYTES
+        threading.Thread(target=read_ahead, args=(settings, spare), daemon=True).start()
+    return settings, config
+
+
+def plan_store(settings: EngineSettings, config: ModelConfig | None, replicas: int) -> StorePlan:
+    """Keep the weights off the disk if memory allows. A store takes its pages only as it fills."""
+    config = config or GPTJ_6B
+    weights = _bytes(config, settings)
+    size = int(weights * 1.01) + _SPARE_STORE_BYTES
+    free = host_memory.free_host_memory() - _PROCESS_BYTES
+    if sys.platform != "linux" or size > min(free, shutil.disk_usage("/dev/shm").free):
+        return StorePlan()
+    copies = settings.device == "cpu" and (settings.pack_weights or settings.ranks > 1)
+    if not copies or size + replicas * weights <= free:
+        return StorePlan(size)
+    # Sharing is about 3% slower than a private copy in huge pages, so it is the second choice.
+    precision = choose_precision(settings, config.width)
+    if settings.ranks == 1 and _ask("packs", precision, settings.quantize):
+        return StorePlan(size, packed=True)
+    return StorePlan()
+
+
+def _bytes(config: ModelConfig, settings: EngineSettings) -> int:
+    value_bytes = 4 if choose_precision(settings, config.width) == "float32" else 2
+    return host_memory.weight_bytes(config, value_bytes, settings)
+
+
+def _ask(*question: str) -> Any:
+    asked = subprocess.run([sys.executable, "-m", __name__, *question], capture_output=True)
+    if asked.returncode:
+        cause = asked.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise SettingsError(f"torch does not work on this machine: {cause or asked.returncode}")
+    return json.loads(asked.stdout.splitlines()[-1])
+
+
+def _answer(question: str, *details: Any) -> object:
+    if question == "gpu":
+        return nvidia.gpu_fault()
+    from serve_app.model.cpu.packing import packer
+    from serve_app.model.precision import torch_dtype
+
+    return packer(GPTJ_6B, torch_dtype(details[0]), details[1] == "int8") is not None
+
+
+if __name__ == "__main__":
+    print(json.dumps(_answer(*sys.argv[1:])))

@@ -1,0 +1,164 @@
+"""One model over several devices: the replica is the leading rank, and the others are actors.
+
+Ray starts and watches them. Steps go through torch.distributed, so they cost no Ray call.
+Only the functions that touch tensors import torch, so the launcher stays small.
+"""
+
+import threading
+from typing import TYPE_CHECKING, Any
+
+import ray
+from ray.util.scheduling_strategies import (
+    PlacementGroupSchedulingStrategy,
+)
+
+from serve_app.cluster.logs import show_logs
+from serve_app.cluster.ray_compat import here_if_possible
+from serve_app.cluster.sizing import RANK_CPUS
+from serve_app.cluster.store import fetch_parts
+from serve_app.errors import GptjError, UnavailableError
+from serve_app.model.parallel.layout import LEADER, Seat
+from serve_app.protocol.card import ModelCard
+from serve_app.settings.engine import EngineSettings
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from serve_app.model.batch import HostBatch
+    from serve_app.model.executor import Executor
+    from serve_app.model.parallel.links import Address
+    from serve_app.model.parallel.rank import Rank
+
+
+def bundles(settings: EngineSettings, replica: dict[str, float]) -> list[dict[str, float]]:
+    """A replica's placement group: its own resources, then each other rank's."""
+    other = {"GPU": 1.0} if settings.device == "cuda" else {"CPU": RANK_CPUS}
+    return [replica, *(dict(other) for _ in range(settings.ranks - 1))]
+
+
+class RankExecutor:
+    """An `Executor` that knows when one of its ranks has ended."""
+
+    def __init__(self, executor: "Executor", actors: list[Any], loops: list[Any]) -> None:
+        self.blocks = executor.blocks
+        self._executor, self._actors = executor, actors
+        self._failure: str | None = None
+        threading.Thread(target=self._watch, args=(loops,), name="ranks", daemon=True).start()
+
+    def run(self, batch: "HostBatch") -> "Tensor":
+        self.check()
+        return self._executor.run(batch)
+
+    def logits(self, hidden: "Tensor") -> "Tensor":
+        return self._executor.logits(hidden)
+
+    def describe(self) -> str:
+        return self._executor.describe()
+
+    def check(self) -> None:
+        """From any thread, without waiting: a step may be stuck on the rank that is gone."""
+        if self._failure:
+            raise UnavailableError(self._failure)
+
+    def close(self) -> None:
+        self._failure = self._failure or "the ranks were stopped"
+        _end(self._actors)
+
+    def _watch(self, loops: list[Any]) -> None:
+        """A follower's loop never returns. Ending the rest also wakes a step that waits on them."""
+        (ended,), _ = ray.wait(loops)
+        try:
+            ray.get(ended)
+        except Exception as error:
+            self._failure = self._failure or _explain(loops.index(ended) + 1, error)
+        self.close()
+
+
+def start_ranks(
+    card: ModelCard, parts: list["ray.ObjectRef[Any]"], threads: int, replicas_here: int
+) -> RankExecutor:
+    """Call it in the process that will run the engine. CPU ranks divide `threads` among them."""
+    from serve_app.model.parallel.links import Meeting
+    from serve_app.model.parallel.rank import LeadingExecutor
+
+    ranks = card.settings.ranks
+    threads = max(threads // ranks, 1)
+    actors = {rank: _start_actor(card.settings, rank) for rank in range(LEADER + 1, ranks)}
+    try:
+        loads = {
+            rank: actor.load.remote(rank, card, parts, threads, replicas_here)
+            for rank, actor in actors.items()
+        }
+        leader = _load(LEADER, card, parts, threads, replicas_here)
+        blocks = [_loaded_blocks(rank, load) for rank, load in loads.items()]
+        host = ray.util.get_node_ip_address()
+        meeting = Meeting(host)
+        loops = [actor.follow.remote(meeting.address, card.device) for actor in actors.values()]
+        leader.links.join(meeting, host, card.device)
+    except BaseException:
+        _end(list(actors.values()))
+        raise
+    return RankExecutor(LeadingExecutor(leader, blocks), list(actors.values()), loops)
+
+
+class Follower:
+    def load(
+        self, rank: int, card: ModelCard, parts: list[Any], threads: int, replicas_here: int
+    ) -> int | GptjError:
+        """Its number of KV blocks, or an error in its place: raising prints a traceback."""
+        show_logs()
+        try:
+            self._rank = _load(rank, card, parts, threads, replicas_here)
+        except GptjError as error:
+            return error
+        return self._rank.executor.blocks
+
+    def follow(self, meeting: "Address", device: str) -> None:
+        self._rank.links.join(meeting, ray.util.get_node_ip_address(), device)
+        self._rank.follow()
+
+
+def _start_actor(settings: EngineSettings, rank: int) -> Any:
+    where: Any
+    if group := ray.util.get_current_placement_group():
+        where = PlacementGroupSchedulingStrategy(group, rank)
+    else:
+        where = here_if_possible()
+    gpus = int(settings.device == "cuda")
+    return (
+        ray.remote(Follower).options(num_cpus=0, num_gpus=gpus, scheduling_strategy=where).remote()
+    )
+
+
+def _load(rank: int, card: ModelCard, parts: list[Any], threads: int, replicas_here: int) -> "Rank":
+    import torch
+
+    from serve_app.model.parallel.rank import Rank
+    from serve_app.model.precision import torch_dtype
+
+    torch.set_num_threads(threads)
+    seat = Seat.of(rank, card.settings)
+    own = fetch_parts(parts[index] for index in seat.parts(card.config))
+    return Rank(seat, card.config, own, torch_dtype(card.dtype), card.settings, replicas_here)
+
+
+def _loaded_blocks(rank: int, load: Any) -> int:
+    try:
+        outcome: int | GptjError = ray.get(load)
+    except ray.exceptions.RayError as error:
+        # Not a GptjError, which would end the application: a lost node deserves another try.
+        raise RuntimeError(_explain(rank, error)) from error
+    if isinstance(outcome, GptjError):
+        raise outcome
+    return outcome
+
+
+def _explain(rank: int, error: Exception) -> str:
+    if isinstance(error, ray.exceptions.RayTaskError):
+        return f"rank {rank} failed: {error.cause!r}"
+    return f"rank {rank} died"
+
+
+def _end(actors: list[Any]) -> None:
+    for actor in actors:
+        ray.kill(actor)

@@ -1,0 +1,157 @@
+"""Every use of Ray's private parts and undocumented variables. Its test fails if one moves."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+import psutil
+import ray
+from ray._private import ray_constants, services, state, utils, worker
+from ray.experimental import internal_kv
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+LOOPBACK = "127.0.0.1"
+METRICS_PORT = "_metrics_export_port"
+"""An option of `ray.init`."""
+HEAD_RESOURCE = "node:__internal_head__"
+_NAMESPACE = "gptj-serve"
+
+LOCAL_VARIABLES = {
+    # Ray's own 15 lets any other program starve a replica.
+    "RAY_worker_niceness": "0",
+    "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",  # It cannot tell that we wait on a thread.
+    # On a CPU, whatever Ray spends on its own affairs is taken from the engine.
+    "RAY_task_events_report_interval_ms": "0",  # Only the dashboard reads them.
+    "RAY_event_stats": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "500",
+}
+
+SERVE_VARIABLES = {
+    # Our handlers never block, so extra threads would only add hand-overs to every token.
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    # On a CPU, whatever Ray spends on its own affairs is taken from the engine.
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
+    # A replica that is slow to tell its queue's length is busy, not lost.
+    "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",
+    # Its requests are resumed elsewhere, so a hung replica is not worth waiting for.
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
+    # On a busy machine, a proxy takes longer to start than the 15 seconds that it would get.
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+    "RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH": "serve_app.cluster.logs.hush_controller",
+    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "serve_app.serving.proxy.middlewares",
+}
+"""Given to Serve's controller, from which the proxy and the replicas inherit them."""
+
+LOCAL_SERVE_VARIABLES = {
+    "RAY_prestart_worker_first_driver": "0",  # Serve's workers need other variables.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_object_spilling_threshold": "1",  # The store may be sized to be full.
+}
+
+
+def finds_cluster(address: str | None) -> bool:
+    """Whether `ray.init(address)` would join a cluster, as opposed to starting one."""
+    if address in (None, "auto"):
+        address = services.get_ray_address_from_environment(address, None)  # type: ignore[arg-type]
+    return address not in (None, "local")
+
+
+@contextmanager
+def starting_on_loopback() -> Iterator[None]:
+    """A Ray started in here listens on 127.0.0.1 and contacts nothing else.
+
+    The dashboard process is left out: even when it is switched off, and usage statistics too, it
+    starts, and asks the cloud metadata addresses which provider it runs on.
+    """
+    os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    start_dashboard = services.start_api_server
+    services.start_api_server = lambda *_, **__: ("", None)
+    try:
+        yield
+    finally:
+        services.start_api_server = start_dashboard
+
+
+def default_store_bytes() -> int:
+    return int(utils.resolve_object_store_memory(utils.estimate_available_memory()))
+
+
+def keep_replica_on_loopback() -> None:
+    """Call from a deployment's constructor, after which Serve opens a port on every interface."""
+    from ray.serve._private import replica
+
+    if ray.util.get_node_ip_address() == LOOPBACK:
+        module: Any = replica
+        add_port = module.add_port_to_grpc_server
+        module.add_port_to_grpc_server = lambda server, _: add_port(server, f"{LOOPBACK}:0")
+
+
+def pace_ray_data(seconds: float) -> None:
+    """How long Ray Data's scheduler, a busy loop in this process, waits between its rounds."""
+    from ray.data._internal.execution import streaming_executor_state
+
+    streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = seconds
+
+
+def serve_run_flags() -> dict[str, Any] | None:
+    """Those of the `serve run` that is calling, if one is, with its runtime environment read."""
+    context = click.get_current_context(silent=True)
+    if context is None or "config_or_import_path" not in context.params:
+        return None
+    from ray.dashboard.modules.dashboard_sdk import parse_runtime_env_args
+
+    given = (context.params[name] for name in ("runtime_env", "runtime_env_json", "working_dir"))
+    return context.params | {"runtime_env": parse_runtime_env_args(*given)}
+
+
+def start_deleting(app_name: str) -> None:
+    from ray import serve
+
+    serve.delete(app_name, _blocking=False)
+
+
+def here_if_possible() -> NodeAffinitySchedulingStrategy:
+    here = ray.get_runtime_context().get_node_id()
+    return NodeAffinitySchedulingStrategy(here, soft=True, _spill_on_unavailable=True)
+
+
+def is_driver() -> bool:
+    return bool(worker.global_worker.mode == ray.SCRIPT_MODE)
+
+
+def autoscaling_config_file() -> Path | None:
+    """What this cluster's autoscaler was started with, if it runs on this machine.
+
+    Ray publishes nothing about the nodes that it could add, so its command line has to tell.
+    """
+    session, flag = ray.get_runtime_context().get_session_name(), "--autoscaling-config="
+    for process in psutil.process_iter(["cmdline"]):
+        arguments = process.info["cmdline"] or []
+        if any(word.startswith("--logs-dir=") and session in word for word in arguments):
+            for word in arguments:
+                if word.startswith(flag):
+                    return Path(word.removeprefix(flag)).expanduser()
+    return None
+
+
+def memory_kills() -> int:
+    """How many of this job's actors Ray has killed because their node was short of memory."""
+    actors = state.actors(job_id=worker.global_worker.current_job_id)
+    return sum(actor["DeathCause"].HasField("oom_context") for actor in actors.values())
+
+
+def put_note(key: str, text: str) -> None:
+    """Leave a line in the cluster's own key-value store, which costs no process."""
+    internal_kv._internal_kv_put(key, text, namespace=_NAMESPACE)
+
+
+def get_note(key: str) -> str | None:
+    note = internal_kv._internal_kv_get(key, namespace=_NAMESPACE)
+    return None if note is None else note.decode()

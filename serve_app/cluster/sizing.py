@@ -1,0 +1,87 @@
+"""What each replica asks of the cluster, and how many replicas there may be."""
+
+import math
+from dataclasses import dataclass
+
+from serve_app.errors import SettingsError
+from serve_app.settings.deployment import DeploymentSettings
+from serve_app.settings.engine import EngineSettings
+
+RANK_CPUS = 0.01
+"""CPU ranks share the cores that their replica holds, but Ray takes no empty bundle."""
+
+
+@dataclass(frozen=True)
+class Size:
+    cpus: float
+    gpus: int
+    """With `cpus`, the replica's own process. Its other ranks come on top."""
+    max_replicas: int
+    per_node: int = 1
+    """The most replicas whose KV caches may share one node's memory."""
+
+
+def size_replicas(
+    engine: EngineSettings, deployment: DeploymentSettings, nodes: list[dict[str, float]]
+) -> Size:
+    """Ray would wait for ever for resources that `nodes` lack, so that is an error here."""
+    ranks = engine.ranks
+    if engine.device == "cuda":
+        return _on_gpus(deployment, [node for node in nodes if node.get("GPU")], ranks)
+    return _on_cpus(deployment, [node["CPU"] for node in nodes if node.get("CPU")], ranks)
+
+
+def with_nodes_to_come(
+    engine: EngineSettings, settings: DeploymentSettings, nodes: list[dict[str, float]]
+) -> list[dict[str, float]]:
+    """The usable `nodes`, and one more for each of the first replicas that they cannot hold."""
+    ranks = engine.ranks
+    kind = "GPU" if engine.device == "cuda" else "CPU"
+    present = [node for node in nodes if node.get(kind)]
+    coming = {"CPU": (settings.cpus_per_replica or 1) * ranks, "GPU": ranks * (kind == "GPU")}
+    room = sum(node["GPU"] for node in present) // ranks if kind == "GPU" else len(present)
+    return present + [coming] * (max(settings.min_replicas, 1) - int(room))
+
+
+def _on_gpus(settings: DeploymentSettings, nodes: list[dict[str, float]], ranks: int) -> Size:
+    gpus = int(sum(node["GPU"] for node in nodes))
+    fewest = max(settings.min_replicas, 1)
+    if gpus < fewest * ranks:
+        remedy = "lower min_replicas, tensor_parallel or pipeline_parallel"
+        raise SettingsError(
+            f"device=cuda needs {fewest * ranks} GPU(s), {ranks} for each of {fewest} replica(s), "
+            f"but Ray sees {gpus} and can add none; {remedy if gpus else 'use device=cpu'}"
+        )
+    share = min(node.get("CPU", 0) / node["GPU"] for node in nodes)
+    cpus = settings.cpus_per_replica or _round_down(min(share, 1))
+    if cpus:
+        _check_room(fewest, cpus, [node.get("CPU", 0) for node in nodes])
+    return Size(cpus, 1, settings.max_replicas or gpus // ranks)
+
+
+def _on_cpus(settings: DeploymentSettings, cores: list[float], ranks: int) -> Size:
+    if not cores:
+        raise SettingsError("device=cpu needs a node with CPUs, but Ray sees none and can add none")
+    most = settings.max_replicas or max(len(cores), settings.min_replicas)
+    others = RANK_CPUS * (ranks - 1)
+    share = min(cores) / math.ceil(most / len(cores))
+    cpus = settings.cpus_per_replica or max(_round_down(share - others), RANK_CPUS)
+    _check_room(max(settings.min_replicas, 1), cpus + others, cores)
+    return Size(cpus, 0, most, min(most, _room(cpus + others, max(cores))))
+
+
+def _check_room(replicas: int, cpus: float, cores: list[float]) -> None:
+    room = sum(_room(cpus, count) for count in cores)
+    if room < replicas:
+        raise SettingsError(
+            f"{replicas} replica(s) of {cpus:g} CPU(s) do not fit: the cluster has room for "
+            f"{room}; lower min_replicas or cpus_per_replica"
+        )
+
+
+def _room(cpus: float, cores: float) -> int:
+    return math.floor(round(cores / cpus, 6))
+
+
+def _round_down(cpus: float) -> float:
+    return math.floor(round(cpus * 100, 6)) / 100

@@ -1,0 +1,164 @@
+"""The conversion task, and a model's way into and out of Ray's object store.
+
+Only the functions that touch tensors import torch, so whoever merely holds the parts stays small.
+"""
+
+import dataclasses
+import gc
+import os
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import ray
+from numpy.typing import NDArray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from serve_app.cluster.logs import show_logs
+from serve_app.errors import CheckpointError, GptjError
+from serve_app.protocol.card import ModelCard
+from serve_app.settings.engine import EngineSettings
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from serve_app.model.weights import Part
+
+_ATTEMPTS = 4
+_SECONDS_BETWEEN_REPORTS = 2
+
+
+class StoredModel(NamedTuple):
+    card: ModelCard
+    parts: list["ray.ObjectRef[Any]"]
+    """The embedding, each layer and the head. They live as long as the caller of `convert`."""
+
+
+class _Array(NamedTuple):
+    """Ray shares numpy's memory without copying, but numpy has no bfloat16: hence plain bytes."""
+
+    data: NDArray[np.uint8]
+    dtype: str
+
+
+def import_engine() -> None:
+    """torch's many objects last for ever, so the garbage collector need never look at them."""
+    gc.disable()
+    try:
+        import serve_app.loading  # noqa: F401
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def convert(
+    settings: EngineSettings, folder: Path | None = None, pack: bool = False
+) -> StoredModel:
+    """Prepare the weights in a task on this node. Relative paths start from `folder`.
+
+    With `pack`, only replicas on this kind of processor can use them, and need no copy.
+    """
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+    task: Any = _convert.options(scheduling_strategy=here).remote(
+        settings, folder or Path.cwd(), pack
+    )
+    results = list(task)
+    try:
+        ray.get(task.completed())
+    except ray.exceptions.RayTaskError as error:
+        raise CheckpointError(f"the weights could not be prepared: {error.cause!r}") from error
+    except ray.exceptions.RayError as error:
+        raise CheckpointError(
+            f"the conversion task died {_ATTEMPTS} times, perhaps for lack of memory or disk: "
+            + str(error).strip().partition("\n")[0]
+        ) from None
+    outcome = ray.get(results.pop())
+    if isinstance(outcome, GptjError):
+        raise outcome
+    return StoredModel(outcome, results)
+
+
+# It asks for no CPU because waiting replicas hold them all, and ends with its process so that
+# its memory is free before they load.
+@ray.remote(num_cpus=0, max_calls=1, max_retries=_ATTEMPTS - 1)
+def _convert(settings: EngineSettings, folder: Path, pack: bool) -> Iterator[Any]:
+    """Yields the parts and then the card, or an error in its place: raising prints a traceback."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Page faults are most of the work.
+    import_engine()
+    import torch
+
+    from serve_app.loading import pack_for_sharing, prepare
+
+    show_logs()
+    with suppress(OSError):
+        os.chdir(folder)
+    torch.set_num_threads(os.cpu_count() or 1)
+    try:
+        card, parts = prepare(settings)
+        if pack:
+            card, parts = pack_for_sharing(card, parts)
+        for part in with_progress("Preparing", _one_ahead(parts), card):
+            yield _map_leaves(part, torch.Tensor, _to_array)
+            del part
+        yield card
+    except GptjError as error:
+        yield error
+
+
+def _one_ahead(parts: Iterator["Part"]) -> Iterator["Part"]:
+    """Converts the next part while this one is copied into the store."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(next, parts, None)
+        while (part := coming.result()) is not None:
+            coming = thread.submit(next, parts, None)
+            yield part
+
+
+def with_progress(verb: str, parts: Iterator["Part"], card: ModelCard) -> Iterator["Part"]:
+    """Whole lines, because Ray forwards a worker's output by the line."""
+    total, reported = card.config.layers + 2, 0.0
+    for done in range(total + 1):
+        if done in (0, total) or time.monotonic() - reported >= _SECONDS_BETWEEN_REPORTS:
+            reported = time.monotonic()
+            print(f"{verb} {card.name}: {done}/{total} parts", file=sys.stderr, flush=True)
+        if done < total:
+            yield next(parts)
+    yield from parts  # Lets the reader make its closing checks.
+
+
+def fetch_parts(refs: Iterable["ray.ObjectRef[Any]"]) -> Iterator["Part"]:
+    """One at a time. A part leaves this process when its matrices are no longer referred to."""
+    for ref in refs:
+        yield _map_leaves(ray.get(ref), _Array, _to_tensor)
+
+
+def _map_leaves(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, kind):
+        return change(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {name: _map_leaves(item, kind, change) for name, item in vars(value).items()}
+        return dataclasses.replace(value, **fields)
+    return value
+
+
+def _to_array(tensor: "Tensor") -> _Array:
+    import torch
+
+    data = tensor.detach().contiguous().view(torch.uint8).numpy()
+    return _Array(data, str(tensor.dtype).removeprefix("torch."))
+
+
+def _to_tensor(array: _Array) -> "Tensor":
+    import torch
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        tensor = torch.from_numpy(array.data).view(getattr(torch, array.dtype))
+    # A bias that stayed a view would pin its whole layer in the store.
+    return tensor.clone() if tensor.ndim == 1 else tensor

@@ -1,0 +1,1 @@
+"""From picked tokens to choices, beams, drafts and text. No torch."""

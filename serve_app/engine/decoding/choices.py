@@ -1,0 +1,114 @@
+"""Decoding in which each branch goes its own way: greedy, sampled, `n` and `best_of`."""
+
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from serve_app.engine.decoding.picks import Growth, Pick
+from serve_app.engine.decoding.text import TextReader
+from serve_app.protocol.messages import Delivered, Event, TokenScore
+
+
+class Decoder(Protocol):
+    """Turns picks into a generation's next sequences, and into events."""
+
+    def branches(self) -> list[int]:
+        """For each running sequence, the branch that seeds its draws."""
+
+    def advance(self, picks: list[list[Pick]], drafts: list[list[int]]) -> list[Growth]:
+        """Given each sequence's picks: one, and one more for every token of its draft."""
+
+    def events(self) -> list[Event]:
+        """Whatever is due now."""
+
+
+class Choice:
+    """One output, and the part of it that has not been sent."""
+
+    def __init__(self, reader: TextReader, index: int) -> None:
+        self.reader = reader
+        self.index = index
+        self.state = reader.start()
+        self.logprob = 0.0
+        self._logits: list[NDArray[np.float32]] = []
+        self.unsent = Event(request_id=reader.request.id, index=index)
+
+    def append(self, score: TokenScore, logits: NDArray[np.float32] | None = None) -> None:
+        self.state, text = self.reader.read(self.state, score.token)
+        self.logprob += score.logprob
+        self.unsent.token_ids.append(score.token)
+        self.unsent.text += text
+        self.unsent.finish_reason = self.state.finish_reason
+        if self.reader.request.options.logprobs is not None:
+            self.unsent.scores.append(score)
+        if logits is not None:
+            self._logits.append(logits)
+
+    def take_event(self) -> Event:
+        event, self.unsent = self.unsent, Event(request_id=self.unsent.request_id, index=self.index)
+        if event.finish_reason and self._logits:
+            event.logits = np.stack(self._logits)
+        return event
+
+
+class IndependentChoices:
+    def __init__(self, reader: TextReader) -> None:
+        self._request = request = reader.request
+        self._choices: list[Choice] = []
+        self.outputs: list[list[int]] = []
+        """What each running choice had generated before this engine got the request."""
+        # Delivered is kept by rank, not by branch, when the best are chosen at the end.
+        progress = {} if request.options.ranked else request.progress
+        for index in range(request.options.branches):
+            tokens, finished = progress.get(index, Delivered((), False))
+            if not finished:
+                choice = Choice(reader, index)
+                for token in tokens:
+                    choice.state, _ = reader.read(choice.state, token)
+                self._choices.append(choice)
+                self.outputs.append(list(tokens))
+        self._running = list(self._choices)
+
+    def branches(self) -> list[int]:
+        return [choice.index for choice in self._running]
+
+    def advance(self, picks: list[list[Pick]], drafts: list[list[int]]) -> list[Growth]:
+        growths = []
+        for place, choice in enumerate(self._running):
+            tokens = []
+            for pick, guess in zip(picks[place], [*drafts[place], None], strict=False):
+                score = pick.candidates[0].score
+                choice.append(score, pick.logits)
+                tokens.append(score.token)
+                if score.token != guess or choice.state.finish_reason:
+                    break
+            if not self._request.options.max_tokens:
+                choice.unsent.finish_reason = "length"
+            growths.append(Growth(place, tokens, ended=choice.unsent.finish_reason is not None))
+        self._running = [self._running[growth.parent] for growth in growths if not growth.ended]
+        return growths
+
+    def events(self) -> list[Event]:
+        options = self._request.options
+        if self._request.stream:
+            return [
+                choice.take_event()
+                for choice in self._choices
+                if choice.unsent.finish_reason
+                or len(choice.unsent.token_ids) >= options.stream_interval
+            ]
+        if self._running:
+            return []
+        if not options.ranked:
+            return [choice.take_event() for choice in self._choices]
+        best = sorted(self._choices, key=lambda c: -c.logprob / max(c.state.tokens, 1))
+        return ranked_events(best[: options.n], self._request.progress)
+
+
+def ranked_events(best: list[Choice], progress: dict[int, Delivered]) -> list[Event]:
+    """Number the choices by rank, leaving out any that the caller has already."""
+    events = [choice.take_event() for choice in best]
+    for rank, event in enumerate(events):
+        event.index = rank
+    return [event for event in events if event.index not in progress]

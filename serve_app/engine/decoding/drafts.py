@@ -1,0 +1,64 @@
+"""Guesses at a sequence's next tokens, looked up in its own text."""
+
+from dataclasses import dataclass
+from itertools import cycle, islice
+from weakref import WeakKeyDictionary
+
+from serve_app.engine.scheduling.paging import Pager
+from serve_app.engine.scheduling.sequence import Sequence
+from serve_app.engine.scheduling.turns import Turn
+from serve_app.settings.engine import Device
+
+MATCH_LENGTHS = (5, 3)
+LONGEST_REST = 16
+FREE_ROWS: dict[Device, int] = {"cpu": 6, "cuda": 64}
+"""Up to about this many rows, a step costs what reading the weights costs."""
+
+
+@dataclass
+class _Lookup:
+    text: str = ""
+    """A character for each token, because `str.rfind` is fast."""
+    expected_length: int = 0
+    """If the sequence is shorter than this at its next turn, the last draft failed outright."""
+    rest: int = 0
+    resume_at: int = 0
+
+
+class Drafter:
+    def __init__(self, pager: Pager, length: int, rows: int) -> None:
+        self._pager = pager
+        self._length = length
+        self._rows = rows
+        self._lookups: WeakKeyDictionary[Sequence, _Lookup] = WeakKeyDictionary()
+
+    def add_drafts(self, turns: list[Turn]) -> None:
+        """Fill a small step's spare rows, as far as there are spare blocks."""
+        spare = self._rows - sum(turn.tokens for turn in turns)
+        for turn in turns if self._length and spare > 0 else ():
+            generation, options = turn.generation, turn.generation.options
+            if options.num_beams > 1 or not turn.complete:
+                continue
+            for chunk in turn.chunks:
+                left = generation.prompt_end + options.max_tokens - len(chunk.sequence.tokens)
+                draft = self._guess(chunk.sequence, min(self._length, spare, left - 1))
+                total = chunk.count + len(draft)
+                if draft and self._pager.reserve(chunk.sequence, total, turn.copies):
+                    chunk.draft = draft
+                    spare -= len(draft)
+
+    def _guess(self, sequence: Sequence, count: int) -> list[int]:
+        tokens, lookup = sequence.tokens, self._lookups.setdefault(sequence, _Lookup())
+        if lookup.expected_length:
+            failed = len(tokens) < lookup.expected_length
+            lookup.rest = min(2 * lookup.rest + 1, LONGEST_REST) if failed else 0
+            lookup.resume_at, lookup.expected_length = len(tokens) + lookup.rest - 1, 0
+        if count <= 0 or len(tokens) < lookup.resume_at:
+            return []
+        lookup.text += "".join(map(chr, tokens[len(lookup.text) :]))
+        for length in MATCH_LENGTHS:
+            found = lookup.text.rfind(lookup.text[-length:], 0, len(tokens) - 1)
+            if found >= 0:
+                lookup.expected_length = len(tokens) + 2
+                return list(islice(cycle(tokens[found + length : found + length + count]), count))
+        return []

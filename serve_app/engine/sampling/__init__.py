@@ -1,0 +1,1 @@
+"""From rows of logits to picked tokens, on the device."""

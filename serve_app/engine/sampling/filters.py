@@ -1,0 +1,63 @@
+"""Temperature and truncation of the distribution, in transformers' order, each row its own way."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from serve_app.engine.sampling.transfer import upload
+from serve_app.protocol.options import Options
+
+
+def filter_logits(logits: Tensor, options: list[Options]) -> Tensor:
+    """New logits in which every excluded token has -inf, and the best has 0 unless atypical."""
+    vocabulary = logits.shape[1]
+    temperatures = upload([[o.temperature] for o in options], logits, torch.float32)
+    logits = (logits - logits.amax(1, keepdim=True)) / temperatures
+    _apply(_top_k, logits, [o.top_k if 0 < o.top_k < vocabulary else None for o in options])
+    _apply(_top_p, logits, [o.top_p if o.top_p < 1 else None for o in options])
+    _apply(_min_p, logits, [o.min_p or None for o in options])
+    _apply(_typical, logits, [o.typical_p if o.typical_p < 1 else None for o in options])
+    return logits
+
+
+def _apply(
+    excluded: Callable[[Tensor, list[float]], Tensor], logits: Tensor, values: list[float | None]
+) -> None:
+    if rows := [row for row, value in enumerate(values) if value is not None]:
+        index = upload(rows, logits)
+        chosen = logits[index]
+        mask = excluded(chosen, [value for value in values if value is not None])
+        logits[index] = chosen.masked_fill_(mask, -torch.inf)
+
+
+def _column(values: list[float], like: Tensor) -> Tensor:
+    return upload(values, like, torch.float32)[:, None]
+
+
+def _top_k(logits: Tensor, ks: list[float]) -> Tensor:
+    best = logits.topk(int(max(ks))).values
+    return logits < best.gather(1, upload(ks, logits)[:, None] - 1)
+
+
+def _top_p(logits: Tensor, masses: list[float]) -> Tensor:
+    # numpy sorts with vector instructions, many times faster than torch does on a CPU.
+    ascending = torch.from_numpy(np.sort(logits.numpy())) if logits.is_cpu else logits.sort().values
+    tails = _column([1 - mass for mass in masses], logits)
+    dropped = (ascending.softmax(1).cumsum(1) <= tails).sum(1, keepdim=True)
+    return logits < ascending.gather(1, dropped.clamp_(max=logits.shape[1] - 1))
+
+
+def _min_p(logits: Tensor, shares: list[float]) -> Tensor:
+    return logits < _column(shares, logits).log()
+
+
+def _typical(logits: Tensor, masses: list[float]) -> Tensor:
+    logprobs = logits.log_softmax(1)
+    probabilities = logprobs.exp()
+    entropy = -(logprobs * probabilities).nansum(1, keepdim=True)
+    distance = (logprobs + entropy).abs()
+    nearest, order = distance.sort()
+    kept = (probabilities.gather(1, order).cumsum(1) < _column(masses, logits)).sum(1, keepdim=True)
+    return distance > nearest.gather(1, kept.clamp_(max=logits.shape[1] - 1))

@@ -1,0 +1,1 @@
+"""Whose tokens go into each step, and which KV blocks hold them. No torch."""

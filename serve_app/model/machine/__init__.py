@@ -1,0 +1,1 @@
+"""What this machine has to offer. Importing it needs no torch."""

@@ -1,0 +1,1 @@
+"""The forward pass's operations in plain torch, by which every faster path is checked."""

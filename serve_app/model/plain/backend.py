@@ -1,0 +1,102 @@
+"""The operations of the forward pass in plain torch. Faster back ends override them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from serve_app.model.batch import DeviceBatch, HostBatch
+from serve_app.model.config import BLOCK_SIZE, ModelConfig
+from serve_app.model.plain.attention import attend, plan_attention
+from serve_app.model.plain.rotary import rotary_table, rotate
+from serve_app.model.quantize import hadamard
+from serve_app.model.weights import Matrix, Norm
+
+Linear = Callable[[Tensor], Tensor]
+
+# Few enough weights to stay in the cache between being widened and being used.
+_WIDENED_AT_ONCE = 2**19
+
+
+@dataclass
+class Backend:
+    """The portable reference. Activations between its operations may be of any float type.
+
+    Weights may be shared with other processes through the object store: never change them in place.
+    """
+
+    config: ModelConfig
+    device: torch.device
+    dtype: torch.dtype
+    sinks: int = 0
+    shards: int = 1
+    """With tensor parallelism, this back end holds 1/shards of the heads and of the MLP."""
+
+    def __post_init__(self) -> None:
+        self.heads = self.config.heads // self.shards
+        self.inner = self.config.inner // self.shards
+        self.rotary = rotary_table(self.config.rotary_dim).to(self.device)
+
+    def describe(self) -> str:
+        """The paths in use, for the start-up log."""
+        return "plain torch"
+
+    def linear(self, matrix: Matrix, *, exact_output: bool = False) -> Linear:
+        """Place a matrix. With `exact_output`, its results are not rounded to 16 bits.
+
+        Only those results are the caller's to keep: the next product may overwrite any other.
+        """
+        weight = matrix.weight.to(self.device)
+        if matrix.scale is None and (weight.dtype == torch.float32 or not exact_output):
+            return partial(_linear, weight=weight, bias=matrix.bias.to(self.device, weight.dtype))
+        scale = None if matrix.scale is None else matrix.scale.to(self.device)
+        placed = Matrix(weight, matrix.bias.to(self.device), scale, matrix.rotation)
+        return partial(_widening_linear, matrix=placed)
+
+    def norm(self, hidden: Tensor, norm: Norm) -> Tensor:
+        """LayerNorm of the float32 residual stream."""
+        shape = (self.config.width,)
+        return functional.layer_norm(hidden, shape, norm.weight, norm.bias, self.config.norm_eps)
+
+    def plan(self, host: HostBatch, batch: DeviceBatch) -> Any:
+        """Whatever `mix` needs that is the same for every layer of a step."""
+        return plan_attention(host, self.sinks, self.device)
+
+    def mix(self, fused: Tensor, cache: Tensor, batch: DeviceBatch, plan: Any) -> Tensor:
+        """All that lies between a layer's two products: rotary, KV write, attention and GELU.
+
+        `fused` is [tokens, q | k | v | mlp] and the result is [tokens, attention | mlp].
+        `cache` is [2, blocks, heads, BLOCK_SIZE, head_size]; the order within one block is the
+        back end's own. Slots that a query cannot see may hold anything, even NaN.
+        """
+        tokens, head_size = len(fused), self.config.head_size
+        qkv, mlp = fused.split([3 * self.heads * head_size, self.inner], dim=1)
+        query, key, value = qkv.float().view(tokens, 3, self.heads, head_size).unbind(1)
+        angles = self.rotary[batch.positions]
+        blocks, offsets = batch.slots // BLOCK_SIZE, batch.slots % BLOCK_SIZE
+        cache[0, blocks, :, offsets] = rotate(key, angles).to(cache.dtype)
+        cache[1, blocks, :, offsets] = value.to(cache.dtype)
+        # The model has never seen a key further away than its context, so the sinks stay there.
+        sink_angles = self.rotary[batch.positions.clamp(max=self.config.context - 1)]
+        attended = attend(rotate(query, angles), lambda: rotate(query, sink_angles), cache, plan)
+        tanh = self.config.activation == "gelu_tanh"
+        activated = functional.gelu(mlp, approximate="tanh" if tanh else "none")
+        return torch.cat([attended.flatten(1).to(activated.dtype), activated], dim=1)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return functional.linear(x.to(weight.dtype), weight, bias)
+
+
+def _widening_linear(x: Tensor, matrix: Matrix) -> Tensor:
+    """A float32 result from narrower weights, which are converted a slice at a time."""
+    x = hadamard(x.float(), matrix.rotation)
+    slices = matrix.weight.split(max(1, _WIDENED_AT_ONCE // x.shape[1]))
+    result = torch.cat([functional.linear(x, part.float()) for part in slices], dim=1)
+    if matrix.scale is not None:
+        result *= matrix.scale
+    return result.add_(matrix.bias)

@@ -1,0 +1,18 @@
+"""Every use of torch's private parts. Its test fails if an upgrade moves one."""
+
+import torch
+from torch import Tensor
+
+
+def has_amx() -> bool:
+    return torch.cpu._is_amx_tile_supported()
+
+
+def onednn_pack(weight: Tensor) -> Tensor:
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight)
+    return packed
+
+
+def onednn_linear(x: Tensor, packed: Tensor, bias: Tensor) -> Tensor:
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
+    return result

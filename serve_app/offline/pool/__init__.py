@@ -1,0 +1,1 @@
+"""The engines that answer a job's rows, on Ray Data."""

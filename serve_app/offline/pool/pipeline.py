@@ -1,0 +1,116 @@
+"""The Ray Data job: bundles of rows stream from this process through a pool of engine actors."""
+
+import logging
+import math
+import os
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain, islice
+from typing import Any
+
+import ray
+from ray.data import ActorPoolStrategy, DataContext, Dataset
+
+from serve_app.cluster import ray_compat
+from serve_app.cluster.connection import connect, has_gpu, possible_nodes, starts_local_ray
+from serve_app.cluster.preflight import check_start
+from serve_app.cluster.sizing import Size, size_replicas
+from serve_app.cluster.store import StoredModel, convert
+from serve_app.errors import GptjError, UnavailableError
+from serve_app.offline.job import Job
+from serve_app.offline.pool.feed import Feed
+from serve_app.offline.pool.stages import BatchEngine, BundleSource, unpack
+from serve_app.offline.results import Reply, RowBundle
+from serve_app.settings.deployment import DeploymentSettings
+from serve_app.settings.resolve import resolve
+
+# A bundle is an eighth of the engine's batch, and an engine holds 64 bundles at once: enough to
+# stay full even if each is waiting for a few long rows. Logits are too large for that.
+_BUNDLES_A_BATCH = 8
+_BUNDLES_AN_ENGINE = 64
+_ROWS_AN_ENGINE_WITH_LOGITS = 8
+_SPARE_BUNDLES = 4
+_STARTS = 3
+_SECONDS_BETWEEN_ROUNDS_ON_A_CPU = 0.4
+
+
+@contextmanager
+def start_engines(job: Job, rows: int) -> Iterator["EnginePool"]:
+    """Start or join Ray and prepare the weights, for a run of this many rows."""
+    os.environ.setdefault("RAY_DATA_LOG_LEVEL", "CRITICAL")
+    logging.getLogger("ray.data").setLevel(os.environ["RAY_DATA_LOG_LEVEL"].upper())
+    engine = check_start(job.engine)[0] if starts_local_ray(job.settings.address) else job.engine
+    connect(job.settings.address)
+    try:
+        nodes = possible_nodes()
+        engine = resolve(engine, gpu=has_gpu(nodes))
+        replicas = job.settings.replicas
+        wanted = DeploymentSettings(min_replicas=replicas or 1, max_replicas=replicas)
+        size = size_replicas(engine, wanted, nodes)
+        yield EnginePool(job, convert(engine), size, rows)
+    except ray.exceptions.RayError as error:
+        reason = getattr(error, "cause", None) or error
+        first_line = str(reason).strip().partition("\n")[0]
+        raise UnavailableError(
+            f"Ray could not finish the job: {type(reason).__name__}: {first_line}"
+        ) from None
+
+
+class EnginePool:
+    def __init__(self, job: Job, model: StoredModel, size: Size, rows: int) -> None:
+        self.job, self.model, self.size, self.card = job, model, size, model.card
+        logits = job.settings.logits
+        self.bundle_rows = 1 if logits else math.ceil(job.engine.max_batch_size / _BUNDLES_A_BATCH)
+        bundles = math.ceil(rows / self.bundle_rows)
+        self.replicas = min(size.max_replicas, bundles)
+        # The first engine to be ready must not take all of a small job.
+        share = math.ceil(bundles / self.replicas)
+        self.depth = min(share, _ROWS_AN_ENGINE_WITH_LOGITS if logits else _BUNDLES_AN_ENGINE)
+
+    def run(self, bundles: Iterator[RowBundle]) -> Iterator[Reply]:
+        """A bundle goes in for each reply that comes out, so memory stays level."""
+        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        unsent = chain(map(pickle.dumps, bundles), [None])
+        first = list(islice(unsent, self.replicas * (self.depth + _SPARE_BUNDLES)))
+        feed: Any = (
+            ray.remote(Feed).options(num_cpus=0, label_selector=here).remote(self.model, first)
+        )
+        for block in self._dataset(feed, here).iter_batches(
+            batch_size=None, batch_format="pyarrow", prefetch_batches=0
+        ):
+            for reply in unpack(block):
+                if isinstance(reply, GptjError):
+                    raise reply
+                for bundle in islice(unsent, 1):
+                    ray.get(feed.put.remote(bundle))
+                yield reply
+
+    def _dataset(self, feed: Any, here: dict[str, str]) -> Dataset:
+        context = DataContext.get_current()
+        context.enable_progress_bars = context.print_on_execution_start = False
+        context.target_max_block_size = 1  # Pass each bundle on at once.
+        context.execution_no_progress_timeout_s = -1  # One row on a CPU can take hours.
+        if self.card.device == "cpu" and not self.job.settings.logits:
+            # The scheduler may share the engine's cores, and the engine has batches in hand.
+            ray_compat.pace_ray_data(_SECONDS_BETWEEN_ROUNDS_ON_A_CPU)
+        source = ray.data.read_datasource(
+            BundleSource(feed), override_num_blocks=1, num_cpus=0, label_selector=here
+        )
+        most_starts = _STARTS * self.replicas
+        pool = ActorPoolStrategy(
+            size=self.replicas,
+            max_tasks_in_flight_per_actor=self.depth,
+            max_concurrent_calls_per_actor=self.depth,
+            enable_true_multi_threading=True,
+        )
+        answered: Dataset = source.map_batches(
+            BatchEngine,
+            batch_size=None,
+            batch_format="pyarrow",
+            compute=pool,
+            fn_constructor_args=(self.job, self.size, feed, most_starts),
+            num_cpus=self.size.cpus,
+            num_gpus=self.size.gpus,
+        )
+        return answered

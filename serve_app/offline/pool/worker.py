@@ -1,0 +1,39 @@
+"""One engine, fed by many threads at once so that it never waits for a bundle to end."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from serve_app.engine.thread import EngineThread
+from serve_app.errors import RequestError
+from serve_app.offline.job import Job
+from serve_app.offline.results import Reply, Result, RowBundle, failure
+from serve_app.offline.rows import Row
+from serve_app.offline.translation import Translator
+
+if TYPE_CHECKING:
+    from serve_app.engine.engine import Engine
+
+
+class Worker:
+    def __init__(self, job: Job, build: Callable[[], "Engine"]) -> None:
+        self.thread = EngineThread(build)
+        self.translator = Translator(job, self.thread.engine.card)
+        self._ready = time.monotonic()
+
+    def answer(self, bundle: RowBundle) -> Reply:
+        """Raises UnavailableError if the engine has died."""
+
+        async def together() -> list[Result]:
+            return await asyncio.gather(*(self._result(index, row) for index, row in bundle))
+
+        return Reply(asyncio.run(together()), time.monotonic() - self._ready)
+
+    async def _result(self, index: int, row: Row) -> Result:
+        try:
+            requests = self.translator.requests(index, row)
+            events = [event async for some in self.thread.run(requests) for event in some]
+        except RequestError as error:
+            return failure(index, row, str(error))
+        return self.translator.result(index, row, requests, events)

@@ -1,0 +1,1 @@
+"""A finished job's files."""

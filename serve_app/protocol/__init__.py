@@ -1,0 +1,1 @@
+"""What every package speaks: options, requests, events, the model card and text. No torch."""

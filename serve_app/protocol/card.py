@@ -1,0 +1,27 @@
+"""All there is to know about a prepared model apart from its weights."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from serve_app.model.config import ModelConfig
+from serve_app.protocol.options import Options
+from serve_app.settings.engine import Device, EngineSettings, Precision
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelCard:
+    name: str
+    config: ModelConfig
+    device: Device
+    dtype: Precision
+    settings: EngineSettings
+    tokenizer_json: str = field(repr=False)
+    soft_prompts: dict[str, NDArray[np.float32]] = field(default_factory=dict, repr=False)
+    """[tokens, width] by name. A prompt's task number is its place in this order."""
+
+    def soft_length(self, options: Options) -> int:
+        """The positions taken by the soft prompt that resolved options name."""
+        name = options.soft_prompt
+        return len(self.soft_prompts[name]) if isinstance(name, str) else 0

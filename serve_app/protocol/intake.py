@@ -1,0 +1,116 @@
+"""Turns a prompt and its options into a checked request, before any model work."""
+
+import secrets
+import uuid
+from collections.abc import Sequence
+from numbers import Integral
+
+from serve_app.errors import RequestError
+from serve_app.model.config import MAX_POSITIONS
+from serve_app.protocol.card import ModelCard
+from serve_app.protocol.messages import Request
+from serve_app.protocol.options import Options, check_unicode
+from serve_app.protocol.tokenizer import Tokenizer
+
+Prompt = str | Sequence[int]
+
+# A tokenizer's Unicode normalisation can join this many characters into one.
+_MOST_COMPOSED = 4
+
+
+class Intake:
+    """Safe to call from any thread. Every refusal is a RequestError."""
+
+    def __init__(self, card: ModelCard) -> None:
+        self.card = card
+        self.tokenizer = Tokenizer(card.tokenizer_json, card.config.vocab_size)
+
+    def request(
+        self,
+        prompt: Prompt,
+        options: Options,
+        *,
+        request_id: str | None = None,
+        stream: bool = False,
+        score_from: int | None = None,
+        return_logits: bool = False,
+    ) -> Request:
+        """An empty prompt becomes the end token, which is how a document starts."""
+        options = self.resolve(options)
+        if stream and options.ranked:
+            cause = "num_beams" if options.num_beams > 1 else "best_of above n"
+            raise RequestError("stream", f"cannot be combined with {cause}")
+        keep = options.truncate_prompt_tokens
+        tokens = self.tokens(prompt, limit=None if keep else self.room(options))
+        tokens = tokens[-(keep or 0) :] or [self.card.config.eos_token_id]
+        self._check_length(len(tokens), options)
+        return Request(
+            id=request_id or uuid.uuid4().hex,
+            prompt=tuple(tokens),
+            options=options,
+            stream=stream,
+            score_from=score_from,
+            return_logits=return_logits,
+        )
+
+    def tokens(self, prompt: Prompt, field: str = "prompt", limit: int | None = None) -> list[int]:
+        """Checked ids. A text that cannot fit in `limit` tokens is refused without being read."""
+        if isinstance(prompt, str):
+            if limit and len(prompt) > limit * self.tokenizer.longest_token * _MOST_COMPOSED:
+                raise RequestError(
+                    field, f"has {len(prompt)} characters, far past the limit of {limit} tokens"
+                )
+            check_unicode(field, prompt)
+            prompt = self.tokenizer.encode(prompt)
+        self._check_ids(field, prompt)
+        return [int(token) for token in prompt]
+
+    def room(self, options: Options) -> int:
+        """How many prompt and new tokens, together, a request with these options may have."""
+        options = self.resolve(options)
+        positions = MAX_POSITIONS if options.attention_window else self.card.config.context
+        return positions - self.card.soft_length(options)
+
+    def resolve(self, options: Options) -> Options:
+        """Check the options against this model and fill in what the settings decide."""
+        settings, context = self.card.settings, self.card.config.context
+        window = options.attention_window or settings.attention_window
+        prefix_lm = settings.prefix_lm if options.prefix_lm is None else options.prefix_lm
+        if window and window > context:
+            raise RequestError("attention_window", f"must be at most {context}, not {window}")
+        if window and prefix_lm:
+            raise RequestError("prefix_lm", "cannot be combined with attention_window")
+        self._check_ids("logit_bias", list(options.logit_bias or ()))
+        return options.but(
+            seed=secrets.randbits(63) if options.seed is None else options.seed,
+            soft_prompt=self._soft_prompt_name(options.soft_prompt),
+            attention_window=window,
+            prefix_lm=prefix_lm,
+        )
+
+    def _soft_prompt_name(self, choice: str | int | None) -> str | None:
+        names = list(self.card.soft_prompts)
+        if isinstance(choice, int):
+            if 0 <= choice < len(names):
+                return names[choice]
+        elif choice is None or choice in names:
+            return choice
+        loaded = ", ".join(f"{task} ({name})" for task, name in enumerate(names[:20])) or "none"
+        raise RequestError("soft_prompt", f"{choice!r:.60} is unknown; loaded: {loaded}")
+
+    def _check_ids(self, field: str, tokens: Sequence[int]) -> None:
+        size = self.card.config.vocab_size
+        for token in tokens:
+            whole = type(token) is int or (isinstance(token, Integral) and type(token) is not bool)
+            if not whole or not 0 <= token < size:
+                raise RequestError(field, f"token ids run from 0 to {size - 1}, not {token!r:.40}")
+
+    def _check_length(self, prompt: int, options: Options) -> None:
+        room, new = self.room(options), options.max_tokens
+        if prompt + new > room:
+            note = " beside the soft prompt" if options.soft_prompt is not None else ""
+            raise RequestError(
+                "prompt" if prompt >= room else "max_tokens",
+                f"{prompt} prompt tokens + {new} new tokens = {prompt + new}, "
+                f"but the limit is {room}{note}",
+            )

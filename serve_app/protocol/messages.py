@@ -1,0 +1,120 @@
+"""The one request type that goes into an engine, and the one event type that comes out."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from serve_app.protocol.options import Options
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+class TokenScore(NamedTuple):
+    """Under the model's own distribution, before temperature, penalties and masks."""
+
+    token: int
+    logprob: float
+    top: tuple[tuple[int, float], ...]
+    """The `logprobs` likeliest tokens, best first."""
+
+
+@dataclass(kw_only=True)
+class Event:
+    """What one choice gained since its last event. Merged together, they are the whole choice."""
+
+    request_id: str
+    index: int = 0
+    token_ids: list[int] = field(default_factory=list)
+    """Includes the end token and a stop string's tokens, which `text` does not."""
+    text: str = ""
+    scores: list[TokenScore] = field(default_factory=list)
+    """One for each of `token_ids`, if `logprobs` was given."""
+    prompt_scores: list[TokenScore] | None = None
+    """For the prompt from `score_from` on, in each choice's first event."""
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+    """With the finish reason "error", which ends every choice of the request."""
+    beam_score: float | None = None
+    cached_tokens: int = 0
+    """Prompt tokens that were not computed again, in a choice's last event."""
+    first_token_seconds: float | None = None
+    """From the request's arrival in the engine, in a choice's last event."""
+    prompt_logits: NDArray[np.float32] | None = None
+    logits: NDArray[np.float32] | None = None
+    """With `prompt_logits`, in a choice's last event, if the request asked."""
+
+    def absorb(self, later: "Event") -> None:
+        self.token_ids += later.token_ids
+        self.text += later.text
+        self.scores += later.scores
+        if self.prompt_scores is None:
+            self.prompt_scores = later.prompt_scores
+        self.finish_reason, self.error = later.finish_reason, later.error
+        self.beam_score, self.cached_tokens = later.beam_score, later.cached_tokens
+        self.first_token_seconds = later.first_token_seconds
+        self.prompt_logits, self.logits = later.prompt_logits, later.logits
+
+
+def merge_events(events: Iterable[Event]) -> list[Event]:
+    """One new event for each choice, in order of first appearance."""
+    merged: dict[tuple[str, int], Event] = {}
+    for event in events:
+        key = (event.request_id, event.index)
+        if key not in merged:
+            merged[key] = Event(request_id=event.request_id, index=event.index)
+        merged[key].absorb(event)
+    return list(merged.values())
+
+
+class Delivered(NamedTuple):
+    """What the caller already has of one choice."""
+
+    token_ids: tuple[int, ...]
+    finished: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """One checked prompt, as `Intake` makes it.
+
+    It ends with a finishing event for each of its `options.n` choices, or with one error event.
+    Unless it streams, those are its only events, and they come in the same step.
+    """
+
+    id: str
+    prompt: tuple[int, ...]
+    options: Options
+    """With the seed drawn, the soft prompt named and the engine's defaults filled in."""
+    stream: bool = False
+    score_from: int | None = None
+    """The first prompt token to score, at least 1."""
+    return_logits: bool = False
+    progress: dict[int, Delivered] = field(default_factory=dict)
+
+    def after(self, delivered: Iterable[Event]) -> Self:
+        """The request that makes any engine carry on from these events, with no gap or repeat."""
+        progress = dict(self.progress)
+        for event in merge_events(delivered):
+            earlier = progress.get(event.index, Delivered((), False)).token_ids
+            finished = event.finish_reason is not None
+            progress[event.index] = Delivered((*earlier, *event.token_ids), finished)
+        return replace(self, progress=progress)
+
+
+class Unfinished(dict[str, int]):
+    """How many choices each request still owes. One that owes none is not in it."""
+
+    def __init__(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            self[request.id] = request.options.n - sum(
+                p.finished for p in request.progress.values()
+            )
+
+    def note(self, event: Event) -> None:
+        if event.finish_reason is not None and event.request_id in self:
+            self[event.request_id] -= 1
+            if event.finish_reason == "error" or not self[event.request_id]:
+                del self[event.request_id]

@@ -1,0 +1,69 @@
+"""The likelihood of a text, as requests for prompt scores and the sum of their answers."""
+
+import math
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from serve_app.errors import GenerationError, RequestError
+from serve_app.protocol.intake import Intake, Prompt
+from serve_app.protocol.messages import Event, Request
+from serve_app.protocol.options import Options
+
+MAX_SCORED_TOKENS = 131072
+_LARGEST_EXPONENT = math.floor(math.log(sys.float_info.max))
+
+
+@dataclass(frozen=True)
+class Score:
+    logprob: float
+    perplexity: float
+    tokens: list[str]
+    token_logprobs: list[float]
+    is_greedy: bool
+
+
+def scoring_requests(
+    intake: Intake, text: Prompt, context: Prompt = "", options: Options | None = None
+) -> list[Request]:
+    """Requests that score each token of `text` once, after `context` or the start of a document.
+
+    What does not fit is scored in windows that advance by half their length. Of `options`, only
+    `soft_prompt`, `attention_window` and `prefix_lm` matter.
+    """
+    options = (options or Options()).but(max_tokens=0, min_tokens=0, logprobs=1)
+    given = intake.tokens(context, "context", MAX_SCORED_TOKENS)
+    scored = intake.tokens(text, "text", MAX_SCORED_TOKENS)
+    if not scored:
+        raise RequestError("text", "is empty, so there is nothing to score")
+    if len(scored) > MAX_SCORED_TOKENS:
+        raise RequestError("text", f"has {len(scored)} tokens; the limit is {MAX_SCORED_TOKENS}")
+    tokens = (given or [intake.card.config.eos_token_id]) + scored
+    room = intake.room(options)
+    stride = max(room // 2, 1)
+    requests = []
+    start = len(tokens) - len(scored)
+    while start < len(tokens):
+        end = min(max(room, start + stride), len(tokens))
+        first = max(end - room, 0)
+        requests.append(intake.request(tokens[first:end], options, score_from=start - first))
+        start = end
+    return requests
+
+
+def total_score(intake: Intake, requests: list[Request], answers: Mapping[str, Event]) -> Score:
+    """Join the finishing events, by request id, of one text's `scoring_requests`."""
+    scores = []
+    for request in requests:
+        answer = answers[request.id]
+        if answer.error:
+            raise GenerationError(answer.error)
+        scores += answer.prompt_scores or []
+    logprob = math.fsum(score.logprob for score in scores)
+    return Score(
+        logprob=logprob,
+        perplexity=math.exp(min(-logprob / len(scores), _LARGEST_EXPONENT)),
+        tokens=[intake.tokenizer.label(score.token) for score in scores],
+        token_logprobs=[score.logprob for score in scores],
+        is_greedy=all(score.logprob == score.top[0][1] for score in scores),
+    )

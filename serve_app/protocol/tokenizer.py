@@ -1,0 +1,83 @@
+"""Text to tokens and tokens to bytes, exactly: no special tokens added and no spaces tidied."""
+
+import json
+import re
+from collections.abc import Iterable
+from functools import cached_property
+
+import tokenizers
+
+_SPARE_ROW = re.compile(r"<\|extratoken_\d+\|>")
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def _byte_of_symbol() -> dict[str, int]:
+    """Byte-level BPE writes printable bytes as themselves and the rest from U+0100 up."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(256)) - set(printable))
+    return {chr(b): b for b in printable} | {chr(256 + n): b for n, b in enumerate(others)}
+
+
+_BYTES = _byte_of_symbol()
+
+
+class Tokenizer:
+    def __init__(self, tokenizer_json: str, vocab_size: int) -> None:
+        self._inner = tokenizers.Tokenizer.from_str(tokenizer_json)
+        self._inner.no_padding()
+        self._inner.no_truncation()
+        self._added = {n: t.content for n, t in self._inner.get_added_tokens_decoder().items()}
+        decoder = self._inner.decoder
+        self._decoding = json.dumps(json.loads(decoder.__getstate__())) if decoder else ""
+        self._bytes: dict[int, bytes] = {}
+        self.vocab_size = vocab_size
+
+    def encode(self, text: str) -> list[int]:
+        # Unlike `encode`, the batch call lets other threads run meanwhile.
+        ids: list[int] = self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return ids
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return self.spell(tokens).decode(errors="replace")
+
+    def spell(self, tokens: Iterable[int]) -> bytes:
+        return b"".join(map(self.token_bytes, tokens))
+
+    def token_bytes(self, token: int) -> bytes:
+        if token not in self._bytes:
+            self._bytes[token] = self._look_up(token)
+        return self._bytes[token]
+
+    def label(self, token: int) -> str:
+        """A token's name in log-probabilities; part of a character reads `bytes:\\xf0\\x9f`."""
+        data = self.token_bytes(token)
+        try:
+            return data.decode() or f"<|unused_{token}|>"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    @cached_property
+    def padding_rows(self) -> list[int]:
+        """Rows of the vocabulary that stand for no real token."""
+        names = map(self._inner.id_to_token, range(self.vocab_size))
+        return [n for n, name in enumerate(names) if name is None or _SPARE_ROW.fullmatch(name)]
+
+    @cached_property
+    def longest_token(self) -> int:
+        """No token covers more characters than this."""
+        return max(map(len, self._inner.get_vocab()))
+
+    def _look_up(self, token: int) -> bytes:
+        if token in self._added:
+            return str(self._added[token]).encode()
+        name = self._inner.id_to_token(token)
+        if name is None:
+            return b""
+        if '"ByteLevel"' in self._decoding and all(symbol in _BYTES for symbol in name):
+            return bytes(_BYTES[symbol] for symbol in name)
+        if '"ByteFallback"' in self._decoding and (byte := _FALLBACK_BYTE.fullmatch(name)):
+            return bytes.fromhex(byte[1])
+        if self._inner.decoder is None:
+            return str(name).encode()
+        # Other decoders drop the space before a text's first token, so put a letter there.
+        return str(self._inner.decoder.decode(["a", name])).removeprefix("a").encode()

@@ -1,0 +1,1 @@
+"""The process that runs `serve run` or `gptj serve`."""

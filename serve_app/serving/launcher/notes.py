@@ -1,0 +1,41 @@
+"""How deployments tell the launching process about their start.
+
+Left alone, a failed constructor is tried again and again, prints pages of tracebacks, and still
+lets `serve run` exit with 0.
+"""
+
+import asyncio
+import uuid
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+from serve_app.cluster import ray_compat
+from serve_app.cluster.logs import show_logs
+from serve_app.errors import GptjError
+
+_SECONDS_FOR_LAUNCHER = 30
+
+
+@dataclass(frozen=True)
+class StartNotes:
+    key: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def say(self, topic: str, text: str) -> None:
+        ray_compat.put_note(f"{self.key}/{topic}", text)
+
+    def heard(self, topic: str) -> str | None:
+        return ray_compat.get_note(f"{self.key}/{topic}")
+
+    @asynccontextmanager
+    async def constructing(self) -> AsyncIterator[None]:
+        """Around the body of a constructor."""
+        show_logs()
+        try:
+            yield
+        except GptjError as error:
+            self.say("failure", str(error))
+            if self.heard("launcher") == "waiting":
+                # It prints the message and ends the application; a traceback would bury that.
+                await asyncio.sleep(_SECONDS_FOR_LAUNCHER)
+            raise

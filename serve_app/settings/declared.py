@@ -1,0 +1,130 @@
+"""The base of settings and options: fields declared once, for Python, text and HTTP alike."""
+
+import json
+import os
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from difflib import get_close_matches
+from functools import cache
+from types import NoneType
+from typing import Annotated, Any, ClassVar, Self, get_args, get_origin
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import ErrorDetails
+
+from serve_app.errors import GptjError, SettingsError
+
+_WANTED = {
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "bool_type": "true or false",
+    "string_type": "text",
+    "tuple_type": "a list",
+    "dict_type": "a mapping",
+    "greater_than_equal": "at least {ge}",
+    "greater_than": "more than {gt}",
+    "less_than_equal": "at most {le}",
+}
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _as_tuple(value: Any) -> Any:
+    if isinstance(value, str | os.PathLike):
+        return (value,)
+    return tuple(value) if isinstance(value, list) else value
+
+
+Source = Annotated[str, BeforeValidator(_path_as_text)]
+Texts = Annotated[
+    tuple[Source, ...], BeforeValidator(_as_tuple, json_schema_input_type=str | list[str])
+]
+"""One string is a list of one."""
+
+
+class Declared(BaseModel):
+    """Every refusal is one of our errors, and names the field and its limit."""
+
+    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False, defer_build=True)
+    noun: ClassVar[str] = "a setting"
+
+    @classmethod
+    def refusal(cls, field: str, problem: str) -> GptjError:
+        return SettingsError(f"{field}: {problem}")
+
+    @classmethod
+    def refuse_unknown(cls, names: Iterable[str], known: Collection[str]) -> None:
+        for name in names:
+            if name not in known:
+                shown = ascii(str(name)[:60])[1:-1]
+                hint = "".join(f"; did you mean {n}?" for n in get_close_matches(shown, known, 1))
+                raise cls.refusal(shown, f"is not {cls.noun}{hint}")
+
+    @classmethod
+    def from_text(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Read strings by each field's type. What will not convert is left for the checks."""
+        cls.refuse_unknown(given, cls.model_fields)
+        return {name: _read(cls.model_fields[name].annotation, given[name]) for name in given}
+
+    def but(self, **changes: Any) -> Self:
+        """A copy with some values changed, which are not checked."""
+        return self.model_copy(update=changes)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _in_our_words(cls, given: Any, validate: Any) -> Any:
+        cls.refuse_unknown(given, cls.model_fields)
+        try:
+            return validate(given)
+        except ValidationError as failure:
+            first, *others = failure.errors(include_url=False)
+        field = first["loc"][0]
+        if first["type"] == "missing":
+            raise cls.refusal(str(field), "is required")
+        # A union gives an error for each of its members.
+        errors = [
+            first,
+            *(e for e in others[:3] if e["loc"][0] == field and e["input"] is first["input"]),
+        ]
+        wanted = " or ".join(dict.fromkeys(map(_wanted, errors)))
+        raise cls.refusal(str(field), f"must be {wanted}, not {first['input']!a:.60}")
+
+
+def _wanted(error: ErrorDetails) -> str:
+    if words := _WANTED.get(error["type"]):
+        limits = error.get("ctx", {})
+        return words.format_map({key: str(limits[key]).removesuffix(".0") for key in limits})
+    return error["msg"].removeprefix("Input should be ")
+
+
+def _read(kind: Any, value: Any) -> Any:
+    kinds = (kind, *get_args(kind))
+    if get_origin(kind) is tuple:
+        return _as_tuple(value)
+    if str in kinds or Source in kinds:
+        return (
+            int(value) if int in kinds and isinstance(value, str) and value.isdecimal() else value
+        )
+    if not isinstance(value, str | dict):
+        return value
+    if NoneType in kinds and str(value).lower() in ("none", "null"):
+        return None
+    with suppress(ValueError):
+        if isinstance(value, str) and value.lstrip().startswith("{"):
+            value = json.loads(value)
+        return _adapter(kind).validate_python(value)
+    return value
+
+
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)

@@ -1,0 +1,158 @@
+"""The real hub client, against a small hub on loopback."""
+
+import hashlib
+import json
+from types import SimpleNamespace
+
+import pytest
+from huggingface_hub import constants, hf_hub_download, snapshot_download
+
+from serve_app.checkpoints.checkpoint import open_checkpoint
+from serve_app.checkpoints.survey import survey
+from serve_app.cli.inspect import inspect
+from serve_app.settings.engine import EngineSettings
+from tests.checkpoints.builders import (
+    as_pickle,
+    assert_refused,
+    assert_same_logits,
+    edit_json,
+    save,
+)
+
+COMMIT = "c0ffee" + "0" * 34
+
+
+@pytest.fixture
+def hub(folder, listen, tmp_path, monkeypatch):
+    hub = SimpleNamespace(name="me/tuned", branch="main", folder=folder, asked=[], downloaded=[])
+
+    def answer(request):
+        hub.asked.append(request.path)
+        if hub.name not in request.path:
+            return 404, {"X-Error-Code": "RepoNotFound"}, b""
+        if "/tree/" in request.path:
+            files = [
+                {"type": "file", "path": p.name, "size": p.stat().st_size, "oid": "0" * 40}
+                for p in hub.folder.iterdir()
+            ]
+            return 200, {}, json.dumps(files).encode()
+        if request.path.startswith("/api/"):
+            if (request.path.partition("/revision/")[2] or "main").partition("?")[0] != hub.branch:
+                return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+            return 200, {}, json.dumps({"id": hub.name, "sha": COMMIT}).encode()
+        *_, revision, name = request.path.split("/")
+        if revision not in (hub.branch, COMMIT):
+            return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+        if not (hub.folder / name).exists():
+            return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}, b""
+        body = (hub.folder / name).read_bytes()
+        if request.command == "GET":
+            hub.downloaded.append(name)
+        return 200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}, body
+
+    url = listen(answer)
+    template = url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "ENDPOINT", url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    return hub
+
+
+def test_only_the_needed_files_are_downloaded_and_only_once(hub, expected, out):
+    as_pickle(hub.folder)
+    for copy in ("flax_model.msgpack", "tf_model.h5", "vocab.json"):
+        (hub.folder / copy).write_text("not needed")
+    open_checkpoint(hub.name)
+    assert sorted(hub.downloaded) == ["config.json", "pytorch_model.bin", "tokenizer.json"]
+    assert f"/{hub.name}/resolve/{COMMIT}/pytorch_model.bin" in hub.asked
+    hub.asked.clear()
+    assert_same_logits(hub.name, expected, out)
+    assert hub.asked == []
+
+
+def test_shards_are_preferred_to_a_pickle(hub, model, expected, tmp_path, out):
+    hub.folder = save(model, tmp_path / "sharded", max_shard_size="50KB")
+    (hub.folder / "pytorch_model.bin").write_text("not needed")
+    assert_same_logits(hub.name, expected, out)
+    assert "pytorch_model.bin" not in hub.downloaded
+
+
+def test_the_cache_remembers_absent_files(hub):
+    edit_json(hub.folder / "config.json", eos_token_id=None)  # So that optional files are sought.
+    open_checkpoint(hub.name)
+    assert any("tokenizer_config.json" in path for path in hub.asked)
+    hub.asked.clear()
+    open_checkpoint(hub.name)
+    assert hub.asked == []
+
+
+def test_gptj_6b_defaults_to_its_float16_branch(hub):
+    hub.name, hub.branch = "EleutherAI/gpt-j-6B", "float16"
+    assert open_checkpoint(hub.name).config.layers == 2
+    assert_refused(hub.name, "no revision 'main'", revision="main")
+
+
+def test_wrong_name(hub):
+    assert_refused("me/tunde", "neither a folder here nor a model", "HF_TOKEN")
+
+
+def test_not_cached_and_offline(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_refused(hub.name, "not cached", "network")
+
+
+def test_another_architecture_is_refused_before_its_weights_are_fetched(hub):
+    edit_json(hub.folder / "config.json", model_type="llama")
+    assert_refused(hub.name, "llama")
+    assert hub.downloaded == ["config.json"]
+
+
+def test_a_gguf_repository_is_refused_by_name(hub):
+    (hub.folder / "model.safetensors").rename(hub.folder / "model.Q4_0.gguf")
+    assert_refused(hub.name, "model.Q4_0.gguf", "GGUF")
+
+
+def test_inspect_downloads_no_weights(hub, capsys):
+    inspect(hub.name)
+    assert hub.downloaded == ["config.json"]
+    assert "config.json only" in capsys.readouterr().out
+    open_checkpoint(hub.name)
+    inspect(hub.name)
+    assert "every tensor" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["me/tuned", "EleutherAI/gpt-j-6b"])
+def test_single_cached_files_are_enough_offline(hub, monkeypatch, name):
+    hub.name = name
+    edit_json(hub.folder / "config.json", eos_token_id=None)  # So that optional files are sought.
+    for file in ("config.json", "model.safetensors", "tokenizer.json"):
+        hf_hub_download(name, file)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_checkpoint(name).config.layers == 2
+
+
+def test_a_tokenizer_that_may_exist_is_not_replaced_by_gpt2s_offline(hub, monkeypatch):
+    for file in ("config.json", "model.safetensors"):
+        hf_hub_download(hub.name, file)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_refused(hub.name, "tokenizer.json is not cached")
+
+
+def test_a_whole_download_tells_offline_which_files_there_are(hub, monkeypatch):
+    (hub.folder / "tokenizer.json").unlink()
+    snapshot_download(hub.name)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_refused(hub.name, "has no tokenizer.json or vocab.json")
+
+
+def test_a_start_looks_at_the_config_alone(hub):
+    assert survey(EngineSettings(model=hub.name)).layers == 2
+    assert hub.downloaded == ["config.json"]
+
+
+def test_a_download_shows_its_progress_in_a_log(hub, capsys):
+    open_checkpoint(hub.name)
+    log = capsys.readouterr().err
+    assert "model.safetensors: 100% (" in log and "\r" not in log

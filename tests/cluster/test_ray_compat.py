@@ -1,0 +1,56 @@
+"""Fails by name when an upgrade of Ray moves something that `ray_compat` relies on."""
+
+import inspect
+import pkgutil
+import re
+from pathlib import Path
+
+import pytest
+import ray
+
+from serve_app.cluster import ray_compat
+
+PARAMETERS = {
+    "ray._private.services:get_ray_address_from_environment": ["addr", "temp_dir"],
+    "ray._private.services:start_api_server": [],
+    "ray._private.state:actors": ["job_id"],
+    "ray._private.utils:estimate_available_memory": [],
+    "ray._private.utils:resolve_object_store_memory": ["available_memory_bytes"],
+    "ray.dashboard.modules.dashboard_sdk:parse_runtime_env_args": ["runtime_env_json"],
+    "ray.experimental.internal_kv:_internal_kv_get": ["namespace"],
+    "ray.experimental.internal_kv:_internal_kv_put": ["namespace"],
+    "ray.serve._private.replica:add_port_to_grpc_server": [],
+    "ray.serve:delete": ["_blocking"],
+    "ray.serve.scripts:run.callback": [
+        *("config_or_import_path", "runtime_env", "runtime_env_json", "working_dir"),
+        *("name", "address", "metrics_export_port", "route_prefix"),
+    ],
+    "ray.util.scheduling_strategies:NodeAffinitySchedulingStrategy": ["_spill_on_unavailable"],
+}
+VALUES = [
+    "ray._private.ray_constants:ENABLE_RAY_CLUSTER",
+    "ray._private.ray_constants:ENABLE_RAY_CLUSTERS_ENV_VAR",
+    "ray._private.worker:global_worker.mode",
+    "ray.data._internal.execution.streaming_executor_state:WAIT_FOR_TASK_COMPLETION_TIMEOUT_S",
+]
+
+
+@pytest.mark.parametrize("name", [*PARAMETERS, *VALUES])
+def test_a_private_name_is_still_there(name):
+    found = pkgutil.resolve_name(name)
+    if name in PARAMETERS:
+        assert set(PARAMETERS[name]) <= inspect.signature(found).parameters.keys()
+
+
+def test_ray_still_knows_each_variable_and_option():
+    root = Path(ray.__file__).parent
+    files = [
+        *root.glob("_[pc]*/**/*.py"),
+        *root.glob("serve/_private/*.py"),
+        *root.glob("_raylet.*so"),
+    ]
+    text = b"".join(path.read_bytes() for path in files)
+    variables = re.findall(r'"RAY_(\w+)"', inspect.getsource(ray_compat))
+    assert len(variables) > 10
+    words = [*variables, ray_compat.METRICS_PORT, ray_compat.HEAD_RESOURCE.removeprefix("node:")]
+    assert [word for word in words if word.encode() not in text] == []

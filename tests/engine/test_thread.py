@@ -1,0 +1,104 @@
+"""The engine thread, with a real engine and no Ray."""
+
+import asyncio
+import threading
+import time
+from contextlib import aclosing
+
+import pytest
+
+from serve_app import LLM
+from serve_app.engine.thread import EngineThread
+from serve_app.errors import RequestError, UnavailableError
+from serve_app.protocol.messages import merge_events
+from serve_app.protocol.options import Options
+from serve_app.serving.dispatch import Ledger
+
+
+@pytest.fixture(scope="module")
+def engine(tiny_folder):
+    return LLM(tiny_folder, dtype="float32", kv_cache_tokens=1024, speculate=0)._engine
+
+
+@pytest.fixture
+def runner(engine):
+    runner = EngineThread(lambda: engine, stream_rate=1e-3)
+    yield runner
+    until_idle(runner)
+    runner.close()
+
+
+def until_idle(runner):
+    deadline = time.monotonic() + 60
+    while runner.engine.busy or runner.stats.running:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def request(engine, **options):
+    options = Options(ignore_eos=True, seed=4, **options)
+    return engine.intake.request("Hello there", options, stream=True)
+
+
+async def batches_of(runner, requests, stop_after=None):
+    batches = []
+    async with aclosing(runner.run(requests)) as results:
+        async for batch in results:
+            batches.append(batch)
+            if len(batches) == stop_after:
+                break
+    return batches
+
+
+def whole(batches):
+    events = merge_events(event for batch in batches for event in batch)
+    return {(event.request_id, event.index): (event.text, event.token_ids) for event in events}
+
+
+def test_a_low_stream_rate_bunches_events_without_merging_them(engine, runner):
+    accepted, *batches = asyncio.run(batches_of(runner, [request(engine, max_tokens=40)]))
+    assert accepted == []
+    assert len(batches) < 20
+    assert [len(event.token_ids) for batch in batches for event in batch] == [1] * 40
+
+
+def test_leaving_early_frees_the_engine_and_the_ledger_knows_the_rest(engine, runner):
+    requests = [request(engine, max_tokens=1), request(engine, max_tokens=200, n=2)]
+    expected = whole(asyncio.run(batches_of(runner, requests)))
+    ledger, sent = Ledger(requests), asyncio.run(batches_of(runner, requests, stop_after=2))
+    until_idle(runner)
+    assert runner.stats.kv_blocks_used == 0
+    for batch in sent:
+        ledger.note(batch)
+    assert [rest.id for rest in ledger.remaining()] == [requests[1].id]
+    assert whole(sent + asyncio.run(batches_of(runner, ledger.remaining()))) == expected
+
+
+def test_one_request_that_cannot_fit_refuses_its_whole_call(engine, runner):
+    steps = engine.stats().steps
+    with pytest.raises(RequestError, match="KV cache"):
+        asyncio.run(batches_of(runner, [request(engine), request(engine, max_tokens=2000)]))
+    assert engine.stats().steps == steps
+
+
+def test_a_request_sent_again_replaces_its_first_try(engine, runner):
+    async def twice(requests):
+        first = runner.run(requests)
+        await anext(first)
+        second = await batches_of(runner, requests)
+        with pytest.raises(UnavailableError, match="sent again"):
+            async for _ in first:
+                pass
+        return second
+
+    [(_, tokens)] = whole(asyncio.run(twice([request(engine, max_tokens=100)]))).values()
+    assert len(tokens) == 100
+
+
+def test_the_engine_is_built_on_the_thread_that_steps_it(engine, monkeypatch):
+    threads, step = set(), engine.step
+    monkeypatch.setattr(engine, "step", lambda: threads.add(threading.current_thread()) or step())
+    runner = EngineThread(lambda: threads.add(threading.current_thread()) or engine)
+    asyncio.run(batches_of(runner, [request(engine, max_tokens=2)]))
+    runner.close()
+    assert [thread.name for thread in threads] == ["engine"]
