@@ -10,24 +10,17 @@ from typing import Any, Self
 import requests
 from requests.adapters import HTTPAdapter, Retry
 
-from serve_app.errors import (
-    GenerationError,
-    GptjError,
-    OverloadedError,
-    RequestError,
-    SettingsError,
-    UnavailableError,
-)
+from serve_app import errors
 from serve_app.protocol.intake import Prompt
 from serve_app.protocol.scoring import Score
 from serve_app.settings.api import DEFAULT_URL, ApiSettings
 
 _CONNECT_SECONDS = 10
 _ERRORS_BY_CODE = {
-    "overloaded": OverloadedError,
-    "unavailable": UnavailableError,
-    "deadline_exceeded": UnavailableError,
-    "generation_failed": GenerationError,
+    "overloaded": errors.OverloadedError,
+    "unavailable": errors.UnavailableError,
+    "deadline_exceeded": errors.UnavailableError,
+    "generation_failed": errors.GenerationError,
 }
 
 
@@ -62,9 +55,11 @@ class Client:
         retries: int = 3,
     ) -> None:
         if not url.lower().startswith(("http://", "https://")):
-            raise SettingsError(f"url: must start with http:// or https://, like {DEFAULT_URL}")
+            raise errors.SettingsError(
+                f"url: must start with http:// or https://, like {DEFAULT_URL}"
+            )
         if not timeout > 0:
-            raise SettingsError(f"timeout: must be more than 0, not {timeout}")
+            raise errors.SettingsError(f"timeout: must be more than 0, not {timeout}")
         self._url = url.rstrip("/").removesuffix("/v1")
         self._key = ApiSettings(api_key=api_key or os.environ.get("GPTJ_API_KEY") or None).api_key
         self._timeout = timeout
@@ -136,8 +131,8 @@ class Client:
             error = _failure(reply.json()["error"])
         except (ValueError, LookupError, TypeError):
             # Not our error object: something in front of the server answered.
-            kind = UnavailableError if reply.status_code >= 500 else GptjError
-            kind = OverloadedError if reply.status_code == 429 else kind
+            kind = errors.UnavailableError if reply.status_code >= 500 else errors.GptjError
+            kind = errors.OverloadedError if reply.status_code == 429 else kind
             error = kind(f"the server answered {reply.status_code}: {reply.text!r:.200}")
         raise error
 
@@ -153,7 +148,7 @@ class Client:
                     if "error" in event:
                         raise _failure(event["error"])
                     yield from _completions(event, options)
-        raise UnavailableError("the stream ended before the reply did")
+        raise errors.UnavailableError("the stream ended before the reply did")
 
     @contextmanager
     def _transport(self) -> Iterator[None]:
@@ -164,7 +159,7 @@ class Client:
             while cause.__context__:
                 cause = cause.__context__
             place = self._url.rpartition("@")[2]
-            raise UnavailableError(f"no usable answer from {place}: {cause}") from error
+            raise errors.UnavailableError(f"no usable answer from {place}: {cause}") from error
 
 
 def _as_list(value: Any) -> Any:
@@ -188,7 +183,7 @@ def _completions(reply: dict[str, Any], options: dict[str, Any]) -> list[Complet
     ]
 
 
-def _failure(error: dict[str, Any]) -> GptjError:
+def _failure(error: dict[str, Any]) -> errors.GptjError:
     if field := error["param"]:
-        return RequestError(field, error["message"].removeprefix(f"{field}: "))
-    return _ERRORS_BY_CODE.get(error["code"], GptjError)(error["message"])
+        return errors.RequestError(field, error["message"].removeprefix(f"{field}: "))
+    return _ERRORS_BY_CODE.get(error["code"], errors.GptjError)(error["message"])

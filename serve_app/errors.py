@@ -1,4 +1,10 @@
-"""Errors whose message is meant for the user, and is shown without a traceback."""
+"""What is meant for the user: lines, and errors that are shown without a traceback."""
+
+import sys
+
+
+def say(line: object) -> None:
+    print(line, file=sys.stderr, flush=True)
 
 
 class GptjError(Exception):

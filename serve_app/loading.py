@@ -8,9 +8,9 @@ from serve_app.checkpoints.checkpoint import open_checkpoint
 from serve_app.engine.engine import Engine
 from serve_app.errors import SettingsError
 from serve_app.model.build import build_executor
+from serve_app.model.config import check_fit
 from serve_app.model.cpu.packing import pack_part, packer
 from serve_app.model.executor import Executor
-from serve_app.model.fit import check_fit
 from serve_app.model.precision import prepare_part, torch_dtype
 from serve_app.model.weights import Part
 from serve_app.protocol.card import ModelCard

@@ -9,11 +9,8 @@ from starlette.exceptions import HTTPException
 from serve_app.api import site
 from serve_app.api.dialects import generate, openai
 from serve_app.api.errors import HttpError
-from serve_app.api.middleware.errors import ReportErrors
-from serve_app.api.middleware.guards import Deadline, EndOnHangUp, ReadBody, RequireKey
 from serve_app.api.middleware.tracking import TrackCalls
-from serve_app.api.service import Service
-from serve_app.api.upstream import Upstream
+from serve_app.api.service import Service, Upstream
 from serve_app.settings.api import ApiSettings
 
 DIALECTS = (
@@ -36,13 +33,6 @@ def create_app(upstream: Upstream, settings: ApiSettings) -> FastAPI:
     for router in (router for dialect in DIALECTS for router in dialect.routers):
         app.include_router(router)
     app.add_exception_handler(HTTPException, _no_such_route)
-    # From the innermost to the outermost.
-    app.add_middleware(EndOnHangUp)
-    app.add_middleware(ReadBody, settings.max_body_bytes)
-    app.add_middleware(Deadline, settings.request_deadline)
-    if settings.api_key:
-        app.add_middleware(RequireKey, settings.api_key)
-    app.add_middleware(ReportErrors)
     app.add_middleware(TrackCalls, Service(upstream, settings), DIALECTS)
     if settings.cors_origins:
         # Outermost, so that preflights need no key and pages can read errors.

@@ -2,16 +2,9 @@
 
 import json
 from collections.abc import Collection
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import (
-    ConfigDict,
-    Field,
-    ValidationError,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
-    create_model,
-)
+import pydantic
 from pydantic_core import PydanticCustomError
 
 from serve_app.errors import RequestError
@@ -19,39 +12,27 @@ from serve_app.protocol.options import Options
 from serve_app.settings.declared import Declared
 
 T = TypeVar("T")
-ListOf = Annotated[list[T], Field(fail_fast=True)]
+ListOf = Annotated[list[T], pydantic.Field(fail_fast=True)]
 
 _OPTIONS = Options.model_fields
 _LARGEST_WHOLE = 2**64
 
 
-def expected(words: str) -> WrapValidator:
+def expected(words: str) -> pydantic.WrapValidator:
     """For a union: one message, where pydantic would give one for each member."""
 
-    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+    def validate(value: Any, handler: pydantic.ValidatorFunctionWrapHandler) -> Any:
         try:
             return handler(value)
-        except ValidationError:
+        except pydantic.ValidationError:
             raise PydanticCustomError("expected", "{words}", {"words": words}) from None
 
-    return WrapValidator(validate)
+    return pydantic.WrapValidator(validate)
 
 
 class Body(Declared):
-    model_config = ConfigDict(extra="forbid", defer_build=False)
-    noun = "a supported field"
-
-    @classmethod
-    def refusal(cls, field: str, problem: str) -> RequestError:
-        return RequestError(field, problem)
-
-    @classmethod
-    def of(cls, given: dict[str, Any]) -> Self:
-        """A null is the default. An unknown field is refused, since it might have mattered."""
-        cls.refuse_unknown(given, cls.model_fields)
-        return cls(
-            **{name: _number(name, given[name]) for name in given if given[name] is not None}
-        )
+    model_config = pydantic.ConfigDict(extra="forbid", defer_build=False)
+    noun, of_a_request = "a supported field", True
 
     def options(self, **overrides: Any) -> Options:
         return Options.of({n: v for n, v in vars(self).items() if n in _OPTIONS} | overrides)
@@ -67,12 +48,12 @@ def with_options(
     added: dict[str, Any] = {
         name: (
             option.rebuild_annotation() | None,
-            Field(defaults.get(name, option.default), description=option.description),
+            pydantic.Field(defaults.get(name, option.default), description=option.description),
         )
         for name, option in _OPTIONS.items()
         if name in (only or _OPTIONS) and name not in skip
     }
-    return create_model(body.__name__, __base__=body, __doc__=body.__doc__, **added)
+    return pydantic.create_model(body.__name__, __base__=body, __doc__=body.__doc__, **added)
 
 
 def documented_body(*bodies: type[Body]) -> dict[str, Any]:
@@ -82,7 +63,7 @@ def documented_body(*bodies: type[Body]) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
-def json_object(data: bytes) -> dict[str, Any]:
+def json_object(data: bytearray) -> dict[str, Any]:
     try:
         parsed = json.loads(data)
     except RecursionError:
@@ -91,7 +72,7 @@ def json_object(data: bytes) -> dict[str, Any]:
         raise RequestError("body", f"is not valid JSON: {error}") from None
     if not isinstance(parsed, dict):
         raise RequestError("body", "must be a JSON object")
-    return parsed
+    return {name: _number(name, value) for name, value in parsed.items()}
 
 
 def _number(name: str, value: Any) -> Any:
@@ -99,5 +80,5 @@ def _number(name: str, value: Any) -> Any:
     if type(value) is float and value.is_integer():
         value = int(value)
     if type(value) is int and abs(value) > _LARGEST_WHOLE:
-        raise RequestError(name, "is too large a number")
+        raise RequestError(ascii(name[:60])[1:-1], "is too large a number")
     return value

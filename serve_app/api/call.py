@@ -31,7 +31,7 @@ class Call:
     dialect: Dialect
     field_names: dict[str, str] = field(default_factory=dict)
     """The dialect's own names for the engine's fields."""
-    body: bytes = b""
+    body: bytearray = field(default_factory=bytearray)
     status: int | None = None
     """What was sent, unless a hang-up or a later failure has replaced it."""
     complete: bool = False

@@ -1,15 +1,34 @@
 """What the calls of one application share."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
-from serve_app.api.upstream import Upstream
+from serve_app.protocol.card import ModelCard
 from serve_app.protocol.intake import Intake
+from serve_app.protocol.messages import Event, Request
 from serve_app.settings.api import ApiSettings
 
 T = TypeVar("T")
+
+
+class Upstream(Protocol):
+    """Whatever runs the engines."""
+
+    async def card(self) -> ModelCard:
+        """The served model, once its weights are prepared."""
+
+    async def ready(self) -> bool:
+        """Whether a request sent now would be served."""
+
+    def run(self, requests: Sequence[Request]) -> AsyncGenerator[list[Event], None]:
+        """The events of one HTTP call's requests, as they come, until all have ended.
+
+        The first item, which may be empty, means that every request was accepted. Before it, this
+        raises RequestError or OverloadedError; at any time, UnavailableError. Closing or
+        cancelling the generator aborts whatever is unfinished.
+        """
 
 
 class Service:

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from serve_app.checkpoints.formats.stored import dtype_name, main_dtype
 from serve_app.checkpoints.layouts.configs import read_config
-from serve_app.checkpoints.layouts.detect import find_source, read_source
-from serve_app.checkpoints.layouts.pretrained import weights_at_hand
+from serve_app.checkpoints.layouts.detect import find_source, read_source, weights_at_hand
 from serve_app.checkpoints.sources.hub import HubFolder
 from serve_app.model.config import ModelConfig
 
@@ -50,11 +49,10 @@ def summarise(source: str, revision: str | None, training_config: str | None) ->
 
 
 def footprints(config: ModelConfig) -> list[Footprint]:
-    embedding = config.vocab_size * config.width
     return [
         Footprint(
             name,
-            (config.parameters - embedding) * matrix + embedding * other,
+            config.weight_bytes(matrix, other),
             config.context * config.kv_bytes_per_token(other),
         )
         for name, (matrix, other) in _PRECISIONS.items()

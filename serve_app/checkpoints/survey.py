@@ -4,19 +4,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from serve_app.checkpoints.formats.files import read_magic
-from serve_app.checkpoints.layouts.configs import (
-    SPLIT_INDEX,
-    WEIGHT_FILES,
-    read_config,
-    refuse_folder,
-)
+from serve_app.checkpoints.layouts import configs
 from serve_app.checkpoints.sources.folders import ARCHIVE, URL, Folder, locate, open_folder
 from serve_app.errors import CheckpointError
 from serve_app.model.config import ModelConfig
 from serve_app.settings.engine import EngineSettings
 
 _READ_BYTES = 1 << 20
-_WITHOUT_CONFIG = ("shard_*", "step_*", "params", SPLIT_INDEX)
+_WITHOUT_CONFIG = ("shard_*", "step_*", "params", configs.SPLIT_INDEX)
 
 
 def survey(settings: EngineSettings) -> ModelConfig | None:
@@ -34,7 +29,7 @@ def survey(settings: EngineSettings) -> ModelConfig | None:
     if URL.match(source := str(settings.model)):
         return None
     place = locate(source, settings.revision)
-    return read_config(place).config if isinstance(place, Folder) else _on_disk(place)
+    return configs.read_config(place).config if isinstance(place, Folder) else _on_disk(place)
 
 
 def read_ahead(settings: EngineSettings, most_bytes: int) -> None:
@@ -60,7 +55,7 @@ def _on_disk(path: Path) -> ModelConfig | None:
         return None
     if path.is_file():
         read_magic(path)
-    config = read_config(folder).config
-    if path.is_dir() and not folder.find(*WEIGHT_FILES):
-        refuse_folder(folder, "weights")
+    config = configs.read_config(folder).config
+    if path.is_dir() and not folder.find(*configs.WEIGHT_FILES):
+        configs.refuse_folder(folder, "weights")
     return config

@@ -6,7 +6,7 @@ from importlib import import_module
 
 import typer
 
-from serve_app.errors import GptjError
+from serve_app.errors import GptjError, say
 
 COMMANDS = ("serve", "complete", "batch", "convert", "inspect")
 
@@ -28,5 +28,5 @@ def main() -> None:
     try:
         build_cli()(prog_name="gptj")
     except GptjError as error:
-        print(f"error: {error}", file=sys.stderr)
+        say(f"error: {error}")
         sys.exit(1)

@@ -1,12 +1,12 @@
 """`gptj batch`."""
 
-import sys
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from serve_app.cli.flags import with_flags
+from serve_app.errors import say
 from serve_app.offline.settings import NOT_JOB_OPTIONS, JobSettings
 from serve_app.protocol.options import Options
 from serve_app.settings.engine import EngineSettings
@@ -42,12 +42,8 @@ def batch(
     if "text" in given and target is None:
         source, target = None, source
     paths = {name: path for name, path in (("input", source), ("output", target)) if path}
-    if run_job(load_job(given | paths, params), _notify, _start):
+    if run_job(load_job(given | paths, params), say, _start):
         raise typer.Exit(SOME_ROWS_FAILED)
-
-
-def _notify(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
 
 
 def _start(job: "Job", rows: int) -> AbstractContextManager["Engines"]:

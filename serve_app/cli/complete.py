@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from serve_app.cli.flags import with_flags
-from serve_app.errors import RequestError
+from serve_app.errors import RequestError, say
 from serve_app.protocol.options import Options
 from serve_app.settings.api import DEFAULT_URL
 
@@ -45,7 +45,7 @@ def complete(
 
 def _standard_input() -> str:
     if sys.stdin.isatty():
-        print("Type a prompt, then Ctrl-D on a new line.", file=sys.stderr)
+        say("Type a prompt, then Ctrl-D on a new line.")
     data = sys.stdin.buffer.read(_MAX_INPUT_BYTES + 1)
     if len(data) > _MAX_INPUT_BYTES:
         raise RequestError("standard input", f"is over the limit of {_MAX_INPUT_BYTES} bytes")

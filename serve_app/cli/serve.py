@@ -15,7 +15,7 @@ def serve(**given: Any) -> None:
     import ray.serve
 
     from serve_app.serving.application import build
-    from serve_app.serving.launcher.command import Command
+    from serve_app.serving.launcher.start import Command
 
     application = build(given, Command())
     with suppress(KeyboardInterrupt):

@@ -2,17 +2,18 @@
 
 from typing import TYPE_CHECKING
 
-from serve_app.cluster.store import StoredModel, fetch_parts, with_progress
+from serve_app.cluster.ranks import Followers, start_ranks
+from serve_app.cluster.store import StoredModel, fetch_parts, import_engine, with_progress
 
 if TYPE_CHECKING:
-    from serve_app.cluster.ranks import RankExecutor
     from serve_app.engine.engine import Engine
 
 
 def load_engine(
     model: StoredModel, cpus: float, replicas_here: int
-) -> tuple["Engine", "RankExecutor | None"]:
+) -> tuple["Engine", Followers | None]:
     """A warmed-up engine on `cpus` cores, and its other ranks if the settings ask for any."""
+    import_engine()
     import psutil
     import torch
 
@@ -25,8 +26,5 @@ def load_engine(
     if card.settings.ranks == 1:
         parts = with_progress("Loading", fetch_parts(model.parts), card)
         return build_engine(card, parts, replicas_here=replicas_here), None
-
-    from serve_app.cluster.ranks import start_ranks
-
-    ranks = start_ranks(card, model.parts, threads, replicas_here)
-    return build_engine(card, (), ranks), ranks
+    executor, followers = start_ranks(card, model.parts, threads, replicas_here)
+    return build_engine(card, (), executor), followers

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 
 from serve_app.checkpoints.survey import read_ahead, survey
 from serve_app.errors import SettingsError
-from serve_app.model.config import GPTJ_6B, ModelConfig
-from serve_app.model.fit import check_fit
+from serve_app.model.config import GPTJ_6B, ModelConfig, check_fit
 from serve_app.model.machine import host_memory, nvidia
 from serve_app.settings.engine import EngineSettings
 from serve_app.settings.resolve import choose_precision, resolve

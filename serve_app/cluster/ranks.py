@@ -8,23 +8,18 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 import ray
-from ray.util.scheduling_strategies import (
-    PlacementGroupSchedulingStrategy,
-)
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from serve_app.cluster.logs import show_logs
 from serve_app.cluster.ray_compat import here_if_possible
 from serve_app.cluster.sizing import RANK_CPUS
-from serve_app.cluster.store import fetch_parts
+from serve_app.cluster.store import fetch_parts, import_engine
 from serve_app.errors import GptjError, UnavailableError
 from serve_app.model.parallel.layout import LEADER, Seat
 from serve_app.protocol.card import ModelCard
 from serve_app.settings.engine import EngineSettings
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
-    from serve_app.model.batch import HostBatch
     from serve_app.model.executor import Executor
     from serve_app.model.parallel.links import Address
     from serve_app.model.parallel.rank import Rank
@@ -36,24 +31,13 @@ def bundles(settings: EngineSettings, replica: dict[str, float]) -> list[dict[st
     return [replica, *(dict(other) for _ in range(settings.ranks - 1))]
 
 
-class RankExecutor:
-    """An `Executor` that knows when one of its ranks has ended."""
+class Followers:
+    """A replica's other ranks. When one ends, so do the rest."""
 
-    def __init__(self, executor: "Executor", actors: list[Any], loops: list[Any]) -> None:
-        self.blocks = executor.blocks
-        self._executor, self._actors = executor, actors
+    def __init__(self, actors: list[Any], loops: list[Any]) -> None:
+        self._actors = actors
         self._failure: str | None = None
         threading.Thread(target=self._watch, args=(loops,), name="ranks", daemon=True).start()
-
-    def run(self, batch: "HostBatch") -> "Tensor":
-        self.check()
-        return self._executor.run(batch)
-
-    def logits(self, hidden: "Tensor") -> "Tensor":
-        return self._executor.logits(hidden)
-
-    def describe(self) -> str:
-        return self._executor.describe()
 
     def check(self) -> None:
         """From any thread, without waiting: a step may be stuck on the rank that is gone."""
@@ -76,7 +60,7 @@ class RankExecutor:
 
 def start_ranks(
     card: ModelCard, parts: list["ray.ObjectRef[Any]"], threads: int, replicas_here: int
-) -> RankExecutor:
+) -> tuple["Executor", Followers]:
     """Call it in the process that will run the engine. CPU ranks divide `threads` among them."""
     from serve_app.model.parallel.links import Meeting
     from serve_app.model.parallel.rank import LeadingExecutor
@@ -98,7 +82,7 @@ def start_ranks(
     except BaseException:
         _end(list(actors.values()))
         raise
-    return RankExecutor(LeadingExecutor(leader, blocks), list(actors.values()), loops)
+    return LeadingExecutor(leader, blocks), Followers(list(actors.values()), loops)
 
 
 class Follower:
@@ -131,6 +115,7 @@ def _start_actor(settings: EngineSettings, rank: int) -> Any:
 
 
 def _load(rank: int, card: ModelCard, parts: list[Any], threads: int, replicas_here: int) -> "Rank":
+    import_engine()
     import torch
 
     from serve_app.model.parallel.rank import Rank

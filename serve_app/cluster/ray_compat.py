@@ -1,6 +1,7 @@
 """Every use of Ray's private parts and undocumented variables. Its test fails if one moves."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -85,10 +86,8 @@ def default_store_bytes() -> int:
 
 def keep_replica_on_loopback() -> None:
     """Call from a deployment's constructor, after which Serve opens a port on every interface."""
-    from ray.serve._private import replica
-
-    if ray.util.get_node_ip_address() == LOOPBACK:
-        module: Any = replica
+    module: Any = sys.modules.get("ray.serve._private.replica")
+    if module and ray.util.get_node_ip_address() == LOOPBACK:
         add_port = module.add_port_to_grpc_server
         module.add_port_to_grpc_server = lambda server, _: add_port(server, f"{LOOPBACK}:0")
 

@@ -6,7 +6,6 @@ Only the functions that touch tensors import torch, so whoever merely holds the 
 import dataclasses
 import gc
 import os
-import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -21,7 +20,7 @@ from numpy.typing import NDArray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from serve_app.cluster.logs import show_logs
-from serve_app.errors import CheckpointError, GptjError
+from serve_app.errors import CheckpointError, GptjError, say
 from serve_app.protocol.card import ModelCard
 from serve_app.settings.engine import EngineSettings
 
@@ -48,12 +47,14 @@ class _Array(NamedTuple):
 
 
 def import_engine() -> None:
-    """torch's many objects last for ever, so the garbage collector need never look at them."""
+    """Call it before anything else imports torch in a worker."""
+    # A thread that spins for longer burns its share of a busy machine waiting for the others.
+    os.environ.setdefault("GOMP_SPINCOUNT", "5000")
     gc.disable()
     try:
         import serve_app.loading  # noqa: F401
     finally:
-        gc.freeze()
+        gc.freeze()  # Its objects last for ever, so the collector need never look at them.
         gc.enable()
 
 
@@ -126,7 +127,7 @@ def with_progress(verb: str, parts: Iterator["Part"], card: ModelCard) -> Iterat
     for done in range(total + 1):
         if done in (0, total) or time.monotonic() - reported >= _SECONDS_BETWEEN_REPORTS:
             reported = time.monotonic()
-            print(f"{verb} {card.name}: {done}/{total} parts", file=sys.stderr, flush=True)
+            say(f"{verb} {card.name}: {done}/{total} parts")
         if done < total:
             yield next(parts)
     yield from parts  # Lets the reader make its closing checks.

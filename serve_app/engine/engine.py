@@ -19,9 +19,8 @@ from serve_app.model.config import BLOCK_SIZE
 from serve_app.model.executor import Executor
 from serve_app.protocol.card import ModelCard
 from serve_app.protocol.intake import Intake
-from serve_app.protocol.messages import Event, Request
+from serve_app.protocol.messages import EngineStats, Event, Request
 from serve_app.protocol.options import Options
-from serve_app.protocol.stats import EngineStats
 
 logger = logging.getLogger(__name__)
 
@@ -52,12 +51,8 @@ class Engine:
         return bool(self._generations)
 
     def describe(self) -> str:
-        card = self.card
-        precision = card.dtype + (" with int8 weights" if card.settings.quantize == "int8" else "")
-        return (
-            f"{card.name} on {card.device} in {precision}, KV cache of "
-            f"{self._pool.capacity * BLOCK_SIZE} tokens, {self.executor.describe()}"
-        )
+        cache = f"KV cache of {self._pool.capacity * BLOCK_SIZE} tokens"
+        return f"{self.card.describe()}, {cache}, {self.executor.describe()}"
 
     def warm_up(self) -> None:
         """Generate once, so that the first request pays for no compilation or first use."""

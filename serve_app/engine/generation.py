@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from serve_app.engine.decoding.beams import BeamSearch
-from serve_app.engine.decoding.choices import Decoder, IndependentChoices
+from serve_app.engine.decoding.choices import IndependentChoices
 from serve_app.engine.decoding.text import TextReader
 from serve_app.engine.scheduling.sequence import Sequence
 from serve_app.protocol.intake import Intake
@@ -33,11 +33,10 @@ class Generation:
         unscored = min(request.score_from or len(request.prompt), len(request.prompt))
         self.bidirectional = self.offset + unscored if options.prefix_lm else 0
         reader = TextReader(request, intake.tokenizer, config.eos_token_id)
-        decoder = (BeamSearch if options.num_beams > 1 else IndependentChoices)(reader)
-        self.decoder: Decoder = decoder
+        self.decoder = BeamSearch(reader) if options.num_beams > 1 else IndependentChoices(reader)
         salt = None if options.prefix_lm else repr((options.soft_prompt, self.window)).encode()
         prompt = [*[SOFT_TOKEN] * self.offset, *request.prompt]
-        self.sequences = [Sequence(prompt + own, salt, self.window) for own in decoder.outputs]
+        self.sequences = [Sequence(prompt + own, salt, self.window) for own in self.decoder.outputs]
         self.forked = False
         """Until then, the first sequence computes the prompt for all."""
         self.unreported = self._reported_positions()

@@ -1,7 +1,10 @@
-"""The shape of a GPT-J model."""
+"""The shape of a GPT-J model, and whether settings suit it."""
 
 from dataclasses import dataclass
 from typing import Literal
+
+from serve_app.errors import SettingsError
+from serve_app.settings.engine import EngineSettings
 
 BLOCK_SIZE = 16
 """Tokens in one block of the KV cache."""
@@ -39,6 +42,10 @@ class ModelConfig:
         layer = matrices + self.inner + 3 * self.width
         return self.layers * layer + self.vocab_size * (2 * self.width + 1) + 2 * self.width
 
+    def weight_bytes(self, matrix_value: int, embedding_value: int) -> int:
+        embedding = self.vocab_size * self.width
+        return (self.parameters - embedding) * matrix_value + embedding * embedding_value
+
     def kv_bytes_per_token(self, bytes_per_value: int) -> int:
         return 2 * self.layers * self.width * bytes_per_value
 
@@ -57,3 +64,21 @@ GPTJ_6B = ModelConfig(
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_SIZE)
+
+
+def check_fit(config: ModelConfig, settings: EngineSettings) -> None:
+    shards, stages = settings.tensor_parallel, settings.pipeline_parallel
+    possible = [n for n in range(1, config.heads + 1) if config.heads % n == config.inner % n == 0]
+    if shards not in possible:
+        raise SettingsError(
+            f"tensor_parallel: {shards} does not divide this model's {config.heads} heads and "
+            f"{config.inner} MLP units; use one of {', '.join(map(str, possible))}"
+        )
+    if stages > config.layers:
+        raise SettingsError(
+            f"pipeline_parallel: {stages} is more than this model's {config.layers} layers"
+        )
+    if (settings.attention_window or 0) > config.context:
+        raise SettingsError(
+            f"attention_window: must be at most {config.context}, not {settings.attention_window}"
+        )

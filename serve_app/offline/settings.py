@@ -3,10 +3,8 @@
 import io
 from typing import Any
 
-from pydantic import Field
-
 from serve_app.errors import SettingsError
-from serve_app.settings.declared import Declared
+from serve_app.settings.declared import Declared, described
 
 NOT_JOB_OPTIONS = ("stream_interval", "truncate_prompt_tokens")
 """Nothing streams, and the second is called input_tokens_limit here."""
@@ -15,40 +13,33 @@ SCORING_OPTIONS = ("soft_prompt", "attention_window", "prefix_lm")
 
 
 class JobSettings(Declared):
-    input: str | None = Field(
-        None, description="A .jsonl, .json, .csv, .tsv, .parquet, .npy or .txt file."
+    input: str | None = described(None, "A .jsonl, .json, .csv, .tsv, .parquet, .npy or .txt file.")
+    output: str | None = described(
+        None, "A .jsonl, .parquet, .csv or .npy file, or a folder for prediction_<step>.npz."
     )
-    output: str | None = Field(
-        None,
-        description="A .jsonl, .parquet, .csv or .npy file, or a folder for prediction_<step>.npz.",
+    text: str | None = described(None, "One prompt, in place of INPUT.")
+    lines: bool = described(False, "Read a .txt file as one prompt a line.")
+    prompt_field: str | None = described(None, "The field or column that holds the prompt.")
+    encoding: str | None = described(None, "Of a text file that is neither UTF-8 nor UTF-16.")
+    input_tokens_limit: int | None = described(
+        None, "Keep only this many tokens from each prompt's end.", ge=1
     )
-    text: str | None = Field(None, description="One prompt, in place of INPUT.")
-    lines: bool = Field(False, description="Read a .txt file as one prompt a line.")
-    prompt_field: str | None = Field(None, description="The field or column that holds the prompt.")
-    encoding: str | None = Field(
-        None, description="Of a text file that is neither UTF-8 nor UTF-16."
+    score: bool = described(False, "Write each text's perplexity instead of generating.")
+    logits: bool = described(False, "Save prompt and generation logits in OUTPUT.logits/.")
+    token_ids: bool = described(False, "Write a .csv output as bare rows of token ids.")
+    batch_size: int = described(32, "Rows in one step.", ge=1, le=2**20)
+    steps: int | None = described(None, "Read only this many steps' rows.", ge=1, le=2**40)
+    log_steps: int | None = described(None, "Print the rates every this many steps.", ge=1)
+    tensorboard: str | None = described(None, "A folder in which to write the rates.")
+    replicas: int | None = described(
+        None, "Engines to run. Default: one a GPU, or one a node without GPUs.", ge=1
     )
-    input_tokens_limit: int | None = Field(
-        None, ge=1, description="Keep only this many tokens from each prompt's end."
+    address: str | None = described(None, "An existing Ray cluster: auto, or HOST:PORT.")
+    overwrite: bool = described(False, "Replace existing output, or a different unfinished job.")
+    validate_only: bool = described(
+        False, "Check the options, the checkpoint and every row, and run nothing."
     )
-    score: bool = Field(False, description="Write each text's perplexity instead of generating.")
-    logits: bool = Field(False, description="Save prompt and generation logits in OUTPUT.logits/.")
-    token_ids: bool = Field(False, description="Write a .csv output as bare rows of token ids.")
-    batch_size: int = Field(32, ge=1, le=2**20, description="Rows in one step.")
-    steps: int | None = Field(None, ge=1, le=2**40, description="Read only this many steps' rows.")
-    log_steps: int | None = Field(None, ge=1, description="Print the rates every this many steps.")
-    tensorboard: str | None = Field(None, description="A folder in which to write the rates.")
-    replicas: int | None = Field(
-        None, ge=1, description="Engines to run. Default: one a GPU, or one a node without GPUs."
-    )
-    address: str | None = Field(None, description="An existing Ray cluster: auto, or HOST:PORT.")
-    overwrite: bool = Field(
-        False, description="Replace existing output, or a different unfinished job."
-    )
-    validate_only: bool = Field(
-        False, description="Check the options, the checkpoint and every row, and run nothing."
-    )
-    show_rows: bool = Field(False, description="Print the rows as they are read, and run nothing.")
+    show_rows: bool = described(False, "Print the rows as they are read, and run nothing.")
 
     def model_post_init(self, _: Any) -> None:
         if (self.input is None) == (self.text is None):

@@ -21,6 +21,12 @@ class ModelCard:
     soft_prompts: dict[str, NDArray[np.float32]] = field(default_factory=dict, repr=False)
     """[tokens, width] by name. A prompt's task number is its place in this order."""
 
+    def describe(self) -> str:
+        count, int8 = self.config.parameters, self.settings.quantize == "int8"
+        size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M"
+        precision = f"{self.dtype} with int8 weights" if int8 else self.dtype
+        return f"{self.name} ({size} parameters, {precision}, {self.device})"
+
     def soft_length(self, options: Options) -> int:
         """The positions taken by the soft prompt that resolved options name."""
         name = options.soft_prompt

@@ -1,4 +1,4 @@
-"""The one request type that goes into an engine, and the one event type that comes out."""
+"""The requests that go into an engine, and the events and figures that come out."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -118,3 +118,24 @@ class Unfinished(dict[str, int]):
             self[event.request_id] -= 1
             if event.finish_reason == "error" or not self[event.request_id]:
                 del self[event.request_id]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineStats:
+    waiting: int
+    running: int
+    outstanding_tokens: int
+    """Prompt tokens still to read, and the most that may still be generated."""
+    batch_size: int
+    """Sequences in the last step."""
+    kv_blocks: int
+    kv_blocks_used: int
+
+    # Totals since the start.
+    preemptions: int
+    steps: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0

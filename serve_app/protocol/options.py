@@ -1,12 +1,11 @@
 """The options of one request, with their defaults and limits."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import AllowInfNan, BeforeValidator, Field
+from pydantic import AllowInfNan, BeforeValidator
 
 from serve_app.errors import RequestError
-from serve_app.settings.declared import Declared, Texts
+from serve_app.settings.declared import Declared, Texts, described
 from serve_app.settings.engine import MIN_WINDOW
 
 MAX_CHOICES = 16
@@ -31,72 +30,56 @@ TokenId = Annotated[int, BeforeValidator(_token_id)]
 
 
 class Options(Declared):
-    max_tokens: int = Field(16, ge=0, description="Most new tokens.")
-    min_tokens: int = Field(0, ge=0, description="No end token or stop before this many tokens.")
-    temperature: float = Field(1.0, ge=0, le=1000, description="0 is greedy.")
-    top_k: int = Field(0, ge=-1, description="Sample among this many tokens; 0 or -1 for all.")
-    top_p: float = Field(1.0, ge=0, le=1, description="Sample within this probability mass.")
-    min_p: float = Field(
-        0.0, ge=0, le=1, description="Drop tokens less likely than this share of the best."
+    max_tokens: int = described(16, "Most new tokens.", ge=0)
+    min_tokens: int = described(0, "No end token or stop before this many tokens.", ge=0)
+    temperature: float = described(1.0, "0 is greedy.", ge=0, le=1000)
+    top_k: int = described(0, "Sample among this many tokens; 0 or -1 for all.", ge=-1)
+    top_p: float = described(1.0, "Sample within this probability mass.", ge=0, le=1)
+    min_p: float = described(
+        0.0, "Drop tokens less likely than this share of the best.", ge=0, le=1
     )
-    typical_p: float = Field(1.0, gt=0, le=1, description="Locally typical sampling mass.")
-    repetition_penalty: float = Field(
-        1.0, ge=0.01, le=100, description="Above 1, discourages tokens of the prompt and output."
+    typical_p: float = described(1.0, "Locally typical sampling mass.", gt=0, le=1)
+    repetition_penalty: float = described(
+        1.0, "Above 1, discourages tokens of the prompt and output.", ge=0.01, le=100
     )
-    presence_penalty: float = Field(
-        0.0, ge=-2, le=2, description="Subtracted once from tokens already generated."
+    presence_penalty: float = described(
+        0.0, "Subtracted once from tokens already generated.", ge=-2, le=2
     )
-    frequency_penalty: float = Field(
-        0.0, ge=-2, le=2, description="Subtracted each time a token was generated."
+    frequency_penalty: float = described(
+        0.0, "Subtracted each time a token was generated.", ge=-2, le=2
     )
-    logit_bias: dict[TokenId, Annotated[float, AllowInfNan()]] | None = Field(
-        None, description="Added to these tokens' logits."
+    logit_bias: dict[TokenId, Annotated[float, AllowInfNan()]] | None = described(
+        None, "Added to these tokens' logits."
     )
-    bad_words: Texts = Field((), description="Words or phrases never to generate.")
-    seed: int | None = Field(
-        None, ge=-(2**63), le=2**64 - 1, description="Makes sampling repeatable."
+    bad_words: Texts = described((), "Words or phrases never to generate.")
+    seed: int | None = described(None, "Makes sampling repeatable.", ge=-(2**63), le=2**64 - 1)
+    stop: Texts = described((), "End before the first of these strings.")
+    ignore_eos: bool = described(False, "Carry on past the end token.")
+    n: int = described(1, "Choices to return.", ge=1, le=MAX_CHOICES)
+    best_of: int | None = described(
+        None, "Sample this many and return the likeliest n.", ge=1, le=MAX_CHOICES
     )
-    stop: Texts = Field((), description="End before the first of these strings.")
-    ignore_eos: bool = Field(False, description="Carry on past the end token.")
-    n: int = Field(1, ge=1, le=MAX_CHOICES, description="Choices to return.")
-    best_of: int | None = Field(
-        None, ge=1, le=MAX_CHOICES, description="Sample this many and return the likeliest n."
+    num_beams: int = described(1, "Above 1, beam search.", ge=1, le=MAX_CHOICES)
+    length_penalty: float = described(
+        1.0, "A beam's score is divided by its length to this power.", ge=-5, le=5
     )
-    num_beams: int = Field(1, ge=1, le=MAX_CHOICES, description="Above 1, beam search.")
-    length_penalty: float = Field(
-        1.0, ge=-5, le=5, description="A beam's score is divided by its length to this power."
+    early_stopping: bool | Literal["never"] = described(
+        False, "When beam search ends, as in transformers."
     )
-    early_stopping: bool | Literal["never"] = Field(
-        False, description="When beam search ends, as in transformers."
+    logprobs: int | None = described(
+        None, "Score each token, with this many alternatives.", ge=0, le=MAX_LOGPROBS
     )
-    logprobs: int | None = Field(
-        None, ge=0, le=MAX_LOGPROBS, description="Score each token, with this many alternatives."
+    truncate_prompt_tokens: int | None = described(
+        None, "Keep only this many tokens from the prompt's end.", ge=1
     )
-    truncate_prompt_tokens: int | None = Field(
-        None, ge=1, description="Keep only this many tokens from the prompt's end."
+    soft_prompt: str | int | None = described(None, "A loaded soft prompt's name or task number.")
+    attention_window: int | None = described(
+        None, "Attend to only this many recent tokens.", ge=MIN_WINDOW
     )
-    soft_prompt: str | int | None = Field(
-        None, description="A loaded soft prompt's name or task number."
-    )
-    attention_window: int | None = Field(
-        None, ge=MIN_WINDOW, description="Attend to only this many recent tokens."
-    )
-    prefix_lm: bool | None = Field(None, description="Read the prompt bidirectionally.")
-    stream_interval: int = Field(
-        1, ge=1, description="Tokens to gather before each streamed piece."
-    )
+    prefix_lm: bool | None = described(None, "Read the prompt bidirectionally.")
+    stream_interval: int = described(1, "Tokens to gather before each streamed piece.", ge=1)
 
-    noun = "an option"
-
-    @classmethod
-    def refusal(cls, field: str, problem: str) -> RequestError:
-        return RequestError(field, problem)
-
-    @classmethod
-    def of(cls, given: Mapping[str, Any]) -> Self:
-        """Options as users write them: None is the default."""
-        cls.refuse_unknown(given, cls.model_fields)
-        return cls(**{name: value for name, value in given.items() if value is not None})
+    noun, of_a_request = "an option", True
 
     def model_post_init(self, _: Any) -> None:
         _check_phrases("stop", self.stop, MAX_STOPS)

@@ -9,13 +9,9 @@ import ray
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
-from serve_app.cluster.connection import (
-    autoscaler_is_out_of_sight,
-    has_gpu,
-    possible_nodes,
-    starts_local_ray,
-)
+from serve_app.cluster import connection
 from serve_app.cluster.preflight import StorePlan, check_start, plan_store
+from serve_app.cluster.ranks import bundles
 from serve_app.cluster.ray_compat import HEAD_RESOURCE
 from serve_app.cluster.sizing import Size, size_replicas, with_nodes_to_come
 from serve_app.errors import GptjError
@@ -23,20 +19,12 @@ from serve_app.model.config import ModelConfig
 from serve_app.serving.autoscaling import autoscaling_config
 from serve_app.serving.fleet import REPLICA, WEIGHTS
 from serve_app.serving.ingress import Ingress
-from serve_app.serving.launcher.command import (
-    QUIET,
-    Command,
-    check_ports,
-    join_cluster,
-    serve_run_command,
-    start_serve,
-    take_over_output,
-)
+from serve_app.serving.launcher import start
 from serve_app.serving.launcher.notes import StartNotes
 from serve_app.serving.launcher.process import Launcher, warn_if_exposed
 from serve_app.serving.replica import Replica
 from serve_app.serving.routing import PrefixRouter
-from serve_app.serving.weight_owner import DeployedWeightOwner, WeightOwner
+from serve_app.serving.weight_owner import WeightOwner
 from serve_app.settings.deployment import DeploymentSettings
 from serve_app.settings.engine import EngineSettings
 from serve_app.settings.load import load_settings
@@ -46,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 _COMMON: dict[str, Any] = {
     "graceful_shutdown_wait_loop_s": 0.2,
-    "logging_config": QUIET,
+    "logging_config": start.QUIET,
 }
 # The autoscaler never removes the head, and on 2 cores the engine needs both.
 _ON_THE_HEAD = {"num_cpus": 0, "resources": {HEAD_RESOURCE: 0.001}}
@@ -55,7 +43,7 @@ _SPARE_CONNECTIONS = 1024
 
 def app(arguments: Mapping[str, Any]) -> serve.Application:
     """Build the application from settings, given here or as GPTJ_* variables."""
-    command = serve_run_command()
+    command = start.serve_run_command()
     try:
         return build(arguments, command)
     except GptjError as error:
@@ -64,24 +52,24 @@ def app(arguments: Mapping[str, Any]) -> serve.Application:
         raise SystemExit(f"error: {error}") from None
 
 
-def build(arguments: Mapping[str, Any], command: Command | None) -> serve.Application:
+def build(arguments: Mapping[str, Any], command: start.Command | None) -> serve.Application:
     """With a `command`, this process also reports the start and drains on a signal."""
     engine, api, settings = load_settings(arguments)
     warn_if_exposed(settings.host, api.api_key)
-    local, store = starts_local_ray(command.address if command else None), StorePlan()
+    local, store = connection.starts_local_ray(command.address if command else None), StorePlan()
     if command:
-        take_over_output()
+        start.take_over_output()
     if local:
-        check_ports(settings)
+        start.check_ports(settings)
         engine, config = check_start(engine)
         store = plan_store(engine, config, settings.max_replicas or max(settings.min_replicas, 1))
         logger.info("Starting Ray, to serve %s", _summary(engine, config))
-    join_cluster(settings, command, store.size)
-    nodes = possible_nodes()
-    engine = resolve(engine, gpu=has_gpu(nodes))
+    start.join_cluster(settings, command, store.size)
+    nodes = connection.possible_nodes()
+    engine = resolve(engine, gpu=connection.has_gpu(nodes))
     if not local:
         logger.info("Deploying %s", _summary(engine, None))
-    if autoscaler_is_out_of_sight():
+    if connection.autoscaler_is_out_of_sight():
         nodes = with_nodes_to_come(engine, settings, nodes)
     size = size_replicas(engine, settings, nodes)
     notes = StartNotes()
@@ -96,13 +84,13 @@ def build(arguments: Mapping[str, Any], command: Command | None) -> serve.Applic
         weights = weights.remote(engine, Path.cwd(), notes, store.packed)
     else:
         weights = serve.deployment(
-            DeployedWeightOwner,
+            WeightOwner,
             name=WEIGHTS,
             ray_actor_options=_ON_THE_HEAD,
             health_check_period_s=5,
             **_COMMON,
         ).bind(engine, Path.cwd(), notes)
-    start_serve(settings)
+    start.start_serve(settings)
 
     replicas = serve.deployment(
         Replica, name=REPLICA, **_replica_options(engine, settings, size), **_COMMON
@@ -142,8 +130,6 @@ def _replica_options(
         router: Any = PrefixRouter  # Ray's annotation of the argument is wrong.
         options["request_router_config"] = RequestRouterConfig(request_router_class=router)
     if engine.ranks > 1:
-        from serve_app.cluster.ranks import bundles
-
         own = {name: count for name, count in (("CPU", size.cpus), ("GPU", size.gpus)) if count}
         options["placement_group_bundles"] = bundles(engine, own)
         options["placement_group_strategy"] = "PACK"

@@ -29,33 +29,19 @@ class _ReplicaLostError(Exception):
     """The replica went down while it had the requests, which may be why."""
 
 
-class Ledger:
-    """The tokens that the caller has been given of each choice."""
+class Ledger(Unfinished):
+    """Also keeps the tokens that the caller has been given."""
 
     def __init__(self, requests: Sequence[Request]) -> None:
-        self._requests = requests
-        self._unfinished = Unfinished(requests)
-        self._sent: dict[str, dict[int, Event]] = {request.id: {} for request in requests}
+        super().__init__(requests)
+        self._sent: dict[str, tuple[Request, list[Event]]] = {r.id: (r, []) for r in requests}
 
-    def note(self, events: list[Event]) -> None:
-        for event in events:
-            self._unfinished.note(event)
-            choices = self._sent[event.request_id]
-            if event.index not in choices:
-                choices[event.index] = Event(request_id=event.request_id, index=event.index)
-            choices[event.index].token_ids += event.token_ids
-            choices[event.index].finish_reason = event.finish_reason
-
-    @property
-    def complete(self) -> bool:
-        return not self._unfinished
+    def note(self, event: Event) -> None:
+        super().note(event)
+        self._sent[event.request_id][1].append(event)
 
     def remaining(self) -> list[Request]:
-        return [
-            request.after(self._sent[request.id].values())
-            for request in self._requests
-            if request.id in self._unfinished
-        ]
+        return [request.after(sent) for request, sent in map(self._sent.__getitem__, self)]
 
 
 class Dispatcher:
@@ -105,17 +91,18 @@ class Dispatcher:
 
     async def _attempt(self, ledger: Ledger) -> AsyncGenerator[list[Event], None]:
         """Until a replica has accepted the requests and then finished or failed them."""
-        while not ledger.complete:
+        while ledger:
             requests = ledger.remaining()
             replies: Any = self._generate.remote(requests, prefix=prefix_keys(requests[0]))
             try:
                 while isinstance(reply := await _next_reply(replies), list):
-                    ledger.note(reply)
+                    for event in reply:
+                        ledger.note(event)
                     yield reply
-                    if ledger.complete:
+                    if not ledger:
                         return
             finally:
-                if not ledger.complete:
+                if ledger:
                     replies.cancel()
             if isinstance(reply, RequestError):
                 raise reply

@@ -12,7 +12,6 @@ from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 from serve_app.api.application import create_app
-from serve_app.cluster.ray_compat import keep_replica_on_loopback
 from serve_app.errors import OverloadedError, UnavailableError
 from serve_app.protocol.card import ModelCard
 from serve_app.protocol.messages import Event, Request
@@ -37,7 +36,6 @@ class Ingress:
         settings: DeploymentSettings,
         notes: StartNotes,
     ) -> None:
-        keep_replica_on_loopback()
         async with notes.constructing():
             self._api, self._settings = api, settings
             self._fleet = Fleet(serve.get_replica_context().app_name)

@@ -1,11 +1,8 @@
 """Prometheus metrics. Ray exports each on every node's metrics port as `ray_gptj_NAME`."""
 
-from typing import TYPE_CHECKING
-
 from ray.serve.metrics import Counter, Gauge, Histogram
 
-if TYPE_CHECKING:
-    from serve_app.protocol.stats import EngineStats
+from serve_app.protocol.messages import EngineStats
 
 _TOTALS = {
     "prompt_tokens": "Prompt tokens taken in.",
@@ -38,7 +35,7 @@ class EngineMetrics:
             "gptj_token_seconds", "A choice's mean time between tokens.", _SECONDS
         )
 
-    def publish(self, stats: "EngineStats") -> None:
+    def publish(self, stats: EngineStats) -> None:
         for name, gauge in self._levels.items():
             gauge.set(getattr(stats, name))
         for name, counter in self._totals.items():

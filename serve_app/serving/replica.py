@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ray import serve
 
 from serve_app.cluster.engines import load_engine
-from serve_app.cluster.ray_compat import keep_replica_on_loopback
 from serve_app.cluster.sizing import Size
 from serve_app.cluster.store import import_engine
 from serve_app.engine.thread import EngineThread, Ticket
@@ -53,7 +52,6 @@ class Replica:
             engine, self._ranks = load_engine(model, size.cpus, size.per_node)
             return engine
 
-        keep_replica_on_loopback()
         async with notes.constructing():
             await asyncio.to_thread(_get_ready, device)
             model = await weights.model.remote()

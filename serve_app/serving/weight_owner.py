@@ -2,9 +2,7 @@
 
 import asyncio
 from pathlib import Path
-from typing import Any
 
-from serve_app.cluster.ray_compat import keep_replica_on_loopback
 from serve_app.cluster.store import StoredModel, convert
 from serve_app.protocol.card import ModelCard
 from serve_app.serving.launcher.notes import StartNotes
@@ -19,25 +17,10 @@ class WeightOwner:
     ) -> None:
         async with notes.constructing():
             self._model = await asyncio.to_thread(convert, settings, folder, pack)
-        notes.say("model", _summary(self._model.card))
+        notes.say("model", self._model.card.describe())
 
     async def card(self) -> ModelCard:
         return self._model.card
 
     async def model(self) -> StoredModel:
         return self._model
-
-
-class DeployedWeightOwner(WeightOwner):
-    """On a cluster that outlives the launcher, Serve starts and ends it with the application."""
-
-    async def __init__(self, *arguments: Any) -> None:  # type: ignore[misc]
-        keep_replica_on_loopback()
-        await super().__init__(*arguments)
-
-
-def _summary(card: ModelCard) -> str:
-    count = card.config.parameters
-    size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M"
-    precision = card.dtype + (" with int8 weights" if card.settings.quantize == "int8" else "")
-    return f"{card.name} ({size} parameters, {precision}, {card.device})"

@@ -3,28 +3,23 @@
 import re
 from typing import Any
 
-from pydantic import Field
-
 from serve_app.errors import SettingsError
-from serve_app.settings.declared import Declared, Texts
+from serve_app.settings.declared import Declared, Texts, described
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
 
 class ApiSettings(Declared):
-    api_key: str | None = Field(
-        None, repr=False, description="The bearer token that every route but / and /health needs."
+    api_key: str | None = described(
+        None, "The bearer token that every route but / and /health needs.", repr=False
     )
-    cors_origins: Texts = Field(
-        (), description="Origins whose pages may call the server, or * for all."
+    cors_origins: Texts = described((), "Origins whose pages may call the server, or * for all.")
+    max_body_bytes: int = described(4 * 2**20, "Largest request body.", ge=1024)
+    request_deadline: float = described(
+        3600.0, "Seconds a request may take, waiting included.", gt=0
     )
-    max_body_bytes: int = Field(4 * 2**20, ge=1024, description="Largest request body.")
-    request_deadline: float = Field(
-        3600.0, gt=0, description="Seconds a request may take, waiting included."
-    )
-    bare_output: bool = Field(
-        False,
-        description='Answer /generate\'s `prompt` dialect with a JSON string, not {"output": ...}.',
+    bare_output: bool = described(
+        False, 'Answer /generate\'s `prompt` dialect with a JSON string, not {"output": ...}.'
     )
 
     def model_post_init(self, _: Any) -> None:

@@ -9,17 +9,10 @@ from functools import cache
 from types import NoneType
 from typing import Annotated, Any, ClassVar, Self, get_args, get_origin
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    TypeAdapter,
-    ValidationError,
-    model_validator,
-)
+import pydantic
 from pydantic_core import ErrorDetails
 
-from serve_app.errors import GptjError, SettingsError
+from serve_app.errors import GptjError, RequestError, SettingsError
 
 _WANTED = {
     "int_type": "a whole number",
@@ -44,22 +37,33 @@ def _as_tuple(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
-Source = Annotated[str, BeforeValidator(_path_as_text)]
+Source = Annotated[str, pydantic.BeforeValidator(_path_as_text)]
 Texts = Annotated[
-    tuple[Source, ...], BeforeValidator(_as_tuple, json_schema_input_type=str | list[str])
+    tuple[Source, ...], pydantic.BeforeValidator(_as_tuple, json_schema_input_type=str | list[str])
 ]
 """One string is a list of one."""
 
 
-class Declared(BaseModel):
+def described(default: Any, description: str, **limits: Any) -> Any:
+    return pydantic.Field(default, description=description, **limits)
+
+
+class Declared(pydantic.BaseModel):
     """Every refusal is one of our errors, and names the field and its limit."""
 
-    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False, defer_build=True)
+    model_config = pydantic.ConfigDict(
+        strict=True, frozen=True, allow_inf_nan=False, defer_build=True
+    )
     noun: ClassVar[str] = "a setting"
+    of_a_request: ClassVar[bool] = False
 
     @classmethod
     def refusal(cls, field: str, problem: str) -> GptjError:
-        return SettingsError(f"{field}: {problem}")
+        return (
+            RequestError(field, problem)
+            if cls.of_a_request
+            else SettingsError(f"{field}: {problem}")
+        )
 
     @classmethod
     def refuse_unknown(cls, names: Iterable[str], known: Collection[str]) -> None:
@@ -75,17 +79,23 @@ class Declared(BaseModel):
         cls.refuse_unknown(given, cls.model_fields)
         return {name: _read(cls.model_fields[name].annotation, given[name]) for name in given}
 
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        """As users write it, with None for the default."""
+        cls.refuse_unknown(given, cls.model_fields)
+        return cls(**{name: value for name, value in given.items() if value is not None})
+
     def but(self, **changes: Any) -> Self:
         """A copy with some values changed, which are not checked."""
         return self.model_copy(update=changes)
 
-    @model_validator(mode="wrap")
+    @pydantic.model_validator(mode="wrap")
     @classmethod
     def _in_our_words(cls, given: Any, validate: Any) -> Any:
         cls.refuse_unknown(given, cls.model_fields)
         try:
             return validate(given)
-        except ValidationError as failure:
+        except pydantic.ValidationError as failure:
             first, *others = failure.errors(include_url=False)
         field = first["loc"][0]
         if first["type"] == "missing":
@@ -126,5 +136,5 @@ def _read(kind: Any, value: Any) -> Any:
 
 
 @cache
-def _adapter(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+def _adapter(kind: Any) -> pydantic.TypeAdapter[Any]:
+    return pydantic.TypeAdapter(kind)

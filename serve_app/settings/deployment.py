@@ -2,55 +2,48 @@
 
 from typing import Any
 
-from pydantic import Field
-
 from serve_app.errors import SettingsError
-from serve_app.settings.declared import Declared
+from serve_app.settings.declared import Declared, described
 
 
 class DeploymentSettings(Declared):
-    host: str = Field("127.0.0.1", description="The address to listen on.")
-    port: int = Field(8000, ge=1, le=65535, description="The port to listen on.")
-    metrics_port: int | None = Field(
-        None, ge=1, le=65535, description="Prometheus port of a local Ray. Default: any free one."
+    host: str = described("127.0.0.1", "The address to listen on.")
+    port: int = described(8000, "The port to listen on.", ge=1, le=65535)
+    metrics_port: int | None = described(
+        None, "Prometheus port of a local Ray. Default: any free one.", ge=1, le=65535
     )
-    min_replicas: int = Field(1, ge=0, description="Fewest replicas; 0 lets an idle service sleep.")
-    max_replicas: int | None = Field(
-        None, ge=1, description="Most replicas. Default: one a GPU, or one a node on CPUs."
+    min_replicas: int = described(1, "Fewest replicas; 0 lets an idle service sleep.", ge=0)
+    max_replicas: int | None = described(
+        None, "Most replicas. Default: one a GPU, or one a node on CPUs.", ge=1
     )
-    cpus_per_replica: float | None = Field(
+    cpus_per_replica: float | None = described(
+        None, "Cores for each replica. Default: 1 beside a GPU, else an equal share.", ge=0.01
+    )
+    target_tokens: int = described(
+        8192, "Outstanding tokens a replica may have before another is added.", ge=1
+    )
+    upscale_delay: float = described(10.0, "Seconds of overload before scaling up.", ge=0)
+    downscale_delay: float = described(300.0, "Seconds of slack before scaling down.", ge=0)
+    prefix_routing: bool = described(True, "Prefer the replica that has a prompt's prefix.")
+    max_queue: int = described(
+        512, "Prompts in flight for each replica, beyond which requests get 429.", ge=1
+    )
+    stream_rate: float | None = described(
         None,
-        ge=0.01,
-        description="Cores for each replica. Default: 1 beside a GPU, else an equal share.",
-    )
-    target_tokens: int = Field(
-        8192, ge=1, description="Outstanding tokens a replica may have before another is added."
-    )
-    upscale_delay: float = Field(10.0, ge=0, description="Seconds of overload before scaling up.")
-    downscale_delay: float = Field(300.0, ge=0, description="Seconds of slack before scaling down.")
-    prefix_routing: bool = Field(True, description="Prefer the replica that has a prompt's prefix.")
-    max_queue: int = Field(
-        512, ge=1, description="Prompts in flight for each replica, beyond which requests get 429."
-    )
-    stream_rate: float | None = Field(
-        None,
+        "Times a second a replica sends tokens, over all streams. Default: 10 on a CPU, else 500.",
         gt=0,
-        description="Times a second a replica sends tokens, over all streams. "
-        "Default: 10 on a CPU, else 500.",
     )
-    max_resumes: int = Field(
-        3, ge=0, le=10, description="Times a request is resumed after losing its replica."
+    max_resumes: int = described(
+        3, "Times a request is resumed after losing its replica.", ge=0, le=10
     )
-    stall_timeout: float = Field(
-        180.0, gt=0, description="Seconds one step may take before its replica is replaced."
+    stall_timeout: float = described(
+        180.0, "Seconds one step may take before its replica is replaced.", gt=0
     )
-    reader_timeout: float = Field(
-        30.0, gt=0, description="Seconds a client may stop reading before it is cut off."
+    reader_timeout: float = described(
+        30.0, "Seconds a client may stop reading before it is cut off.", gt=0
     )
-    drain_timeout: float = Field(
-        300.0,
-        ge=0,
-        description="Seconds that running requests get when a replica or the server stops.",
+    drain_timeout: float = described(
+        300.0, "Seconds that running requests get when a replica or the server stops.", ge=0
     )
 
     def model_post_init(self, _: Any) -> None:

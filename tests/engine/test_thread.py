@@ -68,8 +68,8 @@ def test_leaving_early_frees_the_engine_and_the_ledger_knows_the_rest(engine, ru
     ledger, sent = Ledger(requests), asyncio.run(batches_of(runner, requests, stop_after=2))
     until_idle(runner)
     assert runner.stats.kv_blocks_used == 0
-    for batch in sent:
-        ledger.note(batch)
+    for event in (event for batch in sent for event in batch):
+        ledger.note(event)
     assert [rest.id for rest in ledger.remaining()] == [requests[1].id]
     assert whole(sent + asyncio.run(batches_of(runner, ledger.remaining()))) == expected
 

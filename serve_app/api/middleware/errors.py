@@ -3,14 +3,12 @@
 import asyncio
 import logging
 from contextlib import suppress
-from dataclasses import dataclass
 
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from serve_app.api.call import HUNG_UP, Call
 from serve_app.api.errors import HttpError, as_http_error
-from serve_app.api.middleware import HttpMiddleware
 from serve_app.api.replies import Json
 
 logger = logging.getLogger("serve_app.api")
@@ -18,30 +16,26 @@ logger = logging.getLogger("serve_app.api")
 _SECONDS_TO_REPORT = 5
 
 
-@dataclass
-class ReportErrors(HttpMiddleware):
-    app: ASGIApp
-
-    async def around(self, scope: Scope, receive: Receive, send: Send) -> None:
-        call = Call.of(scope)
-        try:
-            async with call.cleanup:
-                await self.app(scope, receive, send)
-            return
-        except ClientDisconnect:
-            raise
-        except Exception as error:
-            if (failure := as_http_error(error, call.field_names)) is None:
-                logger.error("id=%s failed", call.id, exc_info=error)
-                message = f"internal error; the server's log has it under id {call.id}"
-                failure = HttpError(500, message)
-        if call.complete or call.status == HUNG_UP:
-            return
-        body = call.dialect.error_body(failure)
-        streaming, call.status = call.status is not None, failure.status
-        with suppress(TimeoutError):  # The client may have stopped reading.
-            async with asyncio.timeout(_SECONDS_TO_REPORT):
-                if streaming:
-                    await send({"type": "http.response.body", "body": call.dialect.frame(body)})
-                else:
-                    await Json(body, failure.status, failure.headers)(scope, receive, send)
+async def report_errors(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    call = Call.of(scope)
+    try:
+        async with call.cleanup:
+            await app(scope, receive, send)
+        return
+    except ClientDisconnect:
+        raise
+    except Exception as error:
+        if (failure := as_http_error(error, call.field_names)) is None:
+            logger.error("id=%s failed", call.id, exc_info=error)
+            message = f"internal error; the server's log has it under id {call.id}"
+            failure = HttpError(500, message)
+    if call.complete or call.status == HUNG_UP:
+        return
+    body = call.dialect.error_body(failure)
+    streaming, call.status = call.status is not None, failure.status
+    with suppress(TimeoutError):  # The client may have stopped reading.
+        async with asyncio.timeout(_SECONDS_TO_REPORT):
+            if streaming:
+                await send({"type": "http.response.body", "body": call.dialect.frame(body)})
+            else:
+                await Json(body, failure.status, failure.headers)(scope, receive, send)

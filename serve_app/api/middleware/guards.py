@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import hmac
-from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
@@ -11,79 +10,62 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from serve_app.api.call import Call
 from serve_app.api.errors import HttpError
-from serve_app.api.middleware import HttpMiddleware
 
 
-@dataclass
-class RequireKey(HttpMiddleware):
-    app: ASGIApp
-    key: str = field(repr=False)
-
-    async def around(self, scope: Scope, receive: Receive, send: Send) -> None:
+async def require_key(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    call = Call.of(scope)
+    if call.dialect.needs_key and (key := call.service.settings.api_key):
         scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
         # Digests have one length, so the time taken does not tell the key's either.
-        given, wanted = (hashlib.sha256(key.encode()).digest() for key in (token.strip(), self.key))
-        valid = hmac.compare_digest(given, wanted) and scheme.lower() == "bearer"
-        if not valid and Call.of(scope).dialect.needs_key:
+        given, wanted = (hashlib.sha256(text.encode()).digest() for text in (token.strip(), key))
+        if not hmac.compare_digest(given, wanted) or scheme.lower() != "bearer":
             message = "a valid API key is needed: send the header Authorization: Bearer KEY"
             raise HttpError(401, message, "invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
-        await self.app(scope, receive, send)
+    await app(scope, receive, send)
 
 
-@dataclass
-class Deadline(HttpMiddleware):
-    app: ASGIApp
-    seconds: float
-
-    async def around(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            async with asyncio.timeout(self.seconds) as deadline:
-                await self.app(scope, receive, send)
-        except TimeoutError:
-            if not deadline.expired():
-                raise
-            message = f"the request passed this server's deadline of {self.seconds:g} seconds"
-            raise HttpError(504, message, "deadline_exceeded") from None
-
-
-@dataclass
-class ReadBody(HttpMiddleware):
-    app: ASGIApp
-    limit: int
-
-    async def around(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, body = Request(scope, receive), bytearray()
-        declared = request.headers.get("content-length", "")
-        self._check(float(declared) if declared.isdecimal() else 0)
-        async for piece in request.stream():
-            self._check(len(body) + len(piece))
-            body += piece
-        Call.of(scope).body = bytes(body)
-        await self.app(scope, receive, send)
-
-    def _check(self, size: float) -> None:
-        if size > self.limit:
-            raise HttpError(413, f"body: is over the limit of {self.limit} bytes", param="body")
-
-
-@dataclass
-class EndOnHangUp(HttpMiddleware):
-    app: ASGIApp
-
-    async def around(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def watch() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-            if not Call.of(scope).complete:
-                interruption.reschedule(0)
-
-        watcher = asyncio.create_task(watch())
-        try:
-            async with asyncio.timeout(None) as interruption:
-                await self.app(scope, receive, send)
-        except TimeoutError:
-            if interruption.expired():
-                raise ClientDisconnect from None
+async def keep_deadline(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    seconds = Call.of(scope).service.settings.request_deadline
+    try:
+        async with asyncio.timeout(seconds) as deadline:
+            await app(scope, receive, send)
+    except TimeoutError:
+        if not deadline.expired():
             raise
-        finally:
-            watcher.cancel()
+        message = f"the request passed this server's deadline of {seconds:g} seconds"
+        raise HttpError(504, message, "deadline_exceeded") from None
+
+
+async def read_body(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    call, request = Call.of(scope), Request(scope, receive)
+    limit, declared = (
+        call.service.settings.max_body_bytes,
+        request.headers.get("content-length", ""),
+    )
+    too_large = HttpError(413, f"body: is over the limit of {limit} bytes", param="body")
+    if declared.isdecimal() and float(declared) > limit:
+        raise too_large
+    async for piece in request.stream():
+        if len(call.body) + len(piece) > limit:
+            raise too_large
+        call.body += piece
+    await app(scope, receive, send)
+
+
+async def end_on_hang_up(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        if not Call.of(scope).complete:
+            interruption.reschedule(0)
+
+    watcher = asyncio.create_task(watch())
+    try:
+        async with asyncio.timeout(None) as interruption:
+            await app(scope, receive, send)
+    except TimeoutError:
+        if interruption.expired():
+            raise ClientDisconnect from None
+        raise
+    finally:
+        watcher.cancel()

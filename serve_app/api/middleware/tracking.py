@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
 from urllib.parse import quote
 
 from starlette.datastructures import Headers
@@ -14,19 +14,27 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from serve_app.api.call import HUNG_UP, SCOPE_KEY, Call
 from serve_app.api.dialect import Dialect
-from serve_app.api.middleware import HttpMiddleware
+from serve_app.api.middleware.errors import report_errors
+from serve_app.api.middleware.guards import end_on_hang_up, keep_deadline, read_body, require_key
 from serve_app.api.service import Service
 
 logger = logging.getLogger("serve_app.api")
 
+_LAYERS = (report_errors, require_key, keep_deadline, read_body, end_on_hang_up)
+"""Within this one, from the outermost to the innermost."""
 
-@dataclass
-class TrackCalls(HttpMiddleware):
-    app: ASGIApp
-    service: Service
-    dialects: Sequence[Dialect]
 
-    async def around(self, scope: Scope, receive: Receive, send: Send) -> None:
+class TrackCalls:
+    def __init__(self, app: ASGIApp, service: Service, dialects: Sequence[Dialect]) -> None:
+        self.service, self.dialects = service, dialects
+        self.bare = self.app = app
+        for layer in reversed(_LAYERS):
+            self.app = partial(layer, self.app)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self.bare(scope, receive, send)
+            return
         given = Headers(scope=scope).get("x-request-id")
         name = quote((given or "")[:128], safe="") or secrets.token_hex(16)
         call = scope[SCOPE_KEY] = Call(self.service, name, self._dialect_of(scope))

@@ -1,13 +1,21 @@
-"""Tells what kind of source a name stands for, and hands it to that layout's reader."""
+"""Tells which layout a source holds and in which files, and hands them to that layout's reader."""
 
 from pathlib import Path
 
-from serve_app.checkpoints.formats.stored import CheckedTensors
-from serve_app.checkpoints.layouts import mesh
+from serve_app.checkpoints.formats.files import escapes, read_json, read_magic, some
+from serve_app.checkpoints.formats.stored import CheckedTensors, Tensors
+from serve_app.checkpoints.formats.tensor_files import TensorFiles
+from serve_app.checkpoints.layouts import configs, finetuneanon, gptj, mesh, pythia
 from serve_app.checkpoints.layouts.mesh_files import find_step
-from serve_app.checkpoints.layouts.pretrained import read_pretrained
+from serve_app.checkpoints.sources.archives import unpacked
 from serve_app.checkpoints.sources.folders import ARCHIVE, URL, Folder, locate
 from serve_app.errors import CheckpointError
+
+_READERS = {
+    configs.GPTJ: gptj.read_weights,
+    configs.PYTHIA: pythia.read_weights,
+    configs.FINETUNEANON: finetuneanon.read_weights,
+}
 
 
 def find_source(source: str, revision: str | None) -> Path | Folder:
@@ -15,10 +23,10 @@ def find_source(source: str, revision: str | None) -> Path | Folder:
     if URL.match(source):
         if revision:
             raise CheckpointError("A URL has no revisions: only a hub model does")
-        return _unpack(source)
+        return unpacked(source)
     place = locate(source, revision)
     if isinstance(place, Path) and place.is_file() and ARCHIVE.search(place.name):
-        return _unpack(place)
+        return unpacked(place)
     return place
 
 
@@ -37,10 +45,54 @@ def read_source(place: Path | Folder, training_config: str | None) -> tuple[Chec
             f"A training JSON is only for mesh-transformer-jax checkpoints, and {place} has no "
             "shard_0 or step_N folder"
         )
-    return read_pretrained(place, file), place
+    return _read_pretrained(place, file), place
 
 
-def _unpack(archive: str | Path) -> Path:
-    from serve_app.checkpoints.sources.archives import unpacked
+def _read_pretrained(folder: Folder, file: Path | None) -> CheckedTensors:
+    """`file` stands in for the folder's usual weights file."""
+    if file:
+        read_magic(file)
+    if (index := folder.local(configs.SPLIT_INDEX)) and not folder.find("config.json"):
+        return finetuneanon.read_unconfigured(folder, index)
+    declared = configs.read_config(folder)
+    file = file or folder.find(*configs.WEIGHT_FILES) or configs.refuse_folder(folder, "weights")
+    return _READERS[declared.layout](declared, _list_tensors(folder, file), file)
 
-    return unpacked(archive)
+
+def weights_at_hand(folder: Folder) -> bool:
+    """Whether the weights can be listed without downloading any."""
+    file = next(filter(None, map(folder.local, configs.WEIGHT_FILES)), None)
+    if file is None or not file.name.endswith(".index.json"):
+        return file is not None
+    return all(map(folder.local, _shard_names(file)))
+
+
+def _list_tensors(folder: Folder, file: Path) -> Tensors:
+    if file.name == configs.SPLIT_INDEX:
+        return finetuneanon.list_split(folder, file)
+    files = TensorFiles()
+    if not file.name.endswith(".index.json"):
+        return files.list(file)
+    tensors: Tensors = {}
+    for name in _shard_names(file):
+        if (shard := folder.find(name)) is None:
+            raise CheckpointError(f"{folder} lacks {name}, which {file.name} lists. Copy it there")
+        found = files.list(shard)
+        if repeated := [tensor for tensor in found if tensor in tensors]:
+            raise CheckpointError(
+                f"{shard} repeats {some(repeated)} from another shard. "
+                "The folder may mix two checkpoints: download or copy it again"
+            )
+        tensors |= found
+    return tensors
+
+
+def _shard_names(index: Path) -> list[str]:
+    names = read_json(index).get("weight_map")
+    if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
+        raise CheckpointError(f"{index} needs a weight_map from tensor names to file names")
+    shards = sorted(set(names.values()))
+    for name in shards:
+        if escapes(name):
+            raise CheckpointError(f"{index} points outside its folder, to {name}, so it is refused")
+    return shards

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import IO
 
 import filelock
-import zstandard
 from huggingface_hub import constants
 
 from serve_app.checkpoints.formats.files import escapes, first_line, read_magic
@@ -70,6 +69,8 @@ class _BadArchiveError(CheckpointError):
 
 
 def _extract(archive: Path, folder: Path, name: str) -> None:
+    import zstandard
+
     zstd = _ZSTD_MAGIC.match(read_magic(archive))
     bar = ProgressBar(desc="Unpacking", total=archive.stat().st_size)
     with bar, archive.open("rb") as file, atomic_folder(folder) as into:

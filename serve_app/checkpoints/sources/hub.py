@@ -6,14 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from huggingface_hub import (
-    HfApi,
-    constants,
-    errors,
-    get_cached_repo_tree,
-    hf_hub_download,
-    try_to_load_from_cache,
-)
+import huggingface_hub
+from huggingface_hub import constants, errors
 
 from serve_app.checkpoints.formats.files import first_line
 from serve_app.checkpoints.sources.folders import Folder
@@ -41,11 +35,16 @@ class HubFolder(Folder):
         return self.repository
 
     def local(self, name: str) -> Path | None:
-        cached = try_to_load_from_cache(self.repository, name, revision=self._commit)
+        cached = huggingface_hub.try_to_load_from_cache(
+            self.repository, name, revision=self._commit
+        )
         return Path(cached) if isinstance(cached, str) else None
 
     def fetch(self, name: str) -> Path | None:
-        known = try_to_load_from_cache(self.repository, name, revision=self._commit) is not None
+        known = (
+            huggingface_hub.try_to_load_from_cache(self.repository, name, revision=self._commit)
+            is not None
+        )
         if not known and name in (self._cached_names() or [name]):
             self._ask(name, partial(self._download, name))
         return self.local(name)
@@ -57,11 +56,13 @@ class HubFolder(Folder):
         return None
 
     def names(self) -> list[str]:
-        listing = partial(HfApi().list_repo_files, self.repository, revision=self._commit)
+        listing = partial(
+            huggingface_hub.HfApi().list_repo_files, self.repository, revision=self._commit
+        )
         return self._cached_names() or self._ask("its list of files", listing)
 
     def _resolve(self, cached: bool = False) -> str:
-        found = HfApi().resolve_revision(
+        found = huggingface_hub.HfApi().resolve_revision(
             self.repository, revision=self.revision, local_files_only=cached
         )
         return found.resolved
@@ -75,13 +76,18 @@ class HubFolder(Folder):
         """`hf download` keeps the repository's list of files, and no note of each absent one."""
         with suppress(errors.CachedRepoTreeNotFoundError):
             return [
-                file.path for file in get_cached_repo_tree(self.repository, revision=self._commit)
+                file.path
+                for file in huggingface_hub.get_cached_repo_tree(
+                    self.repository, revision=self._commit
+                )
             ]
         return []
 
     def _download(self, name: str) -> None:
         with suppress(errors.RemoteEntryNotFoundError):
-            hf_hub_download(self.repository, name, revision=self._commit, tqdm_class=ProgressBar)
+            huggingface_hub.hf_hub_download(
+                self.repository, name, revision=self._commit, tqdm_class=ProgressBar
+            )
 
     def _ask(self, what: str, question: Callable[[], T]) -> T:
         try:

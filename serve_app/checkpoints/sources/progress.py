@@ -5,6 +5,8 @@ from typing import Any
 
 from huggingface_hub.utils.tqdm import tqdm
 
+from serve_app.errors import say
+
 _AS_LINES = {
     "bar_format": "{desc}: {percentage:.0f}% ({n_fmt}B of {total_fmt}B, {remaining} left)",
     "mininterval": 5,
@@ -26,7 +28,7 @@ class ProgressBar(tqdm):
         if not self._as_lines:
             return super().display(msg, pos)
         if msg is None:
-            print(self, file=sys.stderr, flush=True)
+            say(self)
         return False
 
     def close(self) -> None:

@@ -1,26 +1,11 @@
 """Decoding in which each branch goes its own way: greedy, sampled, `n` and `best_of`."""
 
-from typing import Protocol
-
 import numpy as np
 from numpy.typing import NDArray
 
 from serve_app.engine.decoding.picks import Growth, Pick
 from serve_app.engine.decoding.text import TextReader
 from serve_app.protocol.messages import Delivered, Event, TokenScore
-
-
-class Decoder(Protocol):
-    """Turns picks into a generation's next sequences, and into events."""
-
-    def branches(self) -> list[int]:
-        """For each running sequence, the branch that seeds its draws."""
-
-    def advance(self, picks: list[list[Pick]], drafts: list[list[int]]) -> list[Growth]:
-        """Given each sequence's picks: one, and one more for every token of its draft."""
-
-    def events(self) -> list[Event]:
-        """Whatever is due now."""
 
 
 class Choice:
@@ -71,9 +56,11 @@ class IndependentChoices:
         self._running = list(self._choices)
 
     def branches(self) -> list[int]:
+        """For each running sequence, the branch that seeds its draws."""
         return [choice.index for choice in self._running]
 
     def advance(self, picks: list[list[Pick]], drafts: list[list[int]]) -> list[Growth]:
+        """Given each sequence's picks: one, and one more for every token of its draft."""
         growths = []
         for place, choice in enumerate(self._running):
             tokens = []

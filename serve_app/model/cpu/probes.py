@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from serve_app.model.batch import Batch, HostBatch, to_device
+from serve_app.model.batch import to_device
 from serve_app.model.config import BLOCK_SIZE
 from serve_app.model.plain.backend import Backend, Linear
 from serve_app.model.quantize import hadamard
+from serve_app.model.samples import Span, sample_batch
 from serve_app.model.weights import Matrix, Norm
 
 # Relative to the largest value: well above rounding, and far below any real mistake.
@@ -39,7 +39,8 @@ def product_fault(place: Callable[[Matrix], Linear], dtype: torch.dtype) -> str 
 
 def between_products_fault(fast: Backend) -> str | None:
     plain = Backend(fast.config, fast.device, fast.dtype, fast.sinks, fast.shards)
-    config, host, random = fast.config, _two_prompts(), torch.Generator().manual_seed(0)
+    config, random = fast.config, torch.Generator().manual_seed(0)
+    host = sample_batch([Span(0, 80, window=20), Span(0, 80, bidirectional=7)], fast.sinks)
     batch = to_device(host, fast.device)
     hidden = torch.randn(3, config.width, generator=random)
     norm = Norm(hidden[1], hidden[2])
@@ -47,32 +48,12 @@ def between_products_fault(fast: Backend) -> str | None:
     fused = torch.randn(len(host.tokens), columns, generator=random)
 
     def mixed(backend: Backend) -> Tensor:
-        shape = (2, host.block_tables.size, backend.heads, BLOCK_SIZE, config.head_size)
+        shape = (2, host.block_tables.size + 1, backend.heads, BLOCK_SIZE, config.head_size)
         cache = torch.zeros(shape, dtype=backend.dtype)
         return backend.mix(fused, cache, batch, backend.plan(host, batch))
 
     fault = _mismatch(fast.norm(hidden, norm), plain.norm(hidden, norm), torch.float32)
     return fault or _mismatch(mixed(fast), mixed(plain), fast.dtype)
-
-
-def _two_prompts() -> HostBatch:
-    """One is under a window, and one starts bidirectionally."""
-    blocks = 5
-    length, nothing = blocks * BLOCK_SIZE, np.zeros(0, np.int64)
-    return Batch(
-        tokens=np.zeros(2 * length, np.int64),
-        positions=np.tile(np.arange(length), 2),
-        slots=np.arange(2 * length),
-        starts=np.array([0, length, 2 * length]),
-        lengths=np.array([length, length]),
-        bidirectional=np.array([0, 7]),
-        windows=np.array([20, 0]),
-        block_tables=np.arange(2 * blocks).reshape(2, blocks),
-        output_rows=nothing,
-        override_rows=nothing,
-        overrides=nothing,
-        copies=nothing,
-    )
 
 
 def _mismatch(got: Tensor, expected: Tensor, dtype: torch.dtype) -> str | None:

@@ -14,9 +14,9 @@ from serve_app.model.batch import HostBatch, to_device
 from serve_app.model.config import BLOCK_SIZE, MAX_POSITIONS, PADDING_BLOCK
 from serve_app.model.gptj import GPTJ
 from serve_app.model.gpu.graphs import DecodeGraphs
-from serve_app.model.gpu.samples import Span, fresh_spans, sample_batch
 from serve_app.model.kv import allocate_kv
 from serve_app.model.plain.backend import Backend
+from serve_app.model.samples import Span, fresh_spans, sample_batch
 from serve_app.model.weights import Matrix, Norm
 
 if TYPE_CHECKING:

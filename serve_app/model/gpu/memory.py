@@ -12,8 +12,8 @@ from serve_app.model.config import BLOCK_SIZE, PADDING_BLOCK, ModelConfig, block
 from serve_app.model.executor import LOGIT_ROWS
 from serve_app.model.gptj import GPTJ
 from serve_app.model.gpu.device import Gpu
-from serve_app.model.gpu.samples import Span, fresh_spans, sample_batch
 from serve_app.model.kv import allocate_kv, block_bytes
+from serve_app.model.samples import Span, fresh_spans, sample_batch
 from serve_app.settings.engine import EngineSettings
 
 MIB = 2**20

@@ -16,10 +16,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 def weight_bytes(config: ModelConfig, value_bytes: int, settings: EngineSettings) -> int:
-    """The embedding keeps values of `value_bytes` even when the matrices are quantised."""
-    embedding = config.vocab_size * config.width
-    matrix_bytes = 1 if settings.quantize == "int8" else value_bytes
-    return (config.parameters - embedding) * matrix_bytes + embedding * value_bytes
+    return config.weight_bytes(1 if settings.quantize == "int8" else value_bytes, value_bytes)
 
 
 def check_weights_fit(needed: int, free: int) -> None:

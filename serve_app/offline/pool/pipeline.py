@@ -19,8 +19,7 @@ from serve_app.cluster.sizing import Size, size_replicas
 from serve_app.cluster.store import StoredModel, convert
 from serve_app.errors import GptjError, UnavailableError
 from serve_app.offline.job import Job
-from serve_app.offline.pool.feed import Feed
-from serve_app.offline.pool.stages import BatchEngine, BundleSource, unpack
+from serve_app.offline.pool.stages import BatchEngine, BundleSource, Feed, unpack
 from serve_app.offline.results import Reply, RowBundle
 from serve_app.settings.deployment import DeploymentSettings
 from serve_app.settings.resolve import resolve

@@ -31,6 +31,7 @@ class StartNotes:
     async def constructing(self) -> AsyncIterator[None]:
         """Around the body of a constructor."""
         show_logs()
+        ray_compat.keep_replica_on_loopback()
         try:
             yield
         except GptjError as error:

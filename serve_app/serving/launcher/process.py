@@ -2,7 +2,6 @@
 
 import ipaddress
 import signal
-import sys
 import threading
 import time
 from contextlib import suppress
@@ -11,6 +10,7 @@ from typing import NoReturn
 from ray import serve
 
 from serve_app.cluster import ray_compat
+from serve_app.errors import say
 from serve_app.serving.launcher.notes import StartNotes
 from serve_app.settings.deployment import DeploymentSettings
 
@@ -61,7 +61,7 @@ class Launcher:
             self._serving = True
             self._startup.say("launcher", "done")
             host, port = self._settings.host, self._settings.port
-            _say(f"Serving {model} at http://{f'[{host}]' if ':' in host else host}:{port}")
+            say(f"Serving {model} at http://{f'[{host}]' if ':' in host else host}:{port}")
 
     def _on_signal(self, *_: object) -> NoReturn:
         again, self._stopping = self._stopping, True
@@ -77,7 +77,7 @@ class Launcher:
 
     def _drain(self) -> None:
         """Serve's own shutdown ends the proxy first, and with it every reply on its way."""
-        _say("Finishing the running requests. Press Ctrl-C again to drop them.")
+        say("Finishing the running requests. Press Ctrl-C again to drop them.")
         with suppress(Exception):  # Whatever went wrong, stopping must go on.
             drained = serve.get_app_handle(self._app_name).drain.remote()
             drained.result(timeout_s=self._settings.drain_timeout + _SECONDS_FOR_INGRESS)
@@ -86,7 +86,7 @@ class Launcher:
 
 def warn_if_exposed(host: str, api_key: str | None) -> None:
     if api_key is None and not _is_loopback(host):
-        _say(
+        say(
             f"Warning: listening on {host} with no API key, so anyone who can reach the port can "
             "use the model. Set GPTJ_API_KEY."
         )
@@ -97,7 +97,3 @@ def _is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
-
-
-def _say(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)

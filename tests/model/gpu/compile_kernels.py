@@ -15,9 +15,9 @@ from triton.runtime import JITFunction, driver
 from serve_app.model.batch import to_device
 from serve_app.model.config import GPTJ_6B
 from serve_app.model.gpu.fused import FusedBackend
-from serve_app.model.gpu.samples import Span, sample_batch
 from serve_app.model.gpu.tuning import tuning_for
 from serve_app.model.kv import allocate_kv
+from serve_app.model.samples import Span, sample_batch
 from serve_app.model.weights import Matrix, Norm
 
 

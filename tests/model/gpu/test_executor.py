@@ -16,8 +16,8 @@ from serve_app.model.executor import LOGIT_ROWS, LocalExecutor
 from serve_app.model.gptj import GPTJ
 from serve_app.model.gpu import checks, gpu_executor, memory
 from serve_app.model.gpu import executor as executor_module
-from serve_app.model.gpu.samples import Span, sample_batch
 from serve_app.model.plain.backend import Backend
+from serve_app.model.samples import Span, sample_batch
 from serve_app.settings.engine import EngineSettings
 from tests.support.gpu import SMALL, HostGpu, best_gpu, random_parts
 

@@ -14,9 +14,9 @@ from serve_app.model.gpu.checks import check_attention, check_int8, compare
 from serve_app.model.gpu.fused import FusedBackend
 from serve_app.model.gpu.kernels.attention import SINK_KEYS
 from serve_app.model.gpu.plain import PlainBackend
-from serve_app.model.gpu.samples import Span, sample_batch
 from serve_app.model.gpu.tuning import Tuning, tuning_for
 from serve_app.model.plain.backend import Backend
+from serve_app.model.samples import Span, sample_batch
 from serve_app.model.weights import Matrix, Norm
 from serve_app.settings.engine import EngineSettings
 from tests.support.gpu import SMALL, WIDE_HEADS, best_gpu

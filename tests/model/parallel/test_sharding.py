@@ -5,14 +5,13 @@ import torch
 
 from serve_app.errors import SettingsError
 from serve_app.model.batch import to_device
-from serve_app.model.config import GPTJ_6B
-from serve_app.model.fit import check_fit
+from serve_app.model.config import GPTJ_6B, check_fit
 from serve_app.model.gptj import GPTJ
-from serve_app.model.gpu.samples import Span, sample_batch
 from serve_app.model.kv import allocate_kv
 from serve_app.model.parallel.layout import LEADER, Seat
 from serve_app.model.parallel.sharding import shard_part
 from serve_app.model.plain.backend import Backend
+from serve_app.model.samples import Span, sample_batch
 from serve_app.settings.engine import EngineSettings
 from tests.support.gpu import SMALL, random_parts
 
