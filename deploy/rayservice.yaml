@@ -20,6 +20,9 @@ spec:
           RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "60"
           RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: serve_app.cluster.logs.hush_controller
           RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: serve_app.serving.proxy.middlewares
+          RAY_SERVE_ENABLE_HA_PROXY: "1"
+          RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
+          RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "2"
     applications:
       - name: default
         import_path: serve_app:app

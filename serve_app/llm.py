@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Number
 from typing import Any, TypeVar
@@ -106,17 +106,10 @@ class LLM:
     def _requests(
         self, prompts: Any, given: dict[str, Any], stream: bool, scored: bool, logits: bool
     ) -> list[Request]:
-        options = Options.of(given)
-        requests = [
-            self._engine.intake.request(
-                prompt,
-                options,
-                stream=stream,
-                score_from=1 if scored else None,
-                return_logits=logits,
-            )
-            for prompt in _each(prompts, "prompts")
-        ]
+        make = self._engine.intake.maker(
+            Options.of(given), stream=stream, score_from=1 if scored else None, return_logits=logits
+        )
+        requests = list(map(make, _each(prompts, "prompts")))
         for request in requests:
             self._engine.check(request)
         return requests
@@ -147,7 +140,7 @@ class LLM:
             with self._lock:
                 for request in requests:
                     self._inboxes[request.id] = inbox
-                    self._engine.add(request)
+                    self._engine.add(replace(request, call=requests[0].id))
             while unfinished:
                 while not inbox:
                     self._on_device(partial(self._step, inbox))

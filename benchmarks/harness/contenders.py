@@ -26,7 +26,8 @@ class Contender:
     peak_memory: int = 0
     """Of all its processes together, with shared pages counted once."""
 
-    def run(self, asks: list[Ask]) -> Timing:
+    @contextmanager
+    def awake(self) -> Iterator[None]:
         self._each(psutil.Process.resume)
         try:
             # Timers that expired while it was frozen all fire now, before the clock starts.
@@ -34,8 +35,12 @@ class Contender:
             wait_for(lambda: psutil.cpu_percent(0.5) * psutil.cpu_count() < 50, "quiet", 5)
         except TimeoutError as error:
             print(f"warning: {error}", file=sys.stderr)
-        timing = run_over_http(self.url, asks)
+        yield
         self._each(psutil.Process.suspend)
+
+    def run(self, asks: list[Ask]) -> Timing:
+        with self.awake():
+            timing = run_over_http(self.url, asks)
         self.peak_memory = max(self.peak_memory, sum(self._each(_peak_memory)))
         return timing
 
@@ -78,10 +83,15 @@ def ours(model: str, **settings) -> Iterator[Contender]:
 
 
 @contextmanager
-def vllm(model: str, venv: Path, dtype: str, kv_gib: int) -> Iterator[Contender]:
+def vllm(
+    model: str, venv: Path, dtype: str, kv_gib: int, host_bound: bool = False
+) -> Iterator[Contender]:
+    """If `host_bound`, the arithmetic gets one thread, and there is no access log to pay for."""
     port, cores = free_port(), psutil.Process().cpu_affinity()
     command = [venv / "bin/python", "-m", "vllm.entrypoints.openai.api_server", "--model", model]
     command += ["--dtype", dtype, "--host", "127.0.0.1", "--port", str(port)]
+    if host_bound:
+        command, cores = [*command, "--disable-uvicorn-access-log"], cores[-1:]
     # Both are what vLLM asks for to run at its best.
     preloads = [find_library("tcmalloc_minimal"), str(venv / "lib/libiomp5.so")]
     env = {

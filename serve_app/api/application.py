@@ -21,7 +21,14 @@ DIALECTS = (
 )
 
 
-def create_app(upstream: Upstream, settings: ApiSettings) -> FastAPI:
+def create_app(
+    upstream: Upstream,
+    settings: ApiSettings,
+    reader_timeout: float | None = None,
+    *,
+    proxied: bool = False,
+) -> FastAPI:
+    """If `proxied`, Serve puts an id on each request, and on its reply too."""
     app = FastAPI(
         title="gptj-serve",
         summary="Text generation and scoring with GPT-J.",
@@ -33,7 +40,7 @@ def create_app(upstream: Upstream, settings: ApiSettings) -> FastAPI:
     for router in (router for dialect in DIALECTS for router in dialect.routers):
         app.include_router(router)
     app.add_exception_handler(HTTPException, _no_such_route)
-    app.add_middleware(TrackCalls, Service(upstream, settings), DIALECTS)
+    app.add_middleware(TrackCalls, Service(upstream, settings, reader_timeout), DIALECTS, proxied)
     if settings.cors_origins:
         # Outermost, so that preflights need no key and pages can read errors.
         app.add_middleware(

@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 SCOPE_KEY = "gptj.call"
 HUNG_UP = 499
+_TRIVIAL_BODY_BYTES = 2048
 _HEAVY_BODY_BYTES = 64 * 1024
 _HEAVY_TOKENS = 4096
 _TRIVIAL_TOKENS = 64
@@ -38,7 +39,7 @@ class Call:
     requests: list[Request] = field(default_factory=list)
     cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)
     started: float = field(default_factory=time.monotonic)
-    _accepted: float = 0.0
+    _submitted: float = 0.0
     _first_token: float = math.inf
     new_tokens: int = 0
     _cached: dict[str, int] = field(default_factory=dict)
@@ -60,6 +61,8 @@ class Call:
     async def read(self, translate: Callable[[dict[str, Any], Intake], T]) -> T:
         """Parse, check and tokenise the body without holding up other calls' streams."""
         intake = await self.service.intake()
+        if len(self.body) <= _TRIVIAL_BODY_BYTES:
+            return translate(json_object(self.body), intake)
         return await self.service.off_loop(
             lambda: translate(json_object(self.body), intake),
             heavy=len(self.body) > _HEAVY_BODY_BYTES,
@@ -78,12 +81,13 @@ class Call:
         """
         # A client may choose its call's id, and reuse it.
         prefix = f"{self.id}.{secrets.token_hex(6)}"
-        self.requests = [replace(r, id=f"{prefix}.{n}") for n, r in enumerate(requests)]
+        self.requests = [
+            replace(r, id=f"{prefix}.{n}", call=prefix) for n, r in enumerate(requests)
+        ]
         batches = self.service.upstream.run(self.requests)
         self.cleanup.push_async_callback(batches.aclose)
-        first = await anext(batches)
-        self._accepted = time.monotonic()
-        self._count(first)
+        self._submitted = time.monotonic()
+        first = self._count(await anext(batches))
 
         async def events() -> AsyncIterator[list[Event]]:
             if first:
@@ -122,7 +126,7 @@ class Call:
             if event.first_token_seconds is not None:
                 # Unless it streams, a request's first token arrives here with its last.
                 self._first_token = min(
-                    self._first_token, self._accepted + event.first_token_seconds
+                    self._first_token, self._submitted + event.first_token_seconds
                 )
             self.new_tokens += len(event.token_ids)
             if event.cached_tokens:

@@ -23,7 +23,7 @@ def within_limits(requests: Iterable[Request]) -> list[Request]:
     for request in requests:
         options, prompt = request.options, len(request.prompt)
         sequences += options.branches
-        tokens += prompt + options.branches * options.max_tokens
+        tokens += request.most_tokens
         if options.logprobs is not None:
             scored = options.max_tokens + prompt - (request.score_from or prompt)
             logprobs += options.n * scored * (options.logprobs + 1)

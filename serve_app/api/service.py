@@ -32,7 +32,10 @@ class Upstream(Protocol):
 
 
 class Service:
-    def __init__(self, upstream: Upstream, settings: ApiSettings) -> None:
+    def __init__(
+        self, upstream: Upstream, settings: ApiSettings, reader_timeout: float | None
+    ) -> None:
+        self.reader_timeout = reader_timeout
         self.upstream = upstream
         self.settings = settings
         self._intake: Intake | None = None

@@ -1,6 +1,7 @@
 """Every use of Ray's private parts and undocumented variables. Its test fails if one moves."""
 
 import os
+import secrets
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from typing import Any
 import click
 import psutil
 import ray
-from ray._private import ray_constants, services, state, utils, worker
+from ray._private import ray_constants, ray_logging, services, state, utils, worker
 from ray.experimental import internal_kv
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -47,6 +48,13 @@ SERVE_VARIABLES = {
     "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "serve_app.serving.proxy.middlewares",
 }
 """Given to Serve's controller, from which the proxy and the replicas inherit them."""
+
+HAPROXY_VARIABLES = {
+    "RAY_SERVE_ENABLE_HA_PROXY": "1",
+    # How long streams outlive a change in its configuration, and an idle ingress its replacement.
+    "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "3600",
+    "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "2",
+}
 
 LOCAL_SERVE_VARIABLES = {
     "RAY_prestart_worker_first_driver": "0",  # Serve's workers need other variables.
@@ -119,6 +127,21 @@ def start_deleting(app_name: str) -> None:
 def here_if_possible() -> NodeAffinitySchedulingStrategy:
     here = ray.get_runtime_context().get_node_id()
     return NodeAffinitySchedulingStrategy(here, soft=True, _spill_on_unavailable=True)
+
+
+def call_replica(replica: Any, method: str, *arguments: object, stream: bool = False) -> Any:
+    """Call one of a router's `RunningReplica`s, also after Serve has begun to retire it."""
+    from ray.serve._private.common import RequestMetadata
+    from ray.serve.request_router import PendingRequest
+
+    name = secrets.token_hex(8)
+    metadata = RequestMetadata(name, name, call_method=method, is_streaming=stream)
+    return replica.try_send_request(PendingRequest(list(arguments), {}, metadata), False)
+
+
+def keep_every_log_line() -> None:
+    """Ray would show one line for similar ones from several processes, such as two ingresses."""
+    ray_logging.RAY_DEDUP_LOGS = False  # type: ignore[attr-defined]
 
 
 def is_driver() -> bool:

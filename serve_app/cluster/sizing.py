@@ -1,12 +1,15 @@
 """What each replica asks of the cluster, and how many replicas there may be."""
 
 import math
+import os
+import sys
 from dataclasses import dataclass
 
 from serve_app.errors import SettingsError
 from serve_app.settings.deployment import DeploymentSettings
 from serve_app.settings.engine import EngineSettings
 
+_REPLICAS_AN_INGRESS = 4
 RANK_CPUS = 0.01
 """CPU ranks share the cores that their replica holds, but Ray takes no empty bundle."""
 
@@ -29,6 +32,12 @@ def size_replicas(
     if engine.device == "cuda":
         return _on_gpus(deployment, [node for node in nodes if node.get("GPU")], ranks)
     return _on_cpus(deployment, [node["CPU"] for node in nodes if node.get("CPU")], ranks)
+
+
+def ingresses_for(replicas: int) -> int:
+    """One for every few replicas, as far as this machine, which stands for the head, has cores."""
+    most = (os.cpu_count() or 1) if sys.platform == "linux" else 1
+    return min(math.ceil(replicas / _REPLICAS_AN_INGRESS), most)
 
 
 def with_nodes_to_come(

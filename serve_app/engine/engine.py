@@ -3,6 +3,9 @@
 import logging
 import time
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from itertools import compress
 
 import torch
 
@@ -17,6 +20,7 @@ from serve_app.engine.step import Step
 from serve_app.errors import GenerationError, RequestError
 from serve_app.model.config import BLOCK_SIZE
 from serve_app.model.executor import Executor
+from serve_app.protocol.capacity import Capacity
 from serve_app.protocol.card import ModelCard
 from serve_app.protocol.intake import Intake
 from serve_app.protocol.messages import EngineStats, Event, Request
@@ -39,20 +43,30 @@ class Engine:
         pager = Pager(executor.blocks, settings.attention_sinks)
         step_tokens = settings.step_tokens(card.device)
         self._pool = pager.pool
-        self._scheduler = Scheduler(pager, step_tokens, settings.max_batch_size)
-        self._drafter = Drafter(pager, settings.speculate, min(FREE_ROWS[card.device], step_tokens))
-        self._sampler = Sampler(self.intake.tokenizer.padding_rows, card.config.eos_token_id)
+        self.capacity = Capacity(
+            pager.pool.capacity, settings.max_batch_size, step_tokens, pager.sink_blocks
+        )
+        self._scheduler = Scheduler(pager, self.capacity)
+        free_rows = min(FREE_ROWS[card.device], step_tokens)
+        self._drafter = Drafter(pager, settings.speculate, free_rows, executor.asynchronous)
+        self._sampler = Sampler(
+            executor, self.intake.tokenizer.padding_rows, card.config.eos_token_id
+        )
+        self._on_device: Step | None = None
+        self.step_size = 0.0
+        """The tokens of the latest step, as a share of the budget, which `prefix_lm` may exceed."""
         self._generations: dict[str, Generation] = {}
         self._totals: Counter[str] = Counter()
         self._batch_size = 0
 
     @property
     def busy(self) -> bool:
-        return bool(self._generations)
+        return bool(self._generations or self._on_device)
 
     def describe(self) -> str:
         cache = f"KV cache of {self._pool.capacity * BLOCK_SIZE} tokens"
-        return f"{self.card.describe()}, {cache}, {self.executor.describe()}"
+        paths = self.executor.describe() + ", sampling in one kernel" * self._sampler.in_kernel
+        return f"{self.card.describe()}, {cache}, {paths}"
 
     def warm_up(self) -> None:
         """Generate once, so that the first request pays for no compilation or first use."""
@@ -66,25 +80,8 @@ class Engine:
 
     def check(self, request: Request) -> None:
         """Refuse a request that could not run even with the engine to itself."""
-        options, seats = request.options, self.card.settings.max_batch_size
-        widest = "num_beams" if options.num_beams > 1 else "best_of" if options.ranked else "n"
-        if options.branches > seats:
-            raise RequestError(widest, f"is {options.branches}, but max_batch_size is {seats}")
-        prompt = self.card.soft_length(options) + len(request.prompt)
-        # The last token generated is never read.
-        length = prompt + max(options.max_tokens - 1, 0)
-        window = options.attention_window or 0
-        needed = self._scheduler.blocks_needed(prompt, length, options.branches, window)
-        if needed > self._pool.capacity:
-            too_long = (
-                self._scheduler.blocks_needed(prompt, prompt, 1, window) > self._pool.capacity
-            )
-            raise RequestError(
-                "prompt" if too_long else "max_tokens",
-                f"{prompt} prompt tokens and {options.branches} x {options.max_tokens} new tokens "
-                f"need a KV cache of {needed * BLOCK_SIZE} tokens, "
-                f"but it holds {self._pool.capacity * BLOCK_SIZE}",
-            )
+        if refusal := self.capacity.refusal(request):
+            raise refusal
 
     def add(self, request: Request) -> None:
         self.check(request)
@@ -96,30 +93,40 @@ class Engine:
             self._scheduler.add(generation)
 
     def abort(self, request_id: str) -> None:
-        self._generations.pop(request_id, None)
-        self._scheduler.remove(request_id)
+        if generation := self._generations.pop(request_id, None):
+            self._scheduler.remove(generation)
 
     @torch.inference_mode()
     def step(self) -> list[Event]:
-        turns = self._scheduler.schedule()
-        self._batch_size = sum(len(turn.chunks) for turn in turns)
+        """The events of one step. On a GPU, the next is under way by the time that they come."""
+        earlier, self._on_device = self._on_device, None
+        if earlier and (self._scheduler.cramped or not earlier.predictable):
+            return self._collect(earlier)
+        turns = self._scheduler.schedule(earlier.turns if earlier else [])
         if not turns:
-            return []
+            return self._collect(earlier)
         self._drafter.add_drafts(turns)
+        step = Step(turns, self.card)
+        self._batch_size = sum(len(turn.chunks) for turn in turns)
+        self.step_size = step.tokens / self.capacity.step_tokens
         self._totals["steps"] += 1
-        try:
-            picks = Step(turns, self.card).run(self.executor, self._sampler)
-        except torch.OutOfMemoryError:
+        fitted = _fits(partial(step.launch, self.executor, earlier))
+        self._scheduler.launched(turns)
+        events = self._collect(earlier)
+        if not (fitted and _fits(partial(step.sample, self.executor, self._sampler))):
             logger.error("Out of memory in a step of %d requests", len(turns))
-        else:
-            return [e for own in zip(turns, picks, strict=True) for e in self._conclude(*own)]
-        # Only here has the traceback let go of the step's tensors.
-        torch.cuda.empty_cache()
-        return [self._fail(turn.generation, OUT_OF_MEMORY) for turn in turns]
+            del step
+            torch.cuda.empty_cache()
+            going = [turn.generation for turn in turns if not turn.generation.over]
+            return events + [self._fail(generation, OUT_OF_MEMORY) for generation in going]
+        if self.executor.asynchronous:
+            self._on_device = step
+            return events
+        return self._collect(step)
 
     def stats(self) -> EngineStats:
         return EngineStats(
-            waiting=len(self._scheduler.waiting),
+            waiting=len(self._generations) - len(self._scheduler.running),
             running=len(self._scheduler.running),
             outstanding_tokens=sum(g.outstanding_tokens for g in self._generations.values()),
             batch_size=self._batch_size if self.busy else 0,
@@ -129,8 +136,14 @@ class Engine:
             **self._totals,
         )
 
+    def _collect(self, step: Step | None) -> list[Event]:
+        results = step.collect() if step else ()
+        return [event for turn, picks in results for event in self._conclude(turn, picks)]
+
     def _conclude(self, turn: Turn, picks: list[list[Pick]] | None) -> list[Event]:
-        generation, drafts = turn.generation, [chunk.draft for chunk in turn.chunks]
+        generation, totals = turn.generation, self._totals
+        if generation.over:
+            return []
         if picks is None:
             return [self._fail(generation, NOT_FINITE)]
         if not turn.complete:
@@ -138,17 +151,34 @@ class Engine:
             return []
         if generation.first_token_seconds is None:
             generation.first_token_seconds = time.monotonic() - generation.arrival
-            self._totals["prompt_tokens"] += len(generation.request.prompt)
-            self._totals["cached_tokens"] += generation.cached_tokens or 0
+            totals["prompt_tokens"] += len(generation.request.prompt)
+            totals["cached_tokens"] += generation.cached_tokens
+        drafts = [chunk.draft for chunk in turn.chunks]
+        if len(drafts) > len(
+            generation.sequences
+        ):  # Some ended in the step that this one overlapped.
+            going = [chunk.sequence in generation.sequences for chunk in turn.chunks]
+            picks, drafts = list(compress(picks, going)), list(compress(drafts, going))
         growths = generation.decoder.advance(picks, drafts)
-        self._scheduler.grow(generation, growths)
-        self._totals["generated_tokens"] += sum(len(growth.tokens) for growth in growths)
-        self._totals["drafted_tokens"] += sum(map(len, drafts))
-        self._totals["accepted_tokens"] += sum(len(growth.tokens[1:]) for growth in growths)
-        if not generation.sequences:
+        self._scheduler.grow(generation, growths, any(drafts))
+        for growth in growths:
+            totals["generated_tokens"] += len(growth.tokens)
+        if any(drafts):
+            totals["drafted_tokens"] += sum(map(len, drafts))
+            totals["accepted_tokens"] += sum(len(growth.tokens[1:]) for growth in growths)
+        if generation.over:
             del self._generations[generation.request.id]
         return generation.events()
 
     def _fail(self, generation: Generation, error: str) -> Event:
         self.abort(generation.request.id)
         return Event(request_id=generation.request.id, finish_reason="error", error=error)
+
+
+def _fits(work: Callable[[], None]) -> bool:
+    """Only once this has returned does the traceback let go of the step's tensors."""
+    try:
+        work()
+    except torch.OutOfMemoryError:
+        return False
+    return True

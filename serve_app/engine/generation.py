@@ -26,7 +26,7 @@ class Generation:
     def __init__(self, request: Request, intake: Intake) -> None:
         config, options = intake.card.config, request.options
         self.request, self.options = request, options
-        self.offset = intake.card.soft_length(options)
+        self.offset = request.soft_tokens
         self.prompt_end = self.offset + len(request.prompt)
         self.window = options.attention_window or 0
         # A scored token must not see itself, so the bidirectional part ends before it.
@@ -41,16 +41,18 @@ class Generation:
         """Until then, the first sequence computes the prompt for all."""
         self.unreported = self._reported_positions()
         """Prompt positions whose logits are still to be read."""
-        # A word is spelt with other tokens after a space than at the start of a line.
-        spellings = {form for word in options.bad_words for form in (word, " " + word.lstrip(" "))}
-        self.bad_words = [ids for ids in map(intake.tokenizer.encode, spellings) if ids]
-        self.cached_tokens: int | None = None
+        self.branches = options.branches
+        self.cached_tokens = 0
+        self.preempted = self.over = False
+        self.ending = False
+        """Whether the step that is on the device is sure to be its last."""
         self.arrival = time.monotonic()
         self.first_token_seconds: float | None = None
         self._prompt_scores: list[TokenScore] = []
         self._prompt_logits: NDArray[np.float32] | None = None
         self._vocab_size = config.vocab_size
         self._begun = set(request.progress)
+        self._produced = [0] * options.n
 
     def _reported_positions(self) -> range:
         if self.request.return_logits:
@@ -76,6 +78,23 @@ class Generation:
         prompt = max(self.prompt_end - self.sequences[0].computed, 0)
         return prompt + sum(end - len(sequence.tokens) for sequence in self.sequences)
 
+    @property
+    def decoding(self) -> bool:
+        """Whether each sequence has only its last token to compute."""
+        if len(self.sequences) == 1:
+            return self.sequences[0].pending == 1
+        return self.forked and all(sequence.pending == 1 for sequence in self.sequences)
+
+    @property
+    def blocks_held(self) -> int:
+        return sum(map(bool, {block for sequence in self.sequences for block in sequence.blocks}))
+
+    def note_reuse(self, before: int) -> None:
+        """The cache has brought its first sequence on from `before` tokens."""
+        if not self.preempted:
+            gained = min(self.sequences[0].computed, self.prompt_end) - max(before, self.offset)
+            self.cached_tokens += max(gained, 0)
+
     def next_token(self, position: int) -> int:
         """The prompt token that a position predicts. The last position's score is not kept."""
         return self.sequences[0].tokens[min(position + 1, self.prompt_end - 1)]
@@ -99,9 +118,14 @@ class Generation:
             if request.score_from is not None and event.index not in self._begun:
                 event.prompt_scores = self._prompt_scores
             self._begun.add(event.index)
+            self._produced[event.index] += len(event.token_ids)
             if event.finish_reason:
-                event.cached_tokens = self.cached_tokens or 0
+                event.cached_tokens = self.cached_tokens
                 event.first_token_seconds = self.first_token_seconds
+                if (gaps := self._produced[event.index] - 1) > 0:
+                    event.token_seconds = (
+                        time.monotonic() - self.arrival - (self.first_token_seconds or 0)
+                    ) / gaps
                 event.prompt_logits = self._prompt_logits
                 if request.return_logits and event.logits is None:
                     event.logits = np.empty((0, self._vocab_size), np.float32)

@@ -8,27 +8,37 @@ from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from serve_app.engine.decoding.picks import Pick
 from serve_app.engine.generation import Generation
 from serve_app.engine.sampling.penalties import LogitRow
-from serve_app.engine.sampling.sampler import Sampler, copy_rows, score_tokens
+from serve_app.engine.sampling.sampler import Sampler, copy_rows
+from serve_app.engine.sampling.transfer import upload
+from serve_app.engine.scheduling.sequence import Sequence
 from serve_app.engine.scheduling.turns import Chunk, Turn
 from serve_app.model.batch import Batch, HostBatch
 from serve_app.model.config import BLOCK_SIZE, PADDING_BLOCK
-from serve_app.model.executor import LOGIT_ROWS, Executor
+from serve_app.model.executor import LOGIT_ROWS, Carried, Executor
 from serve_app.protocol.card import ModelCard
 
 T = TypeVar("T")
 
 
 class Step:
+    """`launch`, `sample` and `collect`, in that order. The first two do not wait for the device.
+
+    The step before may be collected between the first two. So whatever shapes the logits, be it a
+    penalty or a mask, sees every earlier token, while the device already runs this step's layers.
+    """
+
     def __init__(self, turns: list[Turn], card: ModelCard) -> None:
         self.turns = turns
         self._tokens: list[int] = []
         self._starts = [0]
+        self._presumed: dict[int, Sequence] = {}
         # The output rows, in this order. A chunk that is not sampled is probed by its last row,
         # so that NaN is noticed before its KV is published.
         self._sampled: dict[int, LogitRow] = {}
@@ -36,52 +46,66 @@ class Step:
         self._probed: dict[int, Generation] = {}
         self._override_rows: list[int] = []
         self._overrides = [np.empty((0, card.config.width), np.float32)]
+        self.predictable = True
+        """Whether each sequence will gain at most one token, and none will fork."""
         for turn in turns:
             for chunk, branch in zip(turn.chunks, turn.generation.decoder.branches(), strict=False):
                 self._add(turn, chunk, branch, card)
 
-    def run(self, executor: Executor, sampler: Sampler) -> list[list[list[Pick]] | None]:
-        """For each turn, the picks of each chunk, or None if its logits were not finite."""
+    @property
+    def tokens(self) -> int:
+        return len(self._tokens)
+
+    def launch(self, executor: Executor, earlier: "Step | None") -> None:
+        carried = earlier._carry(self._presumed) if earlier and self._presumed else None
+        self._hidden = executor.run(self._batch(), carried)
+
+    def sample(self, executor: Executor, sampler: Sampler) -> None:
         sizes = [len(self._sampled), len(self._reported), len(self._probed)]
-        to_sample, to_report, to_probe = executor.run(self._batch()).split(sizes)
-        picks = [
-            pick
-            for logits, rows in _logit_slices(executor, to_sample, self._sampled.values())
-            for pick in sampler.pick(logits, rows)
-        ]
-        broken = {
-            row.generation
-            for row, pick in zip(self._sampled.values(), picks, strict=True)
-            if not pick.finite
-        }
-        for logits, places in _logit_slices(executor, to_report, self._reported.values()):
-            broken |= _report(logits, places)
+        to_sample, to_report, to_probe = self._hidden.split(sizes)
+        slices = _logit_slices(executor, to_sample, self._sampled.values())
+        self._drawn = [sampler.launch(logits, rows) for logits, rows in slices]
         if self._probed:
-            finite = to_probe.isfinite().all(1).tolist()
-            broken |= {g for g, fine in zip(self._probed.values(), finite, strict=True) if not fine}
+            self._finite = executor.download(to_probe.isfinite().all(1))
+        self._broken: set[Generation] = set()
+        for logits, places in _logit_slices(executor, to_report, self._reported.values()):
+            self._broken |= _report(sampler, logits, places)
+
+    def collect(self) -> Iterator[tuple[Turn, list[list[Pick]] | None]]:
+        """Each turn with the picks of its chunks, or with None if its logits were not finite."""
+        picks, broken = [pick for _, wait in self._drawn for pick in wait()], self._broken
+        rows = zip(self._sampled.values(), picks, strict=True)
+        broken |= {row.generation for row, pick in rows if not pick.finite}
+        if self._probed:
+            probes = zip(self._probed.values(), self._finite().tolist(), strict=True)
+            broken |= {generation for generation, finite in probes if not finite}
         remaining = iter(picks)
-        own = [
-            [
-                list(islice(remaining, len(chunk.draft) + 1 if turn.sampled else 0))
-                for chunk in turn.chunks
-            ]
-            for turn in self.turns
-        ]
-        return [None if t.generation in broken else p for t, p in zip(self.turns, own, strict=True)]
+        for turn in self.turns:
+            own = [list(islice(remaining, (len(c.draft) + 1) * turn.sampled)) for c in turn.chunks]
+            yield turn, None if turn.generation in broken else own
+
+    def _carry(self, presumed: dict[int, Sequence]) -> Carried:
+        places = {row.sequence: place for place, row in enumerate(self._sampled.values())}
+        drawn = torch.cat([tokens for tokens, _ in self._drawn])
+        rows, sources = upload([list(presumed), [places[own] for own in presumed.values()]], drawn)
+        return Carried(rows, drawn[sources])
 
     def _add(self, turn: Turn, chunk: Chunk, branch: int, card: ModelCard) -> None:
         generation, sequence = turn.generation, chunk.sequence
-        first, end = sequence.computed, sequence.computed + chunk.count
+        first, end = sequence.computed, chunk.end
         shift = len(self._tokens) - first  # From a position to its row.
         self._tokens += sequence.tokens[first:end] + chunk.draft
         self._starts.append(len(self._tokens))
+        if sequence.presumed:
+            self._presumed[shift + end - 1] = sequence
         if turn.sampled:
+            self.predictable &= not chunk.draft and generation.options.num_beams == 1
             for accepted in range(len(chunk.draft) + 1):
                 row = LogitRow(generation, branch, sequence, chunk.draft[:accepted])
                 self._sampled[shift + end - 1 + accepted] = row
         elif not turn.complete:
             self._probed[shift + end - 1] = generation
-        if sequence is generation.sequences[0]:
+        if generation.unreported and sequence is generation.sequences[0]:
             for position in range(
                 generation.unreported.start, min(generation.unreported.stop, end)
             ):
@@ -126,10 +150,12 @@ def _logit_slices(
         )
 
 
-def _report(logits: Tensor, places: list[tuple[Generation, int]]) -> set[Generation]:
+def _report(
+    sampler: Sampler, logits: Tensor, places: list[tuple[Generation, int]]
+) -> set[Generation]:
     """Hand prompt positions their scores. Returns those whose logits were not finite."""
     targets = [generation.next_token(position) for generation, position in places]
-    scores = score_tokens(logits, targets, [g.options.logprobs or 0 for g, _ in places])
+    scores = sampler.score(logits, targets, [g.options.logprobs or 0 for g, _ in places])
     kept = copy_rows(logits, [generation.request.return_logits for generation, _ in places])
     return {
         generation

@@ -6,14 +6,15 @@ import math
 import queue
 import threading
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from serve_app.errors import RequestError, UnavailableError
-from serve_app.protocol.messages import Event, Request, Unfinished, merge_events
+from serve_app.errors import UnavailableError
+from serve_app.protocol.messages import Event, Request, Unfinished
 
 if TYPE_CHECKING:
     from serve_app.engine.engine import Engine
@@ -22,66 +23,38 @@ logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_STATS = 0.2
 _LONGEST_HOLD_SECONDS = 1.0
-_MOST_UNMERGED = 1024
 
 
-class Ticket:
-    """One caller's requests and the events it has yet to take."""
+class Inbox:
+    """The events of any number of requests, on their way to one reader."""
 
-    def __init__(self, requests: Sequence[Request]) -> None:
-        self.requests = requests
-        self.abandoned = False
+    def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._unfinished = Unfinished(requests)
-        self._lock = threading.Lock()
-        self._events: list[Event] = []
-        self._begun: set[str] = set()
+        self._events: deque[Event] = deque()
         self._failure: str | None = None
         self._news = asyncio.Event()
 
-    async def events(self) -> AsyncGenerator[list[Event], None]:
-        """Whatever has gathered since the last item, until every request has ended."""
-        ended = not self.requests
-        while not ended:
+    async def take(self) -> list[Event]:
+        """Whatever has gathered. After the last event before a failure, raises UnavailableError."""
+        while not self._events:
+            if self._failure:
+                raise UnavailableError(self._failure)
             await self._news.wait()
             self._news.clear()
-            with self._lock:
-                events, self._events = self._events, []
-                ended = not self._unfinished
-            if events:
-                yield events
-            if self._failure and not ended:
-                raise UnavailableError(self._failure)
+        return [self._events.popleft() for _ in range(len(self._events))]
 
-    def owes(self, request_id: str) -> bool:
-        return request_id in self._unfinished
-
-    def add(self, events: list[Event]) -> bool:
-        """True if they should not wait, as one is a request's first or a choice's last."""
-        with self._lock:
-            self._events += events
-            if len(self._events) > _MOST_UNMERGED:
-                self._events = merge_events(self._events)
-            for event in events:
-                self._unfinished.note(event)
-        begun = len(self._begun)
-        self._begun.update(event.request_id for event in events)
-        return len(self._begun) > begun or any(event.finish_reason for event in events)
-
-    def fail(self, reason: str) -> None:
-        self._failure = reason
-        self.wake()
-
-    def wake(self) -> None:
-        with suppress(RuntimeError):  # The caller's loop has closed.
+    def put(self, events: Iterable[Event], failure: str | None = None) -> None:
+        self._events.extend(events)
+        self._failure = self._failure or failure
+        with suppress(RuntimeError):  # The reader's loop has closed.
             self._loop.call_soon_threadsafe(self._news.set)
 
 
 class EngineThread:
     """Steps an engine for as long as it has work. Every method is safe from any thread.
 
-    Callers are woken about `stream_rate` times a second between them, and each at least once a
-    second: passing a message through Ray costs as much CPU as a good part of a token.
+    A request's first tokens and a choice's last go out at once. Those between are joined, so that
+    all streams together get about `stream_rate` pieces a second, and each at least one.
     """
 
     def __init__(
@@ -97,11 +70,14 @@ class EngineThread:
         self._stall_timeout, self._stream_rate = stall_timeout, stream_rate
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lock = threading.Lock()
-        self._open: set[Ticket] = set()
-        self._owners: dict[str, Ticket] = {}
+        self._open: set[Inbox] = set()
         self._failure: str | None = None
+        self._owners: dict[str, Inbox] = {}
+        self._unfinished = Unfinished(())
+        self._silent: set[str] = set()
+        self._held: dict[str, dict[int, Event]] = {}
         self._step_started: float | None = None
-        self._held: set[Ticket] = set()
+        self._progress = (0, 0.0)
         self._stats_taken = self._flushed = 0.0
         built: Future[None] = Future()
         threading.Thread(target=self._main, args=(build, built), name="engine", daemon=True).start()
@@ -109,58 +85,56 @@ class EngineThread:
 
     async def run(self, requests: Sequence[Request]) -> AsyncGenerator[list[Event], None]:
         """As `Upstream.run`, on this one engine."""
-        ticket = Ticket(requests)
+        for request in requests:
+            self.engine.check(request)
+        inbox, unfinished = self.open(), Unfinished(requests)
         try:
-            if refusal := self.submit([ticket])[0]:
-                raise refusal
+            self.submit(inbox, requests)
             yield []
-            async for events in ticket.events():
+            while unfinished:
+                events = await inbox.take()
+                for event in events:
+                    unfinished.note(event)
                 yield events
         finally:
-            self.release(ticket)
+            self.release(inbox)
 
-    def submit(self, tickets: Sequence[Ticket]) -> list[RequestError | UnavailableError | None]:
-        """Hand tickets to the engine together. For each, why it was refused, or None."""
-        refusals = [self._refusal(ticket) for ticket in tickets]
-        accepted = [t for t, no in zip(tickets, refusals, strict=True) if not (no or t.abandoned)]
+    def open(self) -> Inbox:
         with self._lock:
             if self._failure:
-                return [UnavailableError(self._failure) for _ in tickets]
-            self._open.update(accepted)
-        self._commands.put(partial(self._add, accepted))
-        return [*refusals]
+                raise UnavailableError(self._failure)
+            self._open.add(inbox := Inbox())
+        return inbox
 
-    def release(self, ticket: Ticket) -> None:
-        """Abort whatever the ticket has not finished. Call it once for every ticket."""
-        ticket.abandoned = True
+    def submit(self, inbox: Inbox, requests: Sequence[Request], aborts: Sequence[str] = ()) -> None:
+        """Add requests, which must fit the engine, and then abort those with these ids."""
+        self._commands.put(partial(self._change, inbox, requests, aborts))
+
+    def release(self, inbox: Inbox) -> None:
+        """Abort whatever is unfinished. Call it once for every `open`."""
         with self._lock:
-            self._open.discard(ticket)
-        self._commands.put(partial(self._abort, ticket))
+            self._open.discard(inbox)
+        self._commands.put(lambda: self._change(inbox, (), list(self._owners)))
 
     def check(self) -> None:
         """Raise if the engine has died or stalled, either of which is final."""
-        started = self._step_started
-        if started is not None and time.monotonic() - started > self._stall_timeout:
-            self.close(f"the engine stalled for over {self._stall_timeout:g} s in one step")
+        now, started = time.monotonic(), self._step_started
+        if (layers := self.engine.executor.progress()) != self._progress[0]:
+            self._progress = (layers, now)
+        allowed = self._stall_timeout * max(self.engine.step_size, 1)
+        if started is not None and now - max(started, self._progress[1]) > allowed:
+            self.close(f"the engine stalled for over {allowed:g} s in one layer")
         if self._failure:
             raise UnavailableError(self._failure)
 
     def close(self, reason: str = "the engine was stopped") -> None:
-        """Fail every open ticket and let the thread end after its current step."""
+        """Fail every open inbox and let the thread end after its current step."""
         with self._lock:
             self._failure = self._failure or reason
-            tickets, self._open = self._open, set()
-        for ticket in tickets:
-            ticket.fail(self._failure)
+            inboxes, self._open = self._open, set()
+        for inbox in inboxes:
+            inbox.put((), self._failure)
         self._commands.put(lambda: None)
-
-    def _refusal(self, ticket: Ticket) -> RequestError | None:
-        try:
-            for request in ticket.requests:
-                self.engine.check(request)
-        except RequestError as error:
-            return error
-        return None
 
     def _main(self, build: Callable[[], "Engine"], built: Future[None]) -> None:
         try:
@@ -172,11 +146,16 @@ class EngineThread:
         built.set_result(None)
         try:
             while not self._failure:
-                if self.engine.busy and self._commands.empty():
-                    self._step()
-                else:
+                if not self.engine.busy:
                     self._commands.get()()
-                self._take_stats()
+                # Only those that are there now, or a flood of them could keep steps from running.
+                for _ in range(self._commands.qsize()):
+                    self._commands.get()()
+                if self.engine.busy:
+                    self._step()
+                now = time.monotonic()
+                if not self.engine.busy or now - self._stats_taken > _SECONDS_BETWEEN_STATS:
+                    self.stats, self._stats_taken = self.engine.stats(), now
         except BaseException as error:
             logger.exception("The engine died")
             self.close(f"the engine died of {type(error).__name__}")
@@ -185,41 +164,48 @@ class EngineThread:
         self._step_started = time.monotonic()
         events = self.engine.step()
         self._step_started = None
-        shares: dict[Ticket, list[Event]] = {}
+        due = self._hold(events)
+        now = time.monotonic()
+        if now - self._flushed >= min(len(self._held) / self._stream_rate, _LONGEST_HOLD_SECONDS):
+            due, self._flushed = list(self._held), now
+        shares: dict[Inbox, list[Event]] = {}
+        for name in due:
+            if pieces := self._held.pop(name, None):
+                shares.setdefault(self._owners[name], []).extend(pieces.values())
+                if name not in self._unfinished:
+                    del self._owners[name]
+        for inbox, share in shares.items():
+            inbox.put(share)
+
+    def _hold(self, events: list[Event]) -> list[str]:
+        """Join them to their choices' unsent pieces. Returns the requests that must not wait."""
+        due = []
         for event in events:
-            if ticket := self._owners.get(event.request_id):
-                shares.setdefault(ticket, []).append(event)
-        due = {ticket for ticket, share in shares.items() if ticket.add(share)}
-        self._held.update(shares)
-        now = time.monotonic()
-        hold = min(len(self._held) / self._stream_rate, _LONGEST_HOLD_SECONDS)
-        if self._held and now - self._flushed >= hold:
-            due, self._flushed = self._held, now
-        self._held = self._held - due
-        for ticket in due:
-            ticket.wake()
+            name = event.request_id
+            pieces = self._held.setdefault(name, {})
+            if event.index in pieces:
+                pieces[event.index].absorb(event)
+            else:
+                pieces[event.index] = event
+            if event.finish_reason or name in self._silent:
+                self._silent.discard(name)
+                self._unfinished.note(event)
+                due.append(name)
+        return due
 
-    def _take_stats(self) -> None:
-        now = time.monotonic()
-        if not self.engine.busy or now - self._stats_taken > _SECONDS_BETWEEN_STATS:
-            self.stats, self._stats_taken = self.engine.stats(), now
-
-    def _add(self, tickets: list[Ticket]) -> None:
-        for ticket in tickets:
-            if ticket.abandoned:
-                continue
-            for request in ticket.requests:
-                # A caller that lost its connection may be back before its first try was dropped.
-                if earlier := self._owners.get(request.id):
-                    self._abort(earlier)
-                    earlier.fail("the request was sent again")
-                self._owners[request.id] = ticket
-                self.engine.add(request)
-
-    def _abort(self, ticket: Ticket) -> None:
-        self._held.discard(ticket)
-        for request in ticket.requests:
-            if self._owners.get(request.id) is ticket:
-                del self._owners[request.id]
-                if ticket.owes(request.id):
-                    self.engine.abort(request.id)
+    def _change(self, inbox: Inbox, requests: Sequence[Request], aborts: Sequence[str]) -> None:
+        for request in requests:
+            # A reader that lost its connection may be back before its first try was dropped.
+            if earlier := self._owners.get(request.id):
+                self._change(earlier, (), [request.id])
+                earlier.put((), "the request was sent again")
+            self._owners[request.id] = inbox
+            self._silent.add(request.id)
+            self.engine.add(request)
+        self._unfinished.update(Unfinished(requests))
+        for name in aborts:
+            if self._owners.get(name) is inbox:
+                del self._owners[name], self._unfinished[name]
+                self._silent.discard(name)
+                self._held.pop(name, None)
+                self.engine.abort(name)

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from serve_app.model.transfer import upload
+
 Array = TypeVar("Array")
 
 
@@ -56,6 +58,6 @@ def to_device(batch: HostBatch, device: torch.device) -> DeviceBatch:
     def move(array: NDArray[Any]) -> torch.Tensor:
         # Arrays that came through the object store are read-only, which torch warns about.
         owned = np.require(array, requirements=["C", "W"])
-        return torch.from_numpy(owned).to(device, non_blocking=True)
+        return upload(torch.from_numpy(owned), device)
 
     return Batch(**{field.name: move(getattr(batch, field.name)) for field in fields(batch)})

@@ -1,34 +1,65 @@
 """What the engine needs of a loaded model, and the plain way to provide it."""
 
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from serve_app.model.batch import HostBatch, to_device
+from serve_app.model.batch import DeviceBatch, HostBatch, to_device
 from serve_app.model.gptj import GPTJ
 from serve_app.model.kv import allocate_kv, copy_blocks
+from serve_app.model.transfer import download
+
+Draw = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""[rows, 1] tokens from contiguous logits, their shaping, and their keys for `gumbel_noise`.
+
+A row of shaping is the temperature or 0 for greedy, 1 - top_p, log(min_p), and the lowest logit
+that top_k keeps.
+"""
 
 
-class Executor(Protocol):
+class Carried(NamedTuple):
+    """Tokens of a batch that the host does not know: the step before left them on the device."""
+
+    rows: Tensor
+    tokens: Tensor
+
+
+class Executor(ABC):
     blocks: int
     """Blocks in the KV cache, the padding block included."""
+    asynchronous = False
+    """Whether `run` returns while the device works on, and can be given carried tokens."""
+    draw: Draw | None = None
+    """A kernel that samples, if there is one. It has yet to be checked."""
 
-    def run(self, batch: HostBatch) -> Tensor:
+    @abstractmethod
+    def run(self, batch: HostBatch, carried: Carried | None = None) -> Tensor:
         """One step. Returns the hidden states of `batch.output_rows`, valid until the next."""
 
+    @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:
         """New float32 logits for at most LOGIT_ROWS hidden states."""
 
+    def download(self, values: Tensor) -> Callable[[], Tensor]:
+        return download(values)
+
+    def progress(self) -> int:
+        """A count that grows within a step, by which a long one is told from a stuck one."""
+        return 0
+
     def describe(self) -> str:
         """The paths in use, for the start-up log."""
+        return type(self).__name__
 
 
 LOGIT_ROWS = 256
 """Logits are made this many rows at a time, which bounds their memory."""
 
 
-class LocalExecutor:
+class LocalExecutor(Executor):
     """A whole model on one device."""
 
     def __init__(self, model: GPTJ, blocks: int) -> None:
@@ -37,11 +68,21 @@ class LocalExecutor:
         self.kv = allocate_kv(model.backend, len(model.blocks), blocks)
 
     @torch.inference_mode()
-    def run(self, batch: HostBatch) -> Tensor:
+    def run(self, batch: HostBatch, carried: Carried | None = None) -> Tensor:
         model, placed = self.model, to_device(batch, self.kv.device)
         copy_blocks(self.kv, placed.copies)
         plan = model.backend.plan(batch, placed)
-        return model.transform(model.embed(placed), self.kv, placed, plan)[placed.output_rows]
+        return model.transform(self._embed(placed, carried), self.kv, placed, plan)[
+            placed.output_rows
+        ]
+
+    def _embed(self, batch: DeviceBatch, carried: Carried | None) -> Tensor:
+        if carried:
+            batch.tokens.index_copy_(0, carried.rows, carried.tokens)
+        return self.model.embed(batch)
+
+    def progress(self) -> int:
+        return self.model.layers_run
 
     @torch.inference_mode()
     def logits(self, hidden: Tensor) -> Tensor:

@@ -29,6 +29,7 @@ class GPTJ:
     ) -> None:
         self.backend = backend
         self.reduce = reduce
+        self.layers_run = 0
         self.blocks: list[Block] = []
         for part in parts:
             if isinstance(part, Embedding):
@@ -55,6 +56,7 @@ class GPTJ:
         for block, cache in zip(self.blocks, kv, strict=True):
             fused = block.expand(self.backend.norm(hidden, block.norm))
             hidden += self.reduce(block.contract(self.backend.mix(fused, cache, batch, plan)))
+            self.layers_run += 1
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from serve_app.protocol.options import Options
 
 TEXT_FIELDS = ("prompt", "text")
 TOKEN_FIELDS = ("token_ids", "input_ids", "prompt_token_ids")
-OPTION_FIELDS = frozenset(Options.model_fields) - {"stream_interval"}
+OPTION_FIELDS = frozenset(Options.model_fields) - {"stream_interval", "priority"}
 
 _MOST_NAMED = 20
 _MISREAD = re.compile("[\ud800-\udfff]|\0[^\0]\0[^\0]\0")

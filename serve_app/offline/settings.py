@@ -6,8 +6,8 @@ from typing import Any
 from serve_app.errors import SettingsError
 from serve_app.settings.declared import Declared, described
 
-NOT_JOB_OPTIONS = ("stream_interval", "truncate_prompt_tokens")
-"""Nothing streams, and the second is called input_tokens_limit here."""
+NOT_JOB_OPTIONS = ("stream_interval", "priority", "truncate_prompt_tokens")
+"""Nothing streams, rows go in order, and the last is called input_tokens_limit here."""
 
 SCORING_OPTIONS = ("soft_prompt", "attention_window", "prefix_lm")
 

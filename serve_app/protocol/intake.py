@@ -1,21 +1,24 @@
 """Turns a prompt and its options into a checked request, before any model work."""
 
 import secrets
-import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from numbers import Integral
+from typing import Any
 
 from serve_app.errors import RequestError
 from serve_app.model.config import MAX_POSITIONS
 from serve_app.protocol.card import ModelCard
 from serve_app.protocol.messages import Request
 from serve_app.protocol.options import Options, check_unicode
+from serve_app.protocol.rules import BadWords, Biases
 from serve_app.protocol.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
 
-# A tokenizer's Unicode normalisation can join this many characters into one.
-_MOST_COMPOSED = 4
+_CHARACTERS_A_TOKEN = 6
+_TOKENS_AT_A_CUT = 256
+"""Cutting a text short may spell its end with more tokens, but not with this many more."""
 
 
 class Intake:
@@ -24,50 +27,65 @@ class Intake:
     def __init__(self, card: ModelCard) -> None:
         self.card = card
         self.tokenizer = Tokenizer(card.tokenizer_json, card.config.vocab_size)
+        # The rows of a batch job each bring the same words.
+        self._bad_words = lru_cache(8)(partial(BadWords, tokenizer=self.tokenizer))
 
-    def request(
+    def request(self, prompt: Prompt, options: Options, **how: Any) -> Request:
+        return self.maker(options, **how)(prompt)
+
+    def maker(
         self,
-        prompt: Prompt,
         options: Options,
         *,
-        request_id: str | None = None,
         stream: bool = False,
         score_from: int | None = None,
         return_logits: bool = False,
-    ) -> Request:
-        """An empty prompt becomes the end token, which is how a document starts."""
+    ) -> Callable[[Prompt], Request]:
+        """For the prompts of one call: whatever grows with the options is done here, once."""
         options = self.resolve(options)
         if stream and options.ranked:
             cause = "num_beams" if options.num_beams > 1 else "best_of above n"
             raise RequestError("stream", f"cannot be combined with {cause}")
-        keep = options.truncate_prompt_tokens
-        tokens = self.tokens(prompt, limit=None if keep else self.room(options))
-        tokens = tokens[-(keep or 0) :] or [self.card.config.eos_token_id]
-        self._check_length(len(tokens), options)
-        return Request(
-            id=request_id or uuid.uuid4().hex,
-            prompt=tuple(tokens),
-            options=options,
+        keep, room = options.truncate_prompt_tokens, self._room(options)
+        finish = partial(
+            Request,
+            soft_tokens=self.card.soft_length(options),
+            biases=Biases(options.logit_bias) if options.logit_bias else None,
+            bad_words=self._bad_words(options.bad_words) if options.bad_words else None,
             stream=stream,
             score_from=score_from,
             return_logits=return_logits,
         )
 
+        def make(prompt: Prompt) -> Request:
+            tokens = self.tokens(prompt, limit=None if keep else room)
+            # An empty prompt becomes the end token, which is how a document starts.
+            tokens = tokens[-(keep or 0) :] or [self.card.config.eos_token_id]
+            self._check_length(len(tokens), options, room)
+            own = options.but(seed=secrets.randbits(63)) if options.seed is None else options
+            return finish(id=secrets.token_hex(16), prompt=tuple(tokens), options=own)
+
+        return make
+
     def tokens(self, prompt: Prompt, field: str = "prompt", limit: int | None = None) -> list[int]:
-        """Checked ids. A text that cannot fit in `limit` tokens is refused without being read."""
+        """Checked ids. A text far past `limit` tokens is refused once its start shows that."""
         if isinstance(prompt, str):
-            if limit and len(prompt) > limit * self.tokenizer.longest_token * _MOST_COMPOSED:
-                raise RequestError(
-                    field, f"has {len(prompt)} characters, far past the limit of {limit} tokens"
-                )
             check_unicode(field, prompt)
+            read = _CHARACTERS_A_TOKEN * (limit or len(prompt))
+            while limit and 2 * read < len(prompt):
+                if len(self.tokenizer.encode(prompt[:read])) > limit + _TOKENS_AT_A_CUT:
+                    problem = f"has {len(prompt)} characters, far past the limit of {limit} tokens"
+                    raise RequestError(field, problem)
+                read *= 2
             prompt = self.tokenizer.encode(prompt)
         self._check_ids(field, prompt)
-        return [int(token) for token in prompt]
+        return list(map(int, prompt))
 
     def room(self, options: Options) -> int:
         """How many prompt and new tokens, together, a request with these options may have."""
-        options = self.resolve(options)
+        return self._room(self.resolve(options))
+
+    def _room(self, options: Options) -> int:
         positions = MAX_POSITIONS if options.attention_window else self.card.config.context
         return positions - self.card.soft_length(options)
 
@@ -82,7 +100,6 @@ class Intake:
             raise RequestError("prefix_lm", "cannot be combined with attention_window")
         self._check_ids("logit_bias", list(options.logit_bias or ()))
         return options.but(
-            seed=secrets.randbits(63) if options.seed is None else options.seed,
             soft_prompt=self._soft_prompt_name(options.soft_prompt),
             attention_window=window,
             prefix_lm=prefix_lm,
@@ -100,13 +117,15 @@ class Intake:
 
     def _check_ids(self, field: str, tokens: Sequence[int]) -> None:
         size = self.card.config.vocab_size
+        if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) < size:
+            return
         for token in tokens:
             whole = type(token) is int or (isinstance(token, Integral) and type(token) is not bool)
             if not whole or not 0 <= token < size:
                 raise RequestError(field, f"token ids run from 0 to {size - 1}, not {token!r:.40}")
 
-    def _check_length(self, prompt: int, options: Options) -> None:
-        room, new = self.room(options), options.max_tokens
+    def _check_length(self, prompt: int, options: Options, room: int) -> None:
+        new = options.max_tokens
         if prompt + new > room:
             note = " beside the soft prompt" if options.soft_prompt is not None else ""
             raise RequestError(

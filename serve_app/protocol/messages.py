@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from serve_app.protocol.options import Options
+from serve_app.protocol.rules import BadWords, Biases
 
 FinishReason = Literal["stop", "length", "error"]
 
@@ -41,7 +42,9 @@ class Event:
     cached_tokens: int = 0
     """Prompt tokens that were not computed again, in a choice's last event."""
     first_token_seconds: float | None = None
-    """From the request's arrival in the engine, in a choice's last event."""
+    """From when the request was submitted, in a choice's last event."""
+    token_seconds: float | None = None
+    """Likewise the mean time between its later tokens."""
     prompt_logits: NDArray[np.float32] | None = None
     logits: NDArray[np.float32] | None = None
     """With `prompt_logits`, in a choice's last event, if the request asked."""
@@ -55,6 +58,7 @@ class Event:
         self.finish_reason, self.error = later.finish_reason, later.error
         self.beam_score, self.cached_tokens = later.beam_score, later.cached_tokens
         self.first_token_seconds = later.first_token_seconds
+        self.token_seconds = later.token_seconds
         self.prompt_logits, self.logits = later.prompt_logits, later.logits
 
 
@@ -88,11 +92,20 @@ class Request:
     prompt: tuple[int, ...]
     options: Options
     """With the seed drawn, the soft prompt named and the engine's defaults filled in."""
+    soft_tokens: int = 0
+    biases: Biases | None = None
+    bad_words: BadWords | None = None
+    call: str | None = None
+    """Requests that came in one call have one share of the engine between them."""
     stream: bool = False
     score_from: int | None = None
     """The first prompt token to score, at least 1."""
     return_logits: bool = False
     progress: dict[int, Delivered] = field(default_factory=dict)
+
+    @property
+    def most_tokens(self) -> int:
+        return len(self.prompt) + self.options.branches * self.options.max_tokens
 
     def after(self, delivered: Iterable[Event]) -> Self:
         """The request that makes any engine carry on from these events, with no gap or repeat."""

@@ -77,6 +77,7 @@ class Options(Declared):
         None, "Attend to only this many recent tokens.", ge=MIN_WINDOW
     )
     prefix_lm: bool | None = described(None, "Read the prompt bidirectionally.")
+    priority: int = described(0, "Lower goes first.", ge=-(2**63), le=2**63 - 1)
     stream_interval: int = described(1, "Tokens to gather before each streamed piece.", ge=1)
 
     noun, of_a_request = "an option", True

@@ -62,11 +62,6 @@ class Tokenizer:
         names = map(self._inner.id_to_token, range(self.vocab_size))
         return [n for n, name in enumerate(names) if name is None or _SPARE_ROW.fullmatch(name)]
 
-    @cached_property
-    def longest_token(self) -> int:
-        """No token covers more characters than this."""
-        return max(map(len, self._inner.get_vocab()))
-
     def _look_up(self, token: int) -> bytes:
         if token in self._added:
             return str(self._added[token]).encode()

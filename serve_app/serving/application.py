@@ -13,17 +13,17 @@ from serve_app.cluster import connection
 from serve_app.cluster.preflight import StorePlan, check_start, plan_store
 from serve_app.cluster.ranks import bundles
 from serve_app.cluster.ray_compat import HEAD_RESOURCE
-from serve_app.cluster.sizing import Size, size_replicas, with_nodes_to_come
+from serve_app.cluster.sizing import Size, ingresses_for, size_replicas, with_nodes_to_come
 from serve_app.errors import GptjError
 from serve_app.model.config import ModelConfig
 from serve_app.serving.autoscaling import autoscaling_config
+from serve_app.serving.dispatch.membership import MembershipRouter
 from serve_app.serving.fleet import REPLICA, WEIGHTS
 from serve_app.serving.ingress import Ingress
 from serve_app.serving.launcher import start
 from serve_app.serving.launcher.notes import StartNotes
 from serve_app.serving.launcher.process import Launcher, warn_if_exposed
 from serve_app.serving.replica import Replica
-from serve_app.serving.routing import PrefixRouter
 from serve_app.serving.weight_owner import WeightOwner
 from serve_app.settings.deployment import DeploymentSettings
 from serve_app.settings.engine import EngineSettings
@@ -39,6 +39,9 @@ _COMMON: dict[str, Any] = {
 # The autoscaler never removes the head, and on 2 cores the engine needs both.
 _ON_THE_HEAD = {"num_cpus": 0, "resources": {HEAD_RESOURCE: 0.001}}
 _SPARE_CONNECTIONS = 1024
+_IDLE_CONNECTIONS = 8192
+_LISTENING: set[int] = set()
+"""Ports of this process's own ingresses. `serve run --reload` builds again, with Ray running."""
 
 
 def app(arguments: Mapping[str, Any]) -> serve.Application:
@@ -90,22 +93,26 @@ def build(arguments: Mapping[str, Any], command: start.Command | None) -> serve.
             health_check_period_s=5,
             **_COMMON,
         ).bind(engine, Path.cwd(), notes)
-    start.start_serve(settings)
+    if start.start_serve(settings, command, owns_ray=local):
+        _LISTENING.add(settings.port)
 
     replicas = serve.deployment(
         Replica, name=REPLICA, **_replica_options(engine, settings, size), **_COMMON
     ).bind(weights, engine.device, settings, size, notes)
+    in_flight = settings.max_queue * size.max_replicas + _SPARE_CONNECTIONS
+    connections = in_flight + _IDLE_CONNECTIONS if settings.port in _LISTENING else 0
     application: serve.Application = serve.deployment(
         serve.ingress()(Ingress),
         ray_actor_options=_ON_THE_HEAD,
         # The ingress refuses excess work itself. Serve's limit only catches a flood beyond that.
-        max_ongoing_requests=settings.max_queue * size.max_replicas + _SPARE_CONNECTIONS,
+        num_replicas=settings.ingress_replicas or ingresses_for(size.max_replicas),
+        max_ongoing_requests=in_flight,
         max_queued_requests=_SPARE_CONNECTIONS,
         backpressure_config={"status_code": 429, "retry_after_s": 1},
         health_check_period_s=5,
         graceful_shutdown_timeout_s=settings.drain_timeout,
         **_COMMON,
-    ).bind(weights, replicas, api, settings, notes)
+    ).bind(weights, replicas, api, settings, notes, connections)
     return application
 
 
@@ -117,18 +124,15 @@ def _summary(engine: EngineSettings, config: ModelConfig | None) -> str:
 def _replica_options(
     engine: EngineSettings, settings: DeploymentSettings, size: Size
 ) -> dict[str, Any]:
+    router: Any = MembershipRouter  # Ray's annotation of the argument is wrong.
     options: dict[str, Any] = {
         "ray_actor_options": {"num_cpus": size.cpus, "num_gpus": size.gpus},
         "autoscaling_config": autoscaling_config(settings, size.max_replicas),
-        # Enough to keep the batch full. The rest wait in the ingress, for whichever replica has
-        # room first, which may be a new one.
-        "max_ongoing_requests": 2 * engine.max_batch_size,
+        "request_router_config": RequestRouterConfig(request_router_class=router),
+        "max_ongoing_requests": _SPARE_CONNECTIONS,  # Each ingress has a feed and one batch.
         "health_check_period_s": 1,
         "graceful_shutdown_timeout_s": settings.drain_timeout,
     }
-    if settings.prefix_routing and size.max_replicas > 1:
-        router: Any = PrefixRouter  # Ray's annotation of the argument is wrong.
-        options["request_router_config"] = RequestRouterConfig(request_router_class=router)
     if engine.ranks > 1:
         own = {name: count for name, count in (("CPU", size.cpus), ("GPU", size.gpus)) if count}
         options["placement_group_bundles"] = bundles(engine, own)

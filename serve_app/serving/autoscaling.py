@@ -19,9 +19,8 @@ class TokenPolicy:
 
     def __call__(self, context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
         tokens = sum((context.aggregated_metrics or {}).get(OUTSTANDING_TOKENS, {}).values())
-        # No replica has seen the requests that wait for one, so they count as average.
-        tokens *= 1 + context.total_queued_requests / max(context.total_running_requests, 1)
-        return max(math.ceil(tokens / self._target), context.total_num_requests > 0), {}
+        # Requests are not counted, since every ingress always has one open: its feed.
+        return max(math.ceil(tokens / self._target), context.total_queued_requests > 0), {}
 
 
 def autoscaling_config(settings: DeploymentSettings, max_replicas: int) -> AutoscalingConfig:

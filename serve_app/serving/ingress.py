@@ -1,23 +1,27 @@
-"""The deployment behind the HTTP proxy. It imports no torch."""
+"""The deployment that answers HTTP. It imports no torch."""
 
 import asyncio
+import gc
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
 from typing import Any
 
-from fastapi import FastAPI
 from ray import serve
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
+from starlette.types import ASGIApp
 
 from serve_app.api.application import create_app
 from serve_app.errors import OverloadedError, UnavailableError
 from serve_app.protocol.card import ModelCard
 from serve_app.protocol.messages import Event, Request
-from serve_app.serving.dispatch import Dispatcher
+from serve_app.serving.dispatch.channel import keep_connected
+from serve_app.serving.dispatch.dispatcher import Dispatcher
+from serve_app.serving.dispatch.routing import Router
 from serve_app.serving.fleet import Fleet
 from serve_app.serving.launcher.notes import StartNotes
+from serve_app.serving.listener import Listener
 from serve_app.serving.metrics import IngressMetrics
 from serve_app.settings.api import ApiSettings
 from serve_app.settings.deployment import DeploymentSettings
@@ -35,33 +39,41 @@ class Ingress:
         api: ApiSettings,
         settings: DeploymentSettings,
         notes: StartNotes,
+        own_connections: int,
     ) -> None:
+        """With `own_connections`, it listens itself, and takes up to that many."""
         async with notes.constructing():
             self._api, self._settings = api, settings
             self._fleet = Fleet(serve.get_replica_context().app_name)
             self._metrics = IngressMetrics()
-            self._dispatcher = Dispatcher(
-                replicas, self._fleet, self._metrics, settings.max_resumes
-            )
+            router = Router(by_prefix=settings.prefix_routing)
+            self._dispatcher = Dispatcher(router, settings.max_resumes, self._metrics.resumes.inc)
             self._in_flight = 0
             self._draining = False
             # Asked for now, so that serving does not depend on the weights' owner later, but not
             # awaited, so that /health answers during a long download.
             self._card = asyncio.create_task(_fetch_card(weights))
+            self._upkeep = asyncio.create_task(keep_connected(self._dispatcher, replicas))
+            self._listener = None
+            if own_connections:
+                app = create_app(self, api, settings.reader_timeout)
+                self._listener = Listener(app, settings, own_connections)
+        gc.freeze()  # Or each full collection would pause every stream to look through Ray.
 
-    def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self, self._api)
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return create_app(self, self._api, self._settings.reader_timeout, proxied=True)
 
     async def card(self) -> ModelCard:
         return await asyncio.shield(self._card)
 
     async def ready(self) -> bool:
-        census = await self._fleet.census()
-        wakes = self._settings.min_replicas == 0 and census.can_start and self._card.done()
-        return not self._draining and (census.running > 0 or wakes)
+        if self._draining or not self._card.done():
+            return False
+        wakes = self._settings.min_replicas == 0
+        return bool(self._dispatcher.ready) or (wakes and await self._fleet.can_start())
 
     async def run(self, requests: Sequence[Request]) -> AsyncGenerator[list[Event], None]:
-        await self._check_room(len(requests))
+        self._check_room(len(requests))
         self._in_flight += len(requests)
         try:
             async with aclosing(self._dispatcher.run(requests)) as batches:
@@ -70,12 +82,10 @@ class Ingress:
         finally:
             self._in_flight -= len(requests)
 
-    async def _check_room(self, prompts: int) -> None:
+    def _check_room(self, prompts: int) -> None:
         if self._draining:
             raise UnavailableError("the server is shutting down")
-        limit = self._settings.max_queue
-        if self._in_flight + prompts > limit:
-            limit *= max((await self._fleet.census()).running, 1)
+        limit = self._settings.max_queue * max(len(self._dispatcher.ready), 1)
         # An idle server takes any one request, which could otherwise never succeed.
         if self._in_flight and self._in_flight + prompts > limit:
             self._metrics.rejections.inc()
@@ -94,6 +104,17 @@ class Ingress:
     async def check_health(self) -> None:
         # Ray forgets a gauge that has not been set since its last export.
         self._metrics.in_flight.set(self._in_flight)
+        if self._listener:
+            self._listener.check()
+        if self._upkeep.done():
+            raise RuntimeError(
+                "the ingress has lost track of the replicas"
+            ) from self._upkeep.exception()
+
+    async def __del__(self) -> None:
+        """Serve awaits this when it retires the ingress, knowing nothing of our connections."""
+        if listener := vars(self).pop("_listener", None):
+            await listener.close()
 
 
 async def _fetch_card(weights: Any) -> ModelCard:

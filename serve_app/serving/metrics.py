@@ -2,7 +2,7 @@
 
 from ray.serve.metrics import Counter, Gauge, Histogram
 
-from serve_app.protocol.messages import EngineStats
+from serve_app.protocol.messages import EngineStats, Event
 
 _TOTALS = {
     "prompt_tokens": "Prompt tokens taken in.",
@@ -28,12 +28,19 @@ class EngineMetrics:
         self._totals = {name: Counter(f"gptj_{name}", text) for name, text in _TOTALS.items()}
         self._levels = {name: Gauge(f"gptj_{name}", text) for name, text in _LEVELS.items()}
         self._counted = dict.fromkeys(_TOTALS, 0)
-        self.first_token = Histogram(
+        self._first_token = Histogram(
             "gptj_first_token_seconds", "From admission to the first token.", _SECONDS
         )
-        self.per_token = Histogram(
+        self._per_token = Histogram(
             "gptj_token_seconds", "A choice's mean time between tokens.", _SECONDS
         )
+
+    def observe(self, events: list[Event]) -> None:
+        for event in events:
+            if event.first_token_seconds is not None:
+                self._first_token.observe(event.first_token_seconds)
+            if event.token_seconds is not None:
+                self._per_token.observe(event.token_seconds)
 
     def publish(self, stats: EngineStats) -> None:
         for name, gauge in self._levels.items():

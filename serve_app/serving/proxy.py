@@ -1,4 +1,4 @@
-"""Middleware for Serve's HTTP proxy, the only process that can tell a client has stopped reading.
+"""Middleware for Serve's Python proxy, behind which an ingress cannot tell that a client stalls.
 
 The ingress hands replies to the proxy with no flow control, so without this they would pile up
 there for as long as such clients stayed connected.

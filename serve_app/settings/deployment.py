@@ -19,6 +19,9 @@ class DeploymentSettings(Declared):
     cpus_per_replica: float | None = described(
         None, "Cores for each replica. Default: 1 beside a GPU, else an equal share.", ge=0.01
     )
+    ingress_replicas: int | None = described(
+        None, "Processes that answer HTTP. Default: one for every 4 of max_replicas.", ge=1, le=256
+    )
     target_tokens: int = described(
         8192, "Outstanding tokens a replica may have before another is added.", ge=1
     )
@@ -37,7 +40,7 @@ class DeploymentSettings(Declared):
         3, "Times a request is resumed after losing its replica.", ge=0, le=10
     )
     stall_timeout: float = described(
-        180.0, "Seconds one step may take before its replica is replaced.", gt=0
+        180.0, "Seconds with no layer finished before a replica is replaced.", gt=0
     )
     reader_timeout: float = described(
         30.0, "Seconds a client may stop reading before it is cut off.", gt=0

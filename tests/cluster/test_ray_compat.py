@@ -20,6 +20,9 @@ PARAMETERS = {
     "ray.experimental.internal_kv:_internal_kv_get": ["namespace"],
     "ray.experimental.internal_kv:_internal_kv_put": ["namespace"],
     "ray.serve._private.replica:add_port_to_grpc_server": [],
+    "ray.serve._private.common:RequestMetadata": ["request_id", "call_method", "is_streaming"],
+    "ray.serve.request_router:RunningReplica.try_send_request": ["pr", "with_rejection"],
+    "ray.serve.request_router:RequestRouter.update_replicas": ["replicas"],
     "ray.serve:delete": ["_blocking"],
     "ray.serve.scripts:run.callback": [
         *("config_or_import_path", "runtime_env", "runtime_env_json", "working_dir"),
@@ -28,6 +31,7 @@ PARAMETERS = {
     "ray.util.scheduling_strategies:NodeAffinitySchedulingStrategy": ["_spill_on_unavailable"],
 }
 VALUES = [
+    "ray._private.ray_logging:RAY_DEDUP_LOGS",
     "ray._private.ray_constants:ENABLE_RAY_CLUSTER",
     "ray._private.ray_constants:ENABLE_RAY_CLUSTERS_ENV_VAR",
     "ray._private.worker:global_worker.mode",

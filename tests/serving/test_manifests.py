@@ -10,7 +10,7 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.scripts.scripts import start as ray_start
 from ray.serve.schema import ServeDeploySchema
 
-from serve_app.cluster.ray_compat import SERVE_VARIABLES
+from serve_app.cluster.ray_compat import HAPROXY_VARIABLES, SERVE_VARIABLES
 from serve_app.cluster.sizing import size_replicas
 from serve_app.settings.load import load_settings
 from tests.serving import manifests
@@ -72,7 +72,7 @@ def test_the_ray_service(settings_from):
     config = ServeDeploySchema.model_validate(manifests.serve_config())
     [application] = config.applications
     assert application.import_path == "serve_app:app"
-    assert config.controller_options.runtime_env["env_vars"] == SERVE_VARIABLES
+    assert config.controller_options.runtime_env["env_vars"] == SERVE_VARIABLES | HAPROXY_VARIABLES
     engine, _, deployment = settings_from([], application.args)
     assert (engine.model, engine.device) == ("EleutherAI/gpt-j-6b", "cuda")
 

@@ -14,6 +14,7 @@ from ray.autoscaler._private.fake_multi_node import node_provider
 
 from benchmarks.harness.private_ray import free_port, private_ray
 from benchmarks.harness.server import Server, wait_for
+from serve_app.cluster.ray_compat import SERVE_VARIABLES
 from tests.serving import faults
 from tests.serving.calls import Stream, complete
 from tests.serving.manifests import serve_config
@@ -61,6 +62,8 @@ def autoscaling_service(**settings):
     address = f"127.0.0.1:{ray_port}"
     config = serve_config()
     config["http_options"] = {"host": "127.0.0.1", "port": port}
+    # Behind Serve's Python proxy, as on a cluster where Serve was already running.
+    config["controller_options"]["runtime_env"]["env_vars"] = SERVE_VARIABLES
     config["proxy_location"] = "HeadOnly"
     config["applications"][0] |= {"args": settings, "runtime_env": faults.RUNTIME_ENV}
     with private_ray() as private:

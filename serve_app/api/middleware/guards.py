@@ -3,13 +3,16 @@
 import asyncio
 import hashlib
 import hmac
+import logging
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from serve_app.api.call import Call
 from serve_app.api.errors import HttpError
+
+logger = logging.getLogger("serve_app.api")
 
 
 async def require_key(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
@@ -69,3 +72,17 @@ async def end_on_hang_up(app: ASGIApp, scope: Scope, receive: Receive, send: Sen
         raise
     finally:
         watcher.cancel()
+
+
+async def end_on_stall(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    call = Call.of(scope)
+
+    async def timed_send(message: Message) -> None:
+        try:
+            async with asyncio.timeout(call.service.reader_timeout):
+                await send(message)
+        except TimeoutError:
+            logger.warning("id=%r stopped reading, and is cut off", call.id)
+            raise ClientDisconnect from None
+
+    await app(scope, receive, timed_send)

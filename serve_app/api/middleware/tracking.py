@@ -15,18 +15,26 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from serve_app.api.call import HUNG_UP, SCOPE_KEY, Call
 from serve_app.api.dialect import Dialect
 from serve_app.api.middleware.errors import report_errors
-from serve_app.api.middleware.guards import end_on_hang_up, keep_deadline, read_body, require_key
+from serve_app.api.middleware.guards import (
+    end_on_hang_up,
+    end_on_stall,
+    keep_deadline,
+    read_body,
+    require_key,
+)
 from serve_app.api.service import Service
 
 logger = logging.getLogger("serve_app.api")
 
-_LAYERS = (report_errors, require_key, keep_deadline, read_body, end_on_hang_up)
+_LAYERS = (report_errors, require_key, keep_deadline, read_body, end_on_hang_up, end_on_stall)
 """Within this one, from the outermost to the innermost."""
 
 
 class TrackCalls:
-    def __init__(self, app: ASGIApp, service: Service, dialects: Sequence[Dialect]) -> None:
-        self.service, self.dialects = service, dialects
+    def __init__(
+        self, app: ASGIApp, service: Service, dialects: Sequence[Dialect], proxied: bool
+    ) -> None:
+        self.service, self.dialects, self.proxied = service, dialects, proxied
         self.bare = self.app = app
         for layer in reversed(_LAYERS):
             self.app = partial(layer, self.app)
@@ -43,9 +51,9 @@ class TrackCalls:
         async def noting_send(message: Message) -> None:
             if message["type"] == "http.response.start":
                 call.status = call.status or message["status"]
-                # Ray's proxy puts an id on each request that passes it, and on the reply too.
-                if given is None:
-                    message["headers"] = [*message["headers"], (b"x-request-id", name.encode())]
+                if given is None or not self.proxied:
+                    named = (b"x-request-id", (given or name).encode("latin-1"))
+                    message["headers"] = [*message["headers"], named]
             elif not message.get("more_body"):
                 call.complete = True
             await send(message)

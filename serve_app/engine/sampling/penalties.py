@@ -1,22 +1,19 @@
 """Changes to single logits that depend on a sequence's text: biases, penalties and bans."""
 
-from collections import Counter
-from dataclasses import dataclass
+from itertools import chain, count, islice
+from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from serve_app.engine.generation import Generation
 from serve_app.engine.sampling.transfer import upload
 from serve_app.engine.scheduling.sequence import Sequence
-from serve_app.protocol.options import Options
-
-Entry = tuple[int, int, float]
-"""A row, a token and an amount."""
 
 
-@dataclass(frozen=True, slots=True)
-class LogitRow:
+class LogitRow(NamedTuple):
     """One row of logits: the choice of what follows a sequence and part of its draft."""
 
     generation: Generation
@@ -29,50 +26,52 @@ class LogitRow:
         return len(self.sequence.tokens) + len(self.draft) - self.generation.prompt_end
 
 
+class _Entries:
+    """Places in the flattened logits, each with an amount."""
+
+    def __init__(self) -> None:
+        self.places: list[NDArray[np.int64]] = []
+        self.amounts: list[NDArray[np.float32]] = []
+
+    def add(self, start: int, tokens: ArrayLike, amounts: ArrayLike) -> None:
+        self.places.append(np.asarray(tokens, np.int64) + start)
+        self.amounts.append(np.full(len(self.places[-1]), amounts, np.float32))
+
+    def placed(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        places, amounts = np.concatenate(self.places), np.concatenate(self.amounts)
+        return upload(places, like), upload(amounts, like, torch.float32)
+
+
 def penalise(logits: Tensor, rows: list[LogitRow], eos_token_id: int) -> None:
     """In place and in transformers' order: bias, then repetition, then the rest."""
-    biases: list[Entry] = []
-    repeats: list[Entry] = []
-    shifts: list[Entry] = []
-    for index, row in enumerate(rows):
-        generation, options = row.generation, row.generation.options
-        biases += [(index, token, bias) for token, bias in (options.logit_bias or {}).items()]
-        if row.generated < options.min_tokens:
-            shifts.append((index, eos_token_id, -torch.inf))
-        if options.repetition_penalty != 1 or _counts_tokens(options) or generation.bad_words:
-            text = row.sequence.tokens[generation.offset :] + row.draft
-            if options.repetition_penalty != 1:
-                repeats += [(index, token, options.repetition_penalty) for token in set(text)]
-            shifts += [(index, token, shift) for token, shift in _shifts(generation, text)]
-    flat = logits.view(-1)
-    if biases:
-        flat.index_add_(0, *_sparse(biases, logits))
-    if repeats:
-        where, penalty = _sparse(repeats, logits)
+    biases, repeats, shifts = _Entries(), _Entries(), _Entries()
+    for start, row in zip(count(0, logits.shape[1]), rows):
+        generation, tokens = row.generation, row.sequence.tokens
+        request, options = generation.request, generation.options
+        if request.biases:
+            biases.add(start, request.biases.tokens, request.biases.amounts)
+        if options.repetition_penalty != 1:
+            repeats.add(
+                start, list({*tokens[generation.offset :], *row.draft}), options.repetition_penalty
+            )
+        if options.min_tokens and row.generated < options.min_tokens:
+            shifts.add(start, [eos_token_id], -np.inf)
+        if options.presence_penalty or options.frequency_penalty:
+            seen, times = np.unique(tokens[generation.prompt_end :] + row.draft, return_counts=True)
+            shifts.add(start, seen, -options.presence_penalty - options.frequency_penalty * times)
+        if request.bad_words:
+            text = islice(reversed(tokens), len(tokens) - generation.offset)
+            for banned in request.bad_words.banned_after(chain(reversed(row.draft), text)):
+                shifts.add(start, banned, -np.inf)
+    _apply(logits.view(-1), biases, repeats, shifts)
+
+
+def _apply(flat: Tensor, biases: _Entries, repeats: _Entries, shifts: _Entries) -> None:
+    if biases.places:
+        flat.index_add_(0, *biases.placed(flat))
+    if repeats.places:
+        where, penalty = repeats.placed(flat)
         seen = flat[where]
         flat[where] = torch.where(seen < 0, seen * penalty, seen / penalty)
-    if shifts:
-        flat.index_add_(0, *_sparse(shifts, logits))
-
-
-def _counts_tokens(options: Options) -> bool:
-    return bool(options.presence_penalty or options.frequency_penalty)
-
-
-def _shifts(generation: Generation, text: list[int]) -> list[tuple[int, float]]:
-    options = generation.options
-    counts = Counter(text[len(generation.request.prompt) :] if _counts_tokens(options) else ())
-    shifts = [
-        (token, -options.presence_penalty - options.frequency_penalty * count)
-        for token, count in counts.items()
-    ]
-    for *lead, last in generation.bad_words:
-        if not lead or text[-len(lead) :] == lead:
-            shifts.append((last, -torch.inf))
-    return shifts
-
-
-def _sparse(entries: list[Entry], logits: Tensor) -> tuple[Tensor, Tensor]:
-    width = logits.shape[1]
-    where = [row * width + token for row, token, _ in entries]
-    return upload(where, logits), upload([entry[2] for entry in entries], logits, torch.float32)
+    if shifts.places:
+        flat.index_add_(0, *shifts.placed(flat))

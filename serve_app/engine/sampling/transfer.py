@@ -1,18 +1,23 @@
-"""Values on their way between the host and the device."""
+"""Small values on their way between the sampler and the device."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from serve_app.model import transfer
+from serve_app.model.executor import Executor
+
+Columns = list[tuple[list[float], ...]]
+
 
 def upload(values: Any, like: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
-    """Host values on the device of `like`, without waiting for it."""
-    return torch.tensor(values, dtype=dtype).to(like.device, non_blocking=True)
+    return transfer.upload(torch.as_tensor(values, dtype=dtype), like.device)
 
 
-def fetch(*columns: Tensor) -> list[tuple[list[float], ...]]:
+def fetch(executor: Executor, *columns: Tensor) -> Callable[[], Columns]:
     """Several [rows, n] tensors in one transfer, by row. Token ids are exact in float32."""
-    joined = torch.cat([column.float() for column in columns], dim=1).cpu()
-    parts = joined.split([column.shape[1] for column in columns], dim=1)
-    return list(zip(*(part.tolist() for part in parts), strict=True))
+    widths = [column.shape[1] for column in columns]
+    wait = executor.download(torch.cat([column.float() for column in columns], dim=1))
+    return lambda: list(zip(*(part.tolist() for part in wait().split(widths, 1)), strict=True))

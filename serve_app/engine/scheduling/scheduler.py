@@ -1,75 +1,101 @@
-"""Chooses each step's work: the oldest first, within a token budget and the free blocks."""
+"""Chooses each step's work by rank, within the seats, a token budget and the free blocks."""
 
-from collections import OrderedDict
+from itertools import takewhile
 
 from serve_app.engine.decoding.picks import Growth
 from serve_app.engine.generation import Generation
 from serve_app.engine.scheduling.paging import Pager
+from serve_app.engine.scheduling.ranking import Ranking
 from serve_app.engine.scheduling.turns import Chunk, Turn
-from serve_app.model.config import BLOCK_SIZE, blocks_for
+from serve_app.model.config import BLOCK_SIZE
+from serve_app.protocol.capacity import Capacity
 
 
 class Scheduler:
-    """Each turn from `schedule` is answered by `advance`, `grow` or `remove` before the next.
+    """Turns are `launched`, and later answered by `advance`, `grow` or `remove`.
 
-    One is admitted only when those before it have all they want, so a prompt that is being read
-    comes after every running stream and never takes its tokens.
+    One that loses its seat to a better rank only pauses. It gives up its blocks, to be computed
+    again, when a better rank needs them. The best fits alone, so it always makes progress.
     """
 
-    def __init__(self, pager: Pager, step_tokens: int, max_sequences: int) -> None:
-        self.pager = pager
-        self.step_tokens = step_tokens
-        self.max_sequences = max_sequences
-        self.waiting: OrderedDict[str, Generation] = OrderedDict()
-        self.running: dict[str, Generation] = {}
+    def __init__(self, pager: Pager, capacity: Capacity) -> None:
+        self.pager, self.capacity = pager, capacity
+        self.running: dict[Generation, None] = {}
+        """Those that may hold blocks."""
         self.preemptions = 0
-
-    def blocks_needed(self, prompt: int, length: int, branches: int, window: int) -> int:
-        """The most that a generation holds at once while its sequences grow to `length` tokens."""
-        shared = (prompt - 1) // BLOCK_SIZE
-        whole = shared + branches * (blocks_for(length) - shared)
-        in_sight = self.pager.sink_blocks + blocks_for(window + self.step_tokens) + 1
-        return min(whole, branches * in_sight) if window else whole
+        self.cramped = False
+        """Whether the last step, being ahead of another, did without a preemption."""
+        self._ranking = Ranking(capacity.sequences)
+        self._ahead = self._shortest_first = False
 
     def add(self, generation: Generation) -> None:
-        self.waiting[generation.request.id] = generation
+        self._ranking.add(generation)
 
-    def remove(self, request_id: str) -> None:
-        if generation := self.waiting.pop(request_id, None) or self.running.pop(request_id, None):
-            self._release(generation)
+    def remove(self, generation: Generation) -> None:
+        generation.over = True
+        self._ranking.remove(generation)
+        self._release(generation)
 
-    def schedule(self) -> list[Turn]:
+    def schedule(self, unanswered: list[Turn]) -> list[Turn]:
+        """The step after the one that is still on the device, if any. Streams go before prompts."""
+        self._ahead, self.cramped = bool(unanswered), False
+        _presume(unanswered)
+        seated = self._seat()
+        streams: list[Generation] = []
+        prompts: list[Generation] = []
+        for generation in seated:
+            (streams if generation.decoding else prompts).append(generation)
+        # Every other step, so that neither a long prompt nor a run of short ones shuts others out.
+        if self._shortest_first:
+            prompts.sort(key=lambda generation: generation.sequences[0].pending)
+        self._shortest_first = bool(prompts) and not self._shortest_first
         turns: list[Turn] = []
-        budget, preemptions = self.step_tokens, self.preemptions
-        for generation in list(self.running.values()):
-            if generation.request.id not in self.running:
+        budget = self.capacity.step_tokens
+        filling = {key for turn in unanswered for key in turn.fills}
+        for place, generation in enumerate(streams + prompts):
+            if budget <= 0:
                 break
-            turn = self._turn(generation, budget, turns)
-            if turn is None or not self._reserve(turn):
-                return turns
-            turns.append(turn)
-            budget -= turn.tokens
-        if self.preemptions == preemptions:
-            self._admit(turns, budget)
+            if generation.ending or generation not in self.running:
+                continue
+            if place < len(streams):
+                turn = _turn_of_streams(generation, budget)
+            else:
+                turn = self._turn_of_prompt(generation, budget, turns, filling)
+            if turn and self._reserve(turn, seated, turns):
+                turns.append(turn)
+                budget -= turn.tokens
+                filling.update(turn.fills)
         return turns
 
-    def advance(self, turn: Turn) -> None:
-        """Record a turn that was not complete."""
-        for chunk in turn.chunks:
-            self.pager.settle(chunk.sequence, chunk.sequence.computed + chunk.count)
+    def launched(self, turns: list[Turn]) -> None:
+        for turn in turns:
+            for chunk in turn.chunks:
+                chunk.sequence.computed = chunk.end
 
-    def grow(self, generation: Generation, growths: list[Growth]) -> None:
-        """Record a complete turn. The generation is over when no sequence goes on."""
+    def advance(self, turn: Turn) -> None:
+        """Answer a turn that was not complete."""
+        for chunk in turn.chunks:
+            self.pager.confirm(chunk.sequence, chunk.end)
+
+    def grow(self, generation: Generation, growths: list[Growth], drafted: bool) -> None:
+        """Answer a complete turn. The generation is over when no sequence goes on."""
         parents, pager = generation.sequences, self.pager
         last_child = {growth.parent: place for place, growth in enumerate(growths)}
-        generation.sequences = []
-        for place, growth in enumerate(growths):
-            sequence = parents[growth.parent]
-            if place != last_child[growth.parent]:
+        generation.sequences, generation.forked = [], True
+        for place, (parent, tokens, ended) in enumerate(growths):
+            sequence = parents[parent]
+            if place != last_child[parent]:
                 sequence = pager.fork(sequence, list(sequence.tokens))
-            sequence.tokens += growth.tokens
-            pager.settle(sequence, len(sequence.tokens) - bool(growth.tokens))
-            if growth.ended:
+            if sequence.presumed:
+                sequence.presumed = False
+                sequence.tokens.pop()
+            sequence.tokens += tokens
+            sound = len(sequence.tokens) - bool(tokens)
+            if drafted:
+                sequence.computed = sound
+                pager.trim(sequence)
+            pager.confirm(sequence, sound)
+            if ended:
                 pager.release(sequence)
             else:
                 generation.sequences.append(sequence)
@@ -77,94 +103,126 @@ class Scheduler:
             if place not in last_child:
                 pager.release(parents[place])
         if not generation.sequences:
-            del self.running[generation.request.id]
+            self.remove(generation)
 
-    def _admit(self, turns: list[Turn], budget: int) -> None:
-        if not self.waiting:
-            return
-        seats = self.max_sequences - sum(j.request.options.branches for j in self.running.values())
-        in_flight = {key for turn in turns for key in _keys_completed_by(turn)}
-        while self.waiting and budget > 0:
-            generation = next(iter(self.waiting.values()))
-            seats -= generation.options.branches
-            if seats < 0:
-                return
-            self.pager.reuse_prefix(generation.sequences[0], generation.reusable)
-            reused = generation.sequences[0].computed
-            fits = self._has_room(generation) and _next_reusable_key(generation) not in in_flight
-            turn = self._turn(generation, budget, turns) if fits else None
-            if turn is None or not self._try_reserve(turn):
-                self._release(generation)
-                return
-            self.running[generation.request.id] = self.waiting.pop(generation.request.id)
-            if generation.cached_tokens is None:
-                generation.cached_tokens = min(
-                    max(reused - generation.offset, 0), len(generation.request.prompt)
-                )
-            turns.append(turn)
-            in_flight.update(_keys_completed_by(turn))
-            budget -= turn.tokens
+    def _seat(self) -> list[Generation]:
+        seated: list[Generation] = []
+        seats, admitting = self.capacity.sequences, True
+        promised = 0  # Blocks that the seated have yet to take, and one to spare for each.
+        for generation in self._ranking.leaders():
+            if generation.branches > seats:
+                break
+            if generation not in self.running:
+                admitting = admitting and self._admit(generation, seated, promised)
+                if not admitting:
+                    continue
+            seated.append(generation)
+            seats -= generation.branches
+            promised += 1 if generation.decoding else 1 + self._missing(generation)
+        return seated
 
-    def _has_room(self, generation: Generation) -> bool:
-        """Whether its present tokens fit, with a block to spare for each running generation."""
-        length = max(len(sequence.tokens) for sequence in generation.sequences)
-        needed = self.blocks_needed(
-            generation.prompt_end, length, len(generation.sequences), generation.window
+    def _admit(self, generation: Generation, betters: list[Generation], promised: int) -> bool:
+        self.pager.reuse_prefix(generation.sequences[0], generation.reusable)
+        wanted, pool = self._missing(generation) + promised, self.pager.pool
+        if wanted > pool.available and len(self.running) > len(betters):
+            victims = self._victims(betters)
+            if wanted <= pool.available + sum(victim.blocks_held for victim in victims):
+                while wanted > pool.available and self._preempt(victims):
+                    pass
+        if wanted > pool.available:
+            self._release(generation)
+            return False
+        generation.note_reuse(0)
+        self.running[generation] = None
+        return True
+
+    def _missing(self, generation: Generation) -> int:
+        """Blocks that its present tokens need beyond those that it has."""
+        sequences = generation.sequences
+        length = max(len(sequence.tokens) for sequence in sequences)
+        needed = self.capacity.blocks_needed(
+            generation.prompt_end, length, len(sequences), generation.window
         )
-        held = sum(map(bool, generation.sequences[0].blocks))
-        return needed - held + len(self.running) <= self.pager.pool.available
+        return max(needed - sum(map(bool, sequences[0].blocks)), 0)
 
-    def _turn(self, generation: Generation, budget: int, earlier: list[Turn]) -> Turn | None:
-        """What the generation wants of the remaining budget, or None if it must wait."""
-        if budget <= 0:
+    def _turn_of_prompt(
+        self, generation: Generation, budget: int, earlier: list[Turn], filling: set[bytes]
+    ) -> Turn | None:
+        """What it wants of the remaining budget, or None if it must wait."""
+        first, alone = generation.sequences[0], len(generation.sequences) == 1
+        if generation.forked and not alone:
+            return _turn_of_streams(generation, budget)
+        before = first.computed
+        self.pager.reuse_prefix(first, generation.reusable)
+        generation.note_reuse(before)
+        # If another is computing its next block, waiting a step is cheaper than repeating that.
+        if self.pager.next_key(first, generation.reusable) in filling:
             return None
-        first = generation.sequences[0]
-        if (
-            not generation.forked
-            and first.computed < generation.bidirectional
-            and generation.bidirectional > budget
-        ):
+        if first.computed < generation.bidirectional and generation.bidirectional > budget:
             # A bidirectional prompt cannot be split: one a step may exceed the budget.
             if any(chunk.count > 1 for turn in earlier for chunk in turn.chunks):
                 return None
             budget = generation.bidirectional
-        if len(generation.sequences) == 1:
-            generation.forked = True
-            return Turn(generation, [Chunk(first, min(first.pending, budget))])
-        if not generation.forked:
-            if shared := max(generation.fork_point, generation.bidirectional) - first.computed:
-                return Turn(generation, [Chunk(first, min(shared, budget))])
-            self._fork(generation)
-        return _branches_turn(generation, budget)
+        end = len(first.tokens) if alone else max(generation.fork_point, generation.bidirectional)
+        if end == first.computed:
+            first.computed, generation.forked = generation.fork_point, True
+            forks = [self.pager.fork(first, other.tokens) for other in generation.sequences[1:]]
+            generation.sequences = [first, *forks]
+            return _turn_of_streams(generation, budget)
+        turn = Turn(generation, [Chunk(first, min(end - first.computed, budget))])
+        if first.salt is not None:
+            filled = range(first.computed // BLOCK_SIZE, turn.chunks[0].end // BLOCK_SIZE)
+            turn.fills = list(map(first.key, filled))
+        return turn
 
-    def _fork(self, generation: Generation) -> None:
-        first, *others = generation.sequences
-        first.computed = generation.fork_point
-        generation.sequences = [first, *(self.pager.fork(first, other.tokens) for other in others)]
-        generation.forked = True
-
-    def _reserve(self, turn: Turn) -> bool:
-        """Preempt the newest generations until the turn has its blocks, or is itself the newest."""
-        while not self._try_reserve(turn):
-            request_id, victim = self.running.popitem()
-            self._release(victim)
-            self.waiting[request_id] = victim
-            self.waiting.move_to_end(request_id, last=False)
-            self.preemptions += 1
-            if victim is turn.generation:
+    def _reserve(self, turn: Turn, seated: list[Generation], earlier: list[Turn]) -> bool:
+        spans, victims = [(chunk.sequence, chunk.end) for chunk in turn.chunks], None
+        while not self.pager.reserve(spans, turn.copies):
+            if victims is None:
+                betters = takewhile(lambda other: other is not turn.generation, seated)
+                victims = self._victims([*betters, *(t.generation for t in (*earlier, turn))])
+            if not self._preempt(victims):
                 return False
         return True
 
-    def _try_reserve(self, turn: Turn) -> bool:
-        return all(self.pager.reserve(c.sequence, c.count, turn.copies) for c in turn.chunks)
+    def _victims(self, spared: list[Generation]) -> list[Generation]:
+        """The others that hold blocks, with the worst rank last."""
+        ranks = {generation: rank for rank, generation in enumerate(self._ranking.leaders())}
+        safe = set(spared)
+        others = (generation for generation in self.running if generation not in safe)
+        return sorted(others, key=lambda generation: ranks.get(generation, len(ranks)))
+
+    def _preempt(self, victims: list[Generation]) -> bool:
+        if self._ahead:
+            self.cramped = True  # A victim's last token may still be on the device.
+        if self._ahead or not victims:
+            return False
+        victim = victims.pop()
+        self.preemptions += bool(victim.blocks_held)
+        victim.preempted = True
+        self._release(victim)
+        return True
 
     def _release(self, generation: Generation) -> None:
+        self.running.pop(generation, None)
         generation.forked = False
         for sequence in generation.sequences:
             self.pager.release(sequence)
 
 
-def _branches_turn(generation: Generation, budget: int) -> Turn | None:
+def _presume(unanswered: list[Turn]) -> None:
+    """Give each sequence that is being sampled a place for its token."""
+    for turn in unanswered:
+        generation = turn.generation
+        if turn.complete and not generation.over:
+            end = generation.prompt_end + generation.options.max_tokens
+            generation.ending = all(len(own.tokens) + 1 >= end for own in generation.sequences)
+            for sequence in () if generation.ending else generation.sequences:
+                sequence.tokens.append(0)
+                sequence.presumed = True
+
+
+def _turn_of_streams(generation: Generation, budget: int) -> Turn | None:
     """Branches that are behind catch up to their last token; then all take it in one step."""
     chunks = []
     for sequence in generation.sequences:
@@ -176,17 +234,3 @@ def _branches_turn(generation: Generation, budget: int) -> Turn | None:
     if budget < len(generation.sequences):
         return None
     return Turn(generation, [Chunk(sequence, 1) for sequence in generation.sequences])
-
-
-def _keys_completed_by(turn: Turn) -> list[bytes]:
-    sequence, count = turn.chunks[0].sequence, turn.chunks[0].count
-    filled = range(sequence.computed // BLOCK_SIZE, (sequence.computed + count) // BLOCK_SIZE)
-    return [] if sequence.salt is None else [sequence.key(index) for index in filled]
-
-
-def _next_reusable_key(generation: Generation) -> bytes | None:
-    """If another one is computing this block, waiting a step is cheaper than repeating it."""
-    first = generation.sequences[0]
-    if first.salt is None or first.computed + BLOCK_SIZE > generation.reusable:
-        return None
-    return first.key(first.computed // BLOCK_SIZE)

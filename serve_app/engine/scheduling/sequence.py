@@ -14,7 +14,9 @@ class Sequence:
     """All that shapes its KV apart from the tokens; None if that KV must not be reused."""
     window: int = 0
     computed: int = 0
-    """How many of the tokens have their KV."""
+    """How many of the tokens have their KV, or will once the steps launched so far have run."""
+    presumed: bool = False
+    """Whether its last token only holds the place of one that is still on the device."""
     blocks: list[int] = field(default_factory=list)
     published: int = 0
     """Leading blocks already offered for reuse."""

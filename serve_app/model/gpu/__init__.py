@@ -50,6 +50,7 @@ def gpu_executor(
     except torch.OutOfMemoryError:
         problem = "the weights and the largest step do not fit"
         raise memory.too_little_memory(gpu, settings, problem) from None
+    executor.draw = getattr(backend, "draw", None)
     if graph_rows:
         slots = (executor.blocks - 1) * BLOCK_SIZE
         executor.graphs = _checked_graphs(gpu, executor, min(graph_rows, slots))
@@ -84,8 +85,7 @@ def _graph_rows(settings: EngineSettings) -> int:
     # NCCL's watchdog does not see a collective inside a graph, so a lost rank would hang the rest.
     if settings.gpu_path != "graphs" or settings.tensor_parallel > 1:
         return 0
-    drafted = settings.max_batch_size * (1 + settings.speculate)
-    return min(drafted, settings.step_tokens("cuda"), BUCKETS[-1])
+    return min(settings.step_tokens("cuda"), BUCKETS[-1])
 
 
 def _checked_graphs(gpu: Gpu, executor: GpuExecutor, rows: int) -> DecodeGraphs | None:

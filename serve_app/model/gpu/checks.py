@@ -26,6 +26,7 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 """The error allowed in any row, as a share of its length: several roundings' worth."""
 
 
+SHORT_PROMPT = 100
 LONG_PREFILL = 333
 """Some miscompilations show only in tiles that are full, and that follow many others."""
 
@@ -94,7 +95,7 @@ def check_graphs(graphs: DecodeGraphs, model: GPTJ, kv: Tensor) -> None:
     backend, noise = model.backend, _Noise(kv.device)
     for bucket in graphs.buckets:
         tokens = min(bucket, (kv.shape[2] - 1) * BLOCK_SIZE)
-        host = sample_batch(fresh_spans(tokens, BLOCK_SIZE), backend.sinks)
+        host = sample_batch(fresh_spans(tokens, SHORT_PROMPT), backend.sinks)
         hidden = noise(tokens, backend.config.width)
         # The graph goes first, or it could pass on the keys that the other run wrote.
         graphs.load(host)

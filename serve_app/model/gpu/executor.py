@@ -6,24 +6,26 @@ import torch
 from torch import Tensor
 
 from serve_app.model.batch import HostBatch
-from serve_app.model.executor import LocalExecutor
+from serve_app.model.executor import Carried, LocalExecutor
 from serve_app.model.gpu.graphs import DecodeGraphs
 from serve_app.model.gpu.memory import COPY_BYTES
 from serve_app.model.kv import copy_blocks
+from serve_app.model.transfer import upload
 
 
 class GpuExecutor(LocalExecutor):
+    asynchronous = True
     graphs: DecodeGraphs | None = None
 
     @torch.inference_mode()
-    def run(self, batch: HostBatch) -> Tensor:
+    def run(self, batch: HostBatch, carried: Carried | None = None) -> Tensor:
         if len(batch.copies):
-            self._copy(torch.tensor(batch.copies).to(self.kv.device, non_blocking=True))
+            self._copy(upload(torch.tensor(batch.copies), self.kv.device))
             batch = replace(batch, copies=batch.copies[:0])
         if self.graphs is None or not self.graphs.takes(batch):
-            return super().run(batch)
+            return super().run(batch, carried)
         placed = self.graphs.load(batch)
-        return self.graphs.transform(self.model.embed(placed))[placed.output_rows]
+        return self.graphs.transform(self._embed(placed, carried))[placed.output_rows]
 
     def _copy(self, copies: Tensor) -> None:
         """A few layers at a time: a batch full of beams would otherwise take a gigabyte."""

@@ -9,10 +9,18 @@ from triton import cdiv, next_power_of_2
 
 from serve_app.model.batch import DeviceBatch, HostBatch
 from serve_app.model.config import BLOCK_SIZE
-from serve_app.model.gpu.kernels import attention, int8, pointwise
+from serve_app.model.gpu.kernels import attention, int8, pointwise, sampling
 from serve_app.model.gpu.plain import PlainBackend
 from serve_app.model.gpu.tiles import Plan, cut_tiles
-from serve_app.model.gpu.tuning import DECODE_KEYS, MAX_SPLITS, SINGLE_TOKENS, Tuning, key_splits
+from serve_app.model.gpu.tuning import (
+    DECODE_KEYS,
+    DRAW_LANES,
+    MAX_SPLITS,
+    SINGLE_TOKENS,
+    Tuning,
+    key_splits,
+)
+from serve_app.model.transfer import upload
 from serve_app.model.weights import Matrix, Norm
 
 
@@ -63,6 +71,13 @@ class FusedBackend(PlainBackend):
             int8.tile_product[grid](*tensors, rows, outputs, inputs, SPAN=32, DEPTH=256, ROWS=32)
         return out
 
+    def draw(self, logits: Tensor, shaping: Tensor, keys: Tensor) -> Tensor:
+        tokens = logits.new_empty(len(logits), 1, dtype=torch.int64)
+        width = logits.shape[1]
+        lanes = min(next_power_of_2(width), DRAW_LANES)
+        sampling.draw[(len(logits),)](logits, shaping, keys, tokens, width, lanes, num_warps=8)
+        return tokens
+
     def plan(self, host: HostBatch, batch: DeviceBatch) -> Plan:
         size = self.tuning.prefill_queries
         grouped = (np.diff(host.starts) > SINGLE_TOKENS) & (size > 0)
@@ -70,8 +85,8 @@ class FusedBackend(PlainBackend):
         # Late tiles see the most keys, so they start first.
         groups = cut_tiles(host, max(size, 1), grouped)[::-1].copy()
         return Plan(
-            torch.from_numpy(singles).to(self.device, non_blocking=True),
-            torch.from_numpy(groups).to(self.device, non_blocking=True),
+            upload(torch.from_numpy(singles), self.device),
+            upload(torch.from_numpy(groups), self.device),
             batch.block_tables,
         )
 

@@ -1,7 +1,7 @@
 """Decode steps over fixed buffers, so that each can be replayed as one CUDA graph.
 
 Every new token is a row of its own. All rows write their keys before any attends, so drafts see
-the tokens before them, and speculative steps use the same graphs as plain ones.
+the tokens before them, and steps with drafts or short prompts use the same graphs as plain ones.
 """
 
 from bisect import bisect_left
@@ -22,6 +22,9 @@ from serve_app.model.gpu.tuning import SINGLE_TOKENS
 
 BUCKETS = (1, 2, 4, 8, *range(16, 64, 8), *range(64, 257, 16))
 """Rows in each graph. Beyond the last, a step is long enough to hide the cost of its launches."""
+
+_MOST_PROMPT_READS = 256 * 256
+"""Queries times keys. A row of its own reads all its keys, which only a short prompt can afford."""
 
 _COLUMNS = ("tokens", "positions", "slots", "output_rows")
 
@@ -61,11 +64,12 @@ class DecodeGraphs:
             self._replays[bucket] = capture(step)
 
     def takes(self, batch: HostBatch) -> bool:
+        new = np.diff(batch.starts)
         return (
             max(len(batch.tokens), len(batch.output_rows)) <= self._rows
             and self._header + batch.block_tables.size <= len(self._staging)
             and not len(batch.override_rows)
-            and int(np.diff(batch.starts).max()) <= SINGLE_TOKENS
+            and int((new * batch.lengths)[new > SINGLE_TOKENS].sum()) <= _MOST_PROMPT_READS
         )
 
     def load(self, batch: HostBatch) -> DeviceBatch:
@@ -104,5 +108,6 @@ class DecodeGraphs:
         self._write(len(_COLUMNS) * self._stride + first * FIELDS, idle_tiles(first, end))
 
     def _upload(self, size: int) -> None:
-        # Not pinned: CUDA has read pageable memory when the call returns, so it is safe to reuse.
-        self._inputs[:size].copy_(torch.from_numpy(self._staging[:size]), non_blocking=True)
+        # Through a pinned copy, so that the next step can be staged before this one is sent.
+        staged = torch.from_numpy(self._staging[:size])
+        self._inputs[:size].copy_(staged.pin_memory() if self._inputs.is_cuda else staged, True)

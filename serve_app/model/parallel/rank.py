@@ -12,6 +12,7 @@ from torch import Tensor
 from serve_app.model.batch import DeviceBatch, HostBatch
 from serve_app.model.build import build_executor
 from serve_app.model.config import ModelConfig
+from serve_app.model.executor import Carried, Executor
 from serve_app.model.gptj import GPTJ
 from serve_app.model.parallel.layout import Seat
 from serve_app.model.parallel.links import Links
@@ -73,14 +74,18 @@ class Rank:
                 self.links.pass_on(self.executor.run(every_row))
 
 
-class LeadingExecutor:
-    """The whole model, as the engine sees it from the leader."""
+class LeadingExecutor(Executor):
+    """The whole model, as the engine sees it from the leader.
+
+    The other ranks get their tokens from this host, so no step can be launched ahead.
+    """
 
     def __init__(self, leader: Rank, follower_blocks: Iterable[int]) -> None:
         self._links, self._local = leader.links, leader.executor
         self.blocks = min(self._local.blocks, *follower_blocks)
+        self.draw = self._local.draw
 
-    def run(self, batch: HostBatch) -> Tensor:
+    def run(self, batch: HostBatch, carried: Carried | None = None) -> Tensor:
         try:
             self._links.announce(batch)
             return self._local.run(batch)
@@ -90,6 +95,9 @@ class LeadingExecutor:
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._local.logits(hidden)
+
+    def progress(self) -> int:
+        return self._local.progress()
 
     def describe(self) -> str:
         seat = self._links.seat

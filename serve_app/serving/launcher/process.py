@@ -27,7 +27,7 @@ class Launcher:
     def __init__(
         self, app_name: str, notes: StartNotes, settings: DeploymentSettings, *, owns_ray: bool
     ) -> None:
-        self._app_name, self._startup, self._settings = app_name, notes, settings
+        self._app_name, self._notes, self._settings = app_name, notes, settings
         self._owns_ray = owns_ray
         self._failure: str | None = None
         self._serving = self._stopping = False
@@ -36,18 +36,18 @@ class Launcher:
         """Call from the main thread."""
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._on_signal)
-        self._startup.say("launcher", "waiting")
-        threading.Thread(target=self._watch_start, name="notes", daemon=True).start()
+        self._notes.say("launcher", "waiting")
+        threading.Thread(target=self._watch_start, name="start", daemon=True).start()
 
     def _watch_start(self) -> None:
         """Print the banner, or have the main thread end the process."""
         while not (self._failure or self._serving or self._stopping):
             time.sleep(_POLL_SECONDS)
-            self._failure = self._startup.heard("failure")
+            self._failure = self._notes.heard("failure")
             # Serve would start over for ever, since its controller is among the victims.
             if not self._failure and ray_compat.memory_kills():
                 self._failure = _OUT_OF_MEMORY
-            if not self._failure and (model := self._startup.heard("model")):
+            if not self._failure and (model := self._notes.heard("model")):
                 self._look(model)
         if self._failure:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
@@ -59,7 +59,7 @@ class Launcher:
             self._failure = f"the start failed: {' '.join(causes) or application.message}"
         elif application and application.status == "RUNNING":
             self._serving = True
-            self._startup.say("launcher", "done")
+            self._notes.say("launcher", "done")
             host, port = self._settings.host, self._settings.port
             say(f"Serving {model} at http://{f'[{host}]' if ':' in host else host}:{port}")
 
@@ -79,8 +79,8 @@ class Launcher:
         """Serve's own shutdown ends the proxy first, and with it every reply on its way."""
         say("Finishing the running requests. Press Ctrl-C again to drop them.")
         with suppress(Exception):  # Whatever went wrong, stopping must go on.
-            drained = serve.get_app_handle(self._app_name).drain.remote()
-            drained.result(timeout_s=self._settings.drain_timeout + _SECONDS_FOR_INGRESS)
+            drained = serve.get_app_handle(self._app_name).broadcast("drain")
+            drained.results(timeout_s=self._settings.drain_timeout + _SECONDS_FOR_INGRESS)
             time.sleep(_SECONDS_TO_FLUSH)
 
 

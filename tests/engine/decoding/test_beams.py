@@ -4,11 +4,12 @@ from serve_app.errors import RequestError
 from tests.support.engines import (
     STORY,
     ask,
+    choices,
+    drain,
     load_engine,
     random_ids,
     reference_generate,
     run,
-    run_together,
 )
 
 END = 0
@@ -63,8 +64,16 @@ def test_beams_beside_other_requests_and_after_preemption(trained_folder):
     engine = load_engine(trained_folder, kv_cache_tokens=192, max_step_tokens=32)
     ids = engine.intake.tokenizer.encode(STORY)[:40]
     options = {"num_beams": 4, "n": 2, "max_tokens": 20}
-    older = [ask(engine, random_ids(30, n), max_tokens=30, ignore_eos=True) for n in range(2)]
-    found = run_together(engine, [*older, ask(engine, ids, **options)])[-1]
+    older = [
+        ask(engine, random_ids(30 + 50 * n, n), max_tokens=30, ignore_eos=True) for n in range(2)
+    ]
+    beams = ask(engine, ids, priority=1, **options)
+    for request in (older[0], beams):
+        engine.add(request)
+    for _ in range(8):
+        assert not engine.step()
+    engine.add(older[1])
+    found = choices(drain(engine), beams)
     assert engine.stats().preemptions > 0
     outputs, scores = reference_beams(trained_folder, ids, 0.0, **options)
     assert [choice.token_ids for choice in found] == outputs

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from serve_app.engine.sampling.filters import filter_logits
-from serve_app.engine.sampling.noise import gumbel_noise
+from serve_app.model.noise import gumbel_noise, noise_keys
 from serve_app.protocol.options import Options
 from tests.support.engines import (
     STORY,
@@ -50,7 +50,7 @@ def test_draws_follow_the_distribution_across_seeds_branches_and_positions(varie
     probabilities, count = torch.tensor([0.5, 0.25, 0.15, 0.07, 0.02, 0.01]), 20_000
     draws = [tuple(n if part == varied else 0 for part in range(3)) for n in range(count)]
     logits = probabilities.log().expand(count, -1)
-    seen = (logits + gumbel_noise(draws, logits)).argmax(1).bincount(minlength=6)
+    seen = (logits + gumbel_noise(noise_keys(draws), logits)).argmax(1).bincount(minlength=6)
     chi_squared = ((seen - count * probabilities) ** 2 / (count * probabilities)).sum()
     assert chi_squared < 20.5  # Exceeded once in a thousand with five degrees of freedom.
 
@@ -58,7 +58,7 @@ def test_draws_follow_the_distribution_across_seeds_branches_and_positions(varie
 def test_a_long_tail_gets_its_share_of_draws():
     logits = torch.zeros(600, 20_001)
     logits[:, 0] = torch.tensor(20_000.0).log()
-    winners = (logits + gumbel_noise([(n, 0, 0) for n in range(600)], logits)).argmax(1)
+    winners = (logits + gumbel_noise(noise_keys((n, 0, 0) for n in range(600)), logits)).argmax(1)
     assert 0.43 < (winners == 0).float().mean() < 0.57
 
 

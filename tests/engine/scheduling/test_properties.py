@@ -1,83 +1,22 @@
 """Any order of arrival, abort and preemption gives every token its own history, and leaks nothing.
 
-The model here stores in each slot a digest of all that its token could see, so a wrong, stale or
-overwritten slot changes the output. The expected output comes from a run with no cache at all.
+With the digest model, a wrong, stale or overwritten slot changes the output. The expected output
+comes from a run with no cache at all, and from an engine that has no overlap.
 """
 
+import os
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 
-import numpy as np
-import tokenizers
-import torch
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from serve_app.engine.engine import Engine
 from serve_app.errors import RequestError
-from serve_app.model.config import BLOCK_SIZE, PADDING_BLOCK, ModelConfig
-from serve_app.protocol.card import ModelCard
-from serve_app.settings.engine import EngineSettings
+from serve_app.model.config import PADDING_BLOCK
+from tests.support.digest import LOGITS, SOFT, digest, make_engine, visible
 from tests.support.engines import ask, choices, drain, run_together
-
-VOCABULARY, SINKS = 12, 2
-CONFIG = ModelConfig(
-    vocab_size=VOCABULARY,
-    width=1,
-    layers=1,
-    heads=1,
-    inner=1,
-    rotary_dim=0,
-    context=256,
-    eos_token_id=11,
-)
-LETTERS = {letter: token for token, letter in enumerate("abcdefghijkl")}
-TOKENIZER = tokenizers.Tokenizer(tokenizers.models.BPE(LETTERS, [])).to_str()
-SOFT = {name: np.full((5, 1), value, np.float32) for name, value in [("one", 50), ("two", 60)]}
-LOGITS = torch.randn(9973, VOCABULARY, generator=torch.Generator().manual_seed(0))
-LOGITS[:, :2] += 2  # Repetitive enough for drafts to be made, and sometimes to be right.
-
-
-def digest(token, position, seen):
-    return hash((token, position, *seen)) % len(LOGITS)
-
-
-def visible(position, window):
-    return [j for j in range(position) if not window or j > position - window or j < SINKS]
-
-
-class DigestModel:
-    def __init__(self, blocks):
-        self.blocks = blocks
-        self.kv = np.zeros((blocks, BLOCK_SIZE), np.int64)
-
-    def run(self, batch):
-        self.kv[batch.copies[:, 1]] = self.kv[batch.copies[:, 0]]
-        assert len(set(batch.slots)) == len(batch.slots) and batch.slots.min() >= BLOCK_SIZE
-        tokens = batch.tokens.copy()
-        tokens[batch.override_rows] = batch.overrides[:, 0]
-        for index, table in enumerate(batch.block_tables):
-            for row in range(*batch.starts[index : index + 2]):
-                position = int(batch.positions[row])
-                seen = self.kv[table].ravel()[visible(position, batch.windows[index])].tolist()
-                self.kv.flat[batch.slots[row]] = digest(int(tokens[row]), position, seen)
-        return torch.tensor(self.kv.flat[batch.slots[batch.output_rows]]).float()[:, None]
-
-    def logits(self, hidden):
-        return LOGITS[hidden[:, 0].long()]
-
-
-def make_engine(blocks, **given_settings):
-    card = ModelCard(
-        name="digest",
-        config=CONFIG,
-        device="cpu",
-        dtype="float32",
-        settings=EngineSettings(attention_sinks=SINKS, **given_settings),
-        tokenizer_json=TOKENIZER,
-        soft_prompts=SOFT,
-    )
-    return Engine(card, DigestModel(blocks))
 
 
 def uncached_logprobs(request, output):
@@ -95,16 +34,15 @@ def uncached_logprobs(request, output):
 def check_accounting(engine):
     scheduler, pool = engine._scheduler, engine._pool
     held = Counter(
-        b
-        for generation in scheduler.running.values()
-        for s in generation.sequences
-        for b in s.blocks
+        b for generation in scheduler.running for s in generation.sequences for b in s.blocks
     )
     del held[PADDING_BLOCK]
     assert held == pool.references
     assert sorted([*held, *pool._empty, *pool._cached]) == list(range(1, pool.capacity + 1))
     assert not any(
-        s.blocks for generation in scheduler.waiting.values() for s in generation.sequences
+        s.blocks
+        for generation in engine._generations.values() - scheduler.running.keys()
+        for s in generation.sequences
     )
 
 
@@ -133,6 +71,10 @@ common = st.fixed_dictionaries(
         "ignore_eos": st.booleans(),
         "stop": st.sampled_from([None, None, "abab"]),
         "soft_prompt": st.sampled_from([None, None, "one", "two"]),
+        "repetition_penalty": st.sampled_from([1, 1, 1.5]),
+        "bad_words": st.sampled_from([None, None, ["ab", "bba"]]),
+        "min_tokens": st.sampled_from([0, 1]),
+        "priority": st.sampled_from([0, 0, -1, 1]),
         "score_from": st.sampled_from([None, None, 1]),
     }
 )
@@ -142,6 +84,7 @@ arrivals = st.lists(
         st.builds(lambda a, b, c: a | b | c, branching, reading, common),
         st.integers(0, 12),
         st.sampled_from([None, None, None, 0, 1, 2]),
+        st.sampled_from([None, "one call", "another"]),
     ),
     min_size=2,
     max_size=6,
@@ -152,13 +95,16 @@ def outcome(own):
     return [(c.index, c.token_ids, c.text, c.finish_reason, c.scores, c.prompt_scores) for c in own]
 
 
-@settings(max_examples=60)
+@pytest.mark.parametrize("overlap", [False, True])
+@settings(max_examples=int(os.environ.get("EXAMPLES", 60)))
 @given(arrivals, st.integers(6, 16), st.sampled_from([16, 40]), st.sampled_from([3, 16]))
-def test_any_order_gives_the_lone_result_and_leaks_nothing(plan, blocks, step_tokens, seats):
-    engine = make_engine(blocks, max_step_tokens=step_tokens, max_batch_size=seats)
+def test_any_order_gives_the_lone_result_and_leaks_nothing(
+    overlap, plan, blocks, step_tokens, seats
+):
+    engine = make_engine(blocks, overlap, max_step_tokens=step_tokens, max_batch_size=seats)
     requests, aborted, events = [], set(), []
-    for prompt, options, steps, victim in plan:
-        request = ask(engine, prompt, logprobs=0, **options)
+    for prompt, options, steps, victim, call in plan:
+        request = replace(ask(engine, prompt, logprobs=0, **options), call=call)
         with suppress(RequestError):
             engine.add(request)
             requests.append(request)

@@ -45,6 +45,7 @@ def launch_everything(architecture, dtype):
     fused = torch.empty(21, 3 * config.width + config.inner, dtype=dtype)
     for each in (backend, replace(backend, processors=0)):
         each.mix(fused, cache, batch, each.plan(host, batch))
+    backend.draw(torch.empty(1, config.vocab_size), torch.empty(1, 4), torch.empty(1, 2).int())
     weight = torch.empty(config.width, config.width + config.inner, dtype=torch.int8)
     product = backend.linear(Matrix(weight, *torch.zeros(2, config.width)))
     for rows in (1, 8):

@@ -18,7 +18,15 @@ LIMITS = {
     "90-bfloat16": 227 * 1024,
 }
 OLDEST_TRITON = Path(sys.prefix, "oldest-triton")
-EVERYWHERE = {"layer_norm", "rotate_store_activate", "decode", "merge", "prefill", "row_product"}
+EVERYWHERE = {
+    "layer_norm",
+    "rotate_store_activate",
+    "decode",
+    "merge",
+    "prefill",
+    "row_product",
+    "draw",
+}
 
 
 @pytest.fixture(scope="module", params=["installed", "oldest"])

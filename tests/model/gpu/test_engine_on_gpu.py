@@ -26,7 +26,7 @@ pytest.importorskip("triton")
 
 @pytest.mark.slow
 def test_graphs_serve_beams_beside_a_greedy_request(tiny_folder):
-    settings = EngineSettings(model=str(tiny_folder), max_batch_size=3, speculate=0)
+    settings = EngineSettings(model=str(tiny_folder), max_step_tokens=16, speculate=0)
     card, parts = prepare(settings)
     executor = gpu_executor(card.config, parts, torch.float32, settings, gpu=best_gpu())
     engine, plain, beams = build_engine(card, (), executor), random_ids(3), random_ids(2, seed=1)

@@ -30,7 +30,7 @@ on_the_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton'
 
 
 def start(gpu=None, config=CONFIG, dtype=torch.float32, parts=None, **given):
-    settings = EngineSettings(**{"max_batch_size": 2, "speculate": 1} | given)
+    settings = EngineSettings(**{"max_batch_size": 2, "max_step_tokens": 24} | given)
     parts = parts or random_parts(config, dtype, settings.quantize == "int8")
     return gpu_executor(config, parts, dtype, settings, gpu=gpu or best_gpu())
 
@@ -61,7 +61,7 @@ def quick_checks(monkeypatch):
 
 
 def test_it_starts_on_the_fast_path(executor):
-    assert executor.describe() == "Triton kernels, CUDA graphs up to 4 tokens"
+    assert executor.describe() == "Triton kernels, CUDA graphs up to 24 tokens"
     assert executor.blocks == 11
 
 
@@ -76,7 +76,8 @@ def test_steps_match_the_portable_executor_and_write_only_their_own_slots(execut
         (step(Span(17, 1), copies=np.array([[1, 2], [2, 1]])), True),
         (step(Span(0, 2, bidirectional=2)), True),
         (step(Span(0, 2), **soft), False),
-        (step(Span(0, 18), Span(5, 1)), False),
+        (step(Span(0, 18), Span(5, 1)), True),
+        (step(Span(0, 24), Span(5, 1)), False),
     ]
     for batch, graphed in steps:
         assert executor.graphs.takes(batch) == graphed

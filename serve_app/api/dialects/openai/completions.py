@@ -101,10 +101,11 @@ def _translate(given: dict[str, Any], intake: Intake) -> _Order:
     body.check_model(intake.card)
     options, prompts = body.options(), body.prompts()
     score_from = 1 if body.echo and options.logprobs is not None else None
+    make = intake.maker(options, stream=body.stream, score_from=score_from)
 
     def checked(number: int, prompt: Prompt) -> Request:
         with naming_item(number, prompts):
-            return intake.request(prompt, options, stream=body.stream, score_from=score_from)
+            return make(prompt)
 
     requests = within_limits(checked(*numbered) for numbered in enumerate(prompts))
     echoes = [

@@ -4,24 +4,25 @@ The best of `logits + Gumbel noise` is an exact sample. Unlike a search through 
 hardly ever changes when another batch rounds the logits differently.
 """
 
-import struct
+from collections.abc import Iterable
 from hashlib import blake2b
 
 import torch
 from torch import Tensor
 
-from serve_app.engine.sampling.transfer import upload
-
 # Odd multipliers, as signed 32-bit numbers: the golden ratio's and MurmurHash3's two.
-_SPREAD, _FIRST, _SECOND = -0x61C88647, -0x7A143595, -0x3D4D51CB
+SPREAD, FIRST, SECOND = -0x61C88647, -0x7A143595, -0x3D4D51CB
 
 
-def gumbel_noise(draws: list[tuple[int, int, int]], like: Tensor) -> Tensor:
-    """Noise in the shape of `like`, a row for each (seed, branch, position)."""
-    digests = (blake2b(repr(draw).encode(), digest_size=8).digest() for draw in draws)
-    keys = upload([struct.unpack("<ii", digest) for digest in digests], like, torch.int32)
+def noise_keys(draws: Iterable[tuple[int, int, int]]) -> Tensor:
+    """[rows, 2] on the host, a row for each (seed, branch, position)."""
+    digests = b"".join(blake2b(repr(draw).encode(), digest_size=8).digest() for draw in draws)
+    return torch.frombuffer(bytearray(digests), dtype=torch.int32).view(-1, 2)
+
+
+def gumbel_noise(keys: Tensor, like: Tensor) -> Tensor:
     tokens = torch.arange(like.shape[1], dtype=torch.int32, device=like.device)
-    bits = _scramble(_scramble(tokens * _SPREAD + keys[:, :1]) ^ keys[:, 1:])
+    bits = _scramble(_scramble(tokens * SPREAD + keys[:, :1]) ^ keys[:, 1:])
     # Float32 is finest near 0, so that is where the rare large values of the noise come from.
     uniform = (bits & 0x7FFFFFFF).float().add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)
     return uniform.neg_().log1p_().neg_().log_().neg_()
@@ -29,8 +30,8 @@ def gumbel_noise(draws: list[tuple[int, int, int]], like: Tensor) -> Tensor:
 
 def _scramble(bits: Tensor) -> Tensor:
     bits ^= (bits >> 16) & 0xFFFF
-    bits *= _FIRST
+    bits *= FIRST
     bits ^= (bits >> 13) & 0x7FFFF
-    bits *= _SECOND
+    bits *= SECOND
     bits ^= (bits >> 16) & 0xFFFF
     return bits

@@ -1,0 +1,82 @@
+# mypy: allow-untyped-decorators
+"""Temperature, top_p, noise and the choice of a token, in one kernel and with no sort.
+
+The token drawn from a nucleus is the best of its members under the noise. So the best of all is
+tried first. If it lies outside, so does every token that is no likelier, and the best of the rest
+is tried. That takes about 1 / top_p rounds.
+"""
+
+import triton
+import triton.language as tl
+
+from serve_app.model import noise
+
+SPREAD, FIRST, SECOND = map(tl.constexpr, (noise.SPREAD, noise.FIRST, noise.SECOND))
+NOTHING = tl.constexpr(-float("inf"))
+
+
+@triton.jit
+def _scramble(bits: tl.tensor) -> tl.tensor:
+    bits = (bits ^ ((bits >> 16) & 0xFFFF)) * FIRST
+    bits = (bits ^ ((bits >> 13) & 0x7FFFF)) * SECOND
+    return bits ^ ((bits >> 16) & 0xFFFF)
+
+
+@triton.jit
+def _gumbel(tokens: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    bits = _scramble(_scramble(tokens * SPREAD + tl.load(keys)) ^ tl.load(keys + 1))
+    uniform = tl.minimum(((bits & 0x7FFFFFFF).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+    # -log1p(-uniform): the quotient cancels what rounding `rest` has lost.
+    rest = 1 - uniform
+    wait = -tl.log(rest) * (uniform / tl.maximum(1 - rest, 2.0**-31))
+    return -tl.log(tl.where(rest == 1, uniform, wait))
+
+
+@triton.jit
+def _read(row: tl.tensor, tokens: tl.tensor, lowest: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    logits = tl.load(row + tokens, mask=tokens < WIDTH, other=NOTHING)
+    return tl.where(logits >= lowest, logits, NOTHING)
+
+
+@triton.jit
+def draw(
+    logits: tl.tensor,
+    shaping: tl.tensor,
+    keys: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """Grid: rows. `Draw` describes the arguments."""
+    index, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
+    row, own = logits + index * WIDTH, shaping + index * 4
+    temperature, tail = tl.load(own), tl.load(own + 1)
+    log_share, lowest = tl.load(own + 2), tl.load(own + 3)
+
+    best, places = tl.full([LANES], NOTHING, tl.float32), lanes
+    for start in range(0, WIDTH, LANES):
+        values = _read(row, start + lanes, lowest, WIDTH)
+        places, best = tl.where(values > best, start + lanes, places), tl.maximum(best, values)
+    peak = tl.max(best, 0)
+    token = tl.min(tl.where(best == peak, places, WIDTH - 1), 0)
+
+    rejected, searching = tl.full([], NOTHING, tl.float32), (temperature > 0) & (peak > NOTHING)
+    while searching:
+        best, places = tl.full([LANES], NOTHING, tl.float32), lanes
+        for start in range(0, WIDTH, LANES):
+            scaled = tl.div_rn(_read(row, start + lanes, lowest, WIDTH) - peak, temperature)
+            noisy = scaled + _gumbel(start + lanes, keys + index * 2)
+            noisy = tl.where((scaled > rejected) & (scaled >= log_share), noisy, NOTHING)
+            places, best = tl.where(noisy > best, start + lanes, places), tl.maximum(best, noisy)
+        token = tl.min(tl.where(best == tl.max(best, 0), places, WIDTH - 1), 0)
+        level = tl.div_rn(tl.load(row + token) - peak, temperature)
+        searching = (tail > 0) & (level < 0) & (level > rejected)
+        if searching:
+            total, below = tl.zeros([LANES], tl.float32), tl.zeros([LANES], tl.float32)
+            for start in range(0, WIDTH, LANES):
+                scaled = tl.div_rn(_read(row, start + lanes, lowest, WIDTH) - peak, temperature)
+                total += tl.exp(scaled)
+                below += tl.where(scaled <= level, tl.exp(scaled), 0.0)
+            searching = tl.sum(below, 0) <= tail * tl.sum(total, 0)
+        rejected = level
+    tl.store(out + index, tl.minimum(token, WIDTH - 1).to(tl.int64))

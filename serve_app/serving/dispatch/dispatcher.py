@@ -1,0 +1,212 @@
+"""Spreads calls over the replicas, and resumes them from the tokens already sent if one is lost."""
+
+import asyncio
+import logging
+import math
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from contextlib import aclosing
+
+from serve_app.errors import GptjError, UnavailableError
+from serve_app.protocol.capacity import Capacity
+from serve_app.protocol.messages import Event, Request
+from serve_app.serving.dispatch.feeds import Order
+from serve_app.serving.dispatch.link import Channel, Link, Passage, ReplicaLostError
+from serve_app.serving.dispatch.routing import Router
+
+logger = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 0.5
+_SECONDS_FOR_RECOVERY = 120
+
+
+class Dispatcher:
+    """Every method runs on the ingress's event loop."""
+
+    def __init__(self, router: Router, max_resumes: int, on_resume: Callable[[], None]) -> None:
+        self._router, self._max_resumes, self._on_resume = router, max_resumes, on_resume
+        self._members: Mapping[str, Channel] = {}
+        self._followers: dict[str, asyncio.Task[None]] = {}
+        self._links: dict[str, Link] = {}
+        self.ready: dict[str, Link] = {}
+        """The links that take new requests, oldest first."""
+        self.stranded = asyncio.Event()
+        """Set while calls wait and there is no replica at all."""
+        self._waiting: dict[Passage, None] = {}
+        self._full_strength = 0
+        self._last_try: Passage | None = None
+
+    async def run(self, requests: Sequence[Request]) -> AsyncGenerator[list[Event], None]:
+        """As `Upstream.run`."""
+        passage = Passage(requests)
+        self._waiting[passage] = None
+        try:
+            self._place([passage])
+            while True:
+                await passage.news.wait()
+                passage.news.clear()
+                events, passage.events = passage.events, []
+                finished = not passage.unfinished
+                if events or not passage.failure:
+                    yield events
+                if finished:
+                    return
+                if passage.failure and not passage.events:
+                    raise passage.failure
+        finally:
+            self._drop(passage)
+
+    def set_members(self, members: Mapping[str, Channel]) -> None:
+        """The replicas that Serve offers. One that has left finishes its requests first."""
+        self._members = members
+        for name in members.keys() - self._followers.keys():
+            self._followers[name] = asyncio.create_task(self._follow(name, members[name]))
+        self._review()
+
+    def heartbeat(self) -> None:
+        backlog = sum(request.most_tokens for p in self._waiting for request in p.waiting)
+        for name, link in self._links.items():
+            link.send(
+                Order(backlog=math.ceil(backlog / len(self.ready)) if name in self.ready else 0)
+            )
+        self._review()
+
+    def give_up_waiting(self, failure: GptjError) -> None:
+        for passage in list(self._waiting):
+            self._fail(passage, failure)
+
+    async def _follow(self, name: str, channel: Channel) -> None:
+        """Keep a link to one replica for as long as it is a member, or has our requests."""
+        try:
+            while name in self._members:
+                try:
+                    await self._listen(name, channel)
+                except ReplicaLostError as loss:
+                    self._lose(name, loss)
+                except Exception as error:
+                    logger.exception("The link to replica %s failed", name)
+                    self._lose(name, ReplicaLostError(repr(error)))
+                await asyncio.sleep(_RETRY_SECONDS)
+        finally:
+            if self._followers.get(name) is asyncio.current_task():
+                del self._followers[name]
+
+    async def _listen(self, name: str, channel: Channel) -> None:
+        token = secrets.token_hex(8)
+        async with aclosing(channel.feed(token)) as feed:
+            async for news in feed:
+                if isinstance(news, UnavailableError):
+                    raise ReplicaLostError(str(news))
+                if isinstance(news, Capacity):
+                    self._links[name] = Link(token, channel, news)
+                    self._review()
+                    continue
+                self._links[name].deliver(news)
+                if self._waiting or name not in self.ready:
+                    self._review()
+
+    def _review(self) -> None:
+        """After anything that may have freed or changed a replica."""
+        for name, link in list(self._links.items()):
+            if name not in self._members and not link.owners:
+                # Serve counts the feed as a running request, and waits for it to end.
+                del self._links[name]
+                self._followers.pop(name).cancel()
+        self.ready = {name: link for name, link in self._links.items() if name in self._members}
+        self._place(sorted(self._waiting, key=lambda passage: passage.priority))
+
+    def _place(self, passages: list[Passage]) -> None:
+        for passage in passages if self.ready else ():
+            orders: dict[Link, list[Request]] = defaultdict(list)
+            try:
+                self._choose_links(passage, orders)
+            except GptjError as refusal:
+                orders.clear()
+                self._fail(passage, refusal)
+            for link, requests in orders.items():
+                link.send(Order(requests))
+            if not passage.waiting:
+                self._waiting.pop(passage, None)
+        if self._waiting and not self.ready:
+            self.stranded.set()
+        else:
+            self.stranded.clear()
+
+    def _choose_links(self, passage: Passage, orders: dict[Link, list[Request]]) -> None:
+        links = self._allowed(passage)
+        while passage.waiting and (
+            free := [name for name in links if links[name].has_room(passage)]
+        ):
+            largest = max(link.capacity for link in self.ready.values())
+            for request in [passage.waiting[0]] if passage.accepted else passage.waiting:
+                if refusal := largest.refusal(request):
+                    raise refusal
+            request = passage.waiting[0]
+            fitting = (
+                n
+                for n in free
+                if links[n].capacity == largest or not links[n].capacity.refusal(request)
+            )
+            if not (loads := {name: len(links[name].owners) for name in fitting}):
+                return
+            link = links[self._router.choose(request, loads)]
+            link.add(passage, passage.waiting.popleft())
+            orders[link].append(request)
+            if passage.losses == self._max_resumes > 1:
+                self._last_try = passage
+            if not passage.accepted:
+                passage.accepted = True
+                if request.stream:
+                    passage.news.set()
+
+    def _allowed(self, passage: Passage) -> dict[str, Link]:
+        """A call that was on a lost replica may be what killed it, so it never gets the oldest.
+
+        With only that one left, it waits for the replacement. Last tries take turns, so that calls
+        which only shared its replicas do not go down with it.
+        """
+        if passage.losses == self._max_resumes > 1 and self._last_try not in (None, passage):
+            return {}
+        if (
+            passage.suspect_until > time.monotonic()
+            and max(self._full_strength, len(self.ready)) > 1
+        ):
+            return dict(list(self.ready.items())[1:])
+        return self.ready
+
+    def _lose(self, name: str, loss: ReplicaLostError) -> None:
+        if (link := self._links.pop(name, None)) is None:
+            return
+        self._full_strength = len(self._members.keys() | {name} | self._links.keys())
+        self.ready.pop(name, None)
+        for request_id, (passage, _) in reversed(link.owners.items()):
+            passage.take_back(request_id)
+        for passage in link.calls:
+            passage.losses += 1
+            if passage.losses > self._max_resumes:
+                problem = f"the request lost its replica {passage.losses} time(s), and was given up"
+                self._fail(passage, UnavailableError(problem))
+                continue
+            logger.warning("id=%s is resumed: %s", passage.waiting[0].id, loss)
+            self._on_resume()
+            if not loss.blameless:
+                passage.suspect_until = time.monotonic() + _SECONDS_FOR_RECOVERY
+        resumed = (passage for passage in link.calls if not passage.failure)
+        self._waiting = dict.fromkeys(resumed) | self._waiting
+        self._review()
+
+    def _fail(self, passage: Passage, failure: GptjError) -> None:
+        passage.fail(failure)
+        self._waiting.pop(passage, None)
+
+    def _drop(self, passage: Passage) -> None:
+        self._waiting.pop(passage, None)
+        freed = bool(passage.unfinished) or self._last_try is passage
+        if self._last_try is passage:
+            self._last_try = None
+        if freed:
+            for link in self._links.values():
+                link.abort(passage)
+            self._review()

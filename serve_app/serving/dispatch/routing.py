@@ -1,0 +1,48 @@
+"""Sends a prompt to the replica that has its prefix in cache, unless that one is busier."""
+
+import zlib
+from collections import OrderedDict
+from collections.abc import Mapping
+
+from serve_app.protocol.messages import Request
+
+_STRIDE = 64
+"""A shared prefix shorter than this many tokens saves too little to steer by."""
+_REMEMBERED = 32768
+_SPARE_REQUESTS = 4
+_SPARE_SHARE = 0.25
+
+
+class Router:
+    def __init__(self, by_prefix: bool) -> None:
+        self._by_prefix = by_prefix
+        self._homes: OrderedDict[int, str] = OrderedDict()
+
+    def choose(self, request: Request, loads: Mapping[str, int]) -> str:
+        """One of the replicas that have room, given how many requests each has."""
+        chosen = min(loads, key=loads.__getitem__)
+        keys = _prefix_keys(request) if self._by_prefix else []
+        if not keys:
+            return chosen
+        homes = (self._homes.get(key) for key in reversed(keys))
+        # Ingresses do not share what they remember, but they agree on where a new prefix goes.
+        home = next((name for name in homes if name in loads), None) or max(
+            loads, key=lambda name: hash((keys[0], zlib.crc32(name.encode())))
+        )
+        if loads[home] <= loads[chosen] * (1 + _SPARE_SHARE) + _SPARE_REQUESTS:
+            chosen = home
+        for key in keys:
+            self._homes[key] = chosen
+            self._homes.move_to_end(key)
+        while len(self._homes) > _REMEMBERED:
+            self._homes.popitem(last=False)
+        return chosen
+
+
+def _prefix_keys(request: Request) -> list[int]:
+    """A key for each longer and longer prefix. A collision costs a cache miss, no more."""
+    key, keys = zlib.crc32(ascii(request.options.soft_prompt).encode()), []
+    for end in range(_STRIDE, len(request.prompt) + 1, _STRIDE):
+        key = hash((key, request.prompt[end - _STRIDE : end]))
+        keys.append(key)
+    return keys

@@ -1,0 +1,74 @@
+"""An engine whose model stores in each slot a digest of all that its token could see."""
+
+import numpy as np
+import tokenizers
+import torch
+
+from serve_app.engine.engine import Engine
+from serve_app.model.config import BLOCK_SIZE, ModelConfig
+from serve_app.model.executor import Executor
+from serve_app.protocol.card import ModelCard
+from serve_app.settings.engine import EngineSettings
+
+VOCABULARY, SINKS = 12, 2
+CONFIG = ModelConfig(
+    vocab_size=VOCABULARY,
+    width=1,
+    layers=1,
+    heads=1,
+    inner=1,
+    rotary_dim=0,
+    context=256,
+    eos_token_id=11,
+)
+LETTERS = {letter: token for token, letter in enumerate("abcdefghijkl")}
+TOKENIZER = tokenizers.Tokenizer(tokenizers.models.BPE(LETTERS, [])).to_str()
+SOFT = {name: np.full((5, 1), value, np.float32) for name, value in [("one", 50), ("two", 60)]}
+LOGITS = torch.randn(9973, VOCABULARY, generator=torch.Generator().manual_seed(0))
+LOGITS[:, :2] += 2  # Repetitive enough for drafts to be made, and sometimes to be right.
+
+
+def digest(token, position, seen):
+    return hash((token, position, *seen)) % len(LOGITS)
+
+
+def visible(position, window):
+    return [j for j in range(position) if not window or j > position - window or j < SINKS]
+
+
+class DigestModel(Executor):
+    def __init__(self, blocks, asynchronous):
+        self.blocks, self.asynchronous = blocks, asynchronous
+        self.carried = 0
+        self.kv = np.zeros((blocks, BLOCK_SIZE), np.int64)
+
+    def run(self, batch, carried=None):
+        self.kv[batch.copies[:, 1]] = self.kv[batch.copies[:, 0]]
+        assert len(set(batch.slots)) == len(batch.slots) and batch.slots.min() >= BLOCK_SIZE
+        tokens = batch.tokens.copy()
+        if carried:
+            tokens[carried.rows.numpy()] = carried.tokens.numpy()
+            self.carried += len(carried.rows)
+        tokens[batch.override_rows] = batch.overrides[:, 0]
+        for index, table in enumerate(batch.block_tables):
+            for row in range(*batch.starts[index : index + 2]):
+                position = int(batch.positions[row])
+                seen = self.kv[table].ravel()[visible(position, batch.windows[index])].tolist()
+                self.kv.flat[batch.slots[row]] = digest(int(tokens[row]), position, seen)
+        return torch.tensor(self.kv.flat[batch.slots[batch.output_rows]]).float()[:, None]
+
+    def logits(self, hidden):
+        return LOGITS[hidden[:, 0].long()]
+
+
+def make_engine(blocks, overlap=False, **given_settings):
+    card = ModelCard(
+        name="digest",
+        config=CONFIG,
+        device="cpu",
+        dtype="float32",
+        settings=EngineSettings(attention_sinks=SINKS, **given_settings),
+        tokenizer_json=TOKENIZER,
+        soft_prompts=SOFT,
+    )
+    return Engine(card, DigestModel(blocks, overlap))
