@@ -35,6 +35,6 @@ async def health(http: Request) -> Response:
 
 
 @page_router.get("/", include_in_schema=False)
-def playground() -> Response:
+async def playground(http: Request) -> Response:
     page = files("serve_app.api").joinpath("playground.html").read_bytes()
     return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})

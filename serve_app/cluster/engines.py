@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING
 
+from serve_app.cluster.process import import_engine
 from serve_app.cluster.ranks import Followers, start_ranks
-from serve_app.cluster.store import StoredModel, fetch_parts, import_engine, with_progress
+from serve_app.cluster.store import StoredModel, fetch_parts, with_progress
 
 if TYPE_CHECKING:
     from serve_app.engine.engine import Engine

@@ -11,9 +11,10 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from serve_app.cluster.logs import show_logs
+from serve_app.cluster.process import import_engine
 from serve_app.cluster.ray_compat import here_if_possible
 from serve_app.cluster.sizing import RANK_CPUS
-from serve_app.cluster.store import fetch_parts, import_engine
+from serve_app.cluster.store import fetch_parts
 from serve_app.errors import GptjError, UnavailableError
 from serve_app.model.parallel.layout import LEADER, Seat
 from serve_app.protocol.card import ModelCard

@@ -4,7 +4,6 @@ Only the functions that touch tensors import torch, so whoever merely holds the 
 """
 
 import dataclasses
-import gc
 import os
 import time
 import warnings
@@ -20,6 +19,7 @@ from numpy.typing import NDArray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from serve_app.cluster.logs import show_logs
+from serve_app.cluster.process import import_engine
 from serve_app.errors import CheckpointError, GptjError, say
 from serve_app.protocol.card import ModelCard
 from serve_app.settings.engine import EngineSettings
@@ -44,18 +44,6 @@ class _Array(NamedTuple):
 
     data: NDArray[np.uint8]
     dtype: str
-
-
-def import_engine() -> None:
-    """Call it before anything else imports torch in a worker."""
-    # A thread that spins for longer burns its share of a busy machine waiting for the others.
-    os.environ.setdefault("GOMP_SPINCOUNT", "5000")
-    gc.disable()
-    try:
-        import serve_app.loading  # noqa: F401
-    finally:
-        gc.freeze()  # Its objects last for ever, so the collector need never look at them.
-        gc.enable()
 
 
 def convert(

@@ -168,6 +168,8 @@ class Engine:
             totals["accepted_tokens"] += sum(len(growth.tokens[1:]) for growth in growths)
         if generation.over:
             del self._generations[generation.request.id]
+        elif not generation.request.stream:
+            return []
         return generation.events()
 
     def _fail(self, generation: Generation, error: str) -> Event:

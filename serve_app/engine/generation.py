@@ -41,7 +41,19 @@ class Generation:
         """Until then, the first sequence computes the prompt for all."""
         self.unreported = self._reported_positions()
         """Prompt positions whose logits are still to be read."""
+        # Asked at every step.
         self.branches = options.branches
+        self.random = not options.greedy and options.num_beams == 1
+        self.scored = options.logprobs is not None or options.ranked
+        self.penalised = options.repetition_penalty != 1 or any(
+            (
+                request.biases,
+                request.bad_words,
+                options.min_tokens,
+                options.presence_penalty,
+                options.frequency_penalty,
+            )
+        )
         self.cached_tokens = 0
         self.preempted = self.over = False
         self.ending = False

@@ -4,7 +4,7 @@ Only this module knows the order of those rows.
 """
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -74,14 +74,18 @@ class Step:
     def collect(self) -> Iterator[tuple[Turn, list[list[Pick]] | None]]:
         """Each turn with the picks of its chunks, or with None if its logits were not finite."""
         picks, broken = [pick for _, wait in self._drawn for pick in wait()], self._broken
-        rows = zip(self._sampled.values(), picks, strict=True)
-        broken |= {row.generation for row, pick in rows if not pick.finite}
+        if not all(picks):
+            rows = zip(self._sampled.values(), picks, strict=True)
+            broken |= {row.generation for row, pick in rows if pick is None}
         if self._probed:
             probes = zip(self._probed.values(), self._finite().tolist(), strict=True)
             broken |= {generation for generation, finite in probes if not finite}
-        remaining = iter(picks)
+        end = 0
         for turn in self.turns:
-            own = [list(islice(remaining, (len(c.draft) + 1) * turn.sampled)) for c in turn.chunks]
+            own: list[Any] = []
+            for chunk in turn.chunks:
+                start, end = end, end + (len(chunk.draft) + 1) * turn.sampled
+                own.append(picks[start:end])
             yield turn, None if turn.generation in broken else own
 
     def _carry(self, presumed: dict[int, Sequence]) -> Carried:
@@ -99,10 +103,12 @@ class Step:
         if sequence.presumed:
             self._presumed[shift + end - 1] = sequence
         if turn.sampled:
-            self.predictable &= not chunk.draft and generation.options.num_beams == 1
-            for accepted in range(len(chunk.draft) + 1):
-                row = LogitRow(generation, branch, sequence, chunk.draft[:accepted])
-                self._sampled[shift + end - 1 + accepted] = row
+            self._sampled[shift + end - 1] = LogitRow(generation, branch, sequence, [])
+            if chunk.draft or generation.options.num_beams > 1:
+                self.predictable = False
+                for accepted in range(1, len(chunk.draft) + 1):
+                    row = LogitRow(generation, branch, sequence, chunk.draft[:accepted])
+                    self._sampled[shift + end - 1 + accepted] = row
         elif not turn.complete:
             self._probed[shift + end - 1] = generation
         if generation.unreported and sequence is generation.sequences[0]:
@@ -165,9 +171,9 @@ def _report(
 
 
 def _block_tables(tables: list[list[int]]) -> NDArray[Any]:
-    padded = np.full((len(tables), max(map(len, tables))), PADDING_BLOCK, np.int64)
-    for row, table in zip(padded, tables, strict=True):
-        row[: len(table)] = table
+    lengths = _ints(map(len, tables))
+    padded = np.full((len(tables), lengths.max()), PADDING_BLOCK, np.int64)
+    padded[np.arange(padded.shape[1]) < lengths[:, None]] = _ints(chain.from_iterable(tables))
     return padded
 
 

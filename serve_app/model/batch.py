@@ -1,9 +1,8 @@
 """One packed step: the new tokens of every sequence, end to end, with no padding."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 
@@ -57,7 +56,7 @@ DeviceBatch = Batch[torch.Tensor]
 def to_device(batch: HostBatch, device: torch.device) -> DeviceBatch:
     def move(array: NDArray[Any]) -> torch.Tensor:
         # Arrays that came through the object store are read-only, which torch warns about.
-        owned = np.require(array, requirements=["C", "W"])
+        owned = array if array.flags.carray else array.copy()
         return upload(torch.from_numpy(owned), device)
 
-    return Batch(**{field.name: move(getattr(batch, field.name)) for field in fields(batch)})
+    return Batch(**{name: move(array) for name, array in vars(batch).items()})

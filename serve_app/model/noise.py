@@ -5,8 +5,11 @@ hardly ever changes when another batch rounds the logits differently.
 """
 
 from collections.abc import Iterable
+from functools import cache
 from hashlib import blake2b
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,22 +19,27 @@ SPREAD, FIRST, SECOND = -0x61C88647, -0x7A143595, -0x3D4D51CB
 
 def noise_keys(draws: Iterable[tuple[int, int, int]]) -> Tensor:
     """[rows, 2] on the host, a row for each (seed, branch, position)."""
-    digests = b"".join(blake2b(repr(draw).encode(), digest_size=8).digest() for draw in draws)
+    digests = b"".join(blake2b(b"(%d, %d, %d)" % draw, digest_size=8).digest() for draw in draws)
     return torch.frombuffer(bytearray(digests), dtype=torch.int32).view(-1, 2)
 
 
 def gumbel_noise(keys: Tensor, like: Tensor) -> Tensor:
-    tokens = torch.arange(like.shape[1], dtype=torch.int32, device=like.device)
-    bits = _scramble(_scramble(tokens * SPREAD + keys[:, :1]) ^ keys[:, 1:])
+    bits = _scramble(_scramble(_spread(like.shape[1], like.device) + keys[:, :1]) ^ keys[:, 1:])
     # Float32 is finest near 0, so that is where the rare large values of the noise come from.
     uniform = (bits & 0x7FFFFFFF).float().add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)
     return uniform.neg_().log1p_().neg_().log_().neg_()
 
 
+@cache
+def _spread(tokens: int, device: torch.device) -> Tensor:
+    return torch.arange(tokens, dtype=torch.int32, device=device) * SPREAD
+
+
 def _scramble(bits: Tensor) -> Tensor:
-    bits ^= (bits >> 16) & 0xFFFF
-    bits *= FIRST
-    bits ^= (bits >> 13) & 0x7FFFF
-    bits *= SECOND
-    bits ^= (bits >> 16) & 0xFFFF
+    # Torch's shifts carry the sign along, and on a CPU they take one value at a time.
+    work: Any = bits.numpy().view(np.uint32) if bits.is_cpu else bits
+    for shift, factor in ((16, FIRST), (13, SECOND), (16, None)):
+        work ^= work >> shift if bits.is_cpu else (work >> shift) & (2 ** (32 - shift) - 1)
+        if factor:
+            work *= factor % 2**32 if bits.is_cpu else factor
     return bits

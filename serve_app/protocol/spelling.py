@@ -23,6 +23,8 @@ class Spelling(NamedTuple):
 
     def read(self, data: bytes) -> tuple[str, "Spelling"]:
         """The characters that `data` completes, and what is left."""
+        if not self.undecoded and data.isascii():
+            return data.decode(), self
         data = self.undecoded + data
         text, used = codecs.utf_8_decode(data, "replace", False)
         left = Spelling(data[used:], self.from_prompt and not text)

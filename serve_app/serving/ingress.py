@@ -1,7 +1,6 @@
 """The deployment that answers HTTP. It imports no torch."""
 
 import asyncio
-import gc
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
 from typing import Any
@@ -13,6 +12,7 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
 from serve_app.api.application import create_app
+from serve_app.cluster.process import calm_garbage_collector
 from serve_app.errors import OverloadedError, UnavailableError
 from serve_app.protocol.card import ModelCard
 from serve_app.protocol.messages import Event, Request
@@ -58,7 +58,7 @@ class Ingress:
             if own_connections:
                 app = create_app(self, api, settings.reader_timeout)
                 self._listener = Listener(app, settings, own_connections)
-        gc.freeze()  # Or each full collection would pause every stream to look through Ray.
+        calm_garbage_collector()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return create_app(self, self._api, self._settings.reader_timeout, proxied=True)

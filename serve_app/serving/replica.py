@@ -8,8 +8,8 @@ from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
 from serve_app.cluster.engines import load_engine
+from serve_app.cluster.process import calm_garbage_collector, import_engine
 from serve_app.cluster.sizing import Size
-from serve_app.cluster.store import import_engine
 from serve_app.engine.thread import EngineThread
 from serve_app.errors import SettingsError
 from serve_app.model.machine.nvidia import gpu_fault
@@ -49,6 +49,7 @@ class Replica:
             self._runner = await asyncio.to_thread(
                 EngineThread, build, settings.stall_timeout, stream_rate
             )
+        calm_garbage_collector()
         self._metrics = EngineMetrics()
         self._feeds = Feeds(self._runner, self._metrics.observe)
         description = self._runner.engine.describe()

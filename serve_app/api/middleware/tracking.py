@@ -3,17 +3,14 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import Sequence
 from functools import partial
 from urllib.parse import quote
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
-from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from serve_app.api.call import HUNG_UP, SCOPE_KEY, Call
-from serve_app.api.dialect import Dialect
 from serve_app.api.middleware.errors import report_errors
 from serve_app.api.middleware.guards import (
     end_on_hang_up,
@@ -22,6 +19,7 @@ from serve_app.api.middleware.guards import (
     read_body,
     require_key,
 )
+from serve_app.api.routes import Routes, respond
 from serve_app.api.service import Service
 
 logger = logging.getLogger("serve_app.api")
@@ -31,21 +29,18 @@ _LAYERS = (report_errors, require_key, keep_deadline, read_body, end_on_hang_up,
 
 
 class TrackCalls:
-    def __init__(
-        self, app: ASGIApp, service: Service, dialects: Sequence[Dialect], proxied: bool
-    ) -> None:
-        self.service, self.dialects, self.proxied = service, dialects, proxied
-        self.bare = self.app = app
+    def __init__(self, routes: Routes, service: Service, proxied: bool) -> None:
+        self.routes, self.service, self.proxied = routes, service, proxied
+        self.app: ASGIApp = respond
         for layer in reversed(_LAYERS):
             self.app = partial(layer, self.app)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            await self.bare(scope, receive, send)
             return
         given = Headers(scope=scope).get("x-request-id")
         name = quote((given or "")[:128], safe="") or secrets.token_hex(16)
-        call = scope[SCOPE_KEY] = Call(self.service, name, self._dialect_of(scope))
+        call = scope[SCOPE_KEY] = Call(self.service, name, self.routes.find(scope))
         path = scope["path"].removeprefix(scope.get("root_path", ""))
 
         async def noting_send(message: Message) -> None:
@@ -69,14 +64,3 @@ class TrackCalls:
             route = f"{scope['method']} {quote('/' + path.strip('/')[:100], errors='replace')}"
             level = logging.INFO if call.dialect.logged else logging.DEBUG
             logger.log(level, "%s %s id=%s %s", route, call.status, name, call.summary())
-
-    def _dialect_of(self, scope: Scope) -> Dialect:
-        """The one whose route this is, or else would be with another method, or else the first."""
-        nearest = self.dialects[0]
-        for dialect in self.dialects:
-            for route in (route for router in dialect.routers for route in router.routes):
-                match, _ = route.matches(scope)
-                if match is Match.FULL:
-                    return dialect
-                nearest = dialect if match is Match.PARTIAL else nearest
-        return nearest

@@ -63,17 +63,16 @@ class IndependentChoices:
         """Given each sequence's picks: one, and one more for every token of its draft."""
         growths = []
         for place, choice in enumerate(self._running):
-            tokens = []
-            for pick, guess in zip(picks[place], [*drafts[place], None], strict=False):
-                score = pick.candidates[0].score
-                choice.append(score, pick.logits)
-                tokens.append(score.token)
-                if score.token != guess or choice.state.finish_reason:
+            tokens, unsent, draft = [], choice.unsent, drafts[place]
+            for pick in picks[place]:
+                choice.append(pick.score, pick.logits)
+                tokens.append(pick.score.token)
+                if unsent.finish_reason or tokens != draft[: len(tokens)]:
                     break
-            if not self._request.options.max_tokens:
-                choice.unsent.finish_reason = "length"
-            growths.append(Growth(place, tokens, ended=choice.unsent.finish_reason is not None))
-        self._running = [self._running[growth.parent] for growth in growths if not growth.ended]
+            if not tokens:
+                unsent.finish_reason = "length"
+            growths.append(Growth(place, tokens, unsent.finish_reason is not None))
+        self._running = [choice for choice in self._running if not choice.unsent.finish_reason]
         return growths
 
     def events(self) -> list[Event]:

@@ -1,5 +1,6 @@
 """What a decoder is given after a step, and what it answers."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,17 +11,18 @@ from serve_app.protocol.messages import TokenScore
 
 class Candidate(NamedTuple):
     score: TokenScore
-    """Its log-probability is filled in only if the request needs it."""
     merit: float
-    """For beam search: the log-probability after penalties."""
+    """The log-probability after penalties."""
 
 
 class Pick(NamedTuple):
-    """What a row of logits came to. Outside beam search, only the first candidate counts."""
+    """What a row of logits came to."""
 
-    candidates: list[Candidate]
-    finite: bool
-    logits: NDArray[np.float32] | None
+    score: TokenScore
+    """Its log-probability is filled in only if the request needs it."""
+    logits: NDArray[np.float32] | None = None
+    candidates: Sequence[Candidate] = ()
+    """For beam search, best first."""
 
 
 class Growth(NamedTuple):

@@ -32,6 +32,8 @@ class TextReader:
         if token == self.eos_token_id and not options.ignore_eos:
             return TextState(count, finish_reason="stop"), state.held
         new, spelling = state.spelling.read(self.tokenizer.token_bytes(token))
+        if not options.stop and count < options.max_tokens:
+            return TextState(count, spelling), new
         text = state.held + new
         if count > options.min_tokens:
             found = (text.find(s, max(len(state.held) - len(s) + 1, 0)) for s in options.stop)

@@ -14,6 +14,7 @@ from serve_app.protocol.options import Options
 
 logger = logging.getLogger(__name__)
 
+_UNSHAPED = (0.0, 0.0, -math.inf, -math.inf)
 _CHECKED: list[dict[str, float]] = [
     {"temperature": 0},
     {},
@@ -22,55 +23,62 @@ _CHECKED: list[dict[str, float]] = [
 ]
 
 
-def is_random(options: Options) -> bool:
-    return not options.greedy and options.num_beams == 1
-
-
-def choose_plainly(logits: Tensor, options: list[Options], keys: Tensor | None) -> Tensor:
-    """[rows, 1]. `keys`, on the host, is None if no row is random. Random rows are overwritten."""
-    if keys is not None:
-        random = [row for row, own in enumerate(options) if is_random(own)]
+def choose_plainly(
+    logits: Tensor, options: list[Options], random: list[int], keys: Tensor | None
+) -> Tensor:
+    """[rows, 1]. `keys` is on the host, if any rows are `random`. Those may be overwritten."""
+    if keys is not None and len(random) == len(options):
+        logits = _with_noise(logits, options, keys)
+    elif keys is not None:
         index = upload(random, logits)
-        filtered = filter_logits(logits[index], [options[row] for row in random])
-        noise = gumbel_noise(upload(keys[random], logits, torch.int32), filtered)
-        logits[index] = filtered.add_(noise)
+        logits[index] = _with_noise(logits[index], [options[row] for row in random], keys[random])
     return logits.max(1, keepdim=True).indices
 
 
+def _with_noise(logits: Tensor, options: list[Options], keys: Tensor) -> Tensor:
+    noise = gumbel_noise(upload(keys, logits, torch.int32), logits)
+    return filter_logits(logits, options).add_(noise)
+
+
 def choose_in_kernel(
-    draw: Draw, logits: Tensor, options: list[Options], keys: Tensor | None
+    draw: Draw, logits: Tensor, options: list[Options], random: list[int], keys: Tensor | None
 ) -> Tensor:
     """As `choose_plainly`. Only typical_p, which is no threshold, still needs its sort."""
     if keys is None:
-        return choose_plainly(logits, options, keys)
-    if typical := [row for row, o in enumerate(options) if is_random(o) and o.typical_p < 1]:
+        return choose_plainly(logits, options, random, keys)
+    shaping, ks = [_UNSHAPED] * len(options), [0] * len(options)
+    for row in random:
+        own = options[row]
+        if own.typical_p == 1:
+            share = math.log(own.min_p) if own.min_p else -math.inf
+            shaping[row] = (own.temperature, 1 - own.top_p, share, -math.inf)
+            ks[row] = own.top_k if 0 < own.top_k < logits.shape[1] else 0
+        else:
+            shaping[row] = (1, *_UNSHAPED[1:])
+    if typical := [row for row in random if options[row].typical_p < 1]:
         index = upload(typical, logits)
         logits[index] = filter_logits(logits[index], [options[row] for row in typical])
-        options = [Options() if row in typical else own for row, own in enumerate(options)]
-    shaping = upload(list(map(_shaping, options)), logits, torch.float32)
-    ks = [o.top_k if is_random(o) and 0 < o.top_k < logits.shape[1] else 0 for o in options]
+    placed = upload(shaping, logits, torch.float32)
     if any(ks):
         kept = upload(ks, logits)[:, None]
         lowest = logits.topk(max(ks)).values.gather(1, (kept - 1).clamp_(min=0))
-        shaping[:, 3:] = lowest.masked_fill_(kept == 0, -math.inf)
-    return draw(logits, shaping, upload(keys, logits, torch.int32))
-
-
-def _shaping(options: Options) -> tuple[float, float, float, float]:
-    share = math.log(options.min_p) if options.min_p else -math.inf
-    return options.temperature if is_random(options) else 0, 1 - options.top_p, share, -math.inf
+        placed[:, 3:] = lowest.masked_fill_(kept == 0, -math.inf)
+    return draw(logits, placed, upload(keys, logits, torch.int32))
 
 
 def checked(draw: Draw, like: Tensor) -> Draw | None:
     """The kernel, if it picks what plain torch does from logits as wide as `like`."""
     options = [Options.of(given) for given in _CHECKED * 2]
+    random = [row for row, own in enumerate(options) if not own.greedy]
     keys = noise_keys((0, row, 0) for row in range(len(options)))
     logits = 2 * torch.randn(
         len(options), like.shape[1], generator=torch.Generator().manual_seed(0)
     )
     try:
-        found = choose_in_kernel(draw, logits.to(like.device, copy=True), options, keys).cpu()
-        if torch.equal(found, choose_plainly(logits, options, keys)):
+        found = choose_in_kernel(
+            draw, logits.to(like.device, copy=True), options, random, keys
+        ).cpu()
+        if torch.equal(found, choose_plainly(logits, options, random, keys)):
             return draw
         fault = "it picks other tokens"
     except Exception as error:

@@ -13,8 +13,9 @@ from serve_app.protocol.options import Options
 def filter_logits(logits: Tensor, options: list[Options]) -> Tensor:
     """New logits in which every excluded token has -inf, and the best has 0 unless atypical."""
     vocabulary = logits.shape[1]
-    temperatures = upload([[o.temperature] for o in options], logits, torch.float32)
-    logits = (logits - logits.amax(1, keepdim=True)) / temperatures
+    logits = logits - logits.amax(1, keepdim=True)
+    if any(o.temperature != 1 for o in options):
+        logits /= _column([o.temperature for o in options], logits)
     _apply(_top_k, logits, [o.top_k if 0 < o.top_k < vocabulary else None for o in options])
     _apply(_top_p, logits, [o.top_p if o.top_p < 1 else None for o in options])
     _apply(_min_p, logits, [o.min_p or None for o in options])

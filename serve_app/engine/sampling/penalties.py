@@ -1,6 +1,6 @@
 """Changes to single logits that depend on a sequence's text: biases, penalties and bans."""
 
-from itertools import chain, count, islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -42,11 +42,11 @@ class _Entries:
         return upload(places, like), upload(amounts, like, torch.float32)
 
 
-def penalise(logits: Tensor, rows: list[LogitRow], eos_token_id: int) -> None:
+def penalise(logits: Tensor, rows: list[tuple[int, LogitRow]], eos_token_id: int) -> None:
     """In place and in transformers' order: bias, then repetition, then the rest."""
     biases, repeats, shifts = _Entries(), _Entries(), _Entries()
-    for start, row in zip(count(0, logits.shape[1]), rows):
-        generation, tokens = row.generation, row.sequence.tokens
+    for index, row in rows:
+        generation, tokens, start = row.generation, row.sequence.tokens, index * logits.shape[1]
         request, options = generation.request, generation.options
         if request.biases:
             biases.add(start, request.biases.tokens, request.biases.amounts)
@@ -63,7 +63,8 @@ def penalise(logits: Tensor, rows: list[LogitRow], eos_token_id: int) -> None:
             text = islice(reversed(tokens), len(tokens) - generation.offset)
             for banned in request.bad_words.banned_after(chain(reversed(row.draft), text)):
                 shifts.add(start, banned, -np.inf)
-    _apply(logits.view(-1), biases, repeats, shifts)
+    if rows:
+        _apply(logits.view(-1), biases, repeats, shifts)
 
 
 def _apply(flat: Tensor, biases: _Entries, repeats: _Entries, shifts: _Entries) -> None:

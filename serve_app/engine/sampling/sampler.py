@@ -1,5 +1,6 @@
 """Logits to tokens, for a whole step at once on the model's device, with one transfer back."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -18,6 +19,8 @@ from serve_app.protocol.messages import TokenScore
 from serve_app.protocol.options import Options
 
 KeptLogits = NDArray[np.float32] | None
+Picks = list[Pick | None]
+"""None for a row whose logits were not finite."""
 
 
 class Sampler:
@@ -28,39 +31,45 @@ class Sampler:
         self._unchecked = executor.draw
         self.in_kernel = False
 
-    def launch(
-        self, logits: Tensor, rows: list[LogitRow]
-    ) -> tuple[Tensor, Callable[[], list[Pick]]]:
+    def launch(self, logits: Tensor, rows: list[LogitRow]) -> tuple[Tensor, Callable[[], Picks]]:
         """Each row's token on the device, and what waits for the picks. Overwrites `logits`."""
-        self._settle(logits)
-        options = [row.generation.options for row in rows]
-        originals = copy_rows(logits, [row.generation.request.return_logits for row in rows])
+        if self._padding_rows.device != logits.device or self._unchecked:
+            self._settle(logits)
+        generations = [row.generation for row in rows]
+        options = [generation.options for generation in generations]
+        originals = copy_rows(logits, [g.request.return_logits for g in generations])
         logits = logits.contiguous()
-        finite = logits.sum(1, keepdim=True).isfinite()
-        scored = any(o.logprobs is not None or o.ranked for o in options)
-        logprobs = logits.log_softmax(1) if scored else None
-        beams = [index for index, o in enumerate(options) if o.num_beams > 1]
+        total = logits.sum(1, keepdim=True)
+        logprobs = logits.log_softmax(1) if any(g.scored for g in generations) else None
+        beams = (
+            [] if logprobs is None else [row for row, o in enumerate(options) if o.num_beams > 1]
+        )
         if beams and logprobs is not None:
             index = upload(beams, logits)
             logits[index] = logprobs[index]
         logits.index_fill_(1, self._padding_rows, -torch.inf)
-        penalise(logits, rows, self._eos_token_id)
+        penalise(
+            logits,
+            [(n, row) for n, row in enumerate(rows) if row.generation.penalised],
+            self._eos_token_id,
+        )
 
+        random = [row for row, generation in enumerate(generations) if generation.random]
         draws = ((row.generation.options.seed or 0, row.branch, row.generated) for row in rows)
-        keys = noise_keys(draws) if any(map(choosing.is_random, options)) else None
-        tokens = first = self._choose(logits, options, keys)
-        merits = logits.gather(1, tokens)
+        tokens = self._choose(logits, options, random, noise_keys(draws) if random else None)
+        if logprobs is None:
+            wait = fetch(self._executor, total, tokens)
+            return tokens[:, 0], lambda: _bare_picks(wait(), originals)
+        merits, ranked = logits.gather(1, tokens), tokens
         if beams:
             width = min(2 * max(o.num_beams for o in options), logits.shape[1])
             # The first column stays as it is, since `topk` may break ties another way.
             others = logits.scatter_(1, tokens, -torch.inf).topk(width - 1)
             merits = torch.cat([merits, others.values], dim=1)
-            tokens = torch.cat([tokens, others.indices], dim=1)
-        chosen = merits if logprobs is None else logprobs.gather(1, tokens)
-        most = max(o.logprobs or 0 for o in options)
-        top = (merits[:, :0], tokens[:, :0]) if logprobs is None else logprobs.topk(most)
-        wait = fetch(self._executor, finite, tokens, merits, chosen, *top)
-        return first[:, 0], lambda: _picks(wait(), options, originals)
+            ranked = torch.cat([tokens, others.indices], dim=1)
+        top = logprobs.topk(max(o.logprobs or 0 for o in options))
+        wait = fetch(self._executor, total, ranked, merits, logprobs.gather(1, ranked), *top)
+        return tokens[:, 0], lambda: _scored_picks(wait(), options, originals)
 
     def score(self, logits: Tensor, targets: list[int], counts: list[int]) -> list[TokenScore]:
         """Each row's log-probability of its target, with its `counts[row]` likeliest tokens."""
@@ -88,16 +97,25 @@ def copy_rows(logits: Tensor, wanted: list[bool]) -> list[KeptLogits]:
     return [host[row].copy() if keep else None for row, keep in enumerate(wanted)]
 
 
-def _picks(fetched: Columns, options: list[Options], originals: list[KeptLogits]) -> list[Pick]:
-    picks = []
+def _bare_picks(fetched: Columns, originals: list[KeptLogits]) -> Picks:
+    return [
+        Pick(TokenScore(int(token), 0.0, ()), original) if math.isfinite(total) else None
+        for ((total,), (token,)), original in zip(fetched, originals, strict=True)
+    ]
+
+
+def _scored_picks(fetched: Columns, options: list[Options], originals: list[KeptLogits]) -> Picks:
+    picks: Picks = []
     for own, original, row in zip(options, originals, fetched, strict=True):
-        finite, tokens, merits, logprobs, top_logprobs, top_tokens = row
-        top = _alternatives(top_logprobs, top_tokens, own.logprobs) if own.logprobs else ()
+        (total,), tokens, merits, logprobs, top_logprobs, top_tokens = row
+        top = _alternatives(top_logprobs, top_tokens, own.logprobs or 0)
         candidates = [
             Candidate(TokenScore(int(token), logprob, top), merit)
             for token, merit, logprob in zip(tokens, merits, logprobs, strict=True)
         ]
-        picks.append(Pick(candidates, bool(finite[0]), original))
+        picks.append(
+            Pick(candidates[0].score, original, candidates) if math.isfinite(total) else None
+        )
     return picks
 
 

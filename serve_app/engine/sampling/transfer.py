@@ -1,6 +1,7 @@
 """Small values on their way between the sampler and the device."""
 
 from collections.abc import Callable
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -18,6 +19,11 @@ def upload(values: Any, like: Tensor, dtype: torch.dtype = torch.int64) -> Tenso
 
 def fetch(executor: Executor, *columns: Tensor) -> Callable[[], Columns]:
     """Several [rows, n] tensors in one transfer, by row. Token ids are exact in float32."""
-    widths = [column.shape[1] for column in columns]
+    bounds = list(pairwise(accumulate((column.shape[1] for column in columns), initial=0)))
     wait = executor.download(torch.cat([column.float() for column in columns], dim=1))
-    return lambda: list(zip(*(part.tolist() for part in wait().split(widths, 1)), strict=True))
+
+    def by_row() -> Columns:
+        table = wait().numpy()
+        return list(zip(*(table[:, start:end].tolist() for start, end in bounds), strict=True))
+
+    return by_row

@@ -35,7 +35,8 @@ class Pager:
         pool, missing, writers = self.pool, 0, []
         for sequence, end in spans:
             blocks, current = sequence.blocks, sequence.computed // BLOCK_SIZE
-            missing += max(blocks_for(end) - len(blocks), 0)
+            if end > len(blocks) * BLOCK_SIZE:
+                missing += blocks_for(end) - len(blocks)
             if current < len(blocks) and pool.references[blocks[current]] > 1:
                 writers.append(blocks[current])
         if not (missing or writers):

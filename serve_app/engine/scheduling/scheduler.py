@@ -40,11 +40,7 @@ class Scheduler:
         """The step after the one that is still on the device, if any. Streams go before prompts."""
         self._ahead, self.cramped = bool(unanswered), False
         _presume(unanswered)
-        seated = self._seat()
-        streams: list[Generation] = []
-        prompts: list[Generation] = []
-        for generation in seated:
-            (streams if generation.decoding else prompts).append(generation)
+        seated, streams, prompts = self._seat()
         # Every other step, so that neither a long prompt nor a run of short ones shuts others out.
         if self._shortest_first:
             prompts.sort(key=lambda generation: generation.sequences[0].pending)
@@ -58,7 +54,7 @@ class Scheduler:
             if generation.ending or generation not in self.running:
                 continue
             if place < len(streams):
-                turn = _turn_of_streams(generation, budget)
+                turn = _last_tokens(generation, budget)
             else:
                 turn = self._turn_of_prompt(generation, budget, turns, filling)
             if turn and self._reserve(turn, seated, turns):
@@ -99,14 +95,16 @@ class Scheduler:
                 pager.release(sequence)
             else:
                 generation.sequences.append(sequence)
-        for place in range(len(parents)):
-            if place not in last_child:
+        if len(last_child) < len(parents):
+            for place in set(range(len(parents))) - last_child.keys():
                 pager.release(parents[place])
         if not generation.sequences:
             self.remove(generation)
 
-    def _seat(self) -> list[Generation]:
+    def _seat(self) -> tuple[list[Generation], list[Generation], list[Generation]]:
+        """Those with seats by rank, and the same divided into streams and prompts."""
         seated: list[Generation] = []
+        streams, prompts = [], []
         seats, admitting = self.capacity.sequences, True
         promised = 0  # Blocks that the seated have yet to take, and one to spare for each.
         for generation in self._ranking.leaders():
@@ -118,8 +116,13 @@ class Scheduler:
                     continue
             seated.append(generation)
             seats -= generation.branches
-            promised += 1 if generation.decoding else 1 + self._missing(generation)
-        return seated
+            promised += 1
+            if generation.decoding:
+                streams.append(generation)
+            else:
+                prompts.append(generation)
+                promised += self._missing(generation)
+        return seated, streams, prompts
 
     def _admit(self, generation: Generation, betters: list[Generation], promised: int) -> bool:
         self.pager.reuse_prefix(generation.sequences[0], generation.reusable)
@@ -151,7 +154,7 @@ class Scheduler:
         """What it wants of the remaining budget, or None if it must wait."""
         first, alone = generation.sequences[0], len(generation.sequences) == 1
         if generation.forked and not alone:
-            return _turn_of_streams(generation, budget)
+            return _turn_of_branches(generation, budget)
         before = first.computed
         self.pager.reuse_prefix(first, generation.reusable)
         generation.note_reuse(before)
@@ -168,7 +171,7 @@ class Scheduler:
             first.computed, generation.forked = generation.fork_point, True
             forks = [self.pager.fork(first, other.tokens) for other in generation.sequences[1:]]
             generation.sequences = [first, *forks]
-            return _turn_of_streams(generation, budget)
+            return _turn_of_branches(generation, budget)
         turn = Turn(generation, [Chunk(first, min(end - first.computed, budget))])
         if first.salt is not None:
             filled = range(first.computed // BLOCK_SIZE, turn.chunks[0].end // BLOCK_SIZE)
@@ -222,7 +225,7 @@ def _presume(unanswered: list[Turn]) -> None:
                 sequence.presumed = True
 
 
-def _turn_of_streams(generation: Generation, budget: int) -> Turn | None:
+def _turn_of_branches(generation: Generation, budget: int) -> Turn | None:
     """Branches that are behind catch up to their last token; then all take it in one step."""
     chunks = []
     for sequence in generation.sequences:
@@ -231,6 +234,10 @@ def _turn_of_streams(generation: Generation, budget: int) -> Turn | None:
             budget -= count
     if chunks:
         return Turn(generation, chunks)
+    return _last_tokens(generation, budget)
+
+
+def _last_tokens(generation: Generation, budget: int) -> Turn | None:
     if budget < len(generation.sequences):
         return None
     return Turn(generation, [Chunk(sequence, 1) for sequence in generation.sequences])

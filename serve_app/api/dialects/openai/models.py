@@ -11,10 +11,12 @@ from serve_app.api.bodies import Body
 from serve_app.api.call import Call
 from serve_app.api.dialects.openai.errors import DOCUMENTED_ERRORS
 from serve_app.api.errors import HttpError
+from serve_app.api.replies import Json
 from serve_app.protocol.card import ModelCard
 
 router = fastapi.APIRouter(tags=["openai"], responses=DOCUMENTED_ERRORS)
 
+_NAME = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
 _STARTED = int(time.time())
 
 
@@ -47,17 +49,17 @@ class ModelList(TypedDict):
     data: list[Model]
 
 
-@router.get("/v1/models")
-async def list_models(http: fastapi.Request) -> ModelList:
+@router.get("/v1/models", response_model=ModelList)
+async def list_models(http: fastapi.Request) -> fastapi.Response:
     card = (await Call.of(http).service.intake()).card
-    return {"object": "list", "data": [_describe(card)]}
+    return Json({"object": "list", "data": [_describe(card)]})
 
 
-@router.get("/v1/models/{name:path}")
-async def retrieve_model(http: fastapi.Request, name: str) -> Model:
+@router.get("/v1/models/{name:path}", response_model=Model, openapi_extra={"parameters": [_NAME]})
+async def retrieve_model(http: fastapi.Request) -> fastapi.Response:
     card = (await Call.of(http).service.intake()).card
-    ModelBody(model=name).check_model(card)
-    return _describe(card)
+    ModelBody(model=http.path_params["name"]).check_model(card)
+    return Json(_describe(card))
 
 
 def _describe(card: ModelCard) -> Model:

@@ -45,11 +45,11 @@ class Text(TypedDict):
     prompt: str
 
 
-@router.get("/tokenizer_info")
-async def tokenizer_info(http: fastapi.Request) -> TokenizerInfo:
+@router.get("/tokenizer_info", response_model=TokenizerInfo)
+async def tokenizer_info(http: fastapi.Request) -> fastapi.Response:
     intake = await Call.of(http).service.intake()
     end = intake.tokenizer.decode([intake.card.config.eos_token_id])
-    return {"eos_token": end, "bos_token": end}
+    return Json(TokenizerInfo(eos_token=end, bos_token=end))
 
 
 @router.post("/tokenize", response_model=Tokens, openapi_extra=documented_body(TokenizeBody))
