@@ -1,5 +1,6 @@
 import json
 import logging
+import re
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -206,3 +207,17 @@ def test_calls_may_share_an_id(api):
     with ThreadPoolExecutor() as pool:
         replies = list(pool.map(send, range(4)))
     assert [(r["id"], r["usage"]["completion_tokens"]) for r in replies] == [("cmpl-same", 20)] * 4
+
+
+def test_an_unstreamed_requests_first_token_is_not_its_last(api, log_lines):
+    body = {"max_tokens": 300, "ignore_eos": True}
+    request_id = api.post("/v1/completions", body).headers["X-Request-ID"]
+    wait_until(lambda: log_lines(request_id))
+    first, total = map(int, re.findall(r"_ms=(\d+)", log_lines(request_id)[0]))
+    assert first < total
+
+
+def test_a_clients_own_id_comes_back(api):
+    assert (
+        api.get("/health", headers={"X-Request-ID": "mine 1"}).headers["X-Request-ID"] == "mine 1"
+    )

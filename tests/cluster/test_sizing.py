@@ -1,7 +1,10 @@
+import os
+import sys
+
 import pytest
 
 from serve_app.cluster.connection import planned_nodes
-from serve_app.cluster.sizing import Size, size_replicas, with_nodes_to_come
+from serve_app.cluster.sizing import Size, ingresses_for, size_replicas, with_nodes_to_come
 from serve_app.errors import SettingsError
 from serve_app.serving.launcher.process import warn_if_exposed
 from serve_app.settings.deployment import DeploymentSettings
@@ -77,3 +80,9 @@ def test_a_cluster_file_tells_of_the_gpus_that_are_not_there_yet():
     config["available_node_types"]["small"] = {"resources": {"CPU": 8}}
     assert planned_nodes(config | {"max_workers": 5})[-2:] == [{"CPU": 4, "GPU": 1}, {"CPU": 8}]
     assert planned_nodes(config | {"max_workers": 0}) == [{"CPU": 4}]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux divides a port's connections")
+def test_ingresses_grow_with_the_replicas_up_to_the_cores(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+    assert [ingresses_for(replicas) for replicas in (1, 4, 5, 100)] == [1, 1, 2, 16]

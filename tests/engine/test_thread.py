@@ -3,16 +3,18 @@
 import asyncio
 import threading
 import time
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
+from types import SimpleNamespace
 
 import pytest
 
 from serve_app import LLM
+from serve_app.engine import thread
 from serve_app.engine.thread import EngineThread
 from serve_app.errors import RequestError, UnavailableError
 from serve_app.protocol.messages import merge_events
 from serve_app.protocol.options import Options
-from serve_app.serving.dispatch import Ledger
+from tests.support.engines import ask, load_engine
 
 
 @pytest.fixture(scope="module")
@@ -55,23 +57,48 @@ def whole(batches):
     return {(event.request_id, event.index): (event.text, event.token_ids) for event in events}
 
 
-def test_a_low_stream_rate_bunches_events_without_merging_them(engine, runner):
+def test_a_low_stream_rate_joins_the_tokens_between_the_first_and_the_last(engine, runner):
     accepted, *batches = asyncio.run(batches_of(runner, [request(engine, max_tokens=40)]))
-    assert accepted == []
-    assert len(batches) < 20
-    assert [len(event.token_ids) for batch in batches for event in batch] == [1] * 40
+    sizes = [len(event.token_ids) for batch in batches for event in batch]
+    assert (accepted, sizes[0], sum(sizes)) == ([], 1, 40) and len(sizes) < 20
 
 
-def test_leaving_early_frees_the_engine_and_the_ledger_knows_the_rest(engine, runner):
-    requests = [request(engine, max_tokens=1), request(engine, max_tokens=200, n=2)]
-    expected = whole(asyncio.run(batches_of(runner, requests)))
-    ledger, sent = Ledger(requests), asyncio.run(batches_of(runner, requests, stop_after=2))
+def test_leaving_early_frees_the_engine(engine, runner):
+    before = engine.stats().generated_tokens
+    asyncio.run(batches_of(runner, [request(engine, max_tokens=500, n=2)], stop_after=2))
     until_idle(runner)
-    assert runner.stats.kv_blocks_used == 0
-    for event in (event for batch in sent for event in batch):
-        ledger.note(event)
-    assert [rest.id for rest in ledger.remaining()] == [requests[1].id]
-    assert whole(sent + asyncio.run(batches_of(runner, ledger.remaining()))) == expected
+    assert engine.stats().kv_blocks_used == 0
+    assert engine.stats().generated_tokens - before < 1000
+
+
+@pytest.mark.parametrize(
+    ("prefix_lm", "layers_go_on", "stalls"),
+    [(False, False, True), (False, True, False), (True, False, False)],
+)
+def test_a_step_is_a_stall_only_if_no_layer_ends_in_time(
+    tiny_folder, monkeypatch, prefix_lm, layers_go_on, stalls
+):
+    engine = load_engine(tiny_folder, max_step_tokens=16)
+    clock, entered, go_on = [0.0], threading.Event(), threading.Event()
+    monkeypatch.setattr(thread, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    run = engine.executor.run
+    engine.executor.run = lambda *step: entered.set() or (go_on.wait(60) and run(*step))
+    runner = EngineThread(lambda: engine, stall_timeout=10)
+
+    async def watch():
+        runner.submit(runner.open(), [ask(engine, [1] * 160, prefix_lm=prefix_lm)])
+        assert entered.wait(60)
+        for _ in range(9):
+            runner.check()
+            clock[0] += 9
+            engine.executor.model.layers_run += layers_go_on
+
+    with pytest.raises(UnavailableError, match="stalled") if stalls else nullcontext():
+        try:
+            asyncio.run(watch())
+        finally:
+            runner.close()
+            go_on.set()
 
 
 def test_one_request_that_cannot_fit_refuses_its_whole_call(engine, runner):

@@ -1,9 +1,13 @@
 """Plain HTTP calls to a running server."""
 
 import json
+import socket
 from collections import defaultdict
+from urllib.parse import urlsplit
 
 import requests
+
+from benchmarks.harness.server import wait_for
 
 TIMEOUT = 300
 
@@ -44,3 +48,17 @@ class Stream:
             texts[choice["index"]] += choice["text"]
             tokens[choice["index"]] += choice["token_ids"]
         return [(texts[index], tokens[index]) for index in sorted(texts)]
+
+
+def assert_a_stalled_reader_is_cut_off(server):
+    # Megabytes at once, to fill the kernel's buffers, and then half a minute of tokens.
+    options = {"echo": True, "logprobs": 20, "n": 10, "max_tokens": 1400, "ignore_eos": True}
+    body = json.dumps({"prompt": list(range(2000, 2600)), "stream": True} | options)
+    with socket.socket() as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        client.connect(("127.0.0.1", urlsplit(server.url).port))
+        head = f"Host: localhost\r\nX-Request-ID: deaf\r\nContent-Length: {len(body)}"
+        client.sendall(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
+        assert client.recv(12) == b"HTTP/1.1 200"
+        wait_for(lambda: "499 id=deaf" in server.log(), "the request to be dropped")
+    assert "id='deaf' stopped reading" in server.log()

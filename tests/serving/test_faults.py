@@ -2,18 +2,16 @@
 
 import json
 import re
-import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import pytest
 import requests
 
 from benchmarks.harness.server import running_server, wait_for
 from tests.serving import faults
-from tests.serving.calls import Stream, complete, post
+from tests.serving.calls import Stream, assert_a_stalled_reader_is_cut_off, complete, post
 
 pytestmark = pytest.mark.ray
 
@@ -110,7 +108,7 @@ def test_a_prefix_goes_to_the_replica_that_has_it_unless_that_is_busier(server):
 
 def test_ten_times_the_capacity_gets_429_and_the_accepted_finish(server):
     capacity = 2 * MAX_QUEUE
-    front = [*server.processes(":Ingress"), *server.processes("ProxyActor")]
+    front = server.processes(":Ingress")
 
     def attempt(number):
         reply = post(server, max_tokens=100, stream=number % 2 == 0)
@@ -135,17 +133,7 @@ def test_ten_times_the_capacity_gets_429_and_the_accepted_finish(server):
 
 
 def test_a_client_that_stops_reading_is_cut_off(server):
-    # Megabytes at once, to fill the kernel's buffers, and then half a minute of tokens.
-    options = {"echo": True, "logprobs": 20, "n": 10, "max_tokens": 1400, "ignore_eos": True}
-    body = json.dumps({"prompt": list(range(2000, 2600)), "stream": True} | options)
-    with socket.socket() as client:
-        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-        client.connect(("127.0.0.1", urlsplit(server.url).port))
-        head = f"Host: localhost\r\nX-Request-ID: deaf\r\nContent-Length: {len(body)}"
-        client.sendall(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
-        assert client.recv(12) == b"HTTP/1.1 200"
-        wait_for(lambda: "499 id=deaf" in server.log(), "the request to be dropped")
-    assert "id='deaf' stopped reading" in server.log()
+    assert_a_stalled_reader_is_cut_off(server)
 
 
 def test_streams_resume_exactly_when_every_replica_and_the_weights_owner_are_killed(server):
@@ -189,7 +177,7 @@ def test_a_replica_whose_engine_dies_or_stalls_is_replaced(server, seed, cause):
 
 
 def test_a_poisonous_request_is_given_up_and_takes_no_other_with_it(server):
-    starts = server.log().count("Replica ready")
+    starts, before = server.log().count("Replica ready"), set(server.replicas())
     with ThreadPoolExecutor() as pool:
         expected = complete(server, max_tokens=60, seed=5)
         bystanders = [pool.submit(complete, server, max_tokens=60, seed=5) for _ in range(4)]
@@ -199,3 +187,4 @@ def test_a_poisonous_request_is_given_up_and_takes_no_other_with_it(server):
         assert [bystander.result() for bystander in bystanders] == [expected] * 4
     assert complete(server, max_tokens=60, seed=5) == expected
     assert server.log().count("Replica ready") - starts <= 3
+    assert before & set(server.replicas()), "one replica stood throughout"

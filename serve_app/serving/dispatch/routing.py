@@ -1,5 +1,6 @@
 """Sends a prompt to the replica that has its prefix in cache, unless that one is busier."""
 
+import hashlib
 import zlib
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -27,7 +28,7 @@ class Router:
         homes = (self._homes.get(key) for key in reversed(keys))
         # Ingresses do not share what they remember, but they agree on where a new prefix goes.
         home = next((name for name in homes if name in loads), None) or max(
-            loads, key=lambda name: hash((keys[0], zlib.crc32(name.encode())))
+            loads, key=lambda name: hashlib.blake2b(f"{keys[0]} {name}".encode()).digest()
         )
         if loads[home] <= loads[chosen] * (1 + _SPARE_SHARE) + _SPARE_REQUESTS:
             chosen = home

@@ -4,7 +4,6 @@ With the digest model, a wrong, stale or overwritten slot changes the output. Th
 comes from a run with no cache at all, and from an engine that has no overlap.
 """
 
-import os
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
@@ -96,7 +95,7 @@ def outcome(own):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-@settings(max_examples=int(os.environ.get("EXAMPLES", 60)))
+@settings(max_examples=60)
 @given(arrivals, st.integers(6, 16), st.sampled_from([16, 40]), st.sampled_from([3, 16]))
 def test_any_order_gives_the_lone_result_and_leaks_nothing(
     overlap, plan, blocks, step_tokens, seats

@@ -13,6 +13,7 @@ from serve_app.settings.engine import EngineSettings
 from tests.support.engines import (
     STORY,
     ask,
+    drain,
     load_engine,
     random_ids,
     reference_greedy,
@@ -47,6 +48,7 @@ def engine(offline_folder):
 @pytest.mark.gpu
 def test_tokens_are_transformers_tokens_with_drafts_and_mixed_lengths(engine, offline_folder):
     assert "Triton kernels, CUDA graphs" in engine.describe()
+    assert "sampling in one kernel" in engine.describe()
     story = engine.intake.tokenizer.encode(STORY * 3)
     prompts = [story[:length] for length in (1, 17, 18, 90, 400)]
     requests = [ask(engine, prompt, max_tokens=96, temperature=0) for prompt in prompts]
@@ -56,7 +58,7 @@ def test_tokens_are_transformers_tokens_with_drafts_and_mixed_lengths(engine, of
 
 
 @pytest.mark.gpu
-def test_a_decode_step_synchronises_once(engine):
+def test_a_decode_step_never_waits_for_the_whole_stream(engine):
     request = ask(engine, STORY, max_tokens=50, top_p=0.9, logprobs=2, ignore_eos=True)
     engine.add(request)
     engine.step()
@@ -68,7 +70,8 @@ def test_a_decode_step_synchronises_once(engine):
     finally:
         torch.cuda.set_sync_debug_mode("default")
         engine.abort(request.id)
-    assert sum("synchroniz" in str(warning.message) for warning in caught) == 1
+        drain(engine)
+    assert sum("synchroniz" in str(warning.message) for warning in caught) == 0
 
 
 @pytest.mark.gpu
