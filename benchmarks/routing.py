@@ -1,4 +1,4 @@
-"""The prefix cache's hit rate on two replicas, with our routing and with Ray's default."""
+"""The prefix cache's hit rate on two replicas, with prefix routing and without."""
 
 import argparse
 import random
@@ -45,7 +45,7 @@ def main() -> None:
     print_table(
         {
             "A replica's cache, tokens": tokens,
-            "Ray's default": hit_rate(model, tokens, prefix_routing=False),
+            "Shortest queue": hit_rate(model, tokens, prefix_routing=False),
             "Prefix routing": hit_rate(model, tokens, prefix_routing=True),
             "Best possible": f"{best:.1%}",
         }

@@ -51,16 +51,16 @@ def test_real_text_is_unchanged(trained_folder, crowd):
     executor = build_executor(card.config, parts, torch_dtype(card.dtype), card.settings)
     asks = [{"prompt": "red, green, blue, " * 3, "temperature": 0}]
     asks += [
+        *({"prompt": STORY[n * 20 :][:40], "seed": n, "top_p": 0.8} for n in range(4)),
         {"prompt": STORY, "seed": 1, "n": 2, "stop": ","},
         {"prompt": STORY, "seed": 2, "frequency_penalty": 1, "logit_bias": {0: 9}},
         {"prompt": STORY[:99], "num_beams": 2},
-        *({"prompt": STORY[n * 20 :], "seed": n, "top_p": 0.8} for n in range(4)),
     ][:crowd]
     texts = []
     for overlap in (False, True):
         executor.asynchronous = overlap
         engine = build_engine(card, (), executor)
-        answers = run_together(engine, [ask(engine, max_tokens=20, **given) for given in asks])
+        answers = run_together(engine, [ask(engine, max_tokens=48, **given) for given in asks])
         texts.append([choice.token_ids for choices in answers for choice in choices])
         assert engine.stats().preemptions if crowd else engine.stats().accepted_tokens
     assert texts[0] == texts[1]
