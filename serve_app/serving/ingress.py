@@ -115,6 +115,10 @@ class Ingress:
         """Serve awaits this when it retires the ingress, knowing nothing of our connections."""
         if listener := vars(self).pop("_listener", None):
             await listener.close()
+        if dispatcher := vars(self).get("_dispatcher"):
+            # A replica that is stopping too would wait for our feed until it went silent.
+            dispatcher.set_members({})
+            await asyncio.sleep(_POLL_SECONDS)
 
 
 async def _fetch_card(weights: Any) -> ModelCard:

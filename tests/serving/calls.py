@@ -58,7 +58,8 @@ def assert_a_stalled_reader_is_cut_off(server):
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         client.connect(("127.0.0.1", urlsplit(server.url).port))
         head = f"Host: localhost\r\nX-Request-ID: deaf\r\nContent-Length: {len(body)}"
-        client.sendall(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
+        path = f"{urlsplit(server.url).path}/v1/completions"
+        client.sendall(f"POST {path} HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
         assert client.recv(12) == b"HTTP/1.1 200"
         wait_for(lambda: "499 id=deaf" in server.log(), "the request to be dropped")
     assert "id='deaf' stopped reading" in server.log()
