@@ -154,16 +154,15 @@ class Engine:
             totals["prompt_tokens"] += len(generation.request.prompt)
             totals["cached_tokens"] += generation.cached_tokens
         drafts = [chunk.draft for chunk in turn.chunks]
-        if len(drafts) > len(
-            generation.sequences
-        ):  # Some ended in the step that this one overlapped.
+        # Some may have ended in the step that this one overlapped.
+        if len(drafts) > len(generation.sequences):
             going = [chunk.sequence in generation.sequences for chunk in turn.chunks]
             picks, drafts = list(compress(picks, going)), list(compress(drafts, going))
-        growths = generation.decoder.advance(picks, drafts)
-        self._scheduler.grow(generation, growths, any(drafts))
+        growths, drafted = generation.decoder.advance(picks, drafts), any(drafts)
+        self._scheduler.grow(generation, growths, drafted)
         for growth in growths:
             totals["generated_tokens"] += len(growth.tokens)
-        if any(drafts):
+        if drafted:
             totals["drafted_tokens"] += sum(map(len, drafts))
             totals["accepted_tokens"] += sum(len(growth.tokens[1:]) for growth in growths)
         if generation.over:

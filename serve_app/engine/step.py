@@ -124,7 +124,7 @@ class Step:
     def _batch(self) -> HostBatch:
         owners = [(turn.generation, chunk.sequence) for turn in self.turns for chunk in turn.chunks]
         bounds, computed = _ints(self._starts), _ints(sequence.computed for _, sequence in owners)
-        counts = np.diff(bounds)
+        counts = bounds[1:] - bounds[:-1]
         owner = np.repeat(np.arange(len(owners)), counts)
         positions = np.arange(len(self._tokens)) + (computed - bounds[:-1])[owner]
         tables = _block_tables([sequence.blocks for _, sequence in owners])

@@ -72,9 +72,8 @@ class LocalExecutor(Executor):
         model, placed = self.model, to_device(batch, self.kv.device)
         copy_blocks(self.kv, placed.copies)
         plan = model.backend.plan(batch, placed)
-        return model.transform(self._embed(placed, carried), self.kv, placed, plan)[
-            placed.output_rows
-        ]
+        hidden = model.transform(self._embed(placed, carried), self.kv, placed, plan)
+        return hidden.index_select(0, placed.output_rows)
 
     def _embed(self, batch: DeviceBatch, carried: Carried | None) -> Tensor:
         if carried:

@@ -46,7 +46,7 @@ class GPTJ:
         return Norm(norm.weight.to(device, copy=True), norm.bias.to(device, copy=True))
 
     def embed(self, batch: DeviceBatch) -> Tensor:
-        hidden = self.embedding[batch.tokens].float()
+        hidden = self.embedding.index_select(0, batch.tokens).float()
         if len(batch.override_rows):
             hidden[batch.override_rows] = batch.overrides
         return hidden

@@ -19,15 +19,16 @@ SPREAD, FIRST, SECOND = -0x61C88647, -0x7A143595, -0x3D4D51CB
 
 def noise_keys(draws: Iterable[tuple[int, int, int]]) -> Tensor:
     """[rows, 2] on the host, a row for each (seed, branch, position)."""
-    digests = b"".join(blake2b(b"(%d, %d, %d)" % draw, digest_size=8).digest() for draw in draws)
-    return torch.frombuffer(bytearray(digests), dtype=torch.int32).view(-1, 2)
+    digests = [blake2b(b"(%d, %d, %d)" % draw, digest_size=8).digest() for draw in draws]
+    return torch.frombuffer(bytearray().join(digests), dtype=torch.int32).view(-1, 2)
 
 
 def gumbel_noise(keys: Tensor, like: Tensor) -> Tensor:
-    bits = _scramble(_scramble(_spread(like.shape[1], like.device) + keys[:, :1]) ^ keys[:, 1:])
+    bits = _scramble(_spread(like.shape[1], like.device) + keys[:, :1])
+    bits = _scramble(bits.bitwise_xor_(keys[:, 1:])).bitwise_and_(0x7FFFFFFF)
     # Float32 is finest near 0, so that is where the rare large values of the noise come from.
-    uniform = (bits & 0x7FFFFFFF).float().add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)
-    return uniform.neg_().log1p_().neg_().log_().neg_()
+    minus_uniform = bits.float().add_(0.5).mul_(-(2.0**-31)).clamp_(min=2.0**-24 - 1)
+    return minus_uniform.log1p_().neg_().log_().neg_()
 
 
 @cache

@@ -61,7 +61,7 @@ class IndependentChoices:
 
     def advance(self, picks: list[list[Pick]], drafts: list[list[int]]) -> list[Growth]:
         """Given each sequence's picks: one, and one more for every token of its draft."""
-        growths = []
+        growths, running = [], []
         for place, choice in enumerate(self._running):
             tokens, unsent, draft = [], choice.unsent, drafts[place]
             for pick in picks[place]:
@@ -72,7 +72,9 @@ class IndependentChoices:
             if not tokens:
                 unsent.finish_reason = "length"
             growths.append(Growth(place, tokens, unsent.finish_reason is not None))
-        self._running = [choice for choice in self._running if not choice.unsent.finish_reason]
+            if not unsent.finish_reason:
+                running.append(choice)
+        self._running = running
         return growths
 
     def events(self) -> list[Event]:

@@ -1,6 +1,7 @@
 """What a decoder is given after a step, and what it answers."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,8 @@ class Candidate(NamedTuple):
     """The log-probability after penalties."""
 
 
-class Pick(NamedTuple):
+@dataclass(slots=True)
+class Pick:
     """What a row of logits came to."""
 
     score: TokenScore
@@ -25,7 +27,8 @@ class Pick(NamedTuple):
     """For beam search, best first."""
 
 
-class Growth(NamedTuple):
+@dataclass(slots=True)
+class Growth:
     """A sequence after a complete turn: one from before it, by position, with more tokens."""
 
     parent: int

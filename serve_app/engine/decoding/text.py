@@ -1,18 +1,18 @@
 """Turns tokens into text as they come, holding back half characters and possible stop strings."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from serve_app.protocol.messages import FinishReason, Request
 from serve_app.protocol.spelling import Spelling
 from serve_app.protocol.tokenizer import Tokenizer
 
 
-class TextState(NamedTuple):
-    """Where one output stands. It is a value, so beams can share and branch it."""
+@dataclass(slots=True)
+class TextState:
+    """Where one output stands. It is never changed, so beams can share and branch it."""
 
     tokens: int = 0
-    spelling: Spelling = Spelling()
+    spelling: Spelling = field(default_factory=Spelling)
     held: str = ""
     finish_reason: FinishReason | None = None
 

@@ -32,7 +32,9 @@ def choose_plainly(
     elif keys is not None:
         index = upload(random, logits)
         logits[index] = _with_noise(logits[index], [options[row] for row in random], keys[random])
-    return logits.max(1, keepdim=True).indices
+    if logits.is_cpu:  # numpy does it with vector instructions.
+        return torch.from_numpy(logits.numpy().argmax(1, keepdims=True))
+    return logits.argmax(1, keepdim=True)
 
 
 def _with_noise(logits: Tensor, options: list[Options], keys: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Changes to single logits that depend on a sequence's text: biases, penalties and bans."""
 
+from dataclasses import dataclass
 from itertools import chain, islice
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +13,8 @@ from serve_app.engine.sampling.transfer import upload
 from serve_app.engine.scheduling.sequence import Sequence
 
 
-class LogitRow(NamedTuple):
+@dataclass(slots=True)
+class LogitRow:
     """One row of logits: the choice of what follows a sequence and part of its draft."""
 
     generation: Generation

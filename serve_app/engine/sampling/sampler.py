@@ -55,7 +55,7 @@ class Sampler:
         )
 
         random = [row for row, generation in enumerate(generations) if generation.random]
-        draws = ((row.generation.options.seed or 0, row.branch, row.generated) for row in rows)
+        draws = [(row.generation.options.seed or 0, row.branch, row.generated) for row in rows]
         tokens = self._choose(logits, options, random, noise_keys(draws) if random else None)
         if logprobs is None:
             wait = fetch(self._executor, total, tokens)

@@ -76,11 +76,11 @@ class Scheduler:
     def grow(self, generation: Generation, growths: list[Growth], drafted: bool) -> None:
         """Answer a complete turn. The generation is over when no sequence goes on."""
         parents, pager = generation.sequences, self.pager
-        last_child = {growth.parent: place for place, growth in enumerate(growths)}
+        heirs = {growth.parent: growth for growth in growths}  # The last child needs no copy.
         generation.sequences, generation.forked = [], True
-        for place, (parent, tokens, ended) in enumerate(growths):
-            sequence = parents[parent]
-            if place != last_child[parent]:
+        for growth in growths:
+            sequence, tokens = parents[growth.parent], growth.tokens
+            if growth is not heirs[growth.parent]:
                 sequence = pager.fork(sequence, list(sequence.tokens))
             if sequence.presumed:
                 sequence.presumed = False
@@ -91,12 +91,12 @@ class Scheduler:
                 sequence.computed = sound
                 pager.trim(sequence)
             pager.confirm(sequence, sound)
-            if ended:
+            if growth.ended:
                 pager.release(sequence)
             else:
                 generation.sequences.append(sequence)
-        if len(last_child) < len(parents):
-            for place in set(range(len(parents))) - last_child.keys():
+        if len(heirs) < len(parents):
+            for place in set(range(len(parents))) - heirs.keys():
                 pager.release(parents[place])
         if not generation.sequences:
             self.remove(generation)

@@ -99,9 +99,8 @@ class ReplicaChannel:
             await call_replica(self._replica, "submit", link, pickle.dumps(orders)).get_async()
         except RayError:
             if link in self._open and not (broken := self._open[link][1]).expired():
-                broken.reschedule(
-                    asyncio.get_running_loop().time() + 1
-                )  # Unless the feed says more.
+                # The feed has a second in which to tell the cause.
+                broken.reschedule(asyncio.get_running_loop().time() + 1)
 
 
 def _new_gatherer() -> _Gatherer:
