@@ -34,7 +34,7 @@ def choose_plainly(
         logits[index] = _with_noise(logits[index], [options[row] for row in random], keys[random])
     if logits.is_cpu:  # numpy does it with vector instructions.
         return torch.from_numpy(logits.numpy().argmax(1, keepdims=True))
-    return logits.argmax(1, keepdim=True)
+    return logits.max(1, keepdim=True).indices
 
 
 def _with_noise(logits: Tensor, options: list[Options], keys: Tensor) -> Tensor:
@@ -47,7 +47,7 @@ def choose_in_kernel(
 ) -> Tensor:
     """As `choose_plainly`. Only typical_p, which is no threshold, still needs its sort."""
     if keys is None:
-        return choose_plainly(logits, options, random, keys)
+        return logits.max(1, keepdim=True).indices
     shaping, ks = [_UNSHAPED] * len(options), [0] * len(options)
     for row in random:
         own = options[row]
