@@ -12,6 +12,7 @@ import click
 import psutil
 import ray
 from ray._private import ray_constants, ray_logging, services, state, utils, worker
+from ray.core.generated import common_pb2, gcs_pb2
 from ray.experimental import internal_kv
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -163,8 +164,15 @@ def autoscaling_config_file() -> Path | None:
     return None
 
 
-def memory_kills() -> int:
-    """How many of this job's actors Ray has killed because their node was short of memory."""
+def memory_kills(*, anyones: bool) -> int:
+    """How many of this job's actors Ray has killed because their node was short of memory.
+
+    `anyones` counts every worker instead, and so also actors that Ray keeps restarting.
+    """
+    if anyones:
+        table = state.state._connect_and_get_accessor().get_worker_table()
+        ends = (gcs_pb2.WorkerTableData.FromString(row).exit_type for row in table)
+        return sum(end == common_pb2.NODE_OUT_OF_MEMORY for end in ends)
     actors = state.actors(job_id=worker.global_worker.current_job_id)
     return sum(actor["DeathCause"].HasField("oom_context") for actor in actors.values())
 

@@ -14,6 +14,7 @@ PARAMETERS = {
     "ray._private.services:get_ray_address_from_environment": ["addr", "temp_dir"],
     "ray._private.services:start_api_server": [],
     "ray._private.state:actors": ["job_id"],
+    "ray._private.state:state._connect_and_get_accessor": [],
     "ray._private.utils:estimate_available_memory": [],
     "ray._private.utils:resolve_object_store_memory": ["available_memory_bytes"],
     "ray.dashboard.modules.dashboard_sdk:parse_runtime_env_args": ["runtime_env_json"],
@@ -35,6 +36,7 @@ VALUES = [
     "ray._private.ray_constants:ENABLE_RAY_CLUSTER",
     "ray._private.ray_constants:ENABLE_RAY_CLUSTERS_ENV_VAR",
     "ray._private.worker:global_worker.mode",
+    "ray.core.generated.common_pb2:NODE_OUT_OF_MEMORY",
     "ray.data._internal.execution.streaming_executor_state:WAIT_FOR_TASK_COMPLETION_TIMEOUT_S",
 ]
 

@@ -45,7 +45,7 @@ class Launcher:
             time.sleep(_POLL_SECONDS)
             self._failure = self._notes.heard("failure")
             # Serve would start over for ever, since its controller is among the victims.
-            if not self._failure and ray_compat.memory_kills():
+            if not self._failure and ray_compat.memory_kills(anyones=self._owns_ray):
                 self._failure = _OUT_OF_MEMORY
             if not self._failure and (model := self._notes.heard("model")):
                 self._look(model)
@@ -66,9 +66,11 @@ class Launcher:
     def _on_signal(self, *_: object) -> NoReturn:
         again, self._stopping = self._stopping, True
         if self._failure:
+            # Said here, since a SystemExit loses its text if it interrupts one of Ray's calls.
+            say(f"error: {self._failure}")
             if not self._owns_ray:
                 ray_compat.start_deleting(self._app_name)
-            raise SystemExit(f"error: {self._failure}")
+            raise SystemExit(1)
         if self._serving and not again:
             self._drain()
         # The launcher meets KeyboardInterrupt by shutting Serve down, which a Ray that is about

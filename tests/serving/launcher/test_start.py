@@ -58,3 +58,9 @@ def test_a_machine_that_fills_up_while_loading(tiny_folder):
     token_bytes = open_checkpoint(str(tiny_folder)).config.kv_bytes_per_token(4)
     message = failure(True, model=tiny_folder, kv_cache_tokens=int(5e9 / token_bytes), env=env)
     assert "the machine filled up" in message
+
+
+def test_a_machine_that_is_full_from_the_start(tiny_folder):
+    """Ray kills Serve's controller as often as it starts it."""
+    env = {"RAY_memory_usage_threshold": "0.001"}
+    assert "the machine filled up" in failure(True, model=tiny_folder, env=env)
