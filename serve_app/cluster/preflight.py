@@ -20,6 +20,8 @@ from serve_app.settings.resolve import choose_precision, resolve
 
 _PROCESS_BYTES = 4 * 10**9
 """For Ray, a replica's libraries, and the layer that is being converted."""
+_READ_AHEAD_BYTES = 3 * 10**9
+"""Pages read much further ahead may be evicted before their turn, and so be read twice."""
 _SPARE_STORE_BYTES = 2 * 10**8
 
 
@@ -41,7 +43,7 @@ def check_start(settings: EngineSettings) -> tuple[EngineSettings, ModelConfig |
         check_fit(config, settings)
         if settings.device == "cpu" and settings.pack_weights:
             host_memory.check_weights_fit(_bytes(config, settings), host_memory.free_host_memory())
-        spare = host_memory.free_host_memory() - _PROCESS_BYTES
+        spare = min(host_memory.free_host_memory() - _PROCESS_BYTES, _READ_AHEAD_BYTES)
         threading.Thread(target=read_ahead, args=(settings, spare), daemon=True).start()
     return settings, config
 

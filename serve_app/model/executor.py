@@ -66,6 +66,7 @@ class LocalExecutor(Executor):
         self.model = model
         self.blocks = blocks
         self.kv = allocate_kv(model.backend, len(model.blocks), blocks)
+        self.draw = getattr(model.backend, "draw", None)
 
     @torch.inference_mode()
     def run(self, batch: HostBatch, carried: Carried | None = None) -> Tensor:

@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from serve_app.engine.sampling.filters import filter_logits
+from serve_app.engine.sampling.filters import filter_logits, kept_by_top_k
 from serve_app.engine.sampling.transfer import upload
 from serve_app.model.executor import Draw
 from serve_app.model.noise import gumbel_noise, noise_keys
@@ -32,6 +32,10 @@ def choose_plainly(
     elif keys is not None:
         index = upload(random, logits)
         logits[index] = _with_noise(logits[index], [options[row] for row in random], keys[random])
+    return _best(logits)
+
+
+def _best(logits: Tensor) -> Tensor:
     if logits.is_cpu:  # numpy does it with vector instructions.
         return torch.from_numpy(logits.numpy().argmax(1, keepdims=True))
     return logits.max(1, keepdim=True).indices
@@ -47,14 +51,14 @@ def choose_in_kernel(
 ) -> Tensor:
     """As `choose_plainly`. Only typical_p, which is no threshold, still needs its sort."""
     if keys is None:
-        return logits.max(1, keepdim=True).indices
+        return _best(logits)
     shaping, ks = [_UNSHAPED] * len(options), [0] * len(options)
     for row in random:
         own = options[row]
         if own.typical_p == 1:
             share = math.log(own.min_p) if own.min_p else -math.inf
             shaping[row] = (own.temperature, 1 - own.top_p, share, -math.inf)
-            ks[row] = own.top_k if 0 < own.top_k < logits.shape[1] else 0
+            ks[row] = kept_by_top_k(own, logits.shape[1])
         else:
             shaping[row] = (1, *_UNSHAPED[1:])
     if typical := [row for row in random if options[row].typical_p < 1]:

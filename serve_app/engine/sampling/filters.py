@@ -16,11 +16,16 @@ def filter_logits(logits: Tensor, options: list[Options]) -> Tensor:
     logits = logits - logits.amax(1, keepdim=True)
     if any(o.temperature != 1 for o in options):
         logits /= _column([o.temperature for o in options], logits)
-    _apply(_top_k, logits, [o.top_k if 0 < o.top_k < vocabulary else None for o in options])
+    _apply(_top_k, logits, [kept_by_top_k(o, vocabulary) or None for o in options])
     _apply(_top_p, logits, [o.top_p if o.top_p < 1 else None for o in options])
     _apply(_min_p, logits, [o.min_p or None for o in options])
     _apply(_typical, logits, [o.typical_p if o.typical_p < 1 else None for o in options])
     return logits
+
+
+def kept_by_top_k(options: Options, vocabulary: int) -> int:
+    """0 if it keeps all."""
+    return options.top_k if 0 < options.top_k < vocabulary else 0
 
 
 def _apply(

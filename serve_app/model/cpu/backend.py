@@ -88,6 +88,7 @@ class CompiledBackend(CpuBackend):
         super().__post_init__()
         assert self.library is not None
         self._layer_norm, self._mix = self.library.layer_norm, self.library.mix
+        self._draw = self.library.draw
         self._normed, self._mixed = Scratch(), Scratch()
 
     def _attention(self) -> str:
@@ -135,3 +136,13 @@ class CompiledBackend(CpuBackend):
         values = keys + cache.nbytes // 2
         self._mix(plan, fused.data_ptr(), keys, values, result.data_ptr(), torch.get_num_threads())
         return result
+
+    def draw(self, logits: Tensor, shaping: Tensor, keys: Tensor) -> Tensor:
+        rows, width = logits.shape
+        logits, shaping, keys = dense(logits, width), dense(shaping, 4), keys.contiguous()
+        tokens = torch.empty((rows, 1), dtype=torch.int64)
+        self._draw(
+            *(logits.data_ptr(), shaping.data_ptr(), keys.data_ptr()),
+            *(rows, width, tokens.data_ptr(), torch.get_num_threads()),
+        )
+        return tokens

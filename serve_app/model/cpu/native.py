@@ -43,6 +43,7 @@ _ARGUMENTS: dict[str, list[type]] = {
     "pack": [_MATRIX, c_void_p, c_int64],
     "multiply": [_MATRIX, c_void_p, c_int64, c_void_p, c_void_p, c_int64],
     "layer_norm": [c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_double, c_void_p, c_int64],
+    "draw": [c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_void_p, c_int64],
     "mix": [_STEP, c_void_p, c_void_p, c_void_p, c_void_p, c_int64],
 }
 

@@ -50,7 +50,6 @@ def gpu_executor(
     except torch.OutOfMemoryError:
         problem = "the weights and the largest step do not fit"
         raise memory.too_little_memory(gpu, settings, problem) from None
-    executor.draw = getattr(backend, "draw", None)
     if graph_rows:
         slots = (executor.blocks - 1) * BLOCK_SIZE
         executor.graphs = _checked_graphs(gpu, executor, min(graph_rows, slots))

@@ -10,35 +10,13 @@ from serve_app.engine.sampling import choosing
 from serve_app.loading import build_engine, prepare
 from serve_app.model.gpu.fused import FusedBackend
 from serve_app.model.gpu.tuning import Tuning
-from serve_app.model.noise import noise_keys
-from serve_app.protocol.options import Options
 from serve_app.settings.engine import EngineSettings
+from tests.support.draws import draws_of_broken_rows, draws_of_random_logits
 from tests.support.engines import ask, drain
 from tests.support.gpu import SMALL, best_gpu
 
 GPU = best_gpu()
 DRAW = FusedBackend(SMALL, GPU.device, torch.float32, processors=1, tuning=Tuning()).draw
-OPTIONS = [
-    {"temperature": 0},
-    {},
-    {"temperature": 2e-5},
-    {"temperature": 3},
-    {"top_p": 0.9},
-    {"top_p": 0.1},
-    {"top_p": 1e-9},
-    {"top_k": 5, "top_p": 0.7},
-    {"min_p": 0.2, "temperature": 1.5},
-    {"typical_p": 0.5, "temperature": 0.7},
-]
-
-
-def both(logits, options):
-    random = [row for row, own in enumerate(options) if not own.greedy]
-    keys = noise_keys((7, 0, row) for row in range(len(options)))
-    found = choosing.choose_in_kernel(DRAW, logits.to(GPU.device, copy=True), options, random, keys)
-    return found.flatten().tolist(), choosing.choose_plainly(
-        logits, options, random, keys
-    ).flatten().tolist()
 
 
 @pytest.mark.parametrize(
@@ -46,18 +24,14 @@ def both(logits, options):
 )
 @pytest.mark.parametrize("ties", [False, True])
 def test_a_seed_draws_the_token_that_it_does_in_plain_torch(width, repeats, ties):
-    options = [Options.of(given) for given in OPTIONS * repeats]
-    logits = 2 * torch.randn(len(options), width, generator=torch.manual_seed(0))
-    logits[:, :7] = -torch.inf
-    found, expected = both(logits.round() if ties else logits, options)
+    found, expected = draws_of_random_logits(DRAW, GPU.device, width, repeats, ties)
     assert found == expected
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 def test_a_broken_row_ends_with_a_token_that_exists(value):
-    found, _ = both(torch.full((2, 45), value), [Options(top_p=0.5), Options(temperature=0)])
-    assert all(0 <= token < 45 for token in found)
+    assert all(0 <= token < 45 for token in draws_of_broken_rows(DRAW, GPU.device, value))
 
 
 def test_a_kernel_that_disagrees_or_fails_is_dropped(caplog):
@@ -94,7 +68,9 @@ class Passes(TorchDispatchMode):
         ({"top_p": 0.9, "top_k": 9}, ["sum", "topk", "kernel", "download"]),
     ],
 )
-def test_passes_over_the_vocabulary_and_synchronisations(offline_folder, options, expected):
+def test_passes_over_the_vocabulary_and_synchronisations(
+    offline_folder, monkeypatch, options, expected
+):
     engine = build_engine(*prepare(EngineSettings(model=offline_folder, speculate=0)))
     passes, logits = Passes(engine.card.config.vocab_size), engine.executor.logits
 
@@ -111,6 +87,8 @@ def test_passes_over_the_vocabulary_and_synchronisations(offline_folder, options
     def draw(*given):
         return DRAW(*(tensor.to(GPU.device) for tensor in given)).cpu()
 
+    # On a CPU that pass is numpy's, which torch does not see.
+    monkeypatch.setattr(choosing, "_best", uncounted(choosing._best, ["max"]))
     engine.executor.draw = uncounted(draw, ["kernel"])
     engine.executor.logits = uncounted(logits)
     engine.executor.download = uncounted(engine.executor.download, ["download"])
