@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from benchmarks.harness.engine import TimedEngine
+from benchmarks.harness.engine import TimedEngine, race
 from benchmarks.workloads import Ask, Prompts, argument_parser, print_table
 from serve_app.settings.engine import EngineSettings
 
@@ -27,20 +27,6 @@ def tasks(prompts: Prompts, encode) -> dict[str, tuple[list[Ask], dict]]:
     }
 
 
-def race(engines: list[TimedEngine], asks: list[Ask], options: dict) -> tuple[float, bool]:
-    """The gain, and whether both wrote the same. Whichever is behind takes the next step, so
-    that both meet the same noise."""
-    written = [{timed.add(ask, **options): [] for ask in asks} for timed in engines]
-    for timed in engines:
-        timed.spent.clear()
-    while busy := [index for index, timed in enumerate(engines) if timed.engine.busy]:
-        index = min(busy, key=lambda index: sum(map(len, written[index].values())))
-        for event in engines[index].step():
-            written[index][event.request_id] += event.token_ids
-    without, with_drafts = (timed.spent["steps"] for timed in engines)
-    return without / with_drafts, list(written[0].values()) == list(written[1].values())
-
-
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--rounds", type=int, default=3)
@@ -55,14 +41,15 @@ def main() -> None:
 
     def row(name: str) -> dict:
         before = drafting.stats()
-        gains, same = zip(*(race(engines, *own[name]) for own in rounds), strict=True)
+        races = (race(engines, own[name][0], [[own[name][1]]] * 2) for own in rounds)
+        gains, written = zip(*races, strict=True)
         after = drafting.stats()
         return {
             "Task": name,
             "Against speculate=0": f"{median(gains):.2f} ({min(gains):.2f} to {max(gains):.2f})",
             "Drafted": after.drafted_tokens - before.drafted_tokens,
             "Accepted": after.accepted_tokens - before.accepted_tokens,
-            "Same text": "yes" if all(same) else "no",
+            "Same text": "yes" if all(a == b for a, b in written) else "no",
         }
 
     print_table(map(row, rounds[0]))

@@ -31,6 +31,10 @@ class RequestError(GptjError):
         return f"{self.field}: {self.problem}"
 
 
+class StrictnessError(RequestError):
+    """A refusal that a lenient server would not make."""
+
+
 class GenerationError(GptjError):
     """The model failed on a valid request, for instance with NaN logits."""
 

@@ -1,10 +1,13 @@
 """From settings to a running engine, in two halves that may run on different machines."""
 
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from serve_app.checkpoints.adapters.soft_prompts import load_soft_prompts
 from serve_app.checkpoints.checkpoint import open_checkpoint
+from serve_app.checkpoints.sources.folders import on_disk
 from serve_app.engine.engine import Engine
 from serve_app.errors import SettingsError
 from serve_app.model.build import build_executor
@@ -31,6 +34,7 @@ def prepare(settings: EngineSettings) -> tuple[ModelCard, Iterator[Part]]:
         tokenizer=settings.tokenizer,
         lora=settings.lora,
         training_config=settings.training_config,
+        chat_template=settings.chat_template,
     )
     config = checkpoint.config
     check_fit(config, settings)
@@ -43,6 +47,9 @@ def prepare(settings: EngineSettings) -> tuple[ModelCard, Iterator[Part]]:
         settings=settings,
         tokenizer_json=checkpoint.tokenizer_json,
         soft_prompts=load_soft_prompts(settings.soft_prompts, config.width),
+        chat=checkpoint.chat,
+        source_paths=_paths(source),
+        working_folder=str(Path.cwd()),
     )
     for name, embeddings in card.soft_prompts.items():
         if len(embeddings) >= config.context - 1:
@@ -79,6 +86,11 @@ def build_engine(
     engine = Engine(card, executor)
     engine.warm_up()
     return engine
+
+
+def _paths(source: str) -> tuple[str, ...]:
+    place = on_disk(source)
+    return (os.path.normpath(place.absolute()), str(place.resolve())) if place else ()
 
 
 def _prepared(card: ModelCard, parts: Iterator[Part]) -> Iterator[Part]:

@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import cycle
 
 from benchmarks.workloads import WARM_UP, Ask, Prompts, Timing
 from serve_app import LLM
@@ -67,3 +68,29 @@ class TimedEngine:
                     piece = (time.perf_counter() - start, len(event.token_ids))
                     arrivals[event.request_id].append(piece)
         return Timing(list(arrivals.values()))
+
+
+def race(
+    engines: list[TimedEngine], asks: list[Ask], options: list[list[dict]]
+) -> tuple[float, list]:
+    """The second engine's rate as a multiple of the first's, and the tokens that each wrote.
+
+    Each engine's requests take its `options` in turn. Whichever engine is behind takes the next
+    step, so that both meet the same noise.
+    """
+    written = [
+        {timed.add(ask, **given): [] for ask, given in zip(asks, cycle(own))}
+        for timed, own in zip(engines, options, strict=True)
+    ]
+    for timed in engines:
+        timed.spent.clear()
+
+    def count(index: int) -> int:
+        return sum(map(len, written[index].values()))
+
+    while busy := [index for index, timed in enumerate(engines) if timed.engine.busy]:
+        index = min(busy, key=count)
+        for event in engines[index].step():
+            written[index][event.request_id] += event.token_ids
+    first, second = (count(index) / timed.spent["steps"] for index, timed in enumerate(engines))
+    return second / first, [list(own.values()) for own in written]

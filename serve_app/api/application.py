@@ -7,7 +7,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from serve_app.api import site
-from serve_app.api.dialects import generate, openai
+from serve_app.api.dialects import generate, kobold, openai, tgi
 from serve_app.api.middleware.tracking import TrackCalls
 from serve_app.api.routes import Routes
 from serve_app.api.service import Service, Upstream
@@ -17,6 +17,8 @@ DIALECTS = (
     openai.DIALECT,  # The first also answers for unknown routes.
     generate.DIALECT,
     replace(openai.DIALECT, routers=[site.page_router], needs_key=False),
+    kobold.DIALECT,
+    tgi.DIALECT,
     replace(openai.DIALECT, routers=[site.health_router], needs_key=False, logged=False),
 )
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import pydantic
 from pydantic_core import PydanticCustomError
@@ -33,9 +33,11 @@ def expected(words: str) -> pydantic.WrapValidator:
 class Body(Declared):
     model_config = pydantic.ConfigDict(extra="forbid", defer_build=False)
     noun, of_a_request = "a supported field", True
+    draws_seed_at_minus_one: ClassVar[bool] = False
 
     def options(self, **overrides: Any) -> Options:
-        return Options.of({n: v for n, v in vars(self).items() if n in _OPTIONS} | overrides)
+        given = {n: v for n, v in vars(self).items() if n in _OPTIONS and v != _OPTIONS[n].default}
+        return Options.of(given | overrides)
 
 
 B = TypeVar("B", bound=Body)
@@ -72,7 +74,11 @@ def json_object(data: bytearray) -> dict[str, Any]:
         raise RequestError("body", f"is not valid JSON: {error}") from None
     if not isinstance(parsed, dict):
         raise RequestError("body", "must be a JSON object")
-    return {name: _number(name, value) for name, value in parsed.items()}
+    return with_whole_numbers(parsed)
+
+
+def with_whole_numbers(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: _number(name, value) for name, value in fields.items()}
 
 
 def _number(name: str, value: Any) -> Any:

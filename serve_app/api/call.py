@@ -7,11 +7,13 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
+from urllib.parse import quote
 
-from serve_app.api.bodies import json_object
+from serve_app.api.bodies import B, json_object
 from serve_app.api.dialect import Dialect
 from serve_app.api.service import Service
-from serve_app.errors import GenerationError
+from serve_app.errors import GenerationError, RequestError, StrictnessError
+from serve_app.protocol.constraints.grammars import UncheckedError
 from serve_app.protocol.intake import Intake
 from serve_app.protocol.messages import Event, Request, merge_events
 
@@ -36,9 +38,12 @@ class Call:
     status: int | None = None
     """What was sent, unless a hang-up or a later failure has replaced it."""
     complete: bool = False
+    refused_field: str | None = None
     requests: list[Request] = field(default_factory=list)
+    places: dict[str, int] = field(default_factory=dict)
     cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)
     started: float = field(default_factory=time.monotonic)
+    _given: dict[str, Any] | None = None
     _submitted: float = 0.0
     _first_token: float = math.inf
     new_tokens: int = 0
@@ -58,15 +63,41 @@ class Call:
     def cached_tokens(self) -> int:
         return sum(self._cached.values())
 
-    async def read(self, translate: Callable[[dict[str, Any], Intake], T]) -> T:
+    async def given(self) -> dict[str, Any]:
+        if self._given is None:
+            self._given = await self._on_body(lambda: json_object(self.body))
+        return self._given
+
+    async def read(
+        self, translate: Callable[["Call", dict[str, Any], Intake], T], *, slow: bool = False
+    ) -> T:
         """Parse, check and tokenise the body without holding up other calls' streams."""
-        intake = await self.service.intake()
-        if len(self.body) <= _TRIVIAL_BODY_BYTES:
-            return translate(json_object(self.body), intake)
-        return await self.service.off_loop(
-            lambda: translate(json_object(self.body), intake),
-            heavy=len(self.body) > _HEAVY_BODY_BYTES,
-        )
+        intake, given = await self.service.intake(), await self.given()
+        while True:
+            try:
+                return await self._on_body(lambda: translate(self, dict(given), intake), slow)
+            except UncheckedError as unchecked:
+                await self.service.check_grammar(unchecked.constraint)
+
+    def checked(self, body: type[B], given: dict[str, Any], *, ignores_unknown: bool = False) -> B:
+        """`given` as a `body`, as far as the dialect and the `lenient` setting forgive."""
+        lenient = self.service.settings.lenient
+        if unknown := given.keys() - body.model_fields.keys():
+            if not (lenient or ignores_unknown):
+                try:
+                    body.refuse_unknown(given, body.model_fields)
+                except RequestError as error:
+                    raise StrictnessError(error.field, error.problem) from None
+            self.service.note_ignored(unknown)
+            given = {name: value for name, value in given.items() if name not in unknown}
+        if given.get("seed") == -1 and (lenient or body.draws_seed_at_minus_one):
+            given = given | {"seed": None}
+        return body.of(given)
+
+    async def _on_body(self, work: Callable[[], T], slow: bool = False) -> T:
+        if len(self.body) <= _TRIVIAL_BODY_BYTES and not slow:
+            return work()
+        return await self.service.off_loop(work, heavy=len(self.body) > _HEAVY_BODY_BYTES)
 
     async def write(self, render: Callable[[], T], tokens: int) -> T:
         """Format a reply that describes this many tokens, off the event loop unless it is tiny."""
@@ -84,6 +115,7 @@ class Call:
         self.requests = [
             replace(r, id=f"{prefix}.{n}", call=prefix) for n, r in enumerate(requests)
         ]
+        self.places = {request.id: n for n, request in enumerate(self.requests)}
         batches = self.service.upstream.run(self.requests)
         self.cleanup.push_async_callback(batches.aclose)
         self._submitted = time.monotonic()
@@ -101,12 +133,11 @@ class Call:
     async def finish(self, requests: Sequence[Request]) -> list[Event]:
         """One whole event for each choice, ordered by request and then by choice."""
         events = [event async for batch in await self.start(requests) for event in batch]
-        place = {request.id: n for n, request in enumerate(self.requests)}
-        return sorted(merge_events(events), key=lambda e: (place[e.request_id], e.index))
+        return sorted(merge_events(events), key=lambda e: (self.places[e.request_id], e.index))
 
     def summary(self) -> str:
         now = time.monotonic()
-        words = []
+        words = [f"field={quote(self.refused_field[:100])}"] if self.refused_field else []
         if self.requests:
             words += [
                 f"prompt_tokens={self.prompt_tokens}",

@@ -1,7 +1,7 @@
 """What the application needs to know of one family of routes."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from fastapi import APIRouter
 
@@ -15,5 +15,9 @@ class Dialect:
     error_body: Callable[[HttpError], object]
     frame: Callable[[object], bytes] = sse
     """One value of a stream, such as the error that ends it."""
+    statuses: Mapping[int, int] = field(default_factory=dict)
+    """Its own status for some of ours."""
+    marker: str | None = None
+    """On a path that an earlier dialect has too, it gets the bodies that have this key."""
     needs_key: bool = True
     logged: bool = True

@@ -5,7 +5,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from serve_app.errors import GenerationError, OverloadedError, RequestError, UnavailableError
+from serve_app.errors import (
+    GenerationError,
+    OverloadedError,
+    RequestError,
+    StrictnessError,
+    UnavailableError,
+)
+
+LENIENT_HINT = ". A server started with lenient=true takes such a request"
 
 
 @dataclass
@@ -28,7 +36,8 @@ def as_http_error(error: Exception, names: Mapping[str, str]) -> HttpError | Non
             return error
         case RequestError():
             name = names.get(error.field, error.field)
-            return HttpError(400, f"{name}: {error.problem}", param=name)
+            hint = LENIENT_HINT * isinstance(error, StrictnessError)
+            return HttpError(400, f"{name}: {error.problem}{hint}", param=name)
         case OverloadedError():
             return HttpError(429, str(error), "overloaded", headers={"Retry-After": "1"})
         case UnavailableError():
@@ -46,7 +55,7 @@ def naming_item(index: int, items: Sized) -> Iterator[None]:
     except RequestError as error:
         if len(items) == 1 or error.field not in ("prompt", "text", "max_tokens"):
             raise
-        raise RequestError(error.field, f"{error.problem} (at index {index})") from None
+        raise type(error)(error.field, f"{error.problem} (at index {index})") from None
 
 
 def documented_errors(model: type) -> dict[int | str, dict[str, Any]]:

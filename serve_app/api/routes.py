@@ -8,8 +8,11 @@ from starlette.responses import Response
 from starlette.routing import Match, Route
 from starlette.types import Receive, Scope, Send
 
+from serve_app.api.call import Call
 from serve_app.api.dialect import Dialect
 from serve_app.api.errors import HttpError
+
+_RIVALS = "gptj.rivals"
 
 
 class Routes:
@@ -22,6 +25,10 @@ class Routes:
             for route in router.routes
             if isinstance(route, Route)
         ]
+        self._marked: dict[str, list[tuple[Route, Dialect]]] = {}
+        for route, _, dialect in self._routes:
+            if dialect.marker:
+                self._marked.setdefault(route.path, []).append((route, dialect))
 
     def find(self, scope: Scope) -> Dialect:
         """Also notes in `scope` what `respond` is to call."""
@@ -30,22 +37,31 @@ class Routes:
             match, found = route.matches(scope)
             if match is not Match.NONE and scope["method"] in methods:
                 scope.update(found)
+                scope[_RIVALS] = [] if dialect.marker else self._marked.get(route.path, [])
                 return dialect
+            if match is not Match.NONE and not allowed:
+                nearest = dialect
             if match is not Match.NONE:
-                nearest, allowed = dialect, allowed | {*methods}
+                allowed |= {*methods}
         scope["endpoint"] = partial(_no_such_route, allowed)
         return nearest
 
 
 async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-    response = await scope["endpoint"](Request(scope))
+    endpoint, call = scope["endpoint"], Call.of(scope)
+    for route, dialect in scope.get(_RIVALS, ()):
+        if (
+            scope["method"] in route.methods
+            and (await call.given()).get(dialect.marker) is not None
+        ):
+            endpoint, call.dialect = route.endpoint, dialect
+    response = await endpoint(Request(scope))
     await response(scope, receive, send)
 
 
 async def _no_such_route(allowed: set[str], http: Request) -> Response:
     path = http.scope["path"][:100]
-    hint = "GPT-J is not a chat model: use /v1/completions" if "/chat/" in path else "see /docs"
     if allowed:
-        message = f"{http.method} {path}: method not allowed; {hint}"
+        message = f"{http.method} {path}: method not allowed; see /docs"
         raise HttpError(405, message, headers={"Allow": ", ".join(sorted(allowed))})
-    raise HttpError(404, f"{http.method} {path}: not found; {hint}")
+    raise HttpError(404, f"{http.method} {path}: not found; see /docs")

@@ -1,26 +1,41 @@
 """What the calls of one application share."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Sequence
+import logging
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol, TypeVar
 
+from serve_app.api.names import ModelNames
+from serve_app.api.watching import Watchlist
 from serve_app.protocol.card import ModelCard
+from serve_app.protocol.constraints.forms import Constraint
 from serve_app.protocol.intake import Intake
 from serve_app.protocol.messages import Event, Request
 from serve_app.settings.api import ApiSettings
 
+logger = logging.getLogger("serve_app.api")
 T = TypeVar("T")
+
+_MOST_NOTED = 1000
 
 
 class Upstream(Protocol):
     """Whatever runs the engines."""
+
+    watchlist: Watchlist
+
+    async def look(self, handle: str, abort: bool) -> str | None:
+        """As `Watchlist.look`, over every ingress."""
 
     async def card(self) -> ModelCard:
         """The served model, once its weights are prepared."""
 
     async def ready(self) -> bool:
         """Whether a request sent now would be served."""
+
+    def most_prompts(self) -> int:
+        """How many may be in flight before calls are refused."""
 
     def run(self, requests: Sequence[Request]) -> AsyncGenerator[list[Event], None]:
         """The events of one HTTP call's requests, as they come, until all have ended.
@@ -41,13 +56,30 @@ class Service:
         self._intake: Intake | None = None
         self._loading = asyncio.Lock()
         self._heavy_lane = ThreadPoolExecutor(1, "gptj-heavy")
+        self._grammar_lane = ThreadPoolExecutor(2, "gptj-grammar")
+        self._noted: set[str] = set()
 
     async def intake(self) -> Intake:
+        """Once this has returned, there are `names` too."""
         if self._intake is None:
             async with self._loading:
                 if self._intake is None:
-                    self._intake = await asyncio.to_thread(Intake, await self.upstream.card())
+                    card = await self.upstream.card()
+                    self.names = ModelNames(card, self.settings)
+                    self._intake = await asyncio.to_thread(Intake, card, waits_for_grammars=False)
         return self._intake
+
+    async def check_grammar(self, constraint: Constraint) -> None:
+        """In a lane of its own, so that a slow one holds up only other new grammars."""
+        check = (await self.intake()).grammars.check
+        await asyncio.get_running_loop().run_in_executor(self._grammar_lane, check, constraint)
+
+    def note_ignored(self, fields: Iterable[str]) -> None:
+        """Logs each unknown field once."""
+        new = sorted({ascii(name[:60]) for name in fields} - self._noted)
+        if new := new[: _MOST_NOTED - len(self._noted)]:
+            self._noted.update(new)
+            logger.warning("Ignoring unknown fields, now and from here on: %s", ", ".join(new))
 
     async def off_loop(self, work: Callable[[], T], *, heavy: bool) -> T:
         """Heavy jobs take turns on one thread, so light ones never wait behind them."""

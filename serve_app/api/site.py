@@ -1,6 +1,5 @@
 """The routes that need no key: the playground and the health check."""
 
-from importlib.resources import files
 from typing import Literal
 
 from fastapi import APIRouter, Request, Response
@@ -8,6 +7,7 @@ from fastapi.responses import HTMLResponse
 from typing_extensions import TypedDict
 
 from serve_app.api.call import Call
+from serve_app.api.playground import page
 from serve_app.api.replies import Json
 
 page_router, health_router = APIRouter(), APIRouter()
@@ -36,5 +36,4 @@ async def health(http: Request) -> Response:
 
 @page_router.get("/", include_in_schema=False)
 async def playground(http: Request) -> Response:
-    page = files("serve_app.api").joinpath("playground.html").read_bytes()
-    return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
+    return HTMLResponse(page(), headers={"Content-Security-Policy": _PAGE_POLICY})

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from serve_app.checkpoints.adapters.lora import Adapter
+from serve_app.checkpoints.chat import chat_format
 from serve_app.checkpoints.formats.stored import CheckedTensors, dtype_name, main_dtype
 from serve_app.checkpoints.layouts.detect import find_source, read_source
 from serve_app.checkpoints.sources.folders import open_folder
 from serve_app.checkpoints.tokenizer import TOKENIZER_FILES, read_tokenizer
 from serve_app.model.config import ModelConfig
 from serve_app.model.weights import Part
+from serve_app.protocol.chat.formats import ChatFormat
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Checkpoint:
     dtype: str
     """What most of the weights are stored as."""
     tokenizer_json: str = field(repr=False)
+    chat: ChatFormat
     _weights: CheckedTensors = field(repr=False)
 
     def parts(self) -> Iterator[Part]:
@@ -33,6 +36,7 @@ def open_checkpoint(
     tokenizer: str | None = None,
     lora: str | None = None,
     training_config: str | None = None,
+    chat_template: str | None = None,
 ) -> Checkpoint:
     """Download what is not at hand, and check every name and shape without reading a tensor."""
     adapter = Adapter(open_folder(lora)) if lora else None
@@ -41,7 +45,8 @@ def open_checkpoint(
         weights = adapter.merged_into(weights)
         if not tokenizer and adapter.folder.find_optional(*TOKENIZER_FILES):
             folder = adapter.folder
-    tokenizer_json, end_token = read_tokenizer(weights, folder, tokenizer or None)
-    config = replace(weights.config, eos_token_id=end_token)
+    found = read_tokenizer(weights, folder, tokenizer or None)
+    config = replace(weights.config, eos_token_id=found.end_token)
+    chat = chat_format(found.folder, chat_template, found.end_name)
     dtype = dtype_name(main_dtype(weights.tensors))
-    return Checkpoint(weights.layout, config, dtype, tokenizer_json, weights)
+    return Checkpoint(weights.layout, config, dtype, found.json, chat, weights)

@@ -24,6 +24,10 @@ def survey(settings: EngineSettings) -> ModelConfig | None:
         raise CheckpointError(
             f"{settings.lora} has no adapter_config.json. Give a folder saved by PEFT"
         )
+    if settings.chat_template:
+        from serve_app.checkpoints.chat import chosen_format  # Slow to import, and seldom needed.
+
+        chosen_format(settings.chat_template)
     if settings.tokenizer:
         open_folder(settings.tokenizer).find("tokenizer.json", "vocab.json")
     if URL.match(source := str(settings.model)):

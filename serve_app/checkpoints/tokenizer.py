@@ -3,7 +3,7 @@
 import json
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
@@ -25,8 +25,14 @@ _DESCRIPTIONS = ("tokenizer_config.json", "special_tokens_map.json")
 _ADVICE = "Name the model's own tokenizer (tokenizer=ID_OR_FOLDER, or --tokenizer)"
 
 
-def read_tokenizer(weights: CheckedTensors, folder: Folder, chosen: str | None) -> tuple[str, int]:
-    """The text of tokenizer.json, and the id of the end token."""
+class FoundTokenizer(NamedTuple):
+    json: str
+    end_token: int
+    end_name: str
+    folder: Folder
+
+
+def read_tokenizer(weights: CheckedTensors, folder: Folder, chosen: str | None) -> FoundTokenizer:
     if chosen is not None:
         folder = open_folder(chosen)
     named = Path(chosen).expanduser() if chosen else None
@@ -45,7 +51,8 @@ def read_tokenizer(weights: CheckedTensors, folder: Folder, chosen: str | None) 
         _fit(spec, weights.config.vocab_size, path)
         text = json.dumps(spec, ensure_ascii=False)
         tokenizer = tokenizers.Tokenizer.from_str(text)
-    return text, _end_token(tokenizer, weights.config.eos_token_id, folder)
+    end = _end_token(tokenizer, weights.config.eos_token_id, folder)
+    return FoundTokenizer(text, end, tokenizer.decode([end], skip_special_tokens=False), folder)
 
 
 def _from_vocabulary(folder: Folder, path: Path) -> dict[str, Any]:

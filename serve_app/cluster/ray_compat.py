@@ -171,8 +171,8 @@ def memory_kills(*, anyones: bool) -> int:
     """
     if anyones:
         table = state.state._connect_and_get_accessor().get_worker_table()
-        ends = (gcs_pb2.WorkerTableData.FromString(row).exit_type for row in table)
-        return sum(end == common_pb2.NODE_OUT_OF_MEMORY for end in ends)
+        workers = map(vars(gcs_pb2)["WorkerTableData"].FromString, table)
+        return sum(one.exit_type == vars(common_pb2)["NODE_OUT_OF_MEMORY"] for one in workers)
     actors = state.actors(job_id=worker.global_worker.current_job_id)
     return sum(actor["DeathCause"].HasField("oom_context") for actor in actors.values())
 

@@ -4,13 +4,15 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
 from itertools import compress
 
 import torch
 
 from serve_app.engine.decoding.drafts import FREE_ROWS, Drafter
-from serve_app.engine.decoding.picks import Pick
+from serve_app.engine.decoding.grammar import Compiler, Cursor
+from serve_app.engine.decoding.picks import DeadEndError, Pick
 from serve_app.engine.generation import Generation
 from serve_app.engine.sampling.sampler import Sampler
 from serve_app.engine.scheduling.paging import Pager
@@ -30,6 +32,8 @@ logger = logging.getLogger(__name__)
 
 NOT_FINITE = "the model's logits are not finite for this prompt; a wider dtype may help"
 OUT_OF_MEMORY = "the device ran out of memory; a smaller kv_cache_tokens leaves it more room"
+DEAD_END = "the request's grammar, allowed tokens and bans leave no token that may come next"
+_SECONDS_FOR_GRAMMARS = 0.005
 
 
 class Engine:
@@ -49,19 +53,19 @@ class Engine:
         self._scheduler = Scheduler(pager, self.capacity)
         free_rows = min(FREE_ROWS[card.device], step_tokens)
         self._drafter = Drafter(pager, settings.speculate, free_rows, executor.asynchronous)
-        self._sampler = Sampler(
-            executor, self.intake.tokenizer.padding_rows, card.config.eos_token_id
-        )
+        self._sampler = Sampler(executor, self.intake.tokenizer.padding_rows, card.end_tokens)
         self._on_device: Step | None = None
         self.step_size = 0.0
         """The tokens of the latest step, as a share of the budget, which `prefix_lm` may exceed."""
         self._generations: dict[str, Generation] = {}
+        self._compiler = Compiler(self.intake)
+        self._compiling: dict[str, tuple[Request, Future[list[Cursor]]]] = {}
         self._totals: Counter[str] = Counter()
         self._batch_size = 0
 
     @property
     def busy(self) -> bool:
-        return bool(self._generations or self._on_device)
+        return bool(self._generations or self._on_device or self._compiling)
 
     def describe(self) -> str:
         cache = f"KV cache of {self._pool.capacity * BLOCK_SIZE} tokens"
@@ -85,20 +89,57 @@ class Engine:
 
     def add(self, request: Request) -> None:
         self.check(request)
-        if request.id in self._generations:
+        if request.id in self._generations or request.id in self._compiling:
             raise RequestError("id", f"{request.id!r} is already running")
-        generation = Generation(request, self.intake)
-        if generation.sequences:
-            self._generations[request.id] = generation
-            self._scheduler.add(generation)
+        if request.grammar:
+            self._compiling[request.id] = (request, self._compiler.cursors(request))
+        else:
+            self._begin(request, [])
 
     def abort(self, request_id: str) -> None:
         if generation := self._generations.pop(request_id, None):
             self._scheduler.remove(generation)
+        elif request_id in self._compiling:
+            self._compiling.pop(request_id)[1].cancel()
 
     @torch.inference_mode()
     def step(self) -> list[Event]:
         """The events of one step. On a GPU, the next is under way by the time that they come."""
+        return self._begin_compiled() + self._step() if self._compiling else self._step()
+
+    def stats(self) -> EngineStats:
+        return EngineStats(
+            waiting=len(self._generations) + len(self._compiling) - len(self._scheduler.running),
+            running=len(self._scheduler.running),
+            outstanding_tokens=sum(g.outstanding_tokens for g in self._generations.values()),
+            batch_size=self._batch_size if self.busy else 0,
+            kv_blocks=self._pool.capacity,
+            kv_blocks_used=self._pool.capacity - self._pool.available,
+            preemptions=self._scheduler.preemptions,
+            **self._totals,
+        )
+
+    def _begin(self, request: Request, cursors: list[Cursor]) -> None:
+        generation = Generation(request, self.intake, cursors)
+        if generation.sequences:
+            self._generations[request.id] = generation
+            self._scheduler.add(generation)
+
+    def _begin_compiled(self) -> list[Event]:
+        if not self._generations:
+            coming = [cursors for _, cursors in self._compiling.values()]
+            wait(coming, _SECONDS_FOR_GRAMMARS, FIRST_COMPLETED)
+        failures = []
+        for name, (request, cursors) in list(self._compiling.items()):
+            if cursors.done():
+                del self._compiling[name]
+                if error := cursors.exception():
+                    failures.append(Event(request_id=name, finish_reason="error", error=str(error)))
+                else:
+                    self._begin(request, cursors.result())
+        return failures
+
+    def _step(self) -> list[Event]:
         earlier, self._on_device = self._on_device, None
         if earlier and (self._scheduler.cramped or not earlier.predictable):
             return self._collect(earlier)
@@ -124,18 +165,6 @@ class Engine:
             return events
         return self._collect(step)
 
-    def stats(self) -> EngineStats:
-        return EngineStats(
-            waiting=len(self._generations) - len(self._scheduler.running),
-            running=len(self._scheduler.running),
-            outstanding_tokens=sum(g.outstanding_tokens for g in self._generations.values()),
-            batch_size=self._batch_size if self.busy else 0,
-            kv_blocks=self._pool.capacity,
-            kv_blocks_used=self._pool.capacity - self._pool.available,
-            preemptions=self._scheduler.preemptions,
-            **self._totals,
-        )
-
     def _collect(self, step: Step | None) -> list[Event]:
         results = step.collect() if step else ()
         return [event for turn, picks in results for event in self._conclude(turn, picks)]
@@ -158,7 +187,11 @@ class Engine:
         if len(drafts) > len(generation.sequences):
             going = [chunk.sequence in generation.sequences for chunk in turn.chunks]
             picks, drafts = list(compress(picks, going)), list(compress(drafts, going))
-        growths, drafted = generation.decoder.advance(picks, drafts), any(drafts)
+        try:
+            growths, drafted = generation.decoder.advance(picks, drafts), any(drafts)
+        except DeadEndError:
+            faults = (f"the grammar failed: {c.fault}" for c in generation.cursors if c.fault)
+            return [self._fail(generation, next(faults, DEAD_END))]
         self._scheduler.grow(generation, growths, drafted)
         for growth in growths:
             totals["generated_tokens"] += len(growth.tokens)

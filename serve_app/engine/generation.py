@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from serve_app.engine.decoding.beams import BeamSearch
 from serve_app.engine.decoding.choices import IndependentChoices
+from serve_app.engine.decoding.grammar import Cursor
 from serve_app.engine.decoding.text import TextReader
 from serve_app.engine.scheduling.sequence import Sequence
 from serve_app.protocol.intake import Intake
@@ -23,16 +24,16 @@ class Generation:
     Positions count from the start of the soft prompt, whose length is `offset`.
     """
 
-    def __init__(self, request: Request, intake: Intake) -> None:
+    def __init__(self, request: Request, intake: Intake, cursors: list[Cursor]) -> None:
         config, options = intake.card.config, request.options
-        self.request, self.options = request, options
+        self.request, self.options, self.cursors = request, options, cursors
         self.offset = request.soft_tokens
         self.prompt_end = self.offset + len(request.prompt)
         self.window = options.attention_window or 0
         # A scored token must not see itself, so the bidirectional part ends before it.
         unscored = min(request.score_from or len(request.prompt), len(request.prompt))
         self.bidirectional = self.offset + unscored if options.prefix_lm else 0
-        reader = TextReader(request, intake.tokenizer, config.eos_token_id)
+        reader = TextReader(request, intake.tokenizer, intake.card.end_tokens)
         self.decoder = BeamSearch(reader) if options.num_beams > 1 else IndependentChoices(reader)
         salt = None if options.prefix_lm else repr((options.soft_prompt, self.window)).encode()
         prompt = [*[SOFT_TOKEN] * self.offset, *request.prompt]
@@ -45,6 +46,11 @@ class Generation:
         self.branches = options.branches
         self.random = not options.greedy and options.num_beams == 1
         self.scored = options.logprobs is not None or options.ranked
+        self.masked = bool(cursors or request.allowed)
+        # Mirostat's next draw depends on how likely its last one was.
+        self.drafts = options.num_beams == 1 and not (
+            request.chain and "mirostat" in request.chain.stages
+        )
         self.penalised = options.repetition_penalty != 1 or any(
             (
                 request.biases,

@@ -11,7 +11,7 @@ from serve_app.errors import RequestError, SettingsError
 from serve_app.offline.rows import field_name
 from serve_app.offline.settings import NOT_JOB_OPTIONS, SCORING_OPTIONS, JobSettings
 from serve_app.offline.text_files import open_text
-from serve_app.protocol.options import Options
+from serve_app.protocol.options import CONSTRAINT_OPTIONS, Options
 from serve_app.settings.engine import EngineSettings
 from serve_app.settings.load import load_group
 from serve_app.settings.resolve import public_name
@@ -76,6 +76,14 @@ class _ParamsLoader(yaml.SafeLoader):
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
+    def construct_document(self, node: yaml.Node) -> Any:
+        """No option's type reads the inside of a schema, so there YAML's own types hold."""
+        document = super().construct_document(node)
+        for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
+            if field_name(str(key.value)) in CONSTRAINT_OPTIONS:
+                document[key.value] = yaml.safe_load(yaml.serialize(value, Dumper=_ParamsDumper))
+        return document
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
@@ -83,6 +91,10 @@ class _ParamsLoader(yaml.SafeLoader):
                 raise yaml.MarkedYAMLError(None, None, f"{name} is given twice", key.start_mark)
             seen.add(name)
         return super().construct_mapping(node, deep)
+
+
+class _ParamsDumper(yaml.SafeDumper):
+    yaml_implicit_resolvers = _ParamsLoader.yaml_implicit_resolvers
 
 
 def _read_params(path: Path) -> dict[str, Any]:

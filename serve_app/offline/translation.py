@@ -34,7 +34,7 @@ class Translator:
         self.settings = job.settings
         self.config = card.config
         self.intake = Intake(card)
-        self.intake.resolve(job.options)
+        self.intake.grammar(self.intake.resolve(job.options))
         self.seed = job.options.seed
         limit = job.settings.input_tokens_limit
         self.defaults = dict(job.options.but(truncate_prompt_tokens=limit))

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from serve_app.model.config import ModelConfig
+from serve_app.protocol.chat.formats import BUILT_IN, ChatFormat
 from serve_app.protocol.options import Options
 from serve_app.settings.engine import Device, EngineSettings, Precision
 
@@ -20,6 +21,14 @@ class ModelCard:
     tokenizer_json: str = field(repr=False)
     soft_prompts: dict[str, NDArray[np.float32]] = field(default_factory=dict, repr=False)
     """[tokens, width] by name. A prompt's task number is its place in this order."""
+    chat: ChatFormat = BUILT_IN["plain"]
+    source_paths: tuple[str, ...] = ()
+    """If the model is on disk: its absolute path, and the same with links followed."""
+    working_folder: str = "/"
+
+    @property
+    def end_tokens(self) -> tuple[int, ...]:
+        return (self.config.eos_token_id,)
 
     def describe(self) -> str:
         count, int8 = self.config.parameters, self.settings.quantize == "int8"

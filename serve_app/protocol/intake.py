@@ -6,12 +6,15 @@ from functools import lru_cache, partial
 from numbers import Integral
 from typing import Any
 
-from serve_app.errors import RequestError
+from serve_app.errors import RequestError, StrictnessError
 from serve_app.model.config import MAX_POSITIONS
 from serve_app.protocol.card import ModelCard
+from serve_app.protocol.chain import Chain
+from serve_app.protocol.constraints.forms import constraint_of
+from serve_app.protocol.constraints.grammars import Grammars
 from serve_app.protocol.messages import Request
 from serve_app.protocol.options import Options, check_unicode
-from serve_app.protocol.rules import BadWords, Biases
+from serve_app.protocol.rules import BadWords, Biases, token_mask
 from serve_app.protocol.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
@@ -24,8 +27,9 @@ _TOKENS_AT_A_CUT = 256
 class Intake:
     """Safe to call from any thread. Every refusal is a RequestError."""
 
-    def __init__(self, card: ModelCard) -> None:
+    def __init__(self, card: ModelCard, *, waits_for_grammars: bool = True) -> None:
         self.card = card
+        self.grammars = Grammars(waits=waits_for_grammars)
         self.tokenizer = Tokenizer(card.tokenizer_json, card.config.vocab_size)
         # The rows of a batch job each bring the same words.
         self._bad_words = lru_cache(8)(partial(BadWords, tokenizer=self.tokenizer))
@@ -40,9 +44,18 @@ class Intake:
         stream: bool = False,
         score_from: int | None = None,
         return_logits: bool = False,
+        chain: Chain | None = None,
+        cut: bool = False,
     ) -> Callable[[Prompt], Request]:
-        """For the prompts of one call: whatever grows with the options is done here, once."""
+        """For the prompts of one call: whatever grows with the options is done here, once.
+
+        With `cut`, a `max_tokens` that does not fit beside a prompt is lowered until it does.
+        """
         options = self.resolve(options)
+        if grammar := self.grammar(options):
+            # Only the grammar may end the text, or what finishes with "stop" could be invalid.
+            options = options.but(stop=(), stop_token_ids=(), min_tokens=0, ignore_eos=False)
+        allowed, size = options.allowed_token_ids, self.card.config.vocab_size
         if stream and options.ranked:
             cause = "num_beams" if options.num_beams > 1 else "best_of above n"
             raise RequestError("stream", f"cannot be combined with {cause}")
@@ -52,6 +65,9 @@ class Intake:
             soft_tokens=self.card.soft_length(options),
             biases=Biases(options.logit_bias) if options.logit_bias else None,
             bad_words=self._bad_words(options.bad_words) if options.bad_words else None,
+            allowed=token_mask(allowed, size) if allowed else None,
+            grammar=grammar,
+            chain=chain,
             stream=stream,
             score_from=score_from,
             return_logits=return_logits,
@@ -61,11 +77,17 @@ class Intake:
             tokens = self.tokens(prompt, limit=None if keep else room)
             # An empty prompt becomes the end token, which is how a document starts.
             tokens = tokens[-(keep or 0) :] or [self.card.config.eos_token_id]
-            self._check_length(len(tokens), options, room)
             own = options.but(seed=secrets.randbits(63)) if options.seed is None else options
+            if cut and 0 < (left := room - len(tokens)) < own.max_tokens:
+                own = own.but(max_tokens=left, min_tokens=min(own.min_tokens, left))
+            self._check_length(len(tokens), own, room)
             return finish(id=secrets.token_hex(16), prompt=tuple(tokens), options=own)
 
         return make
+
+    def grammar(self, options: Options) -> str | None:
+        constraint = constraint_of(options)
+        return self.grammars.grammar(constraint) if constraint else None
 
     def tokens(self, prompt: Prompt, field: str = "prompt", limit: int | None = None) -> list[int]:
         """Checked ids. A text far past `limit` tokens is refused once its start shows that."""
@@ -98,7 +120,13 @@ class Intake:
             raise RequestError("attention_window", f"must be at most {context}, not {window}")
         if window and prefix_lm:
             raise RequestError("prefix_lm", "cannot be combined with attention_window")
-        self._check_ids("logit_bias", list(options.logit_bias or ()))
+        for field in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
+            if ids := getattr(options, field):
+                self._check_ids(field, list(ids))
+        if options.skip_special_tokens and options.stop:
+            # A stop string that is a special token would never show in the text.
+            unseen = (n for n, name in self.tokenizer.special.items() if name in options.stop)
+            options = options.but(stop_token_ids=(*options.stop_token_ids, *unseen))
         return options.but(
             soft_prompt=self._soft_prompt_name(options.soft_prompt),
             attention_window=window,
@@ -128,7 +156,7 @@ class Intake:
         new = options.max_tokens
         if prompt + new > room:
             note = " beside the soft prompt" if options.soft_prompt is not None else ""
-            raise RequestError(
+            raise (RequestError if prompt >= room else StrictnessError)(
                 "prompt" if prompt >= room else "max_tokens",
                 f"{prompt} prompt tokens + {new} new tokens = {prompt + new}, "
                 f"but the limit is {room}{note}",

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from serve_app.protocol.chain import Chain
 from serve_app.protocol.options import Options
 from serve_app.protocol.rules import BadWords, Biases
 
@@ -78,6 +79,7 @@ class Delivered(NamedTuple):
 
     token_ids: tuple[int, ...]
     finished: bool
+    logprob: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +97,11 @@ class Request:
     soft_tokens: int = 0
     biases: Biases | None = None
     bad_words: BadWords | None = None
+    allowed: bytes | None = None
+    """The `token_mask` of `allowed_token_ids`."""
+    grammar: str | None = None
+    """As llguidance reads it, and already checked."""
+    chain: Chain | None = None
     call: str | None = None
     """Requests that came in one call have one share of the engine between them."""
     stream: bool = False
@@ -111,9 +118,12 @@ class Request:
         """The request that makes any engine carry on from these events, with no gap or repeat."""
         progress = dict(self.progress)
         for event in merge_events(delivered):
-            earlier = progress.get(event.index, Delivered((), False)).token_ids
-            finished = event.finish_reason is not None
-            progress[event.index] = Delivered((*earlier, *event.token_ids), finished)
+            earlier = progress.get(event.index, Delivered((), False))
+            progress[event.index] = Delivered(
+                (*earlier.token_ids, *event.token_ids),
+                event.finish_reason is not None,
+                earlier.logprob + sum(score.logprob for score in event.scores),
+            )
         return replace(self, progress=progress)
 
 

@@ -2,31 +2,36 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AllowInfNan, BeforeValidator
+from pydantic import AllowInfNan, BeforeValidator, ValidationInfo
 
 from serve_app.errors import RequestError
-from serve_app.settings.declared import Declared, Texts, described
+from serve_app.settings.declared import Declared, Texts, as_tuple, described
 from serve_app.settings.engine import MIN_WINDOW
 
 MAX_CHOICES = 16
 MAX_PROMPTS = 256
 MAX_LOGPROBS = 20
-MAX_STOPS = 16
+MAX_STOPS = 64
 MAX_BAD_WORDS = 256
 MAX_PHRASE_LENGTH = 256
 MAX_BIASES = 1024
 MAX_BIAS = 100
 GREEDY_BELOW = 1e-5
+CONSTRAINT_OPTIONS = ("response_format", "structured_outputs")
 
 
-def _token_id(key: Any) -> Any:
-    """JSON's keys are text."""
+def _token_id(key: Any, about: ValidationInfo) -> Any:
+    """JSON's keys are text, and so are flags."""
     if isinstance(key, str) and not (key.isascii() and key.isdigit() and len(key) < 10):
-        raise RequestError("logit_bias", f"keys must be token ids, not {key!a:.40}")
+        raise RequestError(str(about.field_name), f"takes token ids, not {key!a:.40}")
     return int(key) if isinstance(key, str) else key
 
 
 TokenId = Annotated[int, BeforeValidator(_token_id)]
+TokenIds = Annotated[
+    tuple[TokenId, ...],
+    BeforeValidator(as_tuple, json_schema_input_type=list[int]),
+]
 
 
 class Options(Declared):
@@ -52,8 +57,20 @@ class Options(Declared):
         None, "Added to these tokens' logits."
     )
     bad_words: Texts = described((), "Words or phrases never to generate.")
+    allowed_token_ids: TokenIds = described((), "Generate only these tokens.")
+    response_format: dict[str, Any] | None = described(
+        None, "OpenAI's way to ask for JSON: json_object or json_schema."
+    )
+    structured_outputs: dict[str, Any] | None = described(
+        None, "What the text must be: json, regex, choice or grammar."
+    )
     seed: int | None = described(None, "Makes sampling repeatable.", ge=-(2**63), le=2**64 - 1)
     stop: Texts = described((), "End before the first of these strings.")
+    stop_token_ids: TokenIds = described((), "End at any of these tokens.")
+    include_stop_str_in_output: bool = described(
+        False, "Keep the stop string or token in the text."
+    )
+    skip_special_tokens: bool = described(False, "Leave special tokens out of the text.")
     ignore_eos: bool = described(False, "Carry on past the end token.")
     n: int = described(1, "Choices to return.", ge=1, le=MAX_CHOICES)
     best_of: int | None = described(
@@ -85,6 +102,8 @@ class Options(Declared):
     def model_post_init(self, _: Any) -> None:
         _check_phrases("stop", self.stop, MAX_STOPS)
         _check_phrases("bad_words", self.bad_words, MAX_BAD_WORDS)
+        if (count := len(self.stop_token_ids)) > MAX_STOPS:
+            raise RequestError("stop_token_ids", f"has {count} tokens; the limit is {MAX_STOPS}")
         biases = self.logit_bias or {}
         if len(biases) > MAX_BIASES:
             raise RequestError("logit_bias", f"has {len(biases)} tokens; the limit is {MAX_BIASES}")

@@ -37,3 +37,10 @@ class BadWords:
             if not self._leads[at].startswith(ending) or (token := next(backwards, None)) is None:
                 return
             ending += chr(token)
+
+
+def token_mask(tokens: Iterable[int], vocab_size: int) -> bytes:
+    """A bit for each token, lowest first, in whole 32-bit words: as llguidance writes its masks."""
+    allowed = np.zeros(-(-vocab_size // 32) * 32, bool)
+    allowed[list(tokens)] = True
+    return np.packbits(allowed, bitorder="little").tobytes()

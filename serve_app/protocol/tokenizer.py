@@ -26,7 +26,11 @@ class Tokenizer:
         self._inner = tokenizers.Tokenizer.from_str(tokenizer_json)
         self._inner.no_padding()
         self._inner.no_truncation()
-        self._added = {n: t.content for n, t in self._inner.get_added_tokens_decoder().items()}
+        added = self._inner.get_added_tokens_decoder()
+        self._added = {n: token.content for n, token in added.items()}
+        self.special = {n: token.content for n, token in added.items() if token.special}
+        names = "|".join(map(re.escape, self.special.values()))
+        self._special_start = re.compile(f"(?={names or '(?!)'}).", re.DOTALL)
         decoder = self._inner.decoder
         self._decoding = json.dumps(json.loads(decoder.__getstate__())) if decoder else ""
         self._bytes: dict[int, bytes] = {}
@@ -36,6 +40,10 @@ class Tokenizer:
         # Unlike `encode`, the batch call lets other threads run meanwhile.
         ids: list[int] = self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return ids
+
+    def break_special(self, text: str, mark: str) -> str:
+        """Puts `mark` inside each special token's name. Encoded apart, the pieces are text."""
+        return self._special_start.sub(lambda start: start[0] + mark, text)
 
     def decode(self, tokens: Iterable[int]) -> str:
         return self.spell(tokens).decode(errors="replace")
@@ -47,6 +55,9 @@ class Tokenizer:
         if token not in self._bytes:
             self._bytes[token] = self._look_up(token)
         return self._bytes[token]
+
+    def shown_bytes(self, token: int, skip_special: bool) -> bytes:
+        return b"" if skip_special and token in self.special else self.token_bytes(token)
 
     def label(self, token: int) -> str:
         """A token's name in log-probabilities; part of a character reads `bytes:\\xf0\\x9f`."""

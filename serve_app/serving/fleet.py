@@ -1,9 +1,11 @@
-"""What Serve's controller knows of the replicas, asked only when there are none."""
+"""The rest of the application, for the few questions that an ingress cannot answer itself."""
 
 import asyncio
 import time
+from typing import Any
 
 from ray import serve
+from ray.serve.handle import DeploymentHandle
 
 REPLICA = "Replica"
 WEIGHTS = "Weights"
@@ -18,6 +20,18 @@ class Fleet:
         self._taken = 0.0
         self._asking: asyncio.Task[None] | None = None
         self._can_start = False
+        self._ingresses: DeploymentHandle[Any] | None = None
+
+    async def ask_ingresses(self, method: str, *arguments: object) -> str | None:
+        """The answer of whichever has one. All are asked, even if one is dead or slow."""
+        if self._ingresses is None:
+            self._ingresses = await asyncio.to_thread(serve.get_app_handle, self._app_name)
+        asked = self._ingresses.broadcast(method, *arguments)
+        try:
+            answers = await asked.results_async(timeout_s=_PATIENCE_SECONDS, return_exceptions=True)
+        except TimeoutError:
+            return None
+        return next((answer for answer in answers if isinstance(answer, str)), None)
 
     async def can_start(self) -> bool:
         """Whether the weights are there and no replica has failed since the last good start.

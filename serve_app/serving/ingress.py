@@ -12,6 +12,7 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
 from serve_app.api.application import create_app
+from serve_app.api.watching import Watchlist
 from serve_app.cluster.process import calm_garbage_collector
 from serve_app.errors import OverloadedError, UnavailableError
 from serve_app.protocol.card import ModelCard
@@ -48,6 +49,7 @@ class Ingress:
             self._metrics = IngressMetrics()
             router = Router(by_prefix=settings.prefix_routing)
             self._dispatcher = Dispatcher(router, settings.max_resumes, self._metrics.resumes.inc)
+            self.watchlist = Watchlist()
             self._in_flight = 0
             self._draining = False
             # Asked for now, so that serving does not depend on the weights' owner later, but not
@@ -82,10 +84,21 @@ class Ingress:
         finally:
             self._in_flight -= len(requests)
 
+    def most_prompts(self) -> int:
+        return self._settings.max_queue * max(len(self._dispatcher.ready), 1)
+
+    async def look(self, handle: str, abort: bool) -> str | None:
+        if (text := self.watchlist.look(handle, abort)) is not None:
+            return text
+        return await self._fleet.ask_ingresses("look_here", handle, abort)
+
+    async def look_here(self, handle: str, abort: bool) -> str | None:
+        return self.watchlist.look(handle, abort)
+
     def _check_room(self, prompts: int) -> None:
         if self._draining:
             raise UnavailableError("the server is shutting down")
-        limit = self._settings.max_queue * max(len(self._dispatcher.ready), 1)
+        limit = self.most_prompts()
         # An idle server takes any one request, which could otherwise never succeed.
         if self._in_flight and self._in_flight + prompts > limit:
             self._metrics.rejections.inc()

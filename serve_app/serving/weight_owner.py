@@ -1,12 +1,15 @@
 """The actor that owns the weights in the object store, and so outlives every replica."""
 
 import asyncio
+import logging
 from pathlib import Path
 
 from serve_app.cluster.store import StoredModel, convert
 from serve_app.protocol.card import ModelCard
 from serve_app.serving.launcher.notes import StartNotes
 from serve_app.settings.engine import EngineSettings
+
+logger = logging.getLogger(__name__)
 
 
 class WeightOwner:
@@ -17,6 +20,7 @@ class WeightOwner:
     ) -> None:
         async with notes.constructing():
             self._model = await asyncio.to_thread(convert, settings, folder, pack)
+        logger.info("Chat uses %s", self._model.card.chat.description)
         notes.say("model", self._model.card.describe())
 
     async def card(self) -> ModelCard:

@@ -11,9 +11,14 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 
 class ApiSettings(Declared):
     api_key: str | None = described(
-        None, "The bearer token that every route but / and /health needs.", repr=False
+        None, "The bearer token that every route but GET / and /health needs.", repr=False
     )
     cors_origins: Texts = described((), "Origins whose pages may call the server, or * for all.")
+    served_names: Texts = described((), "The model's public names. Default: its source.")
+    lenient: bool = described(
+        False,
+        "Take any model name, cut max_tokens to fit, ignore unknown fields; seed -1 is random.",
+    )
     max_body_bytes: int = described(4 * 2**20, "Largest request body.", ge=1024)
     request_deadline: float = described(
         3600.0, "Seconds a request may take, waiting included.", gt=0
@@ -25,6 +30,8 @@ class ApiSettings(Declared):
     def model_post_init(self, _: Any) -> None:
         if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
             raise SettingsError("api_key: must be printable ASCII with no spaces, and not empty")
+        if not all(name and name.isprintable() for name in self.served_names):
+            raise SettingsError("served_names: each must be printable, and not empty")
         for origin in self.cors_origins:
             # Browsers send exactly this form, so any other would silently match nothing.
             if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\sA-Z*]+", origin):

@@ -14,12 +14,16 @@ from pydantic_core import ErrorDetails
 
 from serve_app.errors import GptjError, RequestError, SettingsError
 
+_MOST_NAMED = 100
+_NEAR = 0.82
+"""Takes `topp` for `top_p`, but not `top_a`."""
 _WANTED = {
     "int_type": "a whole number",
     "float_type": "a number",
     "bool_type": "true or false",
     "string_type": "text",
     "tuple_type": "a list",
+    "list_type": "a list",
     "dict_type": "a mapping",
     "greater_than_equal": "at least {ge}",
     "greater_than": "more than {gt}",
@@ -31,7 +35,7 @@ def _path_as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _as_tuple(value: Any) -> Any:
+def as_tuple(value: Any) -> Any:
     if isinstance(value, str | os.PathLike):
         return (value,)
     return tuple(value) if isinstance(value, list) else value
@@ -39,7 +43,7 @@ def _as_tuple(value: Any) -> Any:
 
 Source = Annotated[str, pydantic.BeforeValidator(_path_as_text)]
 Texts = Annotated[
-    tuple[Source, ...], pydantic.BeforeValidator(_as_tuple, json_schema_input_type=str | list[str])
+    tuple[Source, ...], pydantic.BeforeValidator(as_tuple, json_schema_input_type=str | list[str])
 ]
 """One string is a list of one."""
 
@@ -67,11 +71,17 @@ class Declared(pydantic.BaseModel):
 
     @classmethod
     def refuse_unknown(cls, names: Iterable[str], known: Collection[str]) -> None:
-        for name in names:
-            if name not in known:
-                shown = ascii(str(name)[:60])[1:-1]
-                hint = "".join(f"; did you mean {n}?" for n in get_close_matches(shown, known, 1))
-                raise cls.refusal(shown, f"is not {cls.noun}{hint}")
+        if unknown := [ascii(str(name)[:60])[1:-1] for name in names if name not in known]:
+            first, *others = unknown[:_MOST_NAMED]
+            problem = f"is not {cls.noun}" + _suggestion(
+                first, known, " ({})" if others else "; {}"
+            )
+            if others:
+                named = ", ".join(name + _suggestion(name, known, " ({})") for name in others)
+                more = len(unknown) - _MOST_NAMED
+                problem += f"; neither {'are' if others[1:] else 'is'} {named}"
+                problem += f" and {more} more" * (more > 0)
+            raise cls.refusal(first, problem)
 
     @classmethod
     def from_text(cls, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -109,6 +119,12 @@ class Declared(pydantic.BaseModel):
         raise cls.refusal(str(field), f"must be {wanted}, not {first['input']!a:.60}")
 
 
+def _suggestion(name: str, known: Collection[str], form: str) -> str:
+    swapped = [other for other in known if sorted(other) == sorted(name)]
+    near = swapped or get_close_matches(name, known, 1, _NEAR)
+    return form.format(f"did you mean {near[0]}?") if near else ""
+
+
 def _wanted(error: ErrorDetails) -> str:
     if words := _WANTED.get(error["type"]):
         limits = error.get("ctx", {})
@@ -119,7 +135,7 @@ def _wanted(error: ErrorDetails) -> str:
 def _read(kind: Any, value: Any) -> Any:
     kinds = (kind, *get_args(kind))
     if get_origin(kind) is tuple:
-        return _as_tuple(value)
+        return as_tuple(value)
     if str in kinds or Source in kinds:
         return (
             int(value) if int in kinds and isinstance(value, str) and value.isdecimal() else value

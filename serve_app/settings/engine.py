@@ -21,6 +21,9 @@ class EngineSettings(Declared):
         None, "The training JSON of a mesh-transformer-jax checkpoint."
     )
     soft_prompts: Texts = described((), "Soft prompt files or folders.")
+    chat_template: Source | None = described(
+        None, "A Jinja file, or plain, pygmalion or alpaca. Default: the checkpoint's, else plain."
+    )
     device: Literal["auto", "cpu", "cuda"] = described("auto", "Where the model runs.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = described(
         "auto", "Precision of the weights and KV cache."

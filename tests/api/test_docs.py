@@ -28,7 +28,7 @@ RUNNERS = {
 
 @pytest.fixture(scope="module")
 def server(trained_api):
-    with serving(trained_api.upstream, api_key="sesame") as keyed:
+    with serving(trained_api.upstream, api_key="sesame", served_names="my-finetune") as keyed:
         yield keyed
 
 
@@ -53,7 +53,7 @@ def test_an_example_prints_the_text_of_transformers(server, trained_reference, l
 
 
 def test_the_reference_names_every_route_option_and_limit(api):
-    page = (DOCS / "http.md").read_text("utf-8")
+    page = "".join((DOCS / name).read_text("utf-8") for name in ("http.md", "kobold.md"))
     paths = [path.split("{")[0] for path in api.get("/openapi.json").json()["paths"]]
     options = [f"`{name}`" for name in Options.model_fields]
     numbers = [f"| {n:,} |" for name, n in vars(limits).items() if name.startswith("MAX_")]

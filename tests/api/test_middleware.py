@@ -34,7 +34,7 @@ def log_lines(caplog):
 def test_every_route_but_the_page_and_health_needs_the_key(guarded):
     paths = guarded.get("/openapi.json", headers=BEARER).json()["paths"]
     for path in {*paths, "/generate/", "/docs", "/openapi.json", "/health/../x"} - {"/health"}:
-        for reply in guarded.get(path), guarded.post(path, {}):
+        for reply in [guarded.post(path, {})] + [guarded.get(path)] * (path != "/"):
             assert (reply.status_code, reply.headers["WWW-Authenticate"]) == (401, "Bearer")
     assert guarded.get("/").ok
     assert guarded.get("/health").json() == {"status": "ok"}

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import math
 import os
@@ -8,7 +9,9 @@ import subprocess
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.http import PATIENCE, serving
+from serve_app.errors import OverloadedError, UnavailableError
+from tests.support.constraints import SCHEMA, fits_schema
+from tests.support.http import PATIENCE, Troubled, serving
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "chrome"])), None)
 PROMPT = "The meaning of life is"
@@ -115,3 +118,163 @@ def test_the_key_soft_prompts_and_copy_as_curl(page, api):
     assert "sesame" not in command
     options = {"seed": 7, "max_tokens": 8, "top_p": 0.95, "soft_prompt": "pirate"}
     assert json.loads(reply)["choices"][0]["text"] == shown == api.choice(prompt, **options)["text"]
+
+
+def copied_reply(page):
+    page.get_by_role("button", name=re.compile("Cop")).click()
+    expect(page.locator("#curl")).to_be_visible()
+    command = page.locator("#curl").text_content()
+    return json.loads(subprocess.check_output(command, shell=True, timeout=PATIENCE))["choices"][0]
+
+
+def test_a_blank_seed_is_drawn_shown_and_copied(page, api):
+    page.goto(api.url)
+    texts = []
+    for _ in range(2):
+        texts.append(generate(page, "a", temperature=1, max_tokens=8))
+        seed = int(page.locator("#usedSeed").text_content())
+        assert texts[-1] == copied_reply(page)["text"]
+        assert texts[-1] == api.choice("a", seed=seed, max_tokens=8, top_p=0.95)["text"]
+    assert texts[0] != texts[1]
+
+
+def test_chat_keeps_the_conversation(page, trained_api):
+    page.goto(trained_api.url)
+    page.get_by_label("Chat").check()
+    expect(page.get_by_label("Prompt", exact=True)).to_be_hidden()
+    page.get_by_label("System message").fill("Be <b>brief</b>.")
+    for name, value in {"temperature": "0", "max_tokens": "6"}.items():
+        page.locator(f"[name={name}]").fill(value)
+    messages = [{"role": "system", "content": "Be <b>brief</b>."}]
+    for question in ("What is a <img> 😀?", "And a dog?"):
+        messages.append({"role": "user", "content": question})
+        page.get_by_label("Your message").fill(question)
+        page.keyboard.press("Control+Enter")
+        body = {"messages": messages, "temperature": 0, "max_tokens": 6}
+        messages.append(trained_api.ask("/v1/chat/completions", **body)["choices"][0]["message"])
+        expect(page.locator("#transcript > div")).to_have_text([m["content"] for m in messages[1:]])
+        expect(page.get_by_role("button", name="Generate")).to_be_enabled()
+    assert copied_reply(page)["message"] == messages[-1]
+    token = page.locator("#transcript .token").nth(1)
+    token.hover()
+    assert (
+        json.loads(page.locator("#alternatives .chosen span").first.text_content())
+        == token.text_content()
+    )
+    assert page.locator("img, b").count() == 0
+    page.reload()
+    expect(page.locator("#transcript > div")).to_have_count(4)
+    page.get_by_role("button", name="New chat").click()
+    expect(page.locator("#transcript")).to_be_empty()
+
+
+def test_the_schema_box(page, trained_api):
+    page.goto(trained_api.url)
+    shown = generate(page, "JSON:", "finished", response_format=json.dumps(SCHEMA))
+    assert fits_schema(shown)
+    for schema, words in [("{", "is not valid JSON"), ('{"items": {"not": {}}}', "at #/items")]:
+        assert generate(page, "JSON:", "failed", response_format=schema) == shown
+        expect(page.get_by_role("alert")).to_contain_text(f"JSON schema: {words}")
+
+
+def test_alternatives_by_keyboard_for_newlines_and_parts_of_characters(page, trained_api):
+    page.goto(trained_api.url)
+    assert generate(page, "😀\n" * 9, max_tokens=7).startswith("😀\n😀")
+    box, tokens = page.locator("#alternatives"), page.locator("#output span")
+    page.get_by_role("button", name="Copy as curl").focus()
+    page.keyboard.press("Tab")
+    expect(tokens.first).to_be_focused()
+    expect(box.locator(".chosen").first).to_contain_text("part of a character: F0 9F")
+    assert "\\x" not in box.text_content()
+    page.keyboard.press("ArrowRight")
+    expect(box.locator(".chosen")).to_contain_text('"\\n"')
+    assert tokens.nth(1).evaluate("token => token.getClientRects()[0].width") > 5
+    page.keyboard.press("Escape")
+    expect(box).to_be_hidden()
+
+
+def test_a_wrong_key_a_missing_key_and_a_lost_server_read_differently(page, api):
+    alert = page.get_by_role("alert")
+    with serving(api.upstream, api_key="sesame") as server:
+        page.goto(server.url)
+        generate(page, "a", "failed")
+        expect(alert).to_have_text("This server needs an API key.")
+        page.get_by_label("API key").fill("barley")
+        generate(page, "a", "failed")
+        expect(alert).to_have_text("The server does not accept this API key.")
+    generate(page, "a", "failed")
+    expect(alert).to_contain_text("cannot be reached")
+
+
+def test_on_a_phone_an_error_is_in_sight_has_the_label_and_spares_the_result(page, api):
+    page.set_viewport_size({"width": 375, "height": 600})
+    page.goto(api.url)
+    shown = generate(page, "a", max_tokens=4)
+    page.get_by_label("Most new tokens").fill("5000")
+    page.get_by_label("API key").press("Enter")
+    expect(page.get_by_role("alert")).to_contain_text("Most new tokens: 1 prompt tokens + 5000")
+    expect(page.get_by_role("alert")).to_be_in_viewport(ratio=1)
+    assert page.locator("#text").text_content() == "a" + shown
+
+
+def test_a_429_and_an_error_event(page, api):
+    with serving(Troubled(api.upstream, [OverloadedError("full")])) as server:
+        page.goto(server.url)
+        generate(page, "a", "failed")
+        expect(page.get_by_role("alert")).to_have_text("The server is busy. Try again in 1 s.")
+    with serving(Troubled(api.upstream, [UnavailableError("it is gone")], after=2)) as server:
+        page.goto(server.url)
+        assert generate(page, "a", "failed", max_tokens=2000)
+        expect(page.get_by_role("alert")).to_have_text("it is gone")
+
+
+def test_a_silent_stream_is_named_and_can_be_stopped(page, api):
+    async def silence(requests):
+        yield []
+        await asyncio.Event().wait()
+
+    upstream = Troubled(api.upstream, [])
+    upstream.run = silence
+    with serving(upstream) as server:
+        page.goto(server.url)
+        generate(page, "a", "waiting for the server")
+        page.keyboard.press("Escape")
+        expect(page.locator("#status")).to_have_text("stopped")
+
+
+def test_back_a_reload_and_a_new_key_lose_nothing(page, api):
+    page.goto(api.url)
+    page.get_by_label("Prompt", exact=True).fill("mine")
+    page.get_by_role("slider", name="Temperature").fill("1.5")
+    page.get_by_label("Soft prompt").select_option("pirate")
+    page.get_by_label("API key").fill("secret")
+
+    def change_the_key():
+        with page.expect_response("**/v1/models"):
+            page.get_by_label("API key").blur()
+
+    def go_back():
+        page.goto(api.url + "/health")
+        page.go_back()
+
+    for event in (change_the_key, go_back, page.reload):
+        event()
+        expect(page.locator("#model")).to_have_text(api.upstream.engine.card.name)
+        expect(page.get_by_label("Prompt", exact=True)).to_have_value("mine")
+        expect(page.get_by_role("slider", name="Temperature")).to_have_value("1.5")
+        expect(page.locator("output").first).to_have_text("1.5")
+        expect(page.get_by_label("Soft prompt")).to_have_value("pirate")
+    assert "secret" not in page.evaluate("JSON.stringify([sessionStorage, localStorage])")
+
+
+@pytest.mark.parametrize("width", [375, 1280])
+def test_after_a_long_prompt_the_new_text_and_stop_are_in_sight(page, trained_api, width):
+    page.set_viewport_size({"width": width, "height": 600})
+    page.goto(trained_api.url)
+    generate(page, " lighthouse keeper" * 175, "running", max_tokens=1400)
+    expect(page.locator(".token").nth(40)).to_be_attached()
+    stop = page.get_by_role("button", name="Stop")
+    expect(stop).to_be_in_viewport(ratio=1)
+    stop.click()
+    expect(page.locator("#status")).to_have_text("stopped")
+    expect(page.locator(".token").last).to_be_in_viewport()

@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import jsonschema
 import pytest
 import requests
 
@@ -16,6 +17,14 @@ from tests.serving.calls import Stream, assert_a_stalled_reader_is_cut_off, comp
 pytestmark = pytest.mark.ray
 
 MAX_QUEUE = 8
+WORDS = {
+    "type": "object",
+    "properties": {
+        "words": {"type": "array", "items": {"enum": ["a", "é"]}, "minItems": 50, "maxItems": 50}
+    },
+    "required": ["words"],
+    "additionalProperties": False,
+}
 
 
 @pytest.fixture(scope="module")
@@ -141,8 +150,9 @@ def test_streams_resume_exactly_when_every_replica_and_the_weights_owner_are_kil
         {"temperature": 0},
         {"seed": 1, "n": 2, "repetition_penalty": 1.3, "frequency_penalty": 0.5},
         {"seed": 2, "prompt": ["One", "Two"], "stop": "never said"},
+        {"seed": 3, "n": 2, "max_tokens": 400, "structured_outputs": {"json": WORDS}},
     ]
-    cases = [case | {"max_tokens": 150} for case in cases]
+    cases = [{"max_tokens": 150} | case for case in cases]
     with ThreadPoolExecutor() as pool:
         [owner] = server.processes("ray::WeightOwner")
         owner.kill()
@@ -157,6 +167,8 @@ def test_streams_resume_exactly_when_every_replica_and_the_weights_owner_are_kil
         wait_for(lambda: not server.healthy(), "/health to fail")
         assert [stream.finish() for stream in streams] == expected
         assert unary.result() == expected[1]
+    for text, _ in expected[3]:
+        jsonschema.validate(json.loads(text), WORDS)
     [(text, tokens)] = unseeded.finish()
     decoded = requests.post(f"{server.url}/detokenize", json={"tokens": tokens}, timeout=60)
     assert (len(tokens), text) == (150, decoded.json()["prompt"])

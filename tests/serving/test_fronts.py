@@ -14,6 +14,7 @@ import requests
 from benchmarks.harness.private_ray import free_port, private_processes, private_ray
 from benchmarks.harness.server import PATIENCE, running_server, wait_for
 from tests.serving.calls import Stream, assert_a_stalled_reader_is_cut_off, complete, post
+from tests.support.http import Api
 
 pytestmark = [pytest.mark.ray, pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")]
 
@@ -53,6 +54,24 @@ def served(front, **settings):
                 holder.kill()
 
 
+def assert_aborts_find_their_generations(server):
+    """Each call has a connection of its own, and so either ingress."""
+    api, keys = Api(server.url), [f"KCPP{n}" for n in range(8)]
+    endless = {"max_length": 30000, "max_context_length": 32000, "attention_window": 32}
+    body = {"prompt": "a", "bypass_eos": True} | endless
+
+    def runs(key):
+        return api.ask("/api/extra/generate/check", genkey=key)["results"][0]["text"]
+
+    with ThreadPoolExecutor(len(keys)) as pool:
+        replies = [pool.submit(api.ask, "/api/v1/generate", **body, genkey=key) for key in keys]
+        wait_for(lambda: all(map(runs, keys)), "the generations")
+        for place, key in enumerate(keys):
+            assert all(map(runs, keys[place:]))
+            assert api.ask("/api/extra/abort", genkey=key)["success"] == "true"
+            assert replies[place].result()["results"][0]["finish_reason"] == "stop"
+
+
 @pytest.mark.parametrize("front", ["none", "haproxy", "proxy"])
 def test_the_work_divides_stalled_readers_go_and_a_stop_drains_both(tiny_folder, front):
     with served(front, model=tiny_folder, ingress_replicas=2, reader_timeout=1) as server:
@@ -72,6 +91,7 @@ def test_the_work_divides_stalled_readers_go_and_a_stop_drains_both(tiny_folder,
         assert requests.get(f"{server.url}/openapi.json", timeout=60).ok
 
         assert_a_stalled_reader_is_cut_off(server)
+        assert_aborts_find_their_generations(server)
 
         streams = [Stream(server, max_tokens=600, seed=1) for _ in range(8)]
         server.process.send_signal(signal.SIGTERM)

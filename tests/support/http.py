@@ -12,6 +12,7 @@ import requests
 import uvicorn
 
 from serve_app.api.application import create_app
+from serve_app.api.watching import Watchlist
 from serve_app.engine.thread import EngineThread
 from serve_app.settings.api import ApiSettings
 
@@ -34,6 +35,13 @@ class LocalUpstream:
         self.engine = engine
         self.thread = EngineThread(lambda: engine)
         self.run = self.thread.run
+        self.watchlist = Watchlist()
+
+    async def look(self, handle, abort):
+        return self.watchlist.look(handle, abort)
+
+    def most_prompts(self):
+        return 512
 
     async def card(self):
         return self.engine.card
@@ -60,6 +68,7 @@ class Troubled:
     def __init__(self, upstream, errors, after=0):
         self._backend, self._after = upstream, after
         self.errors, self.card = list(errors), upstream.card
+        self.watchlist = upstream.watchlist
 
     async def ready(self):
         return not self.errors

@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import fastapi
@@ -93,7 +92,7 @@ _PROMPT = _Variant(
 async def generate(http: fastapi.Request) -> fastapi.Response:
     """Continue `text` or `prompt`. The reply holds the prompt and the new text."""
     call = Call.of(http)
-    variant, prompt, request = await call.read(partial(_translate, call))
+    variant, prompt, request = await call.read(_translate)
     bare = variant is _PROMPT and call.service.settings.bare_output
 
     def reply(text: str) -> object:
@@ -122,7 +121,7 @@ def _translate(call: Call, given: dict[str, Any], intake: Intake) -> tuple[_Vari
         raise RequestError("logprobs", "has no place in this reply; use /v1/completions")
     if "max_tokens" in given and variant.length_key in given:
         raise RequestError("max_tokens", f"cannot be combined with {variant.length_key}")
-    body = variant.body.of(given)
+    body = call.checked(variant.body, given)
     call.field_names["prompt"] = variant.prompt_key
     prompt = getattr(body, variant.prompt_key)
     if "max_tokens" in given:
@@ -139,7 +138,8 @@ def _translate(call: Call, given: dict[str, Any], intake: Intake) -> tuple[_Vari
         options = body.options(max_tokens=length)
     if options.n > 1:
         raise RequestError("n", "must be 1, as this reply holds one text; use /v1/completions")
-    return variant, prompt, intake.request(tokens, options, stream=body.stream)
+    cut = call.service.settings.lenient
+    return variant, prompt, intake.request(tokens, options, stream=body.stream, cut=cut)
 
 
 def _prompt_tokens(intake: Intake, body: Body, prompt: str) -> tuple[int, ...]:

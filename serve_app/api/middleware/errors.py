@@ -32,10 +32,11 @@ async def report_errors(app: ASGIApp, scope: Scope, receive: Receive, send: Send
     if call.complete or call.status == HUNG_UP:
         return
     body = call.dialect.error_body(failure)
-    streaming, call.status = call.status is not None, failure.status
+    streaming, call.refused_field = call.status is not None, failure.param
+    call.status = call.dialect.statuses.get(failure.status, failure.status)
     with suppress(TimeoutError):  # The client may have stopped reading.
         async with asyncio.timeout(_SECONDS_TO_REPORT):
             if streaming:
                 await send({"type": "http.response.body", "body": call.dialect.frame(body)})
             else:
-                await Json(body, failure.status, failure.headers)(scope, receive, send)
+                await Json(body, call.status, failure.headers)(scope, receive, send)

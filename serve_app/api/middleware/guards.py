@@ -22,7 +22,9 @@ async def require_key(app: ASGIApp, scope: Scope, receive: Receive, send: Send) 
         # Digests have one length, so the time taken does not tell the key's either.
         given, wanted = (hashlib.sha256(text.encode()).digest() for text in (token.strip(), key))
         if not hmac.compare_digest(given, wanted) or scheme.lower() != "bearer":
-            message = "a valid API key is needed: send the header Authorization: Bearer KEY"
+            message = "an API key is needed: send the header Authorization: Bearer KEY"
+            if token.strip() and scheme.lower() == "bearer":
+                message = "that API key is not this server's"
             raise HttpError(401, message, "invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
     await app(scope, receive, send)
 

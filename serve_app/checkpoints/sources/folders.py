@@ -40,10 +40,15 @@ class Folder:
         return self.find(*names)
 
 
+def on_disk(source: str) -> Path | None:
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    found = source and os.path.exists(path)  # noqa: PTH110 (pathlib's raises for an overlong name)
+    return path if found else None
+
+
 def locate(source: str, revision: str | None = None) -> Path | Folder:
     """A path that exists wins over a hub id with the same spelling."""
-    path = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib's raises for an unknown user)
-    if source and os.path.exists(path):  # noqa: PTH110 (pathlib's raises for an overlong name)
+    if path := on_disk(source):
         if revision:
             raise CheckpointError(f"{source} is on disk, and only a hub model has revisions")
         return path

@@ -1,9 +1,11 @@
 """Beam search, with the results of transformers' `generate`."""
 
+import math
 from dataclasses import dataclass
+from itertools import cycle, islice
 
 from serve_app.engine.decoding.choices import Choice, ranked_events
-from serve_app.engine.decoding.picks import Candidate, Growth, Pick
+from serve_app.engine.decoding.picks import Candidate, DeadEndError, Growth, Pick
 from serve_app.engine.decoding.text import TextReader, TextState
 from serve_app.protocol.messages import Event
 
@@ -24,7 +26,10 @@ class BeamSearch:
         self.outputs: list[list[int]] = [[]]
 
     def branches(self) -> list[int]:
-        return [0] * len(self._running)
+        return list(range(len(self._running)))
+
+    def logprob(self, branch: int) -> float:
+        return self._running[branch].merit
 
     def advance(self, picks: list[list[Pick]], drafts: list[list[int]]) -> list[Growth]:
         width = self._options.num_beams
@@ -34,6 +39,7 @@ class BeamSearch:
                 (beam.merit + candidate.merit, place, candidate)
                 for place, beam in enumerate(self._running)
                 for candidate in picks[place][0].candidates[: 2 * width]
+                if candidate.merit > -math.inf
             ),
             key=lambda entry: -entry[0],
         )[: 2 * width]
@@ -49,6 +55,8 @@ class BeamSearch:
                 running.append(beam)
                 growths.append(Growth(place, [candidate.score.token]))
         self._finished = sorted(self._finished, key=lambda beam: -self._score(beam))[:width]
+        if not (running or self._finished):
+            raise DeadEndError
         self._running = running if running and self._may_improve(running[0]) else []
         return growths if self._running else []
 
@@ -56,7 +64,8 @@ class BeamSearch:
         if self._running:
             return []
         best = []
-        for beam in self._finished[: self._options.n]:
+        # A constraint may allow fewer texts than were asked for.
+        for beam in islice(cycle(self._finished), self._options.n):
             choice = Choice(self._reader, 0)
             for candidate, pick in beam.path:
                 choice.append(candidate.score, pick.logits)

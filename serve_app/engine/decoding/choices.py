@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from serve_app.engine.decoding.picks import Growth, Pick
+from serve_app.engine.decoding.picks import NO_TOKEN, DeadEndError, Growth, Pick
 from serve_app.engine.decoding.text import TextReader
 from serve_app.protocol.messages import Delivered, Event, TokenScore
 
@@ -46,9 +46,10 @@ class IndependentChoices:
         # Delivered is kept by rank, not by branch, when the best are chosen at the end.
         progress = {} if request.options.ranked else request.progress
         for index in range(request.options.branches):
-            tokens, finished = progress.get(index, Delivered((), False))
+            tokens, finished, logprob = progress.get(index, Delivered((), False))
             if not finished:
                 choice = Choice(reader, index)
+                choice.logprob = logprob
                 for token in tokens:
                     choice.state, _ = reader.read(choice.state, token)
                 self._choices.append(choice)
@@ -59,12 +60,17 @@ class IndependentChoices:
         """For each running sequence, the branch that seeds its draws."""
         return [choice.index for choice in self._running]
 
+    def logprob(self, branch: int) -> float:
+        return next(choice.logprob for choice in self._choices if choice.index == branch)
+
     def advance(self, picks: list[list[Pick]], drafts: list[list[int]]) -> list[Growth]:
         """Given each sequence's picks: one, and one more for every token of its draft."""
         growths, running = [], []
         for place, choice in enumerate(self._running):
             tokens, unsent, draft = [], choice.unsent, drafts[place]
             for pick in picks[place]:
+                if pick.score.token == NO_TOKEN:
+                    raise DeadEndError
                 choice.append(pick.score, pick.logits)
                 tokens.append(pick.score.token)
                 if unsent.finish_reason or tokens != draft[: len(tokens)]:

@@ -39,7 +39,7 @@ class Drafter:
         guesses = []
         for turn in turns if self._length and spare > 0 else ():
             generation, options = turn.generation, turn.generation.options
-            for chunk in turn.chunks if options.num_beams == 1 and turn.complete else ():
+            for chunk in turn.chunks if generation.drafts and turn.complete else ():
                 left = generation.prompt_end + options.max_tokens - chunk.end
                 if draft := self._guess(chunk.sequence, min(self._length, left - 1)):
                     guesses.append((turn, chunk, draft))

@@ -9,6 +9,13 @@ from numpy.typing import NDArray
 
 from serve_app.protocol.messages import TokenScore
 
+NO_TOKEN = -1
+"""What is picked from a row in which every token is ruled out."""
+
+
+class DeadEndError(Exception):
+    """No token may follow."""
+
 
 class Candidate(NamedTuple):
     score: TokenScore

@@ -1,5 +1,7 @@
 """Turns tokens into text as they come, holding back half characters and possible stop strings."""
 
+from bisect import bisect_left
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from serve_app.protocol.messages import FinishReason, Request
@@ -17,36 +19,44 @@ class TextState:
     finish_reason: FinishReason | None = None
 
 
-@dataclass(frozen=True)
 class TextReader:
-    request: Request
-    tokenizer: Tokenizer
-    eos_token_id: int
+    def __init__(self, request: Request, tokenizer: Tokenizer, end_tokens: Iterable[int]) -> None:
+        self.request, self._tokenizer, options = request, tokenizer, request.options
+        self._silent_ends = set(() if options.ignore_eos else end_tokens)
+        self._ends = self._silent_ends.union(options.stop_token_ids)
+        self._stops = sorted(options.stop)
 
     def start(self) -> TextState:
-        return TextState(spelling=Spelling.after(self.request.prompt, self.tokenizer))
+        return TextState(spelling=Spelling.after(self.request.prompt, self._tokenizer))
 
     def read(self, state: TextState, token: int) -> tuple[TextState, str]:
         """The state after one more token, and the text that is now certain."""
         options, count = self.request.options, state.tokens + 1
-        if token == self.eos_token_id and not options.ignore_eos:
-            return TextState(count, finish_reason="stop"), state.held
-        new, spelling = state.spelling.read(self.tokenizer.token_bytes(token))
-        if not options.stop and count < options.max_tokens:
+        data = self._tokenizer.shown_bytes(token, options.skip_special_tokens)
+        new, spelling = state.spelling.read(data)
+        if token in self._ends:
+            kept = options.include_stop_str_in_output and token not in self._silent_ends
+            return TextState(count, finish_reason="stop"), state.held + new * kept
+        if not self._stops and count < options.max_tokens:
             return TextState(count, spelling), new
         text = state.held + new
-        if count > options.min_tokens:
-            found = (text.find(s, max(len(state.held) - len(s) + 1, 0)) for s in options.stop)
-            if matches := [start for start in found if start >= 0]:
-                return TextState(count, finish_reason="stop"), text[: min(matches)]
+        if count > options.min_tokens and (end := self._stop_in(text, len(state.held))) >= 0:
+            return TextState(count, finish_reason="stop"), text[:end]
         if count >= options.max_tokens:
             return TextState(count, finish_reason="length"), text
-        certain = _start_of_possible_stop(text, options.stop)
+        certain = self._start_of_possible_stop(text)
         return TextState(count, spelling, text[certain:]), text[:certain]
 
+    def _stop_in(self, text: str, held: int) -> int:
+        """Where the text ends, or -1. A match must reach past what was held."""
+        kept = self.request.options.include_stop_str_in_output
+        found = ((text.find(stop, max(held - len(stop) + 1, 0)), len(stop)) for stop in self._stops)
+        return min((start + length * kept for start, length in found if start >= 0), default=-1)
 
-def _start_of_possible_stop(text: str, stops: tuple[str, ...]) -> int:
-    for start in range(len(text) if stops else 0):
-        if any(stop.startswith(text[start:]) for stop in stops):
-            return start
-    return len(text)
+    def _start_of_possible_stop(self, text: str) -> int:
+        stops = self._stops
+        for start in range(len(text)):
+            at = bisect_left(stops, text[start:])
+            if at < len(stops) and stops[at].startswith(text[start:]):
+                return start
+        return len(text)

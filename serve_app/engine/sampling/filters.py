@@ -15,11 +15,11 @@ def filter_logits(logits: Tensor, options: list[Options]) -> Tensor:
     vocabulary = logits.shape[1]
     logits = logits - logits.amax(1, keepdim=True)
     if any(o.temperature != 1 for o in options):
-        logits /= _column([o.temperature for o in options], logits)
-    _apply(_top_k, logits, [kept_by_top_k(o, vocabulary) or None for o in options])
-    _apply(_top_p, logits, [o.top_p if o.top_p < 1 else None for o in options])
-    _apply(_min_p, logits, [o.min_p or None for o in options])
-    _apply(_typical, logits, [o.typical_p if o.typical_p < 1 else None for o in options])
+        logits /= column([o.temperature for o in options], logits)
+    _apply(outside_top_k, logits, [kept_by_top_k(o, vocabulary) or None for o in options])
+    _apply(outside_top_p, logits, [o.top_p if o.top_p < 1 else None for o in options])
+    _apply(outside_min_p, logits, [o.min_p or None for o in options])
+    _apply(outside_typical, logits, [o.typical_p if o.typical_p < 1 else None for o in options])
     return logits
 
 
@@ -38,32 +38,35 @@ def _apply(
         logits[index] = chosen.masked_fill_(mask, -torch.inf)
 
 
-def _column(values: list[float], like: Tensor) -> Tensor:
+def column(values: list[float], like: Tensor) -> Tensor:
     return upload(values, like, torch.float32)[:, None]
 
 
-def _top_k(logits: Tensor, ks: list[float]) -> Tensor:
+def outside_top_k(logits: Tensor, ks: list[float]) -> Tensor:
     best = logits.topk(int(max(ks))).values
     return logits < best.gather(1, upload(ks, logits)[:, None] - 1)
 
 
-def _top_p(logits: Tensor, masses: list[float]) -> Tensor:
+def ascending(logits: Tensor) -> Tensor:
     # numpy sorts with vector instructions, many times faster than torch does on a CPU.
-    ascending = torch.from_numpy(np.sort(logits.numpy())) if logits.is_cpu else logits.sort().values
-    tails = _column([1 - mass for mass in masses], logits)
-    dropped = (ascending.softmax(1).cumsum(1) <= tails).sum(1, keepdim=True)
-    return logits < ascending.gather(1, dropped.clamp_(max=logits.shape[1] - 1))
+    return torch.from_numpy(np.sort(logits.numpy())) if logits.is_cpu else logits.sort().values
 
 
-def _min_p(logits: Tensor, shares: list[float]) -> Tensor:
-    return logits < _column(shares, logits).log()
+def outside_top_p(logits: Tensor, masses: list[float]) -> Tensor:
+    ranked, tails = ascending(logits), column([1 - mass for mass in masses], logits)
+    dropped = (ranked.softmax(1).cumsum(1) <= tails).sum(1, keepdim=True)
+    return logits < ranked.gather(1, dropped.clamp_(max=logits.shape[1] - 1))
 
 
-def _typical(logits: Tensor, masses: list[float]) -> Tensor:
+def outside_min_p(logits: Tensor, shares: list[float]) -> Tensor:
+    return logits - logits.amax(1, keepdim=True) < column(shares, logits).log()
+
+
+def outside_typical(logits: Tensor, masses: list[float]) -> Tensor:
     logprobs = logits.log_softmax(1)
     probabilities = logprobs.exp()
     entropy = -(logprobs * probabilities).nansum(1, keepdim=True)
     distance = (logprobs + entropy).abs()
     nearest, order = distance.sort()
-    kept = (probabilities.gather(1, order).cumsum(1) < _column(masses, logits)).sum(1, keepdim=True)
+    kept = (probabilities.gather(1, order).cumsum(1) < column(masses, logits)).sum(1, keepdim=True)
     return distance > nearest.gather(1, kept.clamp_(max=logits.shape[1] - 1))

@@ -26,6 +26,10 @@ class LogitRow:
     def generated(self) -> int:
         return len(self.sequence.tokens) + len(self.draft) - self.generation.prompt_end
 
+    @property
+    def output(self) -> list[int]:
+        return self.sequence.tokens[self.generation.prompt_end :] + self.draft
+
 
 class _Entries:
     """Places in the flattened logits, each with an amount."""
@@ -43,7 +47,7 @@ class _Entries:
         return upload(places, like), upload(amounts, like, torch.float32)
 
 
-def penalise(logits: Tensor, rows: list[tuple[int, LogitRow]], eos_token_id: int) -> None:
+def penalise(logits: Tensor, rows: list[tuple[int, LogitRow]], end_tokens: tuple[int, ...]) -> None:
     """In place and in transformers' order: bias, then repetition, then the rest."""
     biases, repeats, shifts = _Entries(), _Entries(), _Entries()
     for index, row in rows:
@@ -56,9 +60,9 @@ def penalise(logits: Tensor, rows: list[tuple[int, LogitRow]], eos_token_id: int
                 start, list({*tokens[generation.offset :], *row.draft}), options.repetition_penalty
             )
         if options.min_tokens and row.generated < options.min_tokens:
-            shifts.add(start, [eos_token_id], -np.inf)
+            shifts.add(start, end_tokens + options.stop_token_ids, -np.inf)
         if options.presence_penalty or options.frequency_penalty:
-            seen, times = np.unique(tokens[generation.prompt_end :] + row.draft, return_counts=True)
+            seen, times = np.unique(row.output, return_counts=True)
             shifts.add(start, seen, -options.presence_penalty - options.frequency_penalty * times)
         if request.bad_words:
             text = islice(reversed(tokens), len(tokens) - generation.offset)

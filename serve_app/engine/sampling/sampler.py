@@ -9,8 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from serve_app.engine.decoding.picks import Candidate, Pick
+from serve_app.engine.decoding.picks import NO_TOKEN, Candidate, Pick
 from serve_app.engine.sampling import choosing
+from serve_app.engine.sampling.chains import apply_chains
+from serve_app.engine.sampling.masks import apply_masks
 from serve_app.engine.sampling.penalties import LogitRow, penalise
 from serve_app.engine.sampling.transfer import Columns, fetch, upload
 from serve_app.model.executor import Executor
@@ -24,8 +26,10 @@ Picks = list[Pick | None]
 
 
 class Sampler:
-    def __init__(self, executor: Executor, padding_rows: list[int], eos_token_id: int) -> None:
-        self._executor, self._eos_token_id = executor, eos_token_id
+    def __init__(
+        self, executor: Executor, padding_rows: list[int], end_tokens: tuple[int, ...]
+    ) -> None:
+        self._executor, self._end_tokens = executor, end_tokens
         self._padding_rows = torch.tensor(padding_rows, dtype=torch.int64)
         self._choose = choosing.choose_plainly
         self._unchecked = executor.draw
@@ -51,14 +55,20 @@ class Sampler:
         penalise(
             logits,
             [(n, row) for n, row in enumerate(rows) if row.generation.penalised],
-            self._eos_token_id,
+            self._end_tokens,
         )
+        apply_masks(
+            logits, masked := [(n, row) for n, row in enumerate(rows) if row.generation.masked]
+        )
+        apply_chains(logits, logprobs, rows)
+        open_rows = logits.amax(1, keepdim=True) > -torch.inf if masked else None
 
         random = [row for row, generation in enumerate(generations) if generation.random]
         draws = [(row.generation.options.seed or 0, row.branch, row.generated) for row in rows]
         tokens = self._choose(logits, options, random, noise_keys(draws) if random else None)
+        told = tokens if open_rows is None else tokens.where(open_rows, NO_TOKEN)
         if logprobs is None:
-            wait = fetch(self._executor, total, tokens)
+            wait = fetch(self._executor, total, told)
             return tokens[:, 0], lambda: _bare_picks(wait(), originals)
         merits, ranked = logits.gather(1, tokens), tokens
         if beams:
@@ -68,7 +78,8 @@ class Sampler:
             merits = torch.cat([merits, others.values], dim=1)
             ranked = torch.cat([tokens, others.indices], dim=1)
         top = logprobs.topk(max(o.logprobs or 0 for o in options))
-        wait = fetch(self._executor, total, ranked, merits, logprobs.gather(1, ranked), *top)
+        told = torch.cat([told, ranked[:, 1:]], dim=1)
+        wait = fetch(self._executor, total, told, merits, logprobs.gather(1, ranked), *top)
         return tokens[:, 0], lambda: _scored_picks(wait(), options, originals)
 
     def score(self, logits: Tensor, targets: list[int], counts: list[int]) -> list[TokenScore]:

@@ -53,6 +53,7 @@ class Passage:
             if event.index not in choices:
                 choices[event.index] = Event(request_id=event.request_id, index=event.index)
             choices[event.index].token_ids += event.token_ids
+            choices[event.index].scores += event.scores
             choices[event.index].finish_reason = event.finish_reason
 
     def fail(self, failure: GptjError) -> None:

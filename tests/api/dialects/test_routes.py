@@ -36,9 +36,9 @@ def test_detokenize_refuses(api, tokens):
 
 
 def test_wrong_routes_say_where_to_go(api):
-    chat, method = api.post("/v1/chat/completions", {}), api.get("/v1/completions")
-    assert chat.status_code == 404
-    assert "use /v1/completions" in chat.json()["error"]["message"]
+    absent, method = api.post("/v1/embeddings", {}), api.get("/v1/completions")
+    assert absent.status_code == 404
+    assert "see /docs" in absent.json()["error"]["message"]
     assert (method.status_code, method.headers["Allow"]) == (405, "POST")
 
 

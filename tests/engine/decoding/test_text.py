@@ -10,7 +10,7 @@ from tests.support.engines import ask
 
 def pieces(engine, tokens, prompt="Hi", **options):
     request = ask(engine, prompt, max_tokens=len(tokens), **options)
-    reader = TextReader(request, engine.intake.tokenizer, 50256)
+    reader = TextReader(request, engine.intake.tokenizer, [50256])
     state, texts = reader.start(), []
     while not state.finish_reason:
         state, text = reader.read(state, tokens[state.tokens])

@@ -46,7 +46,7 @@ class ChoiceWriter:
         self._echo, self._with_ids = echo, with_ids
         self._spelling = Spelling()
         self._offset = 0
-        self._begun = False
+        self._begun = self._skips_special = False
 
     def write(self, event: Event) -> ChoiceJson:
         echo = None if self._begun else self._echo
@@ -77,6 +77,7 @@ class ChoiceWriter:
             self._offset = len(echo)
         if not self._begun:
             self._spelling = Spelling.after(prompt, self._tokenizer)
+            self._skips_special = self._request.options.skip_special_tokens
         for score in event.scores:
             self._add(table, score.token, score)
         return table
@@ -89,7 +90,7 @@ class ChoiceWriter:
 
     def _advance(self, token: int) -> int:
         """The character in which the token starts."""
-        data = self._tokenizer.token_bytes(token)
+        data = self._tokenizer.shown_bytes(token, self._skips_special)
         start = self._offset + self._spelling.abandoned_by(data)
         text, self._spelling = self._spelling.read(data)
         self._offset += len(text)

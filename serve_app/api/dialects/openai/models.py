@@ -1,7 +1,7 @@
 """OpenAI's GET /v1/models: the one served model, with its soft prompts."""
 
 import time
-from typing import Literal
+from typing import Any, Literal, Self
 
 import fastapi
 from pydantic import Field
@@ -10,7 +10,6 @@ from typing_extensions import TypedDict
 from serve_app.api.bodies import Body
 from serve_app.api.call import Call
 from serve_app.api.dialects.openai.errors import DOCUMENTED_ERRORS
-from serve_app.api.errors import HttpError
 from serve_app.api.replies import Json
 from serve_app.protocol.card import ModelCard
 
@@ -21,12 +20,13 @@ _STARTED = int(time.time())
 
 
 class ModelBody(Body):
-    model: str | None = Field(None, description="If given, the name that /v1/models lists.")
+    model: str | None = Field(None, description="If given, a name that /v1/models lists.")
 
-    def check_model(self, card: ModelCard) -> None:
-        if self.model not in (None, card.name):
-            message = f"model: {self.model!r:.100} is not served here; {card.name!r} is"
-            raise HttpError(404, message, "model_not_found", "model")
+    @classmethod
+    def read(cls, call: Call, given: dict[str, Any]) -> Self:
+        body = call.checked(cls, given)
+        call.service.names.check(body.model)
+        return body
 
 
 class SoftPrompt(TypedDict):
@@ -51,20 +51,22 @@ class ModelList(TypedDict):
 
 @router.get("/v1/models", response_model=ModelList)
 async def list_models(http: fastapi.Request) -> fastapi.Response:
-    card = (await Call.of(http).service.intake()).card
-    return Json({"object": "list", "data": [_describe(card)]})
+    service = Call.of(http).service
+    card = (await service.intake()).card
+    return Json({"object": "list", "data": [_describe(card, n) for n in service.names.public]})
 
 
 @router.get("/v1/models/{name:path}", response_model=Model, openapi_extra={"parameters": [_NAME]})
 async def retrieve_model(http: fastapi.Request) -> fastapi.Response:
-    card = (await Call.of(http).service.intake()).card
-    ModelBody(model=http.path_params["name"]).check_model(card)
-    return Json(_describe(card))
+    service, name = Call.of(http).service, http.path_params["name"]
+    card, names = (await service.intake()).card, service.names
+    names.check(name)
+    return Json(_describe(card, name if name in names.public else names.public[0]))
 
 
-def _describe(card: ModelCard) -> Model:
+def _describe(card: ModelCard, name: str) -> Model:
     return Model(
-        id=card.name,
+        id=name,
         object="model",
         created=_STARTED,
         owned_by="gptj-serve",

@@ -55,9 +55,10 @@ async def score(http: fastapi.Request) -> fastapi.Response:
     return Json(await call.write(render, call.prompt_tokens))
 
 
-def _translate(given: dict[str, Any], intake: Intake) -> tuple[list[Request], list[int]]:
-    body = _BODY.of(given)
-    body.check_model(intake.card)
+def _translate(
+    call: Call, given: dict[str, Any], intake: Intake
+) -> tuple[list[Request], list[int]]:
+    body = _BODY.read(call, given)
     texts = [body.text] if isinstance(body.text, str) else body.text
     check_count("text", texts)
     options = body.options()

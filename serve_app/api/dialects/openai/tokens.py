@@ -62,16 +62,14 @@ async def detokenize(http: fastapi.Request) -> fastapi.Response:
     return await Call.of(http).read(_detokenize)
 
 
-def _tokenize(given: dict[str, Any], intake: Intake) -> Json:
-    body = TokenizeBody.of(given)
-    body.check_model(intake.card)
+def _tokenize(call: Call, given: dict[str, Any], intake: Intake) -> Json:
+    body = TokenizeBody.read(call, given)
     tokens = intake.tokens(body.prompt)
     return Json(Tokens(tokens=tokens, count=len(tokens), max_model_len=intake.card.config.context))
 
 
-def _detokenize(given: dict[str, Any], intake: Intake) -> Json:
-    body = DetokenizeBody.of(given)
-    body.check_model(intake.card)
+def _detokenize(call: Call, given: dict[str, Any], intake: Intake) -> Json:
+    body = DetokenizeBody.read(call, given)
     tokens = intake.tokens(body.tokens, "tokens")
     size = sum(len(intake.tokenizer.token_bytes(token)) for token in tokens)
     if size > MAX_DETOKENIZED_BYTES:

@@ -1,0 +1,63 @@
+"""What Kobold's clients ask before they generate: versions, limits and token counts."""
+
+from typing import Any
+
+import fastapi
+
+from serve_app.api.bodies import Body, documented_body
+from serve_app.api.call import Call
+from serve_app.api.dialects.kobold.body import DEFAULT_LENGTH
+from serve_app.api.dialects.kobold.replies import DOCUMENTED_ERRORS
+from serve_app.api.replies import Json
+from serve_app.protocol.intake import Intake
+
+router = fastapi.APIRouter(prefix="/api", tags=["kobold"], responses=DOCUMENTED_ERRORS)
+
+# Clients switch features on by these. The second is the first with `memory`, and has mirostat,
+# streams, token counts, grammars and min_p. DRY and XTC came later, and are not here.
+_UNITED_VERSION = "1.2.5"
+_CPP_VERSION = "1.49"
+
+
+class CountBody(Body):
+    prompt: str
+
+
+@router.get("/v1/model")
+async def model(http: fastapi.Request) -> fastapi.Response:
+    service = Call.of(http).service
+    await service.intake()
+    return Json({"result": service.names.public[0]})
+
+
+@router.get("/v1/info/version")
+async def united_version(http: fastapi.Request) -> fastapi.Response:
+    return Json({"result": _UNITED_VERSION})
+
+
+@router.get("/extra/version")
+async def cpp_version(http: fastapi.Request) -> fastapi.Response:
+    protected = Call.of(http).service.settings.api_key is not None
+    absent = dict.fromkeys(("txt2img", "vision", "transcribe"), False)
+    return Json({"result": "KoboldCpp", "version": _CPP_VERSION, "protected": protected} | absent)
+
+
+@router.get("/v1/config/max_length")
+async def max_length(http: fastapi.Request) -> fastapi.Response:
+    return Json({"value": DEFAULT_LENGTH})
+
+
+@router.get("/v1/config/max_context_length")
+@router.get("/extra/true_max_context_length")
+async def max_context_length(http: fastapi.Request) -> fastapi.Response:
+    return Json({"value": (await Call.of(http).service.intake()).card.config.context})
+
+
+@router.post("/extra/tokencount", openapi_extra=documented_body(CountBody))
+async def token_count(http: fastapi.Request) -> fastapi.Response:
+    return await Call.of(http).read(_count)
+
+
+def _count(call: Call, given: dict[str, Any], intake: Intake) -> Json:
+    ids = intake.tokens(call.checked(CountBody, given, ignores_unknown=True).prompt)
+    return Json({"value": len(ids), "ids": ids})

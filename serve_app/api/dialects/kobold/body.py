@@ -1,0 +1,137 @@
+"""Kobold's generation body, as a request. The defaults are those of KoboldAI United."""
+
+import math
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from serve_app.api.bodies import Body, ListOf, with_options
+from serve_app.api.call import Call
+from serve_app.errors import RequestError
+from serve_app.protocol.chain import Chain, Stage
+from serve_app.protocol.intake import Intake
+from serve_app.protocol.messages import Request
+from serve_app.protocol.options import GREEDY_BELOW, Options
+
+DEFAULT_LENGTH = 200
+_NUMBERED: tuple[Stage, ...] = (
+    "top_k",
+    "top_a",
+    "top_p",
+    "tfs",
+    "typical",
+    "temperature",
+    "rep_pen",
+)
+_USUAL_ORDER = [6, 0, 1, 2, 3, 4, 5]
+_NEUTRAL = {"top_k": 0, "top_a": 0, "min_p": 0}
+"""For every other stage it is 1."""
+_FIELD_NAMES = {
+    "max_tokens": "max_length",
+    "stop": "stop_sequence",
+    "seed": "sampler_seed",
+    "structured_outputs": "grammar",
+}
+_UNUSED = ("quiet", "use_story", "use_memory", "use_authors_note", "use_world_info")
+"""They concern the story that United's own page has open."""
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class KoboldBody(Body):
+    prompt: str = Field(examples=["Once upon a time"])
+    memory: str = Field("", description="Comes first, and stays when the prompt is trimmed.")
+    max_length: int = Field(DEFAULT_LENGTH, ge=1, description="Most new tokens.")
+    max_context_length: int | None = Field(None, ge=2, description="Prompt and new tokens.")
+    temperature: float = Field(0.5, ge=0, le=1000)
+    top_k: int = Field(0, ge=-1)
+    top_a: float = Field(0, ge=0)
+    top_p: Share = 0.9
+    min_p: Share = 0
+    tfs: Share = 1
+    typical: Share = 1
+    rep_pen: float = Field(1.1, ge=0.01, le=100)
+    rep_pen_range: int = Field(2048, ge=0, le=2**31)
+    rep_pen_slope: float = Field(1, ge=0, le=1000)
+    mirostat: int = Field(0, ge=0, le=2)
+    mirostat_tau: float = Field(5, ge=0, le=1000)
+    mirostat_eta: float = Field(0.1, ge=0, le=1000)
+    sampler_order: ListOf[Annotated[int, Field(ge=0, le=6)]] = _USUAL_ORDER
+    sampler_seed: int = Field(-1, description="-1 is random.")
+    stop_sequence: ListOf[str] = Field([], description="Stays in the text, unless `trim_stop`.")
+    trim_stop: bool = False
+    singleline: bool = False
+    use_default_badwordsids: bool = Field(False, description="Never generate an end token.")
+    bypass_eos: bool = False
+    render_special: bool = False
+    grammar: str = Field("", description="In GBNF.")
+    genkey: str = Field("", description="The client's handle, for check and abort.")
+
+
+BODY = with_options(
+    KoboldBody,
+    only=[
+        *("n", "min_tokens", "presence_penalty", "frequency_penalty", "logit_bias", "bad_words"),
+        *("soft_prompt", "attention_window", "prefix_lm", "priority"),
+    ],
+)
+
+
+def translate(call: Call, given: dict[str, Any], intake: Intake) -> tuple[KoboldBody, Request]:
+    call.field_names |= _FIELD_NAMES
+    given = {name: value for name, value in given.items() if name not in _UNUSED}
+    body = call.checked(BODY, given, ignores_unknown=True)
+    chain = _chain(body, intake.card.config.vocab_size)
+    options = body.options(
+        **dict.fromkeys(("temperature", "top_k", "top_p", "min_p")),  # The chain has these.
+        max_tokens=body.max_length,
+        seed=None if body.sampler_seed == -1 else body.sampler_seed,
+        stop=[*filter(None, body.stop_sequence), *["\n"] * body.singleline],
+        include_stop_str_in_output=not body.trim_stop,
+        skip_special_tokens=not body.render_special,
+        ignore_eos=body.bypass_eos,
+        structured_outputs={"grammar": body.grammar} if body.grammar.strip() else None,
+        logprobs=0 if body.mirostat else None,
+    )
+    if body.use_default_badwordsids and not options.structured_outputs:
+        bans = dict.fromkeys(intake.card.end_tokens, -math.inf)
+        options = options.but(logit_bias=(options.logit_bias or {}) | bans)
+    make = intake.maker(options, stream=True, chain=chain)
+    return body, make(_trimmed(body, options, intake))
+
+
+def _trimmed(body: KoboldBody, options: Options, intake: Intake) -> list[int]:
+    """The prompt loses its front first, and then the memory does."""
+    room = intake.room(options)
+    context = min(body.max_context_length or intake.card.config.context, room)
+    if (space := context - body.max_length) < 1:
+        problem = f"is {body.max_length}, which leaves the prompt no room in a context of {context}"
+        raise RequestError("max_length", problem)
+    memory, prompt = intake.tokens(body.memory, "memory")[-space:], intake.tokens(body.prompt)
+    return memory + prompt[max(len(prompt) + len(memory) - space, 0) :]
+
+
+def _chain(body: KoboldBody, vocab_size: int) -> Chain:
+    if len(set(order := body.sampler_order)) < len(order):
+        raise RequestError("sampler_order", "names a sampler twice")
+    # Older clients list six, from before the penalty could be moved from the front.
+    names = [_NUMBERED[n] for n in [*(n for n in _USUAL_ORDER if n not in order), *order]]
+    names.insert(names.index("top_p") + 1, "min_p")
+    if body.mirostat:
+        names = ["rep_pen", "temperature"]
+    values: dict[Stage, float] = {name: getattr(body, name) for name in names}
+    if not 0 < values.get("top_k", 1) < vocab_size:
+        del values["top_k"]
+    stages = {name: value for name, value in values.items() if value != _NEUTRAL.get(name, 1)}
+    if body.temperature < GREEDY_BELOW:
+        del stages["temperature"]
+        stages.pop("top_k", None)
+        stages["top_k"] = 1
+    elif body.mirostat:
+        stages["mirostat"] = body.mirostat
+    return Chain(
+        stages=stages,
+        penalty_range=body.rep_pen_range,
+        penalty_slope=body.rep_pen_slope,
+        mirostat_tau=body.mirostat_tau,
+        mirostat_eta=body.mirostat_eta,
+    )

@@ -1,0 +1,110 @@
+"""Kobold's routes that generate, and those that look at or abort a generation."""
+
+import hashlib
+from collections.abc import AsyncIterator
+from typing import NamedTuple
+
+import fastapi
+from typing_extensions import TypedDict
+
+from serve_app.api.bodies import Body, documented_body
+from serve_app.api.call import Call
+from serve_app.api.dialects.kobold.body import BODY, KoboldBody, translate
+from serve_app.api.dialects.kobold.replies import DOCUMENTED_ERRORS, frame
+from serve_app.api.replies import EventStream, Json
+from serve_app.errors import RequestError
+from serve_app.protocol.messages import Request
+
+router = fastapi.APIRouter(prefix="/api", tags=["kobold"], responses=DOCUMENTED_ERRORS)
+
+
+class KeyBody(Body):
+    genkey: str = ""
+
+
+class Result(TypedDict):
+    text: str
+    finish_reason: str | None
+
+
+class Results(TypedDict):
+    results: list[Result]
+
+
+class _Piece(NamedTuple):
+    choice: int
+    text: str
+    finish_reason: str | None
+
+
+@router.post("/v1/generate/", include_in_schema=False)
+@router.post("/v1/generate", response_model=Results, openapi_extra=documented_body(BODY))
+async def generate(http: fastapi.Request) -> fastapi.Response:
+    """The new text. If it is aborted, what there is of it."""
+    body, request = await Call.of(http).read(translate)
+    results = [Result(text="", finish_reason="stop") for _ in range(request.options.n)]
+    async for piece in await _start(http, body, request):
+        results[piece.choice]["text"] += piece.text
+        results[piece.choice]["finish_reason"] = piece.finish_reason or "stop"
+    return Json(Results(results=results))
+
+
+@router.post("/extra/generate/stream", openapi_extra=documented_body(BODY))
+async def stream(http: fastapi.Request) -> fastapi.Response:
+    """Events that hold `token` and `finish_reason`."""
+    body, request = await Call.of(http).read(translate)
+    if request.options.n > 1:
+        raise RequestError("n", "must be 1, as a stream holds one text")
+    pieces = await _start(http, body, request)
+    return EventStream(
+        frame({"token": piece.text, "finish_reason": piece.finish_reason}) async for piece in pieces
+    )
+
+
+@router.post("/extra/generate/check", openapi_extra=documented_body(KeyBody))
+async def check(http: fastapi.Request) -> fastapi.Response:
+    """The text so far of the caller's generation with this `genkey`."""
+    return Json({"results": [{"text": await _look(http, abort=False) or ""}]})
+
+
+@router.post("/extra/abort", openapi_extra=documented_body(KeyBody))
+async def abort(http: fastapi.Request) -> fastapi.Response:
+    """End the caller's generation with this `genkey`. One that has none ends by hanging up."""
+    found = "false" if await _look(http, abort=True) is None else "true"
+    return Json({"success": found, "done": found})
+
+
+async def _start(
+    http: fastapi.Request, body: KoboldBody, request: Request
+) -> AsyncIterator[_Piece]:
+    call = Call.of(http)
+    watching = call.service.upstream.watchlist.watching(_handle(http, body.genkey))
+    watched = call.cleanup.enter_context(watching)
+    batches = await watched.unless_aborted(call.start([request]))
+
+    async def pieces() -> AsyncIterator[_Piece]:
+        finished = False
+        while batches and (events := await watched.unless_aborted(anext(batches, None))):
+            for event in events:
+                text = event.text.partition("\n")[0] if body.singleline else event.text
+                if event.index == 0:
+                    watched.text, finished = watched.text + text, bool(event.finish_reason)
+                yield _Piece(event.index, text, event.finish_reason)
+        if not finished:
+            yield _Piece(0, "", "stop")
+
+    return pieces()
+
+
+async def _look(http: fastapi.Request, abort: bool) -> str | None:
+    call = Call.of(http)
+    body = call.checked(KeyBody, await call.given() if call.body else {}, ignores_unknown=True)
+    handle = _handle(http, body.genkey)
+    return await call.service.upstream.look(handle, abort) if handle else None
+
+
+def _handle(http: fastapi.Request, genkey: str) -> str | None:
+    """Kobold Lite's keys have four digits, so two users may well draw the same."""
+    peer = http.client.host if http.client else ""
+    address = http.headers.get("x-forwarded-for", peer).partition(",")[0]
+    return hashlib.sha256(ascii((address, genkey)).encode()).hexdigest() if genkey else None

@@ -1,0 +1,170 @@
+"""OpenAI's POST /v1/chat/completions."""
+
+from typing import Any, Literal, NotRequired
+
+import fastapi
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from serve_app.api.bodies import documented_body, with_options
+from serve_app.api.call import Call
+from serve_app.api.dialects.openai.errors import DOCUMENTED_ERRORS
+from serve_app.api.dialects.openai.generating import NO_EFFECT, GeneratingBody, Reply, Usage
+from serve_app.api.limits import within_limits
+from serve_app.api.replies import DOCUMENTED_STREAM
+from serve_app.errors import RequestError
+from serve_app.protocol.chat.messages import checked_messages
+from serve_app.protocol.chat.prompt import ReplyText, chat_prompt, with_chat_stops
+from serve_app.protocol.intake import Intake
+from serve_app.protocol.messages import Event, FinishReason, Request
+
+router = fastapi.APIRouter(tags=["openai"])
+
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "functions": ([],),
+    "function_call": ("none", "auto"),
+    "modalities": (["text"],),
+    "audio": (),
+    "web_search_options": (),
+}
+"""With the values that ask for nothing. Not even a lenient server ignores the others."""
+_NO_NAME = ("dummy", "tgi")
+"""What Hugging Face's clients call the model when they are given only a URL."""
+
+
+class ChatBody(GeneratingBody):
+    messages: list[Any] = Field(examples=[[{"role": "user", "content": "Hello!"}]])
+    add_generation_prompt: bool = Field(True, description="End the prompt with the reply's start.")
+    continue_final_message: bool = Field(False, description="Carry on with the last message.")
+    metadata: dict[str, Any] | None = NO_EFFECT
+    parallel_tool_calls: bool | None = NO_EFFECT
+    prompt_cache_key: str | None = NO_EFFECT
+    prompt_cache_retention: str | None = NO_EFFECT
+    safety_identifier: str | None = NO_EFFECT
+    service_tier: str | None = NO_EFFECT
+    store: bool | None = NO_EFFECT
+
+    draws_seed_at_minus_one = True
+
+
+class Said(TypedDict):
+    role: NotRequired[Literal["assistant"]]
+    content: str
+
+
+class Alternative(TypedDict):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class ScoredToken(Alternative):
+    top_logprobs: list[Alternative]
+
+
+class ChatLogprobs(TypedDict):
+    content: list[ScoredToken]
+
+
+class ChatChoice(TypedDict):
+    index: int
+    message: NotRequired[Said]
+    delta: NotRequired[Said]
+    logprobs: ChatLogprobs | None
+    finish_reason: FinishReason | None
+    token_ids: NotRequired[list[int]]
+
+
+class ChatCompletion(TypedDict):
+    id: str
+    object: Literal["chat.completion", "chat.completion.chunk"]
+    created: int
+    model: str
+    choices: list[ChatChoice]
+    usage: NotRequired[Usage | None]
+
+
+_BODY = with_options(ChatBody, skip=["logprobs"], max_tokens=None, skip_special_tokens=True)
+
+
+@router.post(
+    "/v1/chat/completions",
+    response_model=ChatCompletion,
+    responses=DOCUMENTED_STREAM | DOCUMENTED_ERRORS,
+    openapi_extra=documented_body(_BODY),
+)
+async def chat_completions(http: fastapi.Request) -> fastapi.Response:
+    """Answer a conversation. With no `max_tokens`, the reply may fill the context."""
+    return await (await Call.of(http).read(_translate, slow=True)).response()
+
+
+def _translate(call: Call, given: dict[str, Any], intake: Intake) -> Reply:
+    call.field_names["prompt"] = "messages"
+    for name, harmless in _UNSUPPORTED.items():
+        if given.pop(name, None) not in (None, *harmless):
+            raise RequestError(name, "is not supported: this model only reads and writes text")
+    if given.get("model") in _NO_NAME:
+        del given["model"]
+    body = _BODY.read(call, given)
+    open_ended = given.get("max_tokens") is None and body.max_completion_tokens is None
+    options = body.options(max_tokens=intake.card.config.context) if open_ended else body.options()
+    make = intake.maker(
+        with_chat_stops(intake, options),
+        stream=body.stream,
+        cut=open_ended or call.service.settings.lenient,
+    )
+    prompt = chat_prompt(
+        intake,
+        checked_messages(body.messages),
+        invite=body.add_generation_prompt,
+        carry_on=body.continue_final_message,
+    )
+    return _ChatReply(call, body, within_limits([make(prompt)]), intake)
+
+
+class _ChatReply(Reply):
+    def __init__(self, call: Call, body: ChatBody, requests: list[Request], intake: Intake) -> None:
+        super().__init__(
+            call, body, requests, "chatcmpl", "chat.completion" + ".chunk" * body.stream
+        )
+        [request] = requests
+        self._tokenizer, self._scored = intake.tokenizer, request.options.logprobs is not None
+        self._begun: set[int] = set()
+        self._texts = [
+            ReplyText(
+                intake.card.chat,
+                constrained=bool(request.grammar),
+                begun=body.continue_final_message,
+            )
+            for _ in range(request.options.n)
+        ]
+
+    def choice(self, event: Event) -> ChatChoice:
+        said = Said(content=self._texts[event.index].read(event.text))
+        if event.index not in self._begun:
+            said = Said(role="assistant", content=said["content"])
+            self._begun.add(event.index)
+        choice = ChatChoice(index=event.index, logprobs=None, finish_reason=event.finish_reason)
+        if self._body.stream:
+            choice["delta"] = said
+        else:
+            choice["message"] = said
+        if self._scored:
+            choice["logprobs"] = {
+                "content": [
+                    {
+                        **self._describe(score.token, score.logprob),
+                        "top_logprobs": [self._describe(*other) for other in score.top],
+                    }
+                    for score in event.scores
+                ]
+            }
+        if self._body.return_token_ids:
+            choice["token_ids"] = event.token_ids
+        return choice
+
+    def _describe(self, token: int, logprob: float) -> Alternative:
+        label, data = self._tokenizer.label(token), self._tokenizer.token_bytes(token)
+        return Alternative(token=label, logprob=logprob, bytes=list(data))

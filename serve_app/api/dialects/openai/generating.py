@@ -1,0 +1,133 @@
+"""What completions and chat completions have in common: fields, usage and the stream's end."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import Annotated, Any, Literal, Self
+
+import fastapi
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from serve_app.api.bodies import expected
+from serve_app.api.call import Call
+from serve_app.api.dialects.openai.models import ModelBody
+from serve_app.api.replies import DONE, EventStream, Json, encode, sse
+from serve_app.errors import RequestError
+from serve_app.protocol.messages import Event, Request
+from serve_app.protocol.options import MAX_LOGPROBS, Options
+
+_StreamOption = Literal["include_usage", "continuous_usage_stats", "include_obfuscation"]
+NO_EFFECT = Field(None, description="Has no effect, and is not logged.")
+
+
+class GeneratingBody(ModelBody):
+    stream: bool = Field(False, description="Send the reply in pieces, as server-sent events.")
+    stream_options: dict[_StreamOption, bool | None] = Field(
+        {}, description="`include_usage` ends a stream with a chunk that has the usage."
+    )
+    max_completion_tokens: int | None = Field(None, ge=0, description="Overrides `max_tokens`.")
+    logprobs: Annotated[bool | int | None, expected("true, false or a whole number")] = Field(
+        None, description=Options.model_fields["logprobs"].description
+    )
+    top_logprobs: int | None = Field(
+        None, ge=0, le=MAX_LOGPROBS, description="How many, when `logprobs` is `true`."
+    )
+    return_token_ids: bool = Field(False, description="Add the new tokens' ids to each choice.")
+    # GPT-J's tokenizer adds neither special tokens nor spaces around them.
+    add_special_tokens: bool | None = NO_EFFECT
+    spaces_between_special_tokens: bool | None = NO_EFFECT
+    user: str | None = NO_EFFECT
+
+    @classmethod
+    def read(cls, call: Call, given: dict[str, Any]) -> Self:
+        if given.get("max_completion_tokens") is not None:
+            call.field_names["max_tokens"] = "max_completion_tokens"
+        return super().read(call, given)
+
+    def options(self, **overrides: Any) -> Options:
+        alternatives = None if self.logprobs is False else self.logprobs
+        if alternatives is None and self.top_logprobs:
+            raise RequestError("top_logprobs", "needs logprobs to be true")
+        if alternatives is True:
+            alternatives = self.top_logprobs or 0
+        if self.max_completion_tokens is not None:
+            overrides["max_tokens"] = self.max_completion_tokens
+        return super().options(logprobs=alternatives, **overrides)
+
+
+class PromptTokensDetails(TypedDict):
+    cached_tokens: int
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+
+
+class Reply(ABC):
+    """Runs a call's requests, and writes their events whole or as a stream."""
+
+    def __init__(
+        self, call: Call, body: GeneratingBody, requests: list[Request], prefix: str, kind: str
+    ) -> None:
+        self.call, self._body, self._requests = call, body, requests
+        self._frame: dict[str, Any] = {
+            "id": f"{prefix}-{call.id}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": call.service.names.public[0],
+            "choices": [],
+        }
+        if body.stream_options.get("include_usage"):
+            self._frame["usage"] = None
+        self._sent_tokens = 0
+
+    @abstractmethod
+    def choice(self, event: Event) -> object:
+        """A choice, or the next piece of one."""
+
+    async def response(self) -> fastapi.Response:
+        if self._body.stream:
+            return EventStream(self._stream(await self.call.start(self._requests)))
+        events = await self.call.finish(self._requests)
+        return Json(await self.call.write(partial(self._whole, events), _size(events)))
+
+    def _whole(self, events: list[Event]) -> bytes:
+        # A choice at a time, because encoding holds the interpreter lock.
+        choices = b",".join(encode(self.choice(event)) for event in events)
+        frame = encode(self._frame | {"usage": self._usage(self.call.new_tokens)})
+        return frame.replace(b'"choices":[]', b'"choices":[%b]' % choices, 1)
+
+    async def _stream(self, batches: AsyncIterator[list[Event]]) -> AsyncIterator[bytes]:
+        async for events in batches:
+            yield await self.call.write(partial(self._chunks, events), _size(events))
+        if "usage" in self._frame:
+            yield sse(self._frame | {"usage": self._usage(self.call.new_tokens)})
+        yield DONE
+
+    def _chunks(self, events: list[Event]) -> bytes:
+        chunks = []
+        for event in events:
+            chunk = self._frame | {"choices": [self.choice(event)]}
+            if self._body.stream_options.get("continuous_usage_stats"):
+                self._sent_tokens += len(event.token_ids)
+                chunk["usage"] = self._usage(self._sent_tokens)
+            chunks.append(sse(chunk))
+        return b"".join(chunks)
+
+    def _usage(self, new_tokens: int) -> Usage:
+        call = self.call
+        return Usage(
+            prompt_tokens=call.prompt_tokens,
+            completion_tokens=new_tokens,
+            total_tokens=call.prompt_tokens + new_tokens,
+            prompt_tokens_details={"cached_tokens": call.cached_tokens},
+        )
+
+
+def _size(events: list[Event]) -> int:
+    return sum(1 + len(event.scores) + len(event.prompt_scores or ()) for event in events)

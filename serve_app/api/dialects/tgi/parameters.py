@@ -1,0 +1,116 @@
+"""TGI's body, as a request."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import Field
+
+from serve_app.api.bodies import Body, with_options, with_whole_numbers
+from serve_app.api.call import Call
+from serve_app.api.limits import within_limits
+from serve_app.errors import RequestError
+from serve_app.protocol.intake import Intake
+from serve_app.protocol.messages import Request
+from serve_app.protocol.options import MAX_CHOICES, MAX_LOGPROBS
+
+_NEUTRAL = {"temperature": 1, "top_k": 0, "top_p": 1, "typical_p": 1, "min_p": 0}
+_OUR_OPTIONS = (
+    *_NEUTRAL,
+    *("seed", "stop", "stop_token_ids", "min_tokens", "ignore_eos", "priority"),
+    *("repetition_penalty", "frequency_penalty", "presence_penalty"),
+    *("logit_bias", "bad_words", "allowed_token_ids", "structured_outputs"),
+    *("soft_prompt", "attention_window", "prefix_lm"),
+)
+_FIELD_NAMES = {"prompt": "inputs", "max_tokens": "max_new_tokens", "n": "best_of"}
+
+
+class TgiBody(Body):
+    """The dialect of Text Generation Inference."""
+
+    inputs: str = Field(examples=["Once upon a time"])
+    parameters: dict[str, Any] = Field(
+        {"do_sample": True}, description="TGI's, and most of our options.", examples=[{"seed": 1}]
+    )
+    stream: bool = Field(False, description="On POST /, send an event for each token.")
+
+
+class Parameters(Body):
+    max_new_tokens: int | None = Field(None, ge=1)
+    do_sample: bool = False
+    best_of: int = Field(1, ge=1, le=MAX_CHOICES)
+    truncate: int | None = Field(None, ge=1)
+    return_full_text: bool | None = None
+    details: bool = False
+    decoder_input_details: bool = False
+    top_n_tokens: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    grammar: dict[str, Any] | None = None
+    adapter_id: str | None = None
+    watermark: bool = False
+
+    draws_seed_at_minus_one = True
+
+    @property
+    def samples(self) -> bool:
+        return self.do_sample or any(getattr(self, name) != _NEUTRAL[name] for name in _NEUTRAL)
+
+    @property
+    def detailed(self) -> bool:
+        return self.details or self.decoder_input_details
+
+
+_PARAMETERS = with_options(Parameters, only=_OUR_OPTIONS)
+
+
+@dataclass(frozen=True)
+class Order:
+    inputs: str
+    parameters: Parameters
+    request: Request
+    intake: Intake
+
+
+def translate(call: Call, given: dict[str, Any], intake: Intake, stream: bool | None) -> Order:
+    """If the route does not say whether to `stream`, the body does."""
+    call.field_names |= _FIELD_NAMES
+    body = call.checked(TgiBody, given, ignores_unknown=True)
+    stream = body.stream if stream is None else stream
+    own = call.checked(_PARAMETERS, with_whole_numbers(body.parameters), ignores_unknown=True)
+    if own.watermark:
+        raise RequestError("watermark", "is not supported")
+    if own.adapter_id not in (None, "base") and not call.service.settings.lenient:
+        raise RequestError("adapter_id", f"{own.adapter_id!r:.100} is not served here")
+    if own.best_of > 1 and (stream or not own.samples):
+        raise RequestError("best_of", "needs sampling, and cannot be streamed")
+    if stream and own.decoder_input_details:
+        raise RequestError("decoder_input_details", "cannot be streamed")
+    chosen: dict[str, Any] = {} if own.samples else {"temperature": 0}
+    if own.grammar:
+        call.field_names["structured_outputs"] = "grammar"
+        chosen["structured_outputs"] = _constraint(own.grammar)
+    options = own.options(
+        max_tokens=own.max_new_tokens or intake.card.config.context,
+        n=own.best_of,
+        truncate_prompt_tokens=own.truncate,
+        logprobs=own.top_n_tokens if stream or own.detailed or own.best_of > 1 else None,
+        skip_special_tokens=True,
+        **chosen,
+    )
+    request = intake.request(
+        body.inputs,
+        options,
+        stream=stream,
+        score_from=1 if own.decoder_input_details else None,
+        cut=own.max_new_tokens is None or call.service.settings.lenient,
+    )
+    return Order(body.inputs, own, within_limits([request])[0], intake)
+
+
+def _constraint(grammar: dict[str, Any]) -> dict[str, Any]:
+    match grammar:
+        case {"type": "json" | "json_object", "value": schema} if schema is not None:
+            return {"json": schema}
+        case {"type": "json_schema", "value": {"schema": schema}}:
+            return {"json": schema}
+        case {"type": "regex", "value": str(pattern)}:
+            return {"regex": pattern}
+    raise RequestError("grammar", "must have a type (json, json_schema or regex) and its value")

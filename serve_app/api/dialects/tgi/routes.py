@@ -1,0 +1,113 @@
+"""TGI's routes and its error object."""
+
+from collections.abc import AsyncIterator
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+import fastapi
+from typing_extensions import TypedDict
+
+from serve_app import __version__
+from serve_app.api.bodies import documented_body
+from serve_app.api.call import Call
+from serve_app.api.dialects.tgi.parameters import Order, TgiBody, translate
+from serve_app.api.dialects.tgi.tokens import Generated, TokenWriter
+from serve_app.api.errors import HttpError, documented_errors
+from serve_app.api.replies import EventStream, Json, encode, sse
+from serve_app.protocol.messages import Event
+from serve_app.protocol.options import MAX_CHOICES, MAX_STOPS
+
+_ERROR_TYPES = {
+    401: "unauthorized",
+    429: "overloaded",
+    500: "generation",
+}
+_BODY = documented_body(TgiBody)
+
+
+class TgiError(TypedDict):
+    error: str
+    error_type: str
+
+
+def error_body(error: HttpError) -> TgiError:
+    other = "validation" if error.status < 500 else "incomplete_generation"
+    return TgiError(error=error.message, error_type=_ERROR_TYPES.get(error.status, other))
+
+
+router = fastapi.APIRouter(tags=["tgi"], responses=documented_errors(TgiError))
+
+
+@router.post("/", response_model=list[Generated], openapi_extra=_BODY)
+async def generate_or_stream(http: fastapi.Request) -> fastapi.Response:
+    """A list of one reply, or a stream. `return_full_text` is true by default."""
+    return await _answer(Call.of(http), stream=None)
+
+
+@router.post("/generate", include_in_schema=False)
+async def generate(http: fastapi.Request) -> fastapi.Response:
+    return await _answer(Call.of(http), stream=False)
+
+
+@router.post("/generate_stream", openapi_extra=_BODY)
+async def generate_stream(http: fastapi.Request) -> fastapi.Response:
+    """An event for each token. The last has the whole text."""
+    return await _answer(Call.of(http), stream=True)
+
+
+@router.get("/info")
+async def info(http: fastapi.Request) -> fastapi.Response:
+    """The model and its limits."""
+    service = Call.of(http).service
+    context = (await service.intake()).card.config.context
+    return Json(
+        {
+            "model_id": service.names.public[0],
+            "model_sha": None,
+            "model_pipeline_tag": "text-generation",
+            "max_concurrent_requests": service.upstream.most_prompts(),
+            "max_best_of": MAX_CHOICES,
+            "max_stop_sequences": MAX_STOPS,
+            "max_input_tokens": context - 1,
+            "max_total_tokens": context,
+            "validation_workers": 1,
+            "max_client_batch_size": 1,
+            "router": "gptj-serve",
+            "version": __version__,
+            "sha": None,
+            "docker_label": None,
+        }
+    )
+
+
+async def _answer(call: Call, stream: bool | None) -> fastapi.Response:
+    order = await call.read(partial(translate, stream=stream))
+    at_root, full_text = stream is None, order.parameters.return_full_text
+    writer = partial(TokenWriter, order, at_root if full_text is None else full_text)
+    if order.request.stream:
+        return EventStream(_events(await call.start([order.request]), writer()))
+    choices = await call.finish([order.request])
+
+    def render() -> bytes:
+        best, *others = (writer().whole(choice) for choice in _ranked(order, choices))
+        if others and "details" in best:
+            best["details"]["best_of_sequences"] = list(map(_flattened, others))
+        return encode([best] if at_root else best)
+
+    return Json(await call.write(render, call.new_tokens + len(choices[0].prompt_scores or ())))
+
+
+async def _events(batches: AsyncIterator[list[Event]], writer: TokenWriter) -> AsyncIterator[bytes]:
+    async for events in batches:
+        yield b"".join(sse(piece) for event in events for piece in writer.events(event))
+
+
+def _ranked(order: Order, choices: list[Event]) -> list[Event]:
+    if order.parameters.best_of == 1:
+        return choices
+    return sorted(choices, key=lambda choice: -fmean(score.logprob for score in choice.scores))
+
+
+def _flattened(other: Generated) -> dict[str, Any]:
+    return {"generated_text": other["generated_text"], **other["details"]}

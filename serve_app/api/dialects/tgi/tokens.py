@@ -1,0 +1,89 @@
+"""Engine events as TGI's tokens and details. Its text is that of whole tokens, stops and all."""
+
+from typing import Any, NotRequired
+
+from typing_extensions import TypedDict
+
+from serve_app.api.dialects.tgi.parameters import Order
+from serve_app.protocol.messages import Event, TokenScore
+from serve_app.protocol.spelling import Spelling
+
+
+class Token(TypedDict):
+    id: int
+    text: str
+    logprob: float | None
+    special: NotRequired[bool]
+
+
+class Generated(TypedDict):
+    generated_text: str
+    details: NotRequired[dict[str, Any]]
+
+
+class TokenWriter:
+    """Writes one choice, whole or a token at a time."""
+
+    def __init__(self, order: Order, full_text: bool) -> None:
+        self._order, self._tokenizer = order, order.intake.tokenizer
+        self._ends = order.intake.card.end_tokens
+        self._spelling = Spelling.after(order.request.prompt, self._tokenizer)
+        self._pieces = [order.inputs * full_text]
+
+    def whole(self, event: Event) -> Generated:
+        own = self._order.parameters
+        if not own.detailed:
+            for token in event.token_ids:
+                self._next(token, None)
+            return Generated(generated_text="".join(self._pieces))
+        tokens = [self._next(score.token, score.logprob) for score in event.scores]
+        details = self._ending(event) | {"prefill": self._prefill(event), "tokens": tokens}
+        if own.top_n_tokens:
+            details["top_tokens"] = list(map(self._top, event.scores))
+        return Generated(generated_text="".join(self._pieces), details=details)
+
+    def events(self, event: Event) -> list[dict[str, Any]]:
+        own, written = self._order.parameters, list[dict[str, Any]]()
+        for score in event.scores:
+            piece = {"index": len(self._pieces), "token": self._next(score.token, score.logprob)}
+            top = {"top_tokens": self._top(score)} if own.top_n_tokens else {}
+            written.append(piece | top | {"generated_text": None, "details": None})
+        if event.finish_reason:
+            written[-1]["generated_text"] = "".join(self._pieces)
+            if own.details:
+                length = len(self._order.request.prompt)
+                written[-1]["details"] = self._ending(event) | {"input_length": length}
+        return written
+
+    def _next(self, token: int, logprob: float | None) -> Token:
+        described = self._describe(token, logprob)
+        if not described["special"]:
+            data = self._tokenizer.token_bytes(token)
+            described["text"], self._spelling = self._spelling.read(data)
+        self._pieces.append("" if described["special"] else described["text"])
+        return described
+
+    def _describe(self, token: int, logprob: float | None) -> Token:
+        special = token in self._tokenizer.special or token in self._ends
+        return Token(
+            id=token, text=self._tokenizer.decode([token]), logprob=logprob, special=special
+        )
+
+    def _top(self, score: TokenScore) -> list[Token]:
+        return [self._describe(*alternative) for alternative in score.top]
+
+    def _prefill(self, event: Event) -> list[Token]:
+        if event.prompt_scores is None:
+            return []
+        logprobs = [None, *(score.logprob for score in event.prompt_scores)]
+        return [
+            Token(id=token, text=self._tokenizer.decode([token]), logprob=logprob)
+            for token, logprob in zip(self._order.request.prompt, logprobs, strict=True)
+        ]
+
+    def _ending(self, event: Event) -> dict[str, Any]:
+        options, reason = self._order.request.options, "length"
+        if event.finish_reason == "stop":
+            reason = "eos_token" if event.token_ids[-1] in self._ends else "stop_sequence"
+        seed = options.seed if self._order.parameters.samples else None
+        return {"finish_reason": reason, "generated_tokens": len(self._pieces) - 1, "seed": seed}

@@ -1,0 +1,31 @@
+"""The names that the served model answers to."""
+
+import os
+from pathlib import PurePath
+
+from serve_app.api.errors import LENIENT_HINT, HttpError
+from serve_app.protocol.card import ModelCard
+from serve_app.settings.api import ApiSettings
+
+
+class ModelNames:
+    def __init__(self, card: ModelCard, settings: ApiSettings) -> None:
+        self._card, self._settings = card, settings
+        self.public = settings.served_names or (card.name,)
+        """Replies give the first."""
+
+    def check(self, name: str | None) -> None:
+        if name is not None and not (self._settings.lenient or self.answers_to(name)):
+            message = f"model: {name!r:.100} is not served here; {self.public[0]!r} is"
+            raise HttpError(404, message + LENIENT_HINT, "model_not_found", "model")
+
+    def answers_to(self, name: str) -> bool:
+        card = self._card
+        if name in self.public or self._settings.served_names:
+            return name in self.public
+        if not card.source_paths:
+            return name.casefold() == card.name.casefold()
+        # By its spelling alone: a client must not make us look at the disk.
+        path = os.path.expanduser("~") + name[1:] if name.startswith("~/") else name  # noqa: PTH111
+        whole = os.path.normpath(PurePath(card.working_folder, path))
+        return whole in card.source_paths or name == PurePath(card.source_paths[0]).name

@@ -1,0 +1,51 @@
+"""Chat templates: a checkpoint's own, a user's file, or the format of a well-known fine-tune."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    description: str
+    template: str = field(repr=False)
+    stop: tuple[str, ...] = ()
+    """A built-in format's. Its replies also lose the whitespace that lies between turns."""
+    special_tokens: dict[str, str] = field(default_factory=dict)
+    """Variables of the template, such as `eos_token`."""
+
+
+_PLAIN = r"""
+{%- for message in messages %}
+  {%- if message.role == 'system' %}{{ message.content + '\n\n' }}
+  {%- else %}{{ message.role | capitalize + ': ' + message.content + '\n' }}{% endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}Assistant:{% endif %}"""
+
+_PYGMALION = r"""
+{%- set named = messages | rejectattr('role', 'eq', 'user') | selectattr('name') | list %}
+{%- set name = named[-1].name if named else 'Assistant' %}
+{%- set persona = messages | selectattr('role', 'eq', 'system') | join('\n', 'content') %}
+{%- if persona %}{{ name + "'s Persona: " + persona + '\n' }}{% endif %}
+{{- '<START>\n' }}
+{%- for message in messages if message.role != 'system' %}
+  {{- ('You' if message.role == 'user' else name) + ': ' + message.content + '\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ name }}:{% endif %}"""
+
+_ALPACA = r"""
+{{- messages | selectattr('role', 'eq', 'system') | join('\n', 'content')
+    or 'Below is an instruction that describes a task. '
+       'Write a response that appropriately completes the request.' }}
+{%- for message in messages if message.role != 'system' %}
+  {{- '\n\n### ' + ('Instruction' if message.role == 'user' else 'Response') + ':\n' }}
+  {{- message.content }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '\n\n### Response:\n' }}{% endif %}"""
+
+BUILT_IN = {
+    "plain": ChatFormat("the plain dialogue", _PLAIN, ("\nUser:", "\nAssistant:")),
+    "pygmalion": ChatFormat("Pygmalion's format", _PYGMALION, ("\nYou:", "\n<START>")),
+    "alpaca": ChatFormat(
+        "the format of Alpaca and Dolly", _ALPACA, ("### End", "### Instruction:", "### Response:")
+    ),
+}
+BUILT_IN["dolly"] = BUILT_IN["alpaca"]

@@ -1,0 +1,88 @@
+"""OpenAI's `response_format` and vLLM's `structured_outputs`, as one kind of value."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from serve_app.errors import RequestError
+from serve_app.protocol.options import Options, check_unicode
+
+MAX_GRAMMAR_CHARACTERS = 131072
+_KINDS = ("json", "json_object", "regex", "choice", "grammar")
+_ANY_OBJECT = {"type": "object"}
+
+
+class Constraint(NamedTuple):
+    field: str
+    kind: str
+    """One of the formats of llguidance's `grammar_from`."""
+    text: str
+    whitespace: str | None = None
+
+
+def constraint_of(options: Options) -> Constraint | None:
+    given = [
+        _from_response_format(options.response_format) if options.response_format else None,
+        _from_structured(options.structured_outputs) if options.structured_outputs else None,
+    ]
+    if all(given):
+        raise RequestError("structured_outputs", "cannot be combined with response_format")
+    if constraint := given[0] or given[1]:
+        if (size := len(constraint.text + (constraint.whitespace or ""))) > MAX_GRAMMAR_CHARACTERS:
+            problem = f"has {size} characters; the limit is {MAX_GRAMMAR_CHARACTERS}"
+            raise RequestError(constraint.field, problem)
+        check_unicode(constraint.field, constraint.text + (constraint.whitespace or ""))
+    return constraint
+
+
+def _from_response_format(given: Mapping[str, Any]) -> Constraint | None:
+    field, kind, described = "response_format", given.get("type"), given.get("json_schema")
+    _known(field, given, ("type", "json_schema", "value"))
+    if kind == "text":
+        return None
+    if kind == "json_object":  # Hugging Face's client sends its schema as the value.
+        return _schema(field, given.get("value") or _ANY_OBJECT)
+    if kind != "json_schema":
+        problem = f"type must be text, json_object or json_schema, not {kind!a:.40}"
+        raise RequestError(field, problem)
+    if not isinstance(described, dict):
+        raise RequestError(field, 'json_schema must be an object, like {"schema": {...}}')
+    _known(field, described, ("name", "description", "strict", "schema"))
+    return _schema(field, described.get("schema", _ANY_OBJECT))
+
+
+def _from_structured(given: Mapping[str, Any]) -> Constraint:
+    field, whitespace = "structured_outputs", given.get("whitespace_pattern")
+    _known(field, given, (*_KINDS, "whitespace_pattern"))
+    if not isinstance(whitespace, str | None):
+        raise RequestError(field, "whitespace_pattern must be text")
+    chosen = {k: given[k] for k in _KINDS if given.get(k) is not None and given[k] is not False}
+    match list(chosen.items()):
+        case [("json", schema)]:
+            return _schema(field, schema, whitespace)
+        case [("json_object", True)]:
+            return _schema(field, _ANY_OBJECT, whitespace)
+        case [("regex" | "grammar" as kind, str(text))]:
+            return Constraint(field, kind, text)
+        case [("choice", [*labels])] if labels and all(isinstance(one, str) for one in labels):
+            return Constraint(field, "choice", json.dumps(labels, ensure_ascii=False))
+        case [(kind, _)]:
+            wanted = {"choice": "a list of one or more strings", "json_object": "true"}
+            raise RequestError(field, f"{kind} must be {wanted.get(kind, 'text')}")
+    raise RequestError(field, f"must have exactly one of {', '.join(_KINDS)}")
+
+
+def _known(field: str, given: Mapping[str, Any], keys: tuple[str, ...]) -> None:
+    if unknown := [key for key, value in given.items() if key not in keys and value is not None]:
+        raise RequestError(field, f"takes {', '.join(keys)}, not {unknown!a:.100}")
+
+
+def _schema(field: str, schema: Any, whitespace: str | None = None) -> Constraint:
+    try:
+        schema = json.loads(schema) if isinstance(schema, str) else schema
+        text = json.dumps(schema, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise RequestError(field, f"the schema is not valid JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise RequestError(field, f"the schema must be an object, not {schema!a:.40}")
+    return Constraint(field, "json", text, whitespace)

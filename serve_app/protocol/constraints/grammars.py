@@ -1,0 +1,75 @@
+"""Checked grammars. Each new one is first compiled in a process that is free to crash or hang."""
+
+import json
+import signal
+import subprocess
+import sys
+import threading
+from collections import OrderedDict
+from pathlib import Path
+
+from serve_app.errors import OverloadedError, RequestError
+from serve_app.protocol.constraints.forms import Constraint
+
+MAX_COMPILE_SECONDS = 3
+"""Of processor time, so that a busy machine refuses no more than an idle one."""
+_PATIENCE_SECONDS = 60
+_REMEMBERED = 256
+_TRIAL = Path(__file__).with_name("trial.py")
+
+
+class UncheckedError(Exception):
+    """From `Grammars` that may not wait: call `check` where that is no harm, and ask again."""
+
+    def __init__(self, constraint: Constraint) -> None:
+        self.constraint = constraint
+
+
+class Grammars:
+    """Safe to call from any thread. Refusals are remembered too."""
+
+    def __init__(self, *, waits: bool) -> None:
+        self._waits = waits
+        self._lock = threading.Lock()
+        self._verdicts: OrderedDict[Constraint, dict[str, str]] = OrderedDict()
+
+    def grammar(self, constraint: Constraint) -> str:
+        if not (verdict := self._recall(constraint)) and not self._waits:
+            raise UncheckedError(constraint)
+        verdict = verdict or self.check(constraint)
+        if "fault" in verdict:
+            raise RequestError(constraint.field, verdict["fault"])
+        return verdict["grammar"]
+
+    def check(self, constraint: Constraint) -> dict[str, str]:
+        verdict = self._recall(constraint) or _try(constraint)
+        with self._lock:
+            self._verdicts[constraint] = verdict
+            if len(self._verdicts) > _REMEMBERED:
+                self._verdicts.popitem(last=False)
+        return verdict
+
+    def _recall(self, constraint: Constraint) -> dict[str, str] | None:
+        with self._lock:
+            if constraint in self._verdicts:
+                self._verdicts.move_to_end(constraint)
+            return self._verdicts.get(constraint)
+
+
+def _try(constraint: Constraint) -> dict[str, str]:
+    try:
+        trial = subprocess.run(
+            [sys.executable, "-P", _TRIAL, str(MAX_COMPILE_SECONDS)],
+            input=json.dumps(constraint[1:]).encode(),
+            capture_output=True,
+            timeout=_PATIENCE_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise OverloadedError("the machine is too busy to compile a grammar") from None
+    if trial.returncode == -signal.SIGVTALRM:
+        return {"fault": f"takes more than {MAX_COMPILE_SECONDS} s to compile; simplify it"}
+    if trial.returncode < 0:
+        return {"fault": "is too large or too deeply nested to compile; simplify it"}
+    if trial.returncode:
+        raise RuntimeError(f"grammars cannot be compiled: {trial.stderr[-2000:]!r}")
+    return dict(json.loads(trial.stdout))
