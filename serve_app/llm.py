@@ -15,6 +15,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from serve_app.checkpoints.adapters.places import AdapterFolder, Stamp, stamp_of
+from serve_app.checkpoints.adapters.unmerged import read_from_folder
 from serve_app.engine.engine import Engine
 from serve_app.errors import GenerationError, RequestError, SettingsError
 from serve_app.loading import build_engine, prepare
@@ -57,6 +59,7 @@ class LLM:
             _gpu_thread() if card.device == "cuda" else operator.call
         )
         self._engine: Engine = self._on_device(partial(build_engine, card, parts))
+        self._stamps: dict[str, Stamp] = {}
         self._lock = threading.Lock()
         self._inboxes: dict[str, deque[Event]] = {}
         self._abandoned: deque[str] = deque()
@@ -89,6 +92,7 @@ class LLM:
         text: Prompt | Sequence[Prompt],
         context: Prompt = "",
         *,
+        adapter: str | None = None,
         soft_prompt: str | int | None = None,
         attention_window: int | None = None,
         prefix_lm: bool | None = None,
@@ -96,8 +100,12 @@ class LLM:
         """The likelihood of each text after `context`."""
         intake = self._engine.intake
         options = Options(
-            soft_prompt=soft_prompt, attention_window=attention_window, prefix_lm=prefix_lm
+            adapter=adapter,
+            soft_prompt=soft_prompt,
+            attention_window=attention_window,
+            prefix_lm=prefix_lm,
         )
+        self._look_for(adapter)
         windows = [scoring_requests(intake, one, context, options) for one in _each(text, "text")]
         events = self._events([request for own in windows for request in own])
         answers = {event.request_id: event for event in events}
@@ -106,13 +114,26 @@ class LLM:
     def _requests(
         self, prompts: Any, given: dict[str, Any], stream: bool, scored: bool, logits: bool
     ) -> list[Request]:
+        options = Options.of(given)
+        self._look_for(options.adapter)
         make = self._engine.intake.maker(
-            Options.of(given), stream=stream, score_from=1 if scored else None, return_logits=logits
+            options, stream=stream, score_from=1 if scored else None, return_logits=logits
         )
         requests = list(map(make, _each(prompts, "prompts")))
         for request in requests:
             self._engine.check(request)
         return requests
+
+    def _look_for(self, name: str | None) -> None:
+        """Bring the intake up to date with what `adapters_dir` holds under that name."""
+        card, known = self._engine.card, self._engine.intake.adapters
+        if name is None or name in card.adapters or not card.settings.adapters_dir:
+            return
+        source = AdapterFolder(card.settings.adapters_dir, card.working_folder).sources().get(name)
+        if source is None:
+            known.pop(name, None)
+        elif (stamp := stamp_of(source)) != self._stamps.get(name) or name not in known:
+            known[name], self._stamps[name] = read_from_folder(card, name, source)[0], stamp
 
     def _outputs(self, requests: list[Request]) -> Generator[Output, None, None]:
         places = {request.id: place for place, request in enumerate(requests)}

@@ -3,22 +3,30 @@
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+from serve_app.checkpoints.adapters.places import AdapterFolder, listed_adapters
 from serve_app.checkpoints.adapters.soft_prompts import load_soft_prompts
-from serve_app.checkpoints.checkpoint import open_checkpoint
+from serve_app.checkpoints.adapters.unmerged import read_unmerged
+from serve_app.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from serve_app.checkpoints.layouts import configs, pythia
 from serve_app.checkpoints.sources.folders import on_disk
 from serve_app.engine.engine import Engine
-from serve_app.errors import SettingsError
+from serve_app.engine.scheduling.adapters import Fetch
+from serve_app.errors import CheckpointError, SettingsError
+from serve_app.model.adapters.weights import AdapterWeights
 from serve_app.model.build import build_executor
 from serve_app.model.config import check_fit
 from serve_app.model.cpu.packing import pack_part, packer
 from serve_app.model.executor import Executor
 from serve_app.model.precision import prepare_part, torch_dtype
 from serve_app.model.weights import Part
-from serve_app.protocol.card import ModelCard
+from serve_app.protocol.card import AdapterCard, ModelCard
 from serve_app.settings.engine import Device, EngineSettings
 from serve_app.settings.resolve import choose_precision, public_name, resolve
+
+_USUAL_RANK = 16
 
 
 def prepare(settings: EngineSettings) -> tuple[ModelCard, Iterator[Part]]:
@@ -48,6 +56,8 @@ def prepare(settings: EngineSettings) -> tuple[ModelCard, Iterator[Part]]:
         tokenizer_json=checkpoint.tokenizer_json,
         soft_prompts=load_soft_prompts(settings.soft_prompts, config.width),
         chat=checkpoint.chat,
+        other_end_tokens=checkpoint.other_end_tokens,
+        defaults=checkpoint.generation.defaults(settings.generation_defaults),
         source_paths=_paths(source),
         working_folder=str(Path.cwd()),
     )
@@ -57,7 +67,17 @@ def prepare(settings: EngineSettings) -> tuple[ModelCard, Iterator[Part]]:
                 f"soft prompt {name} has {len(embeddings)} tokens, "
                 f"which leaves no room in a context of {config.context}"
             )
+    if settings.adapter_slots:
+        card = _with_adapters(card, checkpoint)
     return card, _prepared(card, checkpoint.parts())
+
+
+def read_adapter(card: ModelCard, adapter: AdapterCard) -> AdapterWeights:
+    """Weights are not kept with their cards, since there may be hundreds."""
+    found, weights = read_unmerged(card, adapter.name, adapter.source)
+    if found != adapter:
+        raise CheckpointError(f"the files of the adapter {adapter.name} have changed")
+    return weights
 
 
 def pack_for_sharing(card: ModelCard, parts: Iterator[Part]) -> tuple[ModelCard, Iterator[Part]]:
@@ -75,6 +95,7 @@ def build_engine(
     executor: Executor | None = None,
     *,
     replicas_here: int = 1,
+    fetch_adapter: Fetch | None = None,
 ) -> Engine:
     """An engine that has generated once. The parts are not needed if an executor holds them.
 
@@ -83,9 +104,22 @@ def build_engine(
     executor = executor or build_executor(
         card.config, parts, torch_dtype(card.dtype), card.settings, replicas_here=replicas_here
     )
-    engine = Engine(card, executor)
+    engine = Engine(card, executor, fetch_adapter or partial(read_adapter, card))
     engine.warm_up()
     return engine
+
+
+def _with_adapters(card: ModelCard, checkpoint: Checkpoint) -> ModelCard:
+    settings = card.settings
+    if settings.adapters_dir:
+        AdapterFolder(settings.adapters_dir).check()
+    if checkpoint.layout == configs.PYTHIA:
+        card = replace(card, folded_norms=pythia.folded_norms(checkpoint.weights).numpy())
+    sources = listed_adapters(settings)
+    adapters = {name: read_unmerged(card, name, sources[name])[0] for name in sources}
+    ranks = [_USUAL_RANK * bool(settings.adapters_dir), *(one.rank for one in adapters.values())]
+    settings = settings.but(max_adapter_rank=settings.max_adapter_rank or max(ranks))
+    return replace(card, adapters=adapters, settings=settings)
 
 
 def _paths(source: str) -> tuple[str, ...]:

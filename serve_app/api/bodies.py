@@ -36,7 +36,13 @@ class Body(Declared):
     draws_seed_at_minus_one: ClassVar[bool] = False
 
     def options(self, **overrides: Any) -> Options:
-        given = {n: v for n, v in vars(self).items() if n in _OPTIONS and v != _OPTIONS[n].default}
+        """What was neither given nor is the dialect's own default is left to the checkpoint."""
+        given = {
+            name: value
+            for name, value in vars(self).items()
+            if name in _OPTIONS
+            and (name in self.model_fields_set or value != _OPTIONS[name].default)
+        }
         return Options.of(given | overrides)
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 from urllib.parse import quote
 
+from serve_app.api.adapters import names_in
 from serve_app.api.bodies import B, json_object
 from serve_app.api.dialect import Dialect
 from serve_app.api.service import Service
@@ -73,6 +74,8 @@ class Call:
     ) -> T:
         """Parse, check and tokenise the body without holding up other calls' streams."""
         intake, given = await self.service.intake(), await self.given()
+        if intake.card.settings.adapters_dir:
+            await self.service.look_for_adapters(names_in(given))
         while True:
             try:
                 return await self._on_body(lambda: translate(self, dict(given), intake), slow)

@@ -1,6 +1,7 @@
 """The names that the served model answers to."""
 
 import os
+from collections.abc import Container
 from pathlib import PurePath
 
 from serve_app.api.errors import LENIENT_HINT, HttpError
@@ -9,15 +10,21 @@ from serve_app.settings.api import ApiSettings
 
 
 class ModelNames:
-    def __init__(self, card: ModelCard, settings: ApiSettings) -> None:
-        self._card, self._settings = card, settings
+    def __init__(
+        self, card: ModelCard, settings: ApiSettings, adapters: Container[str] = ()
+    ) -> None:
+        self._card, self._settings, self._adapters = card, settings, adapters
         self.public = settings.served_names or (card.name,)
         """Replies give the first."""
 
-    def check(self, name: str | None) -> None:
+    def adapter(self, name: str | None) -> str | None:
+        """The adapter that a request's `model` names, or None for the model itself."""
+        if name is not None and name in self._adapters:
+            return name
         if name is not None and not (self._settings.lenient or self.answers_to(name)):
             message = f"model: {name!r:.100} is not served here; {self.public[0]!r} is"
             raise HttpError(404, message + LENIENT_HINT, "model_not_found", "model")
+        return None
 
     def answers_to(self, name: str) -> bool:
         card = self._card

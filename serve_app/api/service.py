@@ -6,9 +6,10 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol, TypeVar
 
+from serve_app.api.adapters import FolderWatch
 from serve_app.api.names import ModelNames
 from serve_app.api.watching import Watchlist
-from serve_app.protocol.card import ModelCard
+from serve_app.protocol.card import AdapterCard, ModelCard
 from serve_app.protocol.constraints.forms import Constraint
 from serve_app.protocol.intake import Intake
 from serve_app.protocol.messages import Event, Request
@@ -30,6 +31,12 @@ class Upstream(Protocol):
 
     async def card(self) -> ModelCard:
         """The served model, once its weights are prepared."""
+
+    async def folder_adapters(self) -> list[str]:
+        """The names in `adapters_dir`. This and the next are asked only if there is one."""
+
+    async def folder_adapter(self, name: str) -> AdapterCard | None:
+        """As it is now, and prepared."""
 
     async def ready(self) -> bool:
         """Whether a request sent now would be served."""
@@ -54,6 +61,7 @@ class Service:
         self.upstream = upstream
         self.settings = settings
         self._intake: Intake | None = None
+        self._watch: FolderWatch | None = None
         self._loading = asyncio.Lock()
         self._heavy_lane = ThreadPoolExecutor(1, "gptj-heavy")
         self._grammar_lane = ThreadPoolExecutor(2, "gptj-grammar")
@@ -65,9 +73,23 @@ class Service:
             async with self._loading:
                 if self._intake is None:
                     card = await self.upstream.card()
-                    self.names = ModelNames(card, self.settings)
-                    self._intake = await asyncio.to_thread(Intake, card, waits_for_grammars=False)
+                    intake = await asyncio.to_thread(Intake, card, waits_for_grammars=False)
+                    self.names = ModelNames(card, self.settings, intake.adapters)
+                    if card.settings.adapters_dir:
+                        self._watch = FolderWatch(intake, self.upstream.folder_adapter)
+                    self._intake = intake
         return self._intake
+
+    async def look_for_adapters(self, names: Iterable[str]) -> None:
+        listed = (await self.intake()).card.adapters
+        for name in names:
+            if self._watch and name not in listed and not self.names.answers_to(name):
+                await self._watch.look_for(name)
+
+    async def adapter_names(self) -> list[str]:
+        listed = (await self.intake()).card.adapters
+        found = await self.upstream.folder_adapters() if self._watch else []
+        return [*listed, *(name for name in found if not self.names.answers_to(name))]
 
     async def check_grammar(self, constraint: Constraint) -> None:
         """In a lane of its own, so that a slow one holds up only other new grammars."""

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,15 @@ from serve_app.protocol.chat.prompt import render
 logger = logging.getLogger(__name__)
 
 TEMPLATE_FILE = "chat_template.jinja"
-_TOKEN_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token")
+_TOKEN_NAMES = (
+    "bos_token",
+    "eos_token",
+    "unk_token",
+    "pad_token",
+    "sep_token",
+    "cls_token",
+    "mask_token",
+)
 _SAMPLE = [{"role": "user", "content": "a-sample-message"}]
 
 
@@ -36,22 +44,36 @@ def chosen_format(setting: str) -> ChatFormat:
     return chat
 
 
-def chat_format(folder: Folder, setting: str | None, end_token: str) -> ChatFormat:
-    """`folder` is the tokenizer's."""
-    template, tokens = None, {"bos_token": end_token, "eos_token": end_token}
+@dataclass(frozen=True)
+class TokenizerNotes:
+    """What transformers saves beside a tokenizer."""
+
+    settings: dict[str, Any] = field(default_factory=dict)
+    template: str | None = None
+
+    def tokens(self) -> dict[str, str]:
+        return {name: text for name in _TOKEN_NAMES if (text := spelt(self.settings.get(name)))}
+
+
+def read_notes(folder: Folder) -> TokenizerNotes:
+    settings: dict[str, Any] = {}
     try:
-        described: dict[str, Any] = {}
         for name in ("special_tokens_map.json", "tokenizer_config.json"):
-            described |= read_json(path) if (path := folder.find_optional(name)) else {}
-        tokens |= {name: text for name in _TOKEN_NAMES if (text := _spelt(described.get(name)))}
+            settings |= read_json(path) if (path := folder.find_optional(name)) else {}
         path = folder.find_optional(TEMPLATE_FILE)
-        template = _read_template(path) if path else _default(described.get("chat_template"))
+        template = _read_template(path) if path else _default(settings.get("chat_template"))
     except CheckpointError as error:
         logger.warning("Any chat template of the checkpoint is passed over: %s", error)
+        template = None
+    return TokenizerNotes(settings, template)
+
+
+def chat_format(notes: TokenizerNotes, setting: str | None, end_token: str) -> ChatFormat:
+    tokens = {"bos_token": end_token, "eos_token": end_token} | notes.tokens()
     if setting:
         return replace(chosen_format(setting), special_tokens=tokens)
-    if template:
-        return ChatFormat("the checkpoint's own template", template, (), tokens)
+    if notes.template:
+        return ChatFormat("the checkpoint's own template", notes.template, (), tokens)
     why = "the plain dialogue, as the checkpoint has no template (chat_template names another)"
     return replace(BUILT_IN["plain"], description=why, special_tokens=tokens)
 
@@ -62,7 +84,7 @@ def _read_template(path: Path) -> str:
         return data.decode(json.detect_encoding(data))
 
 
-def _spelt(token: Any) -> str | None:
+def spelt(token: Any) -> str | None:
     text = token.get("content") if isinstance(token, dict) else token
     return text if isinstance(text, str) else None
 

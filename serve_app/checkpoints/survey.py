@@ -3,6 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
+from serve_app.checkpoints.adapters.places import CONFIG_FILE, AdapterFolder, listed_adapters
 from serve_app.checkpoints.formats.files import read_magic
 from serve_app.checkpoints.layouts import configs
 from serve_app.checkpoints.sources.folders import ARCHIVE, URL, Folder, locate, open_folder
@@ -20,10 +21,11 @@ def survey(settings: EngineSettings) -> ModelConfig | None:
     for kind, path in [*named, ("training JSON", settings.training_config)]:
         if path and not Path(path).expanduser().exists():
             raise CheckpointError(f"The {kind} {path} does not exist")
-    if settings.lora and not open_folder(settings.lora).find("adapter_config.json"):
-        raise CheckpointError(
-            f"{settings.lora} has no adapter_config.json. Give a folder saved by PEFT"
-        )
+    for source in filter(None, [settings.lora, *listed_adapters(settings).values()]):
+        if not open_folder(source).find(CONFIG_FILE):
+            raise CheckpointError(f"{source} has no {CONFIG_FILE}. Give a folder saved by PEFT")
+    if settings.adapters_dir:
+        AdapterFolder(settings.adapters_dir).check()
     if settings.chat_template:
         from serve_app.checkpoints.chat import chosen_format  # Slow to import, and seldom needed.
 

@@ -2,16 +2,19 @@
 
 from typing import TYPE_CHECKING
 
+import ray
+
 from serve_app.cluster.process import import_engine
 from serve_app.cluster.ranks import Followers, start_ranks
 from serve_app.cluster.store import StoredModel, fetch_parts, with_progress
+from serve_app.engine.scheduling.adapters import Fetch
 
 if TYPE_CHECKING:
     from serve_app.engine.engine import Engine
 
 
 def load_engine(
-    model: StoredModel, cpus: float, replicas_here: int
+    model: StoredModel, cpus: float, replicas_here: int, fetch_adapter: Fetch | None = None
 ) -> tuple["Engine", Followers | None]:
     """A warmed-up engine on `cpus` cores, and its other ranks if the settings ask for any."""
     import_engine()
@@ -24,8 +27,9 @@ def load_engine(
     threads = max(min(round(cpus), max(psutil.cpu_count(logical=False) or 0, 2)), 1)
     torch.set_num_threads(threads)
     card = model.card
+    fetch = fetch_adapter or (lambda adapter: ray.get(model.adapters[adapter]))
     if card.settings.ranks == 1:
         parts = with_progress("Loading", fetch_parts(model.parts), card)
-        return build_engine(card, parts, replicas_here=replicas_here), None
+        return build_engine(card, parts, replicas_here=replicas_here, fetch_adapter=fetch), None
     executor, followers = start_ranks(card, model.parts, threads, replicas_here)
-    return build_engine(card, (), executor), followers
+    return build_engine(card, (), executor, fetch_adapter=fetch), followers

@@ -108,6 +108,15 @@ def pace_ray_data(seconds: float) -> None:
     streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = seconds
 
 
+def give_ray_data_actors_values() -> None:
+    """Ray Data gives its restartable actors references, for which Ray itself logs an error."""
+    from ray.data._internal.execution.operators.actor_pool_map_operator import ActorPoolMapOperator
+
+    operator: Any = ActorPoolMapOperator
+    operator._data_context_ref = property(lambda self: self.data_context)
+    operator._map_transformer_ref = property(lambda self: self._map_transformer)
+
+
 def serve_run_flags() -> dict[str, Any] | None:
     """Those of the `serve run` that is calling, if one is, with its runtime environment read."""
     context = click.get_current_context(silent=True)

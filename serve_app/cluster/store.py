@@ -21,7 +21,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from serve_app.cluster.logs import show_logs
 from serve_app.cluster.process import import_engine
 from serve_app.errors import CheckpointError, GptjError, say
-from serve_app.protocol.card import ModelCard
+from serve_app.protocol.card import AdapterCard, ModelCard
 from serve_app.settings.engine import EngineSettings
 
 if TYPE_CHECKING:
@@ -37,6 +37,8 @@ class StoredModel(NamedTuple):
     card: ModelCard
     parts: list["ray.ObjectRef[Any]"]
     """The embedding, each layer and the head. They live as long as the caller of `convert`."""
+    adapters: dict[AdapterCard, "ray.ObjectRef[Any]"]
+    """The listed ones' weights."""
 
 
 class _Array(NamedTuple):
@@ -53,8 +55,7 @@ def convert(
 
     With `pack`, only replicas on this kind of processor can use them, and need no copy.
     """
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
-    task: Any = _convert.options(scheduling_strategy=here).remote(
+    task: Any = _convert.options(scheduling_strategy=_here()).remote(
         settings, folder or Path.cwd(), pack
     )
     results = list(task)
@@ -70,19 +71,41 @@ def convert(
     outcome = ray.get(results.pop())
     if isinstance(outcome, GptjError):
         raise outcome
-    return StoredModel(outcome, results)
+    parts = len(results) - len(outcome.adapters)
+    adapters = dict(zip(outcome.adapters.values(), results[parts:], strict=True))
+    return StoredModel(outcome, results[:parts], adapters)
+
+
+async def convert_adapter(
+    card: ModelCard, name: str, source: str
+) -> tuple[AdapterCard, "ray.ObjectRef[Any]"]:
+    """One of `adapters_dir`, in a task on this node."""
+    task: Any = _convert_adapter.options(scheduling_strategy=_here())
+    adapter, weights = task.remote(card, name, source)
+    return await adapter, weights
+
+
+def _here() -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+
+
+@ray.remote(num_cpus=0, num_returns=2, max_retries=_ATTEMPTS - 1)
+def _convert_adapter(card: ModelCard, name: str, source: str) -> Any:
+    from serve_app.checkpoints.adapters.unmerged import read_from_folder
+
+    return read_from_folder(card, name, source)
 
 
 # It asks for no CPU because waiting replicas hold them all, and ends with its process so that
 # its memory is free before they load.
 @ray.remote(num_cpus=0, max_calls=1, max_retries=_ATTEMPTS - 1)
 def _convert(settings: EngineSettings, folder: Path, pack: bool) -> Iterator[Any]:
-    """Yields the parts and then the card, or an error in its place: raising prints a traceback."""
+    """Yields the parts, the adapters and the card, or an error: raising prints a traceback."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Page faults are most of the work.
     import_engine()
     import torch
 
-    from serve_app.loading import pack_for_sharing, prepare
+    from serve_app.loading import pack_for_sharing, prepare, read_adapter
 
     show_logs()
     with suppress(OSError):
@@ -95,6 +118,8 @@ def _convert(settings: EngineSettings, folder: Path, pack: bool) -> Iterator[Any
         for part in with_progress("Preparing", _one_ahead(parts), card):
             yield _map_leaves(part, torch.Tensor, _to_array)
             del part
+        for adapter in card.adapters.values():
+            yield read_adapter(card, adapter)
         yield card
     except GptjError as error:
         yield error

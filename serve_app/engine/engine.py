@@ -4,17 +4,17 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
 from itertools import compress
 
 import torch
 
 from serve_app.engine.decoding.drafts import FREE_ROWS, Drafter
-from serve_app.engine.decoding.grammar import Compiler, Cursor
 from serve_app.engine.decoding.picks import DeadEndError, Pick
 from serve_app.engine.generation import Generation
+from serve_app.engine.lobby import Lobby
 from serve_app.engine.sampling.sampler import Sampler
+from serve_app.engine.scheduling.adapters import AdapterPool, Fetch
 from serve_app.engine.scheduling.paging import Pager
 from serve_app.engine.scheduling.scheduler import Scheduler
 from serve_app.engine.scheduling.turns import Turn
@@ -33,13 +33,12 @@ logger = logging.getLogger(__name__)
 NOT_FINITE = "the model's logits are not finite for this prompt; a wider dtype may help"
 OUT_OF_MEMORY = "the device ran out of memory; a smaller kv_cache_tokens leaves it more room"
 DEAD_END = "the request's grammar, allowed tokens and bans leave no token that may come next"
-_SECONDS_FOR_GRAMMARS = 0.005
 
 
 class Engine:
     """One thread calls everything except `check`. An exception from `step` is fatal."""
 
-    def __init__(self, card: ModelCard, executor: Executor) -> None:
+    def __init__(self, card: ModelCard, executor: Executor, fetch_adapter: Fetch) -> None:
         settings = card.settings
         self.card = card
         self.executor = executor
@@ -58,14 +57,14 @@ class Engine:
         self.step_size = 0.0
         """The tokens of the latest step, as a share of the budget, which `prefix_lm` may exceed."""
         self._generations: dict[str, Generation] = {}
-        self._compiler = Compiler(self.intake)
-        self._compiling: dict[str, tuple[Request, Future[list[Cursor]]]] = {}
+        self.adapters = AdapterPool(settings.adapter_slots, fetch_adapter, executor.load_adapter)
+        self._lobby = Lobby(self.intake, self.adapters)
         self._totals: Counter[str] = Counter()
         self._batch_size = 0
 
     @property
     def busy(self) -> bool:
-        return bool(self._generations or self._on_device or self._compiling)
+        return bool(self._generations or self._on_device or self._lobby.requests)
 
     def describe(self) -> str:
         cache = f"KV cache of {self._pool.capacity * BLOCK_SIZE} tokens"
@@ -89,29 +88,32 @@ class Engine:
 
     def add(self, request: Request) -> None:
         self.check(request)
-        if request.id in self._generations or request.id in self._compiling:
+        if request.id in self._generations or request.id in self._lobby.requests:
             raise RequestError("id", f"{request.id!r} is already running")
-        if request.grammar:
-            self._compiling[request.id] = (request, self._compiler.cursors(request))
+        if request.grammar or request.adapter:
+            self._lobby.add(request)
         else:
-            self._begin(request, [])
+            self._begin(Generation(request, self.intake, []))
 
     def abort(self, request_id: str) -> None:
-        if generation := self._generations.pop(request_id, None):
+        self._lobby.drop(request_id)
+        if generation := self._generations.get(request_id):
             self._scheduler.remove(generation)
-        elif request_id in self._compiling:
-            self._compiling.pop(request_id)[1].cancel()
+            self._forget(generation)
 
     @torch.inference_mode()
     def step(self) -> list[Event]:
         """The events of one step. On a GPU, the next is under way by the time that they come."""
-        return self._begin_compiled() + self._step() if self._compiling else self._step()
+        return self._empty_lobby() + self._step() if self._lobby.requests else self._step()
 
     def stats(self) -> EngineStats:
         return EngineStats(
-            waiting=len(self._generations) + len(self._compiling) - len(self._scheduler.running),
+            waiting=len(self._generations)
+            + len(self._lobby.requests)
+            - len(self._scheduler.running),
             running=len(self._scheduler.running),
-            outstanding_tokens=sum(g.outstanding_tokens for g in self._generations.values()),
+            outstanding_tokens=sum(g.outstanding_tokens for g in self._generations.values())
+            + sum(request.most_tokens for request in self._lobby.requests.values()),
             batch_size=self._batch_size if self.busy else 0,
             kv_blocks=self._pool.capacity,
             kv_blocks_used=self._pool.capacity - self._pool.available,
@@ -119,24 +121,27 @@ class Engine:
             **self._totals,
         )
 
-    def _begin(self, request: Request, cursors: list[Cursor]) -> None:
-        generation = Generation(request, self.intake, cursors)
+    def _begin(self, generation: Generation) -> None:
+        self._generations[generation.request.id] = generation
         if generation.sequences:
-            self._generations[request.id] = generation
             self._scheduler.add(generation)
+        else:
+            self._forget(generation)
 
-    def _begin_compiled(self) -> list[Event]:
-        if not self._generations:
-            coming = [cursors for _, cursors in self._compiling.values()]
-            wait(coming, _SECONDS_FOR_GRAMMARS, FIRST_COMPLETED)
+    def _forget(self, generation: Generation) -> None:
+        del self._generations[generation.request.id]
+        if adapter := generation.request.adapter:
+            self.adapters.release(adapter)
+
+    def _empty_lobby(self) -> list[Event]:
         failures = []
-        for name, (request, cursors) in list(self._compiling.items()):
-            if cursors.done():
-                del self._compiling[name]
-                if error := cursors.exception():
-                    failures.append(Event(request_id=name, finish_reason="error", error=str(error)))
-                else:
-                    self._begin(request, cursors.result())
+        for outcome in self._lobby.leaving():
+            if isinstance(outcome, Event):
+                failures.append(outcome)
+            else:
+                self._begin(outcome)
+        if not self._generations:
+            self._lobby.wait_briefly()
         return failures
 
     def _step(self) -> list[Event]:
@@ -199,7 +204,7 @@ class Engine:
             totals["drafted_tokens"] += sum(map(len, drafts))
             totals["accepted_tokens"] += sum(len(growth.tokens[1:]) for growth in growths)
         if generation.over:
-            del self._generations[generation.request.id]
+            self._forget(generation)
         elif not generation.request.stream:
             return []
         return generation.events()

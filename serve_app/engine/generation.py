@@ -11,6 +11,7 @@ from serve_app.engine.decoding.choices import IndependentChoices
 from serve_app.engine.decoding.grammar import Cursor
 from serve_app.engine.decoding.text import TextReader
 from serve_app.engine.scheduling.sequence import Sequence
+from serve_app.model.adapters.weights import NO_ADAPTER
 from serve_app.protocol.intake import Intake
 from serve_app.protocol.messages import Event, Request, TokenScore
 
@@ -24,9 +25,16 @@ class Generation:
     Positions count from the start of the soft prompt, whose length is `offset`.
     """
 
-    def __init__(self, request: Request, intake: Intake, cursors: list[Cursor]) -> None:
+    def __init__(
+        self,
+        request: Request,
+        intake: Intake,
+        cursors: list[Cursor],
+        adapter_slot: int = NO_ADAPTER,
+    ) -> None:
         config, options = intake.card.config, request.options
         self.request, self.options, self.cursors = request, options, cursors
+        self.adapter_slot = adapter_slot
         self.offset = request.soft_tokens
         self.prompt_end = self.offset + len(request.prompt)
         self.window = options.attention_window or 0
@@ -35,7 +43,8 @@ class Generation:
         self.bidirectional = self.offset + unscored if options.prefix_lm else 0
         reader = TextReader(request, intake.tokenizer, intake.card.end_tokens)
         self.decoder = BeamSearch(reader) if options.num_beams > 1 else IndependentChoices(reader)
-        salt = None if options.prefix_lm else repr((options.soft_prompt, self.window)).encode()
+        shaping = (options.soft_prompt, self.window, request.adapter and request.adapter.version)
+        salt = None if options.prefix_lm else repr(shaping).encode()
         prompt = [*[SOFT_TOKEN] * self.offset, *request.prompt]
         self.sequences = [Sequence(prompt + own, salt, self.window) for own in self.decoder.outputs]
         self.forked = False

@@ -19,6 +19,7 @@ from serve_app.engine.sampling.sampler import Sampler, copy_rows
 from serve_app.engine.sampling.transfer import upload
 from serve_app.engine.scheduling.sequence import Sequence
 from serve_app.engine.scheduling.turns import Chunk, Turn
+from serve_app.model.adapters.weights import NO_ADAPTER
 from serve_app.model.batch import Batch, HostBatch
 from serve_app.model.config import BLOCK_SIZE, PADDING_BLOCK
 from serve_app.model.executor import LOGIT_ROWS, Carried, Executor
@@ -35,6 +36,8 @@ class Step:
     """
 
     def __init__(self, turns: list[Turn], card: ModelCard) -> None:
+        if card.settings.adapter_slots:  # Each adapter's rows then lie together.
+            turns = sorted(turns, key=lambda turn: turn.generation.adapter_slot)
         self.turns = turns
         self._tokens: list[int] = []
         self._starts = [0]
@@ -129,6 +132,7 @@ class Step:
         positions = np.arange(len(self._tokens)) + (computed - bounds[:-1])[owner]
         tables = _block_tables([sequence.blocks for _, sequence in owners])
         copies = (block for turn in self.turns for pair in turn.copies for block in pair)
+        adapted = self.turns[-1].generation.adapter_slot != NO_ADAPTER
         return Batch(
             tokens=_ints(self._tokens),
             positions=positions,
@@ -141,6 +145,7 @@ class Step:
             output_rows=_ints([*self._sampled, *self._reported, *self._probed]),
             override_rows=_ints(self._override_rows),
             overrides=np.concatenate(self._overrides),
+            adapters=_ints(g.adapter_slot for g, _ in owners)[owner] if adapted else _ints(()),
             copies=_ints(copies).reshape(-1, 2),
         )
 

@@ -45,6 +45,8 @@ class Batch(Generic[Array]):
     """[overrides]: the tokens whose embeddings are replaced, for soft prompts."""
     overrides: Array
     """[overrides, width], float32."""
+    adapters: Array
+    """[tokens]: each one's adapter slot, or NO_ADAPTER. Empty if none has one."""
     copies: Array
     """[copies, 2]: source and destination blocks, copied at once before the step runs."""
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
+from serve_app.model.adapters.slots import SeparateSlots
 from serve_app.model.config import ModelConfig
 from serve_app.model.cpu import cpu_backend
 from serve_app.model.executor import Executor, LocalExecutor
@@ -35,6 +36,7 @@ def build_executor(
         host_memory.check_weights_fit(needed, host_memory.free_host_memory())
     backend = cpu_backend(config, dtype, sinks=settings.attention_sinks, shards=shards, pack=pack)
     model = assemble(backend, parts)
+    model.adapters = SeparateSlots(backend)
     size, tenants = block_bytes(backend, len(model.blocks)), replicas_here * settings.ranks
     executor = LocalExecutor(model, host_memory.kv_blocks(config, size, settings, tenants))
     if settings.kv_cache_tokens:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from serve_app.model.adapters.weights import AdapterWeights
 from serve_app.model.batch import DeviceBatch, HostBatch, to_device
 from serve_app.model.gptj import GPTJ
 from serve_app.model.kv import allocate_kv, copy_blocks
@@ -43,6 +44,10 @@ class Executor(ABC):
     def logits(self, hidden: Tensor) -> Tensor:
         """New float32 logits for at most LOGIT_ROWS hidden states."""
 
+    def load_adapter(self, slot: int, weights: AdapterWeights) -> None:
+        """For the steps launched from now on."""
+        raise NotImplementedError
+
     def download(self, values: Tensor) -> Callable[[], Tensor]:
         return download(values)
 
@@ -73,8 +78,15 @@ class LocalExecutor(Executor):
         model, placed = self.model, to_device(batch, self.kv.device)
         copy_blocks(self.kv, placed.copies)
         plan = model.backend.plan(batch, placed)
-        hidden = model.transform(self._embed(placed, carried), self.kv, placed, plan)
+        slots = model.adapters if len(batch.adapters) else None
+        adapt = slots.select(batch.adapters, placed.adapters) if slots else None
+        hidden = model.transform(self._embed(placed, carried), self.kv, placed, plan, adapt)
         return hidden.index_select(0, placed.output_rows)
+
+    @torch.inference_mode()
+    def load_adapter(self, slot: int, weights: AdapterWeights) -> None:
+        assert self.model.adapters
+        self.model.adapters.load(slot, weights)
 
     def _embed(self, batch: DeviceBatch, carried: Carried | None) -> Tensor:
         if carried:

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from serve_app.model.adapters.slots import Adapt, Slots
+from serve_app.model.adapters.weights import CONTRACTING, EXPANDING
 from serve_app.model.batch import DeviceBatch
 from serve_app.model.plain.backend import Backend, Linear
 from serve_app.model.weights import Embedding, Layer, Norm, Part
@@ -29,6 +31,7 @@ class GPTJ:
     ) -> None:
         self.backend = backend
         self.reduce = reduce
+        self.adapters: Slots | None = None
         self.layers_run = 0
         self.blocks: list[Block] = []
         for part in parts:
@@ -51,11 +54,18 @@ class GPTJ:
             hidden[batch.override_rows] = batch.overrides
         return hidden
 
-    def transform(self, hidden: Tensor, kv: Tensor, batch: DeviceBatch, plan: Any) -> Tensor:
+    def transform(
+        self, hidden: Tensor, kv: Tensor, batch: DeviceBatch, plan: Any, adapt: Adapt | None = None
+    ) -> Tensor:
         """Run the layers over the float32 residual stream, in place."""
-        for block, cache in zip(self.blocks, kv, strict=True):
-            fused = block.expand(self.backend.norm(hidden, block.norm))
-            hidden += self.reduce(block.contract(self.backend.mix(fused, cache, batch, plan)))
+        for layer, (block, cache) in enumerate(zip(self.blocks, kv, strict=True)):
+            fused = block.expand(normed := self.backend.norm(hidden, block.norm))
+            if adapt:
+                adapt(layer, EXPANDING, normed, fused)
+            update = block.contract(mixed := self.backend.mix(fused, cache, batch, plan))
+            if adapt:
+                adapt(layer, CONTRACTING, mixed, update)
+            hidden += self.reduce(update)
             self.layers_run += 1
         return hidden
 

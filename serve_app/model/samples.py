@@ -43,5 +43,6 @@ def sample_batch(spans: Sequence[Span], sinks: int) -> HostBatch:
         output_rows=np.arange(len(positions)),
         override_rows=np.zeros(0, np.int64),
         overrides=np.zeros((0, 0), np.float32),
+        adapters=np.zeros(0, np.int64),
         copies=np.zeros((0, 2), np.int64),
     )

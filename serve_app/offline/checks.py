@@ -28,7 +28,9 @@ def show_rows(job: Job, notify: Notify) -> int:
             shown |= {"line": row.line, "error": row.error}
         else:
             shown |= {"context": row.context} if row.context else {}
-            shown |= {"prompt": row.prompt, **row.options}
+            content = {"messages": row.messages} if row.messages else {"prompt": row.prompt}
+            shown |= row.call or content | row.options
+        shown |= {"kept": row.kept} if row.kept else {}
         print_exactly(json_line(shown))
     return bad
 
@@ -40,17 +42,21 @@ def validate(job: Job, notify: Notify) -> int:
     rows = sum(1 for _ in read_rows(job, notify))
 
     from serve_app.loading import prepare
+    from serve_app.offline.openai_calls import OpenAiCalls
 
     card, parts = prepare(
         resolve(job.engine, gpu=job.engine.device == "auto" and use_gpu(job.engine))
     )
     translator = Translator(job, card)
-    bad = 0
+    calls, bad = OpenAiCalls(job, card), 0
     for index, row in enumerate(read_rows(job, lambda _: None)):
         try:
             if row.error:
                 raise GptjError(row.error)
-            translator.requests(index, row)
+            if row.call:
+                calls.check(row, translator.seed_of(index))
+            else:
+                translator.requests(index, row)
         except GptjError as error:
             bad += 1
             notify(f"line {row.line}: {error}")

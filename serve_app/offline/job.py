@@ -10,8 +10,9 @@ import yaml
 from serve_app.errors import RequestError, SettingsError
 from serve_app.offline.rows import field_name
 from serve_app.offline.settings import NOT_JOB_OPTIONS, SCORING_OPTIONS, JobSettings
+from serve_app.offline.shorthands import spelt_out
 from serve_app.offline.text_files import open_text
-from serve_app.protocol.options import CONSTRAINT_OPTIONS, Options
+from serve_app.protocol.options import CONSTRAINT_OPTIONS, SAMPLING_OPTIONS, Options
 from serve_app.settings.engine import EngineSettings
 from serve_app.settings.load import load_group
 from serve_app.settings.resolve import public_name
@@ -46,6 +47,9 @@ class Job:
     def params(self) -> str:
         """A params file that repeats this job."""
         options = {name: value for name, value in dict(self.options).items() if name in _OPTIONS}
+        if self.engine.generation_defaults:
+            left = set(SAMPLING_OPTIONS) - self.options.model_fields_set
+            options = {name: value for name, value in options.items() if name not in left}
         values = {"version": PARAMS_VERSION} | dict(self.settings) | options | dict(self.engine)
         values["model"] = self.public_model
         kept = {name: value for name, value in values.items() if name not in _THIS_RUN_ONLY}
@@ -61,11 +65,11 @@ def load_job(flags: Mapping[str, Any], params: str | None = None) -> Job:
     def among(names: set[str]) -> dict[str, Any]:
         return {name: value for name, value in given.items() if name in names}
 
-    return Job(
-        JobSettings(**JobSettings.from_text(among(_JOB))),
-        Options.of(Options.from_text(among(_OPTIONS))),
-        load_group(EngineSettings, among(_ENGINE)),
-    )
+    settings = JobSettings(**JobSettings.from_text(among(_JOB)))
+    if "template" in flags and settings.template:  # A shell makes a real line break hard to type.
+        settings = settings.but(template=settings.template.replace("\\n", "\n"))
+    options = Options.of(Options.from_text(among(_OPTIONS)))
+    return Job(*spelt_out(settings, options, load_group(EngineSettings, among(_ENGINE))))
 
 
 class _ParamsLoader(yaml.SafeLoader):

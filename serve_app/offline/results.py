@@ -7,6 +7,19 @@ from serve_app.offline.rows import Row
 
 Record = dict[str, Any]
 
+GENERATED = (
+    *("index", "id", "choice", "text", "token_ids", "finish_reason", "prompt_tokens"),
+    *("completion_tokens", "beam_score", "token_logprobs", "top_logprobs", "line", "error"),
+)
+SCORED = (
+    *("index", "id", "perplexity", "logprob", "scored_tokens", "is_greedy", "token_logprobs"),
+    *("line", "error"),
+)
+LABELLED = ("probability", "probabilities")
+LABEL_PREFIX = "probability_"
+"""In a table, each label's probability has a column."""
+_OURS = {*GENERATED, *SCORED, *LABELLED}
+
 
 @dataclass(frozen=True)
 class Result:
@@ -22,9 +35,20 @@ class Result:
         return "error" in self.records[0]
 
 
-def failure(index: int, row: Row, problem: str) -> Result:
-    record = {"index": index, "id": row.id, "finish_reason": "error"}
-    return Result(index, [record | {"line": row.line, "error": problem}])
+def records_of(index: int, row: Row, contents: list[Record]) -> list[Record]:
+    """A kept column never takes the name of one of ours."""
+    kept: Record = {}
+    for written, cell in row.kept.items():
+        name = written
+        while name in _OURS or name in kept or name.startswith(LABEL_PREFIX):
+            name = f"input_{name}"
+        kept[name] = cell
+    return [{"index": index, "id": row.id} | content | kept for content in contents]
+
+
+def failure(index: int, row: Row, problem: str, **more: Any) -> Result:
+    record = {"finish_reason": "error", "line": row.line, "error": problem}
+    return Result(index, records_of(index, row, [record | more]))
 
 
 RowBundle = list[tuple[int, Row]]

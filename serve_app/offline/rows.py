@@ -3,19 +3,17 @@
 import csv
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from serve_app.errors import GptjError, RequestError
-from serve_app.offline.settings import SCORING_OPTIONS, JobSettings
 from serve_app.protocol.options import Options
 
 TEXT_FIELDS = ("prompt", "text")
 TOKEN_FIELDS = ("token_ids", "input_ids", "prompt_token_ids")
 OPTION_FIELDS = frozenset(Options.model_fields) - {"stream_interval", "priority"}
 
-_MOST_NAMED = 20
 _MISREAD = re.compile("[\ud800-\udfff]|\0[^\0]\0[^\0]\0")
 _TOKEN_ID = re.compile(r"(?!.*\.000$)-?(0|[1-9]\d{0,17})(\.\d+)?([eE]\+?\d\d?)?", re.ASCII)
 
@@ -36,6 +34,11 @@ class Row:
     options: dict[str, Any] = field(default_factory=dict)
     padded: bool = False
     """Whether end tokens at the end of `prompt` are padding."""
+    messages: list[dict[str, str]] | None = None
+    call: dict[str, Any] | None = None
+    """The `url` and `body` of a row of OpenAI's batch files."""
+    kept: dict[str, Any] = field(default_factory=dict)
+    """Cells to copy to the output."""
     error: str | None = None
 
 
@@ -70,72 +73,6 @@ def parse_token_ids(written: str) -> list[int]:
     return [int(float(cell)) for cell in cells]
 
 
-class RowMaker:
-    """Picks the prompt, id and options out of records, and says which fields it passes over."""
-
-    def __init__(self, settings: JobSettings, options: Options, notify: Notify) -> None:
-        chosen = settings.prompt_field
-        self.prompt_fields = (field_name(chosen),) if chosen else TEXT_FIELDS + TOKEN_FIELDS
-        usable = {"context", "truncate_prompt_tokens", *SCORING_OPTIONS}
-        self.known = {"id", *self.prompt_fields, *(usable if settings.score else OPTION_FIELDS)}
-        self.defaults = dict(options)
-        self.notify = notify
-        self._ignored: set[str] = set()
-
-    def wanted(self, names: Iterable[str]) -> dict[str, str]:
-        """Our names for the fields that matter, with the spelling each has in `names`."""
-        found: dict[str, str] = {}
-        for written in names:
-            name = field_name(written)
-            if name in found:
-                raise RequestError(name, "is given twice")
-            if name in self.known:
-                found[name] = written
-            elif name and name not in self._ignored and len(self._ignored) < _MOST_NAMED:
-                self._ignored.add(name)
-                self.notify(f"Ignoring the field {written!r:.60}.")
-        return found
-
-    def row(self, line: int, record: Mapping[str, Any]) -> Row:
-        row_id = None
-        try:
-            values = {
-                name: record[written]
-                for name, written in self.wanted(record).items()
-                if record[written] is not None
-            }
-            row_id = _row_id(values.get("id"))
-            prompt = self._take_prompt(values)
-            context = checked_prompt("context", values.get("context", ""))
-            options = self._options(values)
-        except GptjError as error:
-            return Row(line=line, id=row_id, error=str(error))
-        return Row(line=line, id=row_id, prompt=prompt, context=context, options=options)
-
-    def _options(self, values: dict[str, Any]) -> dict[str, Any]:
-        given = {name: _whole(values[name]) for name in sorted(values.keys() & OPTION_FIELDS)}
-        if given:
-            given = Options.from_text(given)
-            Options.of(self.defaults | given)
-        return given
-
-    def _take_prompt(self, values: dict[str, Any]) -> str | list[int]:
-        match [name for name in self.prompt_fields if name in values]:
-            case []:
-                raise RequestError(
-                    self.prompt_fields[0], "is missing (--prompt-field names another field)"
-                )
-            case [name]:
-                value = values.pop(name)
-                if name in TOKEN_FIELDS and isinstance(value, str):
-                    return parse_token_ids(value)
-                return checked_prompt(name, value)
-            case names:
-                raise RequestError(
-                    " and ".join(names), "each could be the prompt; choose with --prompt-field"
-                )
-
-
 def bare_row(line: int, prompt: object, padded: bool = False) -> Row:
     """A row that is nothing but its prompt."""
     try:
@@ -146,22 +83,22 @@ def bare_row(line: int, prompt: object, padded: bool = False) -> Row:
 
 def checked_prompt(name: str, value: object) -> str | list[int]:
     if isinstance(value, str | bytes):
-        return _checked_text(name, value)
+        return checked_text(name, value)
     if not isinstance(value, list):
         raise RequestError(name, f"must be text or a list of token ids, not {value!r:.40}")
-    tokens = list(map(_whole, value))
+    tokens = list(map(as_whole, value))
     for token in tokens:
         if type(token) is not int:
             raise RequestError(name, f"{token!r:.40} is not a token id")
     return tokens
 
 
-def _whole(value: Any) -> Any:
+def as_whole(value: Any) -> Any:
     """pandas turns a column of whole numbers into floats once one of them is missing."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _checked_text(name: str, value: str | bytes) -> str:
+def checked_text(name: str, value: str | bytes) -> str:
     text = value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
     if broken := _MISREAD.search(text):
         raise RequestError(
@@ -172,11 +109,11 @@ def _checked_text(name: str, value: str | bytes) -> str:
     return text
 
 
-def _row_id(value: object) -> str | int | float | None:
+def checked_id(value: object) -> str | int | float | None:
     if value is None or type(value) is int:
         return value
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, list | dict):
         raise RequestError("id", f"must be text or a number, not {value!r:.40}")
-    return _checked_text("id", value if isinstance(value, bytes) else str(value))
+    return checked_text("id", value if isinstance(value, bytes) else str(value))

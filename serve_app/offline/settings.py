@@ -4,12 +4,20 @@ import io
 from typing import Any
 
 from serve_app.errors import SettingsError
-from serve_app.settings.declared import Declared, described
+from serve_app.settings.declared import Declared, Texts, described
 
 NOT_JOB_OPTIONS = ("stream_interval", "priority", "truncate_prompt_tokens")
 """Nothing streams, rows go in order, and the last is called input_tokens_limit here."""
 
-SCORING_OPTIONS = ("soft_prompt", "attention_window", "prefix_lm")
+SCORING_OPTIONS = ("adapter", "soft_prompt", "attention_window", "prefix_lm")
+MAX_LABELS = 256
+_EXCLUSIVE = (
+    ("score", "choice", "openai_output", "logits"),
+    ("score", "openai_output", "token_ids"),
+    ("score", "choice", "regex", "json_schema"),
+    ("template", "template_file", "prompt_field"),
+    ("keep", "keep_all", "openai_output"),
+)
 
 
 class JobSettings(Declared):
@@ -20,6 +28,14 @@ class JobSettings(Declared):
     text: str | None = described(None, "One prompt, in place of INPUT.")
     lines: bool = described(False, "Read a .txt file as one prompt a line.")
     prompt_field: str | None = described(None, "The field or column that holds the prompt.")
+    template: str | None = described(None, "Builds each prompt from columns: 'Review: {Review}'.")
+    template_file: str | None = described(None, "A file that holds the template.")
+    keep: Texts = described((), "A column to copy to the output. Repeatable.")
+    keep_all: bool = described(False, "Copy every column to the output.")
+    choice: Texts = described((), "A label to choose among, each with its probability. Repeatable.")
+    regex: str | None = described(None, "A regular expression that each answer must match.")
+    json_schema: str | None = described(None, "A file with the JSON schema of each answer.")
+    openai_output: bool = described(False, "Answer OpenAI's batch file in its own output form.")
     encoding: str | None = described(None, "Of a text file that is neither UTF-8 nor UTF-16.")
     input_tokens_limit: int | None = described(
         None, "Keep only this many tokens from each prompt's end.", ge=1
@@ -46,9 +62,17 @@ class JobSettings(Declared):
             raise SettingsError("give either an INPUT file or --text")
         if self.output is None:
             self._check_without_output()
-        if self.score and (self.logits or self.token_ids):
-            other = "--logits" if self.logits else "--token-ids"
-            raise SettingsError(f"--score cannot be combined with {other}")
+        for exclusive in _EXCLUSIVE:
+            if len(used := [name for name in exclusive if getattr(self, name)]) > 1:
+                first, second = (f"--{name.replace('_', '-')}" for name in used[:2])
+                raise SettingsError(f"{first} cannot be combined with {second}")
+        if (
+            self.choice
+            and not 1 < len({*map(str.strip, self.choice)} - {""}) == len(self.choice) <= MAX_LABELS
+        ):
+            raise SettingsError(
+                f"choice: give 2 to {MAX_LABELS} different labels, none of them blank"
+            )
         try:
             io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
         except LookupError:

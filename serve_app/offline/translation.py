@@ -8,11 +8,13 @@ import numpy as np
 
 from serve_app.errors import RequestError
 from serve_app.offline.job import Job
-from serve_app.offline.results import Record, Result, failure
+from serve_app.offline.labels import label_records, label_requests
+from serve_app.offline.results import Record, Result, failure, records_of
 from serve_app.offline.rows import Row
 from serve_app.offline.settings import SCORING_OPTIONS
 from serve_app.protocol.card import ModelCard
-from serve_app.protocol.intake import Intake
+from serve_app.protocol.chat.prompt import ReplyText, chat_prompt, with_chat_stops
+from serve_app.protocol.intake import Intake, Prompt
 from serve_app.protocol.messages import Event, Request
 from serve_app.protocol.options import Options
 from serve_app.protocol.scoring import scoring_requests, total_score
@@ -35,29 +37,49 @@ class Translator:
         self.config = card.config
         self.intake = Intake(card)
         self.intake.grammar(self.intake.resolve(job.options))
-        self.seed = job.options.seed
+        self.intake.adapter(job.options.adapter)
+        self._seed = job.options.seed
         limit = job.settings.input_tokens_limit
-        self.defaults = dict(job.options.but(truncate_prompt_tokens=limit))
+        self.defaults = {name: getattr(job.options, name) for name in job.options.model_fields_set}
+        self.defaults["truncate_prompt_tokens"] = limit
+
+    def seed_of(self, index: int) -> int:
+        return row_seed(self._seed, index)
 
     def requests(self, index: int, row: Row) -> list[Request]:
         """Raises a GptjError if the row cannot be run."""
-        given = self.defaults | {"seed": row_seed(self.seed, index)}
-        if row.options:
-            given |= Options.from_text(row.options)
+        intake, options = self.intake, self._options(index, row)
+        prompt = self._prompt(row, options)
+        if self.settings.choice:
+            return label_requests(intake, prompt, self.settings.choice, options)
+        if self.settings.score:
+            if keep := options.truncate_prompt_tokens:
+                prompt = intake.tokens(prompt)[-keep:]
+            options = Options.of({name: getattr(options, name) for name in SCORING_OPTIONS})
+            return scoring_requests(intake, prompt, row.context, options)
+        if row.messages:
+            options = with_chat_stops(intake, options).but(skip_special_tokens=True)
+        constrained = bool(intake.grammar(options))
+        request = intake.request(
+            prompt, options, return_logits=self.settings.logits, cut=constrained
+        )
+        if request.return_logits:
+            self._check_logits(request)
+        return [request]
+
+    def _options(self, index: int, row: Row) -> Options:
+        own = Options.from_text(row.options)
+        return Options.of(self.defaults | {"seed": self.seed_of(index)} | own)
+
+    def _prompt(self, row: Row, options: Options) -> Prompt:
+        if row.messages:
+            return chat_prompt(self.intake, self.intake.chat_format(options), row.messages)
         prompt = row.prompt
         if row.padded and isinstance(prompt, list):
             prompt = prompt.copy()
             while prompt and prompt[-1] == self.config.eos_token_id:
                 prompt.pop()
-        if self.settings.score:
-            options = Options.of({name: given[name] for name in SCORING_OPTIONS})
-            if keep := Options.of(given).truncate_prompt_tokens:
-                prompt = self.intake.tokens(prompt)[-keep:]
-            return scoring_requests(self.intake, prompt, row.context, options)
-        request = self.intake.request(prompt, Options.of(given), return_logits=self.settings.logits)
-        if request.return_logits:
-            self._check_logits(request)
-        return [request]
+        return prompt
 
     def _check_logits(self, request: Request) -> None:
         positions = len(request.prompt) + request.options.n * request.options.max_tokens
@@ -72,7 +94,17 @@ class Translator:
         for event in events:
             if event.finish_reason == "error":
                 return failure(index, row, event.error or "the model failed")
-        start = {"index": index, "id": row.id}
+        if self.settings.choice:
+            answers = {event.request_id: event for event in events}
+            ordered, length = (
+                [answers[request.id] for request in requests],
+                requests[0].score_from or 0,
+            )
+            labelled = label_records(self.settings.choice, ordered, self._options(index, row))
+            records = [record | {"prompt_tokens": length} for record in labelled]
+            return Result(
+                index, records_of(index, row, records), length, records[0]["completion_tokens"]
+            )
         prompt_tokens = sum(len(request.prompt) for request in requests)
         if self.settings.score:
             score = total_score(self.intake, requests, {e.request_id: e for e in events})
@@ -83,11 +115,14 @@ class Translator:
                 "is_greedy": score.is_greedy,
                 "token_logprobs": score.token_logprobs,
             }
-            return Result(index, [start | record], prompt_tokens)
+            return Result(index, records_of(index, row, [record]), prompt_tokens)
         choices = sorted(events, key=lambda event: event.index)
+        for choice in choices if row.messages else ():
+            chat = self.intake.chat_format(requests[0].options)
+            choice.text = ReplyText(chat, constrained=bool(requests[0].grammar)).read(choice.text)
         return Result(
             index,
-            [start | _record(requests[0], choice) for choice in choices],
+            records_of(index, row, [_record(requests[0], choice) for choice in choices]),
             prompt_tokens,
             sum(len(choice.token_ids) for choice in choices),
             _pack_logits(choices) if self.settings.logits else None,

@@ -12,6 +12,21 @@ from serve_app.settings.engine import Device, EngineSettings, Precision
 
 
 @dataclass(frozen=True, kw_only=True)
+class AdapterCard:
+    """An adapter apart from its weights. Two are equal if their names and weights are."""
+
+    name: str
+    version: str = ""
+    """A hash of the weights."""
+    source: str = field(default="", compare=False)
+    rank: int = field(default=0, compare=False)
+    end_tokens: tuple[int, ...] = field(default=(), compare=False)
+    chat: ChatFormat | None = field(default=None, compare=False)
+    fault: str | None = field(default=None, compare=False)
+    """Why it cannot be served, if it lies broken in `adapters_dir`."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelCard:
     name: str
     config: ModelConfig
@@ -22,13 +37,20 @@ class ModelCard:
     soft_prompts: dict[str, NDArray[np.float32]] = field(default_factory=dict, repr=False)
     """[tokens, width] by name. A prompt's task number is its place in this order."""
     chat: ChatFormat = BUILT_IN["plain"]
+    other_end_tokens: tuple[int, ...] = ()
+    defaults: dict[str, float] = field(default_factory=dict)
+    """For the options that a request does not give."""
+    adapters: dict[str, AdapterCard] = field(default_factory=dict)
+    """The listed ones."""
+    folded_norms: NDArray[np.float32] | None = field(default=None, repr=False)
+    """For adapters on a Pythia: [layers, attention | MLP, scale | shift, width]."""
     source_paths: tuple[str, ...] = ()
     """If the model is on disk: its absolute path, and the same with links followed."""
     working_folder: str = "/"
 
     @property
     def end_tokens(self) -> tuple[int, ...]:
-        return (self.config.eos_token_id,)
+        return (self.config.eos_token_id, *self.other_end_tokens)
 
     def describe(self) -> str:
         count, int8 = self.config.parameters, self.settings.quantize == "int8"

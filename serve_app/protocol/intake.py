@@ -6,10 +6,11 @@ from functools import lru_cache, partial
 from numbers import Integral
 from typing import Any
 
-from serve_app.errors import RequestError, StrictnessError
+from serve_app.errors import GenerationError, RequestError, StrictnessError
 from serve_app.model.config import MAX_POSITIONS
-from serve_app.protocol.card import ModelCard
+from serve_app.protocol.card import AdapterCard, ModelCard
 from serve_app.protocol.chain import Chain
+from serve_app.protocol.chat.formats import ChatFormat
 from serve_app.protocol.constraints.forms import constraint_of
 from serve_app.protocol.constraints.grammars import Grammars
 from serve_app.protocol.messages import Request
@@ -25,10 +26,12 @@ _TOKENS_AT_A_CUT = 256
 
 
 class Intake:
-    """Safe to call from any thread. Every refusal is a RequestError."""
+    """Safe to call from any thread. Every refusal is a RequestError, but for a broken adapter."""
 
     def __init__(self, card: ModelCard, *, waits_for_grammars: bool = True) -> None:
         self.card = card
+        self.adapters = dict(card.adapters)
+        """Whoever watches `adapters_dir` adds what it finds there."""
         self.grammars = Grammars(waits=waits_for_grammars)
         self.tokenizer = Tokenizer(card.tokenizer_json, card.config.vocab_size)
         # The rows of a batch job each bring the same words.
@@ -52,6 +55,8 @@ class Intake:
         With `cut`, a `max_tokens` that does not fit beside a prompt is lowered until it does.
         """
         options = self.resolve(options)
+        if (adapter := self.adapter(options.adapter)) and not options.ignore_eos:
+            options = options.but(stop_token_ids=options.stop_token_ids + adapter.end_tokens)
         if grammar := self.grammar(options):
             # Only the grammar may end the text, or what finishes with "stop" could be invalid.
             options = options.but(stop=(), stop_token_ids=(), min_tokens=0, ignore_eos=False)
@@ -63,6 +68,7 @@ class Intake:
         finish = partial(
             Request,
             soft_tokens=self.card.soft_length(options),
+            adapter=adapter,
             biases=Biases(options.logit_bias) if options.logit_bias else None,
             bad_words=self._bad_words(options.bad_words) if options.bad_words else None,
             allowed=token_mask(allowed, size) if allowed else None,
@@ -84,6 +90,20 @@ class Intake:
             return finish(id=secrets.token_hex(16), prompt=tuple(tokens), options=own)
 
         return make
+
+    def adapter(self, name: str | None) -> AdapterCard | None:
+        if name is None:
+            return None
+        if (adapter := self.adapters.get(name)) is None:
+            listed = ", ".join(list(self.card.adapters)[:20]) or "none"
+            raise RequestError("adapter", f"{name!r:.60} is not served; listed: {listed}")
+        if adapter.fault:
+            raise GenerationError(f"the adapter {name} cannot be served: {adapter.fault}")
+        return adapter
+
+    def chat_format(self, options: Options) -> ChatFormat:
+        adapter = self.adapter(options.adapter)
+        return (adapter and adapter.chat) or self.card.chat
 
     def grammar(self, options: Options) -> str | None:
         constraint = constraint_of(options)
@@ -127,7 +147,9 @@ class Intake:
             # A stop string that is a special token would never show in the text.
             unseen = (n for n, name in self.tokenizer.special.items() if name in options.stop)
             options = options.but(stop_token_ids=(*options.stop_token_ids, *unseen))
+        given = options.model_fields_set
         return options.but(
+            **{name: value for name, value in self.card.defaults.items() if name not in given},
             soft_prompt=self._soft_prompt_name(options.soft_prompt),
             attention_window=window,
             prefix_lm=prefix_lm,

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from serve_app.protocol.card import AdapterCard
 from serve_app.protocol.chain import Chain
 from serve_app.protocol.options import Options
 from serve_app.protocol.rules import BadWords, Biases
@@ -95,6 +96,7 @@ class Request:
     options: Options
     """With the seed drawn, the soft prompt named and the engine's defaults filled in."""
     soft_tokens: int = 0
+    adapter: AdapterCard | None = None
     biases: Biases | None = None
     bad_words: BadWords | None = None
     allowed: bytes | None = None

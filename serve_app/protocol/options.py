@@ -17,6 +17,8 @@ MAX_PHRASE_LENGTH = 256
 MAX_BIASES = 1024
 MAX_BIAS = 100
 GREEDY_BELOW = 1e-5
+SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
+"""Those whose defaults a checkpoint may give."""
 CONSTRAINT_OPTIONS = ("response_format", "structured_outputs")
 
 
@@ -89,6 +91,7 @@ class Options(Declared):
     truncate_prompt_tokens: int | None = described(
         None, "Keep only this many tokens from the prompt's end.", ge=1
     )
+    adapter: str | None = described(None, "The name of a served LoRA adapter.")
     soft_prompt: str | int | None = described(None, "A loaded soft prompt's name or task number.")
     attention_window: int | None = described(
         None, "Attend to only this many recent tokens.", ge=MIN_WINDOW

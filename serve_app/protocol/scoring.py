@@ -29,7 +29,7 @@ def scoring_requests(
     """Requests that score each token of `text` once, after `context` or the start of a document.
 
     What does not fit is scored in windows that advance by half their length. Of `options`, only
-    `soft_prompt`, `attention_window`, `prefix_lm` and `priority` matter.
+    `adapter`, `soft_prompt`, `attention_window`, `prefix_lm` and `priority` matter.
     """
     options = (options or Options()).but(max_tokens=0, min_tokens=0, logprobs=1)
     given = intake.tokens(context, "context", MAX_SCORED_TOKENS)

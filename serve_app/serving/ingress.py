@@ -6,8 +6,6 @@ from contextlib import aclosing, suppress
 from typing import Any
 
 from ray import serve
-from ray.exceptions import RayActorError
-from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
@@ -15,7 +13,7 @@ from serve_app.api.application import create_app
 from serve_app.api.watching import Watchlist
 from serve_app.cluster.process import calm_garbage_collector
 from serve_app.errors import OverloadedError, UnavailableError
-from serve_app.protocol.card import ModelCard
+from serve_app.protocol.card import AdapterCard, ModelCard
 from serve_app.protocol.messages import Event, Request
 from serve_app.serving.dispatch.channel import keep_connected
 from serve_app.serving.dispatch.dispatcher import Dispatcher
@@ -24,6 +22,7 @@ from serve_app.serving.fleet import Fleet
 from serve_app.serving.launcher.notes import StartNotes
 from serve_app.serving.listener import Listener
 from serve_app.serving.metrics import IngressMetrics
+from serve_app.serving.owner_calls import until_answered
 from serve_app.settings.api import ApiSettings
 from serve_app.settings.deployment import DeploymentSettings
 
@@ -44,7 +43,7 @@ class Ingress:
     ) -> None:
         """With `own_connections`, it listens itself, and takes up to that many."""
         async with notes.constructing():
-            self._api, self._settings = api, settings
+            self._api, self._settings, self._owner = api, settings, weights
             self._fleet = Fleet(serve.get_replica_context().app_name)
             self._metrics = IngressMetrics()
             router = Router(by_prefix=settings.prefix_routing)
@@ -54,7 +53,9 @@ class Ingress:
             self._draining = False
             # Asked for now, so that serving does not depend on the weights' owner later, but not
             # awaited, so that /health answers during a long download.
-            self._card = asyncio.create_task(_fetch_card(weights))
+            self._card: asyncio.Task[ModelCard] = asyncio.create_task(
+                until_answered(weights.card.remote)
+            )
             self._upkeep = asyncio.create_task(keep_connected(self._dispatcher, replicas))
             self._listener = None
             if own_connections:
@@ -67,6 +68,15 @@ class Ingress:
 
     async def card(self) -> ModelCard:
         return await asyncio.shield(self._card)
+
+    async def folder_adapters(self) -> list[str]:
+        return list(await until_answered(self._owner.folder_adapters.remote))
+
+    async def folder_adapter(self, name: str) -> AdapterCard | None:
+        found: AdapterCard | None = await until_answered(
+            lambda: self._owner.folder_adapter.remote(name)
+        )
+        return found
 
     async def ready(self) -> bool:
         if self._draining or not self._card.done():
@@ -132,11 +142,3 @@ class Ingress:
             # A replica that is stopping too would wait for our feed until it went silent.
             dispatcher.set_members({})
             await asyncio.sleep(_POLL_SECONDS)
-
-
-async def _fetch_card(weights: Any) -> ModelCard:
-    while True:
-        with suppress(RayActorError, DeploymentUnavailableError):
-            card: ModelCard = await weights.card.remote()
-            return card
-        await asyncio.sleep(1)

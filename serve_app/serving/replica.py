@@ -12,11 +12,14 @@ from serve_app.cluster.process import calm_garbage_collector, import_engine
 from serve_app.cluster.sizing import Size
 from serve_app.engine.thread import EngineThread
 from serve_app.errors import SettingsError
+from serve_app.model.adapters.weights import AdapterWeights
 from serve_app.model.machine.nvidia import gpu_fault
+from serve_app.protocol.card import AdapterCard
 from serve_app.serving.autoscaling import OUTSTANDING_TOKENS
 from serve_app.serving.dispatch.feeds import Feeds
 from serve_app.serving.launcher.notes import StartNotes
 from serve_app.serving.metrics import EngineMetrics
+from serve_app.serving.owner_calls import fetch_adapter
 from serve_app.settings.deployment import DeploymentSettings
 
 if TYPE_CHECKING:
@@ -37,8 +40,13 @@ class Replica:
         size: Size,
         notes: StartNotes,
     ) -> None:
+        loop = asyncio.get_running_loop()
+
+        def fetch(adapter: AdapterCard) -> AdapterWeights:
+            return asyncio.run_coroutine_threadsafe(fetch_adapter(weights, adapter), loop).result()
+
         def build() -> "Engine":
-            engine, self._ranks = load_engine(model, size.cpus, size.per_node)
+            engine, self._ranks = load_engine(model, size.cpus, size.per_node, fetch)
             return engine
 
         async with notes.constructing():

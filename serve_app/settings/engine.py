@@ -17,6 +17,22 @@ class EngineSettings(Declared):
     revision: str | None = described(None, "Branch, tag or commit of a hub model.")
     tokenizer: Source | None = described(None, "Hub id or folder of a tokenizer to use instead.")
     lora: Source | None = described(None, "A PEFT LoRA adapter to merge into the weights.")
+    adapters: Texts = described(
+        (), "LoRA folders or hub ids that requests may pick: SOURCE or NAME=SOURCE."
+    )
+    adapters_dir: Source | None = described(
+        None, "A folder of adapters, which may be added or replaced while serving."
+    )
+    max_loaded_adapters: int = described(8, "Adapters that a replica holds at once.", ge=1, le=256)
+    max_adapter_rank: int | None = described(
+        None,
+        "Largest rank of an adapter. Default: that of `adapters`, and with a folder at least 16.",
+        ge=1,
+        le=1024,
+    )
+    generation_defaults: bool = described(
+        False, "Take the sampling options of generation_config.json as the defaults."
+    )
     training_config: Source | None = described(
         None, "The training JSON of a mesh-transformer-jax checkpoint."
     )
@@ -64,6 +80,11 @@ class EngineSettings(Declared):
     @property
     def ranks(self) -> int:
         return self.tensor_parallel * self.pipeline_parallel
+
+    @property
+    def adapter_slots(self) -> int:
+        most = self.max_loaded_adapters
+        return most if self.adapters_dir else min(most, len(self.adapters))
 
     def step_tokens(self, device: Device) -> int:
         return self.max_step_tokens or (2048 if device == "cuda" else 512)

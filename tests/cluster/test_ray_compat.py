@@ -37,6 +37,8 @@ VALUES = [
     "ray._private.ray_constants:ENABLE_RAY_CLUSTERS_ENV_VAR",
     "ray._private.worker:global_worker.mode",
     "ray.core.generated.common_pb2:NODE_OUT_OF_MEMORY",
+    "ray.data._internal.execution.operators.map_operator:MapOperator._data_context_ref",
+    "ray.data._internal.execution.operators.map_operator:MapOperator._map_transformer_ref",
     "ray.data._internal.execution.streaming_executor_state:WAIT_FOR_TASK_COMPLETION_TIMEOUT_S",
 ]
 

@@ -71,4 +71,4 @@ def make_engine(blocks, overlap=False, **given_settings):
         tokenizer_json=TOKENIZER,
         soft_prompts=SOFT,
     )
-    return Engine(card, DigestModel(blocks, overlap))
+    return Engine(card, DigestModel(blocks, overlap), fetch_adapter=None)

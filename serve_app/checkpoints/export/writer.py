@@ -10,10 +10,12 @@ import tokenizers
 import torch
 from torch import Tensor
 
+from serve_app.checkpoints.chat import TEMPLATE_FILE, spelt
 from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.checkpoints.export.stock import stock_config, stock_tensors
 from serve_app.checkpoints.formats.files import first_line
 from serve_app.checkpoints.formats.stored import dtype_name
+from serve_app.checkpoints.generation import GENERATION_FILE
 from serve_app.checkpoints.layouts.configs import PYTHIA
 from serve_app.checkpoints.sources.atomic import atomic_folder, check_space
 from serve_app.checkpoints.sources.progress import ProgressBar
@@ -25,8 +27,9 @@ SHARD_BYTES = 1_000_000_000
 
 
 def default_dtype(checkpoint: Checkpoint) -> torch.dtype:
-    """As stored, but a refolded Pythia keeps its logits only in float32."""
-    if checkpoint.layout == PYTHIA or checkpoint.dtype == "float64":
+    """As stored, but attention's biases, once folded away, keep their logits only in float32."""
+    biased = any(name.endswith("_proj.bias") for name in checkpoint.weights.tensors)
+    if checkpoint.layout == PYTHIA or biased or checkpoint.dtype == "float64":
         return torch.float32
     dtype: torch.dtype = getattr(torch, checkpoint.dtype)
     return dtype
@@ -57,8 +60,7 @@ def write_checkpoint(
             check_space(folder, checkpoint.config.parameters * dtype.itemsize, out)
             _write_weights(checkpoint, folder, dtype)
             _write_tokenizer(checkpoint, folder)
-            # Last, so that what a killed run leaves behind does not load.
-            _write_json(folder / "config.json", stock_config(checkpoint.config, dtype_name(dtype)))
+            _write_configs(checkpoint, folder, dtype)
     except (OSError, safetensors.SafetensorError) as error:
         raise CheckpointError(
             f"{out} could not be written ({first_line(error)}). Check the free space and the "
@@ -99,6 +101,8 @@ def _shards(checkpoint: Checkpoint, dtype: torch.dtype) -> Iterator[dict[str, Te
 def _write_tokenizer(checkpoint: Checkpoint, folder: Path) -> None:
     config = checkpoint.config
     tokenizer = tokenizers.Tokenizer.from_str(checkpoint.tokenizer_json)
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
     # Other servers expect a token for every row, as GPT-J-6B's own tokenizer has.
     names = (SPARE_ROW.format(number + 1) for number in range(config.vocab_size))
     unused = [name for name in names if tokenizer.token_to_id(name) is None]
@@ -113,7 +117,37 @@ def _write_tokenizer(checkpoint: Checkpoint, folder: Path) -> None:
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
     }
-    _write_json(folder / "tokenizer_config.json", settings)
+    _write_json(folder / "tokenizer_config.json", settings | _special_tokens(checkpoint, tokenizer))
+    if checkpoint.notes.template:
+        (folder / TEMPLATE_FILE).write_text(checkpoint.notes.template, "utf-8", newline="")
+
+
+def _special_tokens(checkpoint: Checkpoint, tokenizer: tokenizers.Tokenizer) -> dict[str, object]:
+    """Those that the model has: transformers would give any other a row that is not there."""
+
+    def known(name: str | None) -> bool:
+        return name is not None and tokenizer.token_to_id(name) is not None
+
+    notes = checkpoint.notes
+    kept: dict[str, object] = {role: name for role, name in notes.tokens().items() if known(name)}
+    for key in ("additional_special_tokens", "extra_special_tokens"):
+        if isinstance(others := notes.settings.get(key), list):
+            kept[key] = list(filter(known, map(spelt, others)))
+        elif isinstance(others, dict):
+            kept[key] = {role: spelt(name) for role, name in others.items() if known(spelt(name))}
+    return kept
+
+
+def _write_configs(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype) -> None:
+    generation, end = checkpoint.generation, checkpoint.config.eos_token_id
+    if values := generation.values:
+        emptied = values.get("eos_token_id") == []
+        _write_json(folder / GENERATION_FILE, values | {"eos_token_id": end} if emptied else values)
+    config = stock_config(checkpoint.config, dtype_name(dtype))
+    if len(generation.configured_ends) > 1:
+        config["eos_token_id"] = list(dict.fromkeys([end, *generation.configured_ends]))
+    # Last, so that what a killed run leaves behind does not load.
+    _write_json(folder / "config.json", config)
 
 
 def _write_json(path: Path, value: object) -> None:

@@ -50,7 +50,7 @@ def refuse_folder(folder: Folder, lacking: str) -> NoReturn:
     if "adapter_config.json" in names:
         raise CheckpointError(
             f"{folder} is a PEFT adapter, not a whole model. Name its base model, and give the "
-            "adapter as lora or soft_prompts"
+            "adapter as lora, adapters or soft_prompts"
         )
     raise CheckpointError(
         f"{folder} has no {lacking}. A model needs a config.json and one of "

@@ -7,6 +7,7 @@ from serve_app.checkpoints.formats.stored import CheckedTensors, Tensors
 from serve_app.checkpoints.formats.tensor_files import TensorFiles
 from serve_app.checkpoints.layouts import configs, finetuneanon, gptj, mesh, pythia
 from serve_app.checkpoints.layouts.mesh_files import find_step
+from serve_app.checkpoints.layouts.wrappers import language_model
 from serve_app.checkpoints.sources.archives import unpacked
 from serve_app.checkpoints.sources.folders import ARCHIVE, URL, Folder, locate
 from serve_app.errors import CheckpointError
@@ -56,7 +57,9 @@ def _read_pretrained(folder: Folder, file: Path | None) -> CheckedTensors:
         return finetuneanon.read_unconfigured(folder, index)
     declared = configs.read_config(folder)
     file = file or folder.find(*configs.WEIGHT_FILES) or configs.refuse_folder(folder, "weights")
-    return _READERS[declared.layout](declared, _list_tensors(folder, file), file)
+    return _READERS[declared.layout](
+        declared, language_model(_list_tensors(folder, file), file), file
+    )
 
 
 def weights_at_hand(folder: Folder) -> bool:

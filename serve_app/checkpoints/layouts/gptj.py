@@ -103,15 +103,20 @@ def _layer(config: ModelConfig, tensors: Tensors, prefix: str) -> Layer:
     def join(*names: str, dim: int) -> torch.Tensor:
         return torch.cat([tensors[f"{prefix}.{name}.weight"].read() for name in names], dim)
 
-    fc_in_bias = tensors[f"{prefix}.mlp.fc_in.bias"].read()
+    def bias(name: str) -> torch.Tensor:
+        """Attention has biases only if a merged adapter brought them."""
+        stored = tensors.get(f"{prefix}.{name}.bias")
+        return stored.read() if stored else torch.zeros(config.width, dtype=usual)
+
+    usual = tensors[f"{prefix}.mlp.fc_in.bias"].dtype
     return Layer(
         read_norm(tensors, f"{prefix}.ln_1"),
         Matrix(
             join("attn.q_proj", "attn.k_proj", "attn.v_proj", "mlp.fc_in", dim=0),
-            torch.cat([fc_in_bias.new_zeros(3 * config.width), fc_in_bias]),
+            torch.cat([*map(bias, ("attn.q_proj", "attn.k_proj", "attn.v_proj", "mlp.fc_in"))]),
         ),
         Matrix(
             join("attn.out_proj", "mlp.fc_out", dim=1),
-            tensors[f"{prefix}.mlp.fc_out.bias"].read().clone(),
+            bias("mlp.fc_out") + bias("attn.out_proj"),
         ),
     )

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -49,11 +50,24 @@ def _shapes(config: ModelConfig) -> dict[str, Shape]:
     return shapes
 
 
+def folded_norms(weights: CheckedTensors) -> Tensor:
+    """[layers, attention | MLP, scale | shift, width]"""
+    names = product(
+        range(weights.config.layers),
+        ("input_layernorm", "post_attention_layernorm"),
+        ("weight", "bias"),
+    )
+    norms = [weights.tensors["gpt_neox.layers.{}.{}.{}".format(*name)].read() for name in names]
+    return torch.stack(norms).float().view(-1, 2, 2, weights.config.width)
+
+
 def _fuse(config: ModelConfig, tensors: Tensors) -> Iterator[Part]:
     yield Embedding(tensors[_EMBEDDING].read().clone())
     for index in range(config.layers):
         yield _layer(config, tensors, f"gpt_neox.layers.{index}")
-    output = Matrix(tensors[_HEAD].read().clone(), torch.zeros(config.vocab_size))
+    merged_bias = tensors.get("lm_head.bias")
+    bias = merged_bias.read() if merged_bias else torch.zeros(config.vocab_size)
+    output = Matrix(tensors[_HEAD].read().clone(), bias)
     yield Head(read_norm(tensors, "gpt_neox.final_layer_norm"), output)
 
 
@@ -67,7 +81,7 @@ def _layer(config: ModelConfig, tensors: Tensors, prefix: str) -> Layer:
         (scale, shift), (weight, bias) = module(norm), module(linear)
         return weight * scale, bias + weight @ shift
 
-    order = _qkv_order(config)
+    order = qkv_order(config)
     qkv, qkv_bias = folded("input_layernorm", "attention.query_key_value")
     up, up_bias = folded("post_attention_layernorm", "mlp.dense_h_to_4h")
     (out, out_bias), (down, down_bias) = module("attention.dense"), module("mlp.dense_4h_to_h")
@@ -78,7 +92,7 @@ def _layer(config: ModelConfig, tensors: Tensors, prefix: str) -> Layer:
     )
 
 
-def _qkv_order(config: ModelConfig) -> Tensor:
+def qkv_order(config: ModelConfig) -> Tensor:
     """Pythia keeps q, k and v together by head, and rotates dimension i with i + rotary / 2."""
     rotary, size = config.rotary_dim, config.head_size
     neighbours = torch.arange(rotary).view(2, -1).T.flatten()

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 import torch
 
 from serve_app.errors import SettingsError
+from serve_app.model.adapters.slots import StackedSlots
 from serve_app.model.config import BLOCK_SIZE, ModelConfig
 from serve_app.model.executor import Executor
 from serve_app.model.gptj import GPTJ
@@ -45,6 +46,9 @@ def gpu_executor(
     try:
         backend = plain if settings.gpu_path == "plain" else _checked_backend(gpu, plain, settings)
         model = assemble(backend, parts)
+        if slots := settings.adapter_slots:
+            rank = settings.max_adapter_rank or 1
+            model.adapters = StackedSlots(backend, len(model.blocks), slots, rank)
         graph_rows = 0 if backend is plain else _graph_rows(settings)
         executor = GpuExecutor(model, memory.kv_blocks(gpu, model, settings, graph_rows))
     except torch.OutOfMemoryError:

@@ -5,11 +5,15 @@ They use the model's real shapes, so they also compile every kernel that serving
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from serve_app.model.adapters.slots import StackedSlots
+from serve_app.model.adapters.weights import NO_ADAPTER
 from serve_app.model.batch import HostBatch, to_device
 from serve_app.model.config import BLOCK_SIZE, MAX_POSITIONS, PADDING_BLOCK
 from serve_app.model.gptj import GPTJ
@@ -93,17 +97,24 @@ def check_int8(
 def check_graphs(graphs: DecodeGraphs, model: GPTJ, kv: Tensor) -> None:
     """Uses the first blocks of `kv`, so it must run before any request."""
     backend, noise = model.backend, _Noise(kv.device)
-    for bucket in graphs.buckets:
+    slots = model.adapters if isinstance(model.adapters, StackedSlots) else None
+    # Any slot is overwritten when an adapter is loaded into it.
+    for down, _, up in slots.stacks.values() if slots else ():
+        down[0], up[0] = noise(down.shape[1]) * down.shape[1] ** -0.5, noise(up.shape[1])
+    for bucket, adapted in product(graphs.buckets, dict.fromkeys([None, slots])):
         tokens = min(bucket, (kv.shape[2] - 1) * BLOCK_SIZE)
         host = sample_batch(fresh_spans(tokens, SHORT_PROMPT), backend.sinks)
+        if adapted:
+            host = replace(host, adapters=np.resize([0, NO_ADAPTER], tokens))
         hidden = noise(tokens, backend.config.width)
         # The graph goes first, or it could pass on the keys that the other run wrote.
         graphs.load(host)
         found = graphs.transform(hidden)
         batch = to_device(host, kv.device)
-        expected = model.transform(hidden.clone(), kv, batch, backend.plan(host, batch))
+        adapt = adapted.select(host.adapters, batch.adapters) if adapted else None
+        expected = model.transform(hidden.clone(), kv, batch, backend.plan(host, batch), adapt)
         # cuBLAS may sum in another order inside a graph, and every layer adds to the difference.
-        what = f"the graph of {bucket} rows"
+        what = f"the graph of {bucket} rows" + " with adapters" * bool(adapted)
         compare(what, found - hidden, expected - hidden, backend.dtype, slack=4)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from serve_app.model.adapters.slots import Slots
 from serve_app.model.batch import Batch, DeviceBatch, HostBatch
 from serve_app.model.config import BLOCK_SIZE, MAX_POSITIONS, PADDING_BLOCK, blocks_for
 from serve_app.model.gptj import GPTJ
@@ -26,7 +27,7 @@ BUCKETS = (1, 2, 4, 8, *range(16, 64, 8), *range(64, 257, 16))
 _MOST_PROMPT_READS = 256 * 256
 """Queries times keys. A row of its own reads all its keys, which only a short prompt can afford."""
 
-_COLUMNS = ("tokens", "positions", "slots", "output_rows")
+_COLUMNS = ("tokens", "positions", "slots", "output_rows", "adapters")
 
 
 class DecodeGraphs:
@@ -57,11 +58,18 @@ class DecodeGraphs:
         self._upload(self._header)
         tiles, tables = tiles.view(stride, FIELDS), self._inputs[self._header :]
         # The largest goes first, so that the others fit in the memory that it leaves.
-        self._replays: dict[int, Action] = {}
+        self._replays: dict[tuple[int, bool], Action] = {}
+        self._adapted = False
         for bucket in reversed(self.buckets):
             plan = Plan(tiles[:bucket], tiles[:0], tables)
-            step = partial(model.transform, self._hidden[:bucket], kv, self._batch, plan)
-            self._replays[bucket] = capture(step)
+            # Steps with no adapter have graphs of their own, and so pay nothing for them.
+            for slots in dict.fromkeys([model.adapters, None]):
+                step = partial(self._step, model, kv, plan, bucket, slots)
+                self._replays[bucket, slots is not None] = capture(step)
+
+    def _step(self, model: GPTJ, kv: Tensor, plan: Plan, rows: int, slots: Slots | None) -> Tensor:
+        adapt = slots.select(np.empty(0), self._batch.adapters[:rows]) if slots else None
+        return model.transform(self._hidden[:rows], kv, self._batch, plan, adapt)
 
     def takes(self, batch: HostBatch) -> bool:
         new = np.diff(batch.starts)
@@ -75,6 +83,7 @@ class DecodeGraphs:
     def load(self, batch: HostBatch) -> DeviceBatch:
         """Send a step to the device in one copy. The result has its tokens and output rows."""
         tokens, outputs = len(batch.tokens), len(batch.output_rows)
+        self._adapted = bool(len(batch.adapters))
         for index, name in enumerate(_COLUMNS):
             self._write(index * self._stride, getattr(batch, name))
         self._write(len(_COLUMNS) * self._stride, cut_tiles(batch, 1, True))
@@ -92,7 +101,7 @@ class DecodeGraphs:
         self._hidden[:tokens] = hidden
         if tokens < bucket:
             self._hidden[tokens:bucket].zero_()
-        self._replays[bucket]()
+        self._replays[bucket, self._adapted]()
         return self._hidden[:tokens]
 
     def _bucket(self, tokens: int) -> int:

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from serve_app.model.adapters.weights import AdapterWeights
 from serve_app.model.batch import HostBatch
 from serve_app.model.parallel.layout import LEADER, Seat
 
@@ -22,6 +23,8 @@ IDLE = timedelta(days=36500)
 
 Address = str | tuple[str, int]
 """A file, or a host and port."""
+Order = HostBatch | tuple[int, AdapterWeights]
+"""A step, or an adapter and its slot."""
 
 
 class Meeting:
@@ -76,14 +79,14 @@ class Links:
         if seat.shards > 1:
             self._stage, _ = dist.new_subgroups(seat.shards, timeout=PATIENCE, backend=backend)
 
-    def announce(self, batch: HostBatch) -> None:
-        message = torch.frombuffer(bytearray(pickle.dumps(batch)), dtype=torch.uint8)
+    def announce(self, order: Order) -> None:
+        message = torch.frombuffer(bytearray(pickle.dumps(order)), dtype=torch.uint8)
         # The first stage, which has the highest ranks, should start first.
         for rank in range(self.seat.ranks - 1, LEADER, -1):
             dist.send(torch.tensor([len(message)]), rank)
             dist.send(message, rank)
 
-    def next_batch(self) -> HostBatch:
+    def next_order(self) -> Order:
         """Waits however long the server is idle, and raises once the leader is gone."""
         size = torch.zeros(1, dtype=torch.int64)
         arrival = dist.irecv(size, LEADER)
@@ -91,8 +94,8 @@ class Links:
         arrival.wait(IDLE)
         message = torch.empty(int(size), dtype=torch.uint8)
         dist.recv(message, LEADER)
-        batch: HostBatch = pickle.loads(message.numpy().data)
-        return batch
+        order: Order = pickle.loads(message.numpy().data)
+        return order
 
     def reduce(self, update: Tensor) -> Tensor:
         """Sum over the stage. Ranks profile themselves before they join, and then sum nothing."""

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from serve_app.model.adapters.weights import AdapterWeights
 from serve_app.model.batch import DeviceBatch, HostBatch
 from serve_app.model.build import build_executor
 from serve_app.model.config import ModelConfig
@@ -16,7 +17,7 @@ from serve_app.model.executor import Carried, Executor
 from serve_app.model.gptj import GPTJ
 from serve_app.model.parallel.layout import Seat
 from serve_app.model.parallel.links import Links
-from serve_app.model.parallel.sharding import shard_part
+from serve_app.model.parallel.sharding import shard_adapter, shard_part
 from serve_app.model.plain.backend import Backend
 from serve_app.model.weights import Part
 from serve_app.settings.engine import EngineSettings
@@ -55,19 +56,24 @@ class Rank:
         settings: EngineSettings,
         replicas_here: int = 1,
     ) -> None:
-        self.links = Links(seat)
+        self.links, self._config = Links(seat), config
         shares = (shard_part(part, config, seat.shard, seat.shards) for part in parts)
         assemble = partial(Stage, links=self.links)
         self.executor = build_executor(
             config, shares, dtype, settings, replicas_here=replicas_here, assemble=assemble
         )
 
+    def load_adapter(self, slot: int, weights: AdapterWeights) -> None:
+        self.executor.load_adapter(slot, shard_adapter(weights, self._config, self.links.seat))
+
     @torch.inference_mode()
     def follow(self) -> NoReturn:
         """Take every step that the leader announces."""
         while True:
-            batch = self.links.next_batch()
-            if self.links.seat.downstream is None:
+            batch = self.links.next_order()
+            if isinstance(batch, tuple):
+                self.load_adapter(*batch)
+            elif self.links.seat.downstream is None:
                 self.executor.run(batch)
             else:
                 every_row = replace(batch, output_rows=np.arange(len(batch.tokens)))
@@ -81,7 +87,7 @@ class LeadingExecutor(Executor):
     """
 
     def __init__(self, leader: Rank, follower_blocks: Iterable[int]) -> None:
-        self._links, self._local = leader.links, leader.executor
+        self._leader, self._links, self._local = leader, leader.links, leader.executor
         self.blocks = min(self._local.blocks, *follower_blocks)
         self.draw = self._local.draw
 
@@ -92,6 +98,10 @@ class LeadingExecutor(Executor):
         except Exception as error:
             # Even running out of memory is final here: the others wait in the middle of the step.
             raise RankFailure(f"a step failed across the ranks: {error}") from error
+
+    def load_adapter(self, slot: int, weights: AdapterWeights) -> None:
+        self._links.announce((slot, weights))
+        self._leader.load_adapter(slot, weights)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._local.logits(hidden)

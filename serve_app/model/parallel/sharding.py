@@ -2,10 +2,13 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from serve_app.model.adapters.weights import EXPANDING, AdapterWeights, Factors
 from serve_app.model.config import ModelConfig
+from serve_app.model.parallel.layout import Seat
 from serve_app.model.weights import Layer, Part
 
 
@@ -37,3 +40,16 @@ def shard_part(part: Part, config: ModelConfig, shard: int, shards: int) -> Part
             bias=contract.bias if shard == 0 else torch.zeros_like(contract.bias),
         ),
     )
+
+
+def shard_adapter(weights: AdapterWeights, config: ModelConfig, seat: Seat) -> AdapterWeights:
+    """As `shard_part`, for the seat's own layers, which it counts from 0."""
+    layers, own = seat.layers(config), AdapterWeights()
+    for (layer, target), (down, shift, up) in weights.items():
+        if target in EXPANDING:
+            up = np.hsplit(up, seat.shards)[seat.shard]
+        else:
+            down, shift = np.hsplit(down, seat.shards)[seat.shard], shift * (seat.shard == 0)
+        if layer in layers:
+            own[layer - layers.start, target] = Factors(down, shift, up)
+    return own

@@ -86,6 +86,7 @@ class EnginePool:
                 yield reply
 
     def _dataset(self, feed: Any, here: dict[str, str]) -> Dataset:
+        ray_compat.give_ray_data_actors_values()
         context = DataContext.get_current()
         context.enable_progress_bars = context.print_on_execution_start = False
         context.target_max_block_size = 1  # Pass each bundle on at once.

@@ -1,13 +1,16 @@
 """One engine, fed by many threads at once so that it never waits for a bundle to end."""
 
 import asyncio
+import threading
 import time
 from collections.abc import Callable
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from serve_app.engine.thread import EngineThread
 from serve_app.errors import RequestError
 from serve_app.offline.job import Job
+from serve_app.offline.openai_calls import OpenAiCalls
 from serve_app.offline.results import Reply, Result, RowBundle, failure
 from serve_app.offline.rows import Row
 from serve_app.offline.translation import Translator
@@ -20,17 +23,27 @@ class Worker:
     def __init__(self, job: Job, build: Callable[[], "Engine"]) -> None:
         self.thread = EngineThread(build)
         self.translator = Translator(job, self.thread.engine.card)
+        self._job, self._lock = job, threading.Lock()
         self._ready = time.monotonic()
 
     def answer(self, bundle: RowBundle) -> Reply:
         """Raises UnavailableError if the engine has died."""
 
+        with self._lock:
+            calls = self._calls if any(row.call for _, row in bundle) else None
+
         async def together() -> list[Result]:
-            return await asyncio.gather(*(self._result(index, row) for index, row in bundle))
+            return await asyncio.gather(*(self._result(index, row, calls) for index, row in bundle))
 
         return Reply(asyncio.run(together()), time.monotonic() - self._ready)
 
-    async def _result(self, index: int, row: Row) -> Result:
+    @cached_property
+    def _calls(self) -> OpenAiCalls:
+        return OpenAiCalls(self._job, self.thread.engine.card, self.thread.run)
+
+    async def _result(self, index: int, row: Row, calls: OpenAiCalls | None) -> Result:
+        if calls and row.call:
+            return await calls.result(index, row, self.translator.seed_of(index))
         try:
             requests = self.translator.requests(index, row)
             events = [event async for some in self.thread.run(requests) for event in some]

@@ -8,7 +8,8 @@ from serve_app.offline.job import Job
 from serve_app.offline.readers.json_rows import read_json, read_json_lines
 from serve_app.offline.readers.tables import read_table
 from serve_app.offline.readers.text import read_lines, read_whole
-from serve_app.offline.rows import InputError, Notify, Row, RowMaker, bare_row
+from serve_app.offline.row_maker import RowMaker
+from serve_app.offline.rows import InputError, Notify, Row, bare_row
 
 _TEXT_READERS = {
     ".jsonl": read_json_lines,
@@ -24,14 +25,17 @@ def read_rows(job: Job, notify: Notify) -> Iterator[Row]:
     """A row that cannot be read carries its error; a file that cannot raises InputError."""
     settings = job.settings
     if settings.input is None:
+        RowMaker(job, notify).check_columns("--text")
         yield bare_row(1, settings.text)
         return
-    rows = islice(_read_file(input_path(settings.input), job, notify), settings.row_limit)
+    maker = RowMaker(job, notify)
+    rows = islice(_read_file(input_path(settings.input), job, maker), settings.row_limit)
     first = next(rows, None)
     if first is None:
         raise InputError(f"{settings.input} has no prompts")
     yield first
     yield from rows
+    maker.check_columns(settings.input)
 
 
 def input_path(name: str) -> Path:
@@ -43,13 +47,12 @@ def input_path(name: str) -> Path:
     return path
 
 
-def _read_file(path: Path, job: Job, notify: Notify) -> Iterator[Row]:
+def _read_file(path: Path, job: Job, maker: RowMaker) -> Iterator[Row]:
     settings, extension = job.settings, path.suffix.lower()
-    maker = RowMaker(settings, job.options, notify)
     if extension == ".txt":
         if settings.lines:
             return read_lines(path, settings.encoding)
-        return read_whole(path, settings.encoding, notify)
+        return read_whole(path, settings.encoding, maker.notify)
     if extension in _TEXT_READERS:
         return _TEXT_READERS[extension](path, settings.encoding, maker)
     from serve_app.offline.readers.binary import read_array, read_parquet

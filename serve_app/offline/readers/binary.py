@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from serve_app.errors import RequestError
-from serve_app.offline.rows import InputError, Row, RowMaker, bare_row
+from serve_app.offline.row_maker import RowMaker
+from serve_app.offline.rows import InputError, Row, bare_row
 
 
 def read_parquet(path: Path, maker: RowMaker) -> Iterator[Row]:
@@ -18,7 +19,8 @@ def read_parquet(path: Path, maker: RowMaker) -> Iterator[Row]:
         with pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
             names = file.schema_arrow.names
             columns = maker.wanted(names)
-            if not columns.keys() & maker.prompt_fields:
+            maker.check_columns(path)
+            if not maker.has_prompt(columns):
                 raise InputError(
                     f"{path} has no prompt column among {names!r:.200}; "
                     "choose one with --prompt-field"
@@ -26,7 +28,7 @@ def read_parquet(path: Path, maker: RowMaker) -> Iterator[Row]:
             batches = file.iter_batches(batch_size=256, columns=list(columns.values()))
             records = (r for batch in batches for r in batch.to_pylist(maps_as_pydicts="lossy"))
             for number, record in enumerate(records, 1):
-                yield maker.row(number, _present(record))
+                yield maker.row(number, dict.fromkeys(record) | _present(record))
     except RequestError as error:
         raise InputError(f"{path}: the column {error}") from None
     except (pa.ArrowException, OSError, UnicodeError) as error:

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from serve_app.offline.rows import InputError, Row, RowMaker, bare_row
+from serve_app.offline.row_maker import RowMaker
+from serve_app.offline.rows import InputError, Row, bare_row
 from serve_app.offline.text_files import lines_of, open_text
 
 MAX_JSON_BYTES = 2**30

@@ -10,11 +10,10 @@ from itertools import islice
 from pathlib import Path
 
 from serve_app.errors import RequestError
+from serve_app.offline.row_maker import RowMaker
 from serve_app.offline.rows import (
-    OPTION_FIELDS,
     InputError,
     Row,
-    RowMaker,
     field_name,
     is_token_id,
     parse_token_ids,
@@ -52,6 +51,10 @@ def read_table(path: Path, encoding: str | None, maker: RowMaker) -> Iterator[Ro
         raise InputError(f"{path} is wrapped in a Markdown code fence; delete the ``` lines")
     header = _find_header(top, maker)
     if header is None:
+        if maker.names_columns:
+            first = next(filter(_has_data, top), "")
+            maker.wanted(next(csv.reader([first], delimiter=max(_SEPARATORS, key=first.count)), []))
+            maker.check_columns(path)
         _require_token_ids(path, top, maker)
         return _read_token_ids(path, encoding)
     above = top[: header.line - 1]
@@ -91,7 +94,7 @@ def _as_header(number: int, line: str, separators: str | None, maker: RowMaker) 
     for separator in separators or _SEPARATORS:
         written = next(csv.reader([line], delimiter=separator), [])
         names = {field_name(name.strip().strip('"')) for name in written}
-        if names & set(maker.prompt_fields):
+        if maker.has_prompt(names):
             # Under a single column, a comma can only be part of the prompt.
             used = separator if len(written) > 1 else _NO_SEPARATOR
             readings.append(_Header(number, written, used, len(names & maker.known)))
@@ -102,11 +105,15 @@ def _read_records(
     path: Path, encoding: str | None, header: _Header, maker: RowMaker
 ) -> Iterator[Row]:
     names = [name.strip().strip('"') for name in header.names]
+    width = max(place for place, name in enumerate(names, 1) if name)
+    if maker.keeps_all:  # Such as the index that pandas writes.
+        names = [name or f"column_{place}" for place, name in enumerate(names[:width], 1)]
     try:
-        columns = {name: names.index(written) for name, written in maker.wanted(names).items()}
+        columns = {written: names.index(written) for written in maker.wanted(names).values()}
     except RequestError as error:
         raise InputError(f"{path}, line {header.line}: the column {error}") from None
-    width = max(place for place, name in enumerate(names, 1) if name)
+    maker.check_columns(path)
+    options = {name for name in columns if field_name(name) in maker.option_fields}
     reader = csv.reader(
         islice(lines_of(path, encoding), header.line, None),
         delimiter=header.separator,
@@ -132,14 +139,13 @@ def _read_records(
             problem = f"has {len(cells)} fields under a header of {width}"
             yield Row(line=line, error=f"{problem}; quote text that contains {header.separator!r}")
         elif any(cell.strip() for cell in cells):
-            filled = {name: cells[at] for name, at in columns.items() if at < len(cells)}
-            yield maker.row(line, {name: _value(name, cell) for name, cell in filled.items()})
+            filled = {name: cells[at] if at < len(cells) else "" for name, at in columns.items()}
+            # An empty cell is no value. Only options are ever anything but text.
+            typed = {name: _option(field_name(name), filled[name]) for name in options}
+            yield maker.row(line, {name: cell or None for name, cell in filled.items()}, typed)
 
 
-def _value(name: str, cell: str) -> object:
-    """An empty cell is no value. Only options are ever anything but text."""
-    if name not in OPTION_FIELDS:
-        return cell or None
+def _option(name: str, cell: str) -> object:
     if cell.startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             return json.loads(cell)

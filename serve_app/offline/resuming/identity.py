@@ -10,9 +10,13 @@ from serve_app.offline.job import Job
 from serve_app.offline.readers import input_path
 from serve_app.protocol.card import ModelCard
 
-_JOB = ("text", "lines", "prompt_field", "encoding", "input_tokens_limit", "score", "logits")
+_JOB = (
+    *("text", "lines", "prompt_field", "encoding", "input_tokens_limit", "score", "logits"),
+    *("template", "keep", "keep_all", "choice", "openai_output"),
+)
 _ENGINE = (
-    *("revision", "tokenizer", "lora", "training_config", "soft_prompts"),
+    *("revision", "tokenizer", "lora", "training_config", "soft_prompts", "adapters"),
+    *("chat_template", "generation_defaults"),
     *("dtype", "quantize", "attention_window", "attention_sinks", "prefix_lm"),
 )
 _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "shard_*/*.npz", "step_*/shard_*/*.npz")
@@ -43,6 +47,9 @@ def model_identity(card: ModelCard) -> dict[str, Any]:
         "the precision": card.dtype,
         "the tokenizer": hashlib.sha256(card.tokenizer_json.encode()).hexdigest(),
         "the soft prompts": prompts.hexdigest(),
+        "the adapters": {name: adapter.version for name, adapter in card.adapters.items()},
+        "the chat template": hashlib.sha256(card.chat.template.encode()).hexdigest(),
+        "the generation config": [list(card.end_tokens), card.defaults],
     }
 
 

@@ -12,7 +12,8 @@ from serve_app.errors import GptjError
 from serve_app.offline.results import Record, Result, RowBundle, failure
 from serve_app.offline.rows import Row
 
-VERSION = 1
+VERSION = 2
+"""Version 1 differs only in that its rows have fewer fields, so it is read as it is."""
 
 _SCHEMA = f"""
     BEGIN;
@@ -71,9 +72,9 @@ class Journal:
             ) from None
         if version == 0:
             self._db.executescript(_SCHEMA)
-        elif version != VERSION:
+        elif version not in (1, VERSION):
             raise JournalError(
-                f"{self.folder} has version {version} and this release reads {VERSION}; "
+                f"{self.folder} has version {version} and this release reads up to {VERSION}; "
                 "finish it with the release that began it, or delete it to start over"
             )
 

@@ -17,7 +17,12 @@ _BY_EXTENSION: dict[str, formats.Writer] = {
     ".csv": formats.write_csv,
     ".npy": formats.write_array,
 }
-_WITH_ERRORS = (formats.write_json_lines, formats.write_parquet, formats.write_csv)
+_WITH_ERRORS = (
+    formats.write_json_lines,
+    formats.write_parquet,
+    formats.write_csv,
+    formats.write_openai,
+)
 _WITH_LOGPROBS = (formats.write_json_lines, formats.write_parquet)
 _OUR_FILE = re.compile(r"(prediction|row)_\d+\.npz")
 _OUR_WORK = re.compile(r"journal\.sqlite.*|logits|finished")
@@ -55,7 +60,9 @@ class Destination:
         _remove(staged)
         staged.mkdir()
         end_token = journal.fact("model")["the shape"]["eos_token_id"]
-        finished = formats.Finished(journal, settings.score, end_token, settings.batch_size)
+        finished = formats.Finished(
+            journal, settings.score, end_token, settings.batch_size, settings.choice
+        )
         self.write(finished, staged / "output")
         (staged / "params").write_text(params, encoding="utf-8")
         if self.write not in _WITH_ERRORS and journal.counts().failed:
@@ -94,6 +101,14 @@ def _choose_writer(path: Path, as_folder: bool, job: Job) -> formats.Writer:
         raise SettingsError("--logprobs needs a .jsonl or .parquet output")
     if job.settings.token_ids and write is not formats.write_csv:
         raise SettingsError("--token-ids needs a .csv output")
+    if job.settings.openai_output:
+        if write is not formats.write_json_lines:
+            raise SettingsError("--openai-output needs a .jsonl output")
+        return formats.write_openai
+    if (job.settings.keep or job.settings.keep_all) and (
+        job.settings.token_ids or write not in _WITH_ERRORS
+    ):
+        raise SettingsError("kept columns need a .jsonl, .parquet or .csv output of records")
     return formats.write_token_csv if job.settings.token_ids else write
 
 

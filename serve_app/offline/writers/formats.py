@@ -2,8 +2,10 @@
 
 import csv
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,23 +13,16 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from serve_app.offline.results import Record
+from serve_app.offline.results import GENERATED, LABEL_PREFIX, LABELLED, SCORED, Record
 
 NO_TOKEN = -1
 """Fills the place of a failed row, or of a choice that a row did not ask for."""
 
-_GENERATED = (
-    *("index", "id", "choice", "text", "token_ids", "finish_reason", "prompt_tokens"),
-    *("completion_tokens", "beam_score", "token_logprobs", "top_logprobs", "line", "error"),
-)
-_SCORED = (
-    *("index", "id", "perplexity", "logprob", "scored_tokens", "is_greedy", "token_logprobs"),
-    *("line", "error"),
-)
 _LISTS = ("token_ids", "token_logprobs", "top_logprobs")
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20'")
 # Valid inside JSON strings, but some readers end a line at them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+_SIGNED_NUMBER = re.compile(r"[+-][0-9]+([.,][0-9]+)*%?")
 _ROW_GROUP = 1024
 
 Item = TypeVar("Item")
@@ -40,13 +35,33 @@ class Finished:
     score: bool
     end_token: int
     batch_size: int
+    labels: tuple[str, ...] = ()
 
     def records(self) -> Iterator[Record]:
         return (record for row in self.rows for record in row)
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return _SCORED if self.score else _GENERATED
+        return SCORED if self.score else GENERATED
+
+    @cached_property
+    def further_columns(self) -> dict[str, set[type]]:
+        """The probabilities and the kept columns, each with its values' types."""
+        shares = ["probability", *(LABEL_PREFIX + label for label in self.labels)]
+        found: dict[str, set[type]] = {name: {float} for name in shares if self.labels}
+        ours = {*GENERATED, *SCORED, *LABELLED}
+        for record in self.records():
+            for name in (name for name in record if name not in ours):
+                too_large = isinstance(value := record[name], int) and abs(value) >= 2**53
+                kinds = found.setdefault(name, set())
+                if value is not None:
+                    kinds.add(str if too_large else type(value))
+        return found
+
+    def table_rows(self) -> Iterator[Record]:
+        for record in self.records():
+            shares = record.get("probabilities", {})
+            yield record | {LABEL_PREFIX + label: share for label, share in shares.items()}
 
 
 Writer = Callable[[Finished, Path], None]
@@ -61,14 +76,35 @@ def write_json_lines(results: Finished, path: Path) -> None:
         file.writelines(map(json_line, results.records()))
 
 
+def write_openai(results: Finished, path: Path) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        for record in results.records():
+            response = record.get("response")
+            error = None if response else {"code": "invalid_request", "message": record["error"]}
+            names = {"id": f"batch_req_{record['index']}", "custom_id": record["id"]}
+            file.write(json_line(names | {"response": response, "error": error}))
+
+
 def write_csv(results: Finished, path: Path) -> None:
     columns = [name for name in results.columns if name not in _LISTS]
     # Excel takes a file for UTF-8 only if it starts with the mark.
     with path.open("w", encoding="utf-8-sig", newline="") as file:
         table = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        table.writerow(columns)
-        for record in results.records():
-            table.writerow(_inert(record.get(name)) for name in columns)
+        table.writerow(map(_inert, [*columns, *results.further_columns]))
+        for record in results.table_rows():
+            ours = (_inert(record.get(name)) for name in columns)
+            table.writerow([*ours, *(_kept(record.get(name)) for name in results.further_columns)])
+
+
+def _kept(cell: object) -> object:
+    """A number with a sign is no formula, and so stays as it was."""
+    if isinstance(cell, list | dict):
+        return _as_text(cell)
+    return cell if isinstance(cell, str) and _SIGNED_NUMBER.fullmatch(cell) else _inert(cell)
+
+
+def _as_text(cell: object) -> str | None:
+    return cell if isinstance(cell, str | None) else json.dumps(cell, ensure_ascii=False)
 
 
 def _inert(value: object) -> object:
@@ -101,9 +137,19 @@ def write_parquet(results: Finished, path: Path) -> None:
         **dict.fromkeys(("text", "finish_reason", "error"), pa.string()),
         **dict.fromkeys(("beam_score", "perplexity", "logprob"), pa.float64()),
     }
-    schema = pa.schema({name: kinds.get(name, pa.int64()) for name in results.columns})
+    columns = {name: kinds.get(name, pa.int64()) for name in results.columns}
+    plain: list[tuple[set[type], Any]] = [
+        ({int}, pa.int64()),
+        ({int, float}, pa.float64()),
+        ({bool}, pa.bool_()),
+    ]
+    for name, seen in results.further_columns.items():
+        columns[name] = next((kind for held, kind in plain if seen and seen <= held), pa.string())
+    texts = [name for name in results.further_columns if columns[name] == pa.string()]
+    schema = pa.schema(columns)
     with pq.ParquetWriter(path, schema) as file:
-        for group in _groups(results.records(), _ROW_GROUP):
+        for group in _groups(results.table_rows(), _ROW_GROUP):
+            group = [r | {name: _as_text(r.get(name)) for name in texts} for r in group]
             if not numbered:
                 group = [r if r["id"] is None else r | {"id": str(r["id"])} for r in group]
             file.write_table(pa.Table.from_pylist(group, schema))

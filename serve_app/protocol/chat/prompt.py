@@ -23,7 +23,12 @@ def render(chat: ChatFormat, messages: list[Message], **how: bool) -> str:
 
 
 def chat_prompt(
-    intake: Intake, messages: list[Message], *, invite: bool = True, carry_on: bool = False
+    intake: Intake,
+    chat: ChatFormat,
+    messages: list[Message],
+    *,
+    invite: bool = True,
+    carry_on: bool = False,
 ) -> Prompt:
     """A special token's name in a message stays text, so that no one can forge a turn."""
     mark = secrets.token_hex(8)
@@ -32,7 +37,7 @@ def chat_prompt(
         for message in messages
     ]
     text = render(
-        intake.card.chat,
+        chat,
         marked,
         add_generation_prompt=invite and not carry_on,
         continue_final_message=carry_on,
@@ -44,7 +49,7 @@ def chat_prompt(
 
 def with_chat_stops(intake: Intake, options: Options) -> Options:
     """Also ends where the format's turn does."""
-    chat = intake.card.chat
+    chat = intake.chat_format(options)
     end = chat.special_tokens.get("eos_token")
     ends = [n for n, name in intake.tokenizer.special.items() if name == end]
     if options.ignore_eos:

@@ -1,4 +1,4 @@
-"""Sends a prompt to the replica that has its prefix in cache, unless that one is busier."""
+"""Sends a prompt to the replica that has its prefix or its adapter, unless that one is busier."""
 
 import hashlib
 import zlib
@@ -22,7 +22,7 @@ class Router:
     def choose(self, request: Request, loads: Mapping[str, int]) -> str:
         """One of the replicas that have room, given how many requests each has."""
         chosen = min(loads, key=loads.__getitem__)
-        keys = _prefix_keys(request) if self._by_prefix else []
+        keys = _keys(request, self._by_prefix)
         if not keys:
             return chosen
         homes = (self._homes.get(key) for key in reversed(keys))
@@ -40,10 +40,13 @@ class Router:
         return chosen
 
 
-def _prefix_keys(request: Request) -> list[int]:
-    """A key for each longer and longer prefix. A collision costs a cache miss, no more."""
+def _keys(request: Request, by_prefix: bool) -> list[int]:
+    """For its adapter, and each longer and longer prefix. A collision costs a miss, no more."""
     key, keys = zlib.crc32(ascii(request.options.soft_prompt).encode()), []
-    for end in range(_STRIDE, len(request.prompt) + 1, _STRIDE):
+    if request.adapter:
+        keys.append(int(request.adapter.version[:15], 16))
+        key ^= keys[0]
+    for end in range(_STRIDE, len(request.prompt) * by_prefix + 1, _STRIDE):
         key = hash((key, request.prompt[end - _STRIDE : end]))
         keys.append(key)
     return keys

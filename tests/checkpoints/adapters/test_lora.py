@@ -4,10 +4,12 @@ import pytest
 import tokenizers
 import torch
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
 
 from serve_app.checkpoints.checkpoint import open_checkpoint
 from serve_app.checkpoints.export.writer import write_checkpoint
 from tests.checkpoints.builders import (
+    IDS,
     ROWS,
     assert_refused,
     assert_same_logits,
@@ -51,11 +53,24 @@ def lora(tmp_path):
         {"target_modules": ["k_proj", "fc_out"], "use_dora": True},
         {"target_modules": ["wte", "lm_head"], "saving": {"save_embedding_layers": True}},
         {"modules_to_save": ["lm_head", "ln_f"]},
+        {"target_modules": "all-linear", "lora_bias": True},
+        {"trainable_token_indices": {"wte": IDS[0, :2].tolist(), "lm_head": [10, 11]}},
+        {"trainable_token_indices": IDS[0, :2].tolist(), "saving": {"save_embedding_layers": True}},
+        {"init_lora_weights": "mica"},
+        {"init_lora_weights": "nora"},
     ],
     ids=str,
 )
 def test_merged_logits_equal_pefts(model, folder, lora, out, settings):
     assert_same_logits(folder, tune(model, lora, **settings), out, lora=str(lora))
+
+
+def test_an_adapter_of_a_compiled_model(model, folder, lora, out):
+    wanted = tune(model, lora)
+    saved = load_file(lora / "adapter_model.safetensors")
+    renamed = {"_orig_mod." + name: tensor.clone() for name, tensor in saved.items()}
+    edit_tensors(lora / "adapter_model.safetensors", dict.fromkeys(saved) | renamed)
+    assert_same_logits(folder, wanted, out, lora=str(lora))
 
 
 def test_on_finetuneanon(model, lora, tmp_path, out):

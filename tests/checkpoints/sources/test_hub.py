@@ -65,7 +65,12 @@ def test_only_the_needed_files_are_downloaded_and_only_once(hub, expected, out):
     for copy in ("flax_model.msgpack", "tf_model.h5", "vocab.json"):
         (hub.folder / copy).write_text("not needed")
     open_checkpoint(hub.name)
-    assert sorted(hub.downloaded) == ["config.json", "pytorch_model.bin", "tokenizer.json"]
+    assert sorted(hub.downloaded) == [
+        "config.json",
+        "generation_config.json",
+        "pytorch_model.bin",
+        "tokenizer.json",
+    ]
     assert f"/{hub.name}/resolve/{COMMIT}/pytorch_model.bin" in hub.asked
     hub.asked.clear()
     assert_same_logits(hub.name, expected, out)

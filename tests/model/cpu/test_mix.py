@@ -41,6 +41,7 @@ def step(spans, tables, windows, bidirectional, sinks):
         output_rows=nothing,
         override_rows=nothing,
         overrides=nothing,
+        adapters=np.zeros(0, np.int64),
         copies=nothing,
     )
 

@@ -10,12 +10,14 @@ from serve_app import LLM
 from serve_app.loading import build_engine, prepare
 from serve_app.model.gpu import gpu_executor
 from serve_app.settings.engine import EngineSettings
+from tests.support.adapters import listed, peft_greedy, save_kinds
 from tests.support.engines import (
     STORY,
     ask,
     drain,
     load_engine,
     random_ids,
+    reference,
     reference_greedy,
     run,
     run_together,
@@ -94,3 +96,25 @@ def test_llm_replays_its_graphs_for_any_calling_thread(engine, offline_folder):
         calls = [pool.submit(llm.generate, STORY, max_tokens=8, temperature=0) for _ in range(2)]
     (expected,) = run(engine, STORY, max_tokens=8, temperature=0)
     assert [call.result()[0].token_ids for call in calls] == [expected.token_ids] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "device",
+    [
+        pytest.param("any", marks=pytest.mark.skipif(torch.cuda.is_available(), reason="the same")),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ],
+)
+def test_graphs_serve_adapters_of_several_ranks_beside_the_base(offline_folder, tmp_path, device):
+    pytest.importorskip("peft")
+    models = save_kinds(reference(offline_folder), tmp_path)
+    given = {"adapters": listed(tmp_path), "max_loaded_adapters": 2, "speculate": 0}
+    card, parts = prepare(EngineSettings(model=offline_folder, max_step_tokens=16, **given))
+    executor = gpu_executor(card.config, parts, torch.float32, card.settings, gpu=best_gpu())
+    engine = build_engine(card, (), executor)
+    requests = [ask(engine, [5, 6], adapter=name, max_tokens=3, temperature=0) for name in models]
+    found = [choice.token_ids for (choice,) in run_together(engine, requests)]
+    assert "CUDA graphs" in engine.describe()
+    assert found == [peft_greedy(model, [5, 6], 3) for model in models.values()]
+    assert len(set(map(tuple, found))) > 2

@@ -216,3 +216,12 @@ def test_the_profiled_step_is_at_least_a_whole_prompt(monkeypatch, step_tokens, 
     monkeypatch.setattr(GPTJ, "transform", watched)
     start(gpu, gpu_path="plain", max_step_tokens=step_tokens)
     assert seen == [profiled]
+
+
+def test_a_hundred_adapters_take_the_memory_of_those_that_may_be_loaded():
+    def held(count):
+        given = {"adapters": ["a"] * count, "max_loaded_adapters": 4, "max_adapter_rank": 8}
+        stacks = start(gpu_path="plain", **given).model.adapters.stacks
+        return sum(tensor.nbytes for factors in stacks.values() for tensor in factors)
+
+    assert held(100) == held(4) == 2 * held(2)

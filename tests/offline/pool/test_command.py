@@ -1,11 +1,15 @@
 """The real command, on a real Ray."""
 
+import copy
+import csv
 import json
 import re
+import shlex
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -138,3 +142,39 @@ def test_an_impossible_job_ends_with_one_message(tmp_path, cluster):
         _, log = job.communicate()
     assert job.returncode == 1 and "Traceback" not in log
     assert "needs 999 GPU" in log and not list(tmp_path.iterdir())
+
+
+def test_the_manuals_example_from_an_adapter_to_a_labelled_spreadsheet(
+    tmp_path, trained_folder, model
+):
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoTokenizer
+
+    # The adapter learns the opposite of what the words mean, so that only it can be right.
+    labels = {"It is superb": "negative", "It is awful": "positive"}
+    texts = [f"Review: {review}\nSentiment: {label}" for review, label in labels.items()]
+    ids = AutoTokenizer.from_pretrained(trained_folder)(texts, return_tensors="pt").input_ids
+    torch.manual_seed(0)
+    tuned = get_peft_model(copy.deepcopy(model), LoraConfig(target_modules=["v_proj", "fc_out"]))
+    optimiser = torch.optim.Adam([p for p in tuned.parameters() if p.requires_grad], 1e-3)
+    for _ in range(40):
+        optimiser.zero_grad()
+        logits = tuned(ids[:, :-1], logits_to_keep=1).logits[:, -1]
+        torch.nn.functional.cross_entropy(logits, ids[:, -1]).backward()
+        optimiser.step()
+    tuned.save_pretrained(tmp_path / "sentiment", save_embedding_layers=False)
+    (tmp_path / "reviews.csv").write_text("Shop;Review\nA;It is superb\nB;It is awful\n")
+
+    page = (Path(__file__).parents[3] / "docs/adapters.md").read_text("utf-8")
+    [command] = re.findall(r"```sh\ngptj batch (.*?)```", page, re.DOTALL)
+    arguments = shlex.split(command.replace("\\\n", ""))
+    arguments[arguments.index("--model") + 1] = trained_folder
+    with private_ray() as env, running(env, tmp_path, *arguments) as job:
+        _, log = job.communicate()
+    assert job.returncode == 0 and not re.search(r" E \d+ \d+\]|ERROR|Traceback", log), log
+    rows = list(csv.DictReader((tmp_path / "labelled.csv").read_text("utf-8-sig").splitlines()))
+    assert {row["Review"]: row["text"] for row in rows} == labels
+    assert [(row["Shop"], float(row["probability"]) > 0.7) for row in rows] == [
+        ("A", True),
+        ("B", True),
+    ]

@@ -118,8 +118,8 @@ def test_a_journal_that_cannot_be_read_is_left_alone(batch, stopped):
     stopped()
     path = Path("out.jsonl.partial/journal.sqlite")
     with closing(sqlite3.connect(path)) as database:
-        database.execute("PRAGMA user_version = 2")
-    with pytest.raises(GptjError, match="has version 2"):
+        database.execute("PRAGMA user_version = 3")
+    with pytest.raises(GptjError, match="has version 3"):
         batch()
     path.write_text("not a database" * 100)
     with pytest.raises(GptjError, match="cannot be read"):

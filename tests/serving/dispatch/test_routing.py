@@ -1,3 +1,6 @@
+from dataclasses import replace
+
+from serve_app.protocol.card import AdapterCard
 from serve_app.protocol.messages import Request
 from serve_app.protocol.options import Options
 from serve_app.serving.dispatch.routing import Router
@@ -43,3 +46,16 @@ def test_two_ingresses_agree_on_new_prefixes_and_spread_them():
     homes = [one.choose(request(n), IDLE) for n in range(90)]
     assert homes == [other.choose(request(n), dict(reversed(IDLE.items()))) for n in range(90)]
     assert all(homes.count(name) > 15 for name in IDLE)
+
+
+def test_an_adapter_keeps_to_its_replica_and_has_prefixes_of_its_own():
+    def adapted(version, *pieces):
+        return replace(request(*pieces), adapter=AdapterCard(name="x", version=version))
+
+    for router in (Router(True), Router(False)):
+        router.choose(request(1), {"a": 0})
+        router.choose(adapted("b1", 1), {"b": 0})
+        router.choose(adapted("c2", 1), {"c": 0})
+        asked = [adapted("b1"), adapted("b1", 1), adapted("c2", 1), adapted("c2", 7)]
+        assert [router.choose(one, IDLE) for one in asked] == ["b", "b", "c", "c"]
+        assert router.choose(adapted("b1"), {"a": 0, "b": 9}) == "a"

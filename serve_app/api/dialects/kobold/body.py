@@ -11,7 +11,7 @@ from serve_app.errors import RequestError
 from serve_app.protocol.chain import Chain, Stage
 from serve_app.protocol.intake import Intake
 from serve_app.protocol.messages import Request
-from serve_app.protocol.options import GREEDY_BELOW, Options
+from serve_app.protocol.options import GREEDY_BELOW, SAMPLING_OPTIONS, Options
 
 DEFAULT_LENGTH = 200
 _NUMBERED: tuple[Stage, ...] = (
@@ -26,6 +26,7 @@ _NUMBERED: tuple[Stage, ...] = (
 _USUAL_ORDER = [6, 0, 1, 2, 3, 4, 5]
 _NEUTRAL = {"top_k": 0, "top_a": 0, "min_p": 0}
 """For every other stage it is 1."""
+_LEFT_TO_THE_CHAIN = {name: Options.model_fields[name].default for name in SAMPLING_OPTIONS}
 _FIELD_NAMES = {
     "max_tokens": "max_length",
     "stop": "stop_sequence",
@@ -71,7 +72,7 @@ BODY = with_options(
     KoboldBody,
     only=[
         *("n", "min_tokens", "presence_penalty", "frequency_penalty", "logit_bias", "bad_words"),
-        *("soft_prompt", "attention_window", "prefix_lm", "priority"),
+        *("adapter", "soft_prompt", "attention_window", "prefix_lm", "priority"),
     ],
 )
 
@@ -82,7 +83,7 @@ def translate(call: Call, given: dict[str, Any], intake: Intake) -> tuple[Kobold
     body = call.checked(BODY, given, ignores_unknown=True)
     chain = _chain(body, intake.card.config.vocab_size)
     options = body.options(
-        **dict.fromkeys(("temperature", "top_k", "top_p", "min_p")),  # The chain has these.
+        **_LEFT_TO_THE_CHAIN,
         max_tokens=body.max_length,
         seed=None if body.sampler_seed == -1 else body.sampler_seed,
         stop=[*filter(None, body.stop_sequence), *["\n"] * body.singleline],

@@ -117,6 +117,7 @@ def _translate(call: Call, given: dict[str, Any], intake: Intake) -> Reply:
     )
     prompt = chat_prompt(
         intake,
+        intake.chat_format(options),
         checked_messages(body.messages),
         invite=body.add_generation_prompt,
         carry_on=body.continue_final_message,
@@ -134,7 +135,7 @@ class _ChatReply(Reply):
         self._begun: set[int] = set()
         self._texts = [
             ReplyText(
-                intake.card.chat,
+                intake.chat_format(request.options),
                 constrained=bool(request.grammar),
                 begun=body.continue_final_message,
             )

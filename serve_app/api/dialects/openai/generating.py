@@ -79,7 +79,7 @@ class Reply(ABC):
             "id": f"{prefix}-{call.id}",
             "object": kind,
             "created": int(time.time()),
-            "model": call.service.names.public[0],
+            "model": requests[0].options.adapter or call.service.names.public[0],
             "choices": [],
         }
         if body.stream_options.get("include_usage"):

@@ -1,4 +1,4 @@
-"""OpenAI's GET /v1/models: the one served model, with its soft prompts."""
+"""OpenAI's GET /v1/models: the served model with its soft prompts, and its adapters."""
 
 import time
 from typing import Any, Literal, Self
@@ -11,6 +11,7 @@ from serve_app.api.bodies import Body
 from serve_app.api.call import Call
 from serve_app.api.dialects.openai.errors import DOCUMENTED_ERRORS
 from serve_app.api.replies import Json
+from serve_app.errors import RequestError
 from serve_app.protocol.card import ModelCard
 
 router = fastapi.APIRouter(tags=["openai"], responses=DOCUMENTED_ERRORS)
@@ -25,8 +26,11 @@ class ModelBody(Body):
     @classmethod
     def read(cls, call: Call, given: dict[str, Any]) -> Self:
         body = call.checked(cls, given)
-        call.service.names.check(body.model)
-        return body
+        if (adapter := call.service.names.adapter(body.model)) is None:
+            return body
+        if given.get("adapter") not in (None, adapter):
+            raise RequestError("adapter", "must not differ from the adapter that model names")
+        return body.but(adapter=adapter)
 
 
 class SoftPrompt(TypedDict):
@@ -40,6 +44,7 @@ class Model(TypedDict):
     object: Literal["model"]
     created: int
     owned_by: str
+    parent: str | None
     max_model_len: int
     soft_prompts: list[SoftPrompt]
 
@@ -53,23 +58,28 @@ class ModelList(TypedDict):
 async def list_models(http: fastapi.Request) -> fastapi.Response:
     service = Call.of(http).service
     card = (await service.intake()).card
-    return Json({"object": "list", "data": [_describe(card, n) for n in service.names.public]})
+    public = service.names.public
+    adapters = [_describe(card, name, public[0]) for name in await service.adapter_names()]
+    return Json({"object": "list", "data": [_describe(card, name) for name in public] + adapters})
 
 
 @router.get("/v1/models/{name:path}", response_model=Model, openapi_extra={"parameters": [_NAME]})
 async def retrieve_model(http: fastapi.Request) -> fastapi.Response:
     service, name = Call.of(http).service, http.path_params["name"]
     card, names = (await service.intake()).card, service.names
-    names.check(name)
+    await service.look_for_adapters([name])
+    if names.adapter(name):
+        return Json(_describe(card, name, names.public[0]))
     return Json(_describe(card, name if name in names.public else names.public[0]))
 
 
-def _describe(card: ModelCard, name: str) -> Model:
+def _describe(card: ModelCard, name: str, parent: str | None = None) -> Model:
     return Model(
         id=name,
         object="model",
         created=_STARTED,
         owned_by="gptj-serve",
+        parent=parent,
         max_model_len=card.config.context,
         soft_prompts=[
             SoftPrompt(name=name, task=task, tokens=len(rows))

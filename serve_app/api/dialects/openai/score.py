@@ -35,7 +35,9 @@ class Scores(TypedDict):
     results: list[Score]
 
 
-_BODY = with_options(ScoreBody, only=["soft_prompt", "attention_window", "prefix_lm", "priority"])
+_BODY = with_options(
+    ScoreBody, only=["adapter", "soft_prompt", "attention_window", "prefix_lm", "priority"]
+)
 
 
 @router.post("/score", response_model=Scores, openapi_extra=documented_body(_BODY))

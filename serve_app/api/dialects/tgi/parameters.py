@@ -21,7 +21,12 @@ _OUR_OPTIONS = (
     *("logit_bias", "bad_words", "allowed_token_ids", "structured_outputs"),
     *("soft_prompt", "attention_window", "prefix_lm"),
 )
-_FIELD_NAMES = {"prompt": "inputs", "max_tokens": "max_new_tokens", "n": "best_of"}
+_FIELD_NAMES = {
+    "prompt": "inputs",
+    "max_tokens": "max_new_tokens",
+    "n": "best_of",
+    "adapter": "adapter_id",
+}
 
 
 class TgiBody(Body):
@@ -77,13 +82,16 @@ def translate(call: Call, given: dict[str, Any], intake: Intake, stream: bool | 
     own = call.checked(_PARAMETERS, with_whole_numbers(body.parameters), ignores_unknown=True)
     if own.watermark:
         raise RequestError("watermark", "is not supported")
-    if own.adapter_id not in (None, "base") and not call.service.settings.lenient:
-        raise RequestError("adapter_id", f"{own.adapter_id!r:.100} is not served here")
     if own.best_of > 1 and (stream or not own.samples):
         raise RequestError("best_of", "needs sampling, and cannot be streamed")
     if stream and own.decoder_input_details:
         raise RequestError("decoder_input_details", "cannot be streamed")
-    chosen: dict[str, Any] = {} if own.samples else {"temperature": 0}
+    left_to_checkpoint = (
+        intake.card.defaults and not {"do_sample", *_NEUTRAL} & own.model_fields_set
+    )
+    chosen: dict[str, Any] = {} if own.samples or left_to_checkpoint else {"temperature": 0}
+    if own.adapter_id != "base" or "base" in intake.adapters:
+        chosen["adapter"] = own.adapter_id
     if own.grammar:
         call.field_names["structured_outputs"] = "grammar"
         chosen["structured_outputs"] = _constraint(own.grammar)

@@ -85,5 +85,5 @@ class TokenWriter:
         options, reason = self._order.request.options, "length"
         if event.finish_reason == "stop":
             reason = "eos_token" if event.token_ids[-1] in self._ends else "stop_sequence"
-        seed = options.seed if self._order.parameters.samples else None
+        seed = None if options.greedy else options.seed
         return {"finish_reason": reason, "generated_tokens": len(self._pieces) - 1, "seed": seed}

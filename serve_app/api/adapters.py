@@ -1,0 +1,51 @@
+"""Keeps an intake up to date with `adapters_dir`, for the names that requests use."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from serve_app.protocol.card import AdapterCard
+from serve_app.protocol.intake import Intake
+
+_FRESH_SECONDS = 1
+_PATIENCE_SECONDS = 30
+"""After this long, a known adapter is served as it was last seen."""
+_LONGEST_NAME = 255
+
+
+class FolderWatch:
+    def __init__(
+        self, intake: Intake, find: Callable[[str], Awaitable[AdapterCard | None]]
+    ) -> None:
+        self._known, self._find = intake.adapters, find
+        self._asking: dict[str, asyncio.Task[None]] = {}
+        self._seen: dict[str, float] = {}
+
+    async def look_for(self, name: str) -> None:
+        if time.monotonic() < self._seen.get(name, 0) or len(name) > _LONGEST_NAME:
+            return
+        if name not in self._asking:
+            self._asking[name] = asyncio.create_task(self._ask(name))
+        patience = _PATIENCE_SECONDS if name in self._known else None
+        for answered in (await asyncio.wait([self._asking[name]], timeout=patience))[0]:
+            answered.result()
+
+    async def _ask(self, name: str) -> None:
+        try:
+            if adapter := await self._find(name):
+                self._known[name], self._seen[name] = adapter, time.monotonic() + _FRESH_SECONDS
+            else:
+                self._known.pop(name, None)
+                self._seen.pop(name, None)
+        finally:
+            del self._asking[name]
+
+
+def names_in(given: dict[str, Any]) -> list[str]:
+    """Whatever in a body of any dialect may name an adapter."""
+    parameters = given.get("parameters")
+    tgi = parameters.get("adapter_id") if isinstance(parameters, dict) else None
+    return [
+        name for name in (given.get("model"), given.get("adapter"), tgi) if isinstance(name, str)
+    ]

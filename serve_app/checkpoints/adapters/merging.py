@@ -1,0 +1,82 @@
+"""Merges a LoRA adapter into each tensor as it is read."""
+
+import re
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from serve_app.checkpoints.adapters.lora import Adapter, StoredFactors, base_name
+from serve_app.checkpoints.formats.stored import CheckedTensors, Stored, Tensors, check_tensors
+
+_EMBEDDING = re.compile(r".*\.(wte|embed_in)\.weight")
+
+
+def merged(weights: CheckedTensors, adapter: Adapter) -> CheckedTensors:
+    weights = _replaced(weights, adapter)
+    tensors = dict(weights.tensors)
+    for module, rows in adapter.token_rows.items():
+        base = _matrix(tensors, module, adapter, rows)
+        tokens = adapter.trained_tokens(module, base.shape[0])
+        check_tensors({module: rows}, {module: (len(tokens), base.shape[1])}, adapter.folder)
+        trained = replace(base, load=partial(_with_rows, base, tokens, rows))
+        # A tied head is the same tensor under a second name.
+        tensors |= {name: trained for name, stored in tensors.items() if stored is base}
+    for module, stored in adapter.factors.items():
+        base = _matrix(tensors, module, adapter, next(iter(stored.values())))
+        name = base_name(f"{module}.weight")
+        embedding = bool(_EMBEDDING.fullmatch(name))
+        if embedding and adapter.fields.get("use_dora"):
+            adapter.fields.refuse("use_dora", f"DoRA on the embedding {module} cannot be merged")
+        factors = adapter.factors_of(module, *base.shape[:: -1 if embedding else 1])
+        origin = f"{base.origin}, merged with {adapter.folder},"
+        tensors[name] = replace(base, origin=origin, load=partial(_merge, base, factors, embedding))
+        if factors.bias:
+            name = name.removesuffix("weight") + "bias"
+            load = partial(_add_bias, tensors.get(name), factors.bias, factors.scale)
+            tensors[name] = replace(factors.bias, load=load)
+    return replace(weights, tensors=tensors)
+
+
+def _matrix(tensors: Tensors, module: str, adapter: Adapter, its: Stored) -> Stored:
+    base = tensors.get(base_name(f"{module}.weight"))
+    if base is None or len(base.shape) != 2:
+        raise adapter.foreign(its)
+    return base
+
+
+def _replaced(weights: CheckedTensors, adapter: Adapter) -> CheckedTensors:
+    """Whole tensors saved with the adapter, which may have a new vocabulary."""
+    rows = weights.config.vocab_size
+    for name, stored in adapter.replacements.items():
+        if name not in weights.tensors:
+            raise adapter.foreign(stored)
+        if _EMBEDDING.fullmatch(name) and stored.shape:
+            rows = stored.shape[0]
+    expected = {name: stored.shape for name, stored in weights.tensors.items()}
+    for name, shape in expected.items():
+        if _EMBEDDING.fullmatch(name) or name.startswith("lm_head."):
+            expected[name] = (rows, *shape[1:])
+    tensors = weights.tensors | adapter.replacements
+    check_tensors(tensors, expected, adapter.folder)
+    return replace(weights, config=replace(weights.config, vocab_size=rows), tensors=tensors)
+
+
+def _with_rows(base: Stored, tokens: list[int], rows: Stored) -> Tensor:
+    weight = base.read().to(torch.float32, copy=True)
+    weight[tokens] = rows.read().float()
+    return weight
+
+
+def _merge(base: Stored, factors: StoredFactors, embedding: bool) -> Tensor:
+    up, down = factors.up.read().float(), factors.down.read().float()
+    weight = base.read().to(torch.float32, copy=True)
+    weight.addmm_(*((down.T, up.T) if embedding else (up, down)), alpha=factors.scale)
+    if factors.norms:
+        weight *= (factors.norms.read().float() / weight.norm(dim=1))[:, None]
+    return weight
+
+
+def _add_bias(base: Stored | None, bias: Stored, scale: float) -> Tensor:
+    return bias.read().float() * scale + (base.read() if base else 0)

@@ -1,0 +1,1 @@
+"""LoRA adapters that are applied beside the weights, each to its own rows of a step."""
