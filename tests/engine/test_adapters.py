@@ -63,7 +63,7 @@ def test_with_few_slots_few_blocks_and_a_shared_prompt(
         tiny_folder,
         adapters=listed(shelf),
         max_loaded_adapters=slots,
-        kv_cache_tokens=160,
+        kv_cache_tokens=96,
         max_step_tokens=24,
     )
     engine.executor.asynchronous = overlap

@@ -79,7 +79,8 @@ def test_a_job_has_one_input_and_an_output(flags, cause):
 
 def test_a_schema_keeps_its_types_and_order_in_a_params_file(tmp_path):
     (tmp_path / "job.yaml").write_text(
-        "text: 007\nstructured_outputs:\n  json: {minimum: 1, enum: [1, '1', true], default: null}\n"
+        "text: 007\nstructured_outputs:\n"
+        "  json: {minimum: 1, enum: [1, '1', true], default: null}\n"
     )
     job = load_job({}, str(tmp_path / "job.yaml"))
     (tmp_path / "again.yaml").write_text(job.params())

@@ -76,7 +76,7 @@ def reference_generate(folder, ids, **options):
     return model.generate(
         torch.tensor([ids]),
         attention_mask=torch.ones(1, len(ids), dtype=torch.long),
-        pad_token_id=model.config.eos_token_id,
+        pad_token_id=torch.tensor(model.config.eos_token_id).flatten()[0].item(),
         **options,
     )
 

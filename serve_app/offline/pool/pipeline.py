@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import pickle
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
@@ -72,10 +73,10 @@ class EnginePool:
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         unsent = chain(map(pickle.dumps, bundles), [None])
         first = list(islice(unsent, self.replicas * (self.depth + _SPARE_BUNDLES)))
-        feed: Any = (
-            ray.remote(Feed).options(num_cpus=0, label_selector=here).remote(self.model, first)
-        )
-        for block in self._dataset(feed, here).iter_batches(
+        name = f"feed-{secrets.token_hex(8)}"
+        feed: Any = ray.remote(Feed).options(name=name, num_cpus=0, label_selector=here)
+        feed = feed.remote(self.model, first)
+        for block in self._dataset(feed, name, here).iter_batches(
             batch_size=None, batch_format="pyarrow", prefetch_batches=0
         ):
             for reply in unpack(block):
@@ -85,7 +86,7 @@ class EnginePool:
                     ray.get(feed.put.remote(bundle))
                 yield reply
 
-    def _dataset(self, feed: Any, here: dict[str, str]) -> Dataset:
+    def _dataset(self, feed: Any, feed_name: str, here: dict[str, str]) -> Dataset:
         ray_compat.give_ray_data_actors_values()
         context = DataContext.get_current()
         context.enable_progress_bars = context.print_on_execution_start = False
@@ -109,7 +110,7 @@ class EnginePool:
             batch_size=None,
             batch_format="pyarrow",
             compute=pool,
-            fn_constructor_args=(self.job, self.size, feed, most_starts),
+            fn_constructor_args=(self.job, self.size, feed_name, most_starts),
             num_cpus=self.size.cpus,
             num_gpus=self.size.gpus,
         )

@@ -79,8 +79,9 @@ def _read(feed: "ActorHandle[Any]") -> Iterator[pa.Table]:
 class BatchEngine:
     """Expected failures travel as replies: raised, they would print tracebacks."""
 
-    def __init__(self, job: Job, size: Size, feed: "ActorHandle[Any]", most_starts: int) -> None:
+    def __init__(self, job: Job, size: Size, feed_name: str, most_starts: int) -> None:
         show_logs()
+        feed = ray.get_actor(feed_name)  # Ray logs an error if a restartable actor gets a handle.
         self.worker: Worker | GptjError
         try:
             # Ray Data restarts a dead actor for ever, even if the same rows always kill it.

@@ -22,13 +22,13 @@ class KeyBody(Body):
     genkey: str = ""
 
 
-class Result(TypedDict):
+class Continuation(TypedDict):
     text: str
     finish_reason: str | None
 
 
 class Results(TypedDict):
-    results: list[Result]
+    results: list[Continuation]
 
 
 class _Piece(NamedTuple):
@@ -42,7 +42,7 @@ class _Piece(NamedTuple):
 async def generate(http: fastapi.Request) -> fastapi.Response:
     """The new text. If it is aborted, what there is of it."""
     body, request = await Call.of(http).read(translate)
-    results = [Result(text="", finish_reason="stop") for _ in range(request.options.n)]
+    results = [Continuation(text="", finish_reason="stop") for _ in range(request.options.n)]
     async for piece in await _start(http, body, request):
         results[piece.choice]["text"] += piece.text
         results[piece.choice]["finish_reason"] = piece.finish_reason or "stop"

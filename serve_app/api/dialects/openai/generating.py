@@ -68,7 +68,7 @@ class Usage(TypedDict):
     prompt_tokens_details: PromptTokensDetails
 
 
-class Reply(ABC):
+class Completion(ABC):
     """Runs a call's requests, and writes their events whole or as a stream."""
 
     def __init__(
