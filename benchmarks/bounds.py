@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from benchmarks.workloads import Workload
-from serve_app.model.config import ModelConfig
+from serve_app.model.config import QUANTISED_BYTES, ModelConfig
 from serve_app.model.cpu import cpu_backend
 from serve_app.model.cpu.native import allocate
 from serve_app.model.cpu.products import OneDnnProducts
@@ -58,12 +58,17 @@ class Bounds:
             rates = [_best_rate(2 * len(x) * weight.numel(), way) for way in ways]
             self.operations[name] = max(self.operations[name], *rates)
 
+    def describe(self) -> str:
+        speeds = ", ".join(f"{r / 1e9:.0f} GOP/s in {name}" for name, r in self.operations.items())
+        return f"Bounds from reads of {self.bytes_read / 1e9:.1f} GB/s, {speeds}."
+
     def rate(self, workload: Workload, precision: str) -> float:
         """Products only: prompts at full speed, then steps that each read the weights once."""
-        config, operations = self.config, self.operations[precision]
+        config = self.config
+        operations = self.operations["int8" if precision == "int4" else precision]
         layers = config.layers * (4 * config.width**2 + 2 * config.width * config.inner)
         weights = layers + config.vocab_size * config.width
-        read = weights * DTYPES[precision].itemsize / self.bytes_read
+        read = weights * QUANTISED_BYTES.get(precision, 2) / self.bytes_read
         prompts = workload.common + sum(prompt for prompt, _ in workload.lengths)
         seconds = max(read, 2 * layers * prompts / operations)
         for step in range(1, max(new for _, new in workload.lengths)):

@@ -1,6 +1,6 @@
 """Check the GPU path against transformers, then time both on a random-weight GPT-J-6B.
 
-    python -m benchmarks.gpu [--dtype bfloat16] [--quantize int8] [--gpu-path kernels]
+    python -m benchmarks.gpu [--dtype bfloat16] [--quantize int4] [--kv-dtype int8]
 
 It needs no Ray, no network and no files.
 """
@@ -11,19 +11,22 @@ import statistics
 import sys
 import time
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import tokenizers
 import torch
 from transformers import AutoModelForCausalLM, GPTJConfig
 
+from serve_app.checkpoints.formats.stored import Stored
 from serve_app.checkpoints.layouts.gptj import fuse, shapes
 from serve_app.errors import GptjError
 from serve_app.loading import build_engine
-from serve_app.model.config import GPTJ_6B
+from serve_app.model.config import GPTJ_6B, QUANTISED_BYTES
 from serve_app.model.machine.nvidia import gpu_fault
 from serve_app.model.precision import prepare_part, torch_dtype
+from serve_app.model.quantize import int4, widened
+from serve_app.model.weights import Matrix
 from serve_app.protocol.card import ModelCard
 from serve_app.protocol.options import Options
 from serve_app.settings.engine import EngineSettings
@@ -32,37 +35,44 @@ TINY = replace(GPTJ_6B, vocab_size=500, width=256, layers=2, heads=1, inner=512,
 BATCHES = (1, 64)
 SECONDS_A_FIGURE = 15
 CHECKED_PROMPTS, FORCED_TOKEN, FORCED_STEPS = (1, 40, 300), 7, 8
-TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.1, "int8": 0.1}
+TOLERANCES = {
+    "float32": 1e-3,
+    "float16": 0.02,
+    "bfloat16": 0.1,
+    "int8": 0.1,
+    "int4": 0.1,
+    "fp8": 0.3,
+}
 """In any row of logits, as a share of its length. transformers rounds every sum to 16 bits."""
 
 
-@dataclass(frozen=True)
-class RandomTensor:
+def random_tensor(name, shape, card):
     """The same on every reading, so that the device need hold only one model at a time."""
-
-    name: str
-    shape: tuple[int, ...]
-    card: ModelCard
-
-    def read(self):
-        generator = torch.Generator(self.card.device).manual_seed(zlib.crc32(self.name.encode()))
-        noise = torch.randn(self.shape, generator=generator, device=self.card.device)
-        if len(self.shape) == 1:
-            noise.mul_(0.1).add_(self.name.endswith("weight"))
-        elif "wte" not in self.name:
-            noise.mul_(self.shape[1] ** -0.5)
-        return noise.to("cpu", torch_dtype(self.card.dtype))
+    generator = torch.Generator(card.device).manual_seed(zlib.crc32(name.encode()))
+    noise = torch.randn(shape, generator=generator, device=card.device)
+    if len(shape) == 1:
+        noise.mul_(0.1).add_(name.endswith("weight"))
+    elif "wte" not in name:
+        noise.mul_(shape[1] ** -0.5)
+    if len(shape) == 2 and card.settings.quantize == "int4":
+        # Values that int4 holds exactly, so that only the kernels can differ from transformers.
+        noise = widened(int4.rounded(Matrix(noise, noise[:, 0])))
+    return noise.to("cpu", torch_dtype(card.dtype))
 
 
 def random_tensors(card):
-    return {name: RandomTensor(name, shape, card) for name, shape in shapes(card.config).items()}
+    dtype = torch_dtype(card.dtype)
+    return {
+        name: Stored(name, shape, dtype, partial(random_tensor, name, shape, card))
+        for name, shape in shapes(card.config).items()
+    }
 
 
 class Ours:
     def __init__(self, card):
-        int8, dtype = card.settings.quantize == "int8", torch_dtype(card.dtype)
+        scheme, dtype = card.settings.quantize, torch_dtype(card.dtype)
         parts = (
-            prepare_part(part, "a random tensor", card.config, card.device, dtype, int8)
+            prepare_part(part, "a random tensor", card.config, card.device, dtype, scheme)
             for part in fuse(card.config, random_tensors(card))
         )
         self.engine = build_engine(card, parts)
@@ -145,8 +155,10 @@ def bound(card, bytes_a_second, batch, tokens):
     """If a step did nothing but read the weights and each sequence's KV once."""
     config, size = card.config, torch_dtype(card.dtype).itemsize
     weights = config.parameters - config.vocab_size * config.width
-    weights *= 1 if card.settings.quantize == "int8" else size
-    history = 1.5 * tokens * config.kv_bytes_per_token(size)
+    weights *= QUANTISED_BYTES.get(card.settings.quantize, size)
+    history = (
+        1.5 * tokens * config.kv_bytes_per_token(1 if card.settings.kv_dtype == "int8" else size)
+    )
     return batch * bytes_a_second / (weights + batch * history)
 
 
@@ -154,7 +166,10 @@ def make_card(options):
     config = TINY if options.tiny else GPTJ_6B
     names = {str(token): token for token in range(config.vocab_size)}
     # Random weights repeat themselves, which would flatter speculation.
-    given = {name: vars(options)[name] for name in ("device", "dtype", "quantize", "gpu_path")}
+    given = {
+        name: vars(options)[name]
+        for name in ("device", "dtype", "quantize", "kv_dtype", "gpu_path")
+    }
     return ModelCard(
         name="a tiny random GPT-J" if options.tiny else "a random GPT-J-6B",
         config=config,
@@ -185,7 +200,9 @@ def run(options):
     error = float(
         ((ours.forced_logits(prompts) - expected).norm(dim=1) / expected.norm(dim=1)).max()
     )
-    limit = TOLERANCES["int8" if options.quantize == "int8" else card.dtype]
+    limit = max(
+        TOLERANCES.get(name, 0) for name in (options.quantize, options.kv_dtype, card.dtype)
+    )
     print(f"Logits differ from transformers' by at most {error:.1e} (limit {limit:g})")
     if not error <= limit:
         raise GptjError("the logits are wrong, so nothing was timed")
@@ -207,7 +224,8 @@ def run(options):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--dtype", default="float16", choices=["float16", "bfloat16", "float32"])
-    parser.add_argument("--quantize", default="none", choices=["none", "int8"])
+    parser.add_argument("--quantize", default="none", choices=["none", *QUANTISED_BYTES])
+    parser.add_argument("--kv-dtype", default="auto", choices=["auto", "int8"])
     parser.add_argument("--gpu-path", default="graphs", choices=["graphs", "kernels", "plain"])
     parser.add_argument("--tokens", type=int, default=128, help="in each prompt and each output")
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])

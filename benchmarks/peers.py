@@ -125,7 +125,7 @@ def add_transformers(arguments: argparse.Namespace, prompts: Prompts, results: R
         results.memory["transformers"] = server.peak_memory
 
 
-def _spread(ratios: list[float]) -> str:
+def spread(ratios: list[float]) -> str:
     return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})" if ratios else ""
 
 
@@ -142,7 +142,7 @@ def report(results: Results, bounds: Bounds) -> None:
             "Workload": workload,
             "Server": f"ours, {name}" if name in OURS else name,
             "Tokens/s": f"{results.rate(workload, name):.1f}",
-            "Against vLLM": _spread(results.ratios(workload, name, "vLLM")) if name in OURS else "",
+            "Against vLLM": spread(results.ratios(workload, name, "vLLM")) if name in OURS else "",
             "Of the bound": format(
                 results.rate(workload, name)
                 / bounds.rate(WORKLOADS[workload], name if name in OURS else "bfloat16"),
@@ -160,7 +160,7 @@ def report(results: Results, bounds: Bounds) -> None:
             "Workload": workload,
             "Precision": name,
             "Engine alone, tokens/s": f"{results.rate(workload, f'{name}, engine alone'):.1f}",
-            "HTTP against it": _spread(
+            "HTTP against it": spread(
                 results.ratios(workload, f"{name}, served", f"{name}, engine alone")
             ),
             "Step outside products": f"{median(shares):.1%}",
@@ -171,8 +171,7 @@ def report(results: Results, bounds: Bounds) -> None:
         {"Server": name, "Peak memory, GB": f"{size / 1e9:.1f}"}
         for name, size in results.memory.items()
     )
-    speeds = ", ".join(f"{r / 1e9:.0f} GOP/s in {name}" for name, r in bounds.operations.items())
-    print(f"Bounds from reads of {bounds.bytes_read / 1e9:.1f} GB/s, {speeds}.")
+    print(bounds.describe())
 
 
 def main() -> None:

@@ -27,14 +27,14 @@ class Workload:
         return sum(new for _, new in self.lengths)
 
 
-def _mixed(count: int) -> Workload:
+def mixed(count: int) -> Workload:
     draw = random.Random(0).randint
     return Workload([(draw(16, 256), draw(16, 128)) for _ in range(count)])
 
 
 WORKLOADS = {
     "single": Workload([(32, 128)]),
-    "mixed": _mixed(32),
+    "mixed": mixed(32),
     "uniform": Workload([(128, 128)] * 16),
     "long": Workload([(1900, 64)] * 4),
     "shared": Workload([(32, 32)] * 16, common=1000),

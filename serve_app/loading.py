@@ -1,7 +1,8 @@
 """From settings to a running engine, in two halves that may run on different machines."""
 
+import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,7 @@ from serve_app.checkpoints.adapters.places import AdapterFolder, listed_adapters
 from serve_app.checkpoints.adapters.soft_prompts import load_soft_prompts
 from serve_app.checkpoints.adapters.unmerged import read_unmerged
 from serve_app.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from serve_app.checkpoints.formats.stored import main_form
 from serve_app.checkpoints.layouts import configs, pythia
 from serve_app.checkpoints.sources.folders import on_disk
 from serve_app.engine.engine import Engine
@@ -21,10 +23,15 @@ from serve_app.model.config import check_fit
 from serve_app.model.cpu.packing import pack_part, packer
 from serve_app.model.executor import Executor
 from serve_app.model.precision import prepare_part, torch_dtype
+from serve_app.model.quantize import fitting
+from serve_app.model.quantize.calibration import PROBE_TEXT, calibrated
 from serve_app.model.weights import Part
 from serve_app.protocol.card import AdapterCard, ModelCard
-from serve_app.settings.engine import Device, EngineSettings
+from serve_app.protocol.tokenizer import Tokenizer
+from serve_app.settings.engine import Device, EngineSettings, Quantization
 from serve_app.settings.resolve import choose_precision, public_name, resolve
+
+logger = logging.getLogger(__name__)
 
 _USUAL_RANK = 16
 
@@ -35,16 +42,28 @@ def prepare(settings: EngineSettings) -> tuple[ModelCard, Iterator[Part]]:
     The device may be another machine's, so `auto` must have been settled: here it is the CPU.
     """
     settings = resolve(settings, gpu=settings.device == "cuda")
-    source = str(settings.model)
     checkpoint = open_checkpoint(
-        source,
+        str(settings.model),
         revision=settings.revision,
         tokenizer=settings.tokenizer,
         lora=settings.lora,
         training_config=settings.training_config,
         chat_template=settings.chat_template,
     )
-    config = checkpoint.config
+    return prepare_checkpoint(checkpoint, settings)
+
+
+def prepare_checkpoint(
+    checkpoint: Checkpoint, settings: EngineSettings, texts: Sequence[Sequence[int]] = ()
+) -> tuple[ModelCard, Iterator[Part]]:
+    """For resolved settings. The card's `quantize` is the checkpoint's own if none was asked.
+
+    With `texts`, int4 takes the time to compensate its errors on them.
+    """
+    config, source, asked = checkpoint.config, str(settings.model), settings.quantize
+    if asked == "none":
+        settings = settings.but(quantize=checkpoint.weights.quantized)
+        _mention_restoring(checkpoint)
     check_fit(config, settings)
     device: Device = "cuda" if settings.device == "cuda" else "cpu"
     card = ModelCard(
@@ -69,7 +88,14 @@ def prepare(settings: EngineSettings) -> tuple[ModelCard, Iterator[Part]]:
             )
     if settings.adapter_slots:
         card = _with_adapters(card, checkpoint)
-    return card, _prepared(card, checkpoint.parts())
+    parts = checkpoint.parts()
+    finished = (checkpoint.layout, checkpoint.weights.quantized) == (configs.QUANTISED, "int4")
+    if asked == "int4" and texts:
+        parts = calibrated(config, parts, texts, fitting.compensated)
+    elif asked == "int4" and not finished:
+        probe = Tokenizer(card.tokenizer_json, config.vocab_size).encode(PROBE_TEXT)
+        parts = calibrated(config, parts, [probe[: config.context]], fitting.weighted)
+    return card, _prepared(card, parts, asked)
 
 
 def read_adapter(card: ModelCard, adapter: AdapterCard) -> AdapterWeights:
@@ -82,7 +108,7 @@ def read_adapter(card: ModelCard, adapter: AdapterCard) -> AdapterWeights:
 
 def pack_for_sharing(card: ModelCard, parts: Iterator[Part]) -> tuple[ModelCard, Iterator[Part]]:
     """Parts in the CPU kernels' order, and a card that has replicas use them where they lie."""
-    products = packer(card.config, torch_dtype(card.dtype), card.settings.quantize == "int8")
+    products = packer(card.config, torch_dtype(card.dtype), card.settings.quantize)
     if products is None:
         return card, parts
     shared = replace(card, settings=card.settings.but(pack_weights=False))
@@ -127,7 +153,16 @@ def _paths(source: str) -> tuple[str, ...]:
     return (os.path.normpath(place.absolute()), str(place.resolve())) if place else ()
 
 
-def _prepared(card: ModelCard, parts: Iterator[Part]) -> Iterator[Part]:
-    config, int8 = card.config, card.settings.quantize == "int8"
+def _mention_restoring(checkpoint: Checkpoint) -> None:
+    tensors = checkpoint.weights.tensors
+    if checkpoint.weights.quantized == "none" and any(stored.form for stored in tensors.values()):
+        logger.warning(
+            "The weights (%s) are restored to full size; quantize=int8 would halve that",
+            main_form(tensors),
+        )
+
+
+def _prepared(card: ModelCard, parts: Iterator[Part], scheme: Quantization) -> Iterator[Part]:
+    config = card.config
     for name in ["the embedding", *(f"layer {n}" for n in range(config.layers)), "the head"]:
-        yield prepare_part(next(parts), name, config, card.device, torch_dtype(card.dtype), int8)
+        yield prepare_part(next(parts), name, config, card.device, torch_dtype(card.dtype), scheme)

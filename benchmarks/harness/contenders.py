@@ -25,6 +25,7 @@ class Contender:
     processes: Callable[[], list[psutil.Process]]
     peak_memory: int = 0
     """Of all its processes together, with shared pages counted once."""
+    llama_cpp: bool = False
 
     @contextmanager
     def awake(self) -> Iterator[None]:
@@ -40,7 +41,7 @@ class Contender:
 
     def run(self, asks: list[Ask]) -> Timing:
         with self.awake():
-            timing = run_over_http(self.url, asks)
+            timing = run_over_http(self.url, asks, self.llama_cpp)
         self.peak_memory = max(self.peak_memory, sum(self._each(_peak_memory)))
         return timing
 
@@ -103,6 +104,16 @@ def vllm(
         "VLLM_NO_USAGE_STATS": "1",
     }
     with _peer(command, port, env) as contender:
+        yield contender
+
+
+@contextmanager
+def llama_cpp(server: Path, gguf: Path, slots: int, kv_tokens: int) -> Iterator[Contender]:
+    port, cores = free_port(), len(psutil.Process().cpu_affinity())
+    command = [server, "-m", gguf, "--host", "127.0.0.1", "--port", port, "--offline", "-t", cores]
+    command += ["-np", slots, "-c", kv_tokens, "--threads-http", slots + 4, "--cache-ram", 0]
+    with _peer(list(map(str, command)), port, {}) as contender:
+        contender.llama_cpp = True
         yield contender
 
 

@@ -1,4 +1,4 @@
-"""Sends a workload to any OpenAI-style server, all at once, and times the streams."""
+"""Sends a workload to a server, all at once, and times the streams."""
 
 import asyncio
 import json
@@ -11,22 +11,25 @@ from benchmarks.workloads import Ask, Timing
 PATIENCE = 3600
 
 
-def run_over_http(url: str, asks: list[Ask]) -> Timing:
-    timing = asyncio.run(_send_all(url, asks))
+def run_over_http(url: str, asks: list[Ask], llama_cpp: bool = False) -> Timing:
+    """llama.cpp counts the tokens of a stream only on a route of its own."""
+    timing = asyncio.run(_send_all(url, asks, llama_cpp))
     if timing.tokens != (wanted := [new for _, new in asks]):
         raise RuntimeError(f"{url} gave {timing.tokens} tokens, not {wanted}")
     return timing
 
 
-async def _send_all(url: str, asks: list[Ask]) -> Timing:
+async def _send_all(url: str, asks: list[Ask], llama_cpp: bool) -> Timing:
     connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(PATIENCE)
     async with aiohttp.ClientSession(url, connector=connector, timeout=timeout) as session:
         start = time.perf_counter()
-        return Timing(await asyncio.gather(*(_stream(session, ask, start) for ask in asks)))
+        return Timing(
+            await asyncio.gather(*(_stream(session, ask, start, llama_cpp) for ask in asks))
+        )
 
 
 async def _stream(
-    session: aiohttp.ClientSession, ask: Ask, start: float
+    session: aiohttp.ClientSession, ask: Ask, start: float, llama_cpp: bool
 ) -> list[tuple[float, int]]:
     body = {
         "prompt": ask[0],
@@ -36,13 +39,16 @@ async def _stream(
         "stream": True,
         "return_token_ids": True,
     }
-    pieces = []
-    async with session.post("/v1/completions", json=body) as response:
+    pieces, route = [], "/completion" if llama_cpp else "/v1/completions"
+    async with session.post(route, json=body) as response:
         if not response.ok:
             raise RuntimeError(f"{response.status}: {await response.text()}")
         async for line in response.content:
             if line.startswith(b"data: {"):
-                choices = json.loads(line.removeprefix(b"data: ")).get("choices", [])
-                if count := sum(len(choice.get("token_ids") or ()) for choice in choices):
+                event = json.loads(line.removeprefix(b"data: "))
+                count = sum(len(own.get("token_ids") or ()) for own in event.get("choices", []))
+                if llama_cpp:
+                    count = event["tokens_predicted"] - sum(earlier for _, earlier in pieces)
+                if count:
                     pieces.append((time.perf_counter() - start, count))
     return pieces

@@ -34,7 +34,7 @@ class Checkpoint:
         return tuple(sorted(ends - {self.config.eos_token_id}))
 
     def parts(self) -> Iterator[Part]:
-        """Read, check and fuse one part at a time. The tensors may be of any float dtype."""
+        """Read, check and fuse one part at a time. Matrices are of any float type, or quantised."""
         return self.weights.fuse(self.config, self.weights.tensors)
 
 

@@ -2,18 +2,28 @@
 
 from dataclasses import dataclass
 
-from serve_app.checkpoints.formats.stored import dtype_name, main_dtype
-from serve_app.checkpoints.layouts.configs import read_config
+from serve_app.checkpoints.formats.stored import main_form
+from serve_app.checkpoints.layouts.configs import QUANTISED, read_config
 from serve_app.checkpoints.layouts.detect import find_source, read_source, weights_at_hand
 from serve_app.checkpoints.sources.hub import HubFolder
 from serve_app.model.config import ModelConfig
+from serve_app.settings.engine import Quantization
 
-CARDS_GB = (16, 24, 80)
+CARDS_GB = (6, 8, 16, 24, 80)
 WORKING_BYTES = 1_500_000_000
 """An allowance for CUDA itself and a step's activations."""
 
-# Bytes for a value of a matrix, and for one of the embedding or the KV cache.
-_PRECISIONS = {"float32": (4, 4), "bfloat16": (2, 2), "float16": (2, 2), "int8": (1, 2)}
+# The bytes of an unquantised value, the weights' scheme, and the bytes of a value in the KV cache.
+_PRECISIONS: dict[str, tuple[int, Quantization, int]] = {
+    "float32": (4, "none", 4),
+    "bfloat16": (2, "none", 2),
+    "float16": (2, "none", 2),
+    "int8": (2, "int8", 2),
+    "fp8": (2, "fp8", 2),
+    "int4": (2, "int4", 2),
+    "int8, KV int8": (2, "int8", 1),
+    "int4, KV int8": (2, "int4", 1),
+}
 
 
 @dataclass(frozen=True)
@@ -39,12 +49,13 @@ class Footprint:
 
 def summarise(source: str, revision: str | None, training_config: str | None) -> Summary:
     place = find_source(source, revision)
-    if isinstance(place, HubFolder) and not training_config and not weights_at_hand(place):
-        layout, config, fields = read_config(place)
-        declared = fields.get("dtype", fields.get("torch_dtype", "unknown"))
-        return Summary(layout, config, str(declared), checked=False)
+    hub = place if isinstance(place, HubFolder) and not training_config else None
+    if hub and not weights_at_hand(hub) and hub.find("config.json"):
+        layout, config, fields, quantized, gptq = read_config(hub)
+        declared = "GPTQ" if gptq else fields.get("dtype", fields.get("torch_dtype", "unknown"))
+        return Summary(layout, config, quantized if layout == QUANTISED else str(declared), False)
     weights, _ = read_source(place, training_config)
-    dtype = dtype_name(main_dtype(weights.tensors))
+    dtype = weights.quantized if weights.layout == QUANTISED else main_form(weights.tensors)
     return Summary(weights.layout, weights.config, dtype, checked=True)
 
 
@@ -52,8 +63,8 @@ def footprints(config: ModelConfig) -> list[Footprint]:
     return [
         Footprint(
             name,
-            config.weight_bytes(matrix, other),
-            config.context * config.kv_bytes_per_token(other),
+            config.weight_bytes(value, scheme),
+            config.context * config.kv_bytes_per_token(cached),
         )
-        for name, (matrix, other) in _PRECISIONS.items()
+        for name, (value, scheme, cached) in _PRECISIONS.items()
     ]

@@ -1,17 +1,19 @@
 """Every fault of a checkpoint that shows without torch, and with no weights read or downloaded."""
 
+import re
 from contextlib import suppress
 from pathlib import Path
 
 from serve_app.checkpoints.adapters.places import CONFIG_FILE, AdapterFolder, listed_adapters
-from serve_app.checkpoints.formats.files import read_magic
+from serve_app.checkpoints.formats.ggml_header import is_ggml, read_ggml_header
 from serve_app.checkpoints.layouts import configs
 from serve_app.checkpoints.sources.folders import ARCHIVE, URL, Folder, locate, open_folder
 from serve_app.errors import CheckpointError
 from serve_app.model.config import ModelConfig
-from serve_app.settings.engine import EngineSettings
+from serve_app.settings.engine import EngineSettings, Quantization
 
 _READ_BYTES = 1 << 20
+_FOUR_BITS = re.compile(r"4[-_]?bit|q4_[01]", re.IGNORECASE)
 _WITHOUT_CONFIG = ("shard_*", "step_*", "params", configs.SPLIT_INDEX)
 
 
@@ -35,7 +37,27 @@ def survey(settings: EngineSettings) -> ModelConfig | None:
     if URL.match(source := str(settings.model)):
         return None
     place = locate(source, settings.revision)
-    return configs.read_config(place).config if isinstance(place, Folder) else _on_disk(place)
+    if not isinstance(place, Folder):
+        return _on_disk(place)
+    only_ggml = not place.find("config.json") and configs.named_weights(place)
+    return None if only_ggml else configs.read_config(place).config
+
+
+def stored_quantization(settings: EngineSettings) -> Quantization:
+    """How a surveyed model is likely to be served if no `quantize` is asked for."""
+    place = locate(str(settings.model), settings.revision)
+    folder, file = (place, None) if isinstance(place, Folder) else _folder_and_file(place)
+    if settings.lora:
+        return "none"
+    if not (file or any(map(folder.local, configs.WEIGHT_FILES))):
+        with suppress(CheckpointError):
+            file = Path(str(folder), *filter(None, [configs.named_weights(folder)]))
+    if file and file.is_file() and is_ggml(file):
+        return "int4" if read_ggml_header(file).four_bits else "none"
+    declared = configs.read_config(folder)
+    if declared.gptq:
+        return "int4" if declared.gptq.four_bits_in_order else "none"
+    return "int4" if file and _FOUR_BITS.search(file.name) else declared.quantized
 
 
 def read_ahead(settings: EngineSettings, most_bytes: int) -> None:
@@ -55,13 +77,18 @@ def read_ahead(settings: EngineSettings, most_bytes: int) -> None:
 
 
 def _on_disk(path: Path) -> ModelConfig | None:
-    folder = Folder(path if path.is_dir() else path.parent)
+    folder, file = _folder_and_file(path)
     unconfigured = any(any(folder.path.glob(pattern)) for pattern in _WITHOUT_CONFIG)
     if unconfigured or (path.is_file() and ARCHIVE.search(path.name)):
         return None
-    if path.is_file():
-        read_magic(path)
-    config = configs.read_config(folder).config
-    if path.is_dir() and not folder.find(*configs.WEIGHT_FILES):
-        configs.refuse_folder(folder, "weights")
-    return config
+    if not (ggml := configs.find_ggml(folder, file)):
+        config = configs.read_config(folder).config
+        if not is_ggml(ggml := file or configs.find_weights(folder)):
+            return config
+    return read_ggml_header(ggml).config
+
+
+def _folder_and_file(path: Path) -> tuple[Folder, Path | None]:
+    if path.is_dir():
+        return Folder(path), None
+    return Folder(path.parent), None if path.name == "config.json" else path

@@ -51,8 +51,23 @@ def read_tokenizer(weights: CheckedTensors, folder: Folder, chosen: str | None) 
         _fit(spec, weights.config.vocab_size, path)
         text = json.dumps(spec, ensure_ascii=False)
         tokenizer = tokenizers.Tokenizer.from_str(text)
+    _check_spellings(tokenizer, weights.spellings, path)
     end = _end_token(tokenizer, weights.config.eos_token_id, folder)
     return FoundTokenizer(text, end, tokenizer.decode([end], skip_special_tokens=False), folder)
+
+
+def _check_spellings(
+    tokenizer: tokenizers.Tokenizer, stored: tuple[bytes, ...], path: Path
+) -> None:
+    """Only of ASCII, since converters differ in how they wrote parts of characters."""
+    known = [n for n, text in enumerate(stored) if text.isascii() and tokenizer.id_to_token(n)]
+    texts = tokenizer.decode_batch([[token] for token in known], skip_special_tokens=False)
+    for token, text in zip(known, texts, strict=True):
+        if stored[token].decode() not in (text, ""):
+            raise CheckpointError(
+                f"Token {token} is {stored[token].decode()!r:.60} in the weights file, but "
+                f"{text!r:.60} in {path}. {_ADVICE}"
+            )
 
 
 def _from_vocabulary(folder: Folder, path: Path) -> dict[str, Any]:

@@ -1,11 +1,19 @@
-"""`gptj convert`: any supported checkpoint to a stock Hugging Face GPT-J folder."""
+"""`gptj convert`: any supported checkpoint to a stock GPT-J folder, or a quantised one."""
 
+import gc
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from serve_app.settings.engine import Precision
+from serve_app.errors import SettingsError
+from serve_app.settings.engine import EngineSettings, Precision
+from serve_app.settings.resolve import choose_precision
+
+if TYPE_CHECKING:
+    from serve_app.checkpoints.checkpoint import Checkpoint
+    from serve_app.model.weights import Part
 
 Source = Annotated[str, typer.Argument(help="Hub id, folder, file, archive or URL.")]
 Revision = Annotated[str | None, typer.Option(help="Branch, tag or commit of a hub model.")]
@@ -29,17 +37,56 @@ def convert(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace the model that is at OUT.")
     ] = False,
+    quantize: Annotated[
+        Literal["int4", "int8"] | None,
+        typer.Option(help="Round the weights now. Only gptj-serve reads the result."),
+    ] = None,
+    calibration: Annotated[
+        str | None,
+        typer.Option(help="Text to compensate int4's errors on. Default: the model writes some."),
+    ] = None,
 ) -> None:
-    """Write a checkpoint as a Hugging Face GPT-J folder."""
+    """Write a checkpoint as a Hugging Face GPT-J folder, or quantised."""
+    if calibration and quantize != "int4":
+        raise SettingsError("--calibration is only for --quantize int4")
     from serve_app.checkpoints.checkpoint import open_checkpoint
     from serve_app.checkpoints.export.writer import check_output, default_dtype, write_checkpoint
     from serve_app.checkpoints.formats.stored import dtype_name
     from serve_app.model.precision import torch_dtype
 
-    check_output(out, overwrite, inputs=(source, config, tokenizer, lora))
+    check_output(out, overwrite, inputs=(source, config, tokenizer, lora, calibration))
     checkpoint = open_checkpoint(
         source, revision=revision, tokenizer=tokenizer, lora=lora, training_config=config
     )
-    chosen = torch_dtype(dtype) if dtype else default_dtype(checkpoint)
-    write_checkpoint(checkpoint, out, chosen, overwrite=overwrite)
-    print(f"Wrote {out}: {checkpoint.config.parameters:,} parameters in {dtype_name(chosen)}")
+    if quantize:
+        given = {"model": source, "device": "cpu", "dtype": dtype or "auto", "quantize": quantize}
+        _quantise(checkpoint, EngineSettings.model_validate(given), calibration, out, overwrite)
+    else:
+        chosen = torch_dtype(dtype) if dtype else default_dtype(checkpoint)
+        write_checkpoint(checkpoint, out, chosen, overwrite=overwrite)
+    form = quantize or dtype_name(chosen)
+    print(f"Wrote {out}: {checkpoint.config.parameters:,} parameters in {form}")
+
+
+def _quantise(
+    checkpoint: "Checkpoint", settings: EngineSettings, text: str | None, out: Path, overwrite: bool
+) -> None:
+    from serve_app.checkpoints.export.writer import write_quantised
+    from serve_app.loading import prepare_checkpoint
+    from serve_app.model.precision import torch_dtype
+    from serve_app.offline.calibration_text import from_file, self_written
+
+    rounded_already = checkpoint.weights.quantized == "int4"
+    if text and rounded_already:
+        raise SettingsError("--calibration: this checkpoint's 4-bit values are kept as they are")
+    texts = from_file(text, checkpoint) if text else []
+
+    def parts() -> Iterator["Part"]:
+        """Nothing slow starts until the folder is known to have room."""
+        needs_text = settings.quantize == "int4" and not (texts or rounded_already)
+        sample = self_written(checkpoint, settings) if needs_text else texts
+        gc.collect()
+        yield from prepare_checkpoint(checkpoint, settings, sample)[1]
+
+    dtype = torch_dtype(choose_precision(settings, checkpoint.config.width))
+    write_quantised(checkpoint, out, parts(), settings.quantize, dtype, overwrite=overwrite)

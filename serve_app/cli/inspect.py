@@ -36,4 +36,4 @@ def inspect(source: Source, config: TrainingConfig = None, revision: Revision = 
 
 
 def _print_row(first: str, *cells: str) -> None:
-    print(f"{first:<10}" + "".join(f"{cell:>13}" for cell in cells))
+    print(f"{first:<14}" + "".join(f"{cell:>12}" for cell in cells))

@@ -1,5 +1,6 @@
 """Places prepared weights on a device, beside a KV cache sized from the memory that is left."""
 
+import logging
 from collections.abc import Callable, Iterable
 
 import torch
@@ -14,6 +15,8 @@ from serve_app.model.machine import host_memory
 from serve_app.model.plain.backend import Backend
 from serve_app.model.weights import Part
 from serve_app.settings.engine import EngineSettings
+
+logger = logging.getLogger(__name__)
 
 
 def build_executor(
@@ -32,9 +35,18 @@ def build_executor(
         return gpu_executor(config, parts, dtype, settings, assemble=assemble)
     shards, pack = settings.tensor_parallel, settings.pack_weights
     if pack or shards > 1:
-        needed = host_memory.weight_bytes(config, dtype.itemsize, settings) // settings.ranks
+        needed = config.weight_bytes(dtype.itemsize, settings.quantize) // settings.ranks
         host_memory.check_weights_fit(needed, host_memory.free_host_memory())
-    backend = cpu_backend(config, dtype, sinks=settings.attention_sinks, shards=shards, pack=pack)
+    if settings.quantize == "fp8":
+        logger.warning("A CPU only simulates quantize=fp8, which is slow: use int8")
+    backend = cpu_backend(
+        config,
+        dtype,
+        sinks=settings.attention_sinks,
+        shards=shards,
+        pack=pack,
+        int8_cache=settings.kv_dtype == "int8",
+    )
     model = assemble(backend, parts)
     model.adapters = SeparateSlots(backend)
     size, tenants = block_bytes(backend, len(model.blocks)), replicas_here * settings.ranks

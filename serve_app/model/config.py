@@ -4,13 +4,20 @@ from dataclasses import dataclass
 from typing import Literal
 
 from serve_app.errors import SettingsError
-from serve_app.settings.engine import EngineSettings
+from serve_app.settings.engine import EngineSettings, Quantization
 
 BLOCK_SIZE = 16
 """Tokens in one block of the KV cache."""
 
 PADDING_BLOCK = 0
 """Never given to a sequence: it fills unused block table entries and takes padding's writes."""
+
+INT4_GROUP = 32
+"""Neighbouring inputs whose 4-bit weights share a scale."""
+
+QUANTISED_BYTES: dict[Quantization, float] = {"int8": 1, "fp8": 1, "int4": 0.5 + 2 / INT4_GROUP}
+KV_SCALE_BYTES = 4
+"""In an int8 cache, each head's key and value have a float32 scale."""
 
 ROTARY_BASE = 10000
 
@@ -42,12 +49,17 @@ class ModelConfig:
         layer = matrices + self.inner + 3 * self.width
         return self.layers * layer + self.vocab_size * (2 * self.width + 1) + 2 * self.width
 
-    def weight_bytes(self, matrix_value: int, embedding_value: int) -> int:
-        embedding = self.vocab_size * self.width
-        return (self.parameters - embedding) * matrix_value + embedding * embedding_value
+    def weight_bytes(self, value_bytes: int, quantize: Quantization) -> int:
+        embedding, matrices = (
+            self.vocab_size * self.width,
+            QUANTISED_BYTES.get(quantize, value_bytes),
+        )
+        looked_up = matrices if quantize == "int4" else value_bytes
+        return int((self.parameters - embedding) * matrices + embedding * looked_up)
 
     def kv_bytes_per_token(self, bytes_per_value: int) -> int:
-        return 2 * self.layers * self.width * bytes_per_value
+        scales = self.heads * KV_SCALE_BYTES * (bytes_per_value == 1)
+        return 2 * self.layers * (self.width * bytes_per_value + scales)
 
 
 GPTJ_6B = ModelConfig(
@@ -73,6 +85,14 @@ def check_fit(config: ModelConfig, settings: EngineSettings) -> None:
         raise SettingsError(
             f"tensor_parallel: {shards} does not divide this model's {config.heads} heads and "
             f"{config.inner} MLP units; use one of {', '.join(map(str, possible))}"
+        )
+    if (
+        settings.quantize == "int4"
+        and (config.width // shards | config.inner // shards) % INT4_GROUP
+    ):
+        raise SettingsError(
+            f"quantize: int4 needs multiples of {INT4_GROUP}, but each rank would have a width of "
+            f"{config.width // shards} and {config.inner // shards} MLP units; use int8"
         )
     if stages > config.layers:
         raise SettingsError(

@@ -10,6 +10,7 @@ from serve_app.model.adapters.slots import Adapt, Slots
 from serve_app.model.adapters.weights import CONTRACTING, EXPANDING
 from serve_app.model.batch import DeviceBatch
 from serve_app.model.plain.backend import Backend, Linear
+from serve_app.model.quantize import widened
 from serve_app.model.weights import Embedding, Layer, Norm, Part
 
 
@@ -36,7 +37,9 @@ class GPTJ:
         self.blocks: list[Block] = []
         for part in parts:
             if isinstance(part, Embedding):
-                self.embedding = part.weight.to(backend.device)
+                self.embedding = [
+                    t.to(backend.device) for t in vars(part).values() if t is not None
+                ]
             elif isinstance(part, Layer):
                 expand, contract = backend.linear(part.expand), backend.linear(part.contract)
                 self.blocks.append(Block(self._place(part.norm), expand, contract))
@@ -49,7 +52,7 @@ class GPTJ:
         return Norm(norm.weight.to(device, copy=True), norm.bias.to(device, copy=True))
 
     def embed(self, batch: DeviceBatch) -> Tensor:
-        hidden = self.embedding.index_select(0, batch.tokens).float()
+        hidden = widened(Embedding(*(t.index_select(0, batch.tokens) for t in self.embedding)))
         if len(batch.override_rows):
             hidden[batch.override_rows] = batch.overrides
         return hidden

@@ -6,24 +6,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from serve_app.model.config import BLOCK_SIZE
 from serve_app.model.plain.backend import Backend
 
 
 def block_bytes(backend: Backend, layers: int) -> int:
-    return math.prod(_shape(backend, layers, 1)) * backend.dtype.itemsize
+    return math.prod(_shape(backend, layers, 1)) * backend.kv_dtype.itemsize
 
 
 def allocate_kv(backend: Backend, layers: int, blocks: int) -> Tensor:
-    """Zeroed [layers, 2, blocks, heads, BLOCK_SIZE, head_size]; `blocks` counts the padding one."""
+    """Zeroed [layers, 2, blocks, *block_shape]; `blocks` counts the padding one."""
     shape = _shape(backend, layers, blocks)
     if backend.device.type != "cpu":
-        return torch.zeros(shape, dtype=backend.dtype, device=backend.device)
+        return torch.zeros(shape, dtype=backend.kv_dtype, device=backend.device)
     # numpy leaves the zeroing to the kernel, so a block costs memory only once it is used.
     size, cache_line = blocks * block_bytes(backend, layers), 64
     pages = torch.from_numpy(np.zeros(size + cache_line, np.uint8))
     start = -pages.data_ptr() % cache_line
-    return pages[start : start + size].view(backend.dtype).view(shape)
+    return pages[start : start + size].view(backend.kv_dtype).view(shape)
 
 
 def copy_blocks(kv: Tensor, copies: Tensor) -> None:
@@ -32,4 +31,4 @@ def copy_blocks(kv: Tensor, copies: Tensor) -> None:
 
 
 def _shape(backend: Backend, layers: int, blocks: int) -> tuple[int, ...]:
-    return (layers, 2, blocks, backend.heads, BLOCK_SIZE, backend.config.head_size)
+    return (layers, 2, blocks, *backend.block_shape)

@@ -1,5 +1,7 @@
 """Which precision a model runs in, and the conversion of its weights to it."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,7 @@ from serve_app.errors import CheckpointError
 from serve_app.model.config import ModelConfig
 from serve_app.model.quantize import quantize
 from serve_app.model.weights import Embedding, Head, Layer, Matrix, Norm, Part
-from serve_app.settings.engine import Device, Precision
+from serve_app.settings.engine import Device, Precision, Quantization
 
 _CAST_AT_ONCE = 2**18
 
@@ -35,19 +37,29 @@ def cast(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
 
 
 def prepare_part(
-    part: Part, name: str, config: ModelConfig, device: Device, dtype: torch.dtype, int8: bool
+    part: Part,
+    name: str,
+    config: ModelConfig,
+    device: Device,
+    dtype: torch.dtype,
+    scheme: Quantization,
 ) -> Part:
-    """Matrices in `dtype` or int8; biases and norms in float32."""
+    """Matrices in `scheme`, or else as they were quantised or in `dtype`; the rest in float32."""
 
-    def matrix(source: Matrix) -> Matrix:
-        exact_bias = Matrix(source.weight, source.bias.float())
-        if int8:
-            return quantize(exact_bias, config, device)
-        return Matrix(cast(source.weight, dtype, name), exact_bias.bias)
+    def matrix(source: Matrix, scheme: Quantization = scheme) -> Matrix:
+        source = replace(source, bias=source.bias.float())
+        if scheme != "none":
+            return quantize(source, scheme, config, device)
+        if source.scale is not None:
+            return source
+        return Matrix(cast(source.weight, dtype, name), source.bias)
 
     if isinstance(part, Embedding):
-        return Embedding(cast(part.weight, dtype, name))
+        table = Matrix(part.weight, torch.zeros(len(part.weight)), part.scale, offset=part.offset)
+        table = matrix(table, "int4" if scheme == "int4" else "none")
+        return Embedding(table.weight, table.scale, table.offset)
     norm = Norm(part.norm.weight.float(), part.norm.bias.float())
     if isinstance(part, Layer):
         return Layer(norm, matrix(part.expand), matrix(part.contract))
-    return Head(norm, matrix(part.output))
+    # A card's FP8 product gives only 16 bits, which is too few for logits.
+    return Head(norm, matrix(part.output, "int8" if scheme == "fp8" else scheme))

@@ -53,9 +53,10 @@ class ModelCard:
         return (self.config.eos_token_id, *self.other_end_tokens)
 
     def describe(self) -> str:
-        count, int8 = self.config.parameters, self.settings.quantize == "int8"
+        count, scheme = self.config.parameters, self.settings.quantize
         size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M"
-        precision = f"{self.dtype} with int8 weights" if int8 else self.dtype
+        precision = self.dtype if scheme == "none" else f"{self.dtype} with {scheme} weights"
+        precision += ", int8 cache" * (self.settings.kv_dtype == "int8")
         return f"{self.name} ({size} parameters, {precision}, {self.device})"
 
     def soft_length(self, options: Options) -> int:

@@ -64,8 +64,8 @@ def build(arguments: Mapping[str, Any], command: start.Command | None) -> serve.
         start.take_over_output()
     if local:
         start.check_ports(settings)
-        engine, config = check_start(engine)
-        store = plan_store(engine, config, settings.max_replicas or max(settings.min_replicas, 1))
+        engine, config, _ = outlook = check_start(engine)
+        store = plan_store(outlook, settings.max_replicas or max(settings.min_replicas, 1))
         logger.info("Starting Ray, to serve %s", _summary(engine, config))
     start.join_cluster(settings, command, store.size)
     nodes = connection.possible_nodes()

@@ -7,6 +7,7 @@ from serve_app.settings.declared import Declared, Source, Texts, described
 
 Device = Literal["cpu", "cuda"]
 Precision = Literal["float32", "bfloat16", "float16"]
+Quantization = Literal["none", "int8", "int4", "fp8"]
 MIN_WINDOW = 16
 
 
@@ -44,7 +45,10 @@ class EngineSettings(Declared):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = described(
         "auto", "Precision of the weights and KV cache."
     )
-    quantize: Literal["none", "int8"] = described("none", "Keep the weights in 8 bits.")
+    quantize: Quantization = described("none", "Round the weights to fewer bits.")
+    kv_dtype: Literal["auto", "int8"] = described(
+        "auto", "Precision of the KV cache: that of `dtype`, or int8 for half the memory."
+    )
     pack_weights: bool = described(
         True, "On a CPU, keep a faster private copy of the weights instead of sharing them."
     )

@@ -57,7 +57,8 @@ def test_tensors_are_read_only_as_parts_are_taken(folder, model):
     [
         ({"model_type": "llama"}, ["llama", "GPT-J and Pythia"]),
         ({"quantization_config": {"load_in_8bit": True}}, ["bitsandbytes"]),
-        ({"quantization_config": {"quant_method": "gptq"}}, ["gptq"]),
+        ({"quantization_config": {"quant_method": "awq"}}, ["awq"]),
+        ({"quantization_config": {"quant_method": "gptq", "is_marlin_format": True}}, ["marlin"]),
         ({"activation_function": "relu"}, ["activation_function", "relu"]),
         ({"n_head": 3}, ["3 heads"]),
         ({"n_head": 0}, ["n_head", "positive"]),
@@ -102,11 +103,10 @@ def test_lfs_pointer(folder, name):
     assert_refused(folder, name, "git lfs pull")
 
 
-@pytest.mark.parametrize(("name", "magic"), [("q4.gguf", b"GGUF"), ("ggml-model.bin", b"lmgg")])
-def test_ggml(tmp_path, name, magic):
-    (tmp_path / name).write_bytes(magic + bytes(100))
-    assert_refused(tmp_path, name, "ggml/GGUF")
-    assert_refused(tmp_path / name, "ggml/GGUF")
+def test_gguf(tmp_path):
+    (tmp_path / "q4.gguf").write_bytes(b"GGUF" + bytes(100))
+    assert_refused(tmp_path, "q4.gguf", "GGUF")
+    assert_refused(tmp_path / "q4.gguf", "GGUF")
 
 
 @pytest.mark.parametrize("zipped", [True, False])

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from serve_app.cluster.preflight import check_start, plan_store
+from serve_app.cluster.preflight import Outlook, check_start, plan_store
 from serve_app.errors import GptjError
 from serve_app.loading import build_engine, pack_for_sharing, prepare
 from serve_app.model.config import BLOCK_SIZE, GPTJ_6B
@@ -52,7 +52,7 @@ def test_weights_beyond_memory_are_refused(offline_folder, monkeypatch):
 def test_it_needs_no_torch(offline_folder):
     program = f"""import sys
 from serve_app.cluster.preflight import EngineSettings, check_start
-_, config = check_start(EngineSettings(model="{offline_folder}", device="cpu"))
+config = check_start(EngineSettings(model="{offline_folder}", device="cpu")).config
 print(config.width, "torch" in sys.modules)"""
     assert subprocess.check_output([sys.executable, "-c", program]).split() == [b"512", b"False"]
 
@@ -61,30 +61,35 @@ print(config.width, "torch" in sys.modules)"""
 @pytest.mark.parametrize(
     ("memory_gb", "shared_gb", "given", "holds", "packed"),
     [
-        (64, 32, {}, True, False),
+        (64, 32, {}, True, True),
+        (64, 32, {"tensor_parallel": 2}, True, False),
         (24, 13, {"device": "cuda"}, True, False),
-        (24, 13, {"quantize": "int8"}, True, False),
+        (24, 13, {"quantize": "int8"}, True, True),
+        (6, 4, {"quantize": "int4"}, True, True),
         (24, 13, {"pack_weights": False}, True, False),
         (16, 8, {"quantize": "int8"}, True, True),
         (24, 13, {"dtype": "float16"}, False, False),
-        (15, 13, {"device": "cuda"}, False, False),
+        (14, 13, {"device": "cuda"}, False, False),
         (64, 0.064, {}, False, False),
     ],
 )
 def test_the_store_holds_gptj_6b_if_it_can(monkeypatch, memory_gb, shared_gb, given, holds, packed):
     monkeypatch.setattr(host_memory, "free_host_memory", lambda: memory_gb * 10**9)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=shared_gb * 10**9))
-    plan = plan_store(EngineSettings(**{"device": "cpu"} | given), GPTJ_6B, replicas=1)
-    weights = 6.26e9 if "quantize" in given else 12.1e9
+    plan = plan_store(Outlook(EngineSettings(**{"device": "cpu"} | given), GPTJ_6B), replicas=1)
+    weights = {"int4": 3.4e9, "int8": 6.26e9}.get(given.get("quantize"), 12.1e9)
     assert ((plan.size or 0) > weights, plan.packed) == (holds, packed)
 
 
-@pytest.mark.parametrize("given", [{}, {"dtype": "bfloat16", "quantize": "int8"}])
+@pytest.mark.parametrize(
+    "given", [{}, {"dtype": "bfloat16", "quantize": "int8"}, {"quantize": "int4"}]
+)
 def test_weights_packed_ahead_are_used_where_they_lie_with_the_same_logits(offline_folder, given):
     card, parts = pack_for_sharing(*prepare(EngineSettings(model=str(offline_folder), **given)))
     parts = list(parts)
     shared, private = build_engine(card, parts), load_engine(offline_folder, **given)
-    assert shared.executor.model.output.weight.data_ptr() == parts[-1].output.weight.data_ptr()
+    placed = shared.executor.model.output.matrix
+    assert placed.weight.data_ptr() == parts[-1].output.weight.data_ptr()
     options = {"max_tokens": 4, "temperature": 0, "return_logits": True}
     (found,), (expected,) = run(shared, STORY, **options), run(private, STORY, **options)
     assert (found.logits == expected.logits).all()

@@ -14,7 +14,7 @@ from tests.support.engines import ask, drain, load_engine, random_ids, run, run_
 @pytest.mark.parametrize("step_tokens", [40, 512])
 def test_nan_fails_its_own_request_and_poisons_no_block(tiny_folder, step_tokens):
     engine = load_engine(tiny_folder, kv_cache_tokens=160, max_step_tokens=step_tokens)
-    engine.executor.model.embedding[13] = torch.nan
+    engine.executor.model.embedding[0][13] = torch.nan
     prefix = random_ids(36)
     options = {"max_tokens": 20, "seed": 0}
     wanted = [run(load_engine(tiny_folder), p, **options)[0].token_ids for p in ([1, 2], prefix)]
@@ -80,7 +80,7 @@ def test_logits_of_long_prompts_come_in_slices(tiny_folder, monkeypatch):
         ("a", {"max_tokens": 2.5}, "max_tokens: must be a whole number"),
         ("a", {"logit_bias": {1: math.nan}}, "logit_bias: values must be between"),
         ("a", {"logit_bias": {-1: 1}}, "logit_bias: token ids"),
-        ("a", {"stop": ["x"] * 17}, "stop: has 17 strings; the limit is 16"),
+        ("a", {"stop": ["x"] * 65}, "stop: has 65 strings; the limit is 64"),
         ("a", {"stop": ""}, "stop: strings must have 1 to 256"),
         ("a", {"temprature": 1}, "did you mean temperature"),
     ],

@@ -1,13 +1,16 @@
 from dataclasses import replace
 
+import gguf
 import pytest
 import torch
 
 from serve_app import LLM
-from serve_app.model.config import ModelConfig
+from serve_app.errors import CheckpointError
+from serve_app.model.config import GPTJ_6B, ModelConfig
 from serve_app.model.cpu import cpu_backend
 from serve_app.model.plain.backend import Backend
-from serve_app.model.quantize import hadamard, quantize
+from serve_app.model.quantize import fitting, int4, quantize, widened
+from serve_app.model.quantize.int8 import hadamard
 from serve_app.model.weights import Matrix
 from tests.support.models import TRAINED
 
@@ -32,7 +35,7 @@ def test_weights_come_back_within_half_a_step(device, rotation):
     matrix = random_matrix(256)
     matrix.weight[7] = 0
     original = matrix.weight.clone()
-    small = quantize(matrix, CONFIG, device)
+    small = quantize(matrix, "int8", CONFIG, device)
     assert (small.weight.dtype, small.rotation) == (torch.int8, rotation)
     assert torch.equal(matrix.weight, original)
     steps = small.weight - hadamard(original, rotation) / small.scale[:, None]
@@ -47,7 +50,7 @@ def test_the_transform_is_sylvesters():
 @pytest.mark.parametrize(("inner", "rotation"), [(1024, 64), (96, 8), (7, 0)])
 def test_no_rotation_straddles_a_tensor_parallel_cut(inner, rotation):
     config = replace(CONFIG, inner=inner)
-    assert quantize(random_matrix(256 + inner), config, "cpu").rotation == rotation
+    assert quantize(random_matrix(256 + inner), "int8", config, "cpu").rotation == rotation
 
 
 def test_a_huge_activation_does_not_flatten_the_others():
@@ -55,7 +58,7 @@ def test_a_huge_activation_does_not_flatten_the_others():
     matrix.weight[:, 3] = 0
     x = torch.randn(8, 256)
     x[:, 3] = 200
-    small = quantize(matrix, CONFIG, "cpu")
+    small = quantize(matrix, "int8", CONFIG, "cpu")
     weights_only = Backend(CONFIG, torch.device("cpu"), torch.bfloat16).linear(small)(x)
     got = cpu_backend(CONFIG, torch.bfloat16, sinks=0).linear(small)(x)
     # Unrotated, rounding to steps of 200 / 127 would lose about 45%.
@@ -71,7 +74,53 @@ def test_exact_output_is_not_rounded_to_16_bits():
     torch.testing.assert_close(linear(x).double(), expected, atol=1e-3, rtol=0)
 
 
-def test_int8_keeps_a_trained_models_perplexity():
-    (full,) = LLM(TRAINED, device="cpu").score(TEXT)
-    (small,) = LLM(TRAINED, device="cpu", quantize="int8").score(TEXT)
-    assert small.perplexity == pytest.approx(full.perplexity, rel=0.05)
+@pytest.fixture(scope="module")
+def perplexity():
+    return LLM(TRAINED, device="cpu").score(TEXT)[0].perplexity
+
+
+@pytest.mark.parametrize(
+    ("given", "limit"),
+    [({"quantize": "int8"}, 0.05), ({"quantize": "fp8"}, 0.5), ({"quantize": "int4"}, 0.5)],
+    ids=str,
+)
+def test_a_trained_model_survives_rounding(perplexity, given, limit):
+    """So small a model suffers far more than a real one."""
+    (small,) = LLM(TRAINED, device="cpu", **given).score(TEXT)
+    assert small.perplexity == pytest.approx(perplexity, rel=limit)
+    assert small.perplexity != perplexity
+
+
+def as_q4_0(weight):
+    kind = gguf.GGMLQuantizationType.Q4_0
+    return torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind))
+
+
+def test_plain_int4_is_ggmls_q4_0():
+    matrix = random_matrix(256)
+    matrix.weight[7] = 0
+    # ggml picks the levels before it rounds the scale, which tips a few the other way.
+    assert (widened(int4.rounded(matrix)) != as_q4_0(matrix.weight)).float().mean() < 2e-3
+
+
+def test_int4_takes_at_most_four_and_a_half_bits_a_weight():
+    small = quantize(random_matrix(256), "int4", CONFIG, "cpu")
+    assert 8 * (small.weight.nbytes + small.scale.nbytes) == 4.5 * 300 * 256
+    assert 8 * GPTJ_6B.weight_bytes(2, "int4") / GPTJ_6B.parameters == pytest.approx(4.5)
+
+
+def test_a_weight_beyond_float16_scales_is_refused():
+    with pytest.raises(CheckpointError, match="does not fit int4"):
+        int4.rounded(Matrix(torch.full((1, 32), 1e6), torch.zeros(1)))
+
+
+@pytest.mark.parametrize(("fit", "limit"), [(fitting.weighted, 0.6), (fitting.compensated, 0.25)])
+def test_fitting_beats_q4_0_on_inputs_that_it_has_not_seen(fit, limit):
+    matrix = random_matrix(256)
+    mixing = torch.randn(256, 256) / torch.arange(1, 257)[:, None]
+    seen, unseen = (torch.randn(4096, 256) @ mixing + torch.randn(256)).chunk(2)
+    seen[:, 9] = unseen[:, 9] = 0
+    fitted = fit(matrix, seen)
+    ours = unseen @ (widened(fitted) - matrix.weight).T + fitted.bias - matrix.bias
+    theirs = unseen @ (as_q4_0(matrix.weight) - matrix.weight).T
+    assert ours.square().sum() < limit * theirs.square().sum()

@@ -39,7 +39,7 @@ def best_gpu():
     return Gpu() if torch.cuda.is_available() else HostGpu()
 
 
-def random_parts(config, dtype=torch.float32, int8=False, device="cuda"):
+def random_parts(config, dtype=torch.float32, scheme="none", device="cuda"):
     generator = torch.Generator().manual_seed(0)
 
     def noise(*shape):
@@ -60,4 +60,4 @@ def random_parts(config, dtype=torch.float32, int8=False, device="cuda"):
         ),
         Head(norm(), matrix(vocabulary, width)),
     ]
-    return [prepare_part(part, "a part", config, device, dtype, int8) for part in parts]
+    return [prepare_part(part, "a part", config, device, dtype, scheme) for part in parts]

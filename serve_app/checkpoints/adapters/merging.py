@@ -8,12 +8,26 @@ import torch
 from torch import Tensor
 
 from serve_app.checkpoints.adapters.lora import Adapter, StoredFactors, base_name
-from serve_app.checkpoints.formats.stored import CheckedTensors, Stored, Tensors, check_tensors
+from serve_app.checkpoints.formats.stored import (
+    CheckedTensors,
+    Stored,
+    Tensors,
+    as_floats,
+    check_tensors,
+)
+from serve_app.checkpoints.layouts.configs import QUANTISED
+from serve_app.errors import CheckpointError
 
 _EMBEDDING = re.compile(r".*\.(wte|embed_in)\.weight")
 
 
 def merged(weights: CheckedTensors, adapter: Adapter) -> CheckedTensors:
+    if weights.layout == QUANTISED:
+        raise CheckpointError(
+            f"{adapter.folder} cannot be merged into a folder that `gptj convert` has quantised. "
+            "Serve it with adapters=, or convert the original with --lora"
+        )
+    weights = replace(weights, tensors=as_floats(weights.tensors), quantized="none")
     weights = _replaced(weights, adapter)
     tensors = dict(weights.tensors)
     for module, rows in adapter.token_rows.items():

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from serve_app.model.config import ModelConfig
+from serve_app.model.quantize import restored, widened
 from serve_app.model.weights import Embedding, Layer, Matrix, Norm, Part
 
 _SHIFT = 0.25
@@ -35,24 +36,24 @@ def stock_config(config: ModelConfig, dtype: str) -> dict[str, object]:
 def stock_tensors(config: ModelConfig, parts: Iterable[Part]) -> Iterator[tuple[str, Tensor]]:
     for number, part in enumerate(parts):
         if isinstance(part, Embedding):
-            yield "transformer.wte.weight", part.weight
+            yield "transformer.wte.weight", part.weight if part.scale is None else widened(part)
         elif isinstance(part, Layer):
             for name, tensor in _layer(config, part).items():
                 yield f"transformer.h.{number - 1}.{name}", tensor
         else:
             yield "transformer.ln_f.weight", part.norm.weight
             yield "transformer.ln_f.bias", part.norm.bias
-            yield "lm_head.weight", part.output.weight
+            yield "lm_head.weight", restored(part.output).weight
             yield "lm_head.bias", part.output.bias
 
 
 def _layer(config: ModelConfig, layer: Layer) -> dict[str, Tensor]:
     width = config.width
-    norm, expand = layer.norm, layer.expand
+    norm, expand = layer.norm, restored(layer.expand)
     if expand.bias[: 3 * width].any():
         norm, expand = _without_attention_bias(norm, expand, width)
     q, k, v, fc_in = expand.weight.split([width, width, width, config.inner])
-    out, fc_out = layer.contract.weight.split([width, config.inner], dim=1)
+    out, fc_out = restored(layer.contract).weight.split([width, config.inner], dim=1)
     return {
         "ln_1.weight": norm.weight,
         "ln_1.bias": norm.bias,

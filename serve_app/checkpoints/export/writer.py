@@ -1,8 +1,10 @@
-"""Writes any checkpoint as a stock Hugging Face GPT-J folder."""
+"""Writes any checkpoint as a folder: a stock Hugging Face GPT-J, or our quantised one."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import safetensors
 import safetensors.torch
@@ -16,20 +18,31 @@ from serve_app.checkpoints.export.stock import stock_config, stock_tensors
 from serve_app.checkpoints.formats.files import first_line
 from serve_app.checkpoints.formats.stored import dtype_name
 from serve_app.checkpoints.generation import GENERATION_FILE
-from serve_app.checkpoints.layouts.configs import PYTHIA
+from serve_app.checkpoints.layouts.configs import OWN_TYPE, OWN_VERSION, PYTHIA, QUANTISED
+from serve_app.checkpoints.layouts.quantised import named_tensors
 from serve_app.checkpoints.sources.atomic import atomic_folder, check_space
 from serve_app.checkpoints.sources.progress import ProgressBar
 from serve_app.checkpoints.tokenizer import SPARE_ROW
 from serve_app.errors import CheckpointError
 from serve_app.model.precision import cast
+from serve_app.model.weights import Part
+from serve_app.settings.engine import Quantization
 
 SHARD_BYTES = 1_000_000_000
+
+
+class Weights(NamedTuple):
+    tensors: Iterable[tuple[str, Tensor]]
+    size: int
+    dtype: torch.dtype
+    marks: Mapping[str, object] = {}
+    """What the config says besides a stock GPT-J's fields."""
 
 
 def default_dtype(checkpoint: Checkpoint) -> torch.dtype:
     """As stored, but attention's biases, once folded away, keep their logits only in float32."""
     biased = any(name.endswith("_proj.bias") for name in checkpoint.weights.tensors)
-    if checkpoint.layout == PYTHIA or biased or checkpoint.dtype == "float64":
+    if checkpoint.layout in (PYTHIA, QUANTISED) or biased or checkpoint.dtype == "float64":
         return torch.float32
     dtype: torch.dtype = getattr(torch, checkpoint.dtype)
     return dtype
@@ -54,13 +67,47 @@ def check_output(out: Path, overwrite: bool, inputs: Iterable[str | None] = ()) 
 def write_checkpoint(
     checkpoint: Checkpoint, out: Path, dtype: torch.dtype, *, overwrite: bool = False
 ) -> None:
+    config = checkpoint.config
+    tensors = stock_tensors(config, checkpoint.parts())
+    cast_tensors = ((name, cast(tensor, dtype, name)) for name, tensor in tensors)
+    weights = Weights(cast_tensors, config.weight_bytes(dtype.itemsize, "none"), dtype)
+    _write_folder(checkpoint, out, weights, overwrite)
+
+
+def write_quantised(
+    checkpoint: Checkpoint,
+    out: Path,
+    parts: Iterable[Part],
+    scheme: Quantization,
+    dtype: torch.dtype,
+    *,
+    overwrite: bool = False,
+) -> None:
+    """`parts` are the checkpoint's, prepared for a CPU. None is taken unless `out` is writable."""
+    config = checkpoint.config
+    marks = {
+        "architectures": None,
+        "model_type": OWN_TYPE,
+        "quantization_config": {
+            "quant_method": OWN_TYPE,
+            "version": OWN_VERSION,
+            "weights": scheme,
+        },
+    }
+    size = config.weight_bytes(dtype.itemsize, scheme)
+    _write_folder(
+        checkpoint, out, Weights(named_tensors(config, parts), size, dtype, marks), overwrite
+    )
+
+
+def _write_folder(checkpoint: Checkpoint, out: Path, weights: Weights, overwrite: bool) -> None:
     check_output(out, overwrite)
     try:
         with atomic_folder(out.resolve(), overwrite=overwrite) as folder:
-            check_space(folder, checkpoint.config.parameters * dtype.itemsize, out)
-            _write_weights(checkpoint, folder, dtype)
+            check_space(folder, weights.size, out)
+            _write_weights(weights, folder)
             _write_tokenizer(checkpoint, folder)
-            _write_configs(checkpoint, folder, dtype)
+            _write_configs(checkpoint, folder, weights)
     except (OSError, safetensors.SafetensorError) as error:
         raise CheckpointError(
             f"{out} could not be written ({first_line(error)}). Check the free space and the "
@@ -68,14 +115,16 @@ def write_checkpoint(
         ) from None
 
 
-def _write_weights(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype) -> None:
-    total = checkpoint.config.parameters * dtype.itemsize
+def _write_weights(weights: Weights, folder: Path) -> None:
     saved: list[list[str]] = []
-    with ProgressBar(desc="Converting", total=total) as bar:
-        for shard in _shards(checkpoint, dtype):
+    total = 0
+    tensors = iter(weights.tensors)
+    first = next(tensors)  # What comes before it has progress of its own to show.
+    with ProgressBar(desc="Converting", total=weights.size) as bar:
+        for shard in _shards(chain([first], tensors), bar):
             safetensors.torch.save_file(shard, folder / str(len(saved)), {"format": "pt"})
             saved.append(list(shard))
-            bar.update(sum(tensor.nbytes for tensor in shard.values()))
+            total += sum(tensor.nbytes for tensor in shard.values())
             shard.clear()
     weight_map: dict[str, str] = {}
     for number, names in enumerate(saved):
@@ -87,14 +136,15 @@ def _write_weights(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype) -> 
     _write_json(folder / "model.safetensors.index.json", index)
 
 
-def _shards(checkpoint: Checkpoint, dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
+def _shards(tensors: Iterable[tuple[str, Tensor]], bar: ProgressBar) -> Iterator[dict[str, Tensor]]:
     shard: dict[str, Tensor] = {}
-    for name, tensor in stock_tensors(checkpoint.config, checkpoint.parts()):
+    for name, tensor in tensors:
         size = sum(held.nbytes for held in shard.values())
-        if shard and size + tensor.numel() * dtype.itemsize > SHARD_BYTES:
+        if shard and size + tensor.nbytes > SHARD_BYTES:
             yield shard
             shard = {}
-        shard[name] = cast(tensor, dtype, name)
+        shard[name] = tensor
+        bar.update(min(tensor.nbytes, bar.total - bar.n))
     yield shard
 
 
@@ -138,12 +188,12 @@ def _special_tokens(checkpoint: Checkpoint, tokenizer: tokenizers.Tokenizer) -> 
     return kept
 
 
-def _write_configs(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype) -> None:
+def _write_configs(checkpoint: Checkpoint, folder: Path, weights: Weights) -> None:
     generation, end = checkpoint.generation, checkpoint.config.eos_token_id
     if values := generation.values:
         emptied = values.get("eos_token_id") == []
         _write_json(folder / GENERATION_FILE, values | {"eos_token_id": end} if emptied else values)
-    config = stock_config(checkpoint.config, dtype_name(dtype))
+    config = stock_config(checkpoint.config, dtype_name(weights.dtype)) | dict(weights.marks)
     if len(generation.configured_ends) > 1:
         config["eos_token_id"] = list(dict.fromkeys([end, *generation.configured_ends]))
     # Last, so that what a killed run leaves behind does not load.

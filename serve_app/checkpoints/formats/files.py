@@ -9,8 +9,14 @@ from typing import Any
 
 from serve_app.errors import CheckpointError
 
-GGML_ADVICE = "is in the ggml/GGUF format, which is not supported. Use the weights it was made from"
-_GGML_MAGIC = (b"GGUF", b"lmgg", b"fmgg", b"tjgg")
+UNQUANTISED_ADVICE = (
+    "Use the model's 16- or 32-bit weights; quantize= then serves them in fewer bits"
+)
+GGUF_ADVICE = (
+    "is in one of llama.cpp's formats (GGUF, ggjt or ggmf), which are not supported. "
+    "Use the weights it was made from"
+)
+_GGUF_MAGIC = (b"GGUF", b"fmgg", b"tjgg")
 
 
 @contextmanager
@@ -48,8 +54,8 @@ def read_magic(path: Path) -> bytes:
         raise CheckpointError(
             f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder"
         )
-    if start.startswith(_GGML_MAGIC):
-        raise CheckpointError(f"{path} {GGML_ADVICE}")
+    if start.startswith(_GGUF_MAGIC):
+        raise CheckpointError(f"{path} {GGUF_ADVICE}")
     return start
 
 

@@ -1,14 +1,21 @@
 """What a folder's config.json declares. It needs no torch, so a start can ask before Ray is up."""
 
+import re
+from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from serve_app.checkpoints.formats.fields import Fields
-from serve_app.checkpoints.formats.files import GGML_ADVICE
+from serve_app.checkpoints.formats.files import GGUF_ADVICE, UNQUANTISED_ADVICE, some
+from serve_app.checkpoints.formats.ggml_header import is_ggml
 from serve_app.checkpoints.sources.folders import Folder
 from serve_app.errors import CheckpointError
 from serve_app.model.config import GPTJ_6B, ROTARY_BASE, ModelConfig
+from serve_app.settings.engine import Quantization
 
 GPTJ, PYTHIA, FINETUNEANON = "Hugging Face GPT-J", "Pythia", "finetuneanon"
+GGML, QUANTISED = "ggml GPT-J", "quantised by gptj convert"
+OWN_TYPE, OWN_VERSION = "gptj-serve", 1
+"""Under GPT-J's own type, transformers would load such a folder as a random model."""
 SPLIT_INDEX = "m.pt"
 WEIGHT_FILES = (
     "model.safetensors",
@@ -19,20 +26,82 @@ WEIGHT_FILES = (
 )
 
 
+_NAMED_WEIGHTS = re.compile(
+    r".*(ggml|gptq|\d[-_]?bit|q\d_[01]|f16|f32).*\.(safetensors|pt|bin)", re.IGNORECASE
+)
+
+
+class GptqSettings(NamedTuple):
+    format: str
+    four_bits_in_order: bool
+
+
 class Declaration(NamedTuple):
     layout: str
     config: ModelConfig
     fields: Fields
+    quantized: Quantization = "none"
+    gptq: GptqSettings | None = None
 
 
 def read_config(folder: Folder) -> Declaration:
     fields = Fields.read(folder.find("config.json") or refuse_folder(folder, "config.json"))
-    if fields.get("quantization_config"):
-        method = fields.section("quantization_config").get("quant_method", "bitsandbytes")
+    if fields.get("model_type") == OWN_TYPE:
+        own = fields.section("quantization_config")
+        if own.get("version") != OWN_VERSION:
+            own.refuse("version", f"this release reads only {OWN_VERSION}. Upgrade gptj-serve")
+        own.require("weights", "int4", "int8")
+        return Declaration(QUANTISED, _gptj(fields), fields, own.get("weights", "int4"))
+    gptq = _gptq_settings(fields.section("quantization_config"), folder)
+    return _declared(fields)._replace(gptq=gptq)
+
+
+def with_gptq_file(declared: Declaration, folder: Folder) -> Declaration:
+    """Early quantisers kept their settings in a file of their own, or nowhere."""
+    if declared.gptq or not (path := folder.find_optional("quantize_config.json")):
+        return declared
+    fields = Fields({"quant_method": "gptq"} | Fields.read(path).values, path)
+    return declared._replace(gptq=_gptq_settings(fields, folder))
+
+
+def _gptq_settings(fields: Fields, folder: Folder) -> GptqSettings | None:
+    if not fields.values:
+        return None
+    method = str(fields.get("quant_method", "bitsandbytes")).lower()
+    form = "marlin" if fields.get("is_marlin_format") else fields.get("checkpoint_format", "gptq")
+    if method != "gptq" or form not in ("gptq", "gptq_v2"):
+        name = method if method != "gptq" else f"GPTQ in the format {form}"
         raise CheckpointError(
-            f"{folder} is quantised with {method}, which is not supported. Use the model's "
-            "16- or 32-bit weights; quantize=int8 then serves them in 8 bits"
+            f"{folder} is quantised with {name!s:.80}, which is not supported. {UNQUANTISED_ADVICE}"
         )
+    shuffled = fields.get("desc_act") and fields.get("group_size") != -1
+    return GptqSettings(form, fields.get("bits") == 4 and not shuffled)
+
+
+def find_weights(folder: Folder) -> Path:
+    found = folder.find(*WEIGHT_FILES) or folder.find(*filter(None, [named_weights(folder)]))
+    return found or refuse_folder(folder, "weights")
+
+
+def find_ggml(folder: Folder, given: Path | None) -> Path | None:
+    """It needs no config.json."""
+    if given is None and not folder.find("config.json"):
+        given = folder.find(*filter(None, [named_weights(folder)]))
+    return given if given and is_ggml(given) else None
+
+
+def named_weights(folder: Folder) -> str | None:
+    """Quantisers name their one file after the model and their settings."""
+    names = [name for name in folder.names() if _NAMED_WEIGHTS.fullmatch(name)]
+    stems = {name.rpartition(".")[0] for name in names}
+    if len(stems) > 1:
+        raise CheckpointError(
+            f"{folder} has several weights files: {some(names)}. Give the path of one of them"
+        )
+    return max(names, default=None)  # Of one model's .bin, .pt and .safetensors, the last.
+
+
+def _declared(fields: Fields) -> Declaration:
     kind = fields.get("model_type")
     if kind == "gptj":
         return Declaration(GPTJ, _gptj(fields), fields)
@@ -45,8 +114,8 @@ def read_config(folder: Folder) -> Declaration:
 
 def refuse_folder(folder: Folder, lacking: str) -> NoReturn:
     names = folder.names()
-    if ggml := [name for name in names if name.lower().endswith(".gguf") or "ggml" in name.lower()]:
-        raise CheckpointError(f"{ggml[0]} in {folder} {GGML_ADVICE}")
+    if gguf := [name for name in names if name.lower().endswith(".gguf")]:
+        raise CheckpointError(f"{gguf[0]} in {folder} {GGUF_ADVICE}")
     if "adapter_config.json" in names:
         raise CheckpointError(
             f"{folder} is a PEFT adapter, not a whole model. Name its base model, and give the "

@@ -2,10 +2,21 @@
 
 from pathlib import Path
 
-from serve_app.checkpoints.formats.files import escapes, read_json, read_magic, some
+from serve_app.checkpoints.formats.files import escapes, read_json, some
+from serve_app.checkpoints.formats.ggml_header import is_ggml
 from serve_app.checkpoints.formats.stored import CheckedTensors, Tensors
 from serve_app.checkpoints.formats.tensor_files import TensorFiles
-from serve_app.checkpoints.layouts import configs, finetuneanon, gptj, mesh, pythia
+from serve_app.checkpoints.layouts import (
+    configs,
+    finetuneanon,
+    ggml,
+    gptj,
+    gptq,
+    hivemind,
+    mesh,
+    pythia,
+    quantised,
+)
 from serve_app.checkpoints.layouts.mesh_files import find_step
 from serve_app.checkpoints.layouts.wrappers import language_model
 from serve_app.checkpoints.sources.archives import unpacked
@@ -16,6 +27,7 @@ _READERS = {
     configs.GPTJ: gptj.read_weights,
     configs.PYTHIA: pythia.read_weights,
     configs.FINETUNEANON: finetuneanon.read_weights,
+    configs.QUANTISED: quantised.read_weights,
 }
 
 
@@ -51,15 +63,18 @@ def read_source(place: Path | Folder, training_config: str | None) -> tuple[Chec
 
 def _read_pretrained(folder: Folder, file: Path | None) -> CheckedTensors:
     """`file` stands in for the folder's usual weights file."""
-    if file:
-        read_magic(file)
+    if ggml_file := configs.find_ggml(folder, file):
+        return ggml.read_weights(ggml_file)
     if (index := folder.local(configs.SPLIT_INDEX)) and not folder.find("config.json"):
         return finetuneanon.read_unconfigured(folder, index)
     declared = configs.read_config(folder)
-    file = file or folder.find(*configs.WEIGHT_FILES) or configs.refuse_folder(folder, "weights")
-    return _READERS[declared.layout](
-        declared, language_model(_list_tensors(folder, file), file), file
-    )
+    file = file or configs.find_weights(folder)
+    if is_ggml(file):
+        return ggml.read_weights(file)
+    tensors = language_model(_list_tensors(folder, file), file)
+    if any(name.endswith(".qweight") for name in tensors):
+        tensors = gptq.unpacked(configs.with_gptq_file(declared, folder), tensors, file)
+    return _READERS[declared.layout](declared, hivemind.unpacked(tensors), file)
 
 
 def weights_at_hand(folder: Folder) -> bool:

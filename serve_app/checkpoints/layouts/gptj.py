@@ -7,11 +7,17 @@ from dataclasses import replace
 
 import torch
 
-from serve_app.checkpoints.formats.stored import CheckedTensors, Shape, Tensors, check_tensors
+from serve_app.checkpoints.formats.stored import (
+    CheckedTensors,
+    Shape,
+    Tensors,
+    as_floats,
+    check_tensors,
+)
 from serve_app.checkpoints.layouts.configs import GPTJ, Declaration
 from serve_app.errors import CheckpointError
 from serve_app.model.config import ModelConfig
-from serve_app.model.weights import Embedding, Head, Layer, Matrix, Norm, Part
+from serve_app.model.weights import Embedding, Head, Layer, Matrix, Norm, Part, stacked
 
 logger = logging.getLogger(__name__)
 
@@ -59,10 +65,15 @@ def as_weights(layout: str, config: ModelConfig, tensors: Tensors, where: object
         )
     config = with_stored_rows(config, tensors, EMBEDDING)
     expected = shapes(config)
-    if EMBEDDING_BIAS in tensors:
-        expected[EMBEDDING_BIAS] = (config.width,)
+    packed = [name.replace(".weight", ".bias") for name in tensors if tensors[name].form]
+    for name in [EMBEDDING_BIAS, *(name for name in packed if name.endswith("_proj.bias"))]:
+        if name in tensors:
+            expected[name] = (config.width,)
     check_tensors(tensors, expected, where)
-    return CheckedTensors(layout, config, tensors, fuse)
+    linears = [name for name, shape in expected.items() if ".h." in name and len(shape) == 2]
+    if all(tensors[name].load_int4 for name in linears):
+        return CheckedTensors(layout, config, tensors, fuse, "int4")
+    return CheckedTensors(layout, config, as_floats(tensors), fuse)
 
 
 def with_stored_rows(config: ModelConfig, tensors: Tensors, embedding: str) -> ModelConfig:
@@ -82,10 +93,8 @@ def fuse(config: ModelConfig, tensors: Tensors) -> Iterator[Part]:
     yield _embedding(tensors)
     for index in range(config.layers):
         yield _layer(config, tensors, f"transformer.h.{index}")
-    yield Head(
-        read_norm(tensors, "transformer.ln_f"),
-        Matrix(tensors["lm_head.weight"].read().clone(), tensors["lm_head.bias"].read().clone()),
-    )
+    output = tensors["lm_head.weight"].read_matrix(tensors["lm_head.bias"].read())
+    yield Head(read_norm(tensors, "transformer.ln_f"), output.map(torch.clone))
 
 
 def read_norm(tensors: Tensors, name: str) -> Norm:
@@ -94,29 +103,22 @@ def read_norm(tensors: Tensors, name: str) -> Norm:
 
 def _embedding(tensors: Tensors) -> Embedding:
     if EMBEDDING_BIAS not in tensors:
-        return Embedding(tensors[EMBEDDING].read().clone())
+        table = tensors[EMBEDDING].read_matrix(torch.zeros(0))
+        return Embedding(table.weight.clone(), table.scale, table.offset)
     weight = tensors[EMBEDDING].read().to(torch.float32, copy=True)
     return Embedding(weight.add_(tensors[EMBEDDING_BIAS].read()))
 
 
 def _layer(config: ModelConfig, tensors: Tensors, prefix: str) -> Layer:
-    def join(*names: str, dim: int) -> torch.Tensor:
-        return torch.cat([tensors[f"{prefix}.{name}.weight"].read() for name in names], dim)
-
-    def bias(name: str) -> torch.Tensor:
-        """Attention has biases only if a merged adapter brought them."""
+    def linear(name: str) -> Matrix:
+        """Attention has biases only if a merged adapter or a quantiser brought them."""
         stored = tensors.get(f"{prefix}.{name}.bias")
-        return stored.read() if stored else torch.zeros(config.width, dtype=usual)
+        bias = stored.read() if stored else torch.zeros(config.width, dtype=usual)
+        return tensors[f"{prefix}.{name}.weight"].read_matrix(bias)
 
     usual = tensors[f"{prefix}.mlp.fc_in.bias"].dtype
     return Layer(
         read_norm(tensors, f"{prefix}.ln_1"),
-        Matrix(
-            join("attn.q_proj", "attn.k_proj", "attn.v_proj", "mlp.fc_in", dim=0),
-            torch.cat([*map(bias, ("attn.q_proj", "attn.k_proj", "attn.v_proj", "mlp.fc_in"))]),
-        ),
-        Matrix(
-            join("attn.out_proj", "mlp.fc_out", dim=1),
-            bias("mlp.fc_out") + bias("attn.out_proj"),
-        ),
+        stacked([*map(linear, ("attn.q_proj", "attn.k_proj", "attn.v_proj", "mlp.fc_in"))]),
+        stacked([linear("attn.out_proj"), linear("mlp.fc_out")], dim=1),
     )

@@ -8,7 +8,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from serve_app.errors import say
 
 _AS_LINES = {
-    "bar_format": "{desc}: {percentage:.0f}% ({n_fmt}B of {total_fmt}B, {remaining} left)",
+    "bar_format": "{desc}: {percentage:.0f}% of {total_fmt}{unit} ({remaining} left)",
     "mininterval": 5,
     "leave": False,
     "position": 0,

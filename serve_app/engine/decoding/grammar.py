@@ -1,7 +1,7 @@
 """Which tokens a grammar allows next. llguidance does the parsing."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
@@ -23,8 +23,9 @@ _BREAK = "\ud800"
 class Cursor:
     """A place in a grammar, which follows whichever sequence it is asked about."""
 
-    def __init__(self, matcher: "LLMatcher", end_tokens: Iterable[int]) -> None:
+    def __init__(self, matcher: "LLMatcher", end_tokens: Sequence[int]) -> None:
         self._matcher, self._ends = matcher, set(end_tokens)
+        self._end, *self._other_ends = end_tokens
         self._read: list[int] = []
 
     @property
@@ -45,7 +46,16 @@ class Cursor:
         if len(read) < len(tokens) and not matcher.is_error():
             return None
         mask = matcher.compute_bitmask()
-        return bytes(len(mask)) if matcher.is_error() else mask
+        return bytes(len(mask)) if matcher.is_error() else self._with_every_end(mask)
+
+    def _with_every_end(self, mask: bytes) -> bytes:
+        """llguidance knows of only the first."""
+        if not (self._other_ends and mask[self._end // 8] >> self._end % 8 & 1):
+            return mask
+        wider = bytearray(mask)
+        for token in self._other_ends:
+            wider[token // 8] |= 1 << token % 8
+        return bytes(wider)
 
 
 class Compiler:
@@ -80,8 +90,7 @@ class Compiler:
     def _vocabulary(self) -> "LLTokenizer":
         from llguidance import LLTokenizer, TokenizerWrapper
 
-        ends = list(self._intake.card.end_tokens)
-        return LLTokenizer(TokenizerWrapper(_Spellings(self._intake)), eos_token=ends)
+        return LLTokenizer(TokenizerWrapper(_Spellings(self._intake)))
 
 
 class _Spellings:

@@ -13,7 +13,13 @@ logger = logging.getLogger(__name__)
 
 
 def cpu_backend(
-    config: ModelConfig, dtype: torch.dtype, *, sinks: int, shards: int = 1, pack: bool = True
+    config: ModelConfig,
+    dtype: torch.dtype,
+    *,
+    sinks: int,
+    shards: int = 1,
+    pack: bool = True,
+    int8_cache: bool = False,
 ) -> CpuBackend:
     """Without `pack`, the weights that it is given are used where they lie."""
     common = (config, torch.device("cpu"), dtype, sinks, shards, pack)
@@ -21,11 +27,11 @@ def cpu_backend(
         library = native.kernels()
     except BuildError as error:
         logger.warning("Running on slower CPU paths. The fast ones need GCC or Clang: %s", error)
-        return CpuBackend(*common)
+        return CpuBackend(*common, int8_cache=int8_cache)
     whole_vectors = not (config.head_size | config.inner // shards) % native.WIDEST_VECTOR
     if whole_vectors and config.head_size <= native.MOST_HEAD_SIZE:
-        backend = CompiledBackend(*common, library)
+        backend = CompiledBackend(*common, library, int8_cache=int8_cache)
         if not (fault := probes.between_products_fault(backend)):
             return backend
         logger.warning("Not using the compiled attention kernel: %s", fault)
-    return CpuBackend(*common, library)
+    return CpuBackend(*common, library, int8_cache=int8_cache)

@@ -73,12 +73,22 @@ INLINE void gather(const int rows, const int format, const int vectors, struct q
     EACH_ROW EACH_VECTOR if (v < vectors) AT(floats, queries[row].output + i + v * LANES) = sums[row][v];
 }
 
+INLINE void scale_slots(const int rows, const char *const *blocks, int64_t head_size,
+                        floats scores[TILE_ROWS][TILE_VECTORS]) {
+    EACH_VECTOR {
+        floats scales = AT(floats, slot_scales(blocks[v * LANES / BLOCK], head_size) + v * LANES % BLOCK);
+        EACH_ROW scores[row][v] *= scales;
+    }
+}
+
 INLINE void attend_tile(const int rows, const int format, struct query *queries,
                         const struct span *span) {
     floats weights[TILE_ROWS][TILE_VECTORS];
     float shrink[TILE_ROWS];
     score(rows, format, queries, span, weights);
+    if (format == INT8) scale_slots(rows, span->keys, span->head_size, weights);
     for (int row = 0; row < rows; row++) shrink[row] = soften(queries + row, span, weights[row]);
+    if (format == INT8) scale_slots(rows, span->values, span->head_size, weights);
     int64_t i = 0;
     for (; i + PANEL <= span->head_size; i += PANEL)
         gather(rows, format, TILE_VECTORS, queries, span, i, (float *)weights, shrink);
@@ -93,6 +103,9 @@ INLINE void attend_tile(const int rows, const int format, struct query *queries,
 TILE_FUNCTION(float32_tile, FLOAT32)
 TILE_FUNCTION(bfloat16_tile, BFLOAT16)
 TILE_FUNCTION(float16_tile, FLOAT16)
+TILE_FUNCTION(int8_tile, INT8)
+static void (*const TILES[])(int, struct query *, const struct span *) = {
+    [FLOAT32] = float32_tile, [BFLOAT16] = bfloat16_tile, [FLOAT16] = float16_tile, [INT8] = int8_tile};
 
 struct task {
     const struct step *s;
@@ -119,9 +132,7 @@ static void attend_ranges(const struct task *task, struct query *queries) {
             int rows = MIN(TILE_ROWS, task->count - row);
             span.first = MAX(queries[row].first - span.start, 0);
             span.last = MIN(queries[row + rows - 1].last - span.start, SPAN);
-            if (span.first < span.last)
-                (s->format == FLOAT32 ? float32_tile : s->format == FLOAT16 ? float16_tile : bfloat16_tile)(
-                    rows, queries + row, &span);
+            if (span.first < span.last) TILES[s->format](rows, queries + row, &span);
         }
     }
 }

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from serve_app.errors import SettingsError
 from serve_app.model.batch import DeviceBatch, HostBatch
-from serve_app.model.config import BLOCK_SIZE
 from serve_app.model.cpu import probes
 from serve_app.model.cpu.native import FORMATS, Scratch, StepFields, dense
 from serve_app.model.cpu.products import CompiledProducts, OneDnnProducts
@@ -71,9 +70,9 @@ class CpuBackend(Backend):
 
     def _candidates(self, dtype: torch.dtype, exact_output: bool) -> list[Products]:
         found: list[Products] = []
-        if self._compiled and dtype != torch.float16:
+        if self._compiled and dtype in FORMATS and dtype != torch.float16:
             found.append(self._compiled)
-        if self.pack and dtype != torch.int8 and (dtype == torch.float32 or not exact_output):
+        if self.pack and dtype.itemsize > 1 and (dtype == torch.float32 or not exact_output):
             # AMX multiplies bfloat16 several times faster than any vector instruction.
             first = dtype == torch.bfloat16 and has_amx()
             found.insert(0 if first else len(found), OneDnnProducts())
@@ -121,13 +120,13 @@ class CompiledBackend(CpuBackend):
             rotary_dim=self.config.rotary_dim,
             context=self.config.context,
             sinks=self.sinks,
-            format=FORMATS[self.dtype],
+            format=FORMATS[self.kv_dtype],
             tanh_gelu=self.config.activation == "gelu_tanh",
         )
 
     def mix(self, fused: Tensor, cache: Tensor, batch: DeviceBatch, plan: Any) -> Tensor:
-        block = (self.heads, BLOCK_SIZE, plan.head_size)
-        if cache.dtype != self.dtype or cache.shape[2:] != block or not cache.is_contiguous():
+        expected = (self.kv_dtype, self.block_shape, True)
+        if (cache.dtype, cache.shape[2:], cache.is_contiguous()) != expected:
             raise ValueError("the KV cache was not made for this back end")
         width = self.heads * plan.head_size
         fused = dense(fused, 3 * width + self.inner)

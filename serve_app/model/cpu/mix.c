@@ -38,6 +38,22 @@ INLINE floats gelu(floats x, int tanh_form) {
     return x * choose(x < 0.f, tail, 1.f - tail);
 }
 
+// A NaN or an infinity makes the scale NaN.
+static void store_int8(const float *from, int64_t size, char *block, int64_t slot, int transposed) {
+    float scale = largest_magnitude((const floats *)from, size / LANES) / 127, inverse = 1 / scale;
+    floats total = {0};
+    for (int64_t i = 0; i < size; i += LANES) {
+        floats rounded = nearest(AT(floats, from + i) * inverse);
+        bytes narrowed = to_bytes(rounded);
+        total += rounded;
+        if (transposed)
+            UNROLL for (int lane = 0; lane < LANES; lane++) block[(i + lane) * BLOCK + slot] = narrowed[lane];
+        else
+            AT(bytes, block + slot * size + i) = narrowed;
+    }
+    slot_scales(block, size)[slot] = isfinite(lane_sum(total)) ? scale : NAN;
+}
+
 static void remember(const struct step *s, const struct layer *layer, int64_t token, int64_t head) {
     int64_t size = s->head_size, offset = s->slots[token] % BLOCK;
     int64_t block = block_offset(s, s->slots[token] / BLOCK, head);
@@ -45,6 +61,11 @@ static void remember(const struct step *s, const struct layer *layer, int64_t to
     const float *value = query + 2 * attention_width(s);
     float key[MOST_HEAD_SIZE];
     rotate(s, query + attention_width(s), s->positions[token], key);
+    if (s->format == INT8) {
+        store_int8(key, size, layer->keys + block, offset, 1);
+        store_int8(value, size, layer->values + block, offset, 0);
+        return;
+    }
     if (s->format == FLOAT32) {
         float *keys = (float *)(layer->keys + block) + offset;
         for (int64_t i = 0; i < size; i++) keys[i * BLOCK] = key[i];

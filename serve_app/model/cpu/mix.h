@@ -1,7 +1,7 @@
 // What lies between a layer's two products. `Batch` in batch.py describes a step and its mask.
 //
 // A block of one head holds its keys as [head_size][BLOCK], so that one vector scores many keys,
-// and its values as [BLOCK][head_size].
+// and its values as [BLOCK][head_size]. In int8, each is followed by a float32 scale for every slot.
 #pragma once
 #include "vector.h"
 
@@ -25,7 +25,11 @@ INLINE int64_t attention_width(const struct step *s) { return s->heads * s->head
 INLINE int64_t fused_width(const struct step *s) { return 3 * attention_width(s) + s->inner; }
 INLINE int64_t result_width(const struct step *s) { return attention_width(s) + s->inner; }
 INLINE int64_t block_offset(const struct step *s, int64_t block, int64_t head) {
-    return (block * s->heads + head) * BLOCK * s->head_size * format_bytes(s->format);
+    int64_t slot_bytes = s->head_size * format_bytes(s->format) + (s->format == INT8) * sizeof(float);
+    return (block * s->heads + head) * BLOCK * slot_bytes;
+}
+INLINE float *slot_scales(const char *block, int64_t head_size) {
+    return (float *)(block + BLOCK * head_size);
 }
 
 static inline void rotate(const struct step *s, const float *head, int64_t position, float *to) {

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from serve_app.model.cpu.compiler import load_library
 
-FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
+FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3, torch.uint8: 4}
 WIDEST_VECTOR = 16
 MOST_HEAD_SIZE = 256
 _CACHE_LINE = 64
@@ -22,7 +22,10 @@ def _fields(pointers: str, integers: str) -> list[tuple[str, type]]:
 
 
 class MatrixFields(ctypes.Structure):
-    _fields_ = _fields("weight bias scale", "outputs inputs format packed rotation terms")
+    _fields_ = _fields(
+        "weight bias scale group_scales group_offsets",
+        "outputs inputs format packed rotation has_offsets terms",
+    )
 
 
 class StepFields(ctypes.Structure):

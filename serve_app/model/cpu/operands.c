@@ -13,8 +13,10 @@ INLINE void transpose(words square[LANES]) {
 }
 
 // Words `first` to `first + count` of one panel, from row-major weights, padded with zeros.
-void pack_chunk(const struct matrix *m, int64_t panel, int64_t first, int64_t count, uint32_t *to) {
-    int64_t stride = m->inputs * format_bytes(m->format);
+// After every four of them, `gap` bytes are left free.
+INLINE void pack_words(const struct matrix *m, int64_t panel, int64_t first, int64_t count,
+                       const int64_t gap, char *to) {
+    int64_t stride = m->format == INT4 ? m->inputs / 2 : m->inputs * format_bytes(m->format);
     uint32_t flip = m->format == INT8 && HAS_INT8_DOT ? 0x80808080 : 0;
     for (int64_t column = 0; column < PANEL; column += LANES)
         for (int64_t word = 0; word < count; word += LANES) {
@@ -33,8 +35,22 @@ void pack_chunk(const struct matrix *m, int64_t panel, int64_t first, int64_t co
                 UNROLL for (int i = 0; i < LANES; i++) square[i] = edge[i];
             }
             transpose(square);
-            UNROLL for (int i = 0; i < LANES; i++)
-                AT(words, to + (word + i) * PANEL + column) = square[i] ^ flip;
+            UNROLL for (int64_t i = 0; i < LANES; i++) if (!gap || word + i < count)
+                AT(words, to + ((word + i) * PANEL + column) * 4 + (word + i) / GROUP_WORDS * gap) = square[i] ^ flip;
+        }
+}
+
+void pack_chunk(const struct matrix *m, int64_t panel, int64_t first, int64_t count, uint32_t *to) {
+    if (m->format != INT4) return pack_words(m, panel, first, count, 0, (char *)to);
+    int64_t stride = group_bytes(m->has_offsets), levels = GROUP_WORDS * PANEL * 4;
+    int64_t start = first * PANEL * 4 / stride, groups = count * PANEL * 4 / stride;
+    pack_words(m, panel, start * GROUP_WORDS, groups * GROUP_WORDS, stride - levels, (char *)to);
+    for (int64_t column = 0, row = panel * PANEL; column < PANEL; column++, row++)
+        for (int64_t group = 0; group < groups; group++) {
+            uint16_t *scales = (uint16_t *)((char *)to + group * stride + levels);
+            int64_t at = MIN(row, m->outputs - 1) * (m->inputs / GROUP) + start + group;
+            scales[column] = m->group_scales[at];
+            if (m->has_offsets) scales[PANEL + column] = m->group_offsets[at];
         }
 }
 
@@ -46,8 +62,8 @@ void pack(const struct matrix *m, uint32_t *to, int64_t threads) {
     int64_t length = padded_words(m);
 #pragma omp parallel for num_threads(threads)
     for (int64_t panel = 0; panel < CEIL_DIV(m->outputs, PANEL); panel++)
-        for (int64_t word = 0; word < length; word += CHUNK_WORDS)
-            pack_chunk(m, panel, word, MIN(CHUNK_WORDS, length - word),
+        for (int64_t word = 0; word < length; word += chunk_words(m))
+            pack_chunk(m, panel, word, MIN(chunk_words(m), length - word),
                        to + (panel * length + word) * PANEL);
 }
 
@@ -74,29 +90,18 @@ static void hadamard(floats *values, int64_t vectors, int64_t group) {
             }
 }
 
-// Never zero, so that it can be divided by.
-INLINE float largest_magnitude(const floats *values, int64_t vectors) {
-    floats largest = splat(1e-30f);
-    for (int64_t i = 0; i < vectors; i++) largest = larger(largest, magnitude(values[i]));
-    return lane_max(largest);
-}
-
 // Leaves the remainders in `values`. A NaN or an infinity makes the step NaN.
-static struct rounding round_to_int8(floats *values, int64_t vectors, bytes *to) {
+INLINE struct rounding round_to_int8(floats *values, int64_t vectors, bytes *to, int zero) {
     floats total = {0};
     float step = largest_magnitude(values, vectors) / 127, inverse = 1 / step;
     for (int64_t i = 0; i < vectors; i++) {
         floats rounded = nearest(values[i] * inverse);
-#if LANES == 16
-        to[i] = (bytes)_mm512_cvtepi32_epi8((__m512i)CONVERT(rounded, ints));
-#else
-        to[i] = CONVERT(CONVERT(rounded, ints), bytes);
-#endif
+        to[i] = to_bytes(rounded);
         total += rounded;
         values[i] -= rounded * step;
     }
     float sum = lane_sum(total);
-    return isfinite(sum) ? (struct rounding){step, -128 * (int32_t)sum} : (struct rounding){NAN, 0};
+    return isfinite(sum) ? (struct rounding){step, -zero * (int32_t)sum} : (struct rounding){NAN, 0};
 }
 
 #define EVENS_FIRST(i, x) (i / 4 * 4 + i % 2 * 2 + i % 4 / 2)
@@ -114,9 +119,23 @@ static struct rounding round_to_int16(const floats *values, int64_t vectors, int
     return (struct rounding){isfinite(lane_sum(total)) ? step : NAN, 0};
 }
 
+static void round_in_groups(const struct matrix *m, const float *from, int64_t chunk,
+                            struct grouped_input *to) {
+    int64_t first = chunk * CHUNK_GROUPS, groups = MIN(CHUNK_GROUPS, m->inputs / GROUP - first);
+    for (int64_t group = 0; group < groups; group++) {
+        floats values[GROUP / LANES];
+        memcpy(values, from + (first + group) * GROUP, sizeof values);
+        for (int64_t term = 0; term < m->terms; term++) {
+            bytes *rounded = (bytes *)(to[term].values + group * GROUP);
+            to[term].roundings[group] = round_to_int8(values, GROUP / LANES, rounded, ZERO_LEVEL);
+        }
+    }
+}
+
 // One chunk of one input row.
 void prepare_input(const struct matrix *m, const float *from, int64_t chunk, char *to,
                    struct rounding *rounding) {
+    if (m->format == INT4) return round_in_groups(m, from, chunk, (struct grouped_input *)to);
     floats values[CHUNK_WORDS * 4 / LANES] __attribute__((aligned(CACHE_LINE)));
     int64_t size = CHUNK_WORDS * values_per_word(m->format), vectors = size / LANES;
     int64_t present = MIN(size, m->inputs - chunk * size);
@@ -131,5 +150,5 @@ void prepare_input(const struct matrix *m, const float *from, int64_t chunk, cha
         for (int64_t i = 0; i < vectors; i++) ((halves *)to)[i] = narrow(BFLOAT16, values[i]);
     else
         for (int64_t term = 0; term < m->terms; term++)
-            rounding[term] = round_to_int8(values, vectors, (bytes *)(to + term * size));
+            rounding[term] = round_to_int8(values, vectors, (bytes *)(to + term * size), 128);
 }

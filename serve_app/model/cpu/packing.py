@@ -8,16 +8,24 @@ import torch
 from serve_app.model.config import ModelConfig
 from serve_app.model.cpu import cpu_backend
 from serve_app.model.cpu.products import CompiledProducts
+from serve_app.model.quantize import STORED_AS
 from serve_app.model.weights import Matrix, Part
+from serve_app.settings.engine import Quantization
 
 
-def packer(config: ModelConfig, dtype: torch.dtype, int8: bool) -> CompiledProducts | None:
+def packer(
+    config: ModelConfig, dtype: torch.dtype, scheme: Quantization
+) -> CompiledProducts | None:
     """None where replicas would use other products, whose order only their own process knows."""
-    products = cpu_backend(config, dtype, sinks=0).products(torch.int8 if int8 else dtype)
+    products = cpu_backend(config, dtype, sinks=0).products(STORED_AS.get(scheme, dtype))
     return products if isinstance(products, CompiledProducts) else None
 
 
 def pack_part(part: Part, products: CompiledProducts) -> Part:
-    matrices = {name: value for name, value in vars(part).items() if isinstance(value, Matrix)}
-    packed: dict[str, Any] = {name: products.packed(matrix) for name, matrix in matrices.items()}
+    """A head that a quantised file left in float16 has no compiled product, and stays as it is."""
+    packed: dict[str, Any] = {
+        name: products.packed(value)
+        for name, value in vars(part).items()
+        if isinstance(value, Matrix) and value.weight.dtype != torch.float16
+    }
     return replace(part, **packed)

@@ -7,14 +7,21 @@ import torch
 from torch import Tensor
 
 from serve_app.model.batch import to_device
-from serve_app.model.config import BLOCK_SIZE
+from serve_app.model.kv import allocate_kv
 from serve_app.model.plain.backend import Backend, Linear
-from serve_app.model.quantize import hadamard
+from serve_app.model.quantize import int4, widened
+from serve_app.model.quantize.int8 import hadamard
 from serve_app.model.samples import Span, sample_batch
 from serve_app.model.weights import Matrix, Norm
 
 # Relative to the largest value: well above rounding, and far below any real mistake.
-_TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2, torch.int8: 4e-2}
+_TOLERANCE = {
+    torch.float32: 1e-4,
+    torch.float16: 4e-3,
+    torch.bfloat16: 2e-2,
+    torch.int8: 4e-2,
+    torch.uint8: 2e-2,
+}
 
 
 def product_fault(place: Callable[[Matrix], Linear], dtype: torch.dtype) -> str | None:
@@ -26,8 +33,9 @@ def product_fault(place: Callable[[Matrix], Linear], dtype: torch.dtype) -> str 
     if dtype == torch.int8:
         levels = (weight * 40).clamp(-127, 127).to(dtype)
         matrix = replace(matrix, weight=levels, scale=torch.full((80,), 1 / 40), rotation=128)
-    restored = matrix.weight.float() * (1 if matrix.scale is None else matrix.scale[:, None])
-    expected = hadamard(x, matrix.rotation) @ restored.T + matrix.bias
+    if dtype == torch.uint8:
+        matrix = int4.rounded(replace(matrix, weight=weight))
+    expected = hadamard(x, matrix.rotation) @ widened(matrix).T + matrix.bias
     try:
         linear = place(matrix)
         return _mismatch(linear(x[:1]), expected[:1], dtype) or _mismatch(
@@ -38,7 +46,9 @@ def product_fault(place: Callable[[Matrix], Linear], dtype: torch.dtype) -> str 
 
 
 def between_products_fault(fast: Backend) -> str | None:
-    plain = Backend(fast.config, fast.device, fast.dtype, fast.sinks, fast.shards)
+    plain = Backend(
+        fast.config, fast.device, fast.dtype, fast.sinks, fast.shards, int8_cache=fast.int8_cache
+    )
     config, random = fast.config, torch.Generator().manual_seed(0)
     host = sample_batch([Span(0, 80, window=20), Span(0, 80, bidirectional=7)], fast.sinks)
     batch = to_device(host, fast.device)
@@ -48,12 +58,11 @@ def between_products_fault(fast: Backend) -> str | None:
     fused = torch.randn(len(host.tokens), columns, generator=random)
 
     def mixed(backend: Backend) -> Tensor:
-        shape = (2, host.block_tables.size + 1, backend.heads, BLOCK_SIZE, config.head_size)
-        cache = torch.zeros(shape, dtype=backend.dtype)
+        cache = allocate_kv(backend, 1, host.block_tables.size + 1)[0]
         return backend.mix(fused, cache, batch, backend.plan(host, batch))
 
     fault = _mismatch(fast.norm(hidden, norm), plain.norm(hidden, norm), torch.float32)
-    return fault or _mismatch(mixed(fast), mixed(plain), fast.dtype)
+    return fault or _mismatch(mixed(fast), mixed(plain), fast.kv_dtype)
 
 
 def _mismatch(got: Tensor, expected: Tensor, dtype: torch.dtype) -> str | None:

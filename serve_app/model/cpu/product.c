@@ -8,17 +8,6 @@
 #define CHUNK_BYTES (CHUNK_WORDS * PANEL * 4)
 #define MOST_ROWS 576 // whose running sums stay in the second-level cache
 
-struct tile {
-    const char *inputs;
-    const struct rounding *roundings;
-    const uint32_t *weights;
-    int64_t length; // in words
-    const char *upcoming;
-    int64_t pace; // bytes of `upcoming` to fetch for each word
-    float *sums;
-    int fresh; // whether `sums` holds nothing yet
-};
-
 INLINE floats widen(int format, words packed, int part) {
     if (format == FLOAT32) return (floats)packed;
     if (format == BFLOAT16) return part ? (floats)(packed & 0xffff0000) : (floats)(packed << 16);
@@ -38,7 +27,6 @@ INLINE floats dot(int format, floats sum, words weights, words input) {
 
 // Bytes 0 and 2 of each word as 16-bit integers, or else bytes 1 and 3.
 INLINE words pair_of(words packed, int part) {
-    typedef int16_t shorts __attribute__((vector_size(sizeof(words))));
     return (words)((shorts)(part ? packed : packed << 8) >> 8);
 }
 
@@ -58,8 +46,7 @@ INLINE void multiply_tile(const int rows, const int format, const int fetches, s
     EACH_ROW EACH_VECTOR sums[row][v] = (floats)((ints){0} + (integers ? t.roundings[row].offset : 0));
     for (int64_t word = 0; word < t.length; word++, t.weights += PANEL, t.upcoming += t.pace) {
         UNROLL for (int line = 0; line < fetches; line++) PREFETCH(t.upcoming + line * CACHE_LINE);
-        // Narrow panels are read too slowly for the processor to fetch far enough ahead itself.
-        if (LANES < 16) __builtin_prefetch((const char *)t.weights + 2048);
+        if (LANES < 16 || rows <= FEW_ROWS) fetch_ahead(t.weights, PANEL * 4);
         if (rows >= TILE_ROWS - 1) PREFETCH(t.inputs + rows * stride + word * (rows * stride / CHUNK_WORDS));
         if (has_dot(format)) {
             words weights[TILE_VECTORS];
@@ -147,13 +134,13 @@ static void multiply_panel(const struct job *job, int64_t panel, int64_t followi
     int64_t length = padded_words(m), terms = terms_of(m), tiles = CEIL_DIV(last - first, TILE_ROWS);
     const uint32_t *packed = (const uint32_t *)m->weight;
     float *sums = (float *)(scratch + CHUNK_BYTES);
-    for (int64_t word = 0, chunk = 0; word < length; word += CHUNK_WORDS, chunk++) {
-        struct tile t = {.length = MIN(CHUNK_WORDS, length - word), .fresh = !word};
+    for (int64_t word = 0, chunk = 0; word < length; word += chunk_words(m), chunk++) {
+        struct tile t = {.length = MIN(chunk_words(m), length - word), .fresh = !word};
         int final = word + t.length == length;
         const char *upcoming = scratch;
         if (m->packed) {
             t.weights = packed + (panel * length + word) * PANEL;
-            // A lone tile reads without pause, and the processor's own prefetching does better.
+            // A lone tile reads without pause, and looks only a little way ahead.
             t.pace = tiles > 1 ? CEIL_DIV(PANEL * 4, tiles) : 0;
             upcoming = (const char *)(final ? packed + following * length * PANEL
                                             : t.weights + t.length * PANEL);
@@ -171,7 +158,10 @@ static void multiply_panel(const struct job *job, int64_t panel, int64_t followi
                 for (int64_t at = row / terms; at < (row + rows) / terms; at++)
                     for (int column = 0; column < PANEL; column += CACHE_LINE / 4)
                         __builtin_prefetch(job->result + at * m->outputs + panel * PANEL + column, 1);
-            (m->format == FLOAT32 ? float32_tile : m->format == INT8 ? int8_tile : bfloat16_tile)(rows, &t);
+            if (m->format == INT4)
+                int4_tile(rows, m->has_offsets, &t);
+            else
+                (m->format == FLOAT32 ? float32_tile : m->format == INT8 ? int8_tile : bfloat16_tile)(rows, &t);
             if (final) finish_rows(job, panel, row, row + rows, t.sums);
             row += rows;
         }
@@ -182,11 +172,11 @@ static void multiply_panel(const struct job *job, int64_t panel, int64_t followi
 int omp_get_thread_num(void);
 
 int64_t panel_width(void) { return PANEL; }
-int64_t has_dot_instruction(int64_t format) { return has_dot(format); }
+int64_t has_dot_instruction(int64_t format) { return has_dot(format == INT4 ? INT8 : format); }
 
 // The scratch memory of `multiply` is this much for each row, and `thread_bytes` for each thread.
 int64_t row_bytes(const struct matrix *m) {
-    int64_t chunks = CEIL_DIV(padded_words(m), CHUNK_WORDS);
+    int64_t chunks = CEIL_DIV(padded_words(m), chunk_words(m));
     return chunks * terms_of(m) * (input_row_bytes(m->format) + sizeof(struct rounding));
 }
 int64_t thread_bytes(void) { return THREAD_BYTES; }
@@ -194,7 +184,7 @@ int64_t thread_bytes(void) { return THREAD_BYTES; }
 void multiply(const struct matrix *m, const float *x, int64_t count, float *result, char *scratch,
               int64_t threads) {
     int64_t terms = terms_of(m), rows = count * terms, stride = input_row_bytes(m->format);
-    int64_t chunks = CEIL_DIV(padded_words(m), CHUNK_WORDS), panels = CEIL_DIV(m->outputs, PANEL);
+    int64_t chunks = CEIL_DIV(padded_words(m), chunk_words(m)), panels = CEIL_DIV(m->outputs, PANEL);
     int64_t bands = CEIL_DIV(rows, MOST_ROWS), claimed = 0;
     char *inputs = scratch + threads * THREAD_BYTES;
     struct job job = {m, rows, inputs, (struct rounding *)(inputs + chunks * rows * stride), result};

@@ -15,7 +15,7 @@ from serve_app.model.weights import Matrix
 
 
 class CompiledProducts:
-    """Float32, bfloat16 and int8 products, all with float32 results, that share their scratch."""
+    """Float32, bfloat16, int8 and int4 products, with float32 results, that share their scratch."""
 
     def __init__(self, library: ctypes.CDLL, dtype: torch.dtype, pack: bool) -> None:
         self.library = library
@@ -31,43 +31,50 @@ class CompiledProducts:
         return _CompiledLinear(self, matrix, exact_output)
 
     def packed(self, matrix: Matrix) -> Matrix:
-        weight = matrix.weight.contiguous()
-        outputs, inputs = weight.shape
-        fields = MatrixFields(
-            weight=weight.data_ptr(), outputs=outputs, inputs=inputs, format=FORMATS[weight.dtype]
-        )
+        matrix = matrix.map(Tensor.contiguous)
+        fields = _weight_fields(matrix)
         panels = allocate(self.library.packed_bytes(fields))
         self.library.pack(fields, panels.data_ptr(), torch.get_num_threads())
-        return replace(
-            matrix, weight=panels.view(weight.dtype)[None], packed_from=(outputs, inputs)
-        )
+        weight = panels.view(matrix.weight.dtype)[None]
+        if weight.dtype == torch.uint8:  # The groups' scales and offsets are in the panels.
+            mark = None if matrix.offset is None else matrix.offset.new_zeros(1)
+            return Matrix(weight, matrix.bias, packed_from=matrix.shape, offset=mark)
+        return replace(matrix, weight=weight, packed_from=matrix.shape)
 
     def describe(self, dtype: torch.dtype) -> str:
         native = self.library.has_dot_instruction(FORMATS[dtype])
-        instruction = "VNNI" if dtype == torch.int8 else "AVX512-BF16"
+        instruction = "VNNI" if dtype.itemsize == 1 else "AVX512-BF16"
         weights = "packed" if self.pack else "shared"
         return f"compiled {instruction if native else 'vector'} kernel on {weights} weights"
+
+
+def _weight_fields(matrix: Matrix) -> MatrixFields:
+    outputs, inputs = matrix.shape
+    return MatrixFields(
+        weight=matrix.weight.data_ptr(),
+        group_scales=None if matrix.scale is None else matrix.scale.data_ptr(),
+        group_offsets=None if matrix.offset is None else matrix.offset.data_ptr(),
+        outputs=outputs,
+        inputs=inputs,
+        format=FORMATS[matrix.weight.dtype],
+        packed=matrix.packed_from is not None,
+        rotation=matrix.rotation,
+        has_offsets=matrix.offset is not None,
+    )
 
 
 class _CompiledLinear:
     def __init__(self, products: CompiledProducts, matrix: Matrix, keep_results: bool) -> None:
         library = products.library
-        self.outputs, self.inputs = matrix.packed_from or matrix.weight.shape
+        self.outputs, self.inputs = matrix.shape
+        self.matrix = matrix.map(Tensor.contiguous)
+        self.fields = _weight_fields(self.matrix)
         padding = (0, -self.outputs % library.panel_width())
-        self.weight = matrix.weight.contiguous()
         self.bias = functional.pad(matrix.bias.float(), padding)
-        self.scale = None if matrix.scale is None else functional.pad(matrix.scale.float(), padding)
-        self.fields = MatrixFields(
-            weight=self.weight.data_ptr(),
-            bias=self.bias.data_ptr(),
-            scale=None if self.scale is None else self.scale.data_ptr(),
-            outputs=self.outputs,
-            inputs=self.inputs,
-            format=FORMATS[self.weight.dtype],
-            packed=matrix.packed_from is not None,
-            rotation=matrix.rotation,
-            terms=products.terms,
-        )
+        self.fields.bias, self.fields.terms = self.bias.data_ptr(), products.terms
+        if matrix.scale is not None and matrix.scale.ndim == 1:
+            self.scale = functional.pad(matrix.scale.float(), padding)
+            self.fields.scale = self.scale.data_ptr()
         self.multiply = library.multiply
         self.row_floats = library.row_bytes(self.fields) // 4
         self.thread_floats = library.thread_bytes() // 4

@@ -43,7 +43,7 @@
     default: function(6, __VA_ARGS__);          \
     }
 
-enum format { FLOAT32, BFLOAT16, FLOAT16, INT8 };
+enum format { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4 };
 
 INLINE int64_t format_bytes(int format) { return format == FLOAT32 ? 4 : format == INT8 ? 1 : 2; }
 
@@ -53,6 +53,7 @@ typedef VECTOR_OF(int32_t) ints;
 typedef VECTOR_OF(uint32_t) words;
 typedef VECTOR_OF(uint16_t) halves;
 typedef VECTOR_OF(int8_t) bytes;
+typedef int16_t shorts __attribute__((vector_size(sizeof(words))));
 #define AT(type, address) (*(type *)(address))
 #define CONVERT __builtin_convertvector
 
@@ -125,8 +126,35 @@ INLINE words load_halves(const void *from) {
 #endif
 }
 
+INLINE ints load_bytes(const void *from) {
+#if LANES == 16
+    return (ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(from));
+#elif LANES == 8
+    return (ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from));
+#else
+    return CONVERT(AT(bytes, from), ints);
+#endif
+}
+
+// Of whole numbers from -127 to 127.
+INLINE bytes to_bytes(floats x) {
+#if LANES == 16
+    return (bytes)_mm512_cvtepi32_epi8((__m512i)CONVERT(x, ints));
+#else
+    return CONVERT(CONVERT(x, ints), bytes);
+#endif
+}
+
+// Never zero, so that it can be divided by.
+INLINE float largest_magnitude(const floats *values, int64_t vectors) {
+    floats largest = splat(1e-30f);
+    for (int64_t i = 0; i < vectors; i++) largest = larger(largest, magnitude(values[i]));
+    return lane_max(largest);
+}
+
 INLINE floats load_as_floats(int format, const void *from) {
     if (format == FLOAT32) return AT(floats, from);
+    if (format == INT8) return CONVERT(load_bytes(from), floats);
     words bits = load_halves(from);
     if (format == BFLOAT16) return (floats)(bits << 16);
     words size = bits & 0x7fff;

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from importlib.util import find_spec
 
 import torch
@@ -17,7 +18,7 @@ from serve_app.model.gpu.device import Gpu
 from serve_app.model.gpu.executor import GpuExecutor
 from serve_app.model.gpu.graphs import BUCKETS, DecodeGraphs
 from serve_app.model.gpu.plain import PlainBackend
-from serve_app.model.gpu.tuning import Tuning, tuning_for
+from serve_app.model.gpu.tuning import FIRST_WITH_FP8, Tuning, tuning_for
 from serve_app.model.plain.backend import Backend
 from serve_app.model.weights import Part
 from serve_app.settings.engine import EngineSettings
@@ -39,9 +40,16 @@ def gpu_executor(
     gpu = gpu or Gpu()
     if dtype == torch.bfloat16 and gpu.capability < (8, 0):
         raise SettingsError(f"dtype: the {gpu.name} has no bfloat16; use dtype=float16")
+    if settings.quantize == "fp8" and gpu.capability < FIRST_WITH_FP8:
+        raise SettingsError(f"quantize: the {gpu.name} has no FP8; use quantize=int8")
     memory.check_weights_fit(gpu, config, dtype, settings)
     plain = PlainBackend(
-        config, gpu.device, dtype, settings.attention_sinks, settings.tensor_parallel
+        config,
+        gpu.device,
+        dtype,
+        settings.attention_sinks,
+        settings.tensor_parallel,
+        int8_cache=settings.kv_dtype == "int8",
     )
     try:
         backend = plain if settings.gpu_path == "plain" else _checked_backend(gpu, plain, settings)
@@ -65,16 +73,24 @@ def _checked_backend(gpu: Gpu, plain: PlainBackend, settings: EngineSettings) ->
         log.warning("Triton is not installed, so the GPU runs plain torch, which is much slower")
         return plain
     shape = (plain.config, plain.device, plain.dtype, plain.sinks, plain.shards)
+    best = tuning_for(gpu.capability, plain.dtype)
+    with_fp8 = (
+        replace(best, fp8=True),
+        "restoring the FP8 weights for each product, which is slow",
+    )
     # Matrix products are the part of Triton most likely to fail on an old card.
     for tuning, otherwise in [
-        (tuning_for(gpu.capability, plain.dtype), "trying the decode kernels alone"),
+        *[with_fp8] * (settings.quantize == "fp8"),
+        (best, "trying the decode kernels alone"),
         (Tuning(), "using plain torch, which is much slower"),
     ]:
         try:
             from serve_app.model.gpu.fused import FusedBackend
 
-            fused = FusedBackend(*shape, processors=gpu.processors, tuning=tuning)
-            check_kernels(fused, plain, int8=settings.quantize == "int8")
+            fused = FusedBackend(
+                *shape, processors=gpu.processors, tuning=tuning, int8_cache=plain.int8_cache
+            )
+            check_kernels(fused, plain, settings.quantize)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:

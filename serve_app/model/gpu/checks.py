@@ -15,13 +15,16 @@ from torch import Tensor
 from serve_app.model.adapters.slots import StackedSlots
 from serve_app.model.adapters.weights import NO_ADAPTER
 from serve_app.model.batch import HostBatch, to_device
-from serve_app.model.config import BLOCK_SIZE, MAX_POSITIONS, PADDING_BLOCK
+from serve_app.model.config import BLOCK_SIZE, INT4_GROUP, MAX_POSITIONS, PADDING_BLOCK
 from serve_app.model.gptj import GPTJ
 from serve_app.model.gpu.graphs import DecodeGraphs
 from serve_app.model.kv import allocate_kv
 from serve_app.model.plain.backend import Backend
+from serve_app.model.plain.cache import read, write
+from serve_app.model.quantize import STORED_AS
 from serve_app.model.samples import Span, fresh_spans, sample_batch
 from serve_app.model.weights import Matrix, Norm
+from serve_app.settings.engine import Quantization
 
 if TYPE_CHECKING:
     from serve_app.model.gpu.fused import FusedBackend
@@ -47,7 +50,7 @@ def compare(what: str, found: Tensor, expected: Tensor, dtype: torch.dtype, slac
 
 
 @torch.inference_mode()
-def check_kernels(fused: "FusedBackend", plain: Backend, *, int8: bool) -> None:
+def check_kernels(fused: "FusedBackend", plain: Backend, scheme: Quantization) -> None:
     config, noise = plain.config, _Noise(plain.device)
     hidden, norm = noise(3, config.width) + 1, Norm(noise(config.width), noise(config.width))
     compare("LayerNorm", fused.norm(hidden, norm), plain.norm(hidden, norm), plain.dtype)
@@ -60,11 +63,12 @@ def check_kernels(fused: "FusedBackend", plain: Backend, *, int8: bool) -> None:
     check_attention(replace(fused, processors=2 * plain.heads), plain, decodes)
     check_attention(fused, plain, [Span(5, LONG_PREFILL)])
 
-    if int8:
+    if scheme != "none":
         attended = plain.heads * config.head_size
-        check_int8(fused, plain, 3 * attended + plain.inner, config.width)
-        check_int8(fused, plain, config.width, attended + plain.inner)
-        check_int8(fused, plain, config.vocab_size, config.width, exact_output=True)
+        check_product(fused, plain, scheme, 3 * attended + plain.inner, config.width)
+        check_product(fused, plain, scheme, config.width, attended + plain.inner)
+        head = "int8" if scheme == "fp8" else scheme
+        check_product(fused, plain, head, config.vocab_size, config.width, exact_output=True)
 
 
 def check_attention(fused: Backend, plain: Backend, spans: Sequence[Span]) -> None:
@@ -76,22 +80,31 @@ def check_attention(fused: Backend, plain: Backend, spans: Sequence[Span]) -> No
     found_cache = expected_cache.clone()
     expected = plain.mix(projected, expected_cache, batch, plain.plan(host, batch))
     found = fused.mix(projected, found_cache, batch, fused.plan(host, batch))
-    compare("the KV write", found_cache.nan_to_num(1), expected_cache.nan_to_num(1), plain.dtype)
-    compare("attention", found[:, :attended], expected[:, :attended], plain.dtype)
+    # A value that lies between two levels of int8 may be rounded to either.
+    rounding = torch.float16 if plain.int8_cache and plain.dtype == torch.float32 else plain.dtype
+    compare("the KV write", _contents(found_cache), _contents(expected_cache), rounding)
+    compare("attention", found[:, :attended], expected[:, :attended], rounding)
     compare("GELU", found[:, attended:], expected[:, attended:], plain.dtype)
 
 
-def check_int8(
-    fused: Backend, plain: Backend, outputs: int, inputs: int, *, exact_output: bool = False
+def check_product(
+    fused: "FusedBackend",
+    plain: Backend,
+    scheme: Quantization,
+    outputs: int,
+    inputs: int,
+    *,
+    exact_output: bool = False,
 ) -> None:
-    noise = _Noise(plain.device)
-    weight = torch.empty(outputs, inputs, dtype=torch.int8, device=plain.device)
-    weight.random_(-127, 128, generator=noise.generator)
-    matrix = Matrix(weight, noise(outputs), (noise(outputs).abs() + 0.5) / (64 * inputs**0.5))
-    found, expected = (side.linear(matrix, exact_output=exact_output) for side in (fused, plain))
-    for rows in (2, 7):
-        x = noise(rows, inputs)
-        compare(f"an int8 product of {rows} rows", found(x), expected(x), plain.dtype)
+    """With each number of rows that takes another way."""
+    noise, tuning = _Noise(plain.device), fused.tuning
+    # FP8's product is rounded to bfloat16.
+    rounding = torch.bfloat16 if scheme == "fp8" else plain.dtype
+    for matrix in _random_matrices(scheme, outputs, inputs, noise):
+        found, expected = (one.linear(matrix, exact_output=exact_output) for one in (fused, plain))
+        for rows in (2, 7, max(tuning.by_row, tuning.by_tile) + 1):
+            x = noise(rows, inputs).to(plain.dtype)
+            compare(f"an {scheme} product of {rows} rows", found(x), expected(x), rounding)
 
 
 def check_graphs(graphs: DecodeGraphs, model: GPTJ, kv: Tensor) -> None:
@@ -128,12 +141,39 @@ class _Noise:
         return torch.randn(shape, generator=self.generator, device=self.generator.device)
 
 
+def _random_matrices(
+    scheme: Quantization, outputs: int, inputs: int, noise: _Noise
+) -> list[Matrix]:
+    bias, size = noise(outputs), inputs**-0.5
+    stored = inputs // 2 if scheme == "int4" else inputs
+    weight = torch.empty(outputs, stored, dtype=torch.int8, device=bias.device)
+    weight.random_(-127, 128, generator=noise.generator)
+    if scheme == "int4":
+        scale, offset = (noise(2, outputs, inputs // INT4_GROUP) * size / 4).half()
+        plain = Matrix(weight.view(torch.uint8), bias, scale)
+        return [plain, replace(plain, offset=offset)]
+    scale = (noise(outputs).abs() + 0.5) * size / 64
+    return [Matrix(weight.to(STORED_AS[scheme]), bias, scale)]
+
+
+def _every_slot(cache: Tensor) -> tuple[Tensor, Tensor]:
+    slots = torch.arange(cache.shape[1] * BLOCK_SIZE, device=cache.device)
+    return slots // BLOCK_SIZE, slots % BLOCK_SIZE
+
+
+def _contents(cache: Tensor) -> Tensor:
+    return torch.stack([read(half, *_every_slot(cache)) for half in cache]).nan_to_num(1)
+
+
 def _filled_cache(backend: Backend, batch: HostBatch, noise: _Noise) -> Tensor:
     """A history for every sequence, and NaN wherever a kernel has no business reading."""
-    cache = allocate_kv(backend, 1, int(batch.block_tables.max()) + 1)[0]
-    cache.copy_(noise(*cache.shape))
-    cache[:, PADDING_BLOCK] = torch.nan
+    blocks = int(batch.block_tables.max()) + 1
+    heads = noise(2, blocks, BLOCK_SIZE, backend.heads, backend.config.head_size)
+    heads[:, PADDING_BLOCK] = torch.nan
     for table, length in zip(batch.block_tables, batch.lengths, strict=True):
         last, used = divmod(int(length) - 1, BLOCK_SIZE)
-        cache[:, int(table[last]), :, used + 1 :] = torch.nan
+        heads[:, int(table[last]), used + 1 :] = torch.nan
+    cache = allocate_kv(backend, 1, blocks)[0]
+    for half, own in zip(cache, heads, strict=True):
+        write(half, *_every_slot(cache), own.flatten(0, 1))
     return cache

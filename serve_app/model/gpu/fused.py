@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 from triton import cdiv, next_power_of_2
 
 from serve_app.model.batch import DeviceBatch, HostBatch
 from serve_app.model.config import BLOCK_SIZE
-from serve_app.model.gpu.kernels import attention, int8, pointwise, sampling
+from serve_app.model.gpu.kernels import attention, pointwise, products, sampling
 from serve_app.model.gpu.plain import PlainBackend
 from serve_app.model.gpu.tiles import Plan, cut_tiles
 from serve_app.model.gpu.tuning import (
@@ -20,8 +21,11 @@ from serve_app.model.gpu.tuning import (
     Tuning,
     key_splits,
 )
+from serve_app.model.quantize import fp8
 from serve_app.model.transfer import upload
 from serve_app.model.weights import Matrix, Norm
+
+_FP8_MULTIPLE = 16
 
 
 @dataclass(kw_only=True)
@@ -57,18 +61,32 @@ class FusedBackend(PlainBackend):
         return out
 
     def multiply(self, matrix: Matrix, x: Tensor) -> Tensor:
-        rows, tuning = len(x), self.tuning
-        if matrix.scale is None or rows > max(tuning.int8_by_row, tuning.int8_by_tile):
+        rows, tuning, (outputs, inputs) = len(x), self.tuning, matrix.shape
+        x = x.to(self.dtype).contiguous()
+        if matrix.weight.dtype == fp8.DTYPE:
+            scaled = tuning.fp8 and not (outputs | inputs) % _FP8_MULTIPLE
+            return _scaled_product(matrix, x) if scaled else super().multiply(matrix, x)
+        if matrix.scale is None or rows > max(tuning.by_row, tuning.by_tile):
             return super().multiply(matrix, x)
-        outputs, inputs = matrix.weight.shape
-        out = matrix.bias.new_empty(rows, outputs)
-        tensors = (x.to(self.dtype).contiguous(), matrix.weight, matrix.scale, matrix.bias, out)
-        if rows <= tuning.int8_by_row:
-            grid = (rows, cdiv(outputs, 8))
-            int8.row_product[grid](*tensors, outputs, inputs, SPAN=8, DEPTH=512)
+        out, stored = matrix.bias.new_empty(rows, outputs), matrix.weight.shape[1]
+        tensors = (x, matrix.weight, matrix.scale, matrix.offset, matrix.bias, out)
+        shape = (outputs, stored, parts := inputs // stored)
+        if rows <= tuning.by_row:
+            products.row_product[rows, cdiv(outputs, 8)](*tensors, *shape, SPAN=8, DEPTH=512)
         else:
-            grid = (cdiv(rows, 32), cdiv(outputs, 32))
-            int8.tile_product[grid](*tensors, rows, outputs, inputs, SPAN=32, DEPTH=256, ROWS=32)
+            tile = {"SPAN": 32, "DEPTH": tuning.tile_bytes // parts, "ROWS": tuning.tile_rows}
+            grid = (cdiv(rows, tuning.tile_rows), cdiv(outputs, 32))
+            products.tile_product[grid](*tensors, rows, *shape, **tile)
+        return out
+
+    def restore(self, matrix: Matrix) -> Tensor:
+        if matrix.weight.dtype != torch.uint8:
+            return super().restore(matrix)
+        outputs, stored = matrix.weight.shape
+        out = matrix.weight.new_empty(matrix.shape, dtype=self.dtype)
+        products.restore_int4[cdiv(outputs, 8), cdiv(stored, 256)](
+            matrix.weight, matrix.scale, matrix.offset, out, outputs, stored, SPAN=8, DEPTH=256
+        )
         return out
 
     def draw(self, logits: Tensor, shaping: Tensor, keys: Tensor) -> Tensor:
@@ -132,3 +150,16 @@ class FusedBackend(PlainBackend):
             attention.merge[grid](
                 partials, plan.singles, out, splits, **self._shape, MAX_SPLITS=MAX_SPLITS
             )
+
+
+def _scaled_product(matrix: Matrix, x: Tensor) -> Tensor:
+    """Each row has its own scale, so that no request's rounding depends on another."""
+    assert matrix.scale is not None
+    rounded, scales = torch.empty_like(x, dtype=fp8.DTYPE), matrix.scale.new_empty(len(x), 1)
+    products.round_to_fp8[(len(x),)](x, rounded, scales, x.shape[1], DEPTH=2048)
+    by_row = functional.ScalingType.RowWise
+    # bfloat16 is the one result that every card and release allows for such scales.
+    product = functional.scaled_mm(
+        rounded, matrix.weight.T, scales, by_row, matrix.scale[None], by_row
+    )
+    return torch.add(product, matrix.bias, out=matrix.bias.new_empty(product.shape))

@@ -31,6 +31,8 @@ def too_little_memory(gpu: Gpu, settings: EngineSettings, problem: str) -> Setti
     remedies = [
         *(["dtype=float16"] if settings.dtype == "float32" else []),
         *(["quantize=int8"] if settings.quantize == "none" else []),
+        *(["quantize=int4"] if settings.quantize != "int4" else []),
+        *(["kv_dtype=int8"] if settings.kv_dtype == "auto" else []),
         f"tensor_parallel={2 * settings.tensor_parallel}",
     ]
     return SettingsError(
@@ -43,8 +45,7 @@ def check_weights_fit(
     gpu: Gpu, config: ModelConfig, dtype: torch.dtype, settings: EngineSettings
 ) -> None:
     """Refuse a hopeless case before any weight is read."""
-    size = 1 if settings.quantize == "int8" else dtype.itemsize
-    needed = config.parameters * size // settings.ranks
+    needed = config.weight_bytes(dtype.itemsize, settings.quantize) // settings.ranks
     if needed > (free := gpu.free_bytes()):
         problem = f"the weights need {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB is free"
         raise too_little_memory(gpu, settings, problem)

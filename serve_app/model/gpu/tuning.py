@@ -11,6 +11,7 @@ MAX_SPLITS = 16
 PROGRAMS_PER_PROCESSOR = 4
 DECODE_KEYS = 32
 DRAW_LANES = 4096
+FIRST_WITH_FP8 = (8, 9)
 
 
 @dataclass(frozen=True)
@@ -20,23 +21,31 @@ class Tuning:
     prefill_keys: int = 16
     prefill_stages: int = 1
     prefill_warps: int = 8
-    int8_by_row: int = 8
-    """The most rows that int8 weights are multiplied with one at a time."""
-    int8_by_tile: int = 0
-    """Likewise for tensor cores. With more rows, the weights are restored for cuBLAS."""
+    by_row: int = 8
+    """The most rows that quantised weights are multiplied with one at a time."""
+    by_tile: int = 0
+    """Likewise in tiles. With more rows, restoring the weights for cuBLAS is the faster way."""
+    tile_rows: int = 16
+    tile_bytes: int = 64
+    """Of each output's weights, at a time."""
+    fp8: bool = False
+    """Whether FP8 weights go to the card's own product."""
 
 
 def tuning_for(capability: tuple[int, int], dtype: torch.dtype) -> Tuning:
     # Triton uses tensor cores only from Ampere on, and they cannot do exact float32.
     if capability < (8, 0) or dtype == torch.float32:
-        return Tuning(prefill_queries=16)
+        # Restoring moves 5 bytes a weight, which takes a T4 as long as 32 rows of plain arithmetic.
+        return Tuning(prefill_queries=16, by_row=4, by_tile=32)
     return Tuning(
         prefill_queries=64,
         prefill_keys=32,
         prefill_stages=2,
         prefill_warps=4,
-        int8_by_row=2,
-        int8_by_tile=128,
+        by_row=2,
+        by_tile=128,
+        tile_rows=32,
+        tile_bytes=256,
     )
 
 

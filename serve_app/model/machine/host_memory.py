@@ -15,15 +15,11 @@ KV_SHARE = 0.3
 _CGROUP = Path("/sys/fs/cgroup")
 
 
-def weight_bytes(config: ModelConfig, value_bytes: int, settings: EngineSettings) -> int:
-    return config.weight_bytes(1 if settings.quantize == "int8" else value_bytes, value_bytes)
-
-
 def check_weights_fit(needed: int, free: int) -> None:
     if needed > free:
         raise SettingsError(
             f"too little memory: the weights need {needed / 1e9:.1f} GB and {free / 1e9:.1f} GB is "
-            "free; try dtype=bfloat16, quantize=int8 or a smaller model"
+            "free; try dtype=bfloat16, quantize=int8, quantize=int4 or a smaller model"
         )
 
 

@@ -21,24 +21,18 @@ def shard_part(part: Part, config: ModelConfig, shard: int, shards: int) -> Part
         return part
 
     def share(tensor: Tensor, sections: list[int], dim: int = 0) -> Tensor:
-        pieces = [section.chunk(shards, dim)[shard] for section in tensor.split(sections, dim)]
-        return torch.cat(pieces, dim)
+        """Each section is of that many values, however they are stored."""
+        stored = [size * tensor.shape[dim] // sum(sections) for size in sections]
+        return torch.cat(
+            [piece.chunk(shards, dim)[shard] for piece in tensor.split(stored, dim)], dim
+        )
 
-    expand, contract = part.expand, part.contract
     outputs, inputs = [config.width] * 3 + [config.inner], [config.width, config.inner]
+    contract = part.contract.map(lambda own: share(own, inputs, 1) if own.ndim == 2 else own)
     return Layer(
         part.norm,
-        replace(
-            expand,
-            weight=share(expand.weight, outputs),
-            bias=share(expand.bias, outputs),
-            scale=None if expand.scale is None else share(expand.scale, outputs),
-        ),
-        replace(
-            contract,
-            weight=share(contract.weight, inputs, dim=1),
-            bias=contract.bias if shard == 0 else torch.zeros_like(contract.bias),
-        ),
+        part.expand.map(lambda own: share(own, outputs)),
+        contract if shard == 0 else replace(contract, bias=torch.zeros_like(contract.bias)),
     )
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from serve_app.model.batch import HostBatch
 from serve_app.model.config import BLOCK_SIZE
+from serve_app.model.plain.cache import read
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,8 @@ def attend(
     sink_query = cache(sink_query)
     result = torch.empty_like(query)
     for view in plan:
-        keys = kv[0, view.blocks, :, view.offsets].float().permute(1, 2, 0)
-        values = kv[1, view.blocks, :, view.offsets].float().transpose(0, 1)
+        keys = read(kv[0], view.blocks, view.offsets).permute(1, 2, 0)
+        values = read(kv[1], view.blocks, view.offsets).transpose(0, 1)
         scores = query[view.rows].transpose(0, 1) @ keys
         if view.sinks:
             near = sink_query()[view.rows].transpose(0, 1)

@@ -1,7 +1,7 @@
 """The operations of the forward pass in plain torch. Faster back ends override them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -10,16 +10,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from serve_app.model.batch import DeviceBatch, HostBatch
-from serve_app.model.config import BLOCK_SIZE, ModelConfig
+from serve_app.model.config import BLOCK_SIZE, KV_SCALE_BYTES, ModelConfig
 from serve_app.model.plain.attention import attend, plan_attention
+from serve_app.model.plain.cache import write
 from serve_app.model.plain.rotary import rotary_table, rotate
-from serve_app.model.quantize import hadamard
+from serve_app.model.quantize import fp8, rows_at_once, widened
+from serve_app.model.quantize.int8 import hadamard
 from serve_app.model.weights import Matrix, Norm
 
 Linear = Callable[[Tensor], Tensor]
-
-# Few enough weights to stay in the cache between being widened and being used.
-_WIDENED_AT_ONCE = 2**19
 
 
 @dataclass
@@ -35,10 +34,14 @@ class Backend:
     sinks: int = 0
     shards: int = 1
     """With tensor parallelism, this back end holds 1/shards of the heads and of the MLP."""
+    int8_cache: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         self.heads = self.config.heads // self.shards
         self.inner = self.config.inner // self.shards
+        self.kv_dtype = torch.int8 if self.int8_cache else self.dtype
+        slot = self.config.head_size + KV_SCALE_BYTES * self.int8_cache
+        self.block_shape = (self.heads, BLOCK_SIZE, slot)
         self.rotary = rotary_table(self.config.rotary_dim).to(self.device)
 
     def describe(self) -> str:
@@ -50,12 +53,11 @@ class Backend:
 
         Only those results are the caller's to keep: the next product may overwrite any other.
         """
-        weight = matrix.weight.to(self.device)
+        matrix = matrix.map(lambda tensor: tensor.to(self.device))
+        weight = matrix.weight
         if matrix.scale is None and (weight.dtype == torch.float32 or not exact_output):
-            return partial(_linear, weight=weight, bias=matrix.bias.to(self.device, weight.dtype))
-        scale = None if matrix.scale is None else matrix.scale.to(self.device)
-        placed = Matrix(weight, matrix.bias.to(self.device), scale, matrix.rotation)
-        return partial(_widening_linear, matrix=placed)
+            return partial(_linear, weight=weight, bias=matrix.bias.to(weight.dtype))
+        return partial(_widening_linear, matrix=matrix)
 
     def norm(self, hidden: Tensor, norm: Norm) -> Tensor:
         """LayerNorm of the float32 residual stream."""
@@ -70,7 +72,7 @@ class Backend:
         """All that lies between a layer's two products: rotary, KV write, attention and GELU.
 
         `fused` is [tokens, q | k | v | mlp] and the result is [tokens, attention | mlp].
-        `cache` is [2, blocks, heads, BLOCK_SIZE, head_size]; the order within one block is the
+        `cache` is [2, blocks, *block_shape]; the order within one block is the
         back end's own. Slots that a query cannot see may hold anything, even NaN.
         """
         tokens, head_size = len(fused), self.config.head_size
@@ -78,8 +80,8 @@ class Backend:
         query, key, value = qkv.float().view(tokens, 3, self.heads, head_size).unbind(1)
         angles = self.rotary[batch.positions]
         blocks, offsets = batch.slots // BLOCK_SIZE, batch.slots % BLOCK_SIZE
-        cache[0, blocks, :, offsets] = rotate(key, angles).to(cache.dtype)
-        cache[1, blocks, :, offsets] = value.to(cache.dtype)
+        write(cache[0], blocks, offsets, rotate(key, angles))
+        write(cache[1], blocks, offsets, value)
         # The model has never seen a key further away than its context, so the sinks stay there.
         sink_angles = self.rotary[batch.positions.clamp(max=self.config.context - 1)]
         attended = attend(rotate(query, angles), lambda: rotate(query, sink_angles), cache, plan)
@@ -95,8 +97,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 def _widening_linear(x: Tensor, matrix: Matrix) -> Tensor:
     """A float32 result from narrower weights, which are converted a slice at a time."""
     x = hadamard(x.float(), matrix.rotation)
-    slices = matrix.weight.split(max(1, _WIDENED_AT_ONCE // x.shape[1]))
-    result = torch.cat([functional.linear(x, part.float()) for part in slices], dim=1)
-    if matrix.scale is not None:
-        result *= matrix.scale
-    return result.add_(matrix.bias)
+    if matrix.weight.dtype == fp8.DTYPE:
+        x = fp8.as_multiplied(x)
+    slices = matrix.slices(2 * rows_at_once(matrix))
+    return torch.cat([functional.linear(x, widened(rows), rows.bias) for rows in slices], dim=1)

@@ -40,7 +40,9 @@ def start_engines(job: Job, rows: int) -> Iterator["EnginePool"]:
     """Start or join Ray and prepare the weights, for a run of this many rows."""
     os.environ.setdefault("RAY_DATA_LOG_LEVEL", "CRITICAL")
     logging.getLogger("ray.data").setLevel(os.environ["RAY_DATA_LOG_LEVEL"].upper())
-    engine = check_start(job.engine)[0] if starts_local_ray(job.settings.address) else job.engine
+    engine = (
+        check_start(job.engine).settings if starts_local_ray(job.settings.address) else job.engine
+    )
     connect(job.settings.address)
     try:
         nodes = possible_nodes()

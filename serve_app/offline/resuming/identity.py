@@ -17,7 +17,7 @@ _JOB = (
 _ENGINE = (
     *("revision", "tokenizer", "lora", "training_config", "soft_prompts", "adapters"),
     *("chat_template", "generation_defaults"),
-    *("dtype", "quantize", "attention_window", "attention_sinks", "prefix_lm"),
+    *("dtype", "quantize", "kv_dtype", "attention_window", "attention_sinks", "prefix_lm"),
 )
 _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "shard_*/*.npz", "step_*/shard_*/*.npz")
 _SAMPLES, _SAMPLE_BYTES = 16, 4096

@@ -160,4 +160,4 @@ def test_a_start_looks_at_the_config_alone(hub):
 def test_a_download_shows_its_progress_in_a_log(hub, capsys):
     open_checkpoint(hub.name)
     log = capsys.readouterr().err
-    assert "model.safetensors: 100% (" in log and "\r" not in log
+    assert "model.safetensors: 100% of " in log and "\r" not in log

@@ -47,15 +47,17 @@ def step(spans, tables, windows, bidirectional, sinks):
 
 
 def both(library, config, dtype, sinks=0):
+    int8 = dtype == torch.int8
+    common = (config, CPU, torch.float32 if int8 else dtype, sinks)
     return [
-        CompiledBackend(config, CPU, dtype, sinks, library=library),
-        Backend(config, CPU, dtype, sinks),
+        CompiledBackend(*common, library=library, int8_cache=int8),
+        Backend(*common, int8_cache=int8),
     ]
 
 
 def poisoned_cache(backend, blocks):
-    shape = (2, blocks, backend.heads, BLOCK_SIZE, backend.config.head_size)
-    return torch.full(shape, torch.nan, dtype=backend.dtype)
+    poison = -1 if backend.int8_cache else torch.nan  # Four such bytes are a NaN scale.
+    return torch.full((2, blocks, *backend.block_shape), poison, dtype=backend.kv_dtype)
 
 
 def mix(backend, fused, cache, host):
@@ -64,7 +66,8 @@ def mix(backend, fused, cache, host):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "limit"), [(torch.float32, 2e-5), (torch.bfloat16, 1e-2), (torch.float16, 2e-3)]
+    ("dtype", "limit"),
+    [(torch.float32, 2e-5), (torch.bfloat16, 1e-2), (torch.float16, 2e-3), (torch.int8, 2e-2)],
 )
 @pytest.mark.parametrize(
     ("head_size", "rotary", "sinks"), [(16, 16, 0), (80, 20, 16), (256, 64, 4)]
@@ -111,8 +114,9 @@ def test_the_cache_rounds_as_torch_does(library, dtype):
     torch.testing.assert_close(got, values.to(dtype).float(), atol=0, rtol=0, equal_nan=True)
 
 
-def test_a_nan_score_stays_in_its_own_sequence(library):
-    backend, _ = both(library, CONFIG, torch.float32)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
+def test_a_nan_score_stays_in_its_own_sequence(library, dtype):
+    backend, _ = both(library, CONFIG, dtype)
     fused = torch.ones(6, 144)
     fused[0, 32:64] = torch.nan
     host = step([(0, 3), (0, 3)], np.array([[1], [2]]), [0, 0], [0, 0], 0)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from serve_app.model.cpu.products import CompiledProducts
-from serve_app.model.quantize import hadamard
+from serve_app.model.quantize.int8 import hadamard
 from serve_app.model.weights import Matrix
 
 DTYPES = [torch.float32, torch.bfloat16, torch.int8]
@@ -75,3 +75,47 @@ def test_the_largest_int8_sums_do_not_overflow(library, level):
     x = torch.ones(2, 4096)
     linear = CompiledProducts(library, torch.float32, True).place(matrix, False)
     assert error(linear(x), exact(x, matrix)) < 1e-6
+
+
+def random_int4(outputs, inputs, with_offsets):
+    """And its values, worked out from the bytes."""
+    torch.manual_seed(outputs)
+    stored = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8)
+    scale, offset = (torch.randn(2, outputs, inputs // 32) / 8).half()
+    pairs = stored.view(outputs, -1, 16).double()
+    values = (torch.cat([pairs % 16, pairs // 16], 2) - 8) * scale[..., None]
+    values += with_offsets * offset[..., None]
+    matrix = Matrix(stored, torch.randn(outputs), scale, offset=offset if with_offsets else None)
+    return matrix, values.flatten(1)
+
+
+@pytest.mark.parametrize("pack", [True, False])
+@pytest.mark.parametrize("with_offsets", [False, True])
+@pytest.mark.parametrize(("activations", "limit"), [(torch.float32, 1e-4), (torch.bfloat16, 0.03)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(3, 32), (67, 96), (128, 1024), (200, 2336)])
+def test_int4_matches_float64(library, pack, with_offsets, activations, limit, outputs, inputs):
+    matrix, values = random_int4(outputs, inputs, with_offsets)
+    linear = CompiledProducts(library, activations, pack).place(matrix, False)
+    for rows in [*range(1, 15), 31, 601]:
+        x = torch.randn(rows, inputs)
+        assert error(linear(x), x.double() @ values.T + matrix.bias) < limit
+
+
+def test_an_int4_row_is_untouched_by_its_neighbours(library):
+    matrix, _ = random_int4(100, 1504, True)
+    linear = CompiledProducts(library, torch.bfloat16, True).place(matrix, True)
+    x = torch.randn(20, 1504)
+    x[3, 5], x[4, 1400], x[5] = torch.nan, torch.inf, 0
+    together = linear(x)
+    assert not together[3:5].isfinite().any()
+    assert torch.equal(together[5], matrix.bias)
+    for row in (0, 2, 6, 19):
+        assert torch.equal(linear(x[row : row + 1])[0], together[row])
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_int4_sums_do_not_overflow(library, sign):
+    levels = torch.full((16, 2048), 255, dtype=torch.uint8)
+    matrix = Matrix(levels, torch.zeros(16), torch.ones(16, 128).half())
+    linear = CompiledProducts(library, torch.bfloat16, True).place(matrix, False)
+    assert error(linear(torch.full((2, 4096), sign)), torch.tensor(7.0 * 4096 * sign)) < 1e-5

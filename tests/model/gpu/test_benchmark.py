@@ -5,9 +5,12 @@ import sys
 import pytest
 
 from benchmarks import gpu, gpu_check
+from serve_app.model.gpu.tuning import FIRST_WITH_FP8
+from tests.support.gpu import best_gpu
 
 ON_THE_CPU = ["--tiny", "--device", "cpu", "--dtype", "float32", "--tokens", "3"]
 ON_A_GPU = ["--tiny", "--tokens", "16"]
+NEEDS_FP8 = pytest.mark.skipif(best_gpu().capability < FIRST_WITH_FP8, reason="no card with FP8")
 
 
 @pytest.mark.parametrize(
@@ -15,7 +18,13 @@ ON_A_GPU = ["--tiny", "--tokens", "16"]
     [
         ON_THE_CPU,
         pytest.param(ON_A_GPU, marks=pytest.mark.gpu),
+        [*ON_THE_CPU, "--quantize", "int4", "--kv-dtype", "int8"],
+        [*ON_THE_CPU, "--quantize", "fp8"],
         pytest.param([*ON_A_GPU, "--quantize", "int8"], marks=pytest.mark.gpu),
+        pytest.param(
+            [*ON_A_GPU, "--quantize", "int4", "--kv-dtype", "int8"], marks=pytest.mark.gpu
+        ),
+        pytest.param([*ON_A_GPU, "--quantize", "fp8"], marks=[pytest.mark.gpu, NEEDS_FP8]),
     ],
 )
 def test_it_checks_the_logits_and_then_prints_both_batch_sizes(capsys, arguments):

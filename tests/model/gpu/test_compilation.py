@@ -25,6 +25,8 @@ EVERYWHERE = {
     "merge",
     "prefill",
     "row_product",
+    "tile_product",
+    "restore_int4",
     "draw",
 }
 
@@ -45,6 +47,6 @@ def compiled(request):
 @pytest.mark.parametrize("target", LIMITS)
 def test_kernels_compile_within_shared_memory(compiled, target):
     names, shared, sizes = zip(*compiled[target], strict=True)
-    assert set(names) == EVERYWHERE | (set() if target == "75-float16" else {"tile_product"})
+    assert set(names) == EVERYWHERE | ({"round_to_fp8"} if target.startswith("90") else set())
     assert max(shared) <= LIMITS[target]
     assert all(sizes)

@@ -31,7 +31,7 @@ on_the_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton'
 
 def start(gpu=None, config=CONFIG, dtype=torch.float32, parts=None, **given):
     settings = EngineSettings(**{"max_batch_size": 2, "max_step_tokens": 24} | given)
-    parts = parts or random_parts(config, dtype, settings.quantize == "int8")
+    parts = parts or random_parts(config, dtype, settings.quantize)
     return gpu_executor(config, parts, dtype, settings, gpu=gpu or best_gpu())
 
 

@@ -10,12 +10,13 @@ from serve_app.errors import SettingsError
 pytest.importorskip("triton")
 
 from serve_app.model.batch import to_device
-from serve_app.model.gpu.checks import check_attention, check_int8, compare
+from serve_app.model.gpu.checks import check_attention, check_product, compare
 from serve_app.model.gpu.fused import FusedBackend
 from serve_app.model.gpu.kernels.attention import SINK_KEYS
 from serve_app.model.gpu.plain import PlainBackend
-from serve_app.model.gpu.tuning import Tuning, tuning_for
+from serve_app.model.gpu.tuning import FIRST_WITH_FP8, Tuning, tuning_for
 from serve_app.model.plain.backend import Backend
+from serve_app.model.quantize import quantize
 from serve_app.model.samples import Span, sample_batch
 from serve_app.model.weights import Matrix, Norm
 from serve_app.settings.engine import EngineSettings
@@ -27,11 +28,13 @@ AMPERE, TURING = tuning_for((8, 0), torch.float16), tuning_for((7, 5), torch.flo
 BFLOAT16 = pytest.param(torch.bfloat16, marks=pytest.mark.gpu)
 
 
-def backends(config, dtype=torch.float32, tuning=TURING, sinks=4, processors=0, shards=1):
+def backends(config, dtype=torch.float32, tuning=TURING, sinks=4, processors=0, shards=1, **cache):
     if GPU.capability < (8, 0) and (dtype == torch.bfloat16 or tuning is AMPERE):
         pytest.skip("needs an Ampere card")
     common = (config, GPU.device, dtype, sinks, shards)
-    return FusedBackend(*common, processors=processors, tuning=tuning), Backend(*common)
+    return FusedBackend(*common, processors=processors, tuning=tuning, **cache), Backend(
+        *common, **cache
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, BFLOAT16])
@@ -111,8 +114,35 @@ def test_layer_norm_of_an_offset_stream():
 
 @pytest.mark.parametrize("dtype", [torch.float16, BFLOAT16])
 @pytest.mark.parametrize("exact_output", [False, True])
-def test_int8_products_with_ragged_edges(dtype, exact_output):
-    check_int8(*backends(SMALL, dtype, AMPERE), 37, 600, exact_output=exact_output)
+@pytest.mark.parametrize("tuning", [TURING, AMPERE], ids=["T4", "Ampere"])
+@pytest.mark.parametrize(("scheme", "inputs"), [("int8", 600), ("int4", 608)])
+def test_quantised_products_with_ragged_edges(dtype, exact_output, tuning, scheme, inputs):
+    check_product(*backends(SMALL, dtype, tuning), scheme, 37, inputs, exact_output=exact_output)
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+@pytest.mark.parametrize(("tuning", "rows"), [(TURING, 9), (TURING, 32), (AMPERE, 128)])
+def test_no_matrix_is_restored_for_a_small_batch(monkeypatch, scheme, tuning, rows):
+    fused, plain = backends(SMALL, torch.float16, tuning)
+    monkeypatch.setattr(fused, "restore", pytest.fail)
+    torch.manual_seed(0)
+    matrix = quantize(Matrix(torch.randn(20, 64), torch.randn(20)), scheme, SMALL, "cuda")
+    x = torch.randn(rows, 64).half().to(GPU.device)
+    compare(scheme, fused.linear(matrix)(x), plain.linear(matrix)(x), torch.float16)
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_fp8_products(scaled):
+    if scaled and GPU.device.type == "cuda" and GPU.capability < FIRST_WITH_FP8:
+        pytest.skip("needs a card with FP8")
+    check_product(*backends(SMALL, torch.float16, replace(TURING, fp8=scaled)), "fp8", 48, 64)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, BFLOAT16])
+@pytest.mark.parametrize("processors", [0, 6], ids=["whole", "split"])
+def test_an_int8_cache(dtype, processors):
+    spans = [Span(0, 1), Span(70, 1), Span(90, 2, window=16), Span(21, 19)]
+    check_attention(*backends(SMALL, dtype, processors=processors, int8_cache=True), spans)
 
 
 @pytest.mark.parametrize("rows", [40, 200], ids=["two tiles", "restored"])

@@ -15,22 +15,23 @@ from serve_app.model.samples import Span, sample_batch
 from serve_app.settings.engine import EngineSettings
 from tests.support.gpu import SMALL, random_parts
 
-CONFIG = replace(SMALL, width=64, heads=4, inner=128)
+CONFIG = replace(SMALL, width=128, heads=4, inner=128)
 CPU = torch.device("cpu")
 
 
 def layer_update(layer, shards):
     backend = Backend(CONFIG, CPU, torch.float32, shards=shards)
     host = sample_batch([Span(0, 9)], 0)
-    batch, hidden = to_device(host, CPU), torch.randn(9, 64, generator=torch.manual_seed(0))
+    batch, hidden = to_device(host, CPU), torch.randn(9, 128, generator=torch.manual_seed(0))
     kv, plan = allocate_kv(backend, 1, 2), backend.plan(host, batch)
     return GPTJ(backend, [layer]).transform(hidden.clone(), kv, batch, plan) - hidden
 
 
 @pytest.mark.parametrize("shards", [2, 4])
-@pytest.mark.parametrize(("int8", "device"), [(False, "cpu"), (True, "cpu"), (True, "cuda")])
-def test_the_shards_sum_to_the_layer_and_leave_it_unchanged(shards, int8, device):
-    layer = random_parts(CONFIG, int8=int8, device=device)[1]
+@pytest.mark.parametrize("scheme", ["none", "int8", "int4"])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_shards_sum_to_the_layer_and_leave_it_unchanged(shards, scheme, device):
+    layer = random_parts(CONFIG, scheme=scheme, device=device)[1]
     shares = [shard_part(layer, CONFIG, shard, shards) for shard in range(shards)]
     total = sum(layer_update(share, shards) for share in shares)
     torch.testing.assert_close(total, layer_update(layer, 1))
@@ -58,3 +59,5 @@ def test_a_split_that_cannot_work_says_what_would():
         check_fit(GPTJ_6B, EngineSettings(tensor_parallel=3))
     with pytest.raises(SettingsError, match=r"pipeline_parallel: 29 .* 28 layers"):
         check_fit(GPTJ_6B, EngineSettings(pipeline_parallel=29))
+    with pytest.raises(SettingsError, match=r"int4 needs multiples of 32, .* use int8"):
+        check_fit(SMALL, EngineSettings(quantize="int4"))

@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 from serve_app.api.bodies import documented_body, with_options
 from serve_app.api.call import Call
 from serve_app.api.dialects.openai.errors import DOCUMENTED_ERRORS
-from serve_app.api.dialects.openai.generating import NO_EFFECT, Completion, GeneratingBody, Usage
+from serve_app.api.dialects.openai.generating import NO_EFFECT, GeneratingBody, ReplyWriter, Usage
 from serve_app.api.limits import within_limits
 from serve_app.api.replies import DOCUMENTED_STREAM
 from serve_app.errors import RequestError
@@ -100,7 +100,7 @@ async def chat_completions(http: fastapi.Request) -> fastapi.Response:
     return await (await Call.of(http).read(_translate, slow=True)).response()
 
 
-def _translate(call: Call, given: dict[str, Any], intake: Intake) -> Completion:
+def _translate(call: Call, given: dict[str, Any], intake: Intake) -> ReplyWriter:
     call.field_names["prompt"] = "messages"
     for name, harmless in _UNSUPPORTED.items():
         if given.pop(name, None) not in (None, *harmless):
@@ -125,7 +125,7 @@ def _translate(call: Call, given: dict[str, Any], intake: Intake) -> Completion:
     return _ChatReply(call, body, within_limits([make(prompt)]), intake)
 
 
-class _ChatReply(Completion):
+class _ChatReply(ReplyWriter):
     def __init__(self, call: Call, body: ChatBody, requests: list[Request], intake: Intake) -> None:
         super().__init__(
             call, body, requests, "chatcmpl", "chat.completion" + ".chunk" * body.stream

@@ -10,7 +10,7 @@ from serve_app.api.bodies import ListOf, documented_body, expected, with_options
 from serve_app.api.call import Call
 from serve_app.api.dialects.openai.choices import ChoiceJson, ChoiceWriter, echoed_text
 from serve_app.api.dialects.openai.errors import DOCUMENTED_ERRORS
-from serve_app.api.dialects.openai.generating import Completion, GeneratingBody, Usage
+from serve_app.api.dialects.openai.generating import GeneratingBody, ReplyWriter, Usage
 from serve_app.api.errors import naming_item
 from serve_app.api.limits import check_count, within_limits
 from serve_app.api.replies import DOCUMENTED_STREAM
@@ -58,7 +58,7 @@ async def completions(http: fastapi.Request) -> fastapi.Response:
     return await (await Call.of(http).read(_translate)).response()
 
 
-def _translate(call: Call, given: dict[str, Any], intake: Intake) -> Completion:
+def _translate(call: Call, given: dict[str, Any], intake: Intake) -> ReplyWriter:
     # Some clients spell out every OpenAI field; an empty suffix changes nothing.
     if given.pop("suffix", None) not in (None, ""):
         raise RequestError("suffix", "is not supported: GPT-J cannot fill in the middle of a text")
@@ -88,7 +88,7 @@ def _translate(call: Call, given: dict[str, Any], intake: Intake) -> Completion:
     return _Completion(call, body, requests, writers)
 
 
-class _Completion(Completion):
+class _Completion(ReplyWriter):
     def __init__(
         self, call: Call, body: CompletionBody, requests: list[Request], writers: list[ChoiceWriter]
     ) -> None:

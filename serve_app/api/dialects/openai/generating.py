@@ -68,7 +68,7 @@ class Usage(TypedDict):
     prompt_tokens_details: PromptTokensDetails
 
 
-class Completion(ABC):
+class ReplyWriter(ABC):
     """Runs a call's requests, and writes their events whole or as a stream."""
 
     def __init__(

@@ -67,14 +67,14 @@ _PARAMETERS = with_options(Parameters, only=_OUR_OPTIONS)
 
 
 @dataclass(frozen=True)
-class Commission:
+class TgiOrder:
     inputs: str
     parameters: Parameters
     request: Request
     intake: Intake
 
 
-def translate(call: Call, given: dict[str, Any], intake: Intake, stream: bool | None) -> Commission:
+def translate(call: Call, given: dict[str, Any], intake: Intake, stream: bool | None) -> TgiOrder:
     """If the route does not say whether to `stream`, the body does."""
     call.field_names |= _FIELD_NAMES
     body = call.checked(TgiBody, given, ignores_unknown=True)
@@ -110,7 +110,7 @@ def translate(call: Call, given: dict[str, Any], intake: Intake, stream: bool | 
         score_from=1 if own.decoder_input_details else None,
         cut=own.max_new_tokens is None or call.service.settings.lenient,
     )
-    return Commission(body.inputs, own, within_limits([request])[0], intake)
+    return TgiOrder(body.inputs, own, within_limits([request])[0], intake)
 
 
 def _constraint(grammar: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing_extensions import TypedDict
 from serve_app import __version__
 from serve_app.api.bodies import documented_body
 from serve_app.api.call import Call
-from serve_app.api.dialects.tgi.parameters import Commission, TgiBody, translate
+from serve_app.api.dialects.tgi.parameters import TgiBody, TgiOrder, translate
 from serve_app.api.dialects.tgi.tokens import Generated, TokenWriter
 from serve_app.api.errors import HttpError, documented_errors
 from serve_app.api.replies import EventStream, Json, encode, sse
@@ -103,7 +103,7 @@ async def _events(batches: AsyncIterator[list[Event]], writer: TokenWriter) -> A
         yield b"".join(sse(piece) for event in events for piece in writer.events(event))
 
 
-def _ranked(order: Commission, choices: list[Event]) -> list[Event]:
+def _ranked(order: TgiOrder, choices: list[Event]) -> list[Event]:
     if order.parameters.best_of == 1:
         return choices
     return sorted(choices, key=lambda choice: -fmean(score.logprob for score in choice.scores))

@@ -4,7 +4,7 @@ from typing import Any, NotRequired
 
 from typing_extensions import TypedDict
 
-from serve_app.api.dialects.tgi.parameters import Commission
+from serve_app.api.dialects.tgi.parameters import TgiOrder
 from serve_app.protocol.messages import Event, TokenScore
 from serve_app.protocol.spelling import Spelling
 
@@ -24,7 +24,7 @@ class Generated(TypedDict):
 class TokenWriter:
     """Writes one choice, whole or a token at a time."""
 
-    def __init__(self, order: Commission, full_text: bool) -> None:
+    def __init__(self, order: TgiOrder, full_text: bool) -> None:
         self._order, self._tokenizer = order, order.intake.tokenizer
         self._ends = order.intake.card.end_tokens
         self._spelling = Spelling.after(order.request.prompt, self._tokenizer)

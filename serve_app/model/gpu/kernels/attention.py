@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from serve_app.model.gpu import tiles as tile_format
+from serve_app.model.gpu.kernels.cache import read
 
 FIELDS = tl.constexpr(tile_format.FIELDS)
 SINK_KEYS = tl.constexpr(16)
@@ -32,35 +33,15 @@ def _read_tile(tiles: tl.tensor, SINKS: tl.constexpr) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def _locate(
-    table: tl.tensor,
-    at: tl.tensor,
-    end: tl.tensor,
-    lanes: tl.tensor,
-    HEADS: tl.constexpr,
-    HEAD: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """Where this program's head keeps positions `at`, as 64-bit offsets, and which to read."""
-    block = tl.load(table + at // BLOCK, mask=at < end, other=0)
-    start = ((block * HEADS + tl.program_id(1)) * BLOCK + at % BLOCK) * HEAD
-    return start[:, None] + lanes[None, :], (at < end)[:, None] & (lanes < HEAD)[None, :]
-
-
-@triton.jit
 def _absorb_for_one(
     query: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    places: tl.tensor,
-    live: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
     seen: tl.tensor,
     best: tl.tensor,
     total: tl.tensor,
     mixed: tl.tensor,
 ) -> tuple[tl.tensor, ...]:
-    key = tl.load(keys + places, mask=live, other=0.0)
-    value = tl.load(values + places, mask=live, other=0.0)
     scores = tl.where(seen, tl.sum(key.to(tl.float32) * query[None, :], 1), -float("inf"))
     higher = tl.maximum(best, tl.max(scores, 0))
     fade, weights = tl.exp(best - higher), tl.exp(scores - higher)
@@ -100,18 +81,18 @@ def decode(
     if (split == 0) & (sinks > 0):
         near = tl.load(pair + HEAD, mask=lanes < HEAD, other=0.0).to(tl.float32) * SCALE
         early = tl.arange(0, SINK_KEYS)
-        spots, kept = _locate(tables + table, early, sinks, lanes, HEADS, HEAD, BLOCK)
+        sink_key = read(keys, tables + table, early, sinks, lanes, HEADS, HEAD, BLOCK)
+        sink_value = read(values, tables + table, early, sinks, lanes, HEADS, HEAD, BLOCK)
         best, total, mixed = _absorb_for_one(
-            near, keys, values, spots, kept, early < sinks, best, total, mixed
+            near, sink_key, sink_value, early < sinks, best, total, mixed
         )
 
     query = tl.load(pair, mask=lanes < HEAD, other=0.0).to(tl.float32) * SCALE
     for start in range(first + split * KEYS, end, splits * KEYS):
         at = start + tl.arange(0, KEYS)
-        places, live = _locate(tables + table, at, end, lanes, HEADS, HEAD, BLOCK)
-        best, total, mixed = _absorb_for_one(
-            query, keys, values, places, live, at < end, best, total, mixed
-        )
+        key = read(keys, tables + table, at, end, lanes, HEADS, HEAD, BLOCK)
+        value = read(values, tables + table, at, end, lanes, HEADS, HEAD, BLOCK)
+        best, total, mixed = _absorb_for_one(query, key, value, at < end, best, total, mixed)
 
     if partials is None:
         result = (mixed / tl.maximum(total, TINY)).to(out.dtype.element_ty)
@@ -153,22 +134,19 @@ def merge(
 @triton.jit
 def _absorb_for_many(
     query: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    places: tl.tensor,
-    live: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
     seen: tl.tensor,
     best: tl.tensor,
     total: tl.tensor,
     mixed: tl.tensor,
     SCALE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    key = tl.load(keys + places, mask=live, other=0.0)
-    scores = tl.dot(query, tl.trans(key), input_precision="ieee") * SCALE
+    scores = tl.dot(query, tl.trans(key.to(query.dtype)), input_precision="ieee") * SCALE
     scores = tl.where(seen, scores, -float("inf"))
     higher = tl.maximum(best, tl.max(scores, 1))
     fade, weights = tl.exp(best - higher), tl.exp(scores - higher[:, None])
-    value = tl.load(values + places, mask=live, other=0.0)
+    value = value.to(query.dtype)
     mixed = tl.dot(weights.to(value.dtype), value, mixed * fade[:, None], input_precision="ieee")
     return higher, total * fade + tl.sum(weights, 1), mixed
 
@@ -212,21 +190,21 @@ def prefill(
     if sinks > 0:
         near = tl.load(pairs + HEAD, mask=present, other=0.0)
         early = tl.arange(0, SINK_KEYS)
-        spots, kept = _locate(tables + table, early, sinks, lanes, HEADS, HEAD, BLOCK)
+        sink_key = read(keys, tables + table, early, sinks, lanes, HEADS, HEAD, BLOCK)
+        sink_value = read(values, tables + table, early, sinks, lanes, HEADS, HEAD, BLOCK)
         visible = _causal(asking, early, both_ways, sinks)
         best, total, mixed = _absorb_for_many(
-            near, keys, values, spots, kept, visible, best, total, mixed, SCALE
+            near, sink_key, sink_value, visible, best, total, mixed, SCALE
         )
 
     query = tl.load(pairs, mask=present, other=0.0)
     too_old = tl.where(window > 0, asking - window, -1)
     for start in range(first, end, KEYS):
         at = start + tl.arange(0, KEYS)
-        places, live = _locate(tables + table, at, end, lanes, HEADS, HEAD, BLOCK)
+        key = read(keys, tables + table, at, end, lanes, HEADS, HEAD, BLOCK)
+        value = read(values, tables + table, at, end, lanes, HEADS, HEAD, BLOCK)
         seen = _causal(asking, at, both_ways, end) & (at[None, :] > too_old[:, None])
-        best, total, mixed = _absorb_for_many(
-            query, keys, values, places, live, seen, best, total, mixed, SCALE
-        )
+        best, total, mixed = _absorb_for_many(query, key, value, seen, best, total, mixed, SCALE)
 
     result = (mixed / tl.maximum(total, TINY)[:, None]).to(out.dtype.element_ty)
     targets = out + (rows * (HEADS * HEAD + INNER) + head * HEAD)[:, None] + lanes[None, :]

@@ -4,6 +4,8 @@
 import triton
 import triton.language as tl
 
+from serve_app.model.gpu.kernels.cache import write
+
 
 @triton.jit
 def layer_norm(
@@ -65,7 +67,7 @@ def rotate_store_activate(
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     lanes = tl.arange(0, LANES)
     live = lanes < HEAD
-    stored = keys.dtype.element_ty
+    stored = out.dtype.element_ty
     position, slot = tl.load(positions + row), tl.load(slots + row)
     angles = rotary + position * ROTARY
     sink_angles = rotary + tl.minimum(position, CONTEXT - 1) * ROTARY
@@ -76,10 +78,10 @@ def rotate_store_activate(
     tl.store(pair, _rotated(query, angles, lanes, HEAD, ROTARY).to(stored), mask=live)
     tl.store(pair + HEAD, _rotated(query, sink_angles, lanes, HEAD, ROTARY).to(stored), mask=live)
 
-    place = ((slot // BLOCK * HEADS + head) * BLOCK + slot % BLOCK) * HEAD + lanes
     key = _rotated(query + HEADS * HEAD, angles, lanes, HEAD, ROTARY)
-    tl.store(keys + place, key.to(stored), mask=live)
-    tl.store(values + place, tl.load(query + 2 * HEADS * HEAD + lanes, mask=live), mask=live)
+    value = tl.load(query + 2 * HEADS * HEAD + lanes, mask=live, other=0.0).to(tl.float32)
+    write(keys, slot, key, lanes, HEADS, HEAD, BLOCK)
+    write(values, slot, value, lanes, HEADS, HEAD, BLOCK)
 
     units = head * UNITS + tl.arange(0, UNITS)
     x = tl.load(token + 3 * HEADS * HEAD + units, mask=units < INNER, other=0.0).to(tl.float32)

@@ -12,25 +12,19 @@ from serve_app.settings.engine import Device
 
 WIDEST_ROTATION = 128
 _LIMIT = 127
-_ROWS_AT_ONCE = 256
 
 
-def quantize(matrix: Matrix, config: ModelConfig, device: Device) -> Matrix:
-    """Round to int8 with one scale a row.
+def rounded(matrix: Matrix, config: ModelConfig, device: Device) -> Matrix:
+    """With one scale a row.
 
     A CPU rounds the activations too, and their few huge values would flatten all the others.
     Rotating both sides spreads those out and leaves the product as it was.
     """
-    rotation = _rotation(matrix.weight.shape[1], config) if device == "cpu" else 0
-    weight = torch.empty(matrix.weight.shape, dtype=torch.int8)
-    scale = torch.empty(len(weight))
-    for start in range(0, len(weight), _ROWS_AT_ONCE):
-        rows = slice(start, start + _ROWS_AT_ONCE)
-        values = hadamard(matrix.weight[rows].float(), rotation)
-        largest = values.abs().amax(1)
-        scale[rows] = torch.where(largest > 0, largest / _LIMIT, 1.0)
-        weight[rows] = (values / scale[rows, None]).round_()
-    return Matrix(weight, matrix.bias.float(), scale, rotation)
+    group = rotation(matrix.weight.shape[1], config) if device == "cpu" else 0
+    values = hadamard(matrix.weight.float(), group)
+    largest = values.abs().amax(1)
+    scale = torch.where(largest > 0, largest / _LIMIT, 1.0)
+    return Matrix((values / scale[:, None]).round_().to(torch.int8), matrix.bias, scale, group)
 
 
 def hadamard(values: Tensor, group: int) -> Tensor:
@@ -40,7 +34,7 @@ def hadamard(values: Tensor, group: int) -> Tensor:
     return (values.reshape(-1, group) @ _hadamard_matrix(group, values.device)).view(values.shape)
 
 
-def _rotation(columns: int, config: ModelConfig) -> int:
+def rotation(columns: int, config: ModelConfig) -> int:
     group = math.gcd(WIDEST_ROTATION, columns)
     if columns != config.width:
         # Tensor parallelism cuts these columns between heads, and no group may straddle a cut.

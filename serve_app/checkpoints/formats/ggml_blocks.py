@@ -1,0 +1,64 @@
+"""ggml's tensor types, whose values come in blocks of 32 along a row."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from serve_app.model.quantize import int4
+from serve_app.model.weights import Matrix
+
+BLOCK = 32
+TYPES = {0: "f32", 1: "f16", 2: "q4_0", 3: "q4_1", 6: "q5_0", 7: "q5_1", 8: "q8_0"}
+UNSUPPORTED = {4: "q4_2", 5: "q4_3", 9: "q8_1", **{10 + n: f"q{2 + n}_K" for n in range(5)}}
+Blocks = NDArray[Any]
+
+
+class BlockType(NamedTuple):
+    """Before version 2, most scales were float32. In version 0, a byte held two neighbours."""
+
+    name: str
+    version: int
+
+    @property
+    def bits(self) -> int:
+        return int(self.name[1])
+
+    @property
+    def layout(self) -> np.dtype[Any]:
+        real = "<f2" if self.version == 2 or self.bits == 5 else "<f4"
+        fields: list[Any] = [("scale", real), *[("least", real)] * self.name.endswith("_1")]
+        fields += [("fifths", "u1", 4)] * (self.bits == 5)
+        return np.dtype([*fields, ("levels", "i1", 32) if self.bits == 8 else ("levels", "u1", 16)])
+
+    def values(self, blocks: Blocks) -> Tensor:
+        """Float32, from [rows, blocks]."""
+        values = self._levels(blocks).float()
+        if self.name in ("q4_0", "q5_0"):
+            values -= 2 ** (self.bits - 1)
+        values *= _field(blocks, "scale")[..., None]
+        if self.name.endswith("_1"):
+            values += _field(blocks, "least")[..., None]
+        return values.flatten(1)
+
+    def as_int4(self, blocks: Blocks) -> Matrix:
+        scale, offset = _field(blocks, "scale").float(), None
+        if self.name == "q4_1":
+            offset = (_field(blocks, "least") + int4.ZERO * scale).half()
+        levels = int4.pack(self._levels(blocks).flatten(1))
+        return Matrix(levels, torch.zeros(len(blocks)), scale.half(), offset=offset)
+
+    def _levels(self, blocks: Blocks) -> Tensor:
+        stored = _field(blocks, "levels")
+        if self.bits == 8:
+            return stored
+        levels = torch.stack([stored & 15, stored >> 4], 2 if self.version else 3).flatten(2)
+        if self.bits == 5:
+            levels |= torch.from_numpy(np.unpackbits(blocks["fifths"], 2, bitorder="little")) << 4
+        return levels
+
+
+def _field(blocks: Blocks, name: str) -> Tensor:
+    return torch.from_numpy(blocks[name].copy())

@@ -1,0 +1,97 @@
+"""Two ways to round a matrix to int4 for the inputs that it meets, a quick one and a careful one.
+
+Both move the error that the mean input would meet into the bias, where it costs nothing.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from serve_app.model.config import INT4_GROUP
+from serve_app.model.quantize import int4, restored, rows_at_once, widened
+from serve_app.model.weights import Matrix, stacked
+
+Fit = Callable[[Matrix, Tensor], Matrix]
+"""Takes a matrix and float32 [tokens, inputs], which it may overwrite."""
+
+_DAMPING = 0.1
+"""Of the mean variance, added to each input's: a sample never shows all that an input can do."""
+_BLOCK = 2048
+_VALUES_AT_ONCE = 2**26
+
+
+def weighted(matrix: Matrix, inputs: Tensor) -> Matrix:
+    """Chooses each scale so that the inputs which vary most meet the least error."""
+    mean, importance = _centre(inputs)
+
+    def fitted(rows: Matrix) -> Matrix:
+        exact = restored(rows).weight.float()
+        result = int4.rounded(Matrix(exact, rows.bias), importance)
+        return replace(result, bias=rows.bias.float() - widened(result).sub_(exact) @ mean)
+
+    return stacked([fitted(rows) for rows in matrix.slices(rows_at_once(matrix))])
+
+
+def compensated(matrix: Matrix, inputs: Tensor) -> Matrix:
+    """Rounds one input's weights at a time, and lets the rest make up for their errors.
+
+    This is GPTQ in its LDL form, which needs no inverse, with the strongest inputs taken first.
+    """
+    mean, importance = _centre(inputs)
+    order = importance.argsort(stable=True)
+    feedback = _feedback(inputs[:, order], importance[order])
+
+    def fitted(rows: Matrix) -> Matrix:
+        exact = restored(rows)
+        pieces = exact.slices(rows_at_once(exact))
+        scale = torch.cat([int4.best_scales(piece.weight, importance) for piece in pieces])
+        errors = exact.weight.T[order].float().contiguous()
+        rounding = _Rounding(errors, scale.T.float().contiguous(), order // INT4_GROUP, feedback)
+        rounding.settle(0, len(order))
+        weight = int4.pack((rounding.levels[order.argsort()] + int4.ZERO).T)
+        return Matrix(weight, rows.bias.float() + mean[order] @ errors, scale)
+
+    return stacked([fitted(rows) for rows in matrix.slices(_VALUES_AT_ONCE // len(order))])
+
+
+def _centre(inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """Takes the mean out of `inputs`, and returns it with their damped variances."""
+    mean = inputs.mean(0)
+    variance = inputs.sub_(mean).square().mean(0)
+    return mean, variance + _DAMPING * variance.mean().clamp(min=1e-12)
+
+
+def _feedback(inputs: Tensor, diagonal: Tensor) -> Tensor:
+    """Entry [j, k] is how much of input j's error input k should take up, for k < j."""
+    covariance = torch.zeros(len(diagonal), len(diagonal))
+    for start in range(0, len(diagonal), _BLOCK):  # The factorisation reads only the lower half.
+        end = start + _BLOCK
+        covariance[start:end, :end] = inputs[:, start:end].T @ inputs[:, :end] / len(inputs)
+    covariance.diagonal().copy_(diagonal)
+    factor: Tensor = torch.linalg.cholesky(covariance)
+    return factor.div_(factor.diagonal().clone())
+
+
+class _Rounding:
+    """Of [inputs, outputs], last input first. Each weight is replaced by its error."""
+
+    def __init__(self, weights: Tensor, scales: Tensor, groups: Tensor, feedback: Tensor) -> None:
+        self.errors, self.targets = weights, weights.clone()
+        self.scales, self.inverses, self.groups = scales, int4.inverse(scales), groups.tolist()
+        self.feedback = feedback
+        self.levels = torch.empty(weights.shape, dtype=torch.int8)
+
+    def settle(self, start: int, end: int) -> None:
+        """Halving the range makes nearly all of the work large products."""
+        if end - start == 1:
+            group = self.groups[start]
+            self.levels[start] = chosen = int4.nearest(self.targets[start], self.inverses[group])
+            self.errors[start].addcmul_(chosen, self.scales[group], value=-1)
+            return
+        middle = (start + end) // 2
+        self.settle(middle, end)
+        shares = self.feedback[middle:end, start:middle].T
+        self.targets[start:middle].addmm_(shares, self.errors[middle:end])
+        self.settle(start, middle)
