@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --constraint constraints.txt
+INSTALL := $(BIN)/pip install --prefer-binary --constraint constraints.txt
 OLDEST_TRITON := 3.6.0
 
 .PHONY: serve check test test-ray test-rest lint gpu-check install

@@ -112,7 +112,8 @@ def add_engine_alone(
             asks = prompts.asks(WORKLOADS[workload])
             results.record(workload, f"{name}, served", server.run(asks))
             results.record(workload, f"{name}, engine alone", engine.run(asks))
-            results.outside_products[workload, name].append(engine.share_outside_products)
+            share = engine.share_outside_products(prompts.asks(WORKLOADS[workload]))
+            results.outside_products[workload, name].append(share)
 
 
 def add_transformers(arguments: argparse.Namespace, prompts: Prompts, results: Results) -> None:

@@ -12,6 +12,7 @@ LONG_PROMPT = 1900
 
 def overhead(timed: TimedEngine, prompts: Prompts, running: int, waiting: int) -> dict:
     """The medians of some decode steps."""
+    timed.engine.executor.model.joined = None  # So that the products can be timed.
     ids = [timed.add((prompts.take(4), 100)) for _ in range(running + waiting)]
     for _ in range(3):
         timed.step()

@@ -17,7 +17,7 @@ PLATFORMS = ["x86_64-manylinux_2_28", "aarch64-manylinux_2_28", "aarch64-apple-d
 
 def pins(text):
     lines = (line.partition("#")[0].strip() for line in text.splitlines())
-    return dict(line.replace("_", "-").split("==") for line in lines if line)
+    return dict(line.replace("_", "-").split("==") for line in lines if "==" in line)
 
 
 PINS = pins((ROOT / "constraints.txt").read_text())

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import cycle
+from unittest.mock import patch
 
 from benchmarks.workloads import WARM_UP, Ask, Prompts, Timing
 from serve_app import LLM
@@ -42,8 +43,10 @@ class TimedEngine:
 
         return timed
 
-    @property
-    def share_outside_products(self) -> float:
+    def share_outside_products(self, asks: list[Ask]) -> float:
+        """With the layers called one by one, which overstates it for steps of a few tokens."""
+        with patch.object(self.engine.executor.model, "joined", None):
+            self.run(asks)
         return 1 - self.spent["products"] / self.spent["steps"]
 
     def warm_up(self, prompts: Prompts) -> None:

@@ -1,7 +1,9 @@
 """Settings of the interpreter itself, for the workers that carry requests."""
 
+import ctypes
 import gc
 import os
+from contextlib import suppress
 
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
@@ -22,3 +24,5 @@ def calm_garbage_collector() -> None:
     """Once a worker is up. Each step's small objects would otherwise set off a collection."""
     gc.freeze()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    with suppress(AttributeError):  # Only glibc keeps what loading has freed, and has this.
+        ctypes.CDLL(None).malloc_trim(0)

@@ -11,7 +11,7 @@ from typing import Any
 import click
 import psutil
 import ray
-from ray._private import ray_constants, ray_logging, services, state, utils, worker
+from ray._private import node, ray_constants, ray_logging, services, state, utils, worker
 from ray.core.generated import common_pb2, gcs_pb2
 from ray.experimental import internal_kv
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -76,17 +76,20 @@ def starting_on_loopback() -> Iterator[None]:
     """A Ray started in here listens on 127.0.0.1 and contacts nothing else.
 
     The dashboard process is left out: even when it is switched off, and usage statistics too, it
-    starts, and asks the cloud metadata addresses which provider it runs on.
+    starts, and asks the cloud metadata addresses which provider it runs on. So is the autoscaler,
+    which would have nothing to add.
     """
     os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     ray_constants.ENABLE_RAY_CLUSTER = False
-    start_dashboard = services.start_api_server
+    start_dashboard, start_monitor = services.start_api_server, node.Node.start_monitor
     services.start_api_server = lambda *_, **__: ("", None)
+    node.Node.start_monitor = lambda self: None  # type: ignore[method-assign]
     try:
         yield
     finally:
         services.start_api_server = start_dashboard
+        node.Node.start_monitor = start_monitor  # type: ignore[method-assign]
 
 
 def default_store_bytes() -> int:

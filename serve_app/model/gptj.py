@@ -1,7 +1,6 @@
 """The forward pass, the same on every device."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -9,16 +8,9 @@ from torch import Tensor
 from serve_app.model.adapters.slots import Adapt, Slots
 from serve_app.model.adapters.weights import CONTRACTING, EXPANDING
 from serve_app.model.batch import DeviceBatch
-from serve_app.model.plain.backend import Backend, Linear
+from serve_app.model.plain.backend import Backend, Block
 from serve_app.model.quantize import widened
 from serve_app.model.weights import Embedding, Layer, Norm, Part
-
-
-@dataclass(frozen=True)
-class Block:
-    norm: Norm
-    expand: Linear
-    contract: Linear
 
 
 class GPTJ:
@@ -46,6 +38,7 @@ class GPTJ:
             else:
                 self.final_norm = self._place(part.norm)
                 self.output = backend.linear(part.output, exact_output=True)
+        self.joined = backend.joined(tuple(self.blocks))
 
     def _place(self, norm: Norm) -> Norm:
         device = self.backend.device
@@ -61,6 +54,9 @@ class GPTJ:
         self, hidden: Tensor, kv: Tensor, batch: DeviceBatch, plan: Any, adapt: Adapt | None = None
     ) -> Tensor:
         """Run the layers over the float32 residual stream, in place."""
+        if self.joined and not adapt and self.joined(hidden, kv, plan):
+            self.layers_run += len(self.blocks)
+            return hidden
         for layer, (block, cache) in enumerate(zip(self.blocks, kv, strict=True)):
             fused = block.expand(normed := self.backend.norm(hidden, block.norm))
             if adapt:

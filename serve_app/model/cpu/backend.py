@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,9 +13,10 @@ from torch import Tensor
 from serve_app.errors import SettingsError
 from serve_app.model.batch import DeviceBatch, HostBatch
 from serve_app.model.cpu import probes
+from serve_app.model.cpu.layers import CompiledLayers
 from serve_app.model.cpu.native import FORMATS, Scratch, StepFields, dense
-from serve_app.model.cpu.products import CompiledProducts, OneDnnProducts
-from serve_app.model.plain.backend import Backend, Linear
+from serve_app.model.cpu.products import CompiledLinear, CompiledProducts, OneDnnProducts
+from serve_app.model.plain.backend import Backend, Block, Layers, Linear
 from serve_app.model.torch_compat import has_amx
 from serve_app.model.weights import Matrix, Norm
 
@@ -135,6 +137,13 @@ class CompiledBackend(CpuBackend):
         values = keys + cache.nbytes // 2
         self._mix(plan, fused.data_ptr(), keys, values, result.data_ptr(), torch.get_num_threads())
         return result
+
+    def joined(self, blocks: Sequence[Block]) -> Layers | None:
+        products = [product for block in blocks for product in (block.expand, block.contract)]
+        if self.shards > 1 or set(map(type, products)) != {CompiledLinear}:
+            return None
+        assert self.library is not None
+        return CompiledLayers(self.library, self.config, blocks)
 
     def draw(self, logits: Tensor, shaping: Tensor, keys: Tensor) -> Tensor:
         rows, width = logits.shape

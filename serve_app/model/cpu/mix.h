@@ -45,3 +45,7 @@ static inline void rotate(const struct step *s, const float *head, int64_t posit
 
 // Every thread of a team calls this, with one counter of claimed tasks among them.
 void attend(const struct step *s, const struct layer *layer, int64_t *claimed);
+void layer_norm(const float *x, const float *weight, const float *bias, int64_t rows, int64_t width,
+                double epsilon, float *result, int64_t threads);
+void mix(const struct step *s, const float *fused, char *keys, char *values, float *result,
+         int64_t threads);

@@ -37,6 +37,12 @@ class StepFields(ctypes.Structure):
 
 
 _MATRIX, _STEP = ctypes.POINTER(MatrixFields), ctypes.POINTER(StepFields)
+
+
+class BlockFields(ctypes.Structure):
+    _fields_ = _fields("norm_weight norm_bias expand contract", "")
+
+
 _ARGUMENTS: dict[str, list[type]] = {
     "panel_width": [],
     "has_dot_instruction": [c_int64],
@@ -47,6 +53,10 @@ _ARGUMENTS: dict[str, list[type]] = {
     "multiply": [_MATRIX, c_void_p, c_int64, c_void_p, c_void_p, c_int64],
     "layer_norm": [c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_double, c_void_p, c_int64],
     "draw": [c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_void_p, c_int64],
+    "run_layers": [
+        *(_STEP, c_void_p, c_int64, c_void_p, c_double),
+        *(c_void_p, c_int64, c_void_p, c_void_p, c_int64),
+    ],
     "mix": [_STEP, c_void_p, c_void_p, c_void_p, c_void_p, c_int64],
 }
 

@@ -84,20 +84,15 @@ INLINE int64_t terms_of(const struct matrix *m) {
 }
 
 // The processor's own prefetching stops at the end of each small page, and shared memory has no others.
-#ifndef FEW_ROWS
 #define FEW_ROWS 6
-#endif
-#ifndef AHEAD
-#define AHEAD 2048
-#endif
-#ifndef HINT
-#define HINT 3
-#endif
+#define BYTES_AHEAD 4096
 INLINE void fetch_ahead(const void *weights, int bytes) {
     UNROLL for (int line = 0; line < bytes; line += CACHE_LINE)
-        __builtin_prefetch((const char *)weights + AHEAD + line, 0, HINT);
+        __builtin_prefetch((const char *)weights + BYTES_AHEAD + line);
 }
 
+void multiply(const struct matrix *m, const float *x, int64_t count, float *result, char *scratch,
+              int64_t threads);
 void int4_tile(int rows, int has_offsets, const struct tile *t);
 void pack_chunk(const struct matrix *m, int64_t panel, int64_t first, int64_t count, uint32_t *to);
 void prepare_input(const struct matrix *m, const float *from, int64_t chunk, char *to,

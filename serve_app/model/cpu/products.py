@@ -28,7 +28,7 @@ class CompiledProducts:
     def place(self, matrix: Matrix, exact_output: bool) -> Linear:
         if self.pack and not matrix.packed_from:
             matrix = self.packed(matrix)
-        return _CompiledLinear(self, matrix, exact_output)
+        return CompiledLinear(self, matrix, exact_output)
 
     def packed(self, matrix: Matrix) -> Matrix:
         matrix = matrix.map(Tensor.contiguous)
@@ -63,7 +63,7 @@ def _weight_fields(matrix: Matrix) -> MatrixFields:
     )
 
 
-class _CompiledLinear:
+class CompiledLinear:
     def __init__(self, products: CompiledProducts, matrix: Matrix, keep_results: bool) -> None:
         library = products.library
         self.outputs, self.inputs = matrix.shape

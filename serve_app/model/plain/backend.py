@@ -1,6 +1,6 @@
 """The operations of the forward pass in plain torch. Faster back ends override them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -19,6 +19,15 @@ from serve_app.model.quantize.int8 import hadamard
 from serve_app.model.weights import Matrix, Norm
 
 Linear = Callable[[Tensor], Tensor]
+Layers = Callable[[Tensor, Tensor, Any], bool]
+"""Given the residual stream, the KV cache and the plan, it runs every layer, or says it did not."""
+
+
+@dataclass(frozen=True)
+class Block:
+    norm: Norm
+    expand: Linear
+    contract: Linear
 
 
 @dataclass
@@ -58,6 +67,10 @@ class Backend:
         if matrix.scale is None and (weight.dtype == torch.float32 or not exact_output):
             return partial(_linear, weight=weight, bias=matrix.bias.to(weight.dtype))
         return partial(_widening_linear, matrix=matrix)
+
+    def joined(self, blocks: Sequence[Block]) -> Layers | None:
+        """A faster way through these than one operation at a time, if there is one."""
+        return None
 
     def norm(self, hidden: Tensor, norm: Norm) -> Tensor:
         """LayerNorm of the float32 residual stream."""

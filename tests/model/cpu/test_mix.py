@@ -7,8 +7,11 @@ import torch
 from serve_app.model.batch import Batch, to_device
 from serve_app.model.config import BLOCK_SIZE, ModelConfig, blocks_for
 from serve_app.model.cpu.backend import CompiledBackend
+from serve_app.model.gptj import GPTJ
+from serve_app.model.kv import allocate_kv
 from serve_app.model.plain.backend import Backend
 from serve_app.model.weights import Norm
+from tests.support.gpu import random_parts
 
 CPU = torch.device("cpu")
 CONFIG = ModelConfig(
@@ -131,3 +134,17 @@ def test_norm_matches_torch_far_from_zero(library, rows):
     torch.manual_seed(0)
     hidden, norm = torch.randn(rows, 512) + 50, Norm(torch.randn(512), torch.randn(512))
     torch.testing.assert_close(fast.norm(hidden, norm), plain.norm(hidden, norm), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("scheme", ["none", "int8", "int4"])
+def test_all_layers_in_one_call_equal_one_operation_at_a_time(library, scheme):
+    config = replace(CONFIG, layers=3, inner=96)
+    backend, _ = both(library, config, torch.float32)
+    model = GPTJ(backend, random_parts(config, scheme=scheme, device="cpu"))
+    host = step([(0, 20), (0, 1)], np.array([[1, 2], [3, 0]]), [0, 0], [0, 0], 0)
+    batch, hidden, results = to_device(host, CPU), torch.randn(21, 32), []
+    assert model.joined
+    for model.joined in (model.joined, None):  # noqa: B020
+        kv = allocate_kv(backend, 3, 4)
+        results.append((model.transform(hidden.clone(), kv, batch, backend.plan(host, batch)), kv))
+    assert all(map(torch.equal, *results))
