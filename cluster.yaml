@@ -1,7 +1,7 @@
 # GPT-J-6B on AWS. From the top of this checkout:
 #   ray up cluster.yaml
 #   ray exec cluster.yaml 'serve run --non-blocking serve_app:app'
-# See docs/deployment.md.
+# Its settings are in deploy/cluster.env. See docs/deployment.md.
 cluster_name: gptj-serve
 auth_mode: token
 max_workers: 4
@@ -21,14 +21,10 @@ docker:
   container_name: gptj-serve
   run_options:
     - --ulimit nofile=65536:65536
-    # Pinned, because a cluster whose workers are scaled to zero has no GPU to detect.
-    - --env GPTJ_DEVICE=cuda
-    - --env GPTJ_MODEL=EleutherAI/gpt-j-6b
-    - --env GPTJ_REVISION=float16
-    - --env GPTJ_MIN_REPLICAS=0
-    - --env GPTJ_MAX_REPLICAS=4
     - --env RAY_USAGE_STATS_ENABLED=0
     - --env RAY_worker_niceness=0
+    - --env RAY_ROTATION_MAX_BYTES=20000000
+    - --env RAY_ROTATION_BACKUP_COUNT=2
   head_run_options:
     - --shm-size=16g
 
@@ -39,6 +35,8 @@ available_node_types:
     resources: {CPU: 4}
     node_config:
       InstanceType: r6i.xlarge  # 32 GiB
+      # Always AWS's latest. The driver of Ray's default image is too old for torch's CUDA.
+      ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-22.04/latest/ami-id
       BlockDeviceMappings:
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 200, VolumeType: gp3, Throughput: 500}
@@ -48,12 +46,25 @@ available_node_types:
     resources: {CPU: 4, GPU: 1}
     node_config:
       InstanceType: g5.xlarge  # An A10G with 24 GB. g4dn.xlarge has a 16 GB T4.
-      BlockDeviceMappings:
+      ImageId: *image
+      BlockDeviceMappings: &disk
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 150, VolumeType: gp3, Throughput: 500}
+  # To use spot instances, move some or all of the max_workers above to here.
+  spot:
+    min_workers: 0
+    max_workers: 0
+    resources: {CPU: 4, GPU: 1}
+    node_config:
+      InstanceType: g5.xlarge
+      ImageId: *image
+      InstanceMarketOptions: {MarketType: spot}
+      BlockDeviceMappings: *disk
 
 file_mounts:
   ~/gptj-serve: .
+  # For HF_TOKEN=… and GPTJ_API_KEY=…, a line each, in a file that is outside the checkout:
+  # ~/secrets.env: ~/.config/gptj-serve/secrets.env
 rsync_exclude: ["**/.git", "**/.git/**"]
 rsync_filter: [.gitignore]
 
@@ -64,6 +75,11 @@ setup_commands:
     pip install --no-cache-dir -c /tmp/gptj-serve/constraints.txt /tmp/gptj-serve
 head_setup_commands:
   - pip install --no-cache-dir boto3
+  # Read by each `ray exec`. A container's own variables would outlive any edit.
+  - >-
+    grep -q cluster.env ~/.bashrc || echo
+    'set -a; . ~/gptj-serve/deploy/cluster.env; [ ! -f ~/secrets.env ] || . ~/secrets.env; set +a'
+    >> ~/.bashrc
 worker_setup_commands: []
 
 head_start_ray_commands:

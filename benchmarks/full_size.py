@@ -1,6 +1,6 @@
 """Convert and serve a random checkpoint of GPT-J-6B's exact shape, beside transformers.
 
-    python -m benchmarks.full_size [write convert serve transformers] [--folder F] [--small]
+    python -m benchmarks.full_size [write convert serve int4 transformers] [--folder F] [--small]
 
 Needs Linux, 24 GB of memory and 40 GB of disk in /var/tmp. Only --folder keeps the files.
 """
@@ -18,6 +18,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from multiprocessing import get_context
 from pathlib import Path
@@ -30,7 +31,7 @@ from benchmarks.harness.server import PATIENCE, running_server, wait_for
 WORKLOADS = {"single": (1, 32, 32), "batch": (16, 32, 32), "full": (1, 2032, 16)}
 """Requests, prompt tokens and new tokens."""
 
-STEPS = ("write", "convert", "serve", "transformers")
+STEPS = ("write", "convert", "serve", "int4", "transformers")
 
 
 def prompts(name: str) -> list[list[int]]:
@@ -112,36 +113,75 @@ def convert(config, folder: Path) -> None:
         report(f"convert: {source.name}", f"{seconds:.0f} s, {peak:.2f} GB private, bit for bit")
 
 
+def generate_on(server, batch: list[list[int]], new: int) -> int:
+    def complete(prompt):
+        body = {"prompt": prompt, "max_tokens": new, "temperature": 0, "ignore_eos": True}
+        reply = requests.post(f"{server.url}/v1/completions", json=body, timeout=PATIENCE)
+        if not reply.ok:
+            raise SystemExit(f"{reply.text}\n{server.log()}")
+        return reply.json()["usage"]["completion_tokens"]
+
+    with ThreadPoolExecutor(len(batch)) as pool:
+        return sum(pool.map(complete, batch))
+
+
+@contextmanager
+def total_memory(server):
+    """Yields [GB, ...]: all of a server's processes, with shared pages counted once."""
+    samples, done = [], threading.Event()
+
+    def sample():
+        while not done.wait(2):
+            with suppress(psutil.Error):
+                samples.append(sum(p.memory_full_info().pss for p in server.processes()) / 1e9)
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(sample)
+        try:
+            yield samples
+        finally:
+            done.set()
+
+
+def int4(folder: Path, workloads: list[str]) -> None:
+    """From the `.bin`, and from a folder of the same int4 values that is ready to load."""
+    from benchmarks.full_size_files import write_int4
+
+    small = {"quantize": "int4", "kv_dtype": "int8", "kv_cache_tokens": 2048, "speculate": 0}
+    write_int4(folder / "bin", folder / "int4")
+    for source, asked in (("int4", workloads), ("bin", [])):
+        forget(folder / source)
+        name = f"int4 from {source}"
+        with (
+            running_server(model=folder / source, wait=False, **small) as server,
+            total_memory(server) as used,
+        ):
+            server.wait_until_ready()
+            report(f"{name}: cold start", f"{server.start_seconds:.0f} s, {max(used):.2f} GB")
+            used.clear()
+            run_workloads(name, partial(generate_on, server), asked)
+            if used:
+                report(f"{name}: serving", f"at most {max(used):.2f} GB")
+
+
 def serve(folder: Path, workloads: list[str]) -> None:
     forget(folder / "bin")
     # Random weights repeat themselves, which would flatter speculation.
     with running_server(model=folder / "bin", speculate=0) as server:
         report("serve: cold start", f"{server.start_seconds:.0f} s")
-
-        def complete(prompt, new):
-            body = {"prompt": prompt, "max_tokens": new, "temperature": 0, "ignore_eos": True}
-            reply = requests.post(f"{server.url}/v1/completions", json=body, timeout=PATIENCE)
-            if not reply.ok:
-                raise SystemExit(f"{reply.text}\n{server.log()}")
-            return reply.json()["usage"]["completion_tokens"]
-
-        def generate(batch, new):
-            with ThreadPoolExecutor(len(batch)) as pool:
-                return sum(pool.map(complete, batch, [new] * len(batch)))
-
-        run_workloads("serve", generate, workloads)
+        run_workloads("serve", partial(generate_on, server), workloads)
         report("serve: free memory", f"{psutil.virtual_memory().available / 1e9:.1f} GB")
-        restart(server, complete)
+        restart(server)
         print(server.log(), file=sys.stderr)
 
 
-def restart(server, complete) -> None:
+def restart(server) -> None:
     [old] = server.replicas()
     started = time.monotonic()
     old.kill()
     with private_memory(lambda: [p.pid for p in server.replicas() if p.pid != old.pid]) as used:
         wait_for(lambda: server.log().count("Replica ready") > 1, "a new replica", PATIENCE)
-        complete([1], 1)
+        generate_on(server, [[1]], 1)
     report("serve: replica restart", f"{time.monotonic() - started:.0f} s to the next answer")
     [backwards] = (samples[::-1] for samples in used.values())
     passing = max(
@@ -179,7 +219,7 @@ def run_step(step: str, folder: Path, small: bool, workloads: list[str]) -> None
         shrunk = replace(GPTJ_6B, layers=2, width=256, inner=1024, heads=8, rotary_dim=16)
         (write if step == "write" else convert)(shrunk if small else GPTJ_6B, folder)
     else:
-        (serve if step == "serve" else transformers)(folder, workloads)
+        {"serve": serve, "int4": int4, "transformers": transformers}[step](folder, workloads)
 
 
 def main() -> None:

@@ -9,10 +9,14 @@ import torch
 from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 
+from serve_app.checkpoints.checkpoint import open_checkpoint
 from serve_app.checkpoints.export.stock import stock_config
+from serve_app.checkpoints.export.writer import write_quantised
 from serve_app.checkpoints.layouts.gptj import shapes
 from serve_app.checkpoints.tokenizer import GPT2
+from serve_app.loading import prepare_checkpoint
 from serve_app.model.config import GPTJ_6B, ModelConfig
+from serve_app.settings.engine import EngineSettings
 
 SHARDS = 8
 _STRIDE = 4099
@@ -82,3 +86,11 @@ def check_converted(config: ModelConfig, folder: Path) -> None:
         with safe_open(folder / places[name], "pt") as file:
             if not torch.equal(file.get_tensor(name).half(), wanted):
                 raise SystemExit(f"{name} changed in the conversion")
+
+
+def write_int4(source: Path, out: Path) -> None:
+    """In the format of `gptj convert`, but rounded quickly: speed and size are the same."""
+    checkpoint = open_checkpoint(str(source))
+    settings = EngineSettings(model=str(source), device="cpu", quantize="int4")
+    _, parts = prepare_checkpoint(checkpoint, settings)
+    write_quantised(checkpoint, out, parts, "int4", torch.bfloat16, overwrite=True)

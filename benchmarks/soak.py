@@ -1,4 +1,4 @@
-"""Mixed requests, hang-ups and bad input against two replicas, with three kills.
+"""Mixed requests, hang-ups and bad input against two replicas, with kills and an update.
 
 An answer is right if its tokens and text are those of an undisturbed engine in this process.
 """
@@ -9,16 +9,23 @@ import json
 import random
 import time
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import aiohttp
+import requests
+from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.harness.server import PATIENCE, Server, running_server, wait_for
+from benchmarks.harness.cluster import running_cluster
+from benchmarks.harness.private_ray import free_port
+from benchmarks.harness.server import PATIENCE, Server, wait_for
 from serve_app import LLM
 
 ROUTE = "/v1/completions"
-CASES, CLIENTS, KILLS = 150, 24, 3
+CASES, CLIENTS = 150, 24
+TROUBLES = ("replica", "ingress", "replica", "update", "replica")
 KINDS = {"unary": 40, "stream": 40, "hang-up": 10, "bad": 10}
 GAUGES = ("kv_blocks_used", "running", "waiting", "prompts_in_flight")
 OPTIONS = [
@@ -28,6 +35,10 @@ OPTIONS = [
     {"repetition_penalty": 1.3, "stop": [" and", ".\n"]},
     {"attention_window": 32, "min_p": 0.05},
     {"num_beams": 3},
+    {"adapter": "one"},
+    {"adapter": "two", "temperature": 0},
+    {"structured_outputs": {"regex": "( [a-z]{2,8}){3,9}\\."}},
+    {"adapter": "one", "structured_outputs": {"choice": ["yes", "no", "it depends"]}},
 ]
 BAD_BODIES = [
     '{"prompt": "cut off',
@@ -44,15 +55,27 @@ class Case(NamedTuple):
     answer: list[tuple[str, list[int]]]
 
 
-def make_cases(model: str, draw: random.Random) -> list[Case]:
-    llm = LLM(model, dtype="float32", kv_cache_tokens=2048, speculate=0)
+def save_adapters(model: str, folder: Path) -> str:
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    for name, rank in (("one", 4), ("two", 8)):
+        config = LoraConfig(r=rank, target_modules="all-linear", init_lora_weights=False)
+        tuned = get_peft_model(AutoModelForCausalLM.from_pretrained(model), config)
+        tuned.save_pretrained(folder / name)
+    return str(folder)
+
+
+def make_cases(model: str, adapters: str, draw: random.Random) -> list[Case]:
+    llm = LLM(model, dtype="float32", kv_cache_tokens=2048, speculate=0, adapters_dir=adapters)
     prefixes = [[], [], *(draw.choices(range(300, 20000), k=80) for _ in range(3))]
     cases = []
     for seed in range(CASES):
         prompt = draw.choice(prefixes) + draw.choices(range(300, 20000), k=draw.randint(1, 60))
         options = draw.choice(OPTIONS) | {"seed": seed, "max_tokens": draw.randint(1, 32)}
         answer = [(output.text, output.token_ids) for output in llm.generate(prompt, **options)]
-        cases.append(Case({"prompt": prompt, "return_token_ids": True} | options, answer))
+        body = {"prompt": prompt, "return_token_ids": True, "model": options.pop("adapter", None)}
+        cases.append(Case(body | options, answer))
     return cases
 
 
@@ -74,7 +97,7 @@ async def send(session: aiohttp.ClientSession, kind: str, case: Case, luck: floa
     """What became of one request."""
     if kind == "bad":
         async with session.post(ROUTE, data=BAD_BODIES[int(luck * len(BAD_BODIES))]) as reply:
-            return "refused" if reply.status == 400 else "wrong"
+            return "refused" if reply.status == 400 else "wrong status"
     if kind == "hang-up":
         endless = {"prompt": case.body["prompt"], "max_tokens": 1900, "ignore_eos": True}
         with suppress(TimeoutError):
@@ -88,24 +111,41 @@ async def send(session: aiohttp.ClientSession, kind: str, case: Case, luck: floa
     return "lost" if answer is None else "right" if answer == case.answer else "wrong"
 
 
-async def run_load(server: Server, cases: list[Case], count: int, draw: random.Random) -> Counter:
+async def run_load(
+    server: Server, update: Callable[[], None], cases: list[Case], count: int, draw: random.Random
+) -> Counter:
     kinds = draw.choices(list(KINDS), list(KINDS.values()), k=count)
     plan = enumerate([(kind, draw.choice(cases), draw.random()) for kind in kinds])
-    kill_at = {count * n // (KILLS + 1) for n in range(1, KILLS + 1)}
-    outcomes = Counter()
+    troubles = {count * (n + 1) // (len(TROUBLES) + 1): one for n, one in enumerate(TROUBLES)}
+    outcomes, one_at_a_time = Counter(), asyncio.Lock()
 
-    def kill_one() -> None:
-        wait_for(server.ready_replicas, "a replica to kill")[0].kill()
-        outcomes["kills"] += 1
+    def cause(trouble: str) -> None:
+        if trouble == "update":
+            update()
+        elif trouble == "ingress":
+            server.processes(":Ingress")[0].kill()
+        else:
+            wait_for(server.replicas, "a replica to kill")[0].kill()
+        outcomes[f"{trouble} troubles"] += 1
+
+    async def attempt(session: aiohttp.ClientSession, request: tuple) -> str:
+        """Only a request that was under way when its ingress was killed may be sent again."""
+        kills = outcomes["ingress troubles"]
+        try:
+            outcome = await send(session, *request)
+        except (aiohttp.ClientError, TimeoutError):
+            outcome = "lost"
+        if outcome in ("lost", "wrong status") and outcomes["ingress troubles"] > kills:
+            outcomes["cut with their ingress, and sent again"] += 1
+            return await attempt(session, request)
+        return outcome.removesuffix(" status")
 
     async def client(session: aiohttp.ClientSession) -> None:
         for number, request in plan:
-            if number in kill_at:
-                await asyncio.to_thread(kill_one)
-            try:
-                outcome = await send(session, *request)
-            except (aiohttp.ClientError, TimeoutError):
-                outcome = "lost"
+            if number in troubles:
+                async with one_at_a_time:
+                    await asyncio.to_thread(cause, troubles[number])
+            outcome = await attempt(session, request)
             outcomes[outcome] += 1
 
     async with aiohttp.ClientSession(
@@ -119,13 +159,18 @@ def held_when_idle(server: Server) -> int:
     """KV blocks and requests that are still held once there is nothing to do."""
 
     def held() -> int:
-        metrics = server.metrics()
-        return int(sum(metrics.get(name, 1) for name in GAUGES))
+        page = requests.get(f"{server.url}/metrics", timeout=60).text
+        found = {family.name: family.samples for family in text_string_to_metric_families(page)}
+        return int(sum(sample.value for name in GAUGES for sample in found[f"gptj_{name}"]))
 
     with suppress(TimeoutError):
         wait_for(lambda: not held(), "an idle server", timeout=30, pause=1)
         return 0
     return held()
+
+
+def ours(server: Server) -> list:
+    return server.processes("ServeReplica") + server.processes("WeightOwner")
 
 
 def main() -> None:
@@ -134,17 +179,28 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=2000)
     arguments = parser.parse_args()
     draw = random.Random(0)
-    cases = make_cases(arguments.model, draw)
     # A cache this small also makes the replicas preempt.
     settings = {"dtype": "float32", "min_replicas": 2, "max_replicas": 2, "kv_cache_tokens": 2048}
-    with running_server(model=arguments.model, **settings) as server:
+    with running_cluster("--num-cpus=2") as cluster:
+        adapters = save_adapters(arguments.model, Path(cluster.env["HOME"], "adapters"))
+        cases, port = make_cases(arguments.model, adapters, draw), free_port()
+        settings |= {"model": arguments.model, "adapters_dir": adapters, "ingress_replicas": 2}
+        app = ["serve_app:app", f"port={port}", *(f"{k}={v}" for k, v in settings.items())]
+        server = cluster.launch(f"http://127.0.0.1:{port}", "serve", "run", *app)
+        server.wait_until_ready()
+
+        def update() -> None:
+            """To Serve it is another model, but its answers can still be checked."""
+            cluster.run("serve", "run", "--non-blocking", *app, "speculate=2").check_returncode()
+
         start = time.monotonic()
-        outcomes = asyncio.run(run_load(server, cases, arguments.requests, draw))
+        outcomes = asyncio.run(run_load(server, update, cases, arguments.requests, draw))
         seconds, leaked = time.monotonic() - start, held_when_idle(server)
-        resumes = server.log().count("is resumed")
-        server.stop()
-        leaked += len(server.processes())
-    print(f"{arguments.requests} requests in {seconds:.0f} s: {dict(outcomes)}, {resumes} resumes")
+        cluster.run("python", "-c", "from ray import serve; serve.shutdown()").check_returncode()
+        with suppress(TimeoutError):
+            wait_for(lambda: not ours(server), "our processes to end", timeout=120, pause=1)
+        leaked += len(ours(server))
+    print(f"{arguments.requests} requests in {seconds:.0f} s: {dict(outcomes)}")
     print(f"lost {outcomes['lost']}, wrong {outcomes['wrong']}, leaked {leaked}")
     raise SystemExit(bool(outcomes["lost"] or outcomes["wrong"] or leaked))
 

@@ -4,8 +4,12 @@ kind: RayService
 metadata:
   name: gptj-serve
 spec:
+  # When the image or the pods change, the old cluster outlasts drain_timeout.
+  rayClusterDeletionDelaySeconds: 330
   serveConfigV2: |
     http_options: {host: 0.0.0.0, port: 8000}
+    # With a proxy on each worker, a lost GPU pod would take other pods' connections with it.
+    proxy_location: HeadOnly
     logging_config: {enable_access_log: false}
     # What `serve run serve_app:app` sets by itself, and a config file has to say.
     controller_options:
@@ -15,9 +19,9 @@ spec:
           RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
           RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.5"
           RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "2000"
-          RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S: "1"
           RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
           RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "60"
+          RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: "1"
           RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: serve_app.cluster.logs.hush_controller
           RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: serve_app.serving.proxy.middlewares
           RAY_SERVE_ENABLE_HA_PROXY: "1"
@@ -29,13 +33,14 @@ spec:
         route_prefix: /
         args:
           model: EleutherAI/gpt-j-6b
-          revision: float16
           device: cuda
           min_replicas: 1
           max_replicas: 4
+          ingress_replicas: 2
   rayClusterConfig:
     rayVersion: 2.61.0
-    authOptions: {mode: token}
+    # Named, so that the token stays the same through an upgrade.
+    authOptions: {mode: token, secretName: gptj-serve-ray}
     enableInTreeAutoscaling: true
     autoscalerOptions: {version: v2, idleTimeoutSeconds: 300}
     # Downloads and converts once, keeps the weights in its object store, and runs the ingress.
@@ -44,7 +49,11 @@ spec:
         num-cpus: "0"
         object-store-memory: "15000000000"
       template:
+        metadata:
+          labels: {app.kubernetes.io/instance: gptj-serve}
+          annotations: {cluster-autoscaler.kubernetes.io/safe-to-evict: "false"}
         spec:
+          securityContext: {fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch}
           containers:
             - name: ray-head
               image: &image gptj-serve:latest  # Build deploy/Dockerfile and name your copy here.
@@ -52,19 +61,22 @@ spec:
                 - name: GPTJ_API_KEY
                   valueFrom:
                     secretKeyRef: {name: gptj-serve, key: api-key}
+                - name: HF_TOKEN
+                  valueFrom:
+                    secretKeyRef: {name: gptj-serve, key: hf-token, optional: true}
               ports:
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}
                 - {name: serve, containerPort: 8000}
                 - {name: metrics, containerPort: 8080}
               resources:
-                requests: {cpu: 4, memory: 28Gi, ephemeral-storage: 50Gi}
+                requests: {cpu: 4, memory: 28Gi, ephemeral-storage: 30Gi}
                 limits: {memory: 28Gi}
               volumeMounts:
                 - {name: cache, mountPath: /cache}
           volumes:
             - name: cache
-              emptyDir: {}
+              persistentVolumeClaim: {claimName: gptj-serve-cache}
     workerGroupSpecs:
       - groupName: gpu
         replicas: 1
@@ -82,3 +94,23 @@ spec:
                 resources:
                   requests: {cpu: 3, memory: 12Gi, nvidia.com/gpu: 1}
                   limits: {cpu: 3, memory: 12Gi, nvidia.com/gpu: 1}
+---
+# An upgrade runs two heads at once, so the storage class must allow several writers.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: gptj-serve-cache
+spec:
+  accessModes: [ReadWriteMany]
+  resources:
+    requests: {storage: 100Gi}
+---
+# Requests outlive any worker, but not the head.
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: gptj-serve-head
+spec:
+  minAvailable: 1
+  selector:
+    matchLabels: {app.kubernetes.io/instance: gptj-serve, ray.io/node-type: head}

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -43,7 +43,8 @@ class Client:
     """Every failure is a GptjError.
 
     `timeout` is the longest silence, in seconds. A refused connection, 429, 502 or 503 is tried
-    again up to `retries` times, after the server's Retry-After or a growing pause.
+    again up to `retries` times, after the server's Retry-After or a growing pause. A stream
+    whose connection breaks goes on from its last piece, unless that fails `retries` times in a row.
     """
 
     def __init__(
@@ -62,7 +63,7 @@ class Client:
             raise errors.SettingsError(f"timeout: must be more than 0, not {timeout}")
         self._url = url.rstrip("/").removesuffix("/v1")
         self._key = ApiSettings(api_key=api_key or os.environ.get("GPTJ_API_KEY") or None).api_key
-        self._timeout = timeout
+        self._timeout, self._retries = timeout, retries
         retry = Retry(
             total=retries,
             read=False,
@@ -89,7 +90,9 @@ class Client:
     ) -> Generator[Completion, None, None]:
         """Pieces as they are generated. Dropping the iterator ends the generation."""
         with self._transport():
-            return self._pieces(self._complete(prompts, options, stream=True), options)
+            # As it is now, in case the caller changes its lists while it reads.
+            prompts, options = json.loads(json.dumps([prompts, options], default=_as_list))
+            return self._resuming(self._complete(prompts, options, stream=True), prompts, options)
 
     def score(self, text: str | Sequence[str], context: str = "", **options: Any) -> list[Score]:
         """The likelihood of each text after `context`."""
@@ -136,19 +139,35 @@ class Client:
             error = kind(f"the server answered {reply.status_code}: {reply.text!r:.200}")
         raise error
 
-    def _pieces(
-        self, reply: requests.Response, options: dict[str, Any]
+    def _resuming(
+        self, reply: requests.Response, prompts: Any, options: dict[str, Any]
     ) -> Generator[Completion, None, None]:
-        with reply, self._transport():
-            for line in reply.iter_lines(chunk_size=None):
-                if line == b"data: [DONE]":
+        n = int(options.get("n") or 1)
+        several = isinstance(prompts, list) and not isinstance(prompts[0], int)
+        tokens: list[list[int]] = [[] for _ in range(n * len(prompts) if several else n)]
+        ended: set[int] = set()
+        fingerprint, failures = None, 0
+        with self._transport():
+            while True:
+                for event in _events(reply):
+                    fingerprint, failures = event.get("system_fingerprint"), 0
+                    for piece in _completions(event, options):
+                        if (place := piece.prompt_index * n + piece.index) not in ended:
+                            tokens[place] += piece.token_ids
+                            ended |= {place} if piece.finish_reason else set()
+                            yield piece
+                if len(ended) == len(tokens):
                     return
-                if line.startswith(b"data: "):
-                    event = json.loads(line.removeprefix(b"data: "))
-                    if "error" in event:
-                        raise _failure(event["error"])
-                    yield from _completions(event, options)
-        raise errors.UnavailableError("the stream ended before the reply did")
+                if (failures := failures + 1) > self._retries or (any(tokens) and not fingerprint):
+                    raise errors.UnavailableError("the stream ended before the reply did")
+                resume = fingerprint and {"system_fingerprint": fingerprint, "token_ids": tokens}
+                reply = self._ask_again(prompts, options | {"resume": resume})
+
+    def _ask_again(self, prompts: Any, options: dict[str, Any]) -> requests.Response:
+        try:
+            return self._complete(prompts, options, stream=True)
+        except errors.RequestError as error:
+            raise errors.UnavailableError(f"the stream broke, and {error.problem}") from None
 
     @contextmanager
     def _transport(self) -> Iterator[None]:
@@ -160,6 +179,17 @@ class Client:
                 cause = cause.__context__
             place = self._url.rpartition("@")[2]
             raise errors.UnavailableError(f"no usable answer from {place}: {cause}") from error
+
+
+def _events(reply: requests.Response) -> Iterator[dict[str, Any]]:
+    """The whole ones, until the stream ends or breaks."""
+    with reply, suppress(requests.exceptions.ChunkedEncodingError, json.JSONDecodeError):
+        for line in reply.iter_lines(chunk_size=None):
+            if line.startswith(b"data: {"):
+                event = json.loads(line.removeprefix(b"data: "))
+                if "error" in event:
+                    raise _failure(event["error"])
+                yield event
 
 
 def _as_list(value: Any) -> Any:

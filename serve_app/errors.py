@@ -19,6 +19,10 @@ class CheckpointError(GptjError):
     """Weights, a tokenizer or a soft prompt cannot be read or written."""
 
 
+class OutageError(CheckpointError):
+    """A download failed for a reason that may pass."""
+
+
 class RequestError(GptjError):
     """A request is invalid. Each dialect may put its own name for `field` before `problem`."""
 

@@ -8,7 +8,7 @@ from starlette.types import ASGIApp
 
 from serve_app.api import site
 from serve_app.api.dialects import generate, kobold, openai, tgi
-from serve_app.api.middleware.tracking import TrackCalls
+from serve_app.api.middleware.tracking import Count, TrackCalls
 from serve_app.api.routes import Routes
 from serve_app.api.service import Service, Upstream
 from serve_app.settings.api import ApiSettings
@@ -20,6 +20,7 @@ DIALECTS = (
     kobold.DIALECT,
     tgi.DIALECT,
     replace(openai.DIALECT, routers=[site.health_router], needs_key=False, logged=False),
+    replace(openai.DIALECT, routers=[site.metrics_router], logged=False),
 )
 
 
@@ -29,6 +30,7 @@ def create_app(
     reader_timeout: float | None = None,
     *,
     proxied: bool = False,
+    count: Count = lambda *_: None,
 ) -> ASGIApp:
     """If `proxied`, Serve puts an id on each request, and on its reply too."""
     manual = FastAPI(
@@ -41,7 +43,7 @@ def create_app(
     routes = Routes([*DIALECTS, replace(openai.DIALECT, routers=[manual.router])])
     for router in (router for dialect in DIALECTS for router in dialect.routers):
         manual.include_router(router)
-    app = TrackCalls(routes, Service(upstream, settings, reader_timeout), proxied)
+    app = TrackCalls(routes, Service(upstream, settings, reader_timeout), proxied, count)
     if not settings.cors_origins:
         return app
     # Outermost, so that preflights need no key and pages can read errors.

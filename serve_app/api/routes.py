@@ -12,6 +12,8 @@ from serve_app.api.call import Call
 from serve_app.api.dialect import Dialect
 from serve_app.api.errors import HttpError
 
+TEMPLATE = "gptj.template"
+"""In a scope, its route's path as declared, which holds nothing that a client chose."""
 _RIVALS = "gptj.rivals"
 
 
@@ -37,6 +39,7 @@ class Routes:
             match, found = route.matches(scope)
             if match is not Match.NONE and scope["method"] in methods:
                 scope.update(found)
+                scope[TEMPLATE] = route.path
                 scope[_RIVALS] = [] if dialect.marker else self._marked.get(route.path, [])
                 return dialect
             if match is not Match.NONE and not allowed:

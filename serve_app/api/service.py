@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol, TypeVar
 
 from serve_app.api.adapters import FolderWatch
+from serve_app.api.keys import Keys
 from serve_app.api.names import ModelNames
 from serve_app.api.watching import Watchlist
 from serve_app.protocol.card import AdapterCard, ModelCard
@@ -41,6 +42,9 @@ class Upstream(Protocol):
     async def ready(self) -> bool:
         """Whether a request sent now would be served."""
 
+    async def metrics(self) -> bytes:
+        """Of the whole application, in Prometheus's text format."""
+
     def most_prompts(self) -> int:
         """How many may be in flight before calls are refused."""
 
@@ -60,6 +64,7 @@ class Service:
         self.reader_timeout = reader_timeout
         self.upstream = upstream
         self.settings = settings
+        self.keys = Keys(settings)
         self._intake: Intake | None = None
         self._watch: FolderWatch | None = None
         self._loading = asyncio.Lock()
@@ -68,11 +73,11 @@ class Service:
         self._noted: set[str] = set()
 
     async def intake(self) -> Intake:
-        """Once this has returned, there are `names` too."""
+        """Once this has returned, there are `card` and `names` too."""
         if self._intake is None:
             async with self._loading:
                 if self._intake is None:
-                    card = await self.upstream.card()
+                    card = self.card = await self.upstream.card()
                     intake = await asyncio.to_thread(Intake, card, waits_for_grammars=False)
                     self.names = ModelNames(card, self.settings, intake.adapters)
                     if card.settings.adapters_dir:

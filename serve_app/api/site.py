@@ -1,16 +1,16 @@
-"""The routes that need no key: the playground and the health check."""
+"""The routes about the server itself: the playground, the health check and the metrics."""
 
 from typing import Literal
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import HTMLResponse
+from fastapi.responses import HTMLResponse, PlainTextResponse
 from typing_extensions import TypedDict
 
 from serve_app.api.call import Call
 from serve_app.api.playground import page
 from serve_app.api.replies import Json
 
-page_router, health_router = APIRouter(), APIRouter()
+page_router, health_router, metrics_router = APIRouter(), APIRouter(), APIRouter()
 
 # The page may run its own script and call its own server, and nothing else.
 _PAGE_POLICY = (
@@ -32,6 +32,13 @@ async def health(http: Request) -> Response:
     if await Call.of(http).service.upstream.ready():
         return Json(Health(status="ok"))
     return Json(Health(status="unavailable"), 503)
+
+
+@metrics_router.get("/metrics", response_class=PlainTextResponse, tags=["health"])
+async def metrics(http: Request) -> Response:
+    """Every ingress's and replica's metrics, for Prometheus."""
+    page = await Call.of(http).service.upstream.metrics()
+    return Response(page, media_type="text/plain; version=0.0.4")
 
 
 @page_router.get("/", include_in_schema=False)

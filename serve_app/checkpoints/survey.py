@@ -7,7 +7,7 @@ from pathlib import Path
 from serve_app.checkpoints.adapters.places import CONFIG_FILE, AdapterFolder, listed_adapters
 from serve_app.checkpoints.formats.ggml_header import is_ggml, read_ggml_header
 from serve_app.checkpoints.layouts import configs
-from serve_app.checkpoints.sources.folders import ARCHIVE, URL, Folder, locate, open_folder
+from serve_app.checkpoints.sources.folders import ARCHIVE, BUCKET, URL, Folder, locate, open_folder
 from serve_app.errors import CheckpointError
 from serve_app.model.config import ModelConfig
 from serve_app.settings.engine import EngineSettings, Quantization
@@ -34,7 +34,7 @@ def survey(settings: EngineSettings) -> ModelConfig | None:
         chosen_format(settings.chat_template)
     if settings.tokenizer:
         open_folder(settings.tokenizer).find("tokenizer.json", "vocab.json")
-    if URL.match(source := str(settings.model)):
+    if URL.match(source := str(settings.model)) or BUCKET.match(source):
         return None
     place = locate(source, settings.revision)
     if not isinstance(place, Folder):

@@ -13,6 +13,7 @@ import ray
 import yaml
 
 from serve_app.cluster import ray_compat
+from serve_app.cluster.sizing import InUse
 from serve_app.errors import SettingsError
 
 _SECONDS_TO_EXIT = 3
@@ -79,7 +80,24 @@ def autoscaler_is_out_of_sight() -> bool:
 
 
 def present_nodes() -> list[dict[str, float]]:
-    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return [_labelled(node["Resources"], node["Labels"]) for node in ray.nodes() if node["Alive"]]
+
+
+def resources_in_use() -> list[InUse]:
+    free = ray_compat.free_resources()
+    return [
+        {kind: (whole, whole - left.get(kind, 0)) for kind, whole in _countable(node["Resources"])}
+        for node in ray.nodes()
+        if node["Alive"] and (left := free.get(node["NodeID"])) is not None
+    ]
+
+
+def _countable(resources: dict[str, float]) -> list[tuple[str, float]]:
+    return [(kind, resources.get(kind, 0)) for kind in ("CPU", "GPU")]
+
+
+def _labelled(resources: dict[str, float], labels: dict[str, str]) -> dict[str, float]:
+    return resources | {f"{key}={value}": 1.0 for key, value in labels.items()}
 
 
 def possible_nodes() -> list[dict[str, float]]:
@@ -96,7 +114,7 @@ def planned_nodes(config: dict[str, Any]) -> list[dict[str, float]]:
     kinds, head = config.get("available_node_types", {}), config.get("head_node_type")
     most = min(config.get("max_workers", _DEFAULT_WORKERS), _MOST_WORKERS)
     workers = [
-        kind.get("resources", {})
+        _labelled(kind.get("resources", {}), kind.get("labels", {}))
         for name, kind in kinds.items()
         for _ in range(min(kind.get("max_workers", 0 if name == head else most), most))
     ]

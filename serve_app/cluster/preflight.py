@@ -8,11 +8,12 @@ import shutil
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 from serve_app.checkpoints.survey import read_ahead, stored_quantization, survey
-from serve_app.errors import SettingsError
+from serve_app.errors import OutageError, SettingsError
 from serve_app.model.config import GPTJ_6B, ModelConfig, check_fit
 from serve_app.model.machine import host_memory, nvidia
 from serve_app.settings.engine import EngineSettings, Quantization
@@ -59,7 +60,10 @@ def check_start(settings: EngineSettings) -> Outlook:
     """
     sought = settings.device == "cuda" or (settings.device == "auto" and nvidia.has_card())
     settings = resolve(settings, gpu=sought and nvidia.use_gpu(settings, partial(_ask, "gpu")))
-    if (config := survey(settings)) is None:
+    config = None
+    with suppress(OutageError):  # The conversion tries again.
+        config = survey(settings)
+    if config is None:
         return Outlook(settings, None)
     check_fit(config, settings)
     stored = stored_quantization(settings) if settings.quantize == "none" else "none"

@@ -3,7 +3,8 @@
 import os
 import secrets
 import sys
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,8 @@ LOCAL_VARIABLES = {
     # Ray's own 15 lets any other program starve a replica.
     "RAY_worker_niceness": "0",
     "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",  # It cannot tell that we wait on a thread.
+    "RAY_ROTATION_MAX_BYTES": "20000000",  # Of each log file, where Ray would keep 3 GB.
+    "RAY_ROTATION_BACKUP_COUNT": "2",
     # On a CPU, whatever Ray spends on its own affairs is taken from the engine.
     "RAY_task_events_report_interval_ms": "0",  # Only the dashboard reads them.
     "RAY_event_stats": "0",
@@ -39,12 +42,11 @@ SERVE_VARIABLES = {
     # On a CPU, whatever Ray spends on its own affairs is taken from the engine.
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
-    # A replica that is slow to tell its queue's length is busy, not lost.
-    "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",
     # Its requests are resumed elsewhere, so a hung replica is not worth waiting for.
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
     # On a busy machine, a proxy takes longer to start than the 15 seconds that it would get.
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+    "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "1",  # A dead one is replaced after three.
     "RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH": "serve_app.cluster.logs.hush_controller",
     "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "serve_app.serving.proxy.middlewares",
 }
@@ -131,10 +133,68 @@ def serve_run_flags() -> dict[str, Any] | None:
     return context.params | {"runtime_env": parse_runtime_env_args(*given)}
 
 
-def start_deleting(app_name: str) -> None:
+def delete_application(name: str, *, wait: bool) -> None:
     from ray import serve
 
-    serve.delete(app_name, _blocking=False)
+    serve.delete(name, _blocking=wait)
+
+
+def instead_of_shutdown(leave: Callable[[], None]) -> None:
+    """`serve run` ends with `serve.shutdown`, which deletes everyone's applications."""
+    from ray import serve
+
+    serve.shutdown = leave
+
+
+def ask_controller(method: str, *arguments: object) -> Any:
+    """A reference to the answer of Serve's controller, or None if Serve is not running."""
+    from ray.serve.context import _get_global_client
+
+    client = _get_global_client(raise_if_no_controller_running=False)
+    return client and getattr(client._controller, method).remote(*arguments)
+
+
+def serve_details() -> dict[str, Any] | None:
+    """As Serve's REST API gives them, which needs the dashboard."""
+    asked = ask_controller("get_serve_instance_details")
+    return dict(ray.get(asked)) if asked else None
+
+
+def ask_for_deployment(app_name: str, name: str) -> Any:
+    """As `ask_controller`, for the config that a deployment is moving to, or None."""
+    from ray.serve._private.common import DeploymentID
+
+    return ask_controller("get_deployment_config", DeploymentID(name, app_name))
+
+
+def application_being_built() -> str | None:
+    """Its name, if Serve is calling the builder for a config file."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "build_serve_application":
+            return str(frame.f_locals["name"])
+    return None
+
+
+def pin_version(deployment: Any, version: str) -> Any:
+    """Serve restarts replicas at every deployment. This one's stay while `version` does."""
+    from ray.serve._private.config import DeploymentConfig
+
+    class Pinned(DeploymentConfig):
+        def __setattr__(self, name: str, value: Any) -> None:
+            super().__setattr__(name, version if name == "version" else value)
+
+    deployment._deployment_config.__class__ = Pinned
+    return deployment
+
+
+def job_is_running(job_id: str) -> bool:
+    return any(job["JobID"] == job_id and not job["IsDead"] for job in state.jobs())
+
+
+def free_resources() -> dict[str, dict[str, float]]:
+    """By node id."""
+    found: dict[str, dict[str, float]] = state.available_resources_per_node()
+    return found
 
 
 def here_if_possible() -> NodeAffinitySchedulingStrategy:

@@ -13,6 +13,9 @@ _REPLICAS_AN_INGRESS = 4
 RANK_CPUS = 0.01
 """CPU ranks share the cores that their replica holds, but Ray takes no empty bundle."""
 
+InUse = dict[str, tuple[float, float]]
+"""A node's CPUs and GPUs: how many it has, and how many of them are held."""
+
 
 @dataclass(frozen=True)
 class Size:
@@ -32,6 +35,31 @@ def size_replicas(
     if engine.device == "cuda":
         return _on_gpus(deployment, [node for node in nodes if node.get("GPU")], ranks)
     return _on_cpus(deployment, [node["CPU"] for node in nodes if node.get("CPU")], ranks)
+
+
+def left_free(nodes: list[dict[str, float]], in_use: list[InUse]) -> list[dict[str, float]]:
+    """Nodes that are only planned have no ids, so each present one is matched by its size."""
+    untouched, reduced = list(nodes), []
+    for use in (use for use in in_use if any(held > 0 for _, held in use.values())):
+        alike = (n for n in untouched if all(n.get(kind, 0) == use[kind][0] for kind in use))
+        if (node := next(alike, None)) is not None:
+            untouched.remove(node)
+            reduced.append(node | {k: round(whole - held, 4) for k, (whole, held) in use.items()})
+    return reduced + untouched
+
+
+def as_wished(
+    settings: DeploymentSettings, nodes: list[dict[str, float]], *, more_may_come: bool
+) -> list[dict[str, float]]:
+    """Those with the labels and resources asked for. An autoscaler may not declare them all."""
+    wishes = settings.resources | dict.fromkeys(settings.node_labels, 1.0)
+    fitting = [node for node in nodes if all(node.get(n, 0) >= wishes[n] for n in wishes)]
+    if wishes and not fitting and not more_may_come:
+        raise SettingsError(
+            f"no node has {' and '.join(wishes)}; "
+            "check accelerator_type, node_labels and replica_resources against `ray status`"
+        )
+    return fitting or nodes
 
 
 def ingresses_for(replicas: int) -> int:
@@ -59,7 +87,7 @@ def _on_gpus(settings: DeploymentSettings, nodes: list[dict[str, float]], ranks:
         remedy = "lower min_replicas, tensor_parallel or pipeline_parallel"
         raise SettingsError(
             f"device=cuda needs {fewest * ranks} GPU(s), {ranks} for each of {fewest} replica(s), "
-            f"but Ray sees {gpus} and can add none; {remedy if gpus else 'use device=cpu'}"
+            f"but Ray sees {gpus} free and can add none; {remedy if gpus else 'use device=cpu'}"
         )
     share = min(node.get("CPU", 0) / node["GPU"] for node in nodes)
     cpus = settings.cpus_per_replica or _round_down(min(share, 1))
@@ -70,7 +98,10 @@ def _on_gpus(settings: DeploymentSettings, nodes: list[dict[str, float]], ranks:
 
 def _on_cpus(settings: DeploymentSettings, cores: list[float], ranks: int) -> Size:
     if not cores:
-        raise SettingsError("device=cpu needs a node with CPUs, but Ray sees none and can add none")
+        raise SettingsError(
+            "device=cpu needs a node with CPUs, but Ray sees none free and can add none; "
+            "applications that share a node each need a cpus_per_replica"
+        )
     most = settings.max_replicas or max(len(cores), settings.min_replicas)
     others = RANK_CPUS * (ranks - 1)
     share = min(cores) / math.ceil(most / len(cores))

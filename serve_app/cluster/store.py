@@ -7,7 +7,7 @@ import dataclasses
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from serve_app.model.weights import Part
 
 _ATTEMPTS = 4
+_FOR_DOWNLOADS = ("HF_", "AWS_", "GOOGLE_APPLICATION_CREDENTIALS")
 _SECONDS_BETWEEN_REPORTS = 2
 
 
@@ -49,14 +50,21 @@ class _Array(NamedTuple):
 
 
 def convert(
-    settings: EngineSettings, folder: Path | None = None, pack: bool = False
+    settings: EngineSettings,
+    folder: Path | None = None,
+    pack: bool = False,
+    variables: Mapping[str, str] | None = None,
 ) -> StoredModel:
     """Prepare the weights in a task on this node. Relative paths start from `folder`.
 
     With `pack`, only replicas on this kind of processor can use them, and need no copy.
+    `variables` are for downloads, and are this process's own unless given.
     """
     task: Any = _convert.options(scheduling_strategy=_here()).remote(
-        settings, folder or Path.cwd(), pack
+        settings,
+        folder or Path.cwd(),
+        pack,
+        download_variables() if variables is None else variables,
     )
     results = list(task)
     try:
@@ -85,6 +93,15 @@ async def convert_adapter(
     return await adapter, weights
 
 
+def download_variables() -> dict[str, str]:
+    """Ray's workers have their node's environment, not that of whoever deploys."""
+    return {name: text for name, text in os.environ.items() if name.startswith(_FOR_DOWNLOADS)}
+
+
+def _is_of_use_here(value: str) -> bool:
+    return not value.startswith("/") or Path(value).parent.exists()
+
+
 def _here() -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
 
@@ -99,9 +116,13 @@ def _convert_adapter(card: ModelCard, name: str, source: str) -> Any:
 # It asks for no CPU because waiting replicas hold them all, and ends with its process so that
 # its memory is free before they load.
 @ray.remote(num_cpus=0, max_calls=1, max_retries=_ATTEMPTS - 1)
-def _convert(settings: EngineSettings, folder: Path, pack: bool) -> Iterator[Any]:
+def _convert(
+    settings: EngineSettings, folder: Path, pack: bool, variables: Mapping[str, str]
+) -> Iterator[Any]:
     """Yields the parts, the adapters and the card, or an error: raising prints a traceback."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Page faults are most of the work.
+    # A path from another machine would do more harm than none.
+    os.environ.update({name: v for name, v in variables.items() if _is_of_use_here(v)})
     import_engine()
     import torch
 

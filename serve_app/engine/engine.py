@@ -151,6 +151,9 @@ class Engine:
         turns = self._scheduler.schedule(earlier.turns if earlier else [])
         if not turns:
             return self._collect(earlier)
+        for turn in turns:
+            if turn.generation.queue_seconds is None:
+                turn.generation.queue_seconds = time.monotonic() - turn.generation.arrival
         self._drafter.add_drafts(turns)
         step = Step(turns, self.card)
         self._batch_size = sum(len(turn.chunks) for turn in turns)

@@ -75,6 +75,7 @@ class Generation:
         """Whether the step that is on the device is sure to be its last."""
         self.arrival = time.monotonic()
         self.first_token_seconds: float | None = None
+        self.queue_seconds: float | None = None
         self._prompt_scores: list[TokenScore] = []
         self._prompt_logits: NDArray[np.float32] | None = None
         self._vocab_size = config.vocab_size
@@ -149,6 +150,7 @@ class Generation:
             if event.finish_reason:
                 event.cached_tokens = self.cached_tokens
                 event.first_token_seconds = self.first_token_seconds
+                event.queue_seconds = self.queue_seconds
                 if (gaps := self._produced[event.index] - 1) > 0:
                     event.token_seconds = (
                         time.monotonic() - self.arrival - (self.first_token_seconds or 0)

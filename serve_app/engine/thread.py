@@ -67,7 +67,7 @@ class EngineThread:
 
         CUDA graphs are so recorded where they are replayed, and there is one team of CPU threads.
         """
-        self._stall_timeout, self._stream_rate = stall_timeout, stream_rate
+        self.stall_timeout, self.stream_rate = stall_timeout, stream_rate
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._open: set[Inbox] = set()
@@ -121,7 +121,7 @@ class EngineThread:
         now, started = time.monotonic(), self._step_started
         if (layers := self.engine.executor.progress()) != self._progress[0]:
             self._progress = (layers, now)
-        allowed = self._stall_timeout * max(self.engine.step_size, 1)
+        allowed = self.stall_timeout * max(self.engine.step_size, 1)
         if started is not None and now - max(started, self._progress[1]) > allowed:
             self.close(f"the engine stalled for over {allowed:g} s in one layer")
         if self._failure:
@@ -166,7 +166,7 @@ class EngineThread:
         self._step_started = None
         due = self._hold(events)
         now = time.monotonic()
-        if now - self._flushed >= min(len(self._held) / self._stream_rate, _LONGEST_HOLD_SECONDS):
+        if now - self._flushed >= min(len(self._held) / self.stream_rate, _LONGEST_HOLD_SECONDS):
             due, self._flushed = list(self._held), now
         shares: dict[Inbox, list[Event]] = {}
         for name in due:

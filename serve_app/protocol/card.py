@@ -47,6 +47,8 @@ class ModelCard:
     source_paths: tuple[str, ...] = ()
     """If the model is on disk: its absolute path, and the same with links followed."""
     working_folder: str = "/"
+    fingerprint: str = ""
+    """On a server, it changes whenever the weights or the engine may have."""
 
     @property
     def end_tokens(self) -> tuple[int, ...]:

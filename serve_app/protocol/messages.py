@@ -45,6 +45,8 @@ class Event:
     """Prompt tokens that were not computed again, in a choice's last event."""
     first_token_seconds: float | None = None
     """From when the request was submitted, in a choice's last event."""
+    queue_seconds: float | None = None
+    """The part of that before its first step."""
     token_seconds: float | None = None
     """Likewise the mean time between its later tokens."""
     prompt_logits: NDArray[np.float32] | None = None
@@ -60,7 +62,7 @@ class Event:
         self.finish_reason, self.error = later.finish_reason, later.error
         self.beam_score, self.cached_tokens = later.beam_score, later.cached_tokens
         self.first_token_seconds = later.first_token_seconds
-        self.token_seconds = later.token_seconds
+        self.queue_seconds, self.token_seconds = later.queue_seconds, later.token_seconds
         self.prompt_logits, self.logits = later.prompt_logits, later.logits
 
 

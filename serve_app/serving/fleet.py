@@ -2,16 +2,32 @@
 
 import asyncio
 import time
-from typing import Any
+from contextlib import suppress
+from typing import Any, TypedDict
 
 from ray import serve
+from ray.exceptions import RayError
 from ray.serve.handle import DeploymentHandle
 
+from serve_app.cluster.ray_compat import ask_for_deployment
+from serve_app.cluster.sizing import InUse
+
 REPLICA = "Replica"
-WEIGHTS = "Weights"
+INGRESS = "Ingress"
 
 _FRESH_SECONDS = 0.5
 _PATIENCE_SECONDS = 2
+
+
+class ReplicaConfig(TypedDict):
+    """The replicas' `user_config`: what an update may change in them, and what it must know."""
+
+    model: str
+    stall_timeout: float
+    stream_rate: float | None
+    cpus: float
+    others_use: list[InUse]
+    """As it was before this application held anything."""
 
 
 class Fleet:
@@ -22,19 +38,27 @@ class Fleet:
         self._can_start = False
         self._ingresses: DeploymentHandle[Any] | None = None
 
-    async def ask_ingresses(self, method: str, *arguments: object) -> str | None:
-        """The answer of whichever has one. All are asked, even if one is dead or slow."""
+    async def ask_ingresses(self, method: str, *arguments: object) -> list[Any]:
+        """The answers that come in time. All are asked, even if one is dead or slow."""
         if self._ingresses is None:
             self._ingresses = await asyncio.to_thread(serve.get_app_handle, self._app_name)
         asked = self._ingresses.broadcast(method, *arguments)
         try:
             answers = await asked.results_async(timeout_s=_PATIENCE_SECONDS, return_exceptions=True)
         except TimeoutError:
-            return None
-        return next((answer for answer in answers if isinstance(answer, str)), None)
+            return []
+        return [answer for answer in answers if not isinstance(answer, BaseException)]
+
+    async def wanted_model(self) -> str | None:
+        """The fingerprint of the replicas that Serve would start, if it says so in time."""
+        with suppress(TimeoutError, RayError):
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                config = await ask_for_deployment(self._app_name, REPLICA)
+            return (config and config.user_config and config.user_config.get("model")) or None
+        return None
 
     async def can_start(self) -> bool:
-        """Whether the weights are there and no replica has failed since the last good start.
+        """Whether no replica has failed since the last good start.
 
         The last known answer if the controller is slow: serving does not depend on it.
         """
@@ -46,7 +70,7 @@ class Fleet:
 
     def _ask(self) -> None:
         application = serve.status().applications.get(self._app_name)
-        states = {n: d.status for n, d in application.deployments.items()} if application else {}
-        failed = states.get(REPLICA) in (None, "UNHEALTHY", "DEPLOY_FAILED")
-        self._can_start = not failed and states.get(WEIGHTS, "HEALTHY") == "HEALTHY"
+        # While an update is being built, Serve lists no deployments, and the old ones serve.
+        replicas = application and application.deployments.get(REPLICA)
+        self._can_start = not (replicas and replicas.status in ("UNHEALTHY", "DEPLOY_FAILED"))
         self._taken = time.monotonic()

@@ -12,21 +12,22 @@ from starlette.types import ASGIApp
 from serve_app.api.application import create_app
 from serve_app.api.watching import Watchlist
 from serve_app.cluster.process import calm_garbage_collector
-from serve_app.errors import OverloadedError, UnavailableError
+from serve_app.errors import GptjError, OverloadedError, UnavailableError
 from serve_app.protocol.card import AdapterCard, ModelCard
 from serve_app.protocol.messages import Event, Request
-from serve_app.serving.dispatch.channel import keep_connected
+from serve_app.serving.dispatch.connection import Connection
 from serve_app.serving.dispatch.dispatcher import Dispatcher
 from serve_app.serving.dispatch.routing import Router
 from serve_app.serving.fleet import Fleet
 from serve_app.serving.launcher.notes import StartNotes
 from serve_app.serving.listener import Listener
-from serve_app.serving.metrics import IngressMetrics
-from serve_app.serving.owner_calls import until_answered
+from serve_app.serving.metrics import Family, IngressMetrics, page_of
+from serve_app.serving.weights import Weights
 from serve_app.settings.api import ApiSettings
 from serve_app.settings.deployment import DeploymentSettings
 
 _POLL_SECONDS = 0.1
+_SECONDS_FOR_METRICS = 2
 
 
 class Ingress:
@@ -34,7 +35,7 @@ class Ingress:
 
     async def __init__(  # type: ignore[misc]
         self,
-        weights: Any,
+        weights: Weights,
         replicas: DeploymentHandle[Any],
         api: ApiSettings,
         settings: DeploymentSettings,
@@ -43,45 +44,65 @@ class Ingress:
     ) -> None:
         """With `own_connections`, it listens itself, and takes up to that many."""
         async with notes.constructing():
-            self._api, self._settings, self._owner = api, settings, weights
+            self._settings, self._weights, self._notes = settings, weights, notes
             self._fleet = Fleet(serve.get_replica_context().app_name)
             self._metrics = IngressMetrics()
-            router = Router(by_prefix=settings.prefix_routing)
-            self._dispatcher = Dispatcher(router, settings.max_resumes, self._metrics.resumes.inc)
+            self._dispatcher = Dispatcher(
+                Router(by_prefix=settings.prefix_routing),
+                settings.max_resumes,
+                self._metrics.resumes.inc,
+                settings.silence_timeout,
+            )
             self.watchlist = Watchlist()
             self._in_flight = 0
             self._draining = False
+            self._app = create_app(
+                self,
+                api,
+                settings.reader_timeout,
+                proxied=not own_connections,
+                count=self._metrics.count,
+            )
             # Asked for now, so that serving does not depend on the weights' owner later, but not
             # awaited, so that /health answers during a long download.
-            self._card: asyncio.Task[ModelCard] = asyncio.create_task(
-                until_answered(weights.card.remote)
-            )
-            self._upkeep = asyncio.create_task(keep_connected(self._dispatcher, replicas))
+            self._card = asyncio.create_task(self._fetch_card())
+            connection = Connection(self._dispatcher, self._fleet, weights.fingerprint)
+            self._upkeep = asyncio.gather(connection.keep(replicas), weights.keep())
+            if notes.updating:
+                await connection.wait_for_turn()
             self._listener = None
             if own_connections:
-                app = create_app(self, api, settings.reader_timeout)
-                self._listener = Listener(app, settings, own_connections)
+                self._listener = Listener(self._app, settings, own_connections)
         calm_garbage_collector()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return create_app(self, self._api, self._settings.reader_timeout, proxied=True)
+        return self._app
+
+    async def _fetch_card(self) -> ModelCard | None:
+        try:
+            card: ModelCard = await self._weights.ask("card")
+        except GptjError as error:
+            self._notes.say("failure", str(error))
+            return None
+        self._notes.announce(card.describe())
+        return card
 
     async def card(self) -> ModelCard:
-        return await asyncio.shield(self._card)
+        if card := await asyncio.shield(self._card):
+            return card
+        raise UnavailableError("the model could not be prepared; the server's log says why")
 
     async def folder_adapters(self) -> list[str]:
-        return list(await until_answered(self._owner.folder_adapters.remote))
+        return list(await self._weights.ask("folder_adapters"))
 
     async def folder_adapter(self, name: str) -> AdapterCard | None:
-        found: AdapterCard | None = await until_answered(
-            lambda: self._owner.folder_adapter.remote(name)
-        )
+        found: AdapterCard | None = await self._weights.ask("folder_adapter", name)
         return found
 
     async def ready(self) -> bool:
-        if self._draining or not self._card.done():
+        if self._draining or not (self._card.done() and self._card.result()):
             return False
-        wakes = self._settings.min_replicas == 0
+        wakes = self._settings.min_replicas == 0 and not self._dispatcher.members
         return bool(self._dispatcher.ready) or (wakes and await self._fleet.can_start())
 
     async def run(self, requests: Sequence[Request]) -> AsyncGenerator[list[Event], None]:
@@ -90,6 +111,7 @@ class Ingress:
         try:
             async with aclosing(self._dispatcher.run(requests)) as batches:
                 async for events in batches:
+                    self._metrics.observe(events)
                     yield events
         finally:
             self._in_flight -= len(requests)
@@ -100,10 +122,30 @@ class Ingress:
     async def look(self, handle: str, abort: bool) -> str | None:
         if (text := self.watchlist.look(handle, abort)) is not None:
             return text
-        return await self._fleet.ask_ingresses("look_here", handle, abort)
+        answers = await self._fleet.ask_ingresses("look_here", handle, abort)
+        return next((answer for answer in answers if answer is not None), None)
 
     async def look_here(self, handle: str, abort: bool) -> str | None:
         return self.watchlist.look(handle, abort)
+
+    async def metrics(self) -> bytes:
+        """A process that does not answer in time is left out."""
+        asked = [
+            asyncio.wait_for(link.channel.ask("metrics"), _SECONDS_FOR_METRICS)
+            for link in self._dispatcher.ready.values()
+        ]
+        ingresses, replicas = await asyncio.gather(
+            self._fleet.ask_ingresses("metrics_here"),
+            asyncio.gather(*asked, return_exceptions=True),
+        )
+        by_process = dict([*ingresses, await self.metrics_here()])
+        answered = [answer for answer in replicas if not isinstance(answer, BaseException)]
+        return await asyncio.to_thread(page_of, [*by_process.values(), *answered])
+
+    async def metrics_here(self) -> tuple[str, list[Family]]:
+        self._metrics.in_flight.set(self._in_flight)
+        self._metrics.replicas.set(len(self._dispatcher.ready))
+        return self._metrics.process, self._metrics.collect()
 
     def _check_room(self, prompts: int) -> None:
         if self._draining:
@@ -129,6 +171,9 @@ class Ingress:
         self._metrics.in_flight.set(self._in_flight)
         if self._listener:
             self._listener.check()
+        if self._card.done() and not self._card.result() and not self._notes.awaited():
+            # Serve shows the cause, and the next ingress has the conversion tried again.
+            raise UnavailableError(self._notes.heard("failure"))
         if self._upkeep.done():
             raise RuntimeError(
                 "the ingress has lost track of the replicas"
@@ -140,5 +185,7 @@ class Ingress:
             await listener.close()
         if dispatcher := vars(self).get("_dispatcher"):
             # A replica that is stopping too would wait for our feed until it went silent.
+            self._upkeep.cancel()
+            dispatcher.superseded = False
             dispatcher.set_members({})
             await asyncio.sleep(_POLL_SECONDS)

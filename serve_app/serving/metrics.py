@@ -1,8 +1,16 @@
-"""Prometheus metrics. Ray exports each on every node's metrics port as `ray_gptj_NAME`."""
+"""Prometheus metrics: `gptj_NAME` at /metrics, and `ray_gptj_NAME` on each node's metrics port."""
 
-from ray.serve.metrics import Counter, Gauge, Histogram
+from collections.abc import Iterable
+from typing import Any
+
+import prometheus_client
+from prometheus_client.metrics_core import Metric as Family
+from ray import serve
+from ray.serve import metrics as ray_metrics
 
 from serve_app.protocol.messages import EngineStats, Event
+
+__all__ = ["EngineMetrics", "Family", "IngressMetrics", "page_of"]
 
 _TOTALS = {
     "prompt_tokens": "Prompt tokens taken in.",
@@ -23,16 +31,63 @@ _LEVELS = {
 _SECONDS = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 2.5, 5)]
 
 
-class EngineMetrics:
+class _Twice:
+    """One metric, for our own page and for Ray's."""
+
+    def __init__(self, ours: Any, rays: Any) -> None:
+        self._both = (ours, rays)
+
+    def inc(self, amount: float = 1) -> None:
+        for metric in self._both:
+            metric.inc(amount)
+
+    def set(self, value: float) -> None:
+        for metric in self._both:
+            metric.set(value)
+
+    def observe(self, value: float) -> None:
+        for metric in self._both:
+            metric.observe(value)
+
+
+class _Metrics:
     def __init__(self) -> None:
-        self._totals = {name: Counter(f"gptj_{name}", text) for name, text in _TOTALS.items()}
-        self._levels = {name: Gauge(f"gptj_{name}", text) for name, text in _LEVELS.items()}
+        self._registry = prometheus_client.CollectorRegistry()
+        self.process = serve.get_replica_context().replica_id.unique_id
+
+    def collect(self) -> list[Family]:
+        """Labelled by process, so that one's end does not look like the others' counts falling."""
+        families = list(self._registry.collect())
+        for family in families:
+            family.samples = [
+                sample._replace(labels=sample.labels | {"process": self.process})
+                for sample in family.samples
+                if not sample.name.endswith("_created")
+            ]
+        return families
+
+    def _ours(self, kind: str, name: str, text: str, **options: Any) -> Any:
+        options |= {"buckets": _SECONDS} if kind == "Histogram" else {}
+        make = getattr(prometheus_client, kind)
+        return make(f"gptj_{name}", text, registry=self._registry, **options)
+
+    def _twice(self, kind: str, name: str, text: str) -> _Twice:
+        options = {"boundaries": _SECONDS} if kind == "Histogram" else {}
+        rays = getattr(ray_metrics, kind)(f"gptj_{name}", text, **options)
+        return _Twice(self._ours(kind, name, text), rays)
+
+
+class EngineMetrics(_Metrics):
+    def __init__(self) -> None:
+        super().__init__()
+        self._totals = {name: self._twice("Counter", name, text) for name, text in _TOTALS.items()}
+        self._levels = {name: self._twice("Gauge", name, text) for name, text in _LEVELS.items()}
         self._counted = dict.fromkeys(_TOTALS, 0)
-        self._first_token = Histogram(
-            "gptj_first_token_seconds", "From admission to the first token.", _SECONDS
+        self._first_token = self._twice(
+            "Histogram", "first_token_seconds", "From admission to the first token."
         )
-        self._per_token = Histogram(
-            "gptj_token_seconds", "A choice's mean time between tokens.", _SECONDS
+        self._per_token = self._twice(
+            "Histogram", "token_seconds", "A choice's mean time between tokens."
         )
 
     def observe(self, events: list[Event]) -> None:
@@ -52,8 +107,39 @@ class EngineMetrics:
                 self._counted[name] = total
 
 
-class IngressMetrics:
+class IngressMetrics(_Metrics):
     def __init__(self) -> None:
-        self.in_flight = Gauge("gptj_prompts_in_flight", "Prompts accepted and not yet finished.")
-        self.resumes = Counter("gptj_resumes", "Requests resumed after losing their replica.")
-        self.rejections = Counter("gptj_rejections", "Requests refused with 429.")
+        super().__init__()
+        self.in_flight = self._twice(
+            "Gauge", "prompts_in_flight", "Prompts accepted and not yet finished."
+        )
+        self.resumes = self._twice(
+            "Counter", "resumes", "Requests resumed after losing their replica."
+        )
+        self.rejections = self._twice("Counter", "rejections", "Requests refused with 429.")
+        self.replicas = self._ours("Gauge", "replicas_ready", "Replicas that take requests.")
+        self._queue = self._ours("Histogram", "queue_seconds", "From arrival to the first step.")
+        self._requests = self._ours(
+            "Counter", "requests", "Finished HTTP requests.", labelnames=["route", "status"]
+        )
+
+    def count(self, route: str, status: int) -> None:
+        self._requests.labels(route, status).inc()
+
+    def observe(self, events: list[Event]) -> None:
+        for event in events:
+            if event.queue_seconds is not None and not event.index:
+                self._queue.observe(event.queue_seconds)
+
+
+def page_of(processes: Iterable[list[Family]]) -> bytes:
+    merged: dict[str, Family] = {}
+    for family in (family for families in processes for family in families):
+        if merged.setdefault(family.name, family) is not family:
+            merged[family.name].samples += family.samples
+    return prometheus_client.generate_latest(_Collected(merged.values()))
+
+
+class _Collected(list[Family]):
+    def collect(self) -> list[Family]:
+        return self

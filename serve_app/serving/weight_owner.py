@@ -1,42 +1,109 @@
-"""The actor that owns the weights in the object store, and so outlives every replica."""
+"""The actor that owns a model's weights in the object store, through restarts and updates."""
 
 import asyncio
 import logging
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import ray
+
+from serve_app.cluster.logs import show_logs
 from serve_app.cluster.store import StoredModel, convert
+from serve_app.errors import GptjError, OutageError
 from serve_app.protocol.card import AdapterCard, ModelCard
 from serve_app.serving.adapter_shelf import AdapterShelf
-from serve_app.serving.launcher.notes import StartNotes
 from serve_app.settings.engine import EngineSettings
 
 logger = logging.getLogger(__name__)
 
+RENEWAL_SECONDS = 10
+_LEASE, _FIRST_LEASE = 6, 60
+"""In renewals that may be missed. The first has to last until an ingress has started."""
+_FIRST_PAUSE, _LONGEST_PAUSE = 1, 60
+_SECONDS_A_FAILURE_STANDS = 30
+
+
+@dataclass(frozen=True)
+class Recipe:
+    fingerprint: str
+    settings: EngineSettings
+    folder: Path
+    pack: bool
+    variables: Mapping[str, str] = field(repr=False)
+
 
 class WeightOwner:
-    """If it dies, running replicas keep what they have, and it is started again for the next."""
+    """It belongs to no deployment or job, and ends once no ingress or replica renews its lease.
 
-    async def __init__(  # type: ignore[misc]
-        self, settings: EngineSettings, folder: Path, notes: StartNotes, pack: bool = False
-    ) -> None:
-        async with notes.constructing():
-            self._model = await asyncio.to_thread(convert, settings, folder, pack)
-        self._shelf = AdapterShelf(self._model)
-        logger.info("Chat uses %s", self._model.card.chat.description)
-        notes.say("model", self._model.card.describe())
+    Errors are returned, since Ray would wrap a raised one in a traceback.
+    """
 
-    async def card(self) -> ModelCard:
-        return self._model.card
+    def __init__(self, recipe: Recipe) -> None:
+        show_logs()
+        self._recipe, self._lease, self._failed_at = recipe, _FIRST_LEASE, math.inf
+        loop = asyncio.get_event_loop()
+        self._expiry = loop.create_task(self._expire())
+        self._model = loop.create_task(self._convert())
 
-    async def model(self) -> StoredModel:
-        return self._model
+    async def adopt(self, recipe: Recipe) -> None:
+        """For a new deployment, which may bring the credentials that the last one lacked."""
+        self._recipe, self._lease = recipe, _FIRST_LEASE
+        self._retry_failure(0)
 
-    async def folder_adapters(self) -> list[str]:
-        return list(await self._shelf.sources())
+    async def renew(self) -> None:
+        self._lease = _LEASE
 
-    async def folder_adapter(self, name: str) -> AdapterCard | None:
-        return await self._shelf.find(name)
+    async def model(self) -> StoredModel | GptjError:
+        self._retry_failure(_SECONDS_A_FAILURE_STANDS)
+        return await asyncio.shield(self._model)
 
-    async def adapter_weights(self, adapter: AdapterCard) -> list[Any]:
-        return await self._shelf.weights(adapter)
+    async def card(self) -> ModelCard | GptjError:
+        model = await self.model()
+        return model if isinstance(model, GptjError) else model.card
+
+    async def folder_adapters(self) -> list[str] | GptjError:
+        model = await self.model()
+        return model if isinstance(model, GptjError) else list(await self._shelf.sources())
+
+    async def folder_adapter(self, name: str) -> AdapterCard | GptjError | None:
+        model = await self.model()
+        return model if isinstance(model, GptjError) else await self._shelf.find(name)
+
+    async def adapter_weights(self, adapter: AdapterCard) -> list[Any] | GptjError:
+        model = await self.model()
+        return model if isinstance(model, GptjError) else await self._shelf.weights(adapter)
+
+    def _retry_failure(self, older_than: float) -> None:
+        if time.monotonic() - self._failed_at >= older_than:
+            self._model, self._failed_at = asyncio.create_task(self._convert()), math.inf
+
+    async def _convert(self) -> StoredModel | GptjError:
+        pause = _FIRST_PAUSE
+        while True:
+            recipe = self._recipe
+            try:
+                model = await asyncio.to_thread(
+                    convert, recipe.settings, recipe.folder, recipe.pack, recipe.variables
+                )
+                break
+            except OutageError as error:
+                logger.warning("%s. Trying again in %d s", error, pause)
+            except GptjError as error:
+                self._failed_at = time.monotonic()
+                return error
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+        model = model._replace(card=replace(model.card, fingerprint=recipe.fingerprint))
+        self._shelf = AdapterShelf(model)
+        logger.info("Chat uses %s", model.card.chat.description)
+        return model
+
+    async def _expire(self) -> None:
+        while self._lease:
+            await asyncio.sleep(RENEWAL_SECONDS)
+            self._lease -= 1
+        ray.kill(ray.get_runtime_context().current_actor)

@@ -4,14 +4,18 @@ import re
 from typing import Any
 
 from serve_app.errors import SettingsError
-from serve_app.settings.declared import Declared, Texts, described
+from serve_app.settings.declared import Declared, Source, Texts, described
 
 DEFAULT_URL = "http://127.0.0.1:8000"
+KEY = re.compile(r"[!-~]+")
 
 
 class ApiSettings(Declared):
     api_key: str | None = described(
         None, "The bearer token that every route but GET / and /health needs.", repr=False
+    )
+    api_key_file: Source | None = described(
+        None, "A file of further keys, one a line, which may be changed while serving."
     )
     cors_origins: Texts = described((), "Origins whose pages may call the server, or * for all.")
     served_names: Texts = described((), "The model's public names. Default: its source.")
@@ -27,8 +31,12 @@ class ApiSettings(Declared):
         False, 'Answer /generate\'s `prompt` dialect with a JSON string, not {"output": ...}.'
     )
 
+    @property
+    def guarded(self) -> bool:
+        return self.api_key is not None or self.api_key_file is not None
+
     def model_post_init(self, _: Any) -> None:
-        if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
+        if self.api_key is not None and not KEY.fullmatch(self.api_key):
             raise SettingsError("api_key: must be printable ASCII with no spaces, and not empty")
         if not all(name and name.isprintable() for name in self.served_names):
             raise SettingsError("served_names: each must be printable, and not empty")

@@ -1,9 +1,19 @@
 """Settings of the Ray Serve deployment: where it listens, how it scales and how it recovers."""
 
+import re
 from typing import Any
 
 from serve_app.errors import SettingsError
-from serve_app.settings.declared import Declared, described
+from serve_app.settings.declared import Declared, Texts, described
+
+_SHORTEST_SILENCE, _LONGEST_SILENCE = 9, 30
+_PAIRS = {
+    "node_labels": ("KEY=VALUE", r"[\w./-]+=[\w.-]+"),
+    "replica_resources": (
+        "NAME=AMOUNT, for a resource other than CPU, GPU or memory",
+        r"(?!(CPU|GPU|memory)=)[^=\s]+=\d+(\.\d+)?",
+    ),
+}
 
 
 class DeploymentSettings(Declared):
@@ -19,6 +29,9 @@ class DeploymentSettings(Declared):
     cpus_per_replica: float | None = described(
         None, "Cores for each replica. Default: 1 beside a GPU, else an equal share.", ge=0.01
     )
+    accelerator_type: str | None = described(None, "Ray's name for the replicas' card, like A10G.")
+    node_labels: Texts = described((), "KEY=VALUE labels that a replica's node must have.")
+    replica_resources: Texts = described((), "NAME=AMOUNT custom resources that a replica takes.")
     ingress_replicas: int | None = described(
         None, "Processes that answer HTTP. Default: one for every 4 of max_replicas.", ge=1, le=256
     )
@@ -49,7 +62,27 @@ class DeploymentSettings(Declared):
         300.0, "Seconds that running requests get when a replica or the server stops.", ge=0
     )
 
+    @property
+    def labels(self) -> dict[str, str]:
+        return dict(pair.split("=", 1) for pair in self.node_labels)
+
+    @property
+    def resources(self) -> dict[str, float]:
+        """Besides CPUs and GPUs. Ray offers each kind of card as a resource."""
+        pairs = (pair.split("=", 1) for pair in self.replica_resources)
+        card = {f"accelerator_type:{self.accelerator_type}": 0.001} if self.accelerator_type else {}
+        return {name: float(amount) for name, amount in pairs} | card
+
+    @property
+    def silence_timeout(self) -> float:
+        """A replica's process answers even during a slow layer, so it gets less time."""
+        return min(max(self.stall_timeout, _SHORTEST_SILENCE), _LONGEST_SILENCE)
+
     def model_post_init(self, _: Any) -> None:
+        for name, (form, pattern) in _PAIRS.items():
+            for pair in getattr(self, name):
+                if not re.fullmatch(pattern, pair):
+                    raise SettingsError(f"{name}: must be {form}, not {pair!r:.80}")
         if not self.host:
             raise SettingsError("host: must not be empty; 0.0.0.0 means every interface")
         if self.max_replicas is not None and self.max_replicas < self.min_replicas:

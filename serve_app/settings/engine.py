@@ -13,7 +13,7 @@ MIN_WINDOW = 16
 
 class EngineSettings(Declared):
     model: Source | None = described(
-        None, "Hub id, folder, archive or URL. Default: GPT-J-6B on a GPU, else pythia-410m."
+        None, "Hub id, folder, file or URL. Default: GPT-J-6B on a GPU, else pythia-410m."
     )
     revision: str | None = described(None, "Branch, tag or commit of a hub model.")
     tokenizer: Source | None = described(None, "Hub id or folder of a tokenizer to use instead.")

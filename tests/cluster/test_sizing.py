@@ -4,9 +4,17 @@ import sys
 import pytest
 
 from serve_app.cluster.connection import planned_nodes
-from serve_app.cluster.sizing import Size, ingresses_for, size_replicas, with_nodes_to_come
+from serve_app.cluster.sizing import (
+    Size,
+    as_wished,
+    ingresses_for,
+    left_free,
+    size_replicas,
+    with_nodes_to_come,
+)
 from serve_app.errors import SettingsError
-from serve_app.serving.launcher.process import warn_if_exposed
+from serve_app.serving.launcher.exposure import warn_if_exposed
+from serve_app.settings.api import ApiSettings
 from serve_app.settings.deployment import DeploymentSettings
 from serve_app.settings.engine import EngineSettings
 from tests.serving import manifests
@@ -70,7 +78,7 @@ def test_what_ray_would_wait_for_for_ever_is_refused(nodes, device, settings, me
     ],
 )
 def test_an_exposed_server_without_a_key_warns(host, key, warned, capsys):
-    warn_if_exposed(host, key)
+    warn_if_exposed(host, ApiSettings(api_key=key))
     assert ("GPTJ_API_KEY" in capsys.readouterr().err) == warned
 
 
@@ -86,3 +94,25 @@ def test_a_cluster_file_tells_of_the_gpus_that_are_not_there_yet():
 def test_ingresses_grow_with_the_replicas_up_to_the_cores(monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 16)
     assert [ingresses_for(replicas) for replicas in (1, 4, 5, 100)] == [1, 1, 2, 16]
+
+
+def test_what_others_hold_is_taken_from_the_node_that_holds_it():
+    nodes = [{"CPU": 4}, {"CPU": 8, "GPU": 2}, {"CPU": 8, "GPU": 2}]
+    in_use = [{"CPU": (4, 0), "GPU": (0, 0)}, {"CPU": (8, 1), "GPU": (2, 2)}]
+    free = left_free(nodes, in_use)
+    assert free == [{"CPU": 7, "GPU": 0}, {"CPU": 4}, {"CPU": 8, "GPU": 2}]
+    assert (
+        size_replicas(EngineSettings(device="cuda"), DeploymentSettings(), free).max_replicas == 2
+    )
+
+
+def test_wishes_narrow_the_nodes_or_say_what_is_missing():
+    wanted = {"GPU": 1, "accelerator_type:L4": 1, "pool=a": 1}
+    settings = DeploymentSettings(accelerator_type="L4", node_labels=("pool=a",))
+    others = [{"GPU": 1, "accelerator_type:T4": 1, "pool=a": 1}]
+    assert as_wished(settings, [*others, wanted], more_may_come=False) == [wanted]
+    assert as_wished(settings, others, more_may_come=True) == others
+    with pytest.raises(SettingsError, match="no node has accelerator_type:L4 and pool=a"):
+        as_wished(settings, others, more_may_come=False)
+    with pytest.raises(SettingsError, match="replica_resources: must be NAME=AMOUNT"):
+        DeploymentSettings(replica_resources=("GPU=1",))

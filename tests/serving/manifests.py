@@ -11,8 +11,13 @@ def cluster():
     return yaml.safe_load((ROOT / "cluster.yaml").read_text())
 
 
+def resources(name="rayservice.yaml"):
+    documents = yaml.safe_load_all((ROOT / "deploy" / name).read_text())
+    return {document["kind"]: document for document in documents}
+
+
 def ray_service():
-    return yaml.safe_load((ROOT / "deploy/rayservice.yaml").read_text())
+    return resources()["RayService"]
 
 
 def serve_config():

@@ -200,3 +200,14 @@ def test_a_poisonous_request_is_given_up_and_takes_no_other_with_it(server):
     assert complete(server, max_tokens=60, seed=5) == expected
     assert server.log().count("Replica ready") - starts <= 3
     assert before & set(server.replicas()), "one replica stood throughout"
+
+
+def test_frozen_replicas_are_noticed_and_replaced_and_their_requests_resume(server):
+    expected, frozen = complete(server, max_tokens=150, seed=4), server.replicas()
+    stream = Stream(server, max_tokens=150, seed=4)
+    for replica in frozen:
+        replica.suspend()
+    wait_for(lambda: not server.healthy(), "/health to fail", timeout=30)
+    assert stream.finish() == expected
+    assert "is resumed: its replica is frozen" in server.log()
+    wait_for(lambda: not set(frozen) & set(server.replicas()), "the processes to end")

@@ -1,6 +1,7 @@
 """cluster.yaml, the RayService and the Dockerfile, checked with no cloud and no Docker."""
 
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -36,6 +37,16 @@ def start_flags(commands):
     return ray_start.make_context("start", words).params
 
 
+def variables_of_a_command(config, home):
+    """As `ray exec` would have them, after two rounds of `ray up`."""
+    (home / "gptj-serve").symlink_to(ROOT)
+    (home / "secrets.env").write_text("HF_TOKEN=secret\n")
+    setup, env = config["head_setup_commands"][-1], {"HOME": home, "PATH": os.environ["PATH"]}
+    found = subprocess.check_output(["bash", "-c", f"{setup}; {setup}; . ~/.bashrc; env"], env=env)
+    assert len((home / ".bashrc").read_text().splitlines()) == 1
+    return [line for line in found.decode().splitlines() if line.startswith(("GPTJ_", "HF_"))]
+
+
 def test_the_cluster_file_is_valid_and_opens_only_ssh():
     config = prepare_config(manifests.cluster())
     validate_config(config)
@@ -47,10 +58,13 @@ def test_the_cluster_file_is_valid_and_opens_only_ssh():
         subprocess.run(["bash", "-n", "-c", command], check=True)
 
 
-def test_the_cluster_head_holds_the_weights_and_workers_start_from_zero(settings_from):
+def test_the_cluster_head_holds_the_weights_and_workers_start_from_zero(settings_from, tmp_path):
     config = manifests.cluster()
     head = config["available_node_types"].pop(config["head_node_type"])
-    [worker] = config["available_node_types"].values()
+    worker, spot = config["available_node_types"].values()
+    assert spot["node_config"].pop("InstanceMarketOptions") == {"MarketType": "spot"}
+    assert spot == worker | {"max_workers": 0}
+    assert worker["node_config"]["ImageId"].startswith("resolve:ssm:/aws/service/deeplearning/")
     flags = start_flags(config["head_start_ray_commands"])
     assert flags["object_store_memory"] > GPTJ_BYTES
     assert flags["dashboard_host"] in ("127.0.0.1", "localhost")
@@ -58,11 +72,12 @@ def test_the_cluster_head_holds_the_weights_and_workers_start_from_zero(settings
     assert head["node_config"]["BlockDeviceMappings"][0]["Ebs"]["VolumeSize"] >= 150
     assert "GPU" not in head["resources"] and worker["min_workers"] == 0
 
-    options = config["docker"]["run_options"]
-    engine, _, deployment = settings_from(o.removeprefix("--env ") for o in options if "GPTJ_" in o)
+    assert not any("GPTJ_" in option for option in config["docker"]["run_options"])
+    engine, _, deployment = settings_from(variables_of_a_command(config, tmp_path))
+    assert os.environ["HF_TOKEN"] == "secret" and engine.revision is None
     assert (engine.model, engine.device) == ("EleutherAI/gpt-j-6b", "cuda")
     size = size_replicas(engine, deployment, [worker["resources"]] * worker["max_workers"])
-    assert (deployment.min_replicas, size.gpus) == (0, 1)
+    assert (deployment.min_replicas, size.gpus) == (1, 1)
     assert size.max_replicas == worker["max_workers"] == config["max_workers"]
 
 
@@ -75,6 +90,9 @@ def test_the_ray_service(settings_from):
     assert config.controller_options.runtime_env["env_vars"] == SERVE_VARIABLES | HAPROXY_VARIABLES
     engine, _, deployment = settings_from([], application.args)
     assert (engine.model, engine.device) == ("EleutherAI/gpt-j-6b", "cuda")
+
+    assert config.proxy_location == "HeadOnly" and engine.revision is None
+    assert service["spec"]["rayClusterDeletionDelaySeconds"] > deployment.drain_timeout
 
     cluster = service["spec"]["rayClusterConfig"]
     assert cluster["rayVersion"] == RAY_VERSION and cluster["enableInTreeAutoscaling"]
@@ -89,6 +107,28 @@ def test_the_ray_service(settings_from):
     assert container["image"] == head_container["image"]
     assert container["resources"]["limits"]["nvidia.com/gpu"] == 1
     assert (workers["minReplicas"], workers["maxReplicas"]) == (0, deployment.max_replicas)
+
+
+def test_the_pods_and_what_goes_with_them_fit_kubernetes_schemas_and_each_other():
+    from kubernetes_validate import validate
+
+    found = manifests.resources() | manifests.resources("monitoring.yaml")
+    cluster = found["RayService"]["spec"]["rayClusterConfig"]
+    head = cluster["headGroupSpec"]["template"]
+    pods = [head, *(group["template"] for group in cluster["workerGroupSpecs"])]
+    others = [found["PersistentVolumeClaim"], found["PodDisruptionBudget"]]
+    for resource in [*({"apiVersion": "v1", "kind": "Pod"} | pod for pod in pods), *others]:
+        validate({"metadata": {}} | resource, "1.33", strict=True)
+
+    labels = head["metadata"]["labels"] | {"ray.io/node-type": "head"}
+    for kind in ("PodDisruptionBudget", "PodMonitor"):
+        assert found[kind]["spec"]["selector"]["matchLabels"] == labels
+    [volume], [container] = head["spec"]["volumes"], head["spec"]["containers"]
+    assert volume["persistentVolumeClaim"]["claimName"] == others[0]["metadata"]["name"]
+    [endpoint] = found["PodMonitor"]["spec"]["podMetricsEndpoints"]
+    assert endpoint["port"] in [port["name"] for port in container["ports"]]
+    key = container["env"][0]["valueFrom"]["secretKeyRef"]
+    assert endpoint["authorization"]["credentials"] == key
 
 
 def test_the_dockerfile(settings_from):

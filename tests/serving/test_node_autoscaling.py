@@ -2,18 +2,16 @@
 
 import json
 import re
-import subprocess
-import sys
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import psutil
 import pytest
 import yaml
 from ray.autoscaler._private.fake_multi_node import node_provider
 
-from benchmarks.harness.private_ray import free_port, private_ray
-from benchmarks.harness.server import Server, wait_for
+from benchmarks.harness.cluster import running_cluster
+from benchmarks.harness.private_ray import free_port
+from benchmarks.harness.server import wait_for
 from serve_app.cluster.ray_compat import SERVE_VARIABLES
 from tests.serving import faults
 from tests.serving.calls import Stream, complete
@@ -21,7 +19,6 @@ from tests.serving.manifests import serve_config
 
 pytestmark = pytest.mark.ray
 
-BIN = Path(sys.executable).parent
 STORE_BYTES = 200 * 2**20
 HEAD = node_provider.FAKE_HEAD_NODE_ID
 
@@ -56,49 +53,31 @@ def cluster_config(address):
 
 
 @contextmanager
-def autoscaling_service(**settings):
+def autoscaling_service(folder, **settings):
     """A head with no spare CPU, given the RayService manifest's Serve config as KubeRay would."""
-    ray_port, port, metrics_port = free_port(), free_port(), free_port()
-    address = f"127.0.0.1:{ray_port}"
-    config = serve_config()
+    port, config = free_port(), serve_config()
     config["http_options"] = {"host": "127.0.0.1", "port": port}
     # Behind Serve's Python proxy, as on a cluster where Serve was already running.
     config["controller_options"]["runtime_env"]["env_vars"] = SERVE_VARIABLES
-    config["proxy_location"] = "HeadOnly"
     config["applications"][0] |= {"args": settings, "runtime_env": faults.RUNTIME_ENV}
-    with private_ray() as private:
-        home = Path(private["HOME"])
-        (home / "cluster.yaml").write_text(json.dumps(cluster_config(address)))
-        (home / "serve.yaml").write_text(yaml.safe_dump(config))
-        env = private | faults.ENV | {"RAY_AUTH_MODE": "disabled", "RAY_ADDRESS": address}
-        autoscaler = {
-            "RAY_FAKE_CLUSTER": "1",
-            "RAY_enable_autoscaler_v2": "1",
-            "AUTOSCALER_UPDATE_INTERVAL_S": "1",
-            "RAY_CLOUD_INSTANCE_ID": HEAD,
-            "RAY_OVERRIDE_NODE_ID_FOR_TESTING": HEAD,
-            "RAY_enable_worker_prestart": "0",
-        }
-        start = [
-            *("start", "--head", "--num-cpus=0", "--include-dashboard=false"),
-            *(f"--port={ray_port}", f"--metrics-export-port={metrics_port}"),
-            *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
-            f"--object-store-memory={STORE_BYTES}",
-            f"--autoscaling-config={home / 'cluster.yaml'}",
-        ]
-        with (home / "server.log").open("w") as log:
-            output = {"stdout": log, "stderr": subprocess.STDOUT}
-            subprocess.run([BIN / "ray", *start], env=env | autoscaler, check=True, **output)
-            run = subprocess.Popen([BIN / "serve", "run", home / "serve.yaml"], env=env, **output)
-        urls = (f"http://127.0.0.1:{port}", f"http://127.0.0.1:{metrics_port}/metrics")
-        server = Server(*urls, run, env, home / "server.log")
+    autoscaler = {
+        "RAY_FAKE_CLUSTER": "1",
+        "RAY_enable_autoscaler_v2": "1",
+        "AUTOSCALER_UPDATE_INTERVAL_S": "1",
+        "RAY_CLOUD_INSTANCE_ID": HEAD,
+        "RAY_OVERRIDE_NODE_ID_FOR_TESTING": HEAD,
+    }
+    ray_port = free_port()
+    (folder / "cluster.yaml").write_text(json.dumps(cluster_config(f"127.0.0.1:{ray_port}")))
+    (folder / "serve.yaml").write_text(yaml.safe_dump(config))
+    flags = ("--num-cpus=0", f"--autoscaling-config={folder / 'cluster.yaml'}")
+    with running_cluster(*flags, port=ray_port, env=faults.ENV, **autoscaler) as cluster:
+        server = cluster.launch(f"http://127.0.0.1:{port}", "serve", "run", folder / "serve.yaml")
         try:
             wait_for(server.healthy, "the service", pause=0.5)
             yield server
         finally:
             print(server.log())
-            run.kill()
-            run.wait()
 
 
 def workers(server):
@@ -111,8 +90,9 @@ def workers(server):
     return found
 
 
-def test_load_brings_replicas_and_nodes_and_idleness_takes_them_away(tiny_folder):
+def test_load_brings_replicas_and_nodes_and_idleness_takes_them_away(tiny_folder, tmp_path):
     with autoscaling_service(
+        tmp_path,
         model=str(tiny_folder),
         cpus_per_replica=1,
         min_replicas=0,

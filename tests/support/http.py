@@ -40,6 +40,9 @@ class LocalUpstream:
     async def look(self, handle, abort):
         return self.watchlist.look(handle, abort)
 
+    async def metrics(self):
+        return b"gptj_running 0\n"
+
     def most_prompts(self):
         return 512
 

@@ -1,8 +1,6 @@
 """The reasons to end a call early: no key, no time, too large a body, or no one listening."""
 
 import asyncio
-import hashlib
-import hmac
 import logging
 
 from starlette.datastructures import Headers
@@ -17,11 +15,9 @@ logger = logging.getLogger("serve_app.api")
 
 async def require_key(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
     call = Call.of(scope)
-    if call.dialect.needs_key and (key := call.service.settings.api_key):
+    if call.dialect.needs_key and call.service.settings.guarded:
         scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
-        # Digests have one length, so the time taken does not tell the key's either.
-        given, wanted = (hashlib.sha256(text.encode()).digest() for text in (token.strip(), key))
-        if not hmac.compare_digest(given, wanted) or scheme.lower() != "bearer":
+        if not call.service.keys.accept(token.strip()) or scheme.lower() != "bearer":
             message = "an API key is needed: send the header Authorization: Bearer KEY"
             if token.strip() and scheme.lower() == "bearer":
                 message = "that API key is not this server's"

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import secrets
+from collections.abc import Callable
 from functools import partial
 from urllib.parse import quote
 
@@ -19,7 +20,7 @@ from serve_app.api.middleware.guards import (
     read_body,
     require_key,
 )
-from serve_app.api.routes import Routes, respond
+from serve_app.api.routes import TEMPLATE, Routes, respond
 from serve_app.api.service import Service
 
 logger = logging.getLogger("serve_app.api")
@@ -27,10 +28,14 @@ logger = logging.getLogger("serve_app.api")
 _LAYERS = (report_errors, require_key, keep_deadline, read_body, end_on_hang_up, end_on_stall)
 """Within this one, from the outermost to the innermost."""
 
+Count = Callable[[str, int], None]
+"""Takes a finished request's route and status."""
+
 
 class TrackCalls:
-    def __init__(self, routes: Routes, service: Service, proxied: bool) -> None:
+    def __init__(self, routes: Routes, service: Service, proxied: bool, count: Count) -> None:
         self.routes, self.service, self.proxied = routes, service, proxied
+        self.count = count
         self.app: ASGIApp = respond
         for layer in reversed(_LAYERS):
             self.app = partial(layer, self.app)
@@ -64,3 +69,5 @@ class TrackCalls:
             route = f"{scope['method']} {quote('/' + path.strip('/')[:100], errors='replace')}"
             level = logging.INFO if call.dialect.logged else logging.DEBUG
             logger.log(level, "%s %s id=%s %s", route, call.status, name, call.summary())
+            if call.dialect.logged:
+                self.count(scope.get(TEMPLATE, "other"), call.status or HUNG_UP)

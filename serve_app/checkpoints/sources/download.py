@@ -8,7 +8,7 @@ import requests
 
 from serve_app.checkpoints.sources.atomic import check_space
 from serve_app.checkpoints.sources.progress import ProgressBar
-from serve_app.errors import CheckpointError
+from serve_app.errors import CheckpointError, OutageError
 from serve_app.settings.resolve import public_name
 
 _ATTEMPTS = 4
@@ -33,7 +33,8 @@ def download(url: str, target: Path) -> None:
             if failures == _ATTEMPTS:
                 answer = error.response
                 cause = type(error).__name__ if answer is None else f"HTTP {answer.status_code}"
-                raise CheckpointError(
+                malformed = isinstance(error, ValueError)
+                raise (CheckpointError if malformed else OutageError)(
                     f"{public_name(url)} could not be downloaded ({cause}). Check the address and "
                     "the network; the same command goes on from where this one stopped"
                 ) from None

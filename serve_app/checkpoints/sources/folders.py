@@ -1,4 +1,4 @@
-"""A model's files, in a folder on disk or in a repository on the Hugging Face Hub."""
+"""A model's files, on disk, in a bucket or in a repository on the Hugging Face Hub."""
 
 import os
 import re
@@ -7,6 +7,7 @@ from pathlib import Path
 from serve_app.errors import CheckpointError
 
 URL = re.compile(r"https?://", re.IGNORECASE)
+BUCKET = re.compile(r"(s3|gs)://", re.IGNORECASE)
 ARCHIVE = re.compile(r"\.(tar|tgz|tar\.gz|zstd?)$", re.IGNORECASE)
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_NAME = re.compile(r"\.(bin|pt|safetensors|gguf|json|npy|zip|tar|zstd?)$", re.IGNORECASE)
@@ -52,6 +53,12 @@ def locate(source: str, revision: str | None = None) -> Path | Folder:
         if revision:
             raise CheckpointError(f"{source} is on disk, and only a hub model has revisions")
         return path
+    if BUCKET.match(source):
+        from serve_app.checkpoints.sources.buckets import in_bucket
+
+        if revision:
+            raise CheckpointError(f"{source} is in a bucket, and only a hub model has revisions")
+        return in_bucket(source)
     if not _HUB_ID.fullmatch(source) or _FILE_NAME.search(source):
         raise CheckpointError(f"'{source}' does not exist. Give a folder, a file or a hub id")
     from serve_app.checkpoints.sources.hub import HubFolder  # Its client is slow to import.

@@ -1,5 +1,6 @@
 """A repository on the Hugging Face Hub, through the cache that transformers and `hf` share."""
 
+import errno
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -12,12 +13,18 @@ from huggingface_hub import constants, errors
 from serve_app.checkpoints.formats.files import first_line
 from serve_app.checkpoints.sources.folders import Folder
 from serve_app.checkpoints.sources.progress import ProgressBar
-from serve_app.errors import CheckpointError
+from serve_app.errors import CheckpointError, OutageError
 
 T = TypeVar("T")
 
 # Its main branch is the same model in float32, at twice the size.
 _DEFAULT_REVISIONS = {"eleutherai/gpt-j-6b": "float16"}
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
+_WEIGHTS = (".safetensors", ".bin", ".pt")
+_OPTIONAL = (
+    *("generation_config.json", "chat_template.jinja", "quantize_config.json"),
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+)
 
 
 class HubFolder(Folder):
@@ -46,6 +53,9 @@ class HubFolder(Folder):
             is not None
         )
         if not known and name in (self._cached_names() or [name]):
+            # Once the weights are cached, an outage would pass for the lack of these.
+            for optional in _OPTIONAL if name.endswith(_WEIGHTS) else ():
+                self.find(optional)
             self._ask(name, partial(self._download, name))
         return self.local(name)
 
@@ -93,23 +103,28 @@ class HubFolder(Folder):
         try:
             return question()
         except Exception as error:
-            raise CheckpointError(self._explain(error, what)) from None
+            raise self._explain(error, what) from None
 
-    def _explain(self, error: Exception, name: str) -> str:
+    def _explain(self, error: Exception, name: str) -> CheckpointError:
         if isinstance(error, errors.RevisionNotFoundError):
-            return f"{self} has no revision '{self.revision}' on the Hugging Face Hub"
+            return CheckpointError(
+                f"{self} has no revision '{self.revision}' on the Hugging Face Hub"
+            )
         if isinstance(error, errors.GatedRepoError):
-            return f"{self} is gated: accept its terms on the Hugging Face Hub, and set HF_TOKEN"
+            return CheckpointError(
+                f"{self} is gated: accept its terms on the Hugging Face Hub, and set HF_TOKEN"
+            )
         # The client reports a refusal that it does not recognise as a failure to connect.
         answers = (getattr(cause, "response", None) for cause in (error, error.__cause__))
         refused = any(getattr(answer, "status_code", 0) in (401, 403, 404) for answer in answers)
         if refused or isinstance(error, errors.HFValidationError):
             at = "" if self.revision == "main" else f" at revision '{self.revision}'"
-            return (
+            return CheckpointError(
                 f"'{self}' is neither a folder here nor a model on the Hugging Face Hub{at}. "
                 "Check the name; a private model needs HF_TOKEN"
             )
-        return (
+        lasting = constants.HF_HUB_OFFLINE or getattr(error, "errno", None) in _DISK_FAULTS
+        return (CheckpointError if lasting else OutageError)(
             f"'{self}' is not a folder here, and {name} is not cached and could not be fetched "
             f"from the Hugging Face Hub ({first_line(error.__cause__ or error)}). "
             "Check the name, the network and the free disk space"

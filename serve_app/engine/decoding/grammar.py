@@ -76,7 +76,9 @@ class Compiler:
         if fault := cursors[0].fault:
             raise GenerationError(f"the grammar does not suit this model's tokens: {fault}")
         for index, delivered in request.progress.items():
-            cursors[index].mask_after(list(delivered.token_ids))
+            allowed = cursors[index].mask_after(list(delivered.token_ids))
+            if allowed is None and not delivered.finished:
+                raise GenerationError("the tokens to resume from do not follow the grammar")
         return cursors
 
     def _compile(self, grammar: str) -> "LLMatcher":

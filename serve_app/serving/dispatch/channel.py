@@ -1,75 +1,35 @@
-"""The replicas as Ray Serve offers them: who they are, and a channel to each."""
+"""A channel to one replica, over Ray's calls."""
 
 import asyncio
 import pickle
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextvars import Context
 from typing import Any, ClassVar
 
 from ray import serve
 from ray.exceptions import RayActorError, RayError
-from ray.serve.exceptions import DeploymentUnavailableError
-from ray.serve.handle import DeploymentHandle
 from ray.serve.request_router import RunningReplica
 
 from serve_app.cluster.ray_compat import call_replica
-from serve_app.errors import UnavailableError
-from serve_app.serving.dispatch.dispatcher import Dispatcher
-from serve_app.serving.dispatch.feeds import HEARTBEAT_SECONDS, News, Order
+from serve_app.serving.dispatch.feeds import News, Order
 from serve_app.serving.dispatch.link import ReplicaLostError
 
 MOST_ORDERS = 512
-_SECONDS_BETWEEN_WAKINGS = 0.25
-_watchers: list[Callable[[list[RunningReplica]], None]] = []
-"""Serve makes the router itself, so the one ingress of a process is found here."""
 _Gatherer = Callable[[tuple["ReplicaChannel", str, Order]], Awaitable[None]]
-
-
-async def keep_connected(dispatcher: Dispatcher, replicas: DeploymentHandle[Any]) -> None:
-    """Tell the dispatcher of the replicas, them that we are alive, and Serve when one is wanted."""
-    loop = asyncio.get_running_loop()
-
-    def watch(running: list[RunningReplica]) -> None:
-        members = {replica.replica_id.unique_id: ReplicaChannel(replica) for replica in running}
-        loop.call_soon_threadsafe(dispatcher.set_members, members, context=Context())
-
-    async def wake_when_stranded() -> None:
-        while await dispatcher.stranded.wait():
-            try:
-                await wake.remote()
-            except DeploymentUnavailableError:
-                problem = "no replica could be started; the server's log says why"
-                dispatcher.give_up_waiting(UnavailableError(problem))
-            except RayError:
-                pass  # That replica died; the next call waits for another.
-            await asyncio.sleep(_SECONDS_BETWEEN_WAKINGS)
-
-    _watchers.append(watch)
-    wake = replicas.options(method_name="wake")  # Which starts the router.
-    async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(wake_when_stranded())
-        while True:
-            await asyncio.sleep(HEARTBEAT_SECONDS)
-            dispatcher.heartbeat()
-
-
-def replicas_changed(running: list[RunningReplica]) -> None:
-    for watch in _watchers:
-        watch(running)
 
 
 class ReplicaChannel:
     # Serve never ends a batched function's task, so a closed link's serves the next.
     _spare: ClassVar[list[_Gatherer]] = []
 
-    def __init__(self, replica: RunningReplica) -> None:
-        self._replica = replica
+    def __init__(self, replica: RunningReplica, model: str) -> None:
+        self._replica, self._model = replica, model
+        self.answers = 0
         self._sending: set[asyncio.Future[None]] = set()
         self._open: dict[str, tuple[_Gatherer, asyncio.Timeout]] = {}
 
     async def feed(self, link: str) -> AsyncGenerator[News, None]:
         gather = self._spare.pop() if self._spare else _new_gatherer()
-        messages = call_replica(self._replica, "feed", link, stream=True)
+        messages = call_replica(self._replica, "feed", link, self._model, stream=True)
         try:
             async with asyncio.timeout(None) as broken:
                 self._open[link] = (gather, broken)
@@ -77,10 +37,12 @@ class ReplicaChannel:
                     yield pickle.loads(message)
             raise ReplicaLostError("its feed ended")
         except TimeoutError:
-            raise ReplicaLostError("its replica could not be reached") from None
+            node = self._replica.node_id
+            raise ReplicaLostError("its replica could not be reached", node=node) from None
         except RayError as error:
             preempted = isinstance(error, RayActorError) and error.preempted
-            raise ReplicaLostError("its replica died", blameless=preempted) from None
+            node = self._replica.node_id
+            raise ReplicaLostError("its replica died", blameless=preempted, node=node) from None
         finally:
             del self._open[link]
             messages.cancel()
@@ -94,9 +56,13 @@ class ReplicaChannel:
             self._sending.add(sending)
             sending.add_done_callback(self._sending.discard)
 
+    async def ask(self, method: str) -> Any:
+        return await call_replica(self._replica, method).get_async()
+
     async def deliver(self, link: str, orders: list[Order]) -> None:
         try:
             await call_replica(self._replica, "submit", link, pickle.dumps(orders)).get_async()
+            self.answers += 1
         except RayError:
             if link in self._open and not (broken := self._open[link][1]).expired():
                 # The feed has a second in which to tell the cause.

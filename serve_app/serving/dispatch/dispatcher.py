@@ -12,22 +12,34 @@ from contextlib import aclosing
 from serve_app.errors import GptjError, UnavailableError
 from serve_app.protocol.capacity import Capacity
 from serve_app.protocol.messages import Event, Request
-from serve_app.serving.dispatch.feeds import Order
+from serve_app.serving.dispatch.feeds import HEARTBEAT_SECONDS, Order, OtherModel
 from serve_app.serving.dispatch.link import Channel, Link, Passage, ReplicaLostError
 from serve_app.serving.dispatch.routing import Router
 
 logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.5
+_MISSES_OF_A_SUSPECT = 2
 _SECONDS_FOR_RECOVERY = 120
 
 
 class Dispatcher:
     """Every method runs on the ingress's event loop."""
 
-    def __init__(self, router: Router, max_resumes: int, on_resume: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        router: Router,
+        max_resumes: int,
+        on_resume: Callable[[], None],
+        silence_timeout: float = math.inf,
+    ) -> None:
         self._router, self._max_resumes, self._on_resume = router, max_resumes, on_resume
-        self._members: Mapping[str, Channel] = {}
+        self._silence_timeout = silence_timeout
+        self.foreign: set[str] = set()
+        """The members that serve another model."""
+        self.superseded = False
+        """Whether Serve is moving to another model, and so will start no more replicas of ours."""
+        self.members: Mapping[str, Channel] = {}
         self._followers: dict[str, asyncio.Task[None]] = {}
         self._links: dict[str, Link] = {}
         self.ready: dict[str, Link] = {}
@@ -60,18 +72,29 @@ class Dispatcher:
 
     def set_members(self, members: Mapping[str, Channel]) -> None:
         """The replicas that Serve offers. One that has left finishes its requests first."""
-        self._members = members
-        for name in members.keys() - self._followers.keys():
+        self.members = members
+        self.foreign &= members.keys()
+        for name in members.keys() - self._followers.keys() - self.foreign:
             self._followers[name] = asyncio.create_task(self._follow(name, members[name]))
         self._review()
 
     def heartbeat(self) -> None:
         backlog = sum(request.most_tokens for p in self._waiting for request in p.waiting)
-        for name, link in self._links.items():
-            link.send(
-                Order(backlog=math.ceil(backlog / len(self.ready)) if name in self.ready else 0)
-            )
-        self._review()
+        for name, link in list(self._links.items()):
+            link.heartbeat(math.ceil(backlog / len(self.ready)) if name in self.ready else 0)
+            if link.missed_heartbeats * HEARTBEAT_SECONDS >= self._silence_timeout:
+                self._followers.pop(name).cancel()
+                self._lose(name, ReplicaLostError("its replica is frozen", blameless=True))
+        self.set_members(self.members)
+
+    @property
+    def undecided(self) -> bool:
+        """Whether some member has yet to say which model it serves."""
+        return bool(self.members.keys() - self._links.keys() - self.foreign)
+
+    def suspects(self) -> list[Passage]:
+        """The waiting calls that may have killed a replica."""
+        return [passage for passage in self._waiting if passage.suspect_until > time.monotonic()]
 
     def give_up_waiting(self, failure: GptjError) -> None:
         for passage in list(self._waiting):
@@ -80,7 +103,7 @@ class Dispatcher:
     async def _follow(self, name: str, channel: Channel) -> None:
         """Keep a link to one replica for as long as it is a member, or has our requests."""
         try:
-            while name in self._members:
+            while name in self.members and name not in self.foreign:
                 try:
                     await self._listen(name, channel)
                 except ReplicaLostError as loss:
@@ -99,6 +122,10 @@ class Dispatcher:
             async for news in feed:
                 if isinstance(news, UnavailableError):
                     raise ReplicaLostError(str(news))
+                if isinstance(news, OtherModel):
+                    self.foreign.add(name)
+                    self._review()
+                    return
                 if isinstance(news, Capacity):
                     self._links[name] = Link(token, channel, news)
                     self._review()
@@ -109,12 +136,19 @@ class Dispatcher:
 
     def _review(self) -> None:
         """After anything that may have freed or changed a replica."""
-        for name, link in list(self._links.items()):
-            if name not in self._members and not link.owners:
+        own = self.members.keys() & self._links.keys()
+        # Until the new model's ingress takes over, only those that have left can serve our calls.
+        usable = self._links.keys() if self.superseded and not own else own
+        for name in [name for name in self._links if name not in usable]:
+            if not self._links[name].owners:
                 # Serve counts the feed as a running request, and waits for it to end.
                 del self._links[name]
                 self._followers.pop(name).cancel()
-        self.ready = {name: link for name, link in self._links.items() if name in self._members}
+        self.ready = {
+            name: link
+            for name, link in self._links.items()
+            if name in usable and link.missed_heartbeats < _MISSES_OF_A_SUSPECT
+        }
         self._place(sorted(self._waiting, key=lambda passage: passage.priority))
 
     def _place(self, passages: list[Passage]) -> None:
@@ -129,6 +163,8 @@ class Dispatcher:
                 link.send(Order(requests))
             if not passage.waiting:
                 self._waiting.pop(passage, None)
+        if self.superseded and not (self._links or self.undecided):
+            self.give_up_waiting(UnavailableError("the model is being replaced; ask again"))
         if self._waiting and not self.ready:
             self.stranded.set()
         else:
@@ -179,7 +215,7 @@ class Dispatcher:
     def _lose(self, name: str, loss: ReplicaLostError) -> None:
         if (link := self._links.pop(name, None)) is None:
             return
-        self._full_strength = len(self._members.keys() | {name} | self._links.keys())
+        self._full_strength = len(self.members.keys() | {name} | self._links.keys())
         self.ready.pop(name, None)
         for request_id, (passage, _) in reversed(link.owners.items()):
             passage.take_back(request_id)
@@ -193,6 +229,7 @@ class Dispatcher:
             self._on_resume()
             if not loss.blameless:
                 passage.suspect_until = time.monotonic() + _SECONDS_FOR_RECOVERY
+                passage.suspect_on = loss.node
         resumed = (passage for passage in link.calls if not passage.failure)
         self._waiting = dict.fromkeys(resumed) | self._waiting
         self._review()

@@ -23,7 +23,11 @@ class Order(NamedTuple):
     """In a heartbeat: this replica's share of the tokens that wait in the ingress."""
 
 
-News = Capacity | list[Event] | UnavailableError
+class OtherModel:
+    """All that a replica says to an ingress of another model, as it may meet during an update."""
+
+
+News = OtherModel | Capacity | list[Event] | UnavailableError
 """A feed's messages: first, between and last. Serve would log a traceback for a raised error."""
 
 

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import Counter, deque
 from collections.abc import AsyncGenerator, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from serve_app.errors import GptjError
 from serve_app.protocol.capacity import Capacity
@@ -13,18 +13,25 @@ from serve_app.serving.dispatch.feeds import News, Order
 
 
 class ReplicaLostError(Exception):
-    def __init__(self, reason: str, *, blameless: bool = False) -> None:
+    def __init__(self, reason: str, *, blameless: bool = False, node: str = "") -> None:
         super().__init__(reason)
         self.blameless = blameless
         """Whether it is known that no request caused it."""
+        self.node = node
 
 
 class Channel(Protocol):
+    answers: int
+    """Grows whenever the replica has taken orders."""
+
     def feed(self, link: str) -> AsyncGenerator[News, None]:
         """Ends only by being closed, or with ReplicaLostError."""
 
     def send(self, link: str, order: Order) -> None:
         """Orders arrive in order. If one cannot be delivered, the feed fails."""
+
+    async def ask(self, method: str) -> Any:
+        """Call another of the replica's methods."""
 
 
 class Passage:
@@ -38,7 +45,7 @@ class Passage:
         self.started = time.monotonic()
         self.accepted = False
         self.losses = 0
-        self.suspect_until = 0.0
+        self.suspect_until, self.suspect_on = 0.0, ""
         self.news = asyncio.Event()
         self.events: list[Event] = []
         self.failure: GptjError | None = None
@@ -72,6 +79,14 @@ class Link:
         self.owners: dict[str, tuple[Passage, float]] = {}
         """For each request on the replica, its call and how long it waited to get there."""
         self.calls: Counter[Passage] = Counter()
+        self.missed_heartbeats, self._answers = 0, -1
+
+    def heartbeat(self, backlog: int) -> None:
+        """Counted and not timed, so that a pause of our own is not held against the replica."""
+        silent = self.channel.answers == self._answers
+        self.missed_heartbeats = self.missed_heartbeats + 1 if silent else 0
+        self._answers = self.channel.answers
+        self.send(Order(backlog=backlog))
 
     def has_room(self, passage: Passage) -> bool:
         """Enough to keep the batch full. The rest wait for whichever replica is free first."""
@@ -89,6 +104,8 @@ class Link:
                 passage, waited = owner
                 if event.first_token_seconds is not None:
                     event.first_token_seconds += waited
+                if event.queue_seconds is not None:
+                    event.queue_seconds += waited
                 passage.deliver(event)
                 if event.request_id not in passage.unfinished:
                     self._forget(event.request_id)

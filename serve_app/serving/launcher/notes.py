@@ -12,14 +12,29 @@ from dataclasses import dataclass, field
 
 from serve_app.cluster import ray_compat
 from serve_app.cluster.logs import show_logs
-from serve_app.errors import GptjError
+from serve_app.errors import GptjError, say
 
 _SECONDS_FOR_LAUNCHER = 30
 
 
 @dataclass(frozen=True)
 class StartNotes:
+    url: str
+    updating: bool
+    """Whether an earlier deployment of the application is serving."""
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def announce(self, model: str) -> None:
+        """A launcher holds the banner back until the replicas are up too."""
+        if not self.heard("model") and not self.heard("launcher"):
+            say(self.banner(model))
+        self.say("model", model)
+
+    def banner(self, model: str) -> str:
+        return f"Serving {model} at {self.url}"
+
+    def awaited(self) -> bool:
+        return self.heard("launcher") == "waiting"
 
     def say(self, topic: str, text: str) -> None:
         ray_compat.put_note(f"{self.key}/{topic}", text)
@@ -36,7 +51,7 @@ class StartNotes:
             yield
         except GptjError as error:
             self.say("failure", str(error))
-            if self.heard("launcher") == "waiting":
+            if self.awaited():
                 # It prints the message and ends the application; a traceback would bury that.
                 await asyncio.sleep(_SECONDS_FOR_LAUNCHER)
             raise

@@ -11,11 +11,13 @@ from ray import serve
 from serve_app.cluster import ray_compat
 from serve_app.cluster.connection import connect
 from serve_app.cluster.logs import show_logs
+from serve_app.errors import SettingsError
 from serve_app.serving.listener import open_port
 from serve_app.settings.deployment import DeploymentSettings
 
 QUIET = {"enable_access_log": False, "log_level": "WARNING"}
 """Serve's own logging. The HTTP application writes the one line that a request gets."""
+_LISTENS = "listens"
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Command:
     route_prefix: str = "/"
     address: str | None = None
     ray_options: dict[str, Any] = field(default_factory=dict)
+    blocking: bool = True
 
 
 def serve_run_command() -> Command | None:
@@ -46,6 +49,7 @@ def serve_run_command() -> Command | None:
         flags["route_prefix"],
         flags["address"],
         {k: v for k, v in options.items() if v},
+        flags["blocking"],
     )
 
 
@@ -54,6 +58,14 @@ def take_over_output() -> None:
     show_logs()
     ray_compat.keep_every_log_line()
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
+
+
+def refuse_ray_client(command: Command | None) -> None:
+    if ((command and command.address) or os.environ.get("RAY_ADDRESS", "")).startswith("ray://"):
+        raise SettingsError(
+            "ray:// addresses are not supported: run this on a node of the cluster, "
+            "or send a config file with `serve deploy`"
+        )
 
 
 def check_ports(settings: DeploymentSettings) -> None:
@@ -71,14 +83,17 @@ def join_cluster(settings: DeploymentSettings, command: Command | None, store: i
     connect(command.address, ray_compat.LOCAL_SERVE_VARIABLES, namespace="serve", **options)
 
 
-def start_serve(settings: DeploymentSettings, command: Command | None, *, owns_ray: bool) -> bool:
-    """True if the ingresses are to listen themselves, as they do on a Ray that no one else uses.
+def listening_application() -> str | None:
+    """The one whose ingresses listen themselves, on a Serve that was started with no proxy."""
+    return ray_compat.get_note(_LISTENS)
+
+
+def start_serve(settings: DeploymentSettings, command: Command | None, *, owns_ray: bool) -> None:
+    """On a Ray that no one else uses, it has no proxy.
 
     Otherwise other applications may want the port too, so Serve's HAProxy takes it, where there is
-    one. A Serve that is already running, or is building us from a config file, keeps what it has.
+    one.
     """
-    if not ray_compat.is_driver():
-        return False
     # A program that calls `serve.run` itself may go on to run other applications.
     listens = owns_ray and command is not None and command.route_prefix == "/"
     chosen = dict(ray_compat.SERVE_VARIABLES)
@@ -93,4 +108,5 @@ def start_serve(settings: DeploymentSettings, command: Command | None, *, owns_r
         controller_options={"runtime_env": {"env_vars": variables}},
         logging_config=QUIET,
     )
-    return listens
+    if listens and command:
+        ray_compat.put_note(_LISTENS, command.app_name)

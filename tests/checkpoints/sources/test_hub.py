@@ -10,6 +10,7 @@ from huggingface_hub import constants, hf_hub_download, snapshot_download
 from serve_app.checkpoints.checkpoint import open_checkpoint
 from serve_app.checkpoints.survey import survey
 from serve_app.cli.inspect import inspect
+from serve_app.errors import OutageError
 from serve_app.settings.engine import EngineSettings
 from tests.checkpoints.builders import (
     as_pickle,
@@ -25,9 +26,12 @@ COMMIT = "c0ffee" + "0" * 34
 @pytest.fixture
 def hub(folder, listen, tmp_path, monkeypatch):
     hub = SimpleNamespace(name="me/tuned", branch="main", folder=folder, asked=[], downloaded=[])
+    hub.down = lambda path: False
 
     def answer(request):
         hub.asked.append(request.path)
+        if hub.down(request.path):
+            return 503, {}, b""
         if hub.name not in request.path:
             return 404, {"X-Error-Code": "RepoNotFound"}, b""
         if "/tree/" in request.path:
@@ -161,3 +165,14 @@ def test_a_download_shows_its_progress_in_a_log(hub, capsys):
     open_checkpoint(hub.name)
     log = capsys.readouterr().err
     assert "model.safetensors: 100% of " in log and "\r" not in log
+
+
+@pytest.mark.parametrize("failing", ["/api/", "model.safetensors", "generation_config.json"])
+def test_an_outage_is_told_from_a_refusal_and_costs_no_file(hub, failing, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)  # The client's own back-off.
+    edit_json(hub.folder / "generation_config.json", eos_token_id=[256, 7])
+    hub.down = lambda path: failing in path
+    with pytest.raises(OutageError):
+        open_checkpoint(hub.name)
+    hub.down = lambda path: False
+    assert open_checkpoint(hub.name).other_end_tokens == (7,)

@@ -32,7 +32,7 @@ class LocalReplica:
         self.engine.step = lambda: time.sleep(0.002) or step()
         self.thread = EngineThread(lambda: self.engine)
         self.feeds = feeds.Feeds(self.thread, lambda _: None)
-        self.taken, self.open = [], 0
+        self.taken, self.open, self.answers = [], 0, 0
 
     async def feed(self, link):
         self.open += 1
@@ -45,6 +45,7 @@ class LocalReplica:
 
     def send(self, link, order):
         self.taken += order.requests
+        self.answers += 1
         self.feeds.submit(link, pickle.dumps([order]))
         if any(request.options.seed == POISON for request in order.requests):
             self.thread.close("poisoned")
@@ -53,7 +54,7 @@ class LocalReplica:
 class Cluster:
     def __init__(self):
         self.resumes, self.members = [], {}
-        self.dispatcher = Dispatcher(Router(True), 2, lambda: self.resumes.append(1))
+        self.dispatcher = Dispatcher(Router(True), 2, lambda: self.resumes.append(1), 8)
 
     async def add(self, **settings):
         replica = self.members[str(time.monotonic_ns())] = LocalReplica(**settings)
@@ -241,3 +242,38 @@ def test_a_replica_drops_the_requests_of_an_ingress_that_has_gone_silent(monkeyp
         await until(lambda: not replica.engine.busy)
 
     asyncio.run(asyncio.wait_for(run(), 60))
+
+
+class Stranger:
+    async def feed(self, link):
+        yield feeds.OtherModel()
+
+
+@with_cluster
+async def test_a_superseded_ingress_keeps_its_last_replica_and_never_uses_the_new_models(cluster):
+    dispatcher, old = cluster.dispatcher, await cluster.add()
+    dispatcher.superseded = True
+    dispatcher.set_members({"new": Stranger()})
+    await until(lambda: dispatcher.foreign)
+    assert await cluster.start(one := request()) == undisturbed(one)
+    call = cluster.start(request(**ENDLESS))
+    await until(lambda: len(old.taken) == 2)
+    old.thread.close()
+    with pytest.raises(UnavailableError, match="being replaced"):
+        await call
+
+
+@with_cluster
+async def test_a_silent_replica_first_gets_no_work_and_then_loses_what_it_has(cluster):
+    dispatcher, frozen = cluster.dispatcher, await cluster.add()
+    frozen.send = lambda *_: None
+    call = cluster.start(one := request())
+    await until(lambda: next(iter(dispatcher.ready.values())).owners)
+    await cluster.add()
+    states = []
+    for _ in range(5):
+        dispatcher.heartbeat()
+        states.append((len(dispatcher.ready), len(cluster.resumes)))
+    assert states == [(2, 0), (2, 0), (1, 0), (1, 0), (1, 1)]
+    frozen.thread.close()
+    assert await call == undisturbed(one)

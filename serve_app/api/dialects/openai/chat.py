@@ -82,6 +82,7 @@ class ChatCompletion(TypedDict):
     object: Literal["chat.completion", "chat.completion.chunk"]
     created: int
     model: str
+    system_fingerprint: str
     choices: list[ChatChoice]
     usage: NotRequired[Usage | None]
 

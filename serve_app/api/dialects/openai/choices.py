@@ -65,6 +65,14 @@ class ChoiceWriter:
         self._begun = True
         return choice
 
+    def pass_over(self, tokens: list[int]) -> None:
+        """As if these had been written, so that later offsets count them."""
+        self._spelling = Spelling.after(self._request.prompt, self._tokenizer)
+        self._skips_special = self._request.options.skip_special_tokens
+        self._offset, self._begun = len(self._echo or ""), True
+        for token in tokens:
+            self._advance(token)
+
     def _logprobs(self, event: Event, echo: str | None) -> Logprobs:
         table = Logprobs(tokens=[], token_logprobs=[], top_logprobs=[], text_offset=[])
         prompt = self._request.prompt

@@ -11,6 +11,7 @@ from serve_app.api.call import Call
 from serve_app.api.dialects.openai.choices import ChoiceJson, ChoiceWriter, echoed_text
 from serve_app.api.dialects.openai.errors import DOCUMENTED_ERRORS
 from serve_app.api.dialects.openai.generating import GeneratingBody, ReplyWriter, Usage
+from serve_app.api.dialects.openai.resuming import Resume, received
 from serve_app.api.errors import naming_item
 from serve_app.api.limits import check_count, within_limits
 from serve_app.api.replies import DOCUMENTED_STREAM
@@ -27,6 +28,7 @@ class CompletionBody(GeneratingBody):
         expected("a string, or a list of strings, of token ids or of lists of token ids"),
     ] = Field("", description="Empty starts a new document.", examples=["Once upon a time"])
     echo: bool = Field(False, description="Put the prompt, and its logprobs, before the new text.")
+    resume: Resume = Field(None, description="Send only the rest of a stream that broke.")
 
     def prompts(self) -> list[Prompt]:
         if isinstance(self.prompt, str) or (self.prompt and isinstance(self.prompt[0], int)):
@@ -40,6 +42,7 @@ class CompletionJson(TypedDict):
     object: Literal["text_completion"]
     created: int
     model: str
+    system_fingerprint: str
     choices: list[ChoiceJson]
     usage: NotRequired[Usage | None]
 
@@ -85,7 +88,25 @@ def _translate(call: Call, given: dict[str, Any], intake: Intake) -> ReplyWriter
         for number, (request, echo) in enumerate(zip(requests, echoes, strict=True))
         for choice in range(options.n)
     ]
+    if body.resume:
+        requests, writers = _remaining(requests, writers, received(body.resume, requests, intake))
     return _Completion(call, body, requests, writers)
+
+
+def _remaining(
+    requests: list[Request], writers: list[ChoiceWriter], sent: list[Event]
+) -> tuple[list[Request], list[ChoiceWriter]]:
+    left, their_writers, n = [], [], requests[0].options.n
+    for place, request in enumerate(requests):
+        own = [event for event in sent if event.request_id == request.id]
+        for event in own:
+            writers[place * n + event.index].pass_over(event.token_ids)
+        if sum(event.finish_reason is not None for event in own) < n:
+            left.append(request.after(own))
+            their_writers += writers[place * n : (place + 1) * n]
+    if not left:
+        raise RequestError("resume", "every choice has already ended")
+    return left, their_writers
 
 
 class _Completion(ReplyWriter):

@@ -13,6 +13,7 @@ from typing_extensions import TypedDict
 from serve_app.api.bodies import expected
 from serve_app.api.call import Call
 from serve_app.api.dialects.openai.models import ModelBody
+from serve_app.api.dialects.openai.resuming import fingerprint
 from serve_app.api.replies import DONE, EventStream, Json, encode, sse
 from serve_app.errors import RequestError
 from serve_app.protocol.messages import Event, Request
@@ -80,6 +81,7 @@ class ReplyWriter(ABC):
             "object": kind,
             "created": int(time.time()),
             "model": requests[0].options.adapter or call.service.names.public[0],
+            "system_fingerprint": fingerprint(call.service.card, requests[0]),
             "choices": [],
         }
         if body.stream_options.get("include_usage"):

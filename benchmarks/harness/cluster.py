@@ -1,0 +1,107 @@
+"""A Ray cluster whose nodes are processes on this machine, for commands to join."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from benchmarks.harness.private_ray import free_port, private_ray
+from benchmarks.harness.server import PATIENCE, Server
+
+BIN = Path(sys.executable).parent
+STORE_BYTES = 800 * 2**20
+_JOIN = f"""
+import json, os, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+options = RayParams(
+    gcs_address=os.environ["RAY_ADDRESS"],
+    num_cpus=int(sys.argv[1]),
+    labels=json.loads(sys.argv[2]),
+    object_store_memory={STORE_BYTES},
+    **dict.fromkeys(["min_worker_port", "max_worker_port", "dashboard_agent_listen_port"], 0),
+)
+Node(options, head=False, shutdown_at_exit=False, spawn_reaper=False)
+"""
+
+
+@dataclass
+class Cluster:
+    env: dict[str, str]
+    metrics_port: int
+
+    def run(self, *command: object, **variables: str) -> subprocess.CompletedProcess:
+        """To its end, with all that it printed in `stdout`."""
+        return subprocess.run(
+            [BIN / str(command[0]), *map(str, command[1:])],
+            env=self.env | variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=PATIENCE,
+        )
+
+    def launch(self, url: str, *command: object, **variables: str) -> Server:
+        """A command that goes on serving."""
+        log_file = Path(self.env["HOME"], f"server-{free_port()}.log")
+        with log_file.open("w") as log:
+            process = subprocess.Popen(
+                [BIN / str(command[0]), *map(str, command[1:])],
+                env=self.env | variables,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+            )
+        metrics = f"http://127.0.0.1:{self.metrics_port}/metrics"
+        return Server(url, metrics, process, self.env, log_file)
+
+    def add_node(self, cpus: int, **labels: str) -> None:
+        """`ray start` joins no cluster that is confined to loopback."""
+        self._start([sys.executable, "-c", _JOIN, str(cpus), json.dumps(labels)], {})
+
+    def start_head(self, flags: Sequence[str], variables: dict[str, str]) -> None:
+        ports = ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
+        ports += [f"--metrics-export-port={self.metrics_port}"]
+        head = ["--head", "--include-dashboard=false", f"--object-store-memory={STORE_BYTES}"]
+        self._start([BIN / "ray", "start", *head, *ports, *flags], variables)
+
+    def _start(self, command: list, variables: dict[str, str]) -> None:
+        log_file = Path(self.env["HOME"], "nodes.log")
+        with log_file.open("a") as log:  # Not a pipe, which the daemons would hold open.
+            done = subprocess.run(command, env=self.env | variables, stdout=log, stderr=log)
+        if done.returncode:
+            raise RuntimeError(f"a node did not start:\n{log_file.read_text()}")
+
+
+def end_node(worker: psutil.Process) -> None:
+    """All of the node that a worker is on, with no warning."""
+    raylet = worker.parent()
+    for process in [raylet, *raylet.children(recursive=True)]:
+        with suppress(psutil.Error):
+            process.kill()
+
+
+@contextmanager
+def running_cluster(
+    *flags: str, port: int = 0, env: dict[str, str] | None = None, **head: str
+) -> Iterator[Cluster]:
+    """Its head, with these flags and, besides `env`, the variables `head`."""
+    port = port or free_port()
+    with private_ray() as private:
+        ours = {
+            "RAY_ADDRESS": f"127.0.0.1:{port}",
+            "RAY_AUTH_MODE": "disabled",
+            "RAY_enable_worker_prestart": "0",
+            "RAY_worker_niceness": "0",
+            "RAY_SERVE_HAPROXY_STATS_PORT": str(free_port()),
+            "RAY_SERVE_HAPROXY_METRICS_PORT": str(free_port()),
+        }
+        cluster = Cluster(private | ours | (env or {}), free_port())
+        cluster.start_head([f"--port={port}", *flags], head)
+        yield cluster

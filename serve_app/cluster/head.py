@@ -1,0 +1,36 @@
+"""The head node, which has the files and the environment that the settings speak of."""
+
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import ray
+
+from serve_app.cluster.ray_compat import HEAD_RESOURCE
+from serve_app.settings.load import PREFIX
+
+T = TypeVar("T")
+
+# The autoscaler never removes the head, and on 2 cores the engine needs both.
+ON_THE_HEAD: dict[str, Any] = {"num_cpus": 0, "resources": {HEAD_RESOURCE: 0.001}}
+
+
+def is_head() -> bool:
+    here = ray.get_runtime_context().get_node_id()
+    return any(
+        node["NodeID"] == here and HEAD_RESOURCE in node["Resources"] for node in ray.nodes()
+    )
+
+
+def run_on_head(function: Callable[..., T], *arguments: object) -> T:
+    result: T = ray.get(ray.remote(function).options(**ON_THE_HEAD).remote(*arguments))
+    return result
+
+
+def head_settings() -> dict[str, str]:
+    """Its GPTJ_* variables."""
+    return run_on_head(_own_settings)
+
+
+def _own_settings() -> dict[str, str]:
+    return {name: text for name, text in os.environ.items() if name.startswith(PREFIX)}

@@ -1,0 +1,146 @@
+"""The two deployments, with the options that Serve needs for each."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+
+from serve_app.cluster import connection, sizing
+from serve_app.cluster.head import ON_THE_HEAD
+from serve_app.cluster.ranks import bundles
+from serve_app.cluster.ray_compat import autoscaling_config_file, pin_version
+from serve_app.cluster.sizing import InUse, Size
+from serve_app.errors import SettingsError
+from serve_app.serving.autoscaling import autoscaling_config
+from serve_app.serving.dispatch.membership import MembershipRouter
+from serve_app.serving.fleet import INGRESS, REPLICA, ReplicaConfig
+from serve_app.serving.ingress import Ingress
+from serve_app.serving.launcher.notes import StartNotes
+from serve_app.serving.launcher.start import QUIET
+from serve_app.serving.launcher.tenancy import Tenancy
+from serve_app.serving.replica import Replica
+from serve_app.serving.weights import Weights
+from serve_app.settings.api import ApiSettings
+from serve_app.settings.deployment import DeploymentSettings
+from serve_app.settings.engine import EngineSettings
+
+_COMMON: dict[str, Any] = {
+    "graceful_shutdown_wait_loop_s": 0.2,
+    "health_check_period_s": 1,
+    "logging_config": QUIET,
+}
+_SPARE_CONNECTIONS = 1024
+_IDLE_CONNECTIONS = 8192
+_FAILED_CHECKS = 3
+"""After which Serve replaces a replica."""
+
+
+class Placement(NamedTuple):
+    size: Size
+    others_use: list[InUse]
+    has_spare_room: bool
+    """Whether an update can start a replica before it stops one."""
+
+
+def place(engine: EngineSettings, settings: DeploymentSettings, tenancy: Tenancy) -> Placement:
+    earlier, unseen = tenancy.earlier, connection.autoscaler_is_out_of_sight()
+    others_use = [] if tenancy.updating else connection.resources_in_use()
+    others_use = earlier["others_use"] if earlier else others_use
+    nodes = sizing.left_free(connection.possible_nodes(), others_use)
+    nodes = sizing.as_wished(
+        settings, nodes, more_may_come=unseen or bool(autoscaling_config_file())
+    )
+    if unseen:
+        nodes = sizing.with_nodes_to_come(engine, settings, nodes)
+    size = sizing.size_replicas(engine, settings, nodes)
+
+    def fit(replicas: int, cpus: float) -> bool:
+        wanted = settings.but(min_replicas=replicas, cpus_per_replica=cpus)
+        try:
+            return bool(sizing.size_replicas(engine, wanted, nodes))
+        except SettingsError:
+            return False
+
+    # Another number of cores would restart the replicas, so they keep theirs while they can.
+    keeps = earlier and not settings.cpus_per_replica and fit(size.max_replicas, earlier["cpus"])
+    size = replace(size, cpus=earlier["cpus"]) if earlier and keeps else size
+    return Placement(size, others_use, fit(size.max_replicas + 1, size.cpus))
+
+
+def replicas_of(
+    weights: Weights,
+    engine: EngineSettings,
+    settings: DeploymentSettings,
+    placement: Placement,
+    notes: StartNotes,
+) -> serve.Application:
+    size = placement.size
+    router: Any = MembershipRouter  # Ray's annotation of the argument is wrong.
+    config = ReplicaConfig(
+        model=weights.fingerprint,
+        stall_timeout=settings.stall_timeout,
+        stream_rate=settings.stream_rate,
+        cpus=size.cpus,
+        others_use=placement.others_use,
+    )
+    deployment = serve.deployment(
+        Replica,
+        name=REPLICA,
+        user_config=config,
+        autoscaling_config=autoscaling_config(settings, size.max_replicas),
+        request_router_config=RequestRouterConfig(request_router_class=router),
+        max_ongoing_requests=_SPARE_CONNECTIONS,  # Each ingress has a feed and one batch.
+        health_check_timeout_s=settings.silence_timeout / _FAILED_CHECKS,
+        graceful_shutdown_timeout_s=settings.drain_timeout,
+        # A surge that finds no room would wait for ever.
+        max_surge_percent=20 * placement.has_spare_room,
+        **_resources(engine, settings, size),
+        **_COMMON,
+    )
+    replicas: serve.Application = pin_version(deployment, weights.fingerprint).bind(
+        weights, engine.device, size, notes
+    )
+    return replicas
+
+
+def _resources(engine: EngineSettings, settings: DeploymentSettings, size: Size) -> dict[str, Any]:
+    actor: dict[str, Any] = {"num_cpus": size.cpus, "num_gpus": size.gpus}
+    if engine.ranks == 1:
+        wishes = {"resources": settings.resources, "label_selector": settings.labels}
+        return {"ray_actor_options": actor | {name: wish for name, wish in wishes.items() if wish}}
+    own = {name: count for name, count in (("CPU", size.cpus), ("GPU", size.gpus)) if count}
+    cards = settings.but(replica_resources=()).resources
+    ranks = [bundle | cards for bundle in bundles(engine, own | settings.resources)]
+    group: dict[str, Any] = {"placement_group_bundles": ranks, "placement_group_strategy": "PACK"}
+    if settings.labels:
+        group["placement_group_bundle_label_selector"] = [settings.labels] * len(ranks)
+    return {"ray_actor_options": actor, **group}
+
+
+def ingress_of(
+    weights: Weights,
+    replicas: serve.Application,
+    api: ApiSettings,
+    settings: DeploymentSettings,
+    notes: StartNotes,
+    *,
+    most_replicas: int,
+    listens: bool,
+) -> serve.Application:
+    in_flight = settings.max_queue * most_replicas + _SPARE_CONNECTIONS
+    connections = in_flight + _IDLE_CONNECTIONS if listens else 0
+    application: serve.Application = serve.deployment(
+        serve.ingress()(Ingress),
+        name=INGRESS,
+        ray_actor_options=ON_THE_HEAD,
+        num_replicas=settings.ingress_replicas or sizing.ingresses_for(most_replicas),
+        # The ingress refuses excess work itself. Serve's limit only catches a flood beyond that.
+        max_ongoing_requests=in_flight,
+        max_queued_requests=_SPARE_CONNECTIONS,
+        backpressure_config={"status_code": 429, "retry_after_s": 1},
+        graceful_shutdown_timeout_s=settings.drain_timeout,
+        max_surge_percent=100,
+        **_COMMON,
+    ).bind(weights, replicas, api, settings, notes, connections)
+    return application

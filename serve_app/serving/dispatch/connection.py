@@ -1,0 +1,99 @@
+"""Keeps an ingress in touch with the replicas that Ray Serve offers it."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import Context
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.serve.exceptions import DeploymentUnavailableError
+from ray.serve.handle import DeploymentHandle
+from ray.serve.request_router import RunningReplica
+
+from serve_app.errors import UnavailableError
+from serve_app.serving.dispatch.channel import ReplicaChannel
+from serve_app.serving.dispatch.dispatcher import Dispatcher
+from serve_app.serving.dispatch.feeds import HEARTBEAT_SECONDS
+from serve_app.serving.fleet import Fleet
+
+_SECONDS_BETWEEN_WAKINGS = 0.25
+_SECONDS_TO_MEET = 10
+_POLL_SECONDS = 0.05
+_watchers: list[Callable[[list[RunningReplica]], object]] = []
+"""Serve makes the router itself, so the one ingress of a process is found here."""
+
+
+class Connection:
+    """Tells the dispatcher of the replicas, them that we live, and Serve when one is wanted."""
+
+    def __init__(self, dispatcher: Dispatcher, fleet: Fleet, model: str) -> None:
+        self._dispatcher, self._fleet, self._model = dispatcher, fleet, model
+        self._changes: asyncio.Queue[list[RunningReplica]] = asyncio.Queue()
+        self._informed = asyncio.Event()
+
+    async def keep(self, replicas: DeploymentHandle[Any]) -> None:
+        loop, dispatcher = asyncio.get_running_loop(), self._dispatcher
+        tell = self._changes.put_nowait
+        _watchers.append(lambda now: loop.call_soon_threadsafe(tell, now, context=Context()))
+        wake = replicas.options(method_name="wake")  # Which starts the router.
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._follow_members())
+            tasks.create_task(self._wake_when_stranded(wake))
+            tasks.create_task(self._clear_suspects())
+            while True:
+                await asyncio.sleep(HEARTBEAT_SECONDS)
+                if dispatcher.superseded or dispatcher.stranded.is_set():
+                    await self._ask_if_superseded()
+                dispatcher.heartbeat()
+
+    async def wait_for_turn(self) -> None:
+        """The earlier model's ingresses go on serving for as long as they have more replicas."""
+        dispatcher = self._dispatcher
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_SECONDS_TO_MEET):
+                await self._informed.wait()
+                while dispatcher.undecided:
+                    await asyncio.sleep(_POLL_SECONDS)
+        while len(dispatcher.foreign) > len(dispatcher.ready):
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _follow_members(self) -> None:
+        while True:
+            running = await self._changes.get()
+            await self._ask_if_superseded()
+            self._dispatcher.set_members(
+                {one.replica_id.unique_id: ReplicaChannel(one, self._model) for one in running}
+            )
+            self._informed.set()
+
+    async def _ask_if_superseded(self) -> None:
+        if wanted := await self._fleet.wanted_model():
+            self._dispatcher.superseded = wanted != self._model
+
+    async def _clear_suspects(self) -> None:
+        """No request kills a machine, but Ray learns of that loss only after the replica's."""
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            if suspects := self._dispatcher.suspects():
+                nodes = await asyncio.to_thread(ray.nodes)
+                dead = {node["NodeID"] for node in nodes if not node["Alive"]}
+                for passage in (passage for passage in suspects if passage.suspect_on in dead):
+                    passage.suspect_until = 0
+
+    async def _wake_when_stranded(self, wake: DeploymentHandle[Any]) -> None:
+        while await self._dispatcher.stranded.wait():
+            try:
+                await wake.remote()
+            except DeploymentUnavailableError:
+                problem = "no replica could be started; the server's log says why"
+                self._dispatcher.give_up_waiting(UnavailableError(problem))
+            except RayError:
+                pass  # That replica died; the next call waits for another.
+            await asyncio.sleep(_SECONDS_BETWEEN_WAKINGS)
+
+
+def replicas_changed(running: list[RunningReplica]) -> None:
+    for watch in _watchers:
+        watch(running)

@@ -1,0 +1,92 @@
+"""One application's place on a Serve that it may share with others."""
+
+from collections.abc import Callable
+from typing import Any
+
+import ray
+from ray import serve
+
+from serve_app.cluster import ray_compat
+from serve_app.errors import SettingsError, say
+from serve_app.serving.fleet import INGRESS, REPLICA, ReplicaConfig
+from serve_app.serving.launcher.start import Command
+
+_OWN_PLACE = "Give this one another --name and --route-prefix"
+_shut_serve_down: Callable[[], None] = serve.shutdown
+
+
+class Tenancy:
+    def __init__(self, command: Command | None) -> None:
+        self.details = ray_compat.serve_details()
+        self._started_serve = self.details is None
+        self.name = (
+            command.app_name if command else ray_compat.application_being_built() or "default"
+        )
+        before = self._application(self.details)
+        self._config = before.get("deployed_app_config") or {}
+        self.route_prefix = (
+            command.route_prefix if command else self._config.get("route_prefix", "/")
+        )
+        self._before = self._ours = before.get("last_deployed_time_s")
+        self._taken_over = False
+        asked = ray_compat.ask_for_deployment(self.name, REPLICA)
+        replicas = asked and ray.get(asked)
+        self.updating = bool(replicas)
+        self.earlier: ReplicaConfig | None = (replicas and replicas.user_config) or None
+
+    def claim(self, command: Command) -> None:
+        """Refuse to replace anything but an earlier deployment of gptj-serve."""
+        for name, other in self.details["applications"].items() if self.details else ():
+            if name != self.name and other["route_prefix"] == self.route_prefix:
+                raise SettingsError(f"the application {name} has {self.route_prefix}. {_OWN_PLACE}")
+        before, note = self._application(self.details), f"held/{self.name}"
+        if before and not (self.updating and INGRESS in (before["deployments"] or [INGRESS])):
+            raise SettingsError(f"another kind of application is named {self.name}. {_OWN_PLACE}")
+        if before and command.blocking and ray_compat.job_is_running(self._holder(note)):
+            raise SettingsError(
+                f"another command is serving the application {self.name}. {_OWN_PLACE}, "
+                "or update it with `serve run --non-blocking`"
+            )
+        if command.blocking:
+            ray_compat.put_note(note, ray.get_runtime_context().get_job_id())
+
+    def warn_of_overrides(self) -> None:
+        for deployment in self._config.get("deployments", []):
+            if replaced := deployment.keys() & {"autoscaling_config", "ray_actor_options"}:
+                say(
+                    f"Warning: the config file replaces all of {deployment['name']}'s "
+                    f"{' and '.join(sorted(replaced))}, and so its GPU or its scaling policy. Use "
+                    "args instead: max_replicas, accelerator_type, node_labels and the like."
+                )
+
+    def status(self) -> dict[str, Any] | None:
+        """The application's, once our deployment of it has reached Serve."""
+        now = self._application(ray_compat.serve_details())
+        if not now or now["last_deployed_time_s"] == self._before:
+            return None
+        if self._ours == self._before:
+            self._ours = now["last_deployed_time_s"]
+        return now if now["last_deployed_time_s"] == self._ours else None
+
+    def take_over(self) -> None:
+        """Until this, leaving does not remove an application that was there before."""
+        self._taken_over = True
+
+    def leave(self, *, wait: bool = True) -> None:
+        """Remove the application if it is still ours, and a Serve that we started for it alone."""
+        if (self.updating and not self._taken_over) or not (self.status() or self._started_serve):
+            return
+        others = serve.status().applications.keys() - ({self.name} if self.status() else set())
+        if self._started_serve and not others and wait:
+            _shut_serve_down()
+        elif self.status():
+            ray_compat.delete_application(self.name, wait=wait)
+
+    def _application(self, details: dict[str, Any] | None) -> dict[str, Any]:
+        return dict(details["applications"].get(self.name, {})) if details else {}
+
+    @staticmethod
+    def _holder(note: str) -> str:
+        """`serve run --reload` builds again in the same job."""
+        job = ray_compat.get_note(note) or ""
+        return "" if job == ray.get_runtime_context().get_job_id() else job

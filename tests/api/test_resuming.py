@@ -1,0 +1,121 @@
+"""`Client` through a relay that cuts its connections, against an unbroken stream."""
+
+import socket
+import socketserver
+import threading
+import time
+from collections import defaultdict
+from contextlib import contextmanager, suppress
+from urllib.parse import urlsplit
+
+import pytest
+
+from serve_app import Client
+from serve_app.errors import UnavailableError
+
+
+@contextmanager
+def cutting(url, events, before_each=lambda: None):
+    """Each connection is cut in the middle of the event after that many."""
+    connections = []
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            connections.append(before_each())
+            with socket.create_connection(("127.0.0.1", urlsplit(url).port)) as server:
+                threading.Thread(target=self.send_up, args=(server,), daemon=True).start()
+                seen = 0
+                for line in server.makefile("rb"):
+                    if (seen := seen + line.startswith(b"data: ")) > events:
+                        self.request.sendall(line[:20])
+                        break
+                    self.request.sendall(line)
+                with suppress(OSError):
+                    server.shutdown(socket.SHUT_RDWR)
+
+        def send_up(self, server):
+            with suppress(OSError):
+                while data := self.request.recv(65536):
+                    server.sendall(data)
+                server.shutdown(socket.SHUT_RDWR)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as relay:
+        threading.Thread(target=relay.serve_forever, args=(0.01,), daemon=True).start()
+        with Client(f"http://127.0.0.1:{relay.server_address[1]}") as client:
+            yield client, connections
+        relay.shutdown()
+
+
+def joined(pieces):
+    choices = defaultdict(lambda: defaultdict(list))
+    for piece in pieces:
+        own = choices[piece.prompt_index, piece.index]
+        own["text"] += piece.text
+        own["token_ids"] += piece.token_ids
+        own["ends"] += filter(None, [piece.finish_reason])
+        for name in ("tokens", "text_offset") if piece.logprobs else ():
+            own[name] += piece.logprobs[name]
+    return choices
+
+
+@pytest.fixture(autouse=True)
+def a_token_a_piece(trained_api, monkeypatch):
+    step = trained_api.upstream.engine.step
+    monkeypatch.setattr(trained_api.upstream.engine, "step", lambda: time.sleep(0.01) or step())
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options"),
+    [
+        ("日本語の文章は", {"echo": True, "logprobs": 1}),
+        (["One", "Two"], {"n": 2, "stop": [" the x", "."], "repetition_penalty": 1.3}),
+        ([[5, 6]], {"structured_outputs": {"regex": "([a-c]é ){12}"}}),
+    ],
+)
+def test_no_gap_and_no_repeat(trained_api, prompts, options):
+    options = options | {"seed": 3, "max_tokens": 30}
+    expected = joined(Client(trained_api.url).stream(prompts, **options))
+    with cutting(trained_api.url, 5) as (client, connections):
+        assert joined(client.stream(prompts, **options)) == expected
+    assert len(connections) > 2
+
+
+def test_it_gives_up_when_nothing_gets_through(trained_api):
+    with cutting(trained_api.url, 0) as (client, connections), pytest.raises(UnavailableError):
+        list(client.stream("a"))
+    assert len(connections) == 4
+
+
+def test_a_stream_is_not_finished_by_another_model(trained_api, monkeypatch):
+    names = iter(["fp_old", "fp_new"])
+
+    def change_the_model():
+        name = next(names)
+        for module in ("generating", "resuming"):
+            place = f"serve_app.api.dialects.openai.{module}.fingerprint"
+            monkeypatch.setattr(place, lambda *_: name)
+
+    with (
+        cutting(trained_api.url, 1, change_the_model) as (client, _),
+        pytest.raises(UnavailableError, match="the model has changed"),
+    ):
+        list(client.stream("a", max_tokens=50, ignore_eos=True))
+
+
+@pytest.mark.parametrize(
+    ("token_ids", "changes", "words"),
+    [
+        ([[1]], {"stream": False}, "only for streams"),
+        ([[1], [2]], {}, "needs 1 lists"),
+        ([[10**6]], {}, "from 0 to"),
+        ([[0, 5]], {}, "beyond the end"),
+        ([[5] * 4], {}, "already ended"),
+        ([["a"]], {}, "a list for each choice"),
+        ([[5]], {"structured_outputs": {"regex": "a+"}}, "do not follow the grammar"),
+    ],
+)
+def test_tokens_that_no_stream_gave_are_refused(trained_api, token_ids, changes, words):
+    known = trained_api.ask("/v1/completions", max_tokens=1)["system_fingerprint"]
+    resume = {"system_fingerprint": known, "token_ids": token_ids}
+    body = {"max_tokens": 4, "stream": True, "resume": resume} | changes
+    assert words in trained_api.post("/v1/completions", body).text
