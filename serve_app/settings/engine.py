@@ -50,7 +50,7 @@ class EngineSettings(Declared):
         "auto", "Precision of the KV cache: that of `dtype`, or int8 for half the memory."
     )
     pack_weights: bool = described(
-        True, "On a CPU, keep a faster private copy of the weights instead of sharing them."
+        True, "On a CPU, put the weights in the kernels' order, which may take a private copy."
     )
     kv_cache_tokens: int | None = described(
         None, "Tokens the KV cache holds. Default: sized from free memory.", ge=16
