@@ -27,6 +27,11 @@ _OPTIONAL = (
 )
 
 
+def _statuses(error: Exception) -> set[int]:
+    answers = (getattr(cause, "response", None) for cause in (error, error.__cause__))
+    return {answer.status_code for answer in answers if answer is not None}
+
+
 class HubFolder(Folder):
     """Downloads a file at a time. The hub's cache also remembers which files do not exist."""
 
@@ -94,10 +99,14 @@ class HubFolder(Folder):
         return []
 
     def _download(self, name: str) -> None:
-        with suppress(errors.RemoteEntryNotFoundError):
+        try:
             huggingface_hub.hf_hub_download(
                 self.repository, name, revision=self._commit, tqdm_class=ProgressBar
             )
+        except errors.EntryNotFoundError as error:
+            # A mirror's 404 lacks the header by which the client knows that a file is absent.
+            if 404 not in _statuses(error):
+                raise
 
     def _ask(self, what: str, question: Callable[[], T]) -> T:
         try:
@@ -115,9 +124,7 @@ class HubFolder(Folder):
                 f"{self} is gated: accept its terms on the Hugging Face Hub, and set HF_TOKEN"
             )
         # The client reports a refusal that it does not recognise as a failure to connect.
-        answers = (getattr(cause, "response", None) for cause in (error, error.__cause__))
-        refused = any(getattr(answer, "status_code", 0) in (401, 403, 404) for answer in answers)
-        if refused or isinstance(error, errors.HFValidationError):
+        if _statuses(error) & {401, 403, 404} or isinstance(error, errors.HFValidationError):
             at = "" if self.revision == "main" else f" at revision '{self.revision}'"
             return CheckpointError(
                 f"'{self}' is neither a folder here nor a model on the Hugging Face Hub{at}. "
