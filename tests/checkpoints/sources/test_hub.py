@@ -27,6 +27,7 @@ COMMIT = "c0ffee" + "0" * 34
 def hub(folder, listen, tmp_path, monkeypatch):
     hub = SimpleNamespace(name="me/tuned", branch="main", folder=folder, asked=[], downloaded=[])
     hub.down = lambda path: False
+    hub.absent = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}
 
     def answer(request):
         hub.asked.append(request.path)
@@ -48,7 +49,7 @@ def hub(folder, listen, tmp_path, monkeypatch):
         if revision not in (hub.branch, COMMIT):
             return 404, {"X-Error-Code": "RevisionNotFound"}, b""
         if not (hub.folder / name).exists():
-            return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}, b""
+            return 404, hub.absent, b""
         body = (hub.folder / name).read_bytes()
         if request.command == "GET":
             hub.downloaded.append(name)
@@ -86,6 +87,14 @@ def test_shards_are_preferred_to_a_pickle(hub, model, expected, tmp_path, out):
     (hub.folder / "pytorch_model.bin").write_text("not needed")
     assert_same_logits(hub.name, expected, out)
     assert "pytorch_model.bin" not in hub.downloaded
+
+
+@pytest.mark.parametrize("pickled", [False, True])
+def test_a_mirror_whose_404_says_no_more(hub, expected, out, pickled):
+    hub.absent = {}
+    if pickled:
+        as_pickle(hub.folder)
+    assert_same_logits(hub.name, expected, out)
 
 
 def test_the_cache_remembers_absent_files(hub):
