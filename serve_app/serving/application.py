@@ -71,7 +71,7 @@ def build(arguments: Mapping[str, Any], command: start.Command | None) -> serve.
     if not local:
         logger.info("Deploying %s", _summary(engine, None))
 
-    notes = StartNotes(address.url(tenancy.route_prefix or ""), tenancy.updating)
+    notes = StartNotes(address.url(tenancy.route_prefix or ""), tenancy.updating, tenancy.key)
     if command:
         Launcher(tenancy, notes, settings, owns_ray=local).start()
     folder = Path.cwd()

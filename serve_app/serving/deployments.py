@@ -133,6 +133,7 @@ def ingress_of(
     application: serve.Application = serve.deployment(
         serve.ingress()(Ingress),
         name=INGRESS,
+        user_config=notes.key,
         ray_actor_options=ON_THE_HEAD,
         num_replicas=settings.ingress_replicas or sizing.ingresses_for(most_replicas),
         # The ingress refuses excess work itself. Serve's limit only catches a flood beyond that.

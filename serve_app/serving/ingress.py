@@ -78,6 +78,9 @@ class Ingress:
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._app
 
+    async def reconfigure(self, key: str) -> None:
+        """Serve demands this of a deployment with a `user_config`, which only `Tenancy` reads."""
+
     async def _fetch_card(self) -> ModelCard | None:
         try:
             card: ModelCard = await self._weights.ask("card")

@@ -5,10 +5,9 @@ lets `serve run` exit with 0.
 """
 
 import asyncio
-import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from serve_app.cluster import ray_compat
 from serve_app.cluster.logs import show_logs
@@ -22,7 +21,7 @@ class StartNotes:
     url: str
     updating: bool
     """Whether an earlier deployment of the application is serving."""
-    key: str = field(default_factory=lambda: uuid.uuid4().hex)
+    key: str
 
     def announce(self, model: str) -> None:
         """A launcher holds the banner back until the replicas are up too."""

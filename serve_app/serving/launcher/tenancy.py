@@ -1,5 +1,6 @@
 """One application's place on a Serve that it may share with others."""
 
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -27,8 +28,9 @@ class Tenancy:
         self.route_prefix = (
             command.route_prefix if command else self._config.get("route_prefix", "/")
         )
-        self._before = self._ours = before.get("last_deployed_time_s")
-        self._taken_over = False
+        self.key = uuid.uuid4().hex
+        """Tells this deployment from the application's others, as the ingress's `user_config`."""
+        self._is_new, self._taken_over = not before, False
         asked = ray_compat.ask_for_deployment(self.name, REPLICA)
         replicas = asked and ray.get(asked)
         self.updating = bool(replicas)
@@ -62,11 +64,11 @@ class Tenancy:
     def status(self) -> dict[str, Any] | None:
         """The application's, once our deployment of it has reached Serve."""
         now = self._application(ray_compat.serve_details())
-        if not now or now["last_deployed_time_s"] == self._before:
+        if not now:
             return None
-        if self._ours == self._before:
-            self._ours = now["last_deployed_time_s"]
-        return now if now["last_deployed_time_s"] == self._ours else None
+        ingress = now["deployments"].get(INGRESS, {}).get("deployment_config", {})
+        just_arrived = self._is_new and not (self._taken_over or now["deployments"])
+        return now if just_arrived or ingress.get("user_config") == self.key else None
 
     def take_over(self) -> None:
         """Until this, leaving does not remove an application that was there before."""
