@@ -118,24 +118,29 @@ async def run_load(
     plan = enumerate([(kind, draw.choice(cases), draw.random()) for kind in kinds])
     troubles = {count * (n + 1) // (len(TROUBLES) + 1): one for n, one in enumerate(TROUBLES)}
     outcomes, one_at_a_time = Counter(), asyncio.Lock()
+    killing: list[float] = []  # When the ingress was signalled, and when it was gone.
 
     def cause(trouble: str) -> None:
         if trouble == "update":
             update()
         elif trouble == "ingress":
-            server.processes(":Ingress")[0].kill()
+            killing.append(time.monotonic())
+            (victim := server.processes(":Ingress")[0]).kill()
+            victim.wait(PATIENCE)
+            killing.append(time.monotonic())
         else:
             wait_for(server.replicas, "a replica to kill")[0].kill()
         outcomes[f"{trouble} troubles"] += 1
 
     async def attempt(session: aiohttp.ClientSession, request: tuple) -> str:
         """Only a request that was under way when its ingress was killed may be sent again."""
-        kills = outcomes["ingress troubles"]
+        sent = time.monotonic()
         try:
             outcome = await send(session, *request)
         except (aiohttp.ClientError, TimeoutError):
             outcome = "lost"
-        if outcome in ("lost", "wrong status") and outcomes["ingress troubles"] > kills:
+        under_way = len(killing) == 1 or (killing and sent < killing[1])
+        if outcome in ("lost", "wrong status") and under_way:
             outcomes["cut with their ingress, and sent again"] += 1
             return await attempt(session, request)
         return outcome.removesuffix(" status")

@@ -204,10 +204,11 @@ def test_a_poisonous_request_is_given_up_and_takes_no_other_with_it(server):
 
 def test_frozen_replicas_are_noticed_and_replaced_and_their_requests_resume(server):
     expected, frozen = complete(server, max_tokens=150, seed=4), server.replicas()
-    stream = Stream(server, max_tokens=150, seed=4)
+    stream, resumes = Stream(server, max_tokens=150, seed=4), server.log().count("is resumed")
     for replica in frozen:
         replica.suspend()
     wait_for(lambda: not server.healthy(), "/health to fail", timeout=30)
     assert stream.finish() == expected
-    assert "is resumed: its replica is frozen" in server.log()
+    # The ingress and Serve have the same limit, so either may be the first to give up on them.
+    wait_for(lambda: server.log().count("is resumed") > resumes, "the log line")
     wait_for(lambda: not set(frozen) & set(server.replicas()), "the processes to end")

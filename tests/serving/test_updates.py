@@ -153,6 +153,7 @@ def test_killing_an_ingress_breaks_only_its_streams_and_the_client_resumes_them(
     begun = [next(stream).text for stream in streams]
     victim, _ = service.ingresses()
     victim.kill()
+    victim.wait(60)  # Until then its socket still takes connections, which are its own.
     for _ in range(4):
         service.answer(stream=False)
     for start, stream in zip(begun, streams, strict=True):
