@@ -25,6 +25,7 @@ docker:
     - --env RAY_worker_niceness=0
     - --env RAY_ROTATION_MAX_BYTES=20000000
     - --env RAY_ROTATION_BACKUP_COUNT=2
+    - --env RAY_event_stats_print_interval_ms=21600000
   head_run_options:
     - --shm-size=16g
 

@@ -21,7 +21,8 @@ ENV XDG_CACHE_HOME=/cache TRITON_CACHE_DIR=/cache/triton
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility RAY_USAGE_STATS_ENABLED=0
 # Where GKE mounts the driver.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
-ENV RAY_ROTATION_MAX_BYTES=20000000 RAY_ROTATION_BACKUP_COUNT=2
+ENV RAY_ROTATION_MAX_BYTES=20000000 RAY_ROTATION_BACKUP_COUNT=2 \
+    RAY_event_stats_print_interval_ms=21600000
 # Ray would run replicas at nice 15, below any other program.
 ENV RAY_worker_niceness=0
 ENV GPTJ_DEVICE=cuda GPTJ_HOST=0.0.0.0 GPTJ_PORT=8080

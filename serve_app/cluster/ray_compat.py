@@ -29,6 +29,7 @@ LOCAL_VARIABLES = {
     "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",  # It cannot tell that we wait on a thread.
     "RAY_ROTATION_MAX_BYTES": "20000000",  # Of each log file, where Ray would keep 3 GB.
     "RAY_ROTATION_BACKUP_COUNT": "2",
+    "RAY_event_stats_print_interval_ms": "21600000",  # Pages of state, otherwise every minute.
     # On a CPU, whatever Ray spends on its own affairs is taken from the engine.
     "RAY_task_events_report_interval_ms": "0",  # Only the dashboard reads them.
     "RAY_event_stats": "0",
@@ -85,13 +86,23 @@ def starting_on_loopback() -> Iterator[None]:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     ray_constants.ENABLE_RAY_CLUSTER = False
     start_dashboard, start_monitor = services.start_api_server, node.Node.start_monitor
+    start_process = services.start_ray_process
     services.start_api_server = lambda *_, **__: ("", None)
     node.Node.start_monitor = lambda self: None  # type: ignore[method-assign]
+    services.start_ray_process = lambda command, *rest, **named: start_process(
+        list(map(_with_quiet_agent, command)), *rest, **named
+    )
     try:
         yield
     finally:
-        services.start_api_server = start_dashboard
+        services.start_api_server, services.start_ray_process = start_dashboard, start_process
         node.Node.start_monitor = start_monitor  # type: ignore[method-assign]
+
+
+def _with_quiet_agent(argument: str) -> str:
+    """With no dashboard to report to, the node's agent logs a traceback every second."""
+    flag = "--dashboard_agent_command="
+    return argument.replace(flag, f"{flag}env RAY_LOGGER_LEVEL=critical ")
 
 
 def default_store_bytes() -> int:

@@ -14,6 +14,7 @@ PARAMETERS = {
     "ray._private.services:get_ray_address_from_environment": ["addr", "temp_dir"],
     "ray._private.node:Node.start_monitor": [],
     "ray._private.services:start_api_server": [],
+    "ray._private.services:start_ray_process": ["command"],
     "ray._private.state:actors": ["job_id"],
     "ray._private.state:state._connect_and_get_accessor": [],
     "ray._private.utils:estimate_available_memory": [],

@@ -4,6 +4,7 @@ import ipaddress
 import re
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
+from pathlib import Path
 
 import psutil
 import pytest
@@ -93,6 +94,11 @@ def test_a_local_ray_stays_on_loopback(server):
     }
     assert addresses and all(address.is_loopback for address in addresses)
     assert not server.processes("dashboard.py"), "it would ask the cloud metadata addresses"
+
+
+def test_rays_agent_does_not_fill_its_log_for_lack_of_a_dashboard(server):
+    log = Path(server.env["RAY_TMPDIR"], "ray/session_latest/logs/dashboard_agent.log")
+    assert "Traceback" not in log.read_text()
 
 
 def test_other_programs_have_no_priority_over_the_server(server):

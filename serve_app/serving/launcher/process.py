@@ -1,5 +1,6 @@
 """The launching process's duties: report how the start went, and drain on a signal."""
 
+import asyncio
 import atexit
 import signal
 import threading
@@ -77,22 +78,18 @@ class Launcher:
             if not self._owns_ray:
                 self._tenancy.leave(wait=False)
             raise SystemExit(1)
-        if self._serving and not again:
-            # On a thread, since one of Ray's calls could swallow or sleep through a second signal.
-            draining = threading.Thread(target=self._drain, name="drain", daemon=True)
-            draining.start()
-            while draining.is_alive():
-                time.sleep(_POLL_SECONDS / 10)
+        if self._serving and not again and (self._owns_ray or self._tenancy.status()):
+            self._drain()
         # The command meets KeyboardInterrupt by leaving Serve, which a Ray that is about to end
         # has no need of.
         raise SystemExit(0) if self._owns_ray else KeyboardInterrupt
 
     def _drain(self) -> None:
         """Serve's own shutdown ends the proxy first, and with it every reply on its way."""
+        say("Finishing the running requests. Press Ctrl-C again to drop them.")
         with suppress(Exception):  # Whatever went wrong, stopping must go on.
-            if not (self._owns_ray or self._tenancy.status()):
-                return
-            say("Finishing the running requests. Press Ctrl-C again to drop them.")
             drained = serve.get_app_handle(self._tenancy.name).broadcast("drain")
-            drained.results(timeout_s=self._settings.drain_timeout + _SECONDS_FOR_INGRESS)
+            patience = self._settings.drain_timeout + _SECONDS_FOR_INGRESS
+            # `results` would wait on threads, which a second signal cannot end.
+            asyncio.run(drained.results_async(timeout_s=patience))
             time.sleep(_SECONDS_TO_FLUSH)
