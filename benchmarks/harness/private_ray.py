@@ -1,6 +1,7 @@
 """A Ray of our own: on loopback, with its own files, and ended by process id. Needs no root."""
 
 import os
+import random
 import socket
 import tempfile
 from collections.abc import Iterator
@@ -12,11 +13,15 @@ import psutil
 
 _DROPPED = ("RAY_", "GPTJ_")
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy")
+# Below those that the kernel hands out, one of which Ray might get before ours is opened.
+_PORTS = iter(random.Random().sample(range(20000, 30000), 10000))
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no port is free")
 
 
 @contextmanager

@@ -42,8 +42,13 @@ class Launcher:
         ray_compat.instead_of_shutdown(self._tenancy.leave)
         self._watch = threading.Thread(target=self._watch_start, name="start", daemon=True)
         self._watch.start()
-        # `serve run --non-blocking` may be done before the banner is out.
-        atexit.register(self._watch.join, 4 * _POLL_SECONDS)
+        atexit.register(self._end_watch)
+
+    def _end_watch(self) -> None:
+        """`serve run --non-blocking` may be done before the banner is out. Ray disconnects next."""
+        self._watch.join(4 * _POLL_SECONDS)
+        self._stopping = True
+        self._watch.join(4 * _POLL_SECONDS)
 
     def _watch_start(self) -> None:
         """Print the banner, or have the main thread end the process."""
