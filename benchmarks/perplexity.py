@@ -1,6 +1,7 @@
 """Perplexity, last-word accuracy and divergence at each precision, against float32."""
 
 import gc
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -83,6 +84,7 @@ def main() -> None:
     for name in arguments.precisions:
         gc.collect()
         results[name] = figures(predictions(name, arguments.model, passages), exact)
+        print(name, results[name], file=sys.stderr)
     print(f"{len(passages)} passages")
     print_table(
         {

@@ -15,6 +15,7 @@ from serve_app.settings.engine import EngineSettings
 from tests.checkpoints.builders import IDS, assert_refused, edit_json, logits
 from tests.checkpoints.quantised_builders import save_gptq
 from tests.support.engines import STORY, load_engine, run
+from tests.support.models import TRAINED
 
 
 def convert(*arguments):
@@ -46,10 +47,11 @@ def test_int4_starts_with_no_conversion(pristine, expected, out, monkeypatch):
 
 
 @pytest.mark.slow
-def test_compensation_beats_quick_rounding(trained_folder, out, monkeypatch):
+def test_compensation_beats_quick_rounding(out, monkeypatch):
+    """Not on `trained_folder`, which carries Pythia's q, k and v biases in its weights."""
     monkeypatch.setattr(calibration_text, "TEXTS", 16)
-    convert(trained_folder, out, "--quantize", "int4")
-    exact, quick = (served(trained_folder, STORY, quantize=name) for name in ("none", "int4"))
+    convert(TRAINED, out, "--quantize", "int4")
+    exact, quick = (served(TRAINED, STORY, quantize=name) for name in ("none", "int4"))
     assert divergence(served(out, STORY), exact) < 0.8 * divergence(quick, exact)
 
 
