@@ -10,7 +10,6 @@ from typer.testing import CliRunner
 from serve_app.cli import build_cli
 from serve_app.errors import GptjError
 from serve_app.loading import prepare
-from serve_app.offline import calibration_text
 from serve_app.settings.engine import EngineSettings
 from tests.checkpoints.builders import IDS, assert_refused, edit_json, logits
 from tests.checkpoints.quantised_builders import save_gptq
@@ -47,12 +46,22 @@ def test_int4_starts_with_no_conversion(pristine, expected, out, monkeypatch):
 
 
 @pytest.mark.slow
-def test_compensation_beats_quick_rounding(out, monkeypatch):
+def test_compensation_beats_quick_rounding(out):
     """Not on `trained_folder`, which carries Pythia's q, k and v biases in its weights."""
-    monkeypatch.setattr(calibration_text, "TEXTS", 16)
     convert(TRAINED, out, "--quantize", "int4")
-    exact, quick = (served(TRAINED, STORY, quantize=name) for name in ("none", "int4"))
-    assert divergence(served(out, STORY), exact) < 0.8 * divergence(quick, exact)
+    # Fresh samples of the exact model. One short passage is too few tokens for a steady ratio.
+    sampled = {"n": 16, "max_tokens": 96, "temperature": 1, "seed": 100, "ignore_eos": True}
+    texts = [choice.token_ids for choice in run(load_engine(TRAINED), [0], **sampled)]
+
+    def scores(source, **settings):
+        engine = load_engine(source, **settings)
+        choices = (run(engine, text, max_tokens=0, return_logits=True)[0] for text in texts)
+        return torch.cat([torch.tensor(choice.prompt_logits) for choice in choices])
+
+    exact = scores(TRAINED)
+    assert divergence(scores(out), exact) < 0.8 * divergence(
+        scores(TRAINED, quantize="int4"), exact
+    )
 
 
 def test_imported_values_are_kept(model, tmp_path, out):
