@@ -6,7 +6,9 @@ An answer is right if its tokens and text are those of an undisturbed engine in 
 import argparse
 import asyncio
 import json
+import math
 import random
+import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -25,6 +27,7 @@ from serve_app import LLM
 
 ROUTE = "/v1/completions"
 CASES, CLIENTS = 150, 24
+MOST_FOR_EACH = 20
 TROUBLES = ("replica", "ingress", "replica", "update", "replica")
 KINDS = {"unary": 40, "stream": 40, "hang-up": 10, "bad": 10}
 GAUGES = ("kv_blocks_used", "running", "waiting", "prompts_in_flight")
@@ -79,6 +82,10 @@ def make_cases(model: str, adapters: str, draw: random.Random) -> list[Case]:
     return cases
 
 
+def say(what: str) -> None:
+    print(time.strftime("%X"), what, file=sys.stderr)
+
+
 async def read_answer(reply: aiohttp.ClientResponse, stream: bool) -> list | None:
     """None if it was cut short."""
     pieces = [await reply.text()]
@@ -108,16 +115,31 @@ async def send(session: aiohttp.ClientSession, kind: str, case: Case, luck: floa
     stream = kind == "stream" and "num_beams" not in case.body
     async with session.post(ROUTE, json=case.body | {"stream": stream}) as reply:
         answer = await read_answer(reply, stream) if reply.ok else None
+        if answer is None:
+            say(f"Status {reply.status}, ending in {(await reply.text())[-300:]!r}")
     return "lost" if answer is None else "right" if answer == case.answer else "wrong"
+
+
+async def make_trouble(cause: Callable[[str], None], plan: list, count: int) -> None:
+    """Spreads the troubles among `count` requests of the plan, and then ends it."""
+    for trouble in (*TROUBLES, None):
+        left = len(plan) - math.ceil(count / (len(TROUBLES) + 1))
+        if left < 0:
+            raise SystemExit("the requests ran out before the troubles did: ask for more")
+        while len(plan) > left:
+            await asyncio.sleep(0.05)
+        if trouble:
+            await asyncio.to_thread(cause, trouble)
+    plan.clear()
 
 
 async def run_load(
     server: Server, update: Callable[[], None], cases: list[Case], count: int, draw: random.Random
 ) -> Counter:
-    kinds = draw.choices(list(KINDS), list(KINDS.values()), k=count)
-    plan = enumerate([(kind, draw.choice(cases), draw.random()) for kind in kinds])
-    troubles = {count * (n + 1) // (len(TROUBLES) + 1): one for n, one in enumerate(TROUBLES)}
-    outcomes, one_at_a_time = Counter(), asyncio.Lock()
+    """`count` requests between the troubles, and as many more as are sent during them."""
+    kinds = draw.choices(list(KINDS), list(KINDS.values()), k=count * MOST_FOR_EACH)
+    plan = [(kind, draw.choice(cases), draw.random()) for kind in kinds]
+    outcomes = Counter()
     killing: list[float] = []  # When the ingress was signalled, and when it was gone.
 
     def cause(trouble: str) -> None:
@@ -130,6 +152,7 @@ async def run_load(
             killing.append(time.monotonic())
         else:
             wait_for(server.replicas, "a replica to kill")[0].kill()
+        say(f"Trouble: {trouble}")
         outcomes[f"{trouble} troubles"] += 1
 
     async def attempt(session: aiohttp.ClientSession, request: tuple) -> str:
@@ -137,7 +160,8 @@ async def run_load(
         sent = time.monotonic()
         try:
             outcome = await send(session, *request)
-        except (aiohttp.ClientError, TimeoutError):
+        except (aiohttp.ClientError, TimeoutError) as error:
+            say(f"After {time.monotonic() - sent:.1f} s: {error!r}")
             outcome = "lost"
         under_way = len(killing) == 1 or (killing and sent < killing[1])
         if outcome in ("lost", "wrong status") and under_way:
@@ -146,17 +170,16 @@ async def run_load(
         return outcome.removesuffix(" status")
 
     async def client(session: aiohttp.ClientSession) -> None:
-        for number, request in plan:
-            if number in troubles:
-                async with one_at_a_time:
-                    await asyncio.to_thread(cause, troubles[number])
-            outcome = await attempt(session, request)
+        while plan:
+            outcomes["sent"] += 1
+            outcome = await attempt(session, plan.pop())
             outcomes[outcome] += 1
 
     async with aiohttp.ClientSession(
         server.url, timeout=aiohttp.ClientTimeout(PATIENCE)
     ) as session:
-        await asyncio.gather(*(client(session) for _ in range(CLIENTS)))
+        clients = [client(session) for _ in range(CLIENTS)]
+        await asyncio.gather(make_trouble(cause, plan, count), *clients)
     return outcomes
 
 
@@ -205,7 +228,7 @@ def main() -> None:
         with suppress(TimeoutError):
             wait_for(lambda: not ours(server), "our processes to end", timeout=120, pause=1)
         leaked += len(ours(server))
-    print(f"{arguments.requests} requests in {seconds:.0f} s: {dict(outcomes)}")
+    print(f"{outcomes.pop('sent')} requests in {seconds:.0f} s: {dict(outcomes)}")
     print(f"lost {outcomes['lost']}, wrong {outcomes['wrong']}, leaked {leaked}")
     raise SystemExit(bool(outcomes["lost"] or outcomes["wrong"] or leaked))
 

@@ -58,6 +58,9 @@ HAPROXY_VARIABLES = {
     # How long streams outlive a change in its configuration, and an idle ingress its replacement.
     "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "3600",
     "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "2",
+    # An idle connection stays with the configuration of before an update. Its next request reaches
+    # Serve's fallback proxy only after three refused connections to each of the old ingresses.
+    "RAY_SERVE_HAPROXY_RETRIES": "100",
 }
 
 LOCAL_SERVE_VARIABLES = {

@@ -136,6 +136,14 @@ def test_scaling_and_http_settings_reload_no_weights(service):
     assert reply.headers["Access-Control-Allow-Origin"] == "*"
 
 
+def test_a_connection_left_idle_through_an_update_is_answered(service):
+    """It stays with a process of HAProxy that knows only the ingresses of before."""
+    with requests.Session() as session:
+        session.get(f"{service.server.url}/health").raise_for_status()
+        service.update(max_queue=500)
+        assert session.get(f"{service.server.url}/v1/models", headers=KEY).status_code == 200
+
+
 def test_a_new_model_takes_the_place_of_the_old_where_there_is_none(service, tiny_folder):
     before = set(service.server.replicas())
     with service.load() as models:
