@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from serve_app.model.adapters.slots import SeparateSlots
 from serve_app.model.config import ModelConfig
 from serve_app.model.cpu import cpu_backend
+from serve_app.model.cpu.adapters import cpu_slots
 from serve_app.model.executor import Executor, LocalExecutor
 from serve_app.model.gptj import GPTJ
 from serve_app.model.kv import block_bytes
@@ -48,7 +48,7 @@ def build_executor(
         int8_cache=settings.kv_dtype == "int8",
     )
     model = assemble(backend, parts)
-    model.adapters = SeparateSlots(backend)
+    model.adapters = cpu_slots(backend)
     size, tenants = block_bytes(backend, len(model.blocks)), replicas_here * settings.ranks
     executor = LocalExecutor(model, host_memory.kv_blocks(config, size, settings, tenants))
     if settings.kv_cache_tokens:

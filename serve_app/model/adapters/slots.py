@@ -42,7 +42,7 @@ class SeparateSlots(Slots):
 
     def load(self, slot: int, weights: AdapterWeights) -> None:
         self._held[slot] = {
-            place: tuple(torch.tensor(array, dtype=torch.float32) for array in factors)
+            place: tuple(torch.tensor(array, dtype=torch.float32).contiguous() for array in factors)
             for place, factors in weights.items()
         }
 

@@ -43,6 +43,10 @@ class BlockFields(ctypes.Structure):
     _fields_ = _fields("norm_weight norm_bias expand contract", "")
 
 
+class FactorFields(ctypes.Structure):
+    _fields_ = _fields("down shift up", "rank first_input inputs first_output outputs")
+
+
 _ARGUMENTS: dict[str, list[type]] = {
     "panel_width": [],
     "has_dot_instruction": [c_int64],
@@ -56,6 +60,10 @@ _ARGUMENTS: dict[str, list[type]] = {
     "run_layers": [
         *(_STEP, c_void_p, c_int64, c_void_p, c_double),
         *(c_void_p, c_int64, c_void_p, c_void_p, c_int64),
+    ],
+    "adapt": [
+        *(c_void_p, c_void_p, c_int64, c_int64, c_int64),
+        *(c_void_p, c_int64, c_void_p, c_int64, c_int64),
     ],
     "mix": [_STEP, c_void_p, c_void_p, c_void_p, c_void_p, c_int64],
 }

@@ -3,9 +3,12 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from serve_app.model.adapters.slots import Slots
+from serve_app.model.adapters.weights import CONTRACTING, NO_ADAPTER, AdapterWeights, Factors
 from serve_app.model.batch import to_device
 from serve_app.model.kv import allocate_kv
 from serve_app.model.plain.backend import Backend, Linear
@@ -63,6 +66,22 @@ def between_products_fault(fast: Backend) -> str | None:
 
     fault = _mismatch(fast.norm(hidden, norm), plain.norm(hidden, norm), torch.float32)
     return fault or _mismatch(mixed(fast), mixed(plain), fast.kv_dtype)
+
+
+def adapters_fault(fast: Slots, plain: Slots) -> str | None:
+    random, host = np.random.default_rng(0), np.array([0, NO_ADAPTER, *[0] * 7])
+    inputs, outputs = plain.columns["fc_out"]
+    shapes = [(5, inputs.stop - inputs.start), (5,), (5, outputs.stop)]
+    weights: AdapterWeights = {(0, "fc_out"): Factors(*map(random.standard_normal, shapes))}
+    x = torch.from_numpy(random.standard_normal((len(host), inputs.stop)))
+
+    def adapted(slots: Slots) -> Tensor:
+        out = torch.ones(len(host), outputs.stop)
+        slots.load(0, weights)
+        slots.select(host, torch.from_numpy(host))(0, CONTRACTING, x, out)
+        return out
+
+    return _mismatch(adapted(fast), adapted(plain), torch.float32)
 
 
 def _mismatch(got: Tensor, expected: Tensor, dtype: torch.dtype) -> str | None:

@@ -84,15 +84,16 @@ INLINE floats magnitude(floats x) { return (floats)((words)x & 0x7fffffff); }
 INLINE floats plus(floats a, floats b) { return a + b; }
 
 // Spelt out, or GCC would fuse the two operations for some numbers of rows and not for others.
-INLINE floats multiply_add(floats a, float b, floats sum) {
+INLINE floats multiply_add_lanes(floats a, floats b, floats sum) {
 #if LANES == 16
-    return _mm512_fmadd_ps(a, splat(b), sum);
+    return _mm512_fmadd_ps(a, b, sum);
 #elif LANES == 8 && defined(__FMA__)
-    return _mm256_fmadd_ps(a, splat(b), sum);
+    return _mm256_fmadd_ps(a, b, sum);
 #else
     return a * b + sum;
 #endif
 }
+INLINE floats multiply_add(floats a, float b, floats sum) { return multiply_add_lanes(a, splat(b), sum); }
 
 #define FOLD(x, combine, distance) \
     if (distance < LANES) x = combine(x, SHUFFLE(x, x, LANE_XOR, distance))
