@@ -36,7 +36,7 @@ def compete(arguments, scheme: str, prompts: Prompts, bounds: Bounds, results: R
                 for name in reversed(servers) if number % 2 else servers:
                     results.record(workload, name, servers[name].run(asks))
             for name, server in servers.items():
-                rows[name][f"Memory after {workload}, GB"] = f"{server.peak_memory / 1e9:.2f}"
+                rows[name][f"Peak on {workload}, GB"] = f"{server.peak_memory / 1e9:.2f}"
     weights = {scheme: bounds.config.weight_bytes(2, scheme), peer: gguf.stat().st_size}
     return [row | {"Weights, GB": f"{weights[name] / 1e9:.2f}"} for name, row in rows.items()]
 
