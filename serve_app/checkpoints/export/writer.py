@@ -31,7 +31,7 @@ from serve_app.settings.engine import Quantization
 SHARD_BYTES = 1_000_000_000
 
 
-class Weights(NamedTuple):
+class WeightsToWrite(NamedTuple):
     tensors: Iterable[tuple[str, Tensor]]
     size: int
     dtype: torch.dtype
@@ -70,7 +70,7 @@ def write_checkpoint(
     config = checkpoint.config
     tensors = stock_tensors(config, checkpoint.parts())
     cast_tensors = ((name, cast(tensor, dtype, name)) for name, tensor in tensors)
-    weights = Weights(cast_tensors, config.weight_bytes(dtype.itemsize, "none"), dtype)
+    weights = WeightsToWrite(cast_tensors, config.weight_bytes(dtype.itemsize, "none"), dtype)
     _write_folder(checkpoint, out, weights, overwrite)
 
 
@@ -96,11 +96,13 @@ def write_quantised(
     }
     size = config.weight_bytes(dtype.itemsize, scheme)
     _write_folder(
-        checkpoint, out, Weights(named_tensors(config, parts), size, dtype, marks), overwrite
+        checkpoint, out, WeightsToWrite(named_tensors(config, parts), size, dtype, marks), overwrite
     )
 
 
-def _write_folder(checkpoint: Checkpoint, out: Path, weights: Weights, overwrite: bool) -> None:
+def _write_folder(
+    checkpoint: Checkpoint, out: Path, weights: WeightsToWrite, overwrite: bool
+) -> None:
     check_output(out, overwrite)
     try:
         with atomic_folder(out.resolve(), overwrite=overwrite) as folder:
@@ -115,7 +117,7 @@ def _write_folder(checkpoint: Checkpoint, out: Path, weights: Weights, overwrite
         ) from None
 
 
-def _write_weights(weights: Weights, folder: Path) -> None:
+def _write_weights(weights: WeightsToWrite, folder: Path) -> None:
     saved: list[list[str]] = []
     total = 0
     tensors = iter(weights.tensors)
@@ -188,7 +190,7 @@ def _special_tokens(checkpoint: Checkpoint, tokenizer: tokenizers.Tokenizer) -> 
     return kept
 
 
-def _write_configs(checkpoint: Checkpoint, folder: Path, weights: Weights) -> None:
+def _write_configs(checkpoint: Checkpoint, folder: Path, weights: WeightsToWrite) -> None:
     generation, end = checkpoint.generation, checkpoint.config.eos_token_id
     if values := generation.values:
         emptied = values.get("eos_token_id") == []

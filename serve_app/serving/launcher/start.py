@@ -61,7 +61,7 @@ def take_over_output() -> None:
 
 
 def refuse_ray_client(command: Command | None) -> None:
-    if ((command and command.address) or os.environ.get("RAY_ADDRESS", "")).startswith("ray://"):
+    if ray_compat.is_client_address(command.address if command else None):
         raise SettingsError(
             "ray:// addresses are not supported: run this on a node of the cluster, "
             "or send a config file with `serve deploy`"

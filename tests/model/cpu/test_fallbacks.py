@@ -89,8 +89,8 @@ def test_with_a_failing_compiler_and_no_onednn(check, compiler_named, monkeypatc
 
 @needs_compiler
 def test_kernels_that_disagree_are_not_used(check, monkeypatch, caplog):
-    multiply, mix = products._CompiledLinear.__call__, CompiledBackend.mix
-    monkeypatch.setattr(products._CompiledLinear, "__call__", lambda *a: multiply(*a) * torch.nan)
+    multiply, mix = products.CompiledLinear.__call__, CompiledBackend.mix
+    monkeypatch.setattr(products.CompiledLinear, "__call__", lambda *a: multiply(*a) * torch.nan)
     monkeypatch.setattr(CompiledBackend, "mix", lambda *a: mix(*a) * 1.01)
     assert "compiled" not in check()
     assert caplog.text.count("differs from plain torch") >= 2
