@@ -58,13 +58,13 @@ def private_ray() -> Iterator[dict[str, str]]:
             end_processes(env)
 
 
-def private_processes(env: dict[str, str]) -> list[psutil.Process]:
-    """Every other living process that inherited this environment, orphans included."""
+def private_processes(env: dict[str, str], title: str = "") -> list[psutil.Process]:
+    """Every other living process that inherited this environment and has `title` in its command."""
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             ours = process.environ().get("RAY_TMPDIR") == env["RAY_TMPDIR"]
-            if ours and process.pid != os.getpid():
+            if ours and process.pid != os.getpid() and title in " ".join(process.cmdline()):
                 found.append(process)
     return found
 

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -44,12 +44,7 @@ class Server:
 
     def processes(self, title: str = "") -> list[psutil.Process]:
         """The server and all of its Ray, or those whose command line holds `title`."""
-        found = []
-        for process in private_processes(self.env):
-            with suppress(psutil.Error):
-                if title in " ".join(process.cmdline()):
-                    found.append(process)
-        return found
+        return private_processes(self.env, title)
 
     def replicas(self) -> list[psutil.Process]:
         """The processes that hold a model, or are loading one."""

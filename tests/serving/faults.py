@@ -4,7 +4,11 @@ import os
 import time
 from pathlib import Path
 
-RUNTIME_ENV = {"worker_process_setup_hook": "tests.serving.faults.install"}
+from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR
+
+# Ray reads `worker_process_setup_hook` from a job's environment, but not from an application's.
+RUNTIME_ENV = {"env_vars": {WORKER_PROCESS_SETUP_HOOK_ENV_VAR: f"{__name__}.install"}}
+INSTALLED = "This engine has faults"
 ENV = {"PYTHONPATH": str(Path(__file__).parents[2])}
 
 POISON = 6661
@@ -48,6 +52,7 @@ def _sabotage(engine):
         return step()
 
     engine.add, engine.step = faulty_add, faulty_step
+    print(INSTALLED, flush=True)
     return engine
 
 

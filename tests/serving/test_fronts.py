@@ -46,9 +46,7 @@ def served(front, **settings):
                 )
                 joined = {"RAY_ADDRESS": address, "HOME": env["HOME"], "RAY_AUTH_MODE": "token"}
                 with running_server(env=joined, wait=False, **settings) as server:
-                    server.fronts = lambda title: [
-                        p for p in private_processes(env) if title in " ".join(p.cmdline())
-                    ]
+                    server.fronts = lambda title: private_processes(env, title)
                     yield server
             finally:
                 holder.kill()

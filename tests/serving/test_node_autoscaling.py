@@ -108,6 +108,7 @@ def test_load_brings_replicas_and_nodes_and_idleness_takes_them_away(tiny_folder
         heavy = Stream(server, max_tokens=2000, n=8)
         [first] = server.replicas()
         assert first.parent() in workers(server)
+        wait_for(lambda: faults.INSTALLED in server.log(), "the steps to be slowed")
 
         # One request is enough to need a second replica, since it is tokens that count.
         wait_for(lambda: len(server.ready_replicas()) == 2, "a second replica")

@@ -45,6 +45,7 @@ class Service:
         if self.server is None:
             self.server = self.cluster.launch(f"http://127.0.0.1:{self.port}", "serve", "run", file)
             self.server.wait_until_ready(240)
+            wait_for(lambda: faults.INSTALLED in self.server.log(), "the steps to be slowed")
         else:
             done = self.cluster.run("serve", "run", "--non-blocking", file)
             assert done.returncode == 0, done.stdout

@@ -51,7 +51,7 @@ def read_until(process, start):
 
 
 def engines(env):
-    return [p for p in private_processes(env) if "BatchEngine" in " ".join(p.cmdline())]
+    return private_processes(env, "BatchEngine")
 
 
 @pytest.fixture(scope="module")
