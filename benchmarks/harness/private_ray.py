@@ -59,7 +59,7 @@ def private_ray() -> Iterator[dict[str, str]]:
 
 
 def private_processes(env: dict[str, str], title: str = "") -> list[psutil.Process]:
-    """Every other living process that inherited this environment and has `title` in its command."""
+    """Other living processes with this environment, orphans too, whose command holds `title`."""
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):

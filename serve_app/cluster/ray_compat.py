@@ -72,8 +72,7 @@ LOCAL_SERVE_VARIABLES = {
 
 def is_client_address(address: str | None) -> bool:
     """Whether `ray.init(address)` would connect through Ray Client."""
-    variable = ray_constants.RAY_ADDRESS_ENVIRONMENT_VARIABLE
-    return (address or os.environ.get(variable, "")).startswith("ray://")
+    return (address or os.environ.get("RAY_ADDRESS", "")).startswith("ray://")
 
 
 def finds_cluster(address: str | None) -> bool:
