@@ -6,9 +6,9 @@ import signal
 import threading
 import time
 from contextlib import suppress
-from typing import NoReturn
 
 from ray import serve
+from ray.serve.handle import DeploymentBroadcastResponse
 
 from serve_app.cluster import ray_compat
 from serve_app.errors import say
@@ -18,6 +18,7 @@ from serve_app.settings.deployment import DeploymentSettings
 
 _POLL_SECONDS = 0.5
 _SECONDS_TO_FLUSH = 0.5
+_SECONDS_TO_NOTICE = 0.1
 _SECONDS_FOR_INGRESS = 5
 _OUT_OF_MEMORY = (
     "too little memory: the machine filled up while the model was loading; close other programs, "
@@ -32,7 +33,7 @@ class Launcher:
         self._tenancy, self._notes, self._settings = tenancy, notes, settings
         self._owns_ray = owns_ray
         self._failure: str | None = None
-        self._serving = self._stopping = False
+        self._serving = self._stopping = self._draining = self._dropping = False
 
     def start(self) -> None:
         """Call from the main thread."""
@@ -75,7 +76,10 @@ class Launcher:
             self._notes.say("launcher", "done")
             say(self._notes.banner(model))
 
-    def _on_signal(self, *_: object) -> NoReturn:
+    def _on_signal(self, *_: object) -> None:
+        if self._draining:
+            self._dropping = True  # An exception would land in the drain's event loop.
+            return
         again, self._stopping = self._stopping, True
         if self._failure:
             # Said here, since a SystemExit loses its text if it interrupts one of Ray's calls.
@@ -93,8 +97,20 @@ class Launcher:
         """Serve's own shutdown ends the proxy first, and with it every reply on its way."""
         say("Finishing the running requests. Press Ctrl-C again to drop them.")
         with suppress(Exception):  # Whatever went wrong, stopping must go on.
-            drained = serve.get_app_handle(self._tenancy.name).broadcast("drain")
-            patience = self._settings.drain_timeout + _SECONDS_FOR_INGRESS
-            # `results` would wait on threads, which a second signal cannot end.
-            asyncio.run(drained.results_async(timeout_s=patience))
-            time.sleep(_SECONDS_TO_FLUSH)
+            asked = serve.get_app_handle(self._tenancy.name).broadcast("drain")
+            self._draining = True
+            asyncio.run(self._wait_for_ingresses(asked))
+        self._draining = False
+
+    async def _wait_for_ingresses(self, asked: DeploymentBroadcastResponse) -> None:
+        """Until each has drained or died, time is up, or another signal comes."""
+        deadline = time.monotonic() + self._settings.drain_timeout + _SECONDS_FOR_INGRESS
+        # Not `results`, whose threads would hold up the exit, nor `timeout_s`, with which asyncio
+        # logs a traceback on cancelling.
+        drained = asyncio.create_task(asked.results_async(return_exceptions=True))
+        while not self._dropping and time.monotonic() < deadline:
+            if drained.done():
+                await drained
+                await asyncio.sleep(_SECONDS_TO_FLUSH)
+                return
+            await asyncio.wait([drained], timeout=_SECONDS_TO_NOTICE)

@@ -82,8 +82,10 @@ def test_a_second_ctrl_c_drops_the_running_requests(tiny_folder):
         stream = Stream(server, max_tokens=30000, attention_window=32)
         server.replicas()[0].suspend()
         os.killpg(server.process.pid, signal.SIGINT)
-        wait_for(lambda: "Press Ctrl-C again" in server.log(), "the drain to begin")
-        assert server.process.poll() is None
+        wait_for(lambda: "Press Ctrl-C again" in server.log(), "the first Ctrl-C to be heard")
+        wait_for(lambda: not server.healthy(), "the drain to begin")
+        with pytest.raises(subprocess.TimeoutExpired):
+            server.process.wait(2)
         os.killpg(server.process.pid, signal.SIGINT)
         assert server.process.wait(120) == 0, "it waited out the drain_timeout of 300 s"
         assert not server.processes()
