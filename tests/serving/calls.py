@@ -2,9 +2,11 @@
 
 import json
 import socket
+import subprocess
 from collections import defaultdict
 from urllib.parse import urlsplit
 
+import pytest
 import requests
 
 from benchmarks.harness.server import wait_for
@@ -48,6 +50,11 @@ class Stream:
             texts[choice["index"]] += choice["text"]
             tokens[choice["index"]] += choice["token_ids"]
         return [(texts[index], tokens[index]) for index in sorted(texts)]
+
+
+def assert_keeps_running(server):
+    with pytest.raises(subprocess.TimeoutExpired):
+        server.process.wait(3)
 
 
 def assert_a_stalled_reader_is_cut_off(server):

@@ -12,7 +12,7 @@ import pytest
 import requests
 
 from benchmarks.harness.server import PATIENCE, running_server, wait_for
-from tests.serving.calls import Stream, complete, post
+from tests.serving.calls import Stream, assert_keeps_running, complete, post
 
 pytestmark = pytest.mark.ray
 
@@ -84,8 +84,7 @@ def test_a_second_ctrl_c_drops_the_running_requests(tiny_folder):
         os.killpg(server.process.pid, signal.SIGINT)
         wait_for(lambda: "Press Ctrl-C again" in server.log(), "the first Ctrl-C to be heard")
         wait_for(lambda: not server.healthy(), "the drain to begin")
-        with pytest.raises(subprocess.TimeoutExpired):
-            server.process.wait(2)
+        assert_keeps_running(server)
         os.killpg(server.process.pid, signal.SIGINT)
         assert server.process.wait(120) == 0, "it waited out the drain_timeout of 300 s"
         assert not server.processes()
