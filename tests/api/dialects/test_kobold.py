@@ -82,7 +82,8 @@ def test_stops_stay_unless_trimmed(trained_api):
 
 def test_the_end_token_can_be_banned_and_a_grammar_given(api):
     assert text(api, "a", logit_bias={"50256": 100}) == ""
-    assert text(api, "a", logit_bias={"50256": 100}, use_default_badwordsids=True) == text(api, "a")
+    for ban in ("use_default_badwordsids", "ban_eos_token"):
+        assert text(api, "a", logit_bias={"50256": 100}, **{ban: True}) == text(api, "a")
     shaped = {
         "grammar": SUMS,
         "max_length": 99,

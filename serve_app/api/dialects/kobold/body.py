@@ -62,6 +62,7 @@ class KoboldBody(Body):
     trim_stop: bool = False
     singleline: bool = False
     use_default_badwordsids: bool = Field(False, description="Never generate an end token.")
+    ban_eos_token: bool = Field(False, description="KoboldCpp's name for the same.")
     bypass_eos: bool = False
     render_special: bool = False
     grammar: str = Field("", description="In GBNF.")
@@ -93,7 +94,7 @@ def translate(call: Call, given: dict[str, Any], intake: Intake) -> tuple[Kobold
         structured_outputs={"grammar": body.grammar} if body.grammar.strip() else None,
         logprobs=0 if body.mirostat else None,
     )
-    if body.use_default_badwordsids and not options.structured_outputs:
+    if (body.use_default_badwordsids or body.ban_eos_token) and not options.structured_outputs:
         bans = dict.fromkeys(intake.card.end_tokens, -math.inf)
         options = options.but(logit_bias=(options.logit_bias or {}) | bans)
     make = intake.maker(options, stream=True, chain=chain)
