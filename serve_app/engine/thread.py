@@ -151,7 +151,7 @@ class EngineThread:
                 # Only those that are there now, or a flood of them could keep steps from running.
                 for _ in range(self._commands.qsize()):
                     self._commands.get()()
-                if self.engine.busy:
+                if self.engine.busy and not self._failure:
                     self._step()
                 now = time.monotonic()
                 if not self.engine.busy or now - self._stats_taken > _SECONDS_BETWEEN_STATS:

@@ -17,7 +17,7 @@ from serve_app.protocol.options import Options
 from tests.support.engines import ask, load_engine
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def engine(tiny_folder):
     return LLM(tiny_folder, dtype="float32", kv_cache_tokens=1024, speculate=0)._engine
 
@@ -129,3 +129,13 @@ def test_the_engine_is_built_on_the_thread_that_steps_it(engine, monkeypatch):
     asyncio.run(batches_of(runner, [request(engine, max_tokens=2)]))
     runner.close()
     assert [thread.name for thread in threads] == ["engine"]
+
+
+def test_no_step_begins_once_the_thread_is_closed(engine, monkeypatch):
+    threads, add = [], engine.add
+    runner = EngineThread(lambda: threads.append(threading.current_thread()) or engine)
+    monkeypatch.setattr(engine, "add", lambda request: add(request) or runner.close())
+    with pytest.raises(UnavailableError, match="stopped"):
+        asyncio.run(batches_of(runner, [request(engine, max_tokens=2)]))
+    threads[0].join(60)
+    assert not threads[0].is_alive() and engine.stats().steps == 0
