@@ -1,4 +1,6 @@
 import os
+import random
+import secrets
 from pathlib import Path
 
 import pytest
@@ -31,6 +33,13 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def same_draws_every_run(monkeypatch):
+    """For random tensors, and for the seeds that this process gives to requests without one."""
+    torch.manual_seed(0)
+    monkeypatch.setattr(secrets, "randbits", random.Random(0).getrandbits)
 
 
 @pytest.fixture(scope="session")

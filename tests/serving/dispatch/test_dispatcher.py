@@ -24,12 +24,26 @@ POISON = 666
 
 
 class LocalReplica:
-    """A `Channel`. It dies when it is given a request with the poisonous seed."""
+    """A `Channel`. It dies of a request with the poisonous seed, or after `lifetime` steps."""
 
-    def __init__(self, blocks=400, **settings):
+    def __init__(self, blocks=400, lifetime=None, **settings):
         self.engine = make_engine(blocks, speculate=0, **settings)
-        step = self.engine.step
-        self.engine.step = lambda: time.sleep(0.002) or step()
+        add, step = self.engine.add, self.engine.step
+
+        # Death comes on the engine's own thread, so that no request can outrun it.
+        def mortal_add(request):
+            add(request)
+            if request.options.seed == POISON:
+                self.thread.close("poisoned")
+
+        def mortal_step():
+            time.sleep(0.002)
+            if self.engine.stats().steps == lifetime:
+                self.thread.close()
+                return []
+            return step()
+
+        self.engine.add, self.engine.step = mortal_add, mortal_step
         self.thread = EngineThread(lambda: self.engine)
         self.feeds = feeds.Feeds(self.thread, lambda _: None)
         self.taken, self.open, self.answers = [], 0, 0
@@ -47,8 +61,6 @@ class LocalReplica:
         self.taken += order.requests
         self.answers += 1
         self.feeds.submit(link, pickle.dumps([order]))
-        if any(request.options.seed == POISON for request in order.requests):
-            self.thread.close("poisoned")
 
 
 class Cluster:
@@ -174,11 +186,9 @@ async def test_what_fits_no_replica_is_refused_whole_and_the_rest_goes_where_it_
 
 @with_cluster
 async def test_a_lost_replicas_streams_resume_exactly(cluster):
-    first = await cluster.add()
+    first = await cluster.add(lifetime=7)
     requests = [request(max_tokens=1, stream=True), request(max_tokens=200, n=2, stream=True)]
     call = cluster.start(*requests)
-    await until(lambda: len(call.seen) > 6)
-    first.thread.close()
     await until(lambda: cluster.resumes)
     cluster.remove(first)
     second = await cluster.add()
@@ -219,6 +229,7 @@ async def test_one_request_never_takes_the_last_replica(cluster):
 @with_cluster
 async def test_the_first_token_is_timed_from_the_calls_start(cluster):
     started, call = time.monotonic(), cluster.start(request(max_tokens=100))
+    await cluster.dispatcher.stranded.wait()
     await asyncio.sleep(0.05)
     await cluster.add()
     await call
