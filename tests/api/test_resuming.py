@@ -3,9 +3,8 @@
 import socket
 import socketserver
 import threading
-import time
 from collections import defaultdict
-from contextlib import contextmanager, suppress
+from contextlib import aclosing, contextmanager, suppress
 from urllib.parse import urlsplit
 
 import pytest
@@ -59,9 +58,17 @@ def joined(pieces):
 
 
 @pytest.fixture(autouse=True)
-def a_token_a_piece(trained_api, monkeypatch):
-    step = trained_api.upstream.engine.step
-    monkeypatch.setattr(trained_api.upstream.engine, "step", lambda: time.sleep(0.01) or step())
+def a_step_a_piece(trained_api, monkeypatch):
+    """A server that falls behind joins pieces in one chunk, and a cut would lose them all."""
+    run = trained_api.upstream.run
+
+    async def one_by_one(requests):
+        async with aclosing(run(requests)) as batches:
+            async for batch in batches:
+                for piece in [[event] for event in batch] or [[]]:
+                    yield piece
+
+    monkeypatch.setattr(trained_api.upstream, "run", one_by_one)
 
 
 @pytest.mark.parametrize(
