@@ -3,30 +3,37 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --prefer-binary --constraint constraints.txt
 OLDEST_TRITON := 3.6.0
 
-.PHONY: serve check test test-ray test-rest lint gpu-check install
+.PHONY: serve check test test-ray test-rest test-gpu lint gpu-check install
 
 # Settings go in ARGS: make serve ARGS="model=EleutherAI/pythia-160m port=8080"
 serve: install
 	$(BIN)/serve run serve_app:app $(ARGS)
 
 check: .venv/dev-installed
-	$(MAKE) --jobs 2 --keep-going --output-sync --no-print-directory lint test-rest \
-		ONLY='not ray and not slow'
+	$(MAKE) --jobs 2 --keep-going --output-sync --no-print-directory test-rest lint test-gpu \
+		ONLY='and not slow'
 
 # Tests of Ray mostly wait for processes, so the others run beside them. ARGS go to one pytest.
 test: .venv/dev-installed
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
-	$(MAKE) --jobs 2 --keep-going --output-sync --no-print-directory test-ray test-rest
+	$(MAKE) --jobs 2 --keep-going --output-sync --no-print-directory test-ray test-rest test-gpu
 endif
 
 test-ray: .venv/dev-installed
 	$(BIN)/pytest -m ray
 
-ONLY := not ray
 test-rest: .venv/dev-installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m '$(ONLY)' -p no:cacheprovider
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'not ray and not gpu $(ONLY)' -p no:cacheprovider
+
+# The simulated card changes torch for its whole process, so these tests have one of their own.
+test-gpu: .venv/dev-installed
+	OMP_NUM_THREADS=1 $(BIN)/coverage run -m pytest --simulated-card -m 'gpu $(ONLY)' \
+		-p no:cacheprovider tests/model/gpu tests/model/parallel
+ifndef ONLY
+	$(BIN)/coverage report
+endif
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

@@ -1,8 +1,9 @@
 """Check the GPU path against transformers, then time both on a random-weight GPT-J-6B.
 
     python -m benchmarks.gpu [--dtype bfloat16] [--quantize int4] [--kv-dtype int8]
+    python -m benchmarks.gpu --count
 
-It needs no Ray, no network and no files.
+It needs no Ray, no network and no files. `--count` needs no card either.
 """
 
 import argparse
@@ -14,10 +15,13 @@ import zlib
 from dataclasses import replace
 from functools import partial
 
-import tokenizers
 import torch
 from transformers import AutoModelForCausalLM, GPTJConfig
 
+from benchmarks.cards import CARDS
+from benchmarks.gpu_loads import add_requests, loads, numbered_tokenizer, steps
+from benchmarks.host_time import RELEASE
+from benchmarks.workloads import print_table
 from serve_app.checkpoints.formats.stored import Stored
 from serve_app.checkpoints.layouts.gptj import fuse, shapes
 from serve_app.errors import GptjError
@@ -32,8 +36,10 @@ from serve_app.protocol.options import Options
 from serve_app.settings.engine import EngineSettings
 
 TINY = replace(GPTJ_6B, vocab_size=500, width=256, layers=2, heads=1, inner=512, eos_token_id=0)
-BATCHES = (1, 64)
+LARGEST_FOR_TRANSFORMERS = 64
+"""It has no continuous batching, so it runs only the smaller loads."""
 SECONDS_A_FIGURE = 15
+BANDWIDTH_VALUES = {"cuda": 2**29, "cpu": 2**22}
 CHECKED_PROMPTS, FORCED_TOKEN, FORCED_STEPS = (1, 40, 300), 7, 8
 TOLERANCES = {
     "float32": 1e-3,
@@ -77,22 +83,20 @@ class Ours:
         )
         self.engine = build_engine(card, parts)
 
-    def generate(self, prompts, count, return_logits=False, **options):
-        options = Options(max_tokens=count, temperature=0, ignore_eos=True, **options)
-        ask = partial(self.engine.intake.request, options=options, return_logits=return_logits)
-        requests, finished = [ask(prompt) for prompt in prompts], {}
-        for request in requests:
-            self.engine.add(request)
-        while self.engine.busy:
-            for event in self.engine.step():
-                if event.error:
-                    raise GptjError(event.error)
-                finished[event.request_id] = event
-        return [finished[request.id] for request in requests]
+    def run(self, load):
+        add_requests(self.engine, load.lengths, num_beams=load.beams)
+        for _ in steps(self.engine):
+            pass
 
     def forced_logits(self, prompts):
-        events = self.generate(prompts, FORCED_STEPS, True, logit_bias={FORCED_TOKEN: 100})
-        return torch.cat([torch.tensor(event.logits) for event in events])
+        options = Options(
+            max_tokens=FORCED_STEPS, temperature=0, ignore_eos=True, logit_bias={FORCED_TOKEN: 100}
+        )
+        requests = [self.engine.intake.request(own, options, return_logits=True) for own in prompts]
+        for request in requests:
+            self.engine.add(request)
+        found = {event.request_id: event for events in steps(self.engine) for event in events}
+        return torch.cat([torch.tensor(found[request.id].logits) for request in requests])
 
 
 class Transformers:
@@ -114,10 +118,11 @@ class Transformers:
         for name, tensor in random_tensors(card).items():
             self.model.get_parameter(name).copy_(tensor.read())
 
-    def generate(self, prompts, count):
-        ids = torch.tensor(prompts, device=self.device)
+    def run(self, load):
+        (length, count), batch = load.lengths[0], len(load.lengths)
+        ids = torch.randint(self.model.config.vocab_size, (batch, length)).to(self.device)
         mask = torch.ones_like(ids)
-        return self.model.generate(ids, attention_mask=mask, max_new_tokens=count).tolist()
+        self.model.generate(ids, attention_mask=mask, max_new_tokens=count).tolist()
 
     def forced_logits(self, prompts):
         texts = [[prompt + [FORCED_TOKEN] * (FORCED_STEPS - 1)] for prompt in prompts]
@@ -129,21 +134,23 @@ def random_prompts(config, lengths):
     return [torch.randint(config.vocab_size, (length,)).tolist() for length in lengths]
 
 
-def tokens_a_second(contender, config, batch, tokens):
+def tokens_a_second(contender, load):
     """The median of up to three runs after a warm-up, on fresh prompts, prefill included."""
+    warm_up = load._replace(lengths=[(prompt, min(new, 8)) for prompt, new in load.lengths[:64]])
     seconds = []
-    while len(seconds) < 4 and sum(seconds[1:]) < SECONDS_A_FIGURE:
-        prompts, start = random_prompts(config, [tokens] * batch), time.perf_counter()
-        try:
-            contender.generate(prompts, tokens if seconds else min(tokens, 8))
-        except torch.OutOfMemoryError:
-            return None
-        seconds.append(time.perf_counter() - start)
-    return batch * tokens / statistics.median(seconds[1:])
+    try:
+        contender.run(warm_up)
+        while len(seconds) < 3 and sum(seconds) < SECONDS_A_FIGURE:
+            start = time.perf_counter()
+            contender.run(load)
+            seconds.append(time.perf_counter() - start)
+    except torch.OutOfMemoryError:
+        return None
+    return load.output_tokens / statistics.median(seconds)
 
 
 def bandwidth(device):
-    memory, best = torch.ones(2**29 if device == "cuda" else 2**22, device=device), 0.0
+    memory, best = torch.ones(BANDWIDTH_VALUES[device], device=device), 0.0
     for _ in range(6):
         start = time.perf_counter()
         torch.stack([memory.sum() for _ in range(8)]).tolist()
@@ -151,20 +158,8 @@ def bandwidth(device):
     return best
 
 
-def bound(card, bytes_a_second, batch, tokens):
-    """If a step did nothing but read the weights and each sequence's KV once."""
-    config, size = card.config, torch_dtype(card.dtype).itemsize
-    weights = config.parameters - config.vocab_size * config.width
-    weights *= QUANTISED_BYTES.get(card.settings.quantize, size)
-    history = (
-        1.5 * tokens * config.kv_bytes_per_token(1 if card.settings.kv_dtype == "int8" else size)
-    )
-    return batch * bytes_a_second / (weights + batch * history)
-
-
 def make_card(options):
     config = TINY if options.tiny else GPTJ_6B
-    names = {str(token): token for token in range(config.vocab_size)}
     # Random weights repeat themselves, which would flatter speculation.
     given = {
         name: vars(options)[name]
@@ -176,7 +171,7 @@ def make_card(options):
         device=options.device,
         dtype=options.dtype,
         settings=EngineSettings(**given, speculate=0),
-        tokenizer_json=tokenizers.Tokenizer(tokenizers.models.WordLevel(names, "0")).to_str(),
+        tokenizer_json=numbered_tokenizer(config.vocab_size),
     )
 
 
@@ -206,19 +201,25 @@ def run(options):
     print(f"Logits differ from transformers' by at most {error:.1e} (limit {limit:g})")
     if not error <= limit:
         raise GptjError("the logits are wrong, so nothing was timed")
-    rates = [tokens_a_second(ours, config, batch, tokens) for batch in BATCHES]
+    timed = [(load, tokens_a_second(ours, load)) for load in loads(tokens)]
     del ours
     release_memory()
 
-    peer = Transformers(card)
-    print(f"\nOutput tokens a second, {tokens} in and {tokens} out\n")
-    print("| batch | ours | transformers | ratio | bandwidth bound | share of bound |")
-    print("|---|---|---|---|---|---|")
-    for batch, rate in zip(BATCHES, rates, strict=True):
-        theirs = tokens_a_second(peer, config, batch, tokens)
-        beside = f"{theirs:.1f} | {rate / theirs:.2f}" if theirs else "out of memory | "
-        most = bound(card, speed, batch, tokens)
-        print(f"| {batch} | {rate:.1f} | {beside} | {most:.0f} | {rate / most:.0%} |")
+    peer, rows = Transformers(card), []
+    for load, rate in timed:
+        small = len(load.lengths) <= LARGEST_FOR_TRANSFORMERS and load.beams == 1
+        theirs = tokens_a_second(peer, load) if small else None
+        rows.append(
+            {
+                "Load": load.name,
+                "Ours": f"{rate:.1f}",
+                "transformers": f"{theirs:.1f}" if theirs else "",
+                "TensorRT-LLM on an H100": load.published,
+                "Ours / TensorRT-LLM": f"{rate / load.published:.2f}",
+            }
+        )
+    print(f"\nOutput tokens a second, with {tokens} in and out; the published ones are for 128\n")
+    print_table(rows)
 
 
 def main(arguments=None):
@@ -230,7 +231,18 @@ def main(arguments=None):
     parser.add_argument("--tokens", type=int, default=128, help="in each prompt and each output")
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
     parser.add_argument("--tiny", action="store_true", help="a small shape, to try the script")
+    counting = parser.add_argument_group("with no card")
+    counting.add_argument("--count", action="store_true", help="count launches, and estimate rates")
+    counting.add_argument("--cards", nargs="+", choices=CARDS, help="to estimate for; default: all")
+    counting.add_argument(
+        "--against", default=RELEASE, help="the commit to compare the host's time with, or ''"
+    )
     options = parser.parse_args(arguments)
+    if options.count:
+        from benchmarks import gpu_count
+
+        gpu_count.run(options)
+        return
     if options.device == "cuda" and (fault := gpu_fault()):
         sys.exit(f"{fault}. --device cpu --tiny tries the script without a GPU")
     try:

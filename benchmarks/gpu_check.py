@@ -27,11 +27,13 @@ class Stage(NamedTuple):
 
 
 def stages(arguments: list[str]) -> list[Stage]:
-    others = [*PYTEST, "-m", "not gpu and not slow", "tests/model/gpu/test_kernels.py"]
+    tests = [*PYTEST, *GPU_TESTS, "-m"]
     return [
-        Stage("Tests marked gpu", [*PYTEST, "-m", "gpu", *GPU_TESTS], SECONDS / 2),
-        Stage("Benchmark", ["-m", "benchmarks.gpu", *arguments], SECONDS, reported_lines=8),
-        Stage("Other kernel tests, in the time left", others, SECONDS, required=False),
+        Stage("Tests of the engine", [*tests, "gpu and slow"], SECONDS / 2),
+        Stage("Benchmark", ["-m", "benchmarks.gpu", *arguments], SECONDS, reported_lines=10),
+        Stage(
+            "Kernel tests, in the time left", [*tests, "gpu and not slow"], SECONDS, required=False
+        ),
     ]
 
 

@@ -1,4 +1,4 @@
-import os
+import logging
 import random
 import secrets
 from pathlib import Path
@@ -8,13 +8,10 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from benchmarks.gpu_check import GPU_TESTS
+from tests.support import card as simulated
 from tests.support import models
 
 ROOT = Path(__file__).parents[1]
-
-if not torch.cuda.is_available():
-    # Triton reads this once, and transformers may be the first to import it.
-    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
@@ -22,9 +19,21 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--simulated-card", action="store_true", help="run the tests marked gpu on a simulated card"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--simulated-card"):
+        simulated.install()
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.filterwarnings("error"), append=False)
             downloads = {"tiny_folder", "trained_folder"} & set(item.fixturenames)
             if downloads or not any(item.path.is_relative_to(ROOT / path) for path in GPU_TESTS):
                 raise pytest.UsageError(f"`make gpu-check` could not run {item.nodeid}")
@@ -32,7 +41,28 @@ def pytest_collection_modifyitems(items):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
+        pytest.skip("no CUDA device; --simulated-card gives one")
+
+
+@pytest.fixture(autouse=True)
+def no_silent_fallback(request, caplog):
+    """Plain torch gives the right tokens too, so only its warning shows that a fast path failed."""
+    yield
+    marked = request.node.get_closest_marker
+    if marked("gpu") and not marked("warns"):
+        records = caplog.get_records("setup") + caplog.get_records("call")
+        ours = [record for record in records if record.name.startswith("serve_app")]
+        assert [one.getMessage() for one in ours if one.levelno >= logging.WARNING] == []
+
+
+@pytest.fixture
+def card():
+    """The simulated card, for a test that changes or inspects it. It is an A100 until told."""
+    if not simulated.installed():
+        pytest.skip("needs the simulated card")
+    yield simulated.card
+    simulated.card.become("A100")
+    simulated.card.computes = True
 
 
 @pytest.fixture(autouse=True)
@@ -55,3 +85,8 @@ def trained_folder():
 @pytest.fixture(scope="session")
 def offline_folder():
     return models.offline_folder()
+
+
+@pytest.fixture(scope="session")
+def narrow_folder():
+    return models.narrow_folder()

@@ -47,9 +47,9 @@ def _timed(executor):
         print(start, len(batch.lengths), file=journal)
         return hidden
 
-    def download(values):
+    def fence():
         ready = free_at
-        return lambda: time.sleep(max(ready - time.monotonic(), 0)) or values
+        return lambda: time.sleep(max(ready - time.monotonic(), 0))
 
-    executor.run, executor.download = timed_run, download
+    executor.run, executor.fence = timed_run, fence
     return executor

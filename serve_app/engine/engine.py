@@ -5,19 +5,19 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from itertools import compress
 
 import torch
 
 from serve_app.engine.decoding.drafts import FREE_ROWS, Drafter
-from serve_app.engine.decoding.picks import DeadEndError, Pick
-from serve_app.engine.generation import Generation
 from serve_app.engine.lobby import Lobby
+from serve_app.engine.outputs import OutputProcessor
+from serve_app.engine.packing import PackedStep
+from serve_app.engine.request_state import RequestState
 from serve_app.engine.sampling.sampler import Sampler
 from serve_app.engine.scheduling.adapters import AdapterPool, Fetch
-from serve_app.engine.scheduling.paging import Pager
+from serve_app.engine.scheduling.kv_cache import KVCacheManager
+from serve_app.engine.scheduling.schedule import Schedule
 from serve_app.engine.scheduling.scheduler import Scheduler
-from serve_app.engine.scheduling.turns import Turn
 from serve_app.engine.step import Step
 from serve_app.errors import GenerationError, RequestError
 from serve_app.model.config import BLOCK_SIZE
@@ -30,9 +30,7 @@ from serve_app.protocol.options import Options
 
 logger = logging.getLogger(__name__)
 
-NOT_FINITE = "the model's logits are not finite for this prompt; a wider dtype may help"
 OUT_OF_MEMORY = "the device ran out of memory; a smaller kv_cache_tokens leaves it more room"
-DEAD_END = "the request's grammar, allowed tokens and bans leave no token that may come next"
 
 
 class Engine:
@@ -43,33 +41,38 @@ class Engine:
         self.card = card
         self.executor = executor
         self.intake = Intake(card)
-        pager = Pager(executor.blocks, settings.attention_sinks)
+        cache = KVCacheManager(executor.blocks, settings.attention_sinks)
         step_tokens = settings.step_tokens(card.device)
-        self._pool = pager.pool
-        self.capacity = Capacity(
-            pager.pool.capacity, settings.max_batch_size, step_tokens, pager.sink_blocks
-        )
-        self._scheduler = Scheduler(pager, self.capacity)
+        batch_size = settings.max_batch_size or executor.default_batch_size
+        self._pool = cache.pool
+        self.capacity = Capacity(cache.pool.capacity, batch_size, step_tokens, cache.sink_blocks)
+        self._scheduler = Scheduler(cache, self.capacity)
         free_rows = min(FREE_ROWS[card.device], step_tokens)
-        self._drafter = Drafter(pager, settings.speculate, free_rows, executor.asynchronous)
+        self._drafter = Drafter(
+            cache, settings.speculate, free_rows, overlaps=executor.asynchronous
+        )
         self._sampler = Sampler(executor, self.intake.tokenizer.padding_rows, card.end_tokens)
         self._on_device: Step | None = None
         self.step_size = 0.0
         """The tokens of the latest step, as a share of the budget, which `prefix_lm` may exceed."""
-        self._generations: dict[str, Generation] = {}
-        self.adapters = AdapterPool(settings.adapter_slots, fetch_adapter, executor.load_adapter)
+        self._requests: dict[str, RequestState] = {}
+        self.adapters = AdapterPool(settings.adapter_slots, fetch_adapter, executor.stage_adapter)
         self._lobby = Lobby(self.intake, self.adapters)
         self._totals: Counter[str] = Counter()
+        self._outputs = OutputProcessor(self._scheduler, self._totals, self._forget)
         self._batch_size = 0
 
     @property
     def busy(self) -> bool:
-        return bool(self._generations or self._on_device or self._lobby.requests)
+        return bool(self._requests or self._on_device or self._lobby.requests)
 
     def describe(self) -> str:
-        cache = f"KV cache of {self._pool.capacity * BLOCK_SIZE} tokens"
-        paths = self.executor.describe() + ", sampling in one kernel" * self._sampler.in_kernel
-        return f"{self.card.describe()}, {cache}, {paths}"
+        sizes = (
+            f"KV cache of {self._pool.capacity * BLOCK_SIZE} tokens, "
+            f"batches of up to {self.capacity.sequences}"
+        )
+        sampling = ", sampling in one kernel" if self._sampler.in_kernel else ""
+        return f"{self.card.describe()}, {sizes}, {self.executor.describe()}{sampling}"
 
     def warm_up(self) -> None:
         """Generate once, so that the first request pays for no compilation or first use."""
@@ -88,18 +91,18 @@ class Engine:
 
     def add(self, request: Request) -> None:
         self.check(request)
-        if request.id in self._generations or request.id in self._lobby.requests:
+        if request.id in self._requests or request.id in self._lobby.requests:
             raise RequestError("id", f"{request.id!r} is already running")
         if request.grammar or request.adapter:
             self._lobby.add(request)
         else:
-            self._begin(Generation(request, self.intake, []))
+            self._begin(RequestState(request, self.intake, []))
 
     def abort(self, request_id: str) -> None:
         self._lobby.drop(request_id)
-        if generation := self._generations.get(request_id):
-            self._scheduler.remove(generation)
-            self._forget(generation)
+        if state := self._requests.get(request_id):
+            self._scheduler.remove(state)
+            self._forget(state)
 
     @torch.inference_mode()
     def step(self) -> list[Event]:
@@ -108,11 +111,9 @@ class Engine:
 
     def stats(self) -> EngineStats:
         return EngineStats(
-            waiting=len(self._generations)
-            + len(self._lobby.requests)
-            - len(self._scheduler.running),
+            waiting=len(self._requests) + len(self._lobby.requests) - len(self._scheduler.running),
             running=len(self._scheduler.running),
-            outstanding_tokens=sum(g.outstanding_tokens for g in self._generations.values())
+            outstanding_tokens=sum(state.outstanding_tokens for state in self._requests.values())
             + sum(request.most_tokens for request in self._lobby.requests.values()),
             batch_size=self._batch_size if self.busy else 0,
             kv_blocks=self._pool.capacity,
@@ -121,16 +122,16 @@ class Engine:
             **self._totals,
         )
 
-    def _begin(self, generation: Generation) -> None:
-        self._generations[generation.request.id] = generation
-        if generation.sequences:
-            self._scheduler.add(generation)
+    def _begin(self, state: RequestState) -> None:
+        self._requests[state.request.id] = state
+        if state.sequences:
+            self._scheduler.add(state)
         else:
-            self._forget(generation)
+            self._forget(state)
 
-    def _forget(self, generation: Generation) -> None:
-        del self._generations[generation.request.id]
-        if adapter := generation.request.adapter:
+    def _forget(self, state: RequestState) -> None:
+        del self._requests[state.request.id]
+        if adapter := state.request.adapter:
             self.adapters.release(adapter)
 
     def _empty_lobby(self) -> list[Event]:
@@ -140,81 +141,43 @@ class Engine:
                 failures.append(outcome)
             else:
                 self._begin(outcome)
-        if not self._generations:
+        if not self._requests:
             self._lobby.wait_briefly()
         return failures
 
     def _step(self) -> list[Event]:
-        earlier, self._on_device = self._on_device, None
-        if earlier and (self._scheduler.cramped or not earlier.predictable):
-            return self._collect(earlier)
-        turns = self._scheduler.schedule(earlier.turns if earlier else [])
-        if not turns:
-            return self._collect(earlier)
-        for turn in turns:
-            if turn.generation.queue_seconds is None:
-                turn.generation.queue_seconds = time.monotonic() - turn.generation.arrival
-        self._drafter.add_drafts(turns)
-        step = Step(turns, self.card)
-        self._batch_size = sum(len(turn.chunks) for turn in turns)
-        self.step_size = step.tokens / self.capacity.step_tokens
-        self._totals["steps"] += 1
-        fitted = _fits(partial(step.launch, self.executor, earlier))
-        self._scheduler.launched(turns)
-        events = self._collect(earlier)
-        if not (fitted and _fits(partial(step.sample, self.executor, self._sampler))):
-            logger.error("Out of memory in a step of %d requests", len(turns))
+        """Schedule and launch a step, collect the one before it, and queue this one's sampling."""
+        before, self._on_device = self._on_device, None
+        if before and (self._scheduler.owes_preemption or before.needs_the_host):
+            return self._outputs.process(before)
+        schedule = self._scheduler.schedule(before.schedule if before else None)
+        if not schedule.tokens:
+            return self._outputs.process(before) if before else []
+        step = self._prepare(schedule, before)
+        fitted = _fits(partial(step.launch, before))
+        self._scheduler.launched(schedule)
+        events = self._outputs.process(before) if before else []
+        if not (fitted and _fits(partial(step.sample, self._sampler))):
+            logger.error("Out of memory in a step of %d requests", len(schedule.requests))
             del step
             torch.cuda.empty_cache()
-            going = [turn.generation for turn in turns if not turn.generation.over]
-            return events + [self._fail(generation, OUT_OF_MEMORY) for generation in going]
+            return events + self._outputs.fail(schedule.requests, OUT_OF_MEMORY)
         if self.executor.asynchronous:
             self._on_device = step
             return events
-        return self._collect(step)
+        return self._outputs.process(step)
 
-    def _collect(self, step: Step | None) -> list[Event]:
-        results = step.collect() if step else ()
-        return [event for turn, picks in results for event in self._conclude(turn, picks)]
-
-    def _conclude(self, turn: Turn, picks: list[list[Pick]] | None) -> list[Event]:
-        generation, totals = turn.generation, self._totals
-        if generation.over:
-            return []
-        if picks is None:
-            return [self._fail(generation, NOT_FINITE)]
-        if not turn.complete:
-            self._scheduler.advance(turn)
-            return []
-        if generation.first_token_seconds is None:
-            generation.first_token_seconds = time.monotonic() - generation.arrival
-            totals["prompt_tokens"] += len(generation.request.prompt)
-            totals["cached_tokens"] += generation.cached_tokens
-        drafts = [chunk.draft for chunk in turn.chunks]
-        # Some may have ended in the step that this one overlapped.
-        if len(drafts) > len(generation.sequences):
-            going = [chunk.sequence in generation.sequences for chunk in turn.chunks]
-            picks, drafts = list(compress(picks, going)), list(compress(drafts, going))
-        try:
-            growths, drafted = generation.decoder.advance(picks, drafts), any(drafts)
-        except DeadEndError:
-            faults = (f"the grammar failed: {c.fault}" for c in generation.cursors if c.fault)
-            return [self._fail(generation, next(faults, DEAD_END))]
-        self._scheduler.grow(generation, growths, drafted)
-        for growth in growths:
-            totals["generated_tokens"] += len(growth.tokens)
-        if drafted:
-            totals["drafted_tokens"] += sum(map(len, drafts))
-            totals["accepted_tokens"] += sum(len(growth.tokens[1:]) for growth in growths)
-        if generation.over:
-            self._forget(generation)
-        elif not generation.request.stream:
-            return []
-        return generation.events()
-
-    def _fail(self, generation: Generation, error: str) -> Event:
-        self.abort(generation.request.id)
-        return Event(request_id=generation.request.id, finish_reason="error", error=error)
+    def _prepare(self, schedule: Schedule, before: Step | None) -> Step:
+        for prefill in schedule.prefills:
+            if prefill.request.queue_seconds is None:
+                prefill.request.queue_seconds = time.monotonic() - prefill.request.arrival
+        self._drafter.add_drafts(schedule)
+        table = self._scheduler.cache.table
+        packed = PackedStep(schedule, table, self.card, before.packed if before else None)
+        self._batch_size = len(packed.batch.lengths)
+        self.step_size = len(packed.batch.tokens) / self.capacity.step_tokens
+        self._totals["steps"] += 1
+        return Step(schedule, packed, self.executor)
 
 
 def _fits(work: Callable[[], None]) -> bool:

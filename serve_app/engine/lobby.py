@@ -5,7 +5,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
 from serve_app.engine.decoding.grammar import Compiler, Cursor
-from serve_app.engine.generation import Generation
+from serve_app.engine.request_state import RequestState
 from serve_app.engine.scheduling.adapters import AdapterPool
 from serve_app.model.adapters.weights import NO_ADAPTER
 from serve_app.protocol.intake import Intake
@@ -34,7 +34,7 @@ class Lobby:
         coming: list[Future[Any]] = [*self._compiling.values(), *self._adapters.fetching.values()]
         wait([one for one in coming if not one.done()], _SECONDS_TO_WAIT, FIRST_COMPLETED)
 
-    def leaving(self) -> Iterator[Generation | Event]:
+    def leaving(self) -> Iterator[RequestState | Event]:
         """Those that can begin now, and an error for each that never will."""
         for request in list(self.requests.values()):
             if outcome := self._outcome(request):
@@ -42,7 +42,7 @@ class Lobby:
                 yield outcome
         self._adapters.settle({request.adapter for request in self.requests.values()})
 
-    def _outcome(self, request: Request) -> Generation | Event | None:
+    def _outcome(self, request: Request) -> RequestState | Event | None:
         cursors, adapter = self._compiling.get(request.id), request.adapter
         if cursors and not cursors.done():
             return None
@@ -53,4 +53,4 @@ class Lobby:
             )
         if (slot := self._adapters.claim(adapter) if adapter else NO_ADAPTER) is None:
             return None
-        return Generation(request, self._intake, cursors.result() if cursors else [], slot)
+        return RequestState(request, self._intake, cursors.result() if cursors else [], slot)

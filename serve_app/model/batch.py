@@ -1,12 +1,12 @@
 """One packed step: the new tokens of every sequence, end to end, with no padding."""
 
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from numpy.typing import NDArray
 
-from serve_app.model.transfer import upload
+from serve_app.model.transfer import upload, upload_together
 
 Array = TypeVar("Array")
 
@@ -37,6 +37,10 @@ class Batch(Generic[Array]):
     """[sequences]"""
     windows: Array
     """[sequences]"""
+    groups: Array
+    """[sequences]: neighbours with the same number are choices or beams of one request."""
+    prefixes: Array
+    """[sequences]: how many leading positions have the same KV in all of its group."""
     block_tables: Array
     """[sequences, blocks]: entry j // BLOCK_SIZE holds position j. Unseen ones are padding."""
     output_rows: Array
@@ -49,16 +53,29 @@ class Batch(Generic[Array]):
     """[tokens]: each one's adapter slot, or NO_ADAPTER. Empty if none has one."""
     copies: Array
     """[copies, 2]: source and destination blocks, copied at once before the step runs."""
+    beams: Array
+    """[beams]: the sequences that are beams. Past its prefix, each has blocks of its own."""
+    beam_parents: Array
+    """[beams]: whose history each one continues from this step on, as an index into `beams`."""
 
 
 HostBatch = Batch[NDArray[Any]]
 DeviceBatch = Batch[torch.Tensor]
 
 
-def to_device(batch: HostBatch, device: torch.device) -> DeviceBatch:
-    def move(array: NDArray[Any]) -> torch.Tensor:
-        # Arrays that came through the object store are read-only, which torch warns about.
-        owned = array if array.flags.carray else array.copy()
-        return upload(torch.from_numpy(owned), device)
+class Carried(NamedTuple):
+    """The part of a batch that the host does not know: the step before left it on the device."""
 
-    return Batch(**{name: move(array) for name, array in vars(batch).items()})
+    rows: torch.Tensor
+    tokens: torch.Tensor
+    """These replace the batch's `tokens` at `rows`."""
+    beams: torch.Tensor | None = None
+    parent_offsets: torch.Tensor | None = None
+    """These are added to the batch's `beam_parents` at `beams`."""
+
+
+def to_device(batch: HostBatch, device: torch.device) -> DeviceBatch:
+    integers = dict(vars(batch))
+    overrides = upload(integers.pop("overrides"), device)
+    placed = upload_together(list(integers.values()), device)
+    return Batch(overrides=overrides, **dict(zip(integers, placed, strict=True)))

@@ -2,16 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from serve_app.model.adapters.weights import AdapterWeights
-from serve_app.model.batch import DeviceBatch, HostBatch, to_device
+from serve_app.model.batch import Carried, DeviceBatch, HostBatch, to_device
 from serve_app.model.gptj import GPTJ
-from serve_app.model.kv import allocate_kv, copy_blocks
-from serve_app.model.transfer import download
+from serve_app.model.kv import BeamOrigins, allocate_kv, copy_blocks
+from serve_app.settings.engine import USUAL_BATCH_SIZE
 
 Draw = Callable[[Tensor, Tensor, Tensor], Tensor]
 """[rows, 1] tokens from contiguous logits, their shaping, and their keys for `gumbel_noise`.
@@ -21,16 +22,11 @@ that top_k keeps.
 """
 
 
-class Carried(NamedTuple):
-    """Tokens of a batch that the host does not know: the step before left them on the device."""
-
-    rows: Tensor
-    tokens: Tensor
-
-
 class Executor(ABC):
     blocks: int
     """Blocks in the KV cache, the padding block included."""
+    default_batch_size = USUAL_BATCH_SIZE
+    """The `max_batch_size` that suits this device, for when the settings name none."""
     asynchronous = False
     """Whether `run` returns while the device works on, and can be given carried tokens."""
     draw: Draw | None = None
@@ -44,12 +40,16 @@ class Executor(ABC):
     def logits(self, hidden: Tensor) -> Tensor:
         """New float32 logits for at most LOGIT_ROWS hidden states."""
 
-    def load_adapter(self, slot: int, weights: AdapterWeights) -> None:
-        """For the steps launched from now on."""
+    def stage_adapter(self, weights: AdapterWeights) -> Callable[[int], None]:
+        """Do the slow part of loading an adapter, on any thread.
+
+        What it returns puts the adapter in a slot, for the steps launched from then on.
+        """
         raise NotImplementedError
 
-    def download(self, values: Tensor) -> Callable[[], Tensor]:
-        return download(values)
+    def fence(self) -> Callable[[], None]:
+        """Returns a function that waits for the steps and downloads queued so far."""
+        return lambda: None
 
     def progress(self) -> int:
         """A count that grows within a step, by which a long one is told from a stuck one."""
@@ -71,22 +71,29 @@ class LocalExecutor(Executor):
         self.model = model
         self.blocks = blocks
         self.kv = allocate_kv(model.backend, len(model.blocks), blocks)
+        self.origins = BeamOrigins(blocks, self.kv.device)
         self.draw = getattr(model.backend, "draw", None)
 
     @torch.inference_mode()
     def run(self, batch: HostBatch, carried: Carried | None = None) -> Tensor:
-        model, placed = self.model, to_device(batch, self.kv.device)
+        placed = to_device(batch, self.kv.device)
         copy_blocks(self.kv, placed.copies)
-        plan = model.backend.plan(batch, placed)
-        slots = model.adapters if len(batch.adapters) else None
-        adapt = slots.select(batch.adapters, placed.adapters) if slots else None
-        hidden = model.transform(self._embed(placed, carried), self.kv, placed, plan, adapt)
-        return hidden.index_select(0, placed.output_rows)
+        if len(batch.beams):
+            self.origins.reorder(batch, carried, self.kv)
+        return self._forward(batch, placed, self.model.backend.plan(batch, placed), carried)
 
-    @torch.inference_mode()
-    def load_adapter(self, slot: int, weights: AdapterWeights) -> None:
+    def stage_adapter(self, weights: AdapterWeights) -> Callable[[int], None]:
         assert self.model.adapters
-        self.model.adapters.load(slot, weights)
+        staged = self.model.adapters.stage(weights)
+        return torch.inference_mode()(partial(self.model.adapters.load, weights=staged))
+
+    def _forward(
+        self, batch: HostBatch, placed: DeviceBatch, plan: Any, carried: Carried | None
+    ) -> Tensor:
+        slots = self.model.adapters if len(batch.adapters) else None
+        adapt = slots.select(batch.adapters, placed.adapters) if slots else None
+        hidden = self.model.transform(self._embed(placed, carried), self.kv, placed, plan, adapt)
+        return hidden.index_select(0, placed.output_rows)
 
     def _embed(self, batch: DeviceBatch, carried: Carried | None) -> Tensor:
         if carried:

@@ -57,16 +57,19 @@ class GPTJ:
         if self.joined and not adapt and self.joined(hidden, kv, plan):
             self.layers_run += len(self.blocks)
             return hidden
+        backend, update = self.backend, None
         for layer, (block, cache) in enumerate(zip(self.blocks, kv, strict=True)):
-            fused = block.expand(normed := self.backend.norm(hidden, block.norm))
+            normed = backend.add_and_norm(hidden, update, block.norm)
+            fused = block.expand(normed)
             if adapt:
-                adapt(layer, EXPANDING, normed, fused)
-            update = block.contract(mixed := self.backend.mix(fused, cache, batch, plan))
+                adapt(layer, EXPANDING, backend.unrounded(normed), fused)
+            mixed = backend.mix(fused, cache, batch, plan)
+            update = block.contract(mixed)
             if adapt:
-                adapt(layer, CONTRACTING, mixed, update)
-            hidden += self.reduce(update)
+                adapt(layer, CONTRACTING, backend.unrounded(mixed), update)
+            update = self.reduce(update)
             self.layers_run += 1
-        return hidden
+        return hidden if update is None else hidden.add_(update)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.output(self.backend.norm(hidden, self.final_norm)).float()

@@ -6,7 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from serve_app.model.batch import Carried, HostBatch
+from serve_app.model.config import BLOCK_SIZE, PADDING_BLOCK
 from serve_app.model.plain.backend import Backend
+from serve_app.model.transfer import upload_together
 
 
 def block_bytes(backend: Backend, layers: int) -> int:
@@ -28,6 +31,41 @@ def allocate_kv(backend: Backend, layers: int, blocks: int) -> Tensor:
 def copy_blocks(kv: Tensor, copies: Tensor) -> None:
     if len(copies):
         kv[:, :, copies[:, 1]] = kv[:, :, copies[:, 0]]
+
+
+class BeamOrigins:
+    """For each slot of a beam's own blocks, the slot in which that position's KV was written.
+
+    A beam that continues another takes over these numbers in place of the KV itself. A GPU then
+    reads through them, like TensorRT-LLM's cache indirection. A CPU copies the blocks that differ.
+    """
+
+    def __init__(self, blocks: int, device: torch.device) -> None:
+        self.slots = torch.arange(blocks * BLOCK_SIZE, device=device)
+        self._by_block = self.slots.view(blocks, BLOCK_SIZE)
+
+    def reorder(self, batch: HostBatch, carried: Carried | None, kv: Tensor | None = None) -> None:
+        """Give each of the batch's beams its parent's history, and with `kv`, a copy of it."""
+        arrays = [_own_blocks(batch), batch.beam_parents, batch.slots]
+        blocks, parents, written = upload_together(arrays, self.slots.device)
+        if carried and carried.beams is not None and carried.parent_offsets is not None:
+            parents = parents.index_add(0, carried.beams, carried.parent_offsets)
+        sources = blocks[parents]
+        inherited = self._by_block[sources]
+        if kv is not None:
+            differ = (inherited != self._by_block[blocks]).any(2)
+            copy_blocks(kv, torch.stack([sources[differ], blocks[differ]], dim=1))
+        self._by_block[blocks] = inherited
+        self.slots.index_copy_(0, written, written)
+
+
+def _own_blocks(batch: HostBatch) -> np.ndarray:
+    """[beams, blocks]: each beam's blocks from the one in which its prefix ends, then padding."""
+    first = batch.prefixes[batch.beams, None] // BLOCK_SIZE
+    end = -(-batch.lengths[batch.beams, None] // BLOCK_SIZE)
+    columns = first + np.arange((end - first).max())
+    blocks = batch.block_tables[batch.beams[:, None], np.minimum(columns, end - 1)]
+    return np.where(columns < end, blocks, PADDING_BLOCK)
 
 
 def _shape(backend: Backend, layers: int, blocks: int) -> tuple[int, ...]:

@@ -1,25 +1,51 @@
-"""Values on their way between the host and a device, without either waiting for the other."""
+"""Copies between the host and a device, for which neither waits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 
-def upload(values: Tensor, device: torch.device) -> Tensor:
-    # From ordinary memory, CUDA may first wait for all the work that it has queued.
-    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values
+def pinned(values: Tensor, device: torch.device) -> Tensor:
+    """From any other memory, a copy to a GPU may first wait for all the work that is queued."""
+    return values.pin_memory() if device.type == "cuda" else values
 
 
-def download(values: Tensor) -> Callable[[], Tensor]:
-    """Starts the copy. What it returns waits for that, and for no work that is queued later."""
-    if not values.is_cuda:
-        return lambda: values
-    host, arrival = values.to("cpu", non_blocking=True), torch.cuda.Event()
-    arrival.record()
+def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """A list, array or tensor on the device. On a CPU it may share the array's memory."""
+    # torch warns of read-only arrays, such as those from the object store.
+    if isinstance(values, np.ndarray) and not values.flags.carray:
+        values = values.copy()
+    host = torch.as_tensor(values, dtype=dtype)
+    return host if device.type == "cpu" else pinned(host, device).to(device, non_blocking=True)
 
-    def wait() -> Tensor:
-        arrival.synchronize()
-        return host
 
-    return wait
+def upload_together(arrays: Sequence[NDArray[np.int64]], device: torch.device) -> list[Tensor]:
+    """Several arrays in one copy. Each is 16-byte aligned, as the kernels are compiled for."""
+    if device.type == "cpu":
+        return [upload(array, device) for array in arrays]
+    pieces = []
+    for array in arrays:
+        pieces += [array.ravel(), np.zeros(array.size % 2, np.int64)]
+    placed = upload(np.concatenate(pieces), device).split([len(piece) for piece in pieces])
+    return [
+        flat if array.ndim == 1 else flat.view(array.shape)
+        for flat, array in zip(placed[::2], arrays, strict=True)
+    ]
+
+
+def download(values: Tensor) -> Tensor:
+    """Start a copy to the host. It may be read once a later `fence` has been waited for."""
+    return values.to("cpu", non_blocking=True)
+
+
+def fence(device: torch.device) -> Callable[[], None]:
+    """Returns a function that waits for the work queued so far, and for none queued later."""
+    if device.type != "cuda":
+        return lambda: None
+    event = torch.cuda.Event()
+    event.record()
+    return event.synchronize

@@ -23,7 +23,7 @@ from serve_app.serving.replica import Replica
 from serve_app.serving.weights import Weights
 from serve_app.settings.api import ApiSettings
 from serve_app.settings.deployment import DeploymentSettings
-from serve_app.settings.engine import EngineSettings
+from serve_app.settings.engine import LARGEST_BATCH_SIZE, EngineSettings
 
 _COMMON: dict[str, Any] = {
     "graceful_shutdown_wait_loop_s": 0.2,
@@ -128,7 +128,7 @@ def ingress_of(
     most_replicas: int,
     listens: bool,
 ) -> serve.Application:
-    in_flight = settings.max_queue * most_replicas + _SPARE_CONNECTIONS
+    in_flight = settings.queue_limit(LARGEST_BATCH_SIZE) * most_replicas + _SPARE_CONNECTIONS
     connections = in_flight + _IDLE_CONNECTIONS if listens else 0
     application: serve.Application = serve.deployment(
         serve.ingress()(Ingress),

@@ -120,7 +120,8 @@ class Ingress:
             self._in_flight -= len(requests)
 
     def most_prompts(self) -> int:
-        return self._settings.max_queue * max(len(self._dispatcher.ready), 1)
+        batches = [link.capacity.sequences for link in self._dispatcher.ready.values()]
+        return sum(map(self._settings.queue_limit, batches or [0]))
 
     async def look(self, handle: str, abort: bool) -> str | None:
         if (text := self.watchlist.look(handle, abort)) is not None:

@@ -7,6 +7,7 @@ from serve_app.errors import SettingsError
 from serve_app.settings.declared import Declared, Texts, described
 
 _SHORTEST_SILENCE, _LONGEST_SILENCE = 9, 30
+_SHORTEST_QUEUE = 512
 _PAIRS = {
     "node_labels": ("KEY=VALUE", r"[\w./-]+=[\w.-]+"),
     "replica_resources": (
@@ -41,8 +42,11 @@ class DeploymentSettings(Declared):
     upscale_delay: float = described(10.0, "Seconds of overload before scaling up.", ge=0)
     downscale_delay: float = described(300.0, "Seconds of slack before scaling down.", ge=0)
     prefix_routing: bool = described(True, "Prefer the replica that has a prompt's prefix.")
-    max_queue: int = described(
-        512, "Prompts in flight for each replica, beyond which requests get 429.", ge=1
+    max_queue: int | None = described(
+        None,
+        "Prompts in flight for each replica, beyond which requests get 429. "
+        "Default: twice its batch, and at least 512.",
+        ge=1,
     )
     stream_rate: float | None = described(
         None,
@@ -77,6 +81,10 @@ class DeploymentSettings(Declared):
     def silence_timeout(self) -> float:
         """A replica's process answers even during a slow layer, so it gets less time."""
         return min(max(self.stall_timeout, _SHORTEST_SILENCE), _LONGEST_SILENCE)
+
+    def queue_limit(self, batch_size: int) -> int:
+        """For a replica with this `max_batch_size`, which a shorter queue could not keep full."""
+        return self.max_queue or max(2 * batch_size, _SHORTEST_QUEUE)
 
     def model_post_init(self, _: Any) -> None:
         for name, (form, pattern) in _PAIRS.items():

@@ -9,6 +9,7 @@ Device = Literal["cpu", "cuda"]
 Precision = Literal["float32", "bfloat16", "float16"]
 Quantization = Literal["none", "int8", "int4", "fp8"]
 MIN_WINDOW = 16
+USUAL_BATCH_SIZE, LARGEST_BATCH_SIZE = 128, 1024
 
 
 class EngineSettings(Declared):
@@ -55,7 +56,12 @@ class EngineSettings(Declared):
     kv_cache_tokens: int | None = described(
         None, "Tokens the KV cache holds. Default: sized from free memory.", ge=16
     )
-    max_batch_size: int = described(128, "Most sequences in one step.", ge=1, le=1024)
+    max_batch_size: int | None = described(
+        None,
+        "Most sequences in one step. Default: 128, and up to 1024 on a GPU with the memory.",
+        ge=1,
+        le=LARGEST_BATCH_SIZE,
+    )
     max_step_tokens: int | None = described(
         None, "Most tokens in one step. Default: 512 on a CPU, 2048 on a GPU.", ge=16
     )

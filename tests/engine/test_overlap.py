@@ -13,7 +13,7 @@ from tests.support.engines import STORY, ask, drain, run_together
 def device_calls(engine):
     calls, run = [], engine.executor.run
     engine.executor.run = lambda *step: calls.append("launch") or run(*step)
-    engine.executor.download = lambda values: lambda: calls.append("wait") or values
+    engine.executor.fence = lambda: lambda: calls.append("wait")
     return calls
 
 
@@ -24,6 +24,7 @@ def device_calls(engine):
         {"n": 3},
         {"repetition_penalty": 1.3, "bad_words": "ab", "min_tokens": 3},
         {"logprobs": 2},
+        {"num_beams": 3, "n": 3},
     ],
 )
 def test_the_device_always_has_its_next_step_and_is_waited_for_once_a_step(options):
@@ -35,10 +36,10 @@ def test_the_device_always_has_its_next_step_and_is_waited_for_once_a_step(optio
     assert engine.executor.carried == 4 * options.get("n", 1)
 
 
-def test_a_step_with_beams_is_waited_for():
+def test_a_step_with_beams_that_a_stop_string_may_end_is_waited_for():
     engine = make_engine(60, overlap=True)
     calls = device_calls(engine)
-    engine.add(ask(engine, [1], max_tokens=3, min_tokens=3, num_beams=2))
+    engine.add(ask(engine, [1], max_tokens=3, min_tokens=3, num_beams=2, stop="ab"))
     drain(engine)
     assert calls == ["launch", "wait"] * 3
 

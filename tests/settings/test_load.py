@@ -6,6 +6,7 @@ from serve_app.errors import SettingsError
 from serve_app.model.config import ModelConfig
 from serve_app.protocol.options import Options
 from serve_app.settings.api import ApiSettings
+from serve_app.settings.deployment import DeploymentSettings
 from serve_app.settings.engine import EngineSettings
 from serve_app.settings.load import GROUPS, load_group
 from serve_app.settings.resolve import choose_precision, resolve
@@ -88,3 +89,8 @@ def test_the_docs_list_every_name(page, owners):
     assert [
         name for owner in owners for name in owner.model_fields if f"`{name}`" not in text
     ] == []
+
+
+def test_the_queue_is_long_enough_to_fill_any_batch_unless_it_is_given():
+    assert [DeploymentSettings().queue_limit(batch) for batch in (0, 128, 1024)] == [512, 512, 2048]
+    assert DeploymentSettings(max_queue=8).queue_limit(1024) == 8

@@ -45,6 +45,7 @@ class DigestModel(Executor):
     def run(self, batch, carried=None):
         self.kv[batch.copies[:, 1]] = self.kv[batch.copies[:, 0]]
         assert len(set(batch.slots)) == len(batch.slots) and batch.slots.min() >= BLOCK_SIZE
+        self._reorder_beams(batch, carried)
         tokens = batch.tokens.copy()
         if carried:
             tokens[carried.rows.numpy()] = carried.tokens.numpy()
@@ -56,6 +57,15 @@ class DigestModel(Executor):
                 seen = self.kv[table].ravel()[visible(position, batch.windows[index])].tolist()
                 self.kv.flat[batch.slots[row]] = digest(int(tokens[row]), position, seen)
         return torch.tensor(self.kv.flat[batch.slots[batch.output_rows]]).float()[:, None]
+
+    def _reorder_beams(self, batch, carried):
+        parents, before = batch.beam_parents.copy(), self.kv.copy()
+        if carried and carried.beams is not None:
+            parents[carried.beams.numpy()] += carried.parent_offsets.numpy()
+        for beam, parent in zip(batch.beams, batch.beams[parents], strict=True):
+            assert batch.groups[beam] == batch.groups[parent]
+            own = slice(batch.prefixes[beam] // BLOCK_SIZE, None)
+            self.kv[batch.block_tables[beam, own]] = before[batch.block_tables[parent, own]]
 
     def logits(self, hidden):
         return LOGITS[hidden[:, 0].long()]

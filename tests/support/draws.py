@@ -3,6 +3,7 @@
 import torch
 
 from serve_app.engine.sampling import choosing
+from serve_app.engine.sampling.params import params_of
 from serve_app.model.noise import noise_keys
 from serve_app.protocol.options import Options
 
@@ -21,10 +22,10 @@ OPTIONS = [
 
 
 def _both(draw, device, logits, options):
-    random = [row for row, own in enumerate(options) if not own.greedy]
+    params = params_of(options)
     keys = noise_keys((7, 0, row) for row in range(len(options)))
-    found = choosing.choose_in_kernel(draw, logits.to(device, copy=True), options, random, keys)
-    expected = choosing.choose_plainly(logits, options, random, keys)
+    found = choosing.choose_in_kernel(draw, logits.to(device, copy=True), params, keys)
+    expected = choosing.choose_plainly(logits, params, keys)
     return found.flatten().tolist(), expected.flatten().tolist()
 
 

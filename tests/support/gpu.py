@@ -1,11 +1,11 @@
-"""A small model for the GPU path, and its device: a GPU, or else the CPU in its place."""
+"""Small models for the GPU path, and ways to make its start quick in Triton's interpreter."""
 
 from dataclasses import replace
 
 import torch
 
 from serve_app.model.config import ModelConfig
-from serve_app.model.gpu.device import Gpu
+from serve_app.model.gpu import checks, graphs
 from serve_app.model.precision import prepare_part
 from serve_app.model.weights import Embedding, Head, Layer, Matrix, Norm
 
@@ -15,28 +15,10 @@ SMALL = ModelConfig(
 WIDE_HEADS = replace(SMALL, width=512, heads=2, inner=200, rotary_dim=64, context=2048)
 
 
-class HostGpu:
-    """The CPU as a `Gpu`: kernels run in Triton's interpreter, and a graph is its Python."""
-
-    device = torch.device("cpu")
-    name = "test card"
-    processors = 1
-
-    def __init__(self, capability=(8, 0), free=2**34, peak=2**20):
-        self.capability, self.free, self.peak = capability, free, peak
-
-    def free_bytes(self):
-        return self.free
-
-    def peak_bytes(self, action):
-        return self.peak
-
-    def capture(self, action):
-        return action
-
-
-def best_gpu():
-    return Gpu() if torch.cuda.is_available() else HostGpu()
+def shorten_start(monkeypatch, buckets=(1, 2, 4)):
+    """Fewer graphs, and a long prefill that is not long. `test_executor.py` has the full start."""
+    monkeypatch.setattr(graphs, "BUCKETS", buckets)
+    monkeypatch.setattr(checks, "LONG_PREFILL", 18)
 
 
 def random_parts(config, dtype=torch.float32, scheme="none", device="cuda"):

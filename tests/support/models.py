@@ -57,10 +57,17 @@ def tiny_folder():
 
 def offline_folder():
     """Random weights with GPT-J-6B's head shape and a token for each byte. It needs no download."""
-    return _cached("offline", _save_offline)
+    shape = {"n_embd": 512, "n_head": 2, "rotary_dim": 64}
+    return _cached("offline", lambda to: _save_offline(to, **shape))
 
 
-def _save_offline(folder):
+def narrow_folder():
+    """As `offline_folder`, with one small head: Triton's interpreter takes its time by the head."""
+    shape = {"n_embd": 32, "n_head": 1, "rotary_dim": 8, "n_positions": 256}
+    return _cached("narrow", lambda to: _save_offline(to, **shape))
+
+
+def _save_offline(folder, **shape):
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
     symbols = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -69,7 +76,7 @@ def _save_offline(folder):
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<|endoftext|>"])
     tokenizer.save(str(folder / "tokenizer.json"))
-    shape = {"vocab_size": 257, "n_embd": 512, "n_layer": 2, "n_head": 2, "rotary_dim": 64}
+    shape |= {"vocab_size": 257, "n_layer": 2}
     random_gptj(**shape, bos_token_id=256, eos_token_id=256).save_pretrained(folder)
 
 

@@ -23,7 +23,7 @@ class TextReader:
     def __init__(self, request: Request, tokenizer: Tokenizer, end_tokens: Iterable[int]) -> None:
         self.request, self._tokenizer, options = request, tokenizer, request.options
         self._silent_ends = set(() if options.ignore_eos else end_tokens)
-        self._ends = self._silent_ends.union(options.stop_token_ids)
+        self.ends = self._silent_ends.union(options.stop_token_ids)
         self._stops = sorted(options.stop)
 
     def start(self) -> TextState:
@@ -34,7 +34,7 @@ class TextReader:
         options, count = self.request.options, state.tokens + 1
         data = self._tokenizer.shown_bytes(token, options.skip_special_tokens)
         new, spelling = state.spelling.read(data)
-        if token in self._ends:
+        if token in self.ends:
             kept = options.include_stop_str_in_output and token not in self._silent_ends
             return TextState(count, finish_reason="stop"), state.held + new * kept
         if not self._stops and count < options.max_tokens:

@@ -2,16 +2,15 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from serve_app.engine.sampling import filters
-from serve_app.engine.sampling.filters import column
-from serve_app.engine.sampling.penalties import LogitRow
-from serve_app.engine.sampling.transfer import upload
+from serve_app.engine.sampling.filters import FILTERED_ROWS, Filter, column
+from serve_app.engine.sampling.rows import LogitRow
+from serve_app.model.transfer import upload
 from serve_app.protocol.chain import Chain, Stage
 
 _RANKS_FOR_ZIPF = 100
@@ -20,18 +19,20 @@ _Chained = list[tuple[LogitRow, Chain]]
 
 def apply_chains(logits: Tensor, logprobs: Tensor | None, rows: list[LogitRow]) -> None:
     """In place. Their `logprobs` become those of the actual draw, by which mirostat steers."""
-    groups: dict[tuple[Stage, ...], dict[int, tuple[LogitRow, Chain]]] = defaultdict(dict)
-    for place, row in enumerate(rows):
-        if chain := row.generation.request.chain:
-            groups[tuple(chain.stages)][place] = (row, chain)
+    groups: dict[tuple[Stage, ...], _Chained] = defaultdict(list)
+    for row in rows:
+        if chain := row.state.request.chain:
+            groups[tuple(chain.stages)].append((row, chain))
     for order, members in groups.items():
-        index, chained = upload(list(members), logits), list(members.values())
-        shaped = logits[index]
-        for stage in order:
-            _apply(stage, shaped, chained)
-        logits[index] = shaped
-        if logprobs is not None:
-            logprobs[index] = shaped.log_softmax(1)
+        for start in range(0, len(members), FILTERED_ROWS):
+            chained = members[start : start + FILTERED_ROWS]
+            index = upload([row.place for row, _ in chained], logits.device)
+            shaped = logits[index]
+            for stage in order:
+                _apply(stage, shaped, chained)
+            logits[index] = shaped
+            if logprobs is not None:
+                logprobs[index] = shaped.log_softmax(1)
 
 
 def _apply(stage: Stage, logits: Tensor, chained: _Chained) -> None:
@@ -50,7 +51,7 @@ def _penalise_repeats(logits: Tensor, chained: _Chained) -> None:
     """Within the range, the slope eases the penalty from all of it for the newest token to none."""
     places, penalties = [], []
     for index, (row, chain) in enumerate(chained):
-        text = row.sequence.tokens[row.generation.offset :] + row.draft
+        text = row.sequence.tokens[row.state.request.soft_tokens :] + row.draft
         tokens, ages = np.unique(text[-chain.penalty_range :][::-1], return_index=True)
         shares, slope = np.ones(len(tokens)), chain.penalty_slope
         if chain.penalty_range > 1 and slope:
@@ -58,8 +59,8 @@ def _penalise_repeats(logits: Tensor, chained: _Chained) -> None:
             shares = (slope * x / (1 + abs(x) * (slope - 1)) + 1) / 2
         places.append(tokens + index * logits.shape[1])
         penalties.append(1 + (chain.stages["rep_pen"] - 1) * shares)
-    flat, where = logits.view(-1), upload(np.concatenate(places), logits)
-    seen, penalty = flat[where], upload(np.concatenate(penalties), logits, torch.float32)
+    flat, where = logits.view(-1), upload(np.concatenate(places), logits.device)
+    seen, penalty = flat[where], upload(np.concatenate(penalties), logits.device, torch.float32)
     flat[where] = torch.where(seen < 0, seen * penalty, seen / penalty)
 
 
@@ -77,10 +78,7 @@ def _outside_tail_free(logits: Tensor, shares: list[float]) -> Tensor:
 
 
 def _outside_mirostat(logits: Tensor, chained: _Chained) -> Tensor:
-    limits = [
-        chain.most_surprise(row.generated, row.generation.decoder.logprob(row.branch))
-        for row, chain in chained
-    ]
+    limits = [chain.most_surprise(row.generated, row.logprob) for row, chain in chained]
     nats, size = column(limits, logits) * math.log(2), logits.shape[1]
     descending = filters.ascending(logits).flip(1)
     # Version 2 drops what would surprise more than the limit.
@@ -95,7 +93,7 @@ def _outside_mirostat(logits: Tensor, chained: _Chained) -> Tensor:
     return logits < descending.gather(1, (kept - 1).clamp_(min=0))
 
 
-_FILTERS: dict[Stage, Callable[[Tensor, list[float]], Tensor]] = {
+_FILTERS: dict[Stage, Filter] = {
     "top_k": filters.outside_top_k,
     "top_a": _outside_top_a,
     "top_p": filters.outside_top_p,

@@ -3,18 +3,20 @@
 import logging
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from serve_app.engine.sampling.filters import filter_logits, kept_by_top_k
-from serve_app.engine.sampling.transfer import upload
+from serve_app.engine.sampling.params import Params, params_of
+from serve_app.engine.sampling.rows import set_rows, some_rows
 from serve_app.model.executor import Draw
 from serve_app.model.noise import gumbel_noise, noise_keys
+from serve_app.model.transfer import upload
 from serve_app.protocol.options import Options
 
 logger = logging.getLogger(__name__)
 
-_UNSHAPED = (0.0, 0.0, -math.inf, -math.inf)
 _CHECKED: list[dict[str, float]] = [
     {"temperature": 0},
     {},
@@ -23,15 +25,13 @@ _CHECKED: list[dict[str, float]] = [
 ]
 
 
-def choose_plainly(
-    logits: Tensor, options: list[Options], random: list[int], keys: Tensor | None
-) -> Tensor:
-    """[rows, 1]. `keys` is on the host, if any rows are `random`. Those may be overwritten."""
-    if keys is not None and len(random) == len(options):
-        logits = _with_noise(logits, options, keys)
-    elif keys is not None:
-        index = upload(random, logits)
-        logits[index] = _with_noise(logits[index], [options[row] for row in random], keys[random])
+def choose_plainly(logits: Tensor, params: Params, keys: Tensor | None) -> Tensor:
+    """[rows, 1]. `keys` is on the host, if any rows are random. Those rows may be overwritten."""
+    if keys is not None:
+        random = params["random"]
+        chosen = some_rows(logits, random)
+        noise = gumbel_noise(upload(keys.numpy()[random], logits.device), chosen)
+        logits = set_rows(logits, random, filter_logits(chosen, params[random]).add_(noise))
     return _best(logits)
 
 
@@ -41,50 +41,31 @@ def _best(logits: Tensor) -> Tensor:
     return logits.max(1, keepdim=True).indices
 
 
-def _with_noise(logits: Tensor, options: list[Options], keys: Tensor) -> Tensor:
-    noise = gumbel_noise(upload(keys, logits, torch.int32), logits)
-    return filter_logits(logits, options).add_(noise)
-
-
-def choose_in_kernel(
-    draw: Draw, logits: Tensor, options: list[Options], random: list[int], keys: Tensor | None
-) -> Tensor:
+def choose_in_kernel(draw: Draw, logits: Tensor, params: Params, keys: Tensor | None) -> Tensor:
     """As `choose_plainly`. Only typical_p, which is no threshold, still needs its sort."""
     if keys is None:
         return _best(logits)
-    shaping, ks = [_UNSHAPED] * len(options), [0] * len(options)
-    for row in random:
-        own = options[row]
-        if own.typical_p == 1:
-            share = math.log(own.min_p) if own.min_p else -math.inf
-            shaping[row] = (own.temperature, 1 - own.top_p, share, -math.inf)
-            ks[row] = kept_by_top_k(own, logits.shape[1])
-        else:
-            shaping[row] = (1, *_UNSHAPED[1:])
-    if typical := [row for row in random if options[row].typical_p < 1]:
-        index = upload(typical, logits)
-        logits[index] = filter_logits(logits[index], [options[row] for row in typical])
-    placed = upload(shaping, logits, torch.float32)
-    if any(ks):
-        kept = upload(ks, logits)[:, None]
-        lowest = logits.topk(max(ks)).values.gather(1, (kept - 1).clamp_(min=0))
-        placed[:, 3:] = lowest.masked_fill_(kept == 0, -math.inf)
-    return draw(logits, placed, upload(keys, logits, torch.int32))
+    typical = params["random"] & (params["typical_p"] < 1)
+    if typical.any():
+        filtered = filter_logits(some_rows(logits, typical), params[typical])
+        logits = set_rows(logits, typical, filtered)
+    shaping = upload(params["shaping"].copy(), logits.device)
+    top_k = np.where(params["random"] & ~typical, kept_by_top_k(params, logits.shape[1]), 0)
+    if top_k.any():
+        kept = upload(top_k, logits.device)[:, None]
+        lowest = logits.topk(int(top_k.max())).values.gather(1, (kept - 1).clamp_(min=0))
+        shaping[:, 3:] = lowest.masked_fill_(kept == 0, -math.inf)
+    return draw(logits, shaping, upload(keys, logits.device))
 
 
 def checked(draw: Draw, like: Tensor) -> Draw | None:
     """The kernel, if it picks what plain torch does from logits as wide as `like`."""
-    options = [Options.of(given) for given in _CHECKED * 2]
-    random = [row for row, own in enumerate(options) if not own.greedy]
-    keys = noise_keys((0, row, 0) for row in range(len(options)))
-    logits = 2 * torch.randn(
-        len(options), like.shape[1], generator=torch.Generator().manual_seed(0)
-    )
+    params = params_of([Options.of(given) for given in _CHECKED * 2])
+    keys = noise_keys((0, row, 0) for row in range(len(params)))
+    logits = 2 * torch.randn(len(params), like.shape[1], generator=torch.Generator().manual_seed(0))
     try:
-        found = choose_in_kernel(
-            draw, logits.to(like.device, copy=True), options, random, keys
-        ).cpu()
-        if torch.equal(found, choose_plainly(logits, options, random, keys)):
+        found = choose_in_kernel(draw, logits.to(like.device, copy=True), params, keys).cpu()
+        if torch.equal(found, choose_plainly(logits, params, keys)):
             return draw
         fault = "it picks other tokens"
     except Exception as error:

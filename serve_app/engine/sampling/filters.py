@@ -4,47 +4,53 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from serve_app.engine.sampling.transfer import upload
-from serve_app.protocol.options import Options
+from serve_app.engine.sampling.params import Params
+from serve_app.model.transfer import upload
+
+FILTERED_ROWS = 32
+"""Rows that are filtered at a time. A sort holds over ten copies of what it is given."""
+
+Filter = Callable[[Tensor, list[float]], Tensor]
+"""Which tokens to exclude, given each row's value of the option."""
 
 
-def filter_logits(logits: Tensor, options: list[Options]) -> Tensor:
+def filter_logits(logits: Tensor, params: Params) -> Tensor:
     """New logits in which every excluded token has -inf, and the best has 0 unless atypical."""
-    vocabulary = logits.shape[1]
     logits = logits - logits.amax(1, keepdim=True)
-    if any(o.temperature != 1 for o in options):
-        logits /= column([o.temperature for o in options], logits)
-    _apply(outside_top_k, logits, [kept_by_top_k(o, vocabulary) or None for o in options])
-    _apply(outside_top_p, logits, [o.top_p if o.top_p < 1 else None for o in options])
-    _apply(outside_min_p, logits, [o.min_p or None for o in options])
-    _apply(outside_typical, logits, [o.typical_p if o.typical_p < 1 else None for o in options])
+    if (params["temperature"] != 1).any():
+        logits /= column(params["temperature"].tolist(), logits)
+    top_k = kept_by_top_k(params, logits.shape[1])
+    _apply(outside_top_k, logits, top_k, top_k > 0)
+    _apply(outside_top_p, logits, params["top_p"], params["top_p"] < 1)
+    _apply(outside_min_p, logits, params["min_p"], params["min_p"] > 0)
+    _apply(outside_typical, logits, params["typical_p"], params["typical_p"] < 1)
     return logits
 
 
-def kept_by_top_k(options: Options, vocabulary: int) -> int:
-    """0 if it keeps all."""
-    return options.top_k if 0 < options.top_k < vocabulary else 0
+def kept_by_top_k(params: Params, vocabulary: int) -> NDArray[np.int64]:
+    """0 where it keeps all."""
+    return np.where(params["top_k"] < vocabulary, params["top_k"], 0)
 
 
-def _apply(
-    excluded: Callable[[Tensor, list[float]], Tensor], logits: Tensor, values: list[float | None]
-) -> None:
-    if rows := [row for row, value in enumerate(values) if value is not None]:
-        index = upload(rows, logits)
+def _apply(excluded: Filter, logits: Tensor, values: np.ndarray, used: NDArray[np.bool_]) -> None:
+    rows = np.flatnonzero(used)
+    for start in range(0, len(rows), FILTERED_ROWS):
+        some = rows[start : start + FILTERED_ROWS]
+        index = upload(some, logits.device)
         chosen = logits[index]
-        mask = excluded(chosen, [value for value in values if value is not None])
-        logits[index] = chosen.masked_fill_(mask, -torch.inf)
+        logits[index] = chosen.masked_fill_(excluded(chosen, values[some].tolist()), -torch.inf)
 
 
 def column(values: list[float], like: Tensor) -> Tensor:
-    return upload(values, like, torch.float32)[:, None]
+    return upload(values, like.device, torch.float32)[:, None]
 
 
 def outside_top_k(logits: Tensor, ks: list[float]) -> Tensor:
     best = logits.topk(int(max(ks))).values
-    return logits < best.gather(1, upload(ks, logits)[:, None] - 1)
+    return logits < best.gather(1, upload(ks, logits.device, torch.int64)[:, None] - 1)
 
 
 def ascending(logits: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """Changes to single logits that depend on a sequence's text: biases, penalties and bans."""
 
-from dataclasses import dataclass
 from itertools import chain, islice
 
 import numpy as np
@@ -8,27 +7,8 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from serve_app.engine.generation import Generation
-from serve_app.engine.sampling.transfer import upload
-from serve_app.engine.scheduling.sequence import Sequence
-
-
-@dataclass(slots=True)
-class LogitRow:
-    """One row of logits: the choice of what follows a sequence and part of its draft."""
-
-    generation: Generation
-    branch: int
-    sequence: Sequence
-    draft: list[int]
-
-    @property
-    def generated(self) -> int:
-        return len(self.sequence.tokens) + len(self.draft) - self.generation.prompt_end
-
-    @property
-    def output(self) -> list[int]:
-        return self.sequence.tokens[self.generation.prompt_end :] + self.draft
+from serve_app.engine.sampling.rows import LogitRow
+from serve_app.model.transfer import upload
 
 
 class _Entries:
@@ -44,20 +24,22 @@ class _Entries:
 
     def placed(self, like: Tensor) -> tuple[Tensor, Tensor]:
         places, amounts = np.concatenate(self.places), np.concatenate(self.amounts)
-        return upload(places, like), upload(amounts, like, torch.float32)
+        return upload(places, like.device), upload(amounts, like.device)
 
 
-def penalise(logits: Tensor, rows: list[tuple[int, LogitRow]], end_tokens: tuple[int, ...]) -> None:
+def penalise(logits: Tensor, rows: list[LogitRow], end_tokens: tuple[int, ...]) -> None:
     """In place and in transformers' order: bias, then repetition, then the rest."""
     biases, repeats, shifts = _Entries(), _Entries(), _Entries()
-    for index, row in rows:
-        generation, tokens, start = row.generation, row.sequence.tokens, index * logits.shape[1]
-        request, options = generation.request, generation.options
+    for row in rows:
+        tokens, start = row.sequence.tokens, row.place * logits.shape[1]
+        request, options = row.state.request, row.state.options
         if request.biases:
             biases.add(start, request.biases.tokens, request.biases.amounts)
         if options.repetition_penalty != 1:
             repeats.add(
-                start, list({*tokens[generation.offset :], *row.draft}), options.repetition_penalty
+                start,
+                list({*tokens[request.soft_tokens :], *row.draft}),
+                options.repetition_penalty,
             )
         if options.min_tokens and row.generated < options.min_tokens:
             shifts.add(start, end_tokens + options.stop_token_ids, -np.inf)
@@ -65,7 +47,7 @@ def penalise(logits: Tensor, rows: list[tuple[int, LogitRow]], end_tokens: tuple
             seen, times = np.unique(row.output, return_counts=True)
             shifts.add(start, seen, -options.presence_penalty - options.frequency_penalty * times)
         if request.bad_words:
-            text = islice(reversed(tokens), len(tokens) - generation.offset)
+            text = islice(reversed(tokens), len(tokens) - request.soft_tokens)
             for banned in request.bad_words.banned_after(chain(reversed(row.draft), text)):
                 shifts.add(start, banned, -np.inf)
     if rows:

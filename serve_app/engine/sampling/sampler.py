@@ -1,7 +1,10 @@
-"""Logits to tokens, for a whole step at once on the model's device, with one transfer back."""
+"""Logits to tokens, on the model's device. Nothing here waits for it.
 
-import math
-from collections.abc import Callable
+Each result is a download that has begun, and is read after the step's one wait.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -9,20 +12,104 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from serve_app.engine.decoding.picks import NO_TOKEN, Candidate, Pick
+from serve_app.engine.decoding.samples import NO_TOKEN, Samples
 from serve_app.engine.sampling import choosing
+from serve_app.engine.sampling.beams import BeamStep, BestTokens
 from serve_app.engine.sampling.chains import apply_chains
 from serve_app.engine.sampling.masks import apply_masks
-from serve_app.engine.sampling.penalties import LogitRow, penalise
-from serve_app.engine.sampling.transfer import Columns, fetch, upload
-from serve_app.model.executor import Executor
+from serve_app.engine.sampling.params import Params
+from serve_app.engine.sampling.penalties import penalise
+from serve_app.engine.sampling.rows import LogitRows, set_rows, some_rows
+from serve_app.model.executor import LOGIT_ROWS, Executor
 from serve_app.model.noise import noise_keys
+from serve_app.model.transfer import download, upload
 from serve_app.protocol.messages import TokenScore
-from serve_app.protocol.options import Options
 
-KeptLogits = NDArray[np.float32] | None
-Picks = list[Pick | None]
-"""None for a row whose logits were not finite."""
+
+class PendingScores:
+    """Rows' log-probabilities of given tokens and their likeliest ones, on the way to the host."""
+
+    def __init__(self, logprobs: Tensor, tokens: Tensor, alternatives: list[int]) -> None:
+        self._alternatives = alternatives
+        top = logprobs.topk(max(alternatives))
+        self._columns = [download(own) for own in (tokens, logprobs.gather(1, tokens), *top)]
+
+    def read(self) -> list[TokenScore]:
+        rows = zip(*(own.tolist() for own in self._columns), self._alternatives, strict=True)
+        return [
+            TokenScore(token, logprob, tuple(zip(top_tokens, top_logprobs[:count], strict=False)))
+            for (token,), (logprob,), top_logprobs, top_tokens, count in rows
+        ]
+
+
+class PendingLogits:
+    """Some rows of logits on the way to the host."""
+
+    def __init__(self, logits: Tensor, wanted: NDArray[np.bool_]) -> None:
+        self._rows = np.flatnonzero(wanted)
+        # A copy, since sampling goes on to change the logits.
+        self._logits = download(logits.index_select(0, upload(self._rows, logits.device)))
+
+    def read(self) -> Iterator[tuple[int, NDArray[np.float32]]]:
+        """Each in memory of its own, so that no request keeps pinned memory alive."""
+        return zip(self._rows.tolist(), map(np.array, self._logits.numpy()), strict=True)
+
+
+@dataclass
+class _Slice:
+    """What has been launched for at most LOGIT_ROWS rows."""
+
+    tokens: Tensor
+    """On the device."""
+    host_tokens: Tensor
+    host_sums: Tensor
+    """Of each row's logits, so not finite if any is not."""
+    scored: NDArray[np.bool_]
+    scores: PendingScores | None
+    logits: PendingLogits | None
+    best_tokens: BestTokens | None
+
+
+class PendingSamples:
+    """A step's sampling, launched. The next step takes its input from the two tensors."""
+
+    def __init__(self, slices: list[_Slice], rows: LogitRows) -> None:
+        self._slices = slices
+        self.tokens = _joined([own.tokens for own in slices])
+        self.parent_offsets: Tensor | None = None
+        self._beam_steps: list[BeamStep] = []
+        if best := [own.best_tokens for own in slices if own.best_tokens]:
+            self._choose_beams(BestTokens(*map(_joined, zip(*best, strict=True))), rows)
+
+    def read(self) -> Samples:
+        """Once the downloads have been waited for."""
+        samples = Samples()
+        for own in self._slices:
+            start = len(samples.tokens)
+            samples.tokens += own.host_tokens.tolist()
+            not_finite = np.flatnonzero(~np.isfinite(own.host_sums.numpy()))
+            samples.not_finite += (start + not_finite).tolist()
+            if own.scores:
+                places = (start + np.flatnonzero(own.scored)).tolist()
+                samples.scores.update(zip(places, own.scores.read(), strict=True))
+            if own.logits:
+                samples.logits.update((start + row, kept) for row, kept in own.logits.read())
+        for step in self._beam_steps:
+            samples.beams += step.read()
+        return samples
+
+    def _choose_beams(self, best: BestTokens, rows: LogitRows) -> None:
+        widths = rows.params["beams"]
+        self.parent_offsets = torch.zeros_like(self.tokens)
+        for width in set(widths.tolist()) - {0}:
+            chosen = widths == width
+            firsts = np.flatnonzero(chosen)[::width].tolist()
+            searches = [rows.sequences[place].request.beam_search for place in firsts]
+            own = BestTokens(*(some_rows(column, chosen[widths > 0]) for column in best))
+            step = BeamStep([search for search in searches if search], firsts, own)
+            self.tokens = set_rows(self.tokens, chosen, step.tokens)
+            self.parent_offsets = set_rows(self.parent_offsets, chosen, step.parent_offsets)
+            self._beam_steps.append(step)
 
 
 class Sampler:
@@ -35,64 +122,52 @@ class Sampler:
         self._unchecked = executor.draw
         self.in_kernel = False
 
-    def launch(self, logits: Tensor, rows: list[LogitRow]) -> tuple[Tensor, Callable[[], Picks]]:
-        """Each row's token on the device, and what waits for the picks. Overwrites `logits`."""
+    def sample(self, hidden: Tensor, rows: LogitRows) -> PendingSamples:
+        candidates = 2 * int(rows.params["beams"].max())
+        slices = []
+        for start in range(0, len(rows), LOGIT_ROWS):
+            logits = self._executor.logits(hidden[start : start + LOGIT_ROWS])
+            own = rows.sliced(start, start + LOGIT_ROWS)
+            slices.append(self._sample_slice(logits.contiguous(), own, candidates))
+            del logits  # Before the next are made.
+        return PendingSamples(slices, rows)
+
+    def _sample_slice(self, logits: Tensor, rows: LogitRows, candidates: int) -> _Slice:
         if self._padding_rows.device != logits.device or self._unchecked:
             self._settle(logits)
-        generations = [row.generation for row in rows]
-        options = [generation.options for generation in generations]
-        originals = copy_rows(logits, [g.request.return_logits for g in generations])
-        logits = logits.contiguous()
-        total = logits.sum(1, keepdim=True)
-        logprobs = logits.log_softmax(1) if any(g.scored for g in generations) else None
-        beams = (
-            [] if logprobs is None else [row for row, o in enumerate(options) if o.num_beams > 1]
-        )
-        if beams and logprobs is not None:
-            index = upload(beams, logits)
-            logits[index] = logprobs[index]
-        logits.index_fill_(1, self._padding_rows, -torch.inf)
-        penalise(
-            logits,
-            [(n, row) for n, row in enumerate(rows) if row.generation.penalised],
-            self._end_tokens,
-        )
-        apply_masks(
-            logits, masked := [(n, row) for n, row in enumerate(rows) if row.generation.masked]
-        )
-        apply_chains(logits, logprobs, rows)
-        open_rows = logits.amax(1, keepdim=True) > -torch.inf if masked else None
+        params = rows.params
+        beams, scored, wanted = params["beams"] > 0, params["scored"], params["keeps_logits"]
+        kept = PendingLogits(logits, wanted) if wanted.any() else None
+        sums = download(logits.sum(1))
+        logprobs = logits.log_softmax(1) if scored.any() or beams.any() else None
+        if logprobs is not None and beams.any():
+            # As in transformers, a beam's penalties apply to its log-probabilities.
+            logits = set_rows(logits, beams, some_rows(logprobs, beams).clone())
+        open_rows = self._process(logits, logprobs, rows)
 
-        random = [row for row, generation in enumerate(generations) if generation.random]
-        draws = [(row.generation.options.seed or 0, row.branch, row.generated) for row in rows]
-        tokens = self._choose(logits, options, random, noise_keys(draws) if random else None)
+        best = None
+        if logprobs is not None and beams.any():
+            top = some_rows(logits, beams).topk(min(candidates, logits.shape[1]))
+            unpenalised = some_rows(logprobs, beams).gather(1, top.indices)
+            best = BestTokens(top.indices, top.values, unpenalised)
+        tokens = self._choose(logits, params, _noise_keys(rows, params))
+        scores = None
+        if logprobs is not None and scored.any():
+            counts = params["alternatives"][scored].tolist()
+            scores = PendingScores(some_rows(logprobs, scored), some_rows(tokens, scored), counts)
+        tokens = tokens[:, 0]
         told = tokens if open_rows is None else tokens.where(open_rows, NO_TOKEN)
-        if logprobs is None:
-            wait = fetch(self._executor, total, told)
-            return tokens[:, 0], lambda: _bare_picks(wait(), originals)
-        merits, ranked = logits.gather(1, tokens), tokens
-        if beams:
-            width = min(2 * max(o.num_beams for o in options), logits.shape[1])
-            # The first column stays as it is, since `topk` may break ties another way.
-            others = logits.scatter_(1, tokens, -torch.inf).topk(width - 1)
-            merits = torch.cat([merits, others.values], dim=1)
-            ranked = torch.cat([tokens, others.indices], dim=1)
-        top = logprobs.topk(max(o.logprobs or 0 for o in options))
-        told = torch.cat([told, ranked[:, 1:]], dim=1)
-        wait = fetch(self._executor, total, told, merits, logprobs.gather(1, ranked), *top)
-        return tokens[:, 0], lambda: _scored_picks(wait(), options, originals)
+        return _Slice(tokens, download(told), sums, scored, scores, kept, best)
 
-    def score(self, logits: Tensor, targets: list[int], counts: list[int]) -> list[TokenScore]:
-        """Each row's log-probability of its target, with its `counts[row]` likeliest tokens."""
-        logprobs = logits.log_softmax(1)
-        chosen = logprobs.gather(1, upload(targets, logits)[:, None])
-        fetched = fetch(self._executor, chosen, *logprobs.topk(max(counts)))()
-        return [
-            TokenScore(target, logprob[0], _alternatives(values, tokens, count))
-            for target, count, (logprob, values, tokens) in zip(
-                targets, counts, fetched, strict=True
-            )
-        ]
+    def _process(self, logits: Tensor, logprobs: Tensor | None, rows: LogitRows) -> Tensor | None:
+        """Apply penalties, masks and chains. With masks, returns which rows have a token left."""
+        if len(self._padding_rows):
+            logits.index_fill_(1, self._padding_rows, -torch.inf)
+        processed = rows.processed()
+        penalise(logits, processed, self._end_tokens)
+        masked = apply_masks(logits, processed)
+        apply_chains(logits, logprobs, processed)
+        return logits.amax(1) > -torch.inf if masked else None
 
     def _settle(self, logits: Tensor) -> None:
         """The first logits, which are the warm-up's, tell the device and the width."""
@@ -102,35 +177,14 @@ class Sampler:
         self._unchecked = None
 
 
-def copy_rows(logits: Tensor, wanted: list[bool]) -> list[KeptLogits]:
-    """Each wanted row in host memory of its own."""
-    host = logits.cpu().numpy() if any(wanted) else np.empty(0, np.float32)
-    return [host[row].copy() if keep else None for row, keep in enumerate(wanted)]
+def _noise_keys(rows: LogitRows, params: Params) -> Tensor | None:
+    if not params["random"].any():
+        return None
+    return noise_keys(
+        (sequence.request.options.seed or 0, sequence.index, generated)
+        for sequence, generated in zip(rows.sequences, rows.generated.tolist(), strict=True)
+    )
 
 
-def _bare_picks(fetched: Columns, originals: list[KeptLogits]) -> Picks:
-    return [
-        Pick(TokenScore(int(token), 0.0, ()), original) if math.isfinite(total) else None
-        for ((total,), (token,)), original in zip(fetched, originals, strict=True)
-    ]
-
-
-def _scored_picks(fetched: Columns, options: list[Options], originals: list[KeptLogits]) -> Picks:
-    picks: Picks = []
-    for own, original, row in zip(options, originals, fetched, strict=True):
-        (total,), tokens, merits, logprobs, top_logprobs, top_tokens = row
-        top = _alternatives(top_logprobs, top_tokens, own.logprobs or 0)
-        candidates = [
-            Candidate(TokenScore(int(token), logprob, top), merit)
-            for token, merit, logprob in zip(tokens, merits, logprobs, strict=True)
-        ]
-        picks.append(
-            Pick(candidates[0].score, original, candidates) if math.isfinite(total) else None
-        )
-    return picks
-
-
-def _alternatives(
-    logprobs: list[float], tokens: list[float], count: int
-) -> tuple[tuple[int, float], ...]:
-    return tuple(zip(map(int, tokens), logprobs[:count], strict=False))
+def _joined(slices: list[Tensor] | tuple[Tensor, ...]) -> Tensor:
+    return slices[0] if len(slices) == 1 else torch.cat(slices)

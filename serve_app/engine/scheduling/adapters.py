@@ -9,18 +9,18 @@ from serve_app.protocol.card import AdapterCard
 
 Fetch = Callable[[AdapterCard], AdapterWeights]
 """May take long, and is called on other threads."""
+Load = Callable[[int], None]
+"""Puts a fetched adapter in a slot, at little cost to the engine's thread."""
 
 
 class AdapterPool:
     """Waiting requests `claim` in rounds, oldest first, and each round ends with `settle`."""
 
-    def __init__(
-        self, slots: int, fetch: Fetch, load: Callable[[int, AdapterWeights], None]
-    ) -> None:
-        self._slots, self._fetch, self._load = slots, fetch, load
+    def __init__(self, slots: int, fetch: Fetch, stage: Callable[[AdapterWeights], Load]) -> None:
+        self._slots, self._fetch, self._stage = slots, fetch, stage
         self._threads = ThreadPoolExecutor(max(min(slots, 4), 1), "gptj-adapter")
         self.loaded: OrderedDict[AdapterCard, int] = OrderedDict()
-        self.fetching: dict[AdapterCard, Future[AdapterWeights]] = {}
+        self.fetching: dict[AdapterCard, Future[Load]] = {}
         self._users: Counter[AdapterCard] = Counter()
         self._fresh: set[AdapterCard] = set()
         self._draining: AdapterCard | None = None
@@ -49,7 +49,7 @@ class AdapterPool:
 
     def _bring(self, adapter: AdapterCard) -> bool:
         if adapter not in self.fetching and len(self.fetching) < self._slots:
-            self.fetching[adapter] = self._threads.submit(self._fetch, adapter)
+            self.fetching[adapter] = self._threads.submit(lambda: self._stage(self._fetch(adapter)))
         coming = self.fetching.get(adapter)
         if not (coming and coming.done()) or coming.exception():
             return False
@@ -61,7 +61,8 @@ class AdapterPool:
                 self._draining = self._draining or next(older, None)
                 return False
             slot = self.loaded.pop(idle)
-        self._load(slot, self.fetching.pop(adapter).result())
+        load = self.fetching.pop(adapter).result()
+        load(slot)
         self.loaded[adapter] = slot
         self._fresh.add(adapter)
         return True

@@ -1,204 +1,221 @@
-"""Chooses each step's work by rank, within the seats, a token budget and the free blocks."""
+"""Chooses each step's work in the queue's order, within the batch size, tokens and blocks."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import takewhile
 
-from serve_app.engine.decoding.picks import Growth
-from serve_app.engine.generation import Generation
-from serve_app.engine.scheduling.paging import Pager
-from serve_app.engine.scheduling.ranking import Ranking
-from serve_app.engine.scheduling.turns import Chunk, Turn
+import numpy as np
+
+from serve_app.engine.request_state import RequestState
+from serve_app.engine.scheduling.kv_cache import KVCacheManager
+from serve_app.engine.scheduling.queue import RequestQueue
+from serve_app.engine.scheduling.schedule import Chunk, Prefill, Schedule
+from serve_app.engine.scheduling.sequences import Rows, Sequence
 from serve_app.model.config import BLOCK_SIZE
 from serve_app.protocol.capacity import Capacity
 
 
 class Scheduler:
-    """Turns are `launched`, and later answered by `advance`, `grow` or `remove`.
+    """A request that loses its running slots to one ahead of it only pauses.
 
-    One that loses its seat to a better rank only pauses. It gives up its blocks, to be computed
-    again, when a better rank needs them. The best fits alone, so it always makes progress.
+    It is preempted, and so gives up its blocks to be computed again, when one ahead needs them.
+    The first in the queue fits alone, so it always makes progress.
     """
 
-    def __init__(self, pager: Pager, capacity: Capacity) -> None:
-        self.pager, self.capacity = pager, capacity
-        self.running: dict[Generation, None] = {}
-        """Those that may hold blocks."""
+    def __init__(self, cache: KVCacheManager, capacity: Capacity) -> None:
+        self.cache, self.capacity, self._table = cache, capacity, cache.table
+        self.running: dict[RequestState, None] = {}
+        """Those that have rows in the table, and so may hold blocks."""
         self.preemptions = 0
-        self.cramped = False
-        """Whether the last step, being ahead of another, did without a preemption."""
-        self._ranking = Ranking(capacity.sequences)
-        self._ahead = self._shortest_first = False
+        self.owes_preemption = False
+        """Whether the last schedule did without one, since a step was still on the device."""
+        self._queue = RequestQueue(capacity.sequences)
+        self._active: list[RequestState] = []
+        """Those with running slots in this step, in the queue's order."""
+        self._overlapping = self._shortest_first = False
 
-    def add(self, generation: Generation) -> None:
-        self._ranking.add(generation)
+    def add(self, request: RequestState) -> None:
+        self._queue.add(request)
 
-    def remove(self, generation: Generation) -> None:
-        generation.over = True
-        self._ranking.remove(generation)
-        self._release(generation)
+    def remove(self, request: RequestState) -> None:
+        self._queue.remove(request)
+        self._release(request)
+        request.finished = True
+        while request.sequences:  # They refer to it, and would keep its memory until a collection.
+            request.sequences.pop().finished = True
 
-    def schedule(self, unanswered: list[Turn]) -> list[Turn]:
-        """The step after the one that is still on the device, if any. Streams go before prompts."""
-        self._ahead, self.cramped = bool(unanswered), False
-        _presume(unanswered)
-        seated, streams, prompts = self._seat()
+    def finish(self, sequence: Sequence) -> None:
+        """The request is removed with its last sequence."""
+        request = sequence.request
+        request.sequences.remove(sequence)
+        request.decode_rows.remove(sequence.row)
+        self.cache.free(sequence)
+        if not request.sequences:
+            self.remove(request)
+
+    def schedule(self, in_flight: Schedule | None) -> Schedule:
+        """The step after the one that is still on the device, if any. Decodes go first."""
+        self._overlapping, self.owes_preemption = in_flight is not None, False
+        rows, prompts = self._fill_slots()
+        schedule = self._schedule_decodes(rows)
         # Every other step, so that neither a long prompt nor a run of short ones shuts others out.
         if self._shortest_first:
-            prompts.sort(key=lambda generation: generation.sequences[0].pending)
+            prompts.sort(key=lambda request: _uncomputed(request.sequences[0]))
         self._shortest_first = bool(prompts) and not self._shortest_first
-        turns: list[Turn] = []
-        budget = self.capacity.step_tokens
-        filling = {key for turn in unanswered for key in turn.fills}
-        for place, generation in enumerate(streams + prompts):
-            if budget <= 0:
+        self._schedule_prefills(schedule, prompts, in_flight.filling if in_flight else set())
+        return schedule
+
+    def launched(self, schedule: Schedule) -> None:
+        self._table.computed[schedule.decode_rows] += 1
+        for prefill in schedule.prefills:
+            for chunk in prefill.chunks:
+                self._table.computed[chunk.sequence.row] = chunk.end
+            if prefill.complete:
+                prefill.request.decode_rows = [chunk.sequence.row for chunk in prefill.chunks]
+
+    def _fill_slots(self) -> tuple[Rows, list[RequestState]]:
+        """Admit what fits. Returns the active requests' decoding rows, and the other requests."""
+        self._active = active = []
+        rows: list[int] = []
+        prompts = []
+        slots, admitting = self.capacity.sequences, True
+        promised = 0  # Blocks that the prompts so far have yet to take.
+        for request in self._queue.front():
+            slots -= request.branches
+            if slots < 0:
                 break
-            if generation.ending or generation not in self.running:
+            if request.decode_rows:
+                rows += request.decode_rows
+                active.append(request)
                 continue
-            if place < len(streams):
-                turn = _last_tokens(generation, budget)
-            else:
-                turn = self._turn_of_prompt(generation, budget, turns, filling)
-            if turn and self._reserve(turn, seated, turns):
-                turns.append(turn)
-                budget -= turn.tokens
-                filling.update(turn.fills)
-        return turns
-
-    def launched(self, turns: list[Turn]) -> None:
-        for turn in turns:
-            for chunk in turn.chunks:
-                chunk.sequence.computed = chunk.end
-
-    def advance(self, turn: Turn) -> None:
-        """Answer a turn that was not complete."""
-        for chunk in turn.chunks:
-            self.pager.confirm(chunk.sequence, chunk.end)
-
-    def grow(self, generation: Generation, growths: list[Growth], drafted: bool) -> None:
-        """Answer a complete turn. The generation is over when no sequence goes on."""
-        parents, pager = generation.sequences, self.pager
-        heirs = {growth.parent: growth for growth in growths}  # The last child needs no copy.
-        generation.sequences, generation.forked = [], True
-        for growth in growths:
-            sequence, tokens = parents[growth.parent], growth.tokens
-            if growth is not heirs[growth.parent]:
-                sequence = pager.fork(sequence, list(sequence.tokens))
-            if sequence.presumed:
-                sequence.presumed = False
-                sequence.tokens.pop()
-            sequence.tokens += tokens
-            sound = len(sequence.tokens) - bool(tokens)
-            if drafted:
-                sequence.computed = sound
-                pager.trim(sequence)
-            pager.confirm(sequence, sound)
-            if growth.ended:
-                pager.release(sequence)
-            else:
-                generation.sequences.append(sequence)
-        if len(heirs) < len(parents):
-            for place in set(range(len(parents))) - heirs.keys():
-                pager.release(parents[place])
-        if not generation.sequences:
-            self.remove(generation)
-
-    def _seat(self) -> tuple[list[Generation], list[Generation], list[Generation]]:
-        """Those with seats by rank, and the same divided into streams and prompts."""
-        seated: list[Generation] = []
-        streams, prompts = [], []
-        seats, admitting = self.capacity.sequences, True
-        promised = 0  # Blocks that the seated have yet to take, and one to spare for each.
-        for generation in self._ranking.leaders():
-            if generation.branches > seats:
-                break
-            if generation not in self.running:
-                admitting = admitting and self._admit(generation, seated, promised)
+            if request not in self.running:
+                # Each that is ahead keeps one block to spare.
+                admitting = admitting and self._admit(request, promised + len(active))
                 if not admitting:
+                    slots += request.branches
                     continue
-            seated.append(generation)
-            seats -= generation.branches
-            promised += 1
-            if generation.decoding:
-                streams.append(generation)
-            else:
-                prompts.append(generation)
-                promised += self._missing(generation)
-        return seated, streams, prompts
+            active.append(request)
+            prompts.append(request)
+            promised += self._missing_blocks(request)
+        return np.array(rows, np.int64), prompts
 
-    def _admit(self, generation: Generation, betters: list[Generation], promised: int) -> bool:
-        self.pager.reuse_prefix(generation.sequences[0], generation.reusable)
-        wanted, pool = self._missing(generation) + promised, self.pager.pool
-        if wanted > pool.available and len(self.running) > len(betters):
-            victims = self._victims(betters)
+    def _admit(self, request: RequestState, promised: int) -> bool:
+        self._table.add(request)
+        self.cache.reuse_prefix(request.sequences[0], request.reusable)
+        wanted, pool = self._missing_blocks(request) + promised, self.cache.pool
+        if wanted > pool.available and len(self.running) > len(self._active):
+            victims = self._victims(self._active)
             if wanted <= pool.available + sum(victim.blocks_held for victim in victims):
                 while wanted > pool.available and self._preempt(victims):
                     pass
         if wanted > pool.available:
-            self._release(generation)
+            self._release(request)
             return False
-        generation.note_reuse(0)
-        self.running[generation] = None
+        request.count_reuse(0)
+        self.running[request] = None
         return True
 
-    def _missing(self, generation: Generation) -> int:
+    def _missing_blocks(self, request: RequestState) -> int:
         """Blocks that its present tokens need beyond those that it has."""
-        sequences = generation.sequences
+        sequences = request.sequences
         length = max(len(sequence.tokens) for sequence in sequences)
         needed = self.capacity.blocks_needed(
-            generation.prompt_end, length, len(sequences), generation.window
+            request.prompt_end, length, len(sequences), request.window
         )
         return max(needed - sum(map(bool, sequences[0].blocks)), 0)
 
-    def _turn_of_prompt(
-        self, generation: Generation, budget: int, earlier: list[Turn], filling: set[bytes]
-    ) -> Turn | None:
-        """What it wants of the remaining budget, or None if it must wait."""
-        first, alone = generation.sequences[0], len(generation.sequences) == 1
-        if generation.forked and not alone:
-            return _turn_of_branches(generation, budget)
-        before = first.computed
-        self.pager.reuse_prefix(first, generation.reusable)
-        generation.note_reuse(before)
-        # If another is computing its next block, waiting a step is cheaper than repeating that.
-        if self.pager.next_key(first, generation.reusable) in filling:
-            return None
-        if first.computed < generation.bidirectional and generation.bidirectional > budget:
-            # A bidirectional prompt cannot be split: one a step may exceed the budget.
-            if any(chunk.count > 1 for turn in earlier for chunk in turn.chunks):
-                return None
-            budget = generation.bidirectional
-        end = len(first.tokens) if alone else max(generation.fork_point, generation.bidirectional)
-        if end == first.computed:
-            first.computed, generation.forked = generation.fork_point, True
-            forks = [self.pager.fork(first, other.tokens) for other in generation.sequences[1:]]
-            generation.sequences = [first, *forks]
-            return _turn_of_branches(generation, budget)
-        turn = Turn(generation, [Chunk(first, min(end - first.computed, budget))])
-        if first.salt is not None:
-            filled = range(first.computed // BLOCK_SIZE, turn.chunks[0].end // BLOCK_SIZE)
-            turn.fills = list(map(first.key, filled))
-        return turn
+    def _schedule_decodes(self, rows: Rows) -> Schedule:
+        table, budget = self._table, self.capacity.step_tokens
+        # A sequence whose last token is being sampled needs no further step.
+        rows = rows[table.computed[rows] + 1 < table.constants["max_length"][rows]]
+        if len(rows) > budget:
+            groups = table.constants["group"][rows]
+            rows = rows[:budget][groups[:budget] != groups[budget]]  # Beams cannot be parted.
+        if not self.cache.reserve_next_slots(rows):
+            rows = self._decode_what_fits(set(rows.tolist()))
+        return Schedule(rows, table.sequences[rows].tolist())
 
-    def _reserve(self, turn: Turn, seated: list[Generation], earlier: list[Turn]) -> bool:
-        spans, victims = [(chunk.sequence, chunk.end) for chunk in turn.chunks], None
-        while not self.pager.reserve(spans, turn.copies):
+    def _decode_what_fits(self, wanted: set[int]) -> Rows:
+        """Blocks are short, so requests take them one at a time, and may preempt later ones."""
+        rows = []
+        for request in self._active:
+            own = [row for row in request.decode_rows if row in wanted]
+            reserve = partial(self.cache.reserve_next_slots, np.array(own, np.int64))
+            if own and self._reserve(request, reserve, None):
+                rows += own
+        return np.array(rows, np.int64)
+
+    def _schedule_prefills(
+        self, schedule: Schedule, prompts: list[RequestState], filling: set[bytes]
+    ) -> None:
+        budget = self.capacity.step_tokens - schedule.tokens
+        for request in prompts:
+            if budget <= 0:
+                return
+            if request not in self.running:  # It has just been preempted.
+                continue
+            if not (chunks := self._next_chunks(request, budget, schedule, filling)):
+                continue
+            spans = [(chunk.sequence, chunk.end) for chunk in chunks]
+            reserve = partial(self.cache.reserve, spans, schedule.copies)
+            if self._reserve(request, reserve, schedule):
+                schedule.prefills.append(prefill := Prefill(request, chunks))
+                budget -= prefill.tokens
+                if not request.forked:
+                    schedule.filling.update(_hashes_filled(chunks[0]))
+
+    def _next_chunks(
+        self, request: RequestState, budget: int, schedule: Schedule, filling: set[bytes]
+    ) -> list[Chunk]:
+        """What it wants of the remaining budget, or nothing if it must wait."""
+        if request.forked:
+            return _chunks_of_branches(request, budget)
+        first, *others = request.sequences
+        before = first.computed
+        self.cache.reuse_prefix(first, request.reusable)
+        request.count_reuse(before)
+        # If another is computing its next block, waiting a step is cheaper than repeating that.
+        next_hash = self.cache.next_hash(first, request.reusable)
+        if next_hash in filling or next_hash in schedule.filling:
+            return []
+        start = first.computed
+        if start < request.bidirectional and request.bidirectional > budget:
+            # A bidirectional prompt cannot be split: one a step may exceed the budget.
+            if any(prefill.tokens > len(prefill.chunks) for prefill in schedule.prefills):
+                return []
+            budget = request.bidirectional
+        end = max(request.fork_point, request.bidirectional) if others else len(first.tokens)
+        if start < end:
+            return [Chunk(first, start, min(end, start + budget))]
+        self.cache.fork(first, others, request.fork_point)
+        request.forked = True
+        return _chunks_of_branches(request, budget)
+
+    def _reserve(
+        self, request: RequestState, reserve: Callable[[], bool], schedule: Schedule | None
+    ) -> bool:
+        """Preempt until `reserve` succeeds, but none that is ahead or already in the step."""
+        victims = None
+        while not reserve():
             if victims is None:
-                betters = takewhile(lambda other: other is not turn.generation, seated)
-                victims = self._victims([*betters, *(t.generation for t in (*earlier, turn))])
+                ahead = takewhile(lambda other: other is not request, self._active)
+                victims = self._victims([*ahead, request, *(schedule.requests if schedule else [])])
             if not self._preempt(victims):
                 return False
         return True
 
-    def _victims(self, spared: list[Generation]) -> list[Generation]:
-        """The others that hold blocks, with the worst rank last."""
-        ranks = {generation: rank for rank, generation in enumerate(self._ranking.leaders())}
+    def _victims(self, spared: list[RequestState]) -> list[RequestState]:
+        """The others that hold blocks, in the queue's order."""
+        places = {request: place for place, request in enumerate(self._queue.front())}
         safe = set(spared)
-        others = (generation for generation in self.running if generation not in safe)
-        return sorted(others, key=lambda generation: ranks.get(generation, len(ranks)))
+        others = (request for request in self.running if request not in safe)
+        return sorted(others, key=lambda request: places.get(request, len(places)))
 
-    def _preempt(self, victims: list[Generation]) -> bool:
-        if self._ahead:
-            self.cramped = True  # A victim's last token may still be on the device.
-        if self._ahead or not victims:
+    def _preempt(self, victims: list[RequestState]) -> bool:
+        if self._overlapping:
+            self.owes_preemption = True  # A victim's last token may still be on the device.
+            return False
+        if not victims:
             return False
         victim = victims.pop()
         self.preemptions += bool(victim.blocks_held)
@@ -206,38 +223,31 @@ class Scheduler:
         self._release(victim)
         return True
 
-    def _release(self, generation: Generation) -> None:
-        self.running.pop(generation, None)
-        generation.forked = False
-        for sequence in generation.sequences:
-            self.pager.release(sequence)
+    def _release(self, request: RequestState) -> None:
+        self.running.pop(request, None)
+        request.forked, request.decode_rows = False, []
+        for sequence in request.sequences:
+            self.cache.free(sequence)
 
 
-def _presume(unanswered: list[Turn]) -> None:
-    """Give each sequence that is being sampled a place for its token."""
-    for turn in unanswered:
-        generation = turn.generation
-        if turn.complete and not generation.over:
-            end = generation.prompt_end + generation.options.max_tokens
-            generation.ending = all(len(own.tokens) + 1 >= end for own in generation.sequences)
-            for sequence in () if generation.ending else generation.sequences:
-                sequence.tokens.append(0)
-                sequence.presumed = True
+def _uncomputed(sequence: Sequence) -> int:
+    return len(sequence.tokens) - sequence.computed
 
 
-def _turn_of_branches(generation: Generation, budget: int) -> Turn | None:
+def _hashes_filled(chunk: Chunk) -> list[bytes]:
+    if chunk.sequence.request.cache_salt is None:
+        return []
+    blocks = range(chunk.start // BLOCK_SIZE, chunk.end // BLOCK_SIZE)
+    return [chunk.sequence.block_hash(index) for index in blocks]
+
+
+def _chunks_of_branches(request: RequestState, budget: int) -> list[Chunk]:
     """Branches that are behind catch up to their last token; then all take it in one step."""
     chunks = []
-    for sequence in generation.sequences:
-        if count := min(sequence.pending - 1, budget):
-            chunks.append(Chunk(sequence, count))
+    for sequence in request.sequences:
+        if count := min(_uncomputed(sequence) - 1, budget):
+            chunks.append(Chunk(sequence, sequence.computed, sequence.computed + count))
             budget -= count
-    if chunks:
-        return Turn(generation, chunks)
-    return _last_tokens(generation, budget)
-
-
-def _last_tokens(generation: Generation, budget: int) -> Turn | None:
-    if budget < len(generation.sequences):
-        return None
-    return Turn(generation, [Chunk(sequence, 1) for sequence in generation.sequences])
+    if chunks or budget < len(request.sequences):
+        return chunks
+    return [Chunk(one, one.computed, one.computed + 1) for one in request.sequences]

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from serve_app.model.adapters.weights import NO_ADAPTER, AdapterWeights, Target, target_columns
 from serve_app.model.plain.backend import Backend
+from serve_app.model.transfer import pinned
 
 Adapt = Callable[[int, tuple[Target, ...], Tensor, Tensor], None]
 """Given a layer, a product's targets and its input, adds the adapters' part to its output."""
@@ -25,8 +26,12 @@ class Slots(ABC):
         attention = backend.heads * backend.config.head_size
         self.columns = target_columns(backend.config.width, attention, backend.inner)
 
+    def stage(self, weights: AdapterWeights) -> Any:
+        """The weights in the form that `load` takes. Any thread may call it."""
+        return weights
+
     @abstractmethod
-    def load(self, slot: int, weights: AdapterWeights) -> None: ...
+    def load(self, slot: int, weights: Any) -> None: ...
 
     @abstractmethod
     def select(self, host: NDArray[Any], placed: Tensor) -> Adapt:
@@ -72,22 +77,37 @@ class StackedSlots(Slots):
         super().__init__(backend)
         self._rank = -(-rank // _ALIGNED_RANKS) * _ALIGNED_RANKS
         self._owners = torch.arange(slots, device=backend.device).repeat_interleave(self._rank)
+        self._places = [(layer, target) for layer in range(layers) for target in self.columns]
+        self._widths = [
+            span.stop - span.start for _, target in self._places for span in self.columns[target]
+        ]
+        self._factors, self._shifts = self._zeros(slots * self._rank, backend.dtype, backend.device)
+        self.stacks = self._by_place(self._factors, self._shifts)
 
-        def zeros(*columns: slice) -> Tensor:
-            shape = (len(self._owners), *(span.stop - span.start for span in columns))
-            return torch.zeros(shape, dtype=backend.dtype, device=backend.device)
+    def stage(self, weights: AdapterWeights) -> tuple[Tensor, Tensor]:
+        """One slot's part of the two tensors, ready to be copied to the device."""
+        factors, shifts = self._zeros(self._rank, self._factors.dtype, torch.device("cpu"))
+        stacks = self._by_place(factors, shifts)
+        for place, arrays in weights.items():
+            for stack, array in zip(stacks[place], arrays, strict=True):
+                stack[: len(array)] = torch.tensor(array)
+        return pinned(factors, self._factors.device), pinned(shifts, self._factors.device)
 
-        self.stacks: _Placed = {
-            (layer, target): (zeros(inputs), zeros(), zeros(outputs))
-            for layer in range(layers)
-            for target, (inputs, outputs) in self.columns.items()
-        }
+    def load(self, slot: int, weights: tuple[Tensor, Tensor]) -> None:
+        factors, shifts = weights
+        own = slice(slot * self._rank, (slot + 1) * self._rank)
+        self._factors[own].copy_(factors, non_blocking=True)
+        self._shifts[:, own].copy_(shifts, non_blocking=True)
 
-    def load(self, slot: int, weights: AdapterWeights) -> None:
-        for place, stacks in self.stacks.items():
-            own = [stack[slot * self._rank :][: self._rank].zero_() for stack in stacks]
-            for rows, array in zip(own, weights.get(place, ()), strict=False):
-                rows[: len(array)].copy_(torch.tensor(array))
+    def _zeros(self, rows: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Every matrix lies side by side in the first, so that a slot's rows are one copy."""
+        factors = torch.zeros(rows, sum(self._widths), dtype=dtype, device=device)
+        return factors, factors.new_zeros(len(self._places), rows)
+
+    def _by_place(self, factors: Tensor, shifts: Tensor) -> _Placed:
+        matrices = factors.split(self._widths, dim=1)
+        stacks = zip(matrices[::2], shifts, matrices[1::2], strict=True)
+        return dict(zip(self._places, stacks, strict=True))
 
     def select(self, host: NDArray[Any], placed: Tensor) -> Adapt:
         foreign = placed[:, None] != self._owners

@@ -104,8 +104,9 @@ class CompiledBackend(CpuBackend):
         )
         return result
 
-    def plan(self, host: HostBatch, batch: DeviceBatch) -> Any:
+    def plan(self, host: HostBatch, batch: DeviceBatch, origins: Tensor | None = None) -> Any:
         """Addresses within `batch`, which `mix` is given too and so is still alive."""
+        assert origins is None, "the kernel reads whole blocks, so beams must be copied"
         names = "positions slots starts lengths bidirectional windows block_tables"
         arrays: dict[str, Tensor] = {name: getattr(batch, name) for name in names.split()}
         if not all(a.dtype == torch.int64 and a.is_contiguous() for a in arrays.values()):

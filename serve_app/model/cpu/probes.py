@@ -11,7 +11,7 @@ from serve_app.model.adapters.slots import Slots
 from serve_app.model.adapters.weights import CONTRACTING, NO_ADAPTER, AdapterWeights, Factors
 from serve_app.model.batch import to_device
 from serve_app.model.kv import allocate_kv
-from serve_app.model.plain.backend import Backend, Linear
+from serve_app.model.plain.backend import Activations, Backend, Linear
 from serve_app.model.quantize import int4, widened
 from serve_app.model.quantize.int8 import hadamard
 from serve_app.model.samples import Span, sample_batch
@@ -60,7 +60,7 @@ def between_products_fault(fast: Backend) -> str | None:
     columns = 3 * fast.heads * config.head_size + fast.inner
     fused = torch.randn(len(host.tokens), columns, generator=random)
 
-    def mixed(backend: Backend) -> Tensor:
+    def mixed(backend: Backend) -> Activations:
         cache = allocate_kv(backend, 1, host.block_tables.size + 1)[0]
         return backend.mix(fused, cache, batch, backend.plan(host, batch))
 

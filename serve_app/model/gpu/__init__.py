@@ -2,28 +2,39 @@
 
 import logging
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import fields
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 import torch
 
 from serve_app.errors import SettingsError
 from serve_app.model.adapters.slots import StackedSlots
-from serve_app.model.config import BLOCK_SIZE, ModelConfig
-from serve_app.model.executor import Executor
+from serve_app.model.config import ModelConfig
 from serve_app.model.gptj import GPTJ
 from serve_app.model.gpu import memory
 from serve_app.model.gpu.checks import check_graphs, check_kernels
 from serve_app.model.gpu.device import Gpu
 from serve_app.model.gpu.executor import GpuExecutor
-from serve_app.model.gpu.graphs import BUCKETS, DecodeGraphs
+from serve_app.model.gpu.graphs import DecodeGraphs
 from serve_app.model.gpu.plain import PlainBackend
 from serve_app.model.gpu.tuning import FIRST_WITH_FP8, Tuning, tuning_for
 from serve_app.model.plain.backend import Backend
 from serve_app.model.weights import Part
 from serve_app.settings.engine import EngineSettings
 
+if TYPE_CHECKING:
+    from serve_app.model.gpu.fused import FusedBackend
+
 log = logging.getLogger(__name__)
+
+_WHAT_COMES_NEXT = {
+    "fp8": "restoring the FP8 weights for each product, which is slow",
+    # Matrix products are the part of Triton most likely to fail on an old card.
+    "all": "trying the decode kernels alone",
+    "decode": "using plain torch, which is much slower",
+}
+"""The sets of kernels, fastest first, and what is said when one fails."""
 
 
 @torch.inference_mode()
@@ -34,10 +45,9 @@ def gpu_executor(
     settings: EngineSettings,
     *,
     assemble: Callable[[Backend, Iterable[Part]], GPTJ] = GPTJ,
-    gpu: Gpu | None = None,
-) -> Executor:
+) -> GpuExecutor:
     """Place a model, or one rank's parts of it, on the current GPU."""
-    gpu = gpu or Gpu()
+    gpu = Gpu()
     if dtype == torch.bfloat16 and gpu.capability < (8, 0):
         raise SettingsError(f"dtype: the {gpu.name} has no bfloat16; use dtype=float16")
     if settings.quantize == "fp8" and gpu.capability < FIRST_WITH_FP8:
@@ -57,14 +67,18 @@ def gpu_executor(
         if slots := settings.adapter_slots:
             rank = settings.max_adapter_rank or 1
             model.adapters = StackedSlots(backend, len(model.blocks), slots, rank)
-        graph_rows = 0 if backend is plain else _graph_rows(settings)
-        executor = GpuExecutor(model, memory.kv_blocks(gpu, model, settings, graph_rows))
+        # NCCL's watchdog does not see a collective inside a graph, so a lost rank would hang all.
+        with_graphs = (
+            backend is not plain and settings.gpu_path == "graphs" and settings.tensor_parallel == 1
+        )
+        budget = memory.divide_memory(gpu, model, settings, with_graphs=with_graphs)
+        executor = GpuExecutor(model, budget.blocks)
     except torch.OutOfMemoryError:
         problem = "the weights and the largest step do not fit"
         raise memory.too_little_memory(gpu, settings, problem) from None
-    if graph_rows:
-        slots = (executor.blocks - 1) * BLOCK_SIZE
-        executor.graphs = _checked_graphs(gpu, executor, min(graph_rows, slots))
+    executor.default_batch_size = budget.batch_size
+    if with_graphs:
+        executor.graphs = _checked_graphs(gpu, executor, budget.graph_rows)
     return executor
 
 
@@ -72,24 +86,11 @@ def _checked_backend(gpu: Gpu, plain: PlainBackend, settings: EngineSettings) ->
     if find_spec("triton") is None:
         log.warning("Triton is not installed, so the GPU runs plain torch, which is much slower")
         return plain
-    shape = (plain.config, plain.device, plain.dtype, plain.sinks, plain.shards)
-    best = tuning_for(gpu.capability, plain.dtype)
-    with_fp8 = (
-        replace(best, fp8=True),
-        "restoring the FP8 weights for each product, which is slow",
-    )
-    # Matrix products are the part of Triton most likely to fail on an old card.
-    for tuning, otherwise in [
-        *[with_fp8] * (settings.quantize == "fp8"),
-        (best, "trying the decode kernels alone"),
-        (Tuning(), "using plain torch, which is much slower"),
-    ]:
+    for kernels, otherwise in _WHAT_COMES_NEXT.items():
+        if kernels == "fp8" and settings.quantize != "fp8":
+            continue
         try:
-            from serve_app.model.gpu.fused import FusedBackend
-
-            fused = FusedBackend(
-                *shape, processors=gpu.processors, tuning=tuning, int8_cache=plain.int8_cache
-            )
+            fused = _fused_backend(kernels, gpu, plain, settings)
             check_kernels(fused, plain, settings.quantize)
         except torch.OutOfMemoryError:
             raise
@@ -100,17 +101,25 @@ def _checked_backend(gpu: Gpu, plain: PlainBackend, settings: EngineSettings) ->
     return plain
 
 
-def _graph_rows(settings: EngineSettings) -> int:
-    # NCCL's watchdog does not see a collective inside a graph, so a lost rank would hang the rest.
-    if settings.gpu_path != "graphs" or settings.tensor_parallel > 1:
-        return 0
-    return min(settings.step_tokens("cuda"), BUCKETS[-1])
+def _fused_backend(
+    kernels: str, gpu: Gpu, plain: PlainBackend, settings: EngineSettings
+) -> "FusedBackend":
+    from serve_app.model.gpu.fp8 import Fp8Backend
+    from serve_app.model.gpu.fused import FusedBackend
+
+    given = {field.name: getattr(plain, field.name) for field in fields(plain)}
+    given["processors"] = gpu.processors
+    given["tuning"] = Tuning() if kernels == "decode" else tuning_for(gpu.capability, plain.dtype)
+    if kernels == "fp8":
+        return Fp8Backend(**given, has_adapters=settings.adapter_slots > 0)
+    return FusedBackend(**given)
 
 
 def _checked_graphs(gpu: Gpu, executor: GpuExecutor, rows: int) -> DecodeGraphs | None:
+    model, kv = executor.model, executor.kv
     try:
-        graphs = DecodeGraphs(executor.model, executor.kv, rows, gpu.capture)
-        check_graphs(graphs, executor.model, executor.kv)
+        graphs = DecodeGraphs(model, kv, executor.origins.slots, rows, gpu.capture)
+        check_graphs(graphs, model, executor.blocks)
     except Exception as error:
         _report(gpu, "CUDA graphs", error, "decoding without them", safe_path="kernels")
         return None

@@ -1,11 +1,10 @@
-"""Checks at start: the kernels against plain torch, then the graphs against the kernels.
+"""Checks at start: the kernels against plain torch, then the graphs against the same kernels.
 
 They use the model's real shapes, so they also compile every kernel that serving will need.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import product
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,10 +17,10 @@ from serve_app.model.batch import HostBatch, to_device
 from serve_app.model.config import BLOCK_SIZE, INT4_GROUP, MAX_POSITIONS, PADDING_BLOCK
 from serve_app.model.gptj import GPTJ
 from serve_app.model.gpu.graphs import DecodeGraphs
-from serve_app.model.kv import allocate_kv
-from serve_app.model.plain.backend import Backend
+from serve_app.model.kv import BeamOrigins, allocate_kv, copy_blocks
+from serve_app.model.plain.backend import Activations, Backend
 from serve_app.model.plain.cache import read, write
-from serve_app.model.quantize import STORED_AS
+from serve_app.model.quantize import STORED_AS, fp8
 from serve_app.model.samples import Span, fresh_spans, sample_batch
 from serve_app.model.weights import Matrix, Norm
 from serve_app.settings.engine import Quantization
@@ -29,11 +28,11 @@ from serve_app.settings.engine import Quantization
 if TYPE_CHECKING:
     from serve_app.model.gpu.fused import FusedBackend
 
-TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2, fp8.DTYPE: 7e-2}
 """The error allowed in any row, as a share of its length: several roundings' worth."""
 
-
-SHORT_PROMPT = 100
+SHORT_PROMPT = 6 * BLOCK_SIZE
+"""Whole blocks, so that a step of as many tokens as the cache holds fits in it."""
 LONG_PREFILL = 333
 """Some miscompilations show only in tiles that are full, and that follow many others."""
 
@@ -51,17 +50,17 @@ def compare(what: str, found: Tensor, expected: Tensor, dtype: torch.dtype, slac
 
 @torch.inference_mode()
 def check_kernels(fused: "FusedBackend", plain: Backend, scheme: Quantization) -> None:
-    config, noise = plain.config, _Noise(plain.device)
-    hidden, norm = noise(3, config.width) + 1, Norm(noise(config.width), noise(config.width))
-    compare("LayerNorm", fused.norm(hidden, norm), plain.norm(hidden, norm), plain.dtype)
+    config = plain.config
+    check_norm(fused, plain)
 
     far = min(config.context + 40, MAX_POSITIONS - 20)
-    decodes = [Span(70, 1), Span(far, 2, window=40)]
+    beams = Span(40, 1, branches=3, prefix=35, beams=True)
+    decodes = [Span(70, 1), beams, Span(far, 2, window=40)]
     prompts = [Span(far, 18, window=16), Span(0, 19, bidirectional=19), Span(45, 18)]
     # With no processors to fill, histories stay whole; with many, they are split.
     check_attention(replace(fused, processors=0), plain, decodes + prompts)
-    check_attention(replace(fused, processors=2 * plain.heads), plain, decodes)
-    check_attention(fused, plain, [Span(5, LONG_PREFILL)])
+    check_attention(replace(fused, processors=3 * plain.heads), plain, decodes)
+    check_attention(fused, plain, [Span(9, 1), Span(5, LONG_PREFILL)])
 
     if scheme != "none":
         attended = plain.heads * config.head_size
@@ -71,20 +70,34 @@ def check_kernels(fused: "FusedBackend", plain: Backend, scheme: Quantization) -
         check_product(fused, plain, head, config.vocab_size, config.width, exact_output=True)
 
 
+def check_norm(fused: Backend, plain: Backend) -> None:
+    width, noise = plain.config.width, _Noise(plain.device)
+    hidden, norm = noise(3, width) + 1, Norm(noise(width), noise(width))
+    compare("LayerNorm", fused.norm(hidden, norm), plain.norm(hidden, norm), plain.dtype)
+    update, stream = noise(3, width).to(plain.dtype), hidden.clone()
+    found = fused.add_and_norm(stream, update, norm)
+    _compare_input("LayerNorm", found, plain.add_and_norm(hidden, update, norm), plain.dtype)
+    compare("the residual stream", stream, hidden, torch.float32)
+
+
 def check_attention(fused: Backend, plain: Backend, spans: Sequence[Span]) -> None:
     host, noise = sample_batch(spans, plain.sinks), _Noise(plain.device)
     batch = to_device(host, plain.device)
     attended = plain.heads * plain.config.head_size
     projected = noise(len(host.tokens), 3 * attended + plain.inner).to(plain.dtype)
     expected_cache = _filled_cache(plain, host, noise)
+    copy_blocks(expected_cache[None], batch.copies)
     found_cache = expected_cache.clone()
-    expected = plain.mix(projected, expected_cache, batch, plain.plan(host, batch))
-    found = fused.mix(projected, found_cache, batch, fused.plan(host, batch))
+    origins = BeamOrigins(expected_cache.shape[1], plain.device)
+    if len(host.beams):
+        origins.reorder(host, None)
+    expected = plain.mix(projected, expected_cache, batch, plain.plan(host, batch, origins.slots))
+    found = fused.mix(projected, found_cache, batch, fused.plan(host, batch, origins.slots))
     # A value that lies between two levels of int8 may be rounded to either.
     rounding = torch.float16 if plain.int8_cache and plain.dtype == torch.float32 else plain.dtype
     compare("the KV write", _contents(found_cache), _contents(expected_cache), rounding)
-    compare("attention", found[:, :attended], expected[:, :attended], rounding)
-    compare("GELU", found[:, attended:], expected[:, attended:], plain.dtype)
+    _compare_input("attention", found, expected, rounding, slice(0, attended))
+    _compare_input("GELU", found, expected, plain.dtype, slice(attended, None))
 
 
 def check_product(
@@ -104,31 +117,59 @@ def check_product(
         found, expected = (one.linear(matrix, exact_output=exact_output) for one in (fused, plain))
         for rows in (2, 7, max(tuning.by_row, tuning.by_tile) + 1):
             x = noise(rows, inputs).to(plain.dtype)
-            compare(f"an {scheme} product of {rows} rows", found(x), expected(x), rounding)
+            given: Activations = x
+            if scheme == "fp8" and (target := fused.new_input(rows, inputs)).rounded is not None:
+                values, scales = fp8.rounded(x)
+                given = target._replace(rounded=values, scales=scales[:, None])
+            compare(f"an {scheme} product of {rows} rows", found(given), expected(x), rounding)
 
 
-def check_graphs(graphs: DecodeGraphs, model: GPTJ, kv: Tensor) -> None:
-    """Uses the first blocks of `kv`, so it must run before any request."""
-    backend, noise = model.backend, _Noise(kv.device)
-    slots = model.adapters if isinstance(model.adapters, StackedSlots) else None
-    # Any slot is overwritten when an adapter is loaded into it.
-    for down, _, up in slots.stacks.values() if slots else ():
-        down[0], up[0] = noise(down.shape[1]) * down.shape[1] ** -0.5, noise(up.shape[1])
-    for bucket, adapted in product(graphs.buckets, dict.fromkeys([None, slots])):
-        tokens = min(bucket, (kv.shape[2] - 1) * BLOCK_SIZE)
-        host = sample_batch(fresh_spans(tokens, SHORT_PROMPT), backend.sinks)
-        if adapted:
-            host = replace(host, adapters=np.resize([0, NO_ADAPTER], tokens))
-        hidden = noise(tokens, backend.config.width)
+def check_graphs(graphs: DecodeGraphs, model: GPTJ, blocks: int) -> None:
+    """Each replay against the same launches made directly.
+
+    Other kernels would round differently, and 28 layers in FP8 amplify that past any useful limit.
+    It writes to the cache's first blocks, so it must run before any request.
+    """
+    backend, noise = model.backend, _Noise(model.backend.device)
+    if isinstance(model.adapters, StackedSlots):
+        # Any slot is overwritten when an adapter is loaded into it.
+        for down, _, up in model.adapters.stacks.values():
+            down[0], up[0] = noise(down.shape[1]) * down.shape[1] ** -0.5, noise(up.shape[1])
+    for variant in graphs.variants:
+        # Two choices of one prompt take three blocks.
+        group = [Span(BLOCK_SIZE, 1, branches=2, prefix=BLOCK_SIZE)] if variant.prefixes else []
+        room = (blocks - 1 - 3 * len(group)) * BLOCK_SIZE
+        if room < 0:
+            continue  # No such request fits in this cache.
+        prompts = fresh_spans(min(variant.rows - 2 * len(group), room), SHORT_PROMPT)
+        batch = sample_batch(group + prompts, backend.sinks)
+        if variant.adapters:
+            batch = replace(batch, adapters=np.resize([0, NO_ADAPTER], len(batch.tokens)))
+        hidden = noise(len(batch.tokens), backend.config.width)
+        graphs.load(batch)
         # The graph goes first, or it could pass on the keys that the other run wrote.
-        graphs.load(host)
-        found = graphs.transform(hidden)
-        batch = to_device(host, kv.device)
-        adapt = adapted.select(host.adapters, batch.adapters) if adapted else None
-        expected = model.transform(hidden.clone(), kv, batch, backend.plan(host, batch), adapt)
-        # cuBLAS may sum in another order inside a graph, and every layer adds to the difference.
-        what = f"the graph of {bucket} rows" + " with adapters" * bool(adapted)
-        compare(what, found - hidden, expected - hidden, backend.dtype, slack=4)
+        found = graphs.replay(hidden) - hidden
+        expected = graphs.run_directly(hidden) - hidden
+        # cuBLAS may sum in another order inside a graph.
+        compare(f"the graph {graphs.loaded}", found, expected, backend.dtype, slack=4)
+
+
+def _compare_input(
+    what: str,
+    found: Activations,
+    expected: Tensor,
+    dtype: torch.dtype,
+    columns: slice = slice(None),
+) -> None:
+    """A product's input, in each form that the kernel wrote."""
+    if isinstance(found, Tensor):
+        compare(what, found[:, columns], expected[:, columns], dtype)
+        return
+    if found.writes_out:
+        compare(what, found.out[:, columns], expected[:, columns], dtype)
+    # Against the unrounded values, since one between two levels may be rounded to either.
+    restored = found.rounded.float() * found.scales
+    compare(f"{what} in FP8", restored[:, columns], expected[:, columns], fp8.DTYPE)
 
 
 class _Noise:

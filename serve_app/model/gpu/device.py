@@ -1,4 +1,4 @@
-"""Every call that needs CUDA itself. The rest of the package also runs on CPU tensors."""
+"""The CUDA device: what it is, how much memory it has, and how a graph is recorded on it."""
 
 from collections.abc import Callable
 from functools import cached_property

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,9 +13,9 @@ from serve_app.model.config import BLOCK_SIZE, PADDING_BLOCK, ModelConfig, block
 from serve_app.model.executor import LOGIT_ROWS
 from serve_app.model.gptj import GPTJ
 from serve_app.model.gpu.device import Gpu
-from serve_app.model.kv import allocate_kv, block_bytes
+from serve_app.model.kv import BeamOrigins, allocate_kv, block_bytes
 from serve_app.model.samples import Span, fresh_spans, sample_batch
-from serve_app.settings.engine import EngineSettings
+from serve_app.settings.engine import LARGEST_BATCH_SIZE, USUAL_BATCH_SIZE, EngineSettings
 
 MIB = 2**20
 SAMPLING_COPIES = 10
@@ -25,6 +26,17 @@ UNTRACKED_BYTES = 256 * MIB
 """For what CUDA takes later behind torch's back: kernels, graphs, another thread's cuBLAS."""
 NCCL_BYTES = 768 * MIB
 """Ranks connect only once they are loaded."""
+TOKENS_A_SEQUENCE = 256
+"""The default batch is as large as fills the KV cache with sequences of this length."""
+FEWEST_GRAPH_ROWS = 256
+"""Drafts and short prompts are rows too, so a small batch also has graphs up to this size."""
+
+
+class MemoryBudget(NamedTuple):
+    blocks: int
+    """Of the KV cache, the padding block included."""
+    batch_size: int
+    graph_rows: int
 
 
 def too_little_memory(gpu: Gpu, settings: EngineSettings, problem: str) -> SettingsError:
@@ -51,11 +63,30 @@ def check_weights_fit(
         raise too_little_memory(gpu, settings, problem)
 
 
-def kv_blocks(gpu: Gpu, model: GPTJ, settings: EngineSettings, graph_rows: int) -> int:
-    """Blocks to allocate, the padding block included."""
-    context = model.backend.config.context
-    reserved = _working_bytes(gpu, model, settings, graph_rows)
-    room = (gpu.free_bytes() - reserved) // block_bytes(model.backend, len(model.blocks)) - 1
+def divide_memory(
+    gpu: Gpu, model: GPTJ, settings: EngineSettings, *, with_graphs: bool
+) -> MemoryBudget:
+    """Size the batch, the graphs and the KV cache, once the weights are on the card."""
+    block = block_bytes(model.backend, len(model.blocks))
+    reserved = _working_bytes(gpu, model, settings)
+    tokens = settings.kv_cache_tokens or (gpu.free_bytes() - reserved) // block * BLOCK_SIZE
+    batch_size = settings.max_batch_size or _batch_size_for(tokens)
+    graph_rows = min(settings.step_tokens("cuda"), max(batch_size, FEWEST_GRAPH_ROWS))
+    if with_graphs:
+        # Graphs keep their own pool, and it is fragmented by their different sizes.
+        reserved += 2 * gpu.peak_bytes(partial(_step, model, fresh_spans(graph_rows, 1)))
+    room = (gpu.free_bytes() - reserved) // block - 1
+    blocks = _kv_blocks(gpu, settings, room, model.backend.config.context)
+    return MemoryBudget(blocks + 1, batch_size, min(graph_rows, blocks * BLOCK_SIZE))
+
+
+def _batch_size_for(cache_tokens: int) -> int:
+    sequences = cache_tokens // TOKENS_A_SEQUENCE // 64 * 64
+    return min(max(sequences, USUAL_BATCH_SIZE), LARGEST_BATCH_SIZE)
+
+
+def _kv_blocks(gpu: Gpu, settings: EngineSettings, room: int, context: int) -> int:
+    """How many of the `room` blocks that fit to take."""
     needed = blocks_for(settings.kv_cache_tokens or context)
     if room < needed:
         fits = f"the KV cache has room for {max(room, 0) * BLOCK_SIZE} tokens"
@@ -66,21 +97,18 @@ def kv_blocks(gpu: Gpu, model: GPTJ, settings: EngineSettings, graph_rows: int) 
             problem += " (kv_cache_tokens can accept fewer)" if room > 0 else ""
         raise too_little_memory(gpu, settings, problem)
     if settings.kv_cache_tokens:
-        return needed + 1
+        return needed
     # A small model would get millions of blocks. This is a full batch, and as much for prefixes.
-    return min(room, 2 * max(settings.max_batch_size, 16) * needed) + 1
+    return min(room, 2 * max(settings.max_batch_size or USUAL_BATCH_SIZE, 16) * needed)
 
 
-def _working_bytes(gpu: Gpu, model: GPTJ, settings: EngineSettings, graph_rows: int) -> int:
+def _working_bytes(gpu: Gpu, model: GPTJ, settings: EngineSettings) -> int:
     config = model.backend.config
     # Any request may ask for prefix_lm, which makes its whole prompt one step.
     tokens = max(settings.step_tokens("cuda"), config.context)
     window = settings.attention_window or 0
     prompts = [Span(window, span.new, window) for span in fresh_spans(tokens, config.context)]
     total = gpu.peak_bytes(partial(_step, model, prompts)) + COPY_BYTES + UNTRACKED_BYTES
-    if graph_rows:
-        # Graphs keep their own pool, and it is fragmented by their different sizes.
-        total += 2 * gpu.peak_bytes(partial(_step, model, fresh_spans(graph_rows, 1)))
     if hasattr(model, "output"):
         hidden = torch.zeros(LOGIT_ROWS, config.width, device=gpu.device)
         making = gpu.peak_bytes(partial(model.logits, hidden))
@@ -101,4 +129,5 @@ def _step(model: GPTJ, spans: list[Span]) -> None:
     batch = to_device(host, backend.device)
     kv = allocate_kv(backend, len(model.blocks), 1)
     hidden = torch.zeros(len(host.tokens), backend.config.width, device=backend.device)
-    model.transform(hidden, kv, batch, backend.plan(host, batch))[batch.output_rows]
+    plan = backend.plan(host, batch, BeamOrigins(1, backend.device).slots)
+    model.transform(hidden, kv, batch, plan)[batch.output_rows]

@@ -7,6 +7,9 @@ import torch
 SINGLE_TOKENS = 17
 """A sequence with at most this many new tokens (one and its drafts) is decoded a token a row."""
 
+PREFIX_QUERIES = 16
+"""Rows that read a common prompt together: the fewest that a tensor core multiplies."""
+
 MAX_SPLITS = 16
 PROGRAMS_PER_PROCESSOR = 4
 DECODE_KEYS = 32
@@ -17,7 +20,7 @@ FIRST_WITH_FP8 = (8, 9)
 @dataclass(frozen=True)
 class Tuning:
     prefill_queries: int = 0
-    """With 0 there is no prefill kernel, and prompts too are attended a token a row."""
+    """With 0, no attention kernel multiplies matrices: every token reads all its own keys."""
     prefill_keys: int = 16
     prefill_stages: int = 1
     prefill_warps: int = 8
@@ -28,8 +31,6 @@ class Tuning:
     tile_rows: int = 16
     tile_bytes: int = 64
     """Of each output's weights, at a time."""
-    fp8: bool = False
-    """Whether FP8 weights go to the card's own product."""
 
 
 def tuning_for(capability: tuple[int, int], dtype: torch.dtype) -> Tuning:

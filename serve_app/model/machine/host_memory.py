@@ -7,7 +7,7 @@ import psutil
 
 from serve_app.errors import SettingsError
 from serve_app.model.config import BLOCK_SIZE, ModelConfig, blocks_for
-from serve_app.settings.engine import EngineSettings
+from serve_app.settings.engine import USUAL_BATCH_SIZE, EngineSettings
 
 KV_SHARE = 0.3
 """Of free memory, for all of a machine's KV caches together."""
@@ -33,7 +33,8 @@ def kv_blocks(config: ModelConfig, block_bytes: int, settings: EngineSettings, t
         blocks = blocks_for(settings.kv_cache_tokens)
     else:
         share = int(free * KV_SHARE) // tenants // block_bytes
-        blocks = max(min(share, settings.max_batch_size * one_sequence), one_sequence)
+        full_batch = (settings.max_batch_size or USUAL_BATCH_SIZE) * one_sequence
+        blocks = max(min(share, full_batch), one_sequence)
     if blocks * block_bytes > free:
         raise SettingsError(
             f"too little memory: a KV cache of {blocks * BLOCK_SIZE} tokens needs "

@@ -72,7 +72,7 @@ class Links:
             "gloo", store=store, rank=seat.rank, world_size=seat.ranks, timeout=PATIENCE
         )
         if device == "cuda":
-            avoid_broken_peer_access()
+            configure_nccl()
         backend = "nccl" if device == "cuda" else "gloo"
         if seat.stages > 1:
             self._everyone = dist.new_group(timeout=PATIENCE, backend=backend)
@@ -112,10 +112,14 @@ class Links:
         dist.send(hidden, self.seat.downstream, self._everyone)
 
 
-def avoid_broken_peer_access() -> None:
-    """Under older drivers, RTX 40 cards claim to reach each other directly, and NCCL then hangs."""
+def configure_nccl() -> None:
+    """Turn off the transports that are known to fail, unless the user has chosen."""
     from accelerate.utils import check_cuda_p2p_ib_support
 
+    # Where NVSwitch multicast cannot be bound, as in many VMs and containers, NCCL 2.29 fails to
+    # start in place of falling back to plain NVLink.
+    os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
+    # Under older drivers, RTX 40 cards claim to reach each other directly, and NCCL then hangs.
     if not check_cuda_p2p_ib_support():
         os.environ.setdefault("NCCL_P2P_DISABLE", "1")
         os.environ.setdefault("NCCL_IB_DISABLE", "1")

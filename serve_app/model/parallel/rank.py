@@ -1,6 +1,6 @@
 """One rank: its part of the model, and the steps that it takes with the others."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import NoReturn
@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from serve_app.model.adapters.weights import AdapterWeights
-from serve_app.model.batch import DeviceBatch, HostBatch
+from serve_app.model.batch import Carried, DeviceBatch, HostBatch
 from serve_app.model.build import build_executor
 from serve_app.model.config import ModelConfig
-from serve_app.model.executor import Carried, Executor
+from serve_app.model.executor import Executor
 from serve_app.model.gptj import GPTJ
 from serve_app.model.parallel.layout import Seat
 from serve_app.model.parallel.links import Links
@@ -63,8 +63,8 @@ class Rank:
             config, shares, dtype, settings, replicas_here=replicas_here, assemble=assemble
         )
 
-    def load_adapter(self, slot: int, weights: AdapterWeights) -> None:
-        self.executor.load_adapter(slot, shard_adapter(weights, self._config, self.links.seat))
+    def stage_adapter(self, weights: AdapterWeights) -> Callable[[int], None]:
+        return self.executor.stage_adapter(shard_adapter(weights, self._config, self.links.seat))
 
     @torch.inference_mode()
     def follow(self) -> NoReturn:
@@ -72,7 +72,8 @@ class Rank:
         while True:
             batch = self.links.next_order()
             if isinstance(batch, tuple):
-                self.load_adapter(*batch)
+                slot, weights = batch
+                self.stage_adapter(weights)(slot)
             elif self.links.seat.downstream is None:
                 self.executor.run(batch)
             else:
@@ -89,6 +90,7 @@ class LeadingExecutor(Executor):
     def __init__(self, leader: Rank, follower_blocks: Iterable[int]) -> None:
         self._leader, self._links, self._local = leader, leader.links, leader.executor
         self.blocks = min(self._local.blocks, *follower_blocks)
+        self.default_batch_size = self._local.default_batch_size
         self.draw = self._local.draw
 
     def run(self, batch: HostBatch, carried: Carried | None = None) -> Tensor:
@@ -99,9 +101,17 @@ class LeadingExecutor(Executor):
             # Even running out of memory is final here: the others wait in the middle of the step.
             raise RankFailure(f"a step failed across the ranks: {error}") from error
 
-    def load_adapter(self, slot: int, weights: AdapterWeights) -> None:
-        self._links.announce((slot, weights))
-        self._leader.load_adapter(slot, weights)
+    def stage_adapter(self, weights: AdapterWeights) -> Callable[[int], None]:
+        load_here = self._leader.stage_adapter(weights)
+
+        def load(slot: int) -> None:
+            self._links.announce((slot, weights))
+            load_here(slot)
+
+        return load
+
+    def fence(self) -> Callable[[], None]:
+        return self._local.fence()
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._local.logits(hidden)

@@ -11,6 +11,7 @@ from torch import Tensor
 from serve_app.model.batch import HostBatch
 from serve_app.model.config import BLOCK_SIZE
 from serve_app.model.plain.cache import read
+from serve_app.model.transfer import upload
 
 
 @dataclass(frozen=True)
@@ -26,27 +27,58 @@ class SequenceView:
     """How many of the first keys are sinks."""
 
 
-def plan_attention(batch: HostBatch, sinks: int, device: torch.device) -> list[SequenceView]:
-    return [_view(batch, index, sinks, device) for index in range(len(batch.lengths))]
+def plan_attention(
+    batch: HostBatch, sinks: int, device: torch.device, origins: Tensor | None = None
+) -> list[SequenceView]:
+    sequences = range(len(batch.lengths))
+    keys = [_visible_keys(batch, index, sinks) for index in sequences]
+    slots = _locate(batch, keys, device, origins)
+    counts = [len(own) for own in keys]
+    blocks, offsets = (slots // BLOCK_SIZE).split(counts), (slots % BLOCK_SIZE).split(counts)
+    return [
+        SequenceView(
+            rows=slice(int(batch.starts[index]), int(batch.starts[index + 1])),
+            blocks=blocks[index],
+            offsets=offsets[index],
+            unseen=_unseen(batch, index, keys[index], sinks, device),
+            sinks=min(sinks, counts[index]) if batch.windows[index] else 0,
+        )
+        for index in sequences
+    ]
 
 
-def _view(batch: HostBatch, index: int, sinks: int, device: torch.device) -> SequenceView:
-    rows = slice(int(batch.starts[index]), int(batch.starts[index + 1]))
-    queries = batch.positions[rows, None]
-    window, both_ways = batch.windows[index], batch.bidirectional[index]
+def _visible_keys(batch: HostBatch, index: int, sinks: int) -> np.ndarray:
+    """The positions that any of a sequence's new tokens sees."""
     keys = np.arange(batch.lengths[index])
-    if window:
-        keys = keys[(keys > queries[0] - window) | (keys < sinks)]
-    seen = (keys <= queries) | (np.maximum(keys, queries) < both_ways)
-    if window:
+    if window := batch.windows[index]:
+        keys = keys[(keys > batch.positions[batch.starts[index]] - window) | (keys < sinks)]
+    return keys
+
+
+def _locate(
+    batch: HostBatch, keys: list[np.ndarray], device: torch.device, origins: Tensor | None
+) -> Tensor:
+    """The slots of every sequence's keys, end to end, sent to the device in one copy."""
+    owners = np.repeat(np.arange(len(keys)), [len(own) for own in keys])
+    positions = np.concatenate(keys)
+    blocks = batch.block_tables[owners, positions // BLOCK_SIZE]
+    slots = upload(blocks * BLOCK_SIZE + positions % BLOCK_SIZE, device)
+    if origins is None or not len(batch.beams):
+        return slots
+    indirect = np.isin(owners, batch.beams) & (positions >= batch.prefixes[owners])
+    return origins[slots].where(upload(indirect, device), slots)
+
+
+def _unseen(
+    batch: HostBatch, index: int, keys: np.ndarray, sinks: int, device: torch.device
+) -> Tensor | None:
+    queries = batch.positions[batch.starts[index] : batch.starts[index + 1], None]
+    if len(queries) == 1:
+        return None
+    seen = (keys <= queries) | (np.maximum(keys, queries) < batch.bidirectional[index])
+    if window := batch.windows[index]:
         seen &= (keys > queries - window) | (keys < sinks)
-    return SequenceView(
-        rows=rows,
-        blocks=torch.from_numpy(batch.block_tables[index, keys // BLOCK_SIZE]).to(device),
-        offsets=torch.from_numpy(keys % BLOCK_SIZE).to(device),
-        unseen=torch.from_numpy(~seen).to(device) if len(queries) > 1 else None,
-        sinks=min(sinks, len(keys)) if window else 0,
-    )
+    return upload(~seen, device)
 
 
 def attend(

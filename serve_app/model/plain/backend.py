@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -18,7 +18,9 @@ from serve_app.model.quantize import fp8, rows_at_once, widened
 from serve_app.model.quantize.int8 import hadamard
 from serve_app.model.weights import Matrix, Norm
 
-Linear = Callable[[Tensor], Tensor]
+Activations = Any
+"""A product's input: a tensor, or a back end's own rounded form of one."""
+Linear = Callable[[Activations], Tensor]
 Layers = Callable[[Tensor, Tensor, Any], bool]
 """Given the residual stream, the KV cache and the plan, it runs every layer, or says it did not."""
 
@@ -77,11 +79,24 @@ class Backend:
         shape = (self.config.width,)
         return functional.layer_norm(hidden, shape, norm.weight, norm.bias, self.config.norm_eps)
 
-    def plan(self, host: HostBatch, batch: DeviceBatch) -> Any:
-        """Whatever `mix` needs that is the same for every layer of a step."""
-        return plan_attention(host, self.sinks, self.device)
+    def add_and_norm(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Activations:
+        """Add the layer before's `update` to the stream in place, and give this layer's input."""
+        if update is not None:
+            hidden += update
+        return self.norm(hidden, norm)
 
-    def mix(self, fused: Tensor, cache: Tensor, batch: DeviceBatch, plan: Any) -> Tensor:
+    def unrounded(self, activations: Activations) -> Tensor:
+        """A product's input as adapters read it."""
+        return cast(Tensor, activations)
+
+    def plan(self, host: HostBatch, batch: DeviceBatch, origins: Tensor | None = None) -> Any:
+        """Whatever `mix` needs that is the same for every layer of a step.
+
+        With `origins`, the slots of `BeamOrigins`, beams read their own blocks through it.
+        """
+        return plan_attention(host, self.sinks, self.device, origins)
+
+    def mix(self, fused: Tensor, cache: Tensor, batch: DeviceBatch, plan: Any) -> Activations:
         """All that lies between a layer's two products: rotary, KV write, attention and GELU.
 
         `fused` is [tokens, q | k | v | mlp] and the result is [tokens, attention | mlp].

@@ -83,7 +83,8 @@ class _Calibration:
     def _mix(self, fused: Tensor) -> Tensor:
         host = sample_batch([Span(0, len(fused))], sinks=0)
         batch = to_device(host, self.backend.device)
-        return self.backend.mix(fused, self.cache, batch, self.backend.plan(host, batch)).clone()
+        mixed = self.backend.mix(fused, self.cache, batch, self.backend.plan(host, batch))
+        return self.backend.unrounded(mixed).clone()
 
     def _fitted(self, matrix: Matrix, inputs: list[Tensor]) -> Matrix:
         if matrix.weight.dtype == torch.uint8:

@@ -23,6 +23,7 @@ from serve_app.offline.job import Job
 from serve_app.offline.pool.stages import BatchEngine, BundleSource, Feed, unpack
 from serve_app.offline.results import Reply, RowBundle
 from serve_app.settings.deployment import DeploymentSettings
+from serve_app.settings.engine import USUAL_BATCH_SIZE
 from serve_app.settings.resolve import resolve
 
 # A bundle is an eighth of the engine's batch, and an engine holds 64 bundles at once: enough to
@@ -63,7 +64,8 @@ class EnginePool:
     def __init__(self, job: Job, model: StoredModel, size: Size, rows: int) -> None:
         self.job, self.model, self.size, self.card = job, model, size, model.card
         logits = job.settings.logits
-        self.bundle_rows = 1 if logits else math.ceil(job.engine.max_batch_size / _BUNDLES_A_BATCH)
+        batch_size = job.engine.max_batch_size or USUAL_BATCH_SIZE
+        self.bundle_rows = 1 if logits else math.ceil(batch_size / _BUNDLES_A_BATCH)
         bundles = math.ceil(rows / self.bundle_rows)
         self.replicas = min(size.max_replicas, bundles)
         # The first engine to be ready must not take all of a small job.

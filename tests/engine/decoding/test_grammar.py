@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from serve_app.engine.decoding.grammar import Compiler
-from serve_app.engine.engine import DEAD_END
+from serve_app.engine.outputs import DEAD_END
 from serve_app.protocol.messages import merge_events
 from tests.support.constraints import JUDGED, LABELS, SCHEMA, fits_schema
 from tests.support.engines import (

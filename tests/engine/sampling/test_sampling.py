@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from serve_app.engine.sampling.filters import filter_logits
+from serve_app.engine.sampling.params import params_of
 from serve_app.model.noise import gumbel_noise, noise_keys
 from serve_app.protocol.options import Options
 from tests.support.engines import (
@@ -36,7 +37,7 @@ def test_each_row_is_filtered_as_transformers_would():
     }
     logits = 3 * torch.randn(len(FILTERS), 5000, generator=torch.Generator().manual_seed(0))
     logits[:, :10] = -torch.inf
-    ours = filter_logits(logits, [Options(**options) for options in FILTERS])
+    ours = filter_logits(logits, params_of([Options(**options) for options in FILTERS]))
     for row, options in enumerate(FILTERS):
         theirs = logits[row, None]
         for name, value in options.items():

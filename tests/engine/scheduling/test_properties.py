@@ -32,16 +32,14 @@ def uncached_logprobs(request, output):
 
 def check_accounting(engine):
     scheduler, pool = engine._scheduler, engine._pool
-    held = Counter(
-        b for generation in scheduler.running for s in generation.sequences for b in s.blocks
-    )
+    held = Counter(b for state in scheduler.running for s in state.sequences for b in s.blocks)
     del held[PADDING_BLOCK]
     assert held == pool.references
     assert sorted([*held, *pool._empty, *pool._cached]) == list(range(1, pool.capacity + 1))
     assert not any(
         s.blocks
-        for generation in engine._generations.values() - scheduler.running.keys()
-        for s in generation.sequences
+        for state in engine._requests.values() - scheduler.running.keys()
+        for s in state.sequences
     )
 
 
@@ -59,6 +57,7 @@ branching = st.sampled_from(
         {"n": 2},
         {"n": 2, "best_of": 3},
         {"num_beams": 3, "n": 2},
+        {"num_beams": 2},
     ]
 )
 reading = st.sampled_from([{}, {}, {"attention_window": 16}, {"prefix_lm": True}])

@@ -14,9 +14,10 @@ from triton.runtime import JITFunction, driver
 
 from serve_app.model.batch import to_device
 from serve_app.model.config import GPTJ_6B
+from serve_app.model.gpu.fp8 import PRODUCT_DTYPE, Fp8Backend
 from serve_app.model.gpu.fused import FusedBackend
-from serve_app.model.gpu.tuning import FIRST_WITH_FP8, tuning_for
-from serve_app.model.kv import allocate_kv
+from serve_app.model.gpu.tuning import FIRST_WITH_FP8, Tuning, tuning_for
+from serve_app.model.kv import BeamOrigins, allocate_kv
 from serve_app.model.samples import Span, sample_batch
 from serve_app.model.weights import Matrix, Norm
 
@@ -39,13 +40,20 @@ def launch_everything(architecture, dtype):
     cpu, config = torch.device("cpu"), GPTJ_6B
     tuning = tuning_for(divmod(architecture, 10), dtype)
     backend = FusedBackend(config, cpu, dtype, 4, processors=100, tuning=tuning)
-    backend.norm(torch.zeros(1, config.width), Norm(*torch.zeros(2, config.width)))
-    host = sample_batch([Span(5, 1), Span(0, 20)], 4)
-    batch = to_device(host, cpu)
-    fused = torch.empty(21, 3 * config.width + config.inner, dtype=dtype)
-    for each in (backend, replace(backend, processors=0), replace(backend, int8_cache=True)):
-        cache = allocate_kv(each, 1, 4)[0]
-        each.mix(fused, cache, batch, each.plan(host, batch))
+    backends = [backend, replace(backend, int8_cache=True), replace(backend, tuning=Tuning())]
+    if divmod(architecture, 10) >= FIRST_WITH_FP8:
+        for has_adapters in (False, True):
+            given = {"processors": 100, "tuning": tuning, "has_adapters": has_adapters}
+            backends.append(Fp8Backend(config, cpu, dtype, 4, **given))
+    hidden, norm = torch.zeros(1, config.width), Norm(*torch.zeros(2, config.width))
+    backend.norm(hidden, norm)
+    host = sample_batch([Span(40, 1, branches=2, prefix=32, beams=True), Span(0, 20)], 4)
+    batch, origins = to_device(host, cpu), BeamOrigins(8, cpu).slots
+    for each in backends:
+        products = PRODUCT_DTYPE if isinstance(each, Fp8Backend) else dtype
+        each.add_and_norm(hidden, hidden.to(products), norm)
+        fused = torch.empty(22, 3 * config.width + config.inner, dtype=products)
+        each.mix(fused, allocate_kv(each, 1, 8)[0], batch, each.plan(host, batch, origins))
     backend.draw(torch.empty(1, config.vocab_size), torch.empty(1, 4), torch.empty(1, 2).int())
     outputs, inputs = config.width, config.width + config.inner
     bias, groups = torch.zeros(outputs), torch.empty(outputs, inputs // 32, dtype=torch.float16)
@@ -55,9 +63,6 @@ def launch_everything(architecture, dtype):
         for rows in (1, 8):
             backend.linear(matrix)(torch.empty(rows, inputs))
     backend.restore(int4)
-    if divmod(architecture, 10) >= FIRST_WITH_FP8:
-        fp8 = Matrix(torch.zeros(16, inputs).to(torch.float8_e4m3fn), bias[:16], bias[:16])
-        replace(backend, tuning=replace(tuning, fp8=True)).linear(fp8)(torch.empty(1, inputs))
 
 
 def compile_for(architecture, dtype):

@@ -9,20 +9,21 @@ import pytest
 pytest.importorskip("triton")
 pytestmark = pytest.mark.slow
 
-# The most shared memory one program may have on a T4, an A10G or L4, and an H100. The second
+# The most shared memory one program may have on a T4, an A10G, an L4 and an H100. The second
 # limit is lower than an A100's, and they all run the same code.
 LIMITS = {
     "75-float16": 64 * 1024,
     "80-float16": 99 * 1024,
+    "89-float16": 99 * 1024,
     "90-float16": 227 * 1024,
     "90-bfloat16": 227 * 1024,
 }
 OLDEST_TRITON = Path(sys.prefix, "oldest-triton")
 EVERYWHERE = {
-    "layer_norm",
-    "rotate_store_activate",
+    "add_and_norm",
+    "rotate_and_store",
     "decode",
-    "merge",
+    "merge_and_activate",
     "prefill",
     "row_product",
     "tile_product",
@@ -47,6 +48,6 @@ def compiled(request):
 @pytest.mark.parametrize("target", LIMITS)
 def test_kernels_compile_within_shared_memory(compiled, target):
     names, shared, sizes = zip(*compiled[target], strict=True)
-    assert set(names) == EVERYWHERE | ({"round_to_fp8"} if target.startswith("90") else set())
+    assert set(names) == EVERYWHERE
     assert max(shared) <= LIMITS[target]
     assert all(sizes)

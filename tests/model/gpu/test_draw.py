@@ -1,101 +1,102 @@
-"""The sampling kernel against plain torch: on a GPU, or else in Triton's interpreter."""
+"""The sampling kernel against plain torch."""
+
+from dataclasses import replace
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 pytest.importorskip("triton")
 
+from benchmarks.harness.shapes_only import engine_of_shapes
 from serve_app.engine.sampling import choosing
-from serve_app.loading import build_engine, prepare
+from serve_app.model.executor import LOGIT_ROWS
 from serve_app.model.gpu.fused import FusedBackend
+from serve_app.model.gpu.memory import SAMPLING_COPIES
 from serve_app.model.gpu.tuning import Tuning
-from serve_app.settings.engine import EngineSettings
+from serve_app.protocol.chain import Chain
+from serve_app.protocol.options import Options
 from tests.support.draws import draws_of_broken_rows, draws_of_random_logits
 from tests.support.engines import ask, drain
-from tests.support.gpu import SMALL, best_gpu
+from tests.support.gpu import SMALL
 
-GPU = best_gpu()
-DRAW = FusedBackend(SMALL, GPU.device, torch.float32, processors=1, tuning=Tuning()).draw
+pytestmark = pytest.mark.gpu
+CUDA = torch.device("cuda", 0)
+
+
+@pytest.fixture(scope="module")
+def draw():
+    return FusedBackend(SMALL, CUDA, torch.float32, processors=1, tuning=Tuning()).draw
 
 
 @pytest.mark.parametrize(
-    ("width", "repeats"), [(45, 8), (5000, 2), pytest.param(50400, 50, marks=pytest.mark.gpu)]
+    ("width", "repeats"), [(45, 8), (5000, 2), pytest.param(50400, 50, marks=pytest.mark.slow)]
 )
 @pytest.mark.parametrize("ties", [False, True])
-def test_a_seed_draws_the_token_that_it_does_in_plain_torch(width, repeats, ties):
-    found, expected = draws_of_random_logits(DRAW, GPU.device, width, repeats, ties)
+def test_a_seed_draws_the_token_that_it_does_in_plain_torch(draw, width, repeats, ties):
+    found, expected = draws_of_random_logits(draw, CUDA, width, repeats, ties)
     assert found == expected
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
-def test_a_broken_row_ends_with_a_token_that_exists(value):
-    assert all(0 <= token < 45 for token in draws_of_broken_rows(DRAW, GPU.device, value))
+def test_a_broken_row_ends_with_a_token_that_exists(draw, value):
+    assert all(0 <= token < 45 for token in draws_of_broken_rows(draw, CUDA, value))
 
 
-def test_a_kernel_that_disagrees_or_fails_is_dropped(caplog):
-    like = torch.empty(1, 45, device=GPU.device)
-    assert choosing.checked(DRAW, like) == DRAW and not caplog.text
-    assert choosing.checked(lambda *given: DRAW(*given).roll(1), like) is None
+@pytest.mark.warns
+def test_a_kernel_that_disagrees_or_fails_is_dropped(draw, caplog):
+    like = torch.empty(1, 45, device=CUDA)
+    assert choosing.checked(draw, like) == draw and not caplog.text
+    assert choosing.checked(lambda *given: draw(*given).roll(1), like) is None
     assert choosing.checked(lambda *_: 1 / 0, like) is None
     assert "other tokens" in caplog.text and "ZeroDivisionError" in caplog.text
-
-
-class Passes(TorchDispatchMode):
-    """The operations that read a whole row of logits, or that would wait for a device."""
-
-    def __init__(self, width):
-        super().__init__()
-        self.width, self.seen, self.counting = width, [], True
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        name = operation.overloadpacket.__name__
-        whole = isinstance(args[0], torch.Tensor) and args[0].shape[-1:] == (self.width,)
-        touches_few = name in ("index_fill_", "new_empty") or operation.is_view
-        waits = name in ("item", "_local_scalar_dense", "is_nonzero", "nonzero")
-        if self.counting and (waits or (whole and not touches_few)):
-            self.seen.append(name)
-        return operation(*args, **(kwargs or {}))
 
 
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({"temperature": 0}, ["sum", "max", "download"]),
-        ({}, ["sum", "kernel", "download"]),
-        ({"top_p": 0.9, "min_p": 0.1}, ["sum", "kernel", "download"]),
-        ({"top_p": 0.9, "top_k": 9}, ["sum", "topk", "kernel", "download"]),
+        ({"temperature": 0}, ["sum", "max"]),
+        ({}, ["sum", "draw"]),
+        ({"top_p": 0.9, "min_p": 0.1}, ["sum", "draw"]),
+        ({"top_p": 0.9, "top_k": 9}, ["sum", "topk", "draw"]),
     ],
 )
-def test_passes_over_the_vocabulary_and_synchronisations(
-    offline_folder, monkeypatch, options, expected
-):
-    engine = build_engine(*prepare(EngineSettings(model=offline_folder, speculate=0)))
-    passes, logits = Passes(engine.card.config.vocab_size), engine.executor.logits
+def test_passes_over_the_vocabulary_and_waits(card, engine, options, expected):
+    def reads_whole_rows(launch):
+        first = launch.arguments.get("self", launch.arguments.get("logits"))
+        is_logits = first is not None and first.shape == (1, engine.card.config.vocab_size)
+        return is_logits and launch.name != "index_fill_"
 
-    def uncounted(work, name=()):
-        def run(*given):
-            passes.counting = False
-            result = work(*given)
-            passes.counting = True
-            passes.seen += name
-            return result
-
-        return run
-
-    def draw(*given):
-        return DRAW(*(tensor.to(GPU.device) for tensor in given)).cpu()
-
-    # On a CPU that pass is numpy's, which torch does not see.
-    monkeypatch.setattr(choosing, "_best", uncounted(choosing._best, ["max"]))
-    engine.executor.draw = uncounted(draw, ["kernel"])
-    engine.executor.logits = uncounted(logits)
-    engine.executor.download = uncounted(engine.executor.download, ["download"])
-    engine = build_engine(engine.card, (), engine.executor)
-    assert "sampling in one kernel" in engine.describe()
     engine.add(ask(engine, [1, 2], max_tokens=3, ignore_eos=True, **options))
-    passes.seen.clear()
-    with passes:
+    waits = card.waits
+    with card.recording() as launches:
         drain(engine)
-    assert passes.seen == expected * 3
+    assert [launch.name for launch in launches if reads_whole_rows(launch)] == expected * 3
+    assert card.waits - waits == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "stages"),
+    [
+        ({"typical_p": 0.5, "top_p": 0.9, "top_k": 500, "logprobs": 5}, None),
+        ({"num_beams": 4, "logprobs": 5}, None),
+        ({"allowed_token_ids": [1, 2], "logprobs": 1}, None),
+        ({"logprobs": 0}, {"typical": 0.5, "tfs": 0.9, "top_a": 0.1, "mirostat": 1}),
+    ],
+    ids=["typical_p", "beams", "masks", "Kobold"],
+)
+@pytest.mark.parametrize("gpu_path", ["kernels", "plain"])
+def test_sampling_stays_within_the_memory_kept_for_it(card, options, stages, gpu_path):
+    """With one greedy row, so that the others are copied out to be worked on."""
+    config = replace(SMALL, vocab_size=50400)
+    engine = engine_of_shapes(config, gpu_path=gpu_path, max_batch_size=LOGIT_ROWS)
+    given = [Options(temperature=0, max_tokens=2)]
+    given += [Options.of(options | {"max_tokens": 2})] * (
+        (LOGIT_ROWS - 1) // options.get("num_beams", 1)
+    )
+    for own in given:
+        engine.add(engine.intake.request([1], own, chain=stages and Chain(stages=stages)))
+    before = card.peak = card.used
+    drain(engine)
+    copies = (card.peak - before) / (LOGIT_ROWS * config.vocab_size * 4)
+    assert 1 < copies <= 1 + SAMPLING_COPIES

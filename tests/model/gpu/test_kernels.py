@@ -1,6 +1,7 @@
-"""The kernels against the portable back end: on a GPU, or else in Triton's interpreter."""
+"""The kernels against the portable back end."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -10,51 +11,61 @@ from serve_app.errors import SettingsError
 pytest.importorskip("triton")
 
 from serve_app.model.batch import to_device
-from serve_app.model.gpu.checks import check_attention, check_product, compare
+from serve_app.model.gpu.checks import check_attention, check_norm, check_product, compare
+from serve_app.model.gpu.fp8 import Fp8Backend
 from serve_app.model.gpu.fused import FusedBackend
 from serve_app.model.gpu.kernels.attention import SINK_KEYS
 from serve_app.model.gpu.plain import PlainBackend
-from serve_app.model.gpu.tuning import FIRST_WITH_FP8, Tuning, tuning_for
+from serve_app.model.gpu.tuning import Tuning, tuning_for
 from serve_app.model.plain.backend import Backend
 from serve_app.model.quantize import quantize
 from serve_app.model.samples import Span, sample_batch
 from serve_app.model.weights import Matrix, Norm
 from serve_app.settings.engine import EngineSettings
-from tests.support.gpu import SMALL, WIDE_HEADS, best_gpu
+from tests.support.gpu import SMALL, WIDE_HEADS
 
-GPU = best_gpu()
+pytestmark = pytest.mark.gpu
+CUDA = torch.device("cuda", 0)
 AMPERE, TURING = tuning_for((8, 0), torch.float16), tuning_for((7, 5), torch.float16)
-# The interpreter cannot compute in bfloat16.
-BFLOAT16 = pytest.param(torch.bfloat16, marks=pytest.mark.gpu)
 
 
-def backends(config, dtype=torch.float32, tuning=TURING, sinks=4, processors=0, shards=1, **cache):
-    if GPU.capability < (8, 0) and (dtype == torch.bfloat16 or tuning is AMPERE):
+def backends(
+    config,
+    dtype=torch.float32,
+    tuning=TURING,
+    sinks=4,
+    processors=0,
+    shards=1,
+    kind=FusedBackend,
+    **cache,
+):
+    if torch.cuda.get_device_capability() < (8, 0) and (
+        dtype == torch.bfloat16 or tuning is AMPERE
+    ):
         pytest.skip("needs an Ampere card")
-    common = (config, GPU.device, dtype, sinks, shards)
-    return FusedBackend(*common, processors=processors, tuning=tuning, **cache), Backend(
-        *common, **cache
-    )
+    common = (config, CUDA, dtype, sinks, shards)
+    return kind(*common, processors=processors, tuning=tuning, **cache), Backend(*common, **cache)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, BFLOAT16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("processors", [0, 6], ids=["whole", "split"])
 def test_decode_at_head_size_256(dtype, processors):
     spans = [Span(0, 1), Span(130, 1), Span(2100, 2, window=40)]
     check_attention(*backends(WIDE_HEADS, dtype, processors=processors), spans)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, BFLOAT16])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_prefill_at_head_size_256(dtype):
     check_attention(*backends(WIDE_HEADS, dtype, AMPERE, shards=2), [Span(21, 67)])
 
 
-@pytest.mark.gpu
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("queries", [300, 2048])
 def test_long_prefills_at_head_size_256(dtype, queries):
     check_attention(
-        *backends(WIDE_HEADS, dtype, tuning_for(GPU.capability, dtype)), [Span(0, queries)]
+        *backends(WIDE_HEADS, dtype, tuning_for(torch.cuda.get_device_capability(), dtype)),
+        [Span(0, queries)],
     )
 
 
@@ -97,8 +108,8 @@ def test_odd_head_size_exact_gelu_and_no_prefill_kernel():
 def test_scores_beyond_float16_do_not_overflow():
     fused, plain = backends(WIDE_HEADS, torch.float16, shards=2)
     host = sample_batch([Span(0, 18), Span(0, 2)], 4)
-    batch = to_device(host, GPU.device)
-    projected = torch.full((20, 868), 200.0, dtype=torch.float16, device=GPU.device)
+    batch = to_device(host, CUDA)
+    projected = torch.full((20, 868), 200.0, dtype=torch.float16, device=CUDA)
     cache = projected.new_zeros(2, 4, 1, 16, 256)
     found = fused.mix(projected, cache, batch, fused.plan(host, batch))
     expected = plain.mix(projected, cache, batch, plain.plan(host, batch))
@@ -107,12 +118,12 @@ def test_scores_beyond_float16_do_not_overflow():
 
 def test_layer_norm_of_an_offset_stream():
     fused, plain = backends(replace(SMALL, width=40))
-    weight, bias, *rows = torch.randn(5, 40, generator=torch.manual_seed(0)).to(GPU.device)
+    weight, bias, *rows = torch.randn(5, 40, generator=torch.manual_seed(0)).to(CUDA)
     hidden, norm = torch.stack(rows) + 100, Norm(weight, bias)
     compare("LayerNorm", fused.norm(hidden, norm), plain.norm(hidden, norm), torch.float32)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, BFLOAT16])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("exact_output", [False, True])
 @pytest.mark.parametrize("tuning", [TURING, AMPERE], ids=["T4", "Ampere"])
 @pytest.mark.parametrize(("scheme", "inputs"), [("int8", 600), ("int4", 608)])
@@ -127,18 +138,63 @@ def test_no_matrix_is_restored_for_a_small_batch(monkeypatch, scheme, tuning, ro
     monkeypatch.setattr(fused, "restore", pytest.fail)
     torch.manual_seed(0)
     matrix = quantize(Matrix(torch.randn(20, 64), torch.randn(20)), scheme, SMALL, "cuda")
-    x = torch.randn(rows, 64).half().to(GPU.device)
+    x = torch.randn(rows, 64).half().to(CUDA)
     compare(scheme, fused.linear(matrix)(x), plain.linear(matrix)(x), torch.float16)
 
 
-@pytest.mark.parametrize("scaled", [False, True])
-def test_fp8_products(scaled):
-    if scaled and GPU.device.type == "cuda" and GPU.capability < FIRST_WITH_FP8:
-        pytest.skip("needs a card with FP8")
-    check_product(*backends(SMALL, torch.float16, replace(TURING, fp8=scaled)), "fp8", 48, 64)
+@pytest.mark.parametrize("kind", [FusedBackend, Fp8Backend], ids=["restored", "the card's own"])
+@pytest.mark.usefixtures("fp8_card")
+def test_fp8_products(kind):
+    check_product(*backends(SMALL, torch.float16, kind=kind), "fp8", 48, 64)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, BFLOAT16])
+@pytest.mark.parametrize("has_adapters", [False, True])
+@pytest.mark.usefixtures("fp8_card")
+def test_the_kernels_round_their_results_to_fp8(has_adapters):
+    kind = partial(Fp8Backend, has_adapters=has_adapters)
+    config = replace(SMALL, width=48, heads=3)
+    fused, plain = backends(config, torch.float16, AMPERE, processors=9, kind=kind)
+    check_norm(fused, plain)
+    check_attention(fused, plain, [Span(70, 1), Span(3, 18), Span(20, 1, branches=2, prefix=17)])
+
+
+@pytest.mark.usefixtures("fp8_card")
+@pytest.mark.parametrize("column", [0, 100], ids=["attention", "MLP"])
+def test_a_nan_survives_rounding_to_fp8_and_stays_in_its_row(column):
+    fused, _ = backends(SMALL, torch.float16, kind=Fp8Backend)
+    host = sample_batch([Span(0, 1), Span(0, 1)], 4)
+    batch, projected = to_device(host, CUDA), torch.ones(2, 144)
+    projected[0, column] = torch.nan
+    cache = torch.zeros(2, 3, 1, 16, 32, dtype=torch.float16, device=CUDA)
+    found = fused.mix(projected.to(CUDA, torch.bfloat16), cache, batch, fused.plan(host, batch))
+    assert found.scales.isnan().tolist() == [[True], [False]]
+
+
+@pytest.mark.parametrize("processors", [0, 16], ids=["whole", "split"])
+@pytest.mark.parametrize(
+    "spans",
+    [
+        [Span(70, 1, branches=4, prefix=67, beams=True), Span(5, 1)],
+        [Span(32, 1, branches=2, prefix=32), Span(40, 1, branches=3, prefix=21, beams=True)],
+        [Span(20, 3, branches=6, prefix=19)],
+        [Span(18, 17, branches=2, prefix=18), Span(0, 18), Span(16, 1, branches=17, prefix=16)],
+        [Span(40, 1, window=16, branches=2, prefix=2, beams=True)],
+        [Span(19, 1, bidirectional=20, branches=2, prefix=19)],
+    ],
+    ids=["beams", "two groups", "drafts", "more than a tile", "window", "bidirectional"],
+)
+def test_groups_that_share_a_prompt(spans, processors):
+    check_attention(*backends(SMALL, processors=processors), spans)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("int8_cache", [False, True])
+def test_beams_at_head_size_256(dtype, int8_cache):
+    both = backends(WIDE_HEADS, dtype, AMPERE, int8_cache=int8_cache)
+    check_attention(*both, [Span(120, 1, branches=4, prefix=101, beams=True)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("processors", [0, 6], ids=["whole", "split"])
 def test_an_int8_cache(dtype, processors):
     spans = [Span(0, 1), Span(70, 1), Span(90, 2, window=16), Span(21, 19)]
@@ -151,15 +207,13 @@ def test_int8_products_of_many_rows(rows):
     torch.manual_seed(0)
     weight, scale = torch.randint(-127, 128, (37, 50), dtype=torch.int8), torch.rand(37) / 100
     x, bias = torch.randn(rows, 50), torch.randn(37)
-    found = fused.linear(Matrix(weight, bias, scale))(x.to(GPU.device))
+    found = fused.linear(Matrix(weight, bias, scale))(x.to(CUDA))
     compare("int8", found.cpu(), x @ (weight * scale[:, None]).T + bias, torch.float16)
 
 
 def test_logits_are_not_rounded_to_16_bits():
     torch.manual_seed(0)
     weight, x, bias = torch.randn(5000, 32).half(), torch.randn(3, 32).half(), torch.randn(5000)
-    head = PlainBackend(SMALL, GPU.device, torch.float16).linear(
-        Matrix(weight, bias), exact_output=True
-    )
+    head = PlainBackend(SMALL, CUDA, torch.float16).linear(Matrix(weight, bias), exact_output=True)
     expected = x.double() @ weight.double().T + bias
-    torch.testing.assert_close(head(x.to(GPU.device)).cpu(), expected.float(), atol=1e-4, rtol=0)
+    torch.testing.assert_close(head(x.to(CUDA)).cpu(), expected.float(), atol=1e-4, rtol=0)

@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 
-from serve_app.model.parallel.links import avoid_broken_peer_access
+from serve_app.model.parallel.links import configure_nccl
 from serve_app.model.parallel.rank import RankFailure
 from tests.support.engines import STORY, ask, load_engine, run, run_together
 from tests.support.ranks import engine_with_followers
@@ -61,8 +61,15 @@ def test_peer_access_is_off_for_cards_that_hang_with_it(tmp_path, card, disabled
     )
     smi.chmod(0o755)
     with patch.dict(os.environ, {"PATH": str(tmp_path)}, clear=True):
-        avoid_broken_peer_access()
+        configure_nccl()
         assert os.environ.get("NCCL_P2P_DISABLE") == disabled
+
+
+@pytest.mark.parametrize(("chosen", "used"), [({}, "0"), ({"NCCL_NVLS_ENABLE": "1"}, "1")])
+def test_nvswitch_multicast_is_off_unless_asked_for(tmp_path, chosen, used):
+    with patch.dict(os.environ, {"PATH": str(tmp_path)} | chosen, clear=True):
+        configure_nccl()
+        assert os.environ["NCCL_NVLS_ENABLE"] == used
 
 
 @pytest.mark.gpu

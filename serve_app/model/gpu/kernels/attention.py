@@ -1,5 +1,5 @@
 # mypy: allow-untyped-decorators
-"""Attention straight from the paged cache, with a running softmax.
+"""Attention straight from the paged cache, with a running softmax. `tiles.py` plans the work.
 
 `best` is the highest score so far, `total` the sum of exp(score - best), and `mixed` the values
 summed with those weights. Keys that no query of a tile sees are never read.
@@ -9,27 +9,58 @@ import triton
 import triton.language as tl
 
 from serve_app.model.gpu import tiles as tile_format
-from serve_app.model.gpu.kernels.cache import read
+from serve_app.model.gpu.kernels.cache import locate, read
 
-FIELDS = tl.constexpr(tile_format.FIELDS)
+ROW, COUNT = tl.constexpr(tile_format.ROW), tl.constexpr(tile_format.COUNT)
+POSITION, FIRST = tl.constexpr(tile_format.POSITION), tl.constexpr(tile_format.FIRST)
+END, BIDIRECTIONAL = tl.constexpr(tile_format.END), tl.constexpr(tile_format.BIDIRECTIONAL)
+WINDOW, TABLE = tl.constexpr(tile_format.WINDOW), tl.constexpr(tile_format.TABLE)
+INDIRECT, FIELDS = tl.constexpr(tile_format.INDIRECT), tl.constexpr(tile_format.FIELDS)
+
 SINK_KEYS = tl.constexpr(16)
 """At least the largest `attention_sinks`."""
+STATE_EXTRA = tl.constexpr(4)
+"""A partial result is `mixed`, then `best`, `total`, and padding to a multiple of 16 bytes."""
 LOWEST = tl.constexpr(-1e30)
 """Finite, so that a query which has seen no key yet gives no NaN."""
 TINY = tl.constexpr(1e-30)
 
 
 @triton.jit
-def _read_tile(tiles: tl.tensor, SINKS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """This program's tile. It sees the keys below `sinks`, and those from `first` up to `end`."""
-    tile = tiles + tl.program_id(0) * FIELDS
-    row, table = tl.load(tile), tl.load(tile + 6)
-    count, position = tl.load(tile + 1).to(tl.int32), tl.load(tile + 2).to(tl.int32)
-    end, both_ways = tl.load(tile + 3).to(tl.int32), tl.load(tile + 4).to(tl.int32)
-    window = tl.load(tile + 5).to(tl.int32)
+def _field(tile: tl.tensor, field: tl.constexpr) -> tl.tensor:
+    return tl.load(tile + field).to(tl.int32)
+
+
+@triton.jit
+def _visible(tile: tl.tensor, SINKS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """A tile sees the keys below `sinks`, and those from `first` up to `end`."""
+    window, end = _field(tile, WINDOW), _field(tile, END)
     sinks = tl.where(window > 0, tl.minimum(end, SINKS), 0)
-    first = tl.where(window > 0, tl.maximum(position - window + 1, sinks), 0)
-    return row, count, position, both_ways, window, table, sinks, first, end
+    oldest = tl.maximum(_field(tile, POSITION) - window + 1, sinks)
+    return sinks, tl.where(window > 0, oldest, _field(tile, FIRST)), end
+
+
+@triton.jit
+def _read_both(
+    keys: tl.tensor,
+    values: tl.tensor,
+    table: tl.tensor,
+    origins: tl.tensor,
+    indirect: tl.tensor,
+    at: tl.tensor,
+    end: tl.tensor,
+    head: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD: tl.constexpr,
+    LANES: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """The keys and values at the positions `at`, with zeros from `end` on."""
+    live, lanes = at < end, tl.arange(0, LANES)
+    slots = locate(table, at, live)
+    if origins is not None:
+        slots = tl.load(origins + slots, mask=live & (at >= indirect), other=slots)
+    key = read(keys, slots, live, head, lanes, HEADS, HEAD)
+    return key, read(values, slots, live, head, lanes, HEADS, HEAD)
 
 
 @triton.jit
@@ -47,88 +78,6 @@ def _absorb_for_one(
     fade, weights = tl.exp(best - higher), tl.exp(scores - higher)
     mixed = mixed * fade + tl.sum(weights[:, None] * value.to(tl.float32), 0)
     return higher, total * fade + tl.sum(weights, 0), mixed
-
-
-@triton.jit
-def decode(
-    queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    tiles: tl.tensor,
-    tables: tl.tensor,
-    out: tl.tensor,
-    partials: tl.tensor,
-    HEADS: tl.constexpr,
-    HEAD: tl.constexpr,
-    INNER: tl.constexpr,
-    LANES: tl.constexpr,
-    BLOCK: tl.constexpr,
-    SINKS: tl.constexpr,
-    SCALE: tl.constexpr,
-    KEYS: tl.constexpr,
-) -> None:
-    """Grid: tiles of one query, heads, splits of the keys.
-
-    With `partials`, [tiles, heads, splits, LANES + 2], the state is left there for `merge`.
-    """
-    row, _, _, _, _, table, sinks, first, end = _read_tile(tiles, SINKS)
-    head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    lanes = tl.arange(0, LANES)
-    pair = queries + (row * HEADS + head) * 2 * HEAD + lanes
-    best, total = tl.full([], LOWEST, tl.float32), tl.zeros([], tl.float32)
-    mixed = tl.zeros([LANES], tl.float32)
-
-    if (split == 0) & (sinks > 0):
-        near = tl.load(pair + HEAD, mask=lanes < HEAD, other=0.0).to(tl.float32) * SCALE
-        early = tl.arange(0, SINK_KEYS)
-        sink_key = read(keys, tables + table, early, sinks, lanes, HEADS, HEAD, BLOCK)
-        sink_value = read(values, tables + table, early, sinks, lanes, HEADS, HEAD, BLOCK)
-        best, total, mixed = _absorb_for_one(
-            near, sink_key, sink_value, early < sinks, best, total, mixed
-        )
-
-    query = tl.load(pair, mask=lanes < HEAD, other=0.0).to(tl.float32) * SCALE
-    for start in range(first + split * KEYS, end, splits * KEYS):
-        at = start + tl.arange(0, KEYS)
-        key = read(keys, tables + table, at, end, lanes, HEADS, HEAD, BLOCK)
-        value = read(values, tables + table, at, end, lanes, HEADS, HEAD, BLOCK)
-        best, total, mixed = _absorb_for_one(query, key, value, at < end, best, total, mixed)
-
-    if partials is None:
-        result = (mixed / tl.maximum(total, TINY)).to(out.dtype.element_ty)
-        target = out + row * (HEADS * HEAD + INNER) + head * HEAD
-        tl.store(target + lanes, result, mask=lanes < HEAD)
-    else:
-        state = partials + ((tl.program_id(0) * HEADS + head) * splits + split) * (LANES + 2)
-        tl.store(state + lanes, mixed)
-        tl.store(state + LANES, best)
-        tl.store(state + LANES + 1, total)
-
-
-@triton.jit(do_not_specialize=["splits"])
-def merge(
-    partials: tl.tensor,
-    tiles: tl.tensor,
-    out: tl.tensor,
-    splits: tl.tensor,
-    HEADS: tl.constexpr,
-    HEAD: tl.constexpr,
-    INNER: tl.constexpr,
-    LANES: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
-) -> None:
-    """Grid: tiles of one query, heads."""
-    tile, head = tl.program_id(0), tl.program_id(1)
-    lanes, split = tl.arange(0, LANES), tl.arange(0, MAX_SPLITS)
-    used = split < splits
-    states = partials + ((tile * HEADS + head) * splits + split) * (LANES + 2)
-    best = tl.load(states + LANES, mask=used, other=LOWEST)
-    fade = tl.exp(best - tl.max(best, 0))
-    total = tl.sum(tl.load(states + LANES + 1, mask=used, other=0.0) * fade, 0)
-    mixed = tl.load(states[:, None] + lanes[None, :], mask=used[:, None], other=0.0)
-    result = tl.sum(mixed * fade[:, None], 0) / tl.maximum(total, TINY)
-    target = out + tl.load(tiles + tile * FIELDS) * (HEADS * HEAD + INNER) + head * HEAD
-    tl.store(target + lanes, result.to(out.dtype.element_ty), mask=lanes < HEAD)
 
 
 @triton.jit
@@ -160,6 +109,139 @@ def _causal(asking: tl.tensor, at: tl.tensor, both_ways: tl.tensor, end: tl.tens
 
 
 @triton.jit
+def _attend_single(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    tile: tl.tensor,
+    tables: tl.tensor,
+    origins: tl.tensor,
+    merges: tl.tensor,
+    partials: tl.tensor,
+    head: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD: tl.constexpr,
+    LANES: tl.constexpr,
+    SINKS: tl.constexpr,
+    SCALE: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    row, table = tl.load(tile + ROW), tables + tl.load(tile + TABLE)
+    sinks, first, end = _visible(tile, SINKS)
+    indirect, lanes = _field(tile, INDIRECT), tl.arange(0, LANES)
+    pair = queries + (row * HEADS + head) * 2 * HEAD + lanes
+    best, total = tl.full([], LOWEST, tl.float32), tl.zeros([], tl.float32)
+    mixed = tl.zeros([LANES], tl.float32)
+
+    if (split == 0) & (sinks > 0):
+        near = tl.load(pair + HEAD, mask=lanes < HEAD, other=0.0).to(tl.float32) * SCALE
+        early = tl.arange(0, SINK_KEYS)
+        sink_key, sink_value = _read_both(
+            keys, values, table, origins, indirect, early, sinks, head, HEADS, HEAD, LANES
+        )
+        best, total, mixed = _absorb_for_one(
+            near, sink_key, sink_value, early < sinks, best, total, mixed
+        )
+
+    query = tl.load(pair, mask=lanes < HEAD, other=0.0).to(tl.float32) * SCALE
+    for start in range(first + split * KEYS, end, splits * KEYS):
+        at = start + tl.arange(0, KEYS)
+        key, value = _read_both(
+            keys, values, table, origins, indirect, at, end, head, HEADS, HEAD, LANES
+        )
+        best, total, mixed = _absorb_for_one(query, key, value, at < end, best, total, mixed)
+
+    part = (tl.load(merges + 2 * row) * HEADS + head) * 2 * splits + split
+    state = partials + part * (LANES + STATE_EXTRA)
+    tl.store(state + lanes, mixed)
+    tl.store(state + LANES, best)
+    tl.store(state + LANES + 1, total)
+
+
+@triton.jit
+def _attend_prefix(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    tile: tl.tensor,
+    tables: tl.tensor,
+    merges: tl.tensor,
+    partials: tl.tensor,
+    head: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD: tl.constexpr,
+    LANES: tl.constexpr,
+    SCALE: tl.constexpr,
+    KEYS: tl.constexpr,
+    QUERIES: tl.constexpr,
+) -> None:
+    """Every query comes after the whole prefix, so there is no causal mask."""
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    lanes, members = tl.arange(0, LANES), tl.arange(0, QUERIES)
+    rows, present = tl.load(tile + ROW) + members, members < _field(tile, COUNT)
+    table, end = tables + tl.load(tile + TABLE), _field(tile, END)
+    pairs = queries + ((rows * HEADS + head) * 2 * HEAD)[:, None] + lanes[None, :]
+    query = tl.load(pairs, mask=present[:, None] & (lanes < HEAD)[None, :], other=0.0)
+    best, total = tl.full([QUERIES], LOWEST, tl.float32), tl.zeros([QUERIES], tl.float32)
+    mixed = tl.zeros([QUERIES, LANES], tl.float32)
+
+    for start in range(split * KEYS, end, splits * KEYS):
+        at = start + tl.arange(0, KEYS)
+        key, value = _read_both(keys, values, table, None, 0, at, end, head, HEADS, HEAD, LANES)
+        seen = (at < end)[None, :]
+        best, total, mixed = _absorb_for_many(query, key, value, seen, best, total, mixed, SCALE)
+
+    singles = tl.load(merges + 2 * rows, mask=present, other=0)
+    parts = (singles * HEADS + head) * 2 * splits + splits + split
+    states = partials + parts * (LANES + STATE_EXTRA)
+    tl.store(states[:, None] + lanes[None, :], mixed, mask=present[:, None])
+    tl.store(states + LANES, best, mask=present)
+    tl.store(states + LANES + 1, total, mask=present)
+
+
+@triton.jit(do_not_specialize=["prefix_tiles"])
+def decode(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    tiles: tl.tensor,
+    tables: tl.tensor,
+    origins: tl.tensor,
+    merges: tl.tensor,
+    partials: tl.tensor,
+    prefix_tiles: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD: tl.constexpr,
+    LANES: tl.constexpr,
+    SINKS: tl.constexpr,
+    SCALE: tl.constexpr,
+    KEYS: tl.constexpr,
+    PREFIX_KEYS: tl.constexpr,
+    PREFIX_QUERIES: tl.constexpr,
+) -> None:
+    """Grid: tiles times heads, splits of the keys. The first `prefix_tiles` are of prefixes.
+
+    `partials` is [single tiles, heads, 2, splits, LANES + STATE_EXTRA]: a row's results from its
+    own keys, then those from its group's prefix. With 0 PREFIX_QUERIES there are no prefix tiles.
+    """
+    index, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
+    tile = tiles + index * FIELDS
+    busy = _field(tile, COUNT) > 0
+    if busy & (index >= prefix_tiles):
+        _attend_single(
+            queries, keys, values, tile, tables, origins, merges, partials, head,
+            HEADS, HEAD, LANES, SINKS, SCALE, KEYS,
+        )  # fmt: skip
+    if PREFIX_QUERIES > 0:  # noqa: SIM102  The outer test is made when the kernel is compiled.
+        if busy & (index < prefix_tiles):
+            _attend_prefix(
+                queries, keys, values, tile, tables, merges, partials, head,
+                HEADS, HEAD, LANES, SCALE, PREFIX_KEYS, PREFIX_QUERIES,
+            )  # fmt: skip
+
+
+@triton.jit
 def prefill(
     queries: tl.tensor,
     keys: tl.tensor,
@@ -171,18 +253,22 @@ def prefill(
     HEAD: tl.constexpr,
     INNER: tl.constexpr,
     LANES: tl.constexpr,
-    BLOCK: tl.constexpr,
     SINKS: tl.constexpr,
     SCALE: tl.constexpr,
     KEYS: tl.constexpr,
     QUERIES: tl.constexpr,
 ) -> None:
-    """Grid: tiles of up to QUERIES queries, heads."""
-    row, count, position, both_ways, window, table, sinks, first, end = _read_tile(tiles, SINKS)
-    head = tl.program_id(1)
+    """Grid: tiles of up to QUERIES queries, heads.
+
+    A beam brings many tokens only when it is computed afresh, so no key is read indirectly.
+    """
+    tile, head = tiles + tl.program_id(0) * FIELDS, tl.program_id(1)
+    table = tables + tl.load(tile + TABLE)
+    window, both_ways = _field(tile, WINDOW), _field(tile, BIDIRECTIONAL)
+    sinks, first, end = _visible(tile, SINKS)
     lanes, members = tl.arange(0, LANES), tl.arange(0, QUERIES)
-    rows, asking = row + members, position + members
-    present = (members < count)[:, None] & (lanes < HEAD)[None, :]
+    rows, asking = tl.load(tile + ROW) + members, _field(tile, POSITION) + members
+    present = (members < _field(tile, COUNT))[:, None] & (lanes < HEAD)[None, :]
     pairs = queries + ((rows * HEADS + head) * 2 * HEAD)[:, None] + lanes[None, :]
     best, total = tl.full([QUERIES], LOWEST, tl.float32), tl.zeros([QUERIES], tl.float32)
     mixed = tl.zeros([QUERIES, LANES], tl.float32)
@@ -190,8 +276,9 @@ def prefill(
     if sinks > 0:
         near = tl.load(pairs + HEAD, mask=present, other=0.0)
         early = tl.arange(0, SINK_KEYS)
-        sink_key = read(keys, tables + table, early, sinks, lanes, HEADS, HEAD, BLOCK)
-        sink_value = read(values, tables + table, early, sinks, lanes, HEADS, HEAD, BLOCK)
+        sink_key, sink_value = _read_both(
+            keys, values, table, None, 0, early, sinks, head, HEADS, HEAD, LANES
+        )
         visible = _causal(asking, early, both_ways, sinks)
         best, total, mixed = _absorb_for_many(
             near, sink_key, sink_value, visible, best, total, mixed, SCALE
@@ -201,8 +288,7 @@ def prefill(
     too_old = tl.where(window > 0, asking - window, -1)
     for start in range(first, end, KEYS):
         at = start + tl.arange(0, KEYS)
-        key = read(keys, tables + table, at, end, lanes, HEADS, HEAD, BLOCK)
-        value = read(values, tables + table, at, end, lanes, HEADS, HEAD, BLOCK)
+        key, value = _read_both(keys, values, table, None, 0, at, end, head, HEADS, HEAD, LANES)
         seen = _causal(asking, at, both_ways, end) & (at[None, :] > too_old[:, None])
         best, total, mixed = _absorb_for_many(query, key, value, seen, best, total, mixed, SCALE)
 

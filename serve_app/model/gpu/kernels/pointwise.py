@@ -1,31 +1,58 @@
 # mypy: allow-untyped-decorators
-"""The work on one token at a time: LayerNorm, and rotary with the KV write and GELU."""
+"""The work on one token at a time, before and after attention.
+
+The two kernels that make a product's input also round it to FP8, if they are given `rounded`.
+"""
 
 import triton
 import triton.language as tl
 
+from serve_app.model.gpu.kernels.attention import LOWEST, STATE_EXTRA, TINY
 from serve_app.model.gpu.kernels.cache import write
+from serve_app.model.quantize import fp8
+
+FP8_LARGEST = tl.constexpr(fp8.LARGEST)
+FP8_SMALLEST_PEAK = tl.constexpr(fp8.SMALLEST_PEAK)
 
 
 @triton.jit
-def layer_norm(
+def _fp8_scale(values: tl.tensor) -> tl.tensor:
+    """The sum makes it NaN if any value is, which the maximum would pass over."""
+    peak = tl.maximum(tl.max(tl.abs(values)), FP8_SMALLEST_PEAK)
+    return peak / FP8_LARGEST + tl.sum(values - values)
+
+
+@triton.jit
+def add_and_norm(
     hidden: tl.tensor,
+    update: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    rounded: tl.tensor,
+    scales: tl.tensor,
     EPS: tl.constexpr,
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
+    WRITES_OUT: tl.constexpr,
 ) -> None:
-    """Grid: tokens."""
-    start = tl.program_id(0).to(tl.int64) * WIDTH
-    lanes = tl.arange(0, LANES)
-    live = lanes < WIDTH
-    x = tl.load(hidden + start + lanes, mask=live, other=0.0)
+    """Grid: tokens. Adds `update`, if there is one, to `hidden` in place, and then normalises."""
+    row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
+    places, live = row * WIDTH + lanes, lanes < WIDTH
+    x = tl.load(hidden + places, mask=live, other=0.0)
+    if update is not None:
+        x += tl.load(update + places, mask=live, other=0.0).to(tl.float32)
+        tl.store(hidden + places, x, mask=live)
     centred = tl.where(live, x - tl.sum(x, 0) / WIDTH, 0.0)
     unit = centred / tl.sqrt(tl.sum(centred * centred, 0) / WIDTH + EPS)
-    y = unit * tl.load(weight + lanes, mask=live) + tl.load(bias + lanes, mask=live)
-    tl.store(out + start + lanes, y.to(out.dtype.element_ty), mask=live)
+    y = unit * tl.load(weight + lanes, mask=live, other=0.0)
+    y = (y + tl.load(bias + lanes, mask=live, other=0.0)).to(out.dtype.element_ty)
+    if WRITES_OUT:
+        tl.store(out + places, y, mask=live)
+    if rounded is not None:
+        scale = _fp8_scale(y.to(tl.float32))
+        tl.store(scales + row, scale)
+        tl.store(rounded + places, (y.to(tl.float32) / scale).to(tl.float8e4nv), mask=live)
 
 
 @triton.jit
@@ -41,7 +68,7 @@ def _rotated(
 
 
 @triton.jit
-def rotate_store_activate(
+def rotate_and_store(
     fused: tl.tensor,
     rotary: tl.tensor,
     positions: tl.tensor,
@@ -49,46 +76,117 @@ def rotate_store_activate(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    out: tl.tensor,
     HEADS: tl.constexpr,
     HEAD: tl.constexpr,
     INNER: tl.constexpr,
     LANES: tl.constexpr,
-    BLOCK: tl.constexpr,
     ROTARY: tl.constexpr,
     CONTEXT: tl.constexpr,
-    UNITS: tl.constexpr,
-    TANH: tl.constexpr,
 ) -> None:
-    """Grid: tokens, heads. Each program also activates UNITS of the MLP's units into `out`.
+    """Grid: tokens, heads. Rotary embedding and the KV write.
 
     `queries` is [tokens, heads, 2, HEAD]: the query, then the one that sinks are scored against.
     """
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     lanes = tl.arange(0, LANES)
     live = lanes < HEAD
-    stored = out.dtype.element_ty
+    stored = queries.dtype.element_ty
     position, slot = tl.load(positions + row), tl.load(slots + row)
     angles = rotary + position * ROTARY
     sink_angles = rotary + tl.minimum(position, CONTEXT - 1) * ROTARY
-    token = fused + row * (3 * HEADS * HEAD + INNER)
 
-    query = token + head * HEAD
+    query = fused + row * (3 * HEADS * HEAD + INNER) + head * HEAD
     pair = queries + (row * HEADS + head) * 2 * HEAD + lanes
     tl.store(pair, _rotated(query, angles, lanes, HEAD, ROTARY).to(stored), mask=live)
     tl.store(pair + HEAD, _rotated(query, sink_angles, lanes, HEAD, ROTARY).to(stored), mask=live)
 
     key = _rotated(query + HEADS * HEAD, angles, lanes, HEAD, ROTARY)
     value = tl.load(query + 2 * HEADS * HEAD + lanes, mask=live, other=0.0).to(tl.float32)
-    write(keys, slot, key, lanes, HEADS, HEAD, BLOCK)
-    write(values, slot, value, lanes, HEADS, HEAD, BLOCK)
+    write(keys, slot, head, key, lanes, HEADS, HEAD)
+    write(values, slot, head, value, lanes, HEADS, HEAD)
 
-    units = head * UNITS + tl.arange(0, UNITS)
-    x = tl.load(token + 3 * HEADS * HEAD + units, mask=units < INNER, other=0.0).to(tl.float32)
+
+@triton.jit
+def _merged(
+    states: tl.tensor, present: tl.tensor, count: tl.tensor, LANES: tl.constexpr, STEP: tl.constexpr
+) -> tl.tensor:
+    """[heads, LANES] from the `count` partial results at each of `states`, STEP at a time."""
+    lanes = tl.arange(0, LANES)
+    best, total = tl.full(states.shape, LOWEST, tl.float32), tl.zeros(states.shape, tl.float32)
+    mixed = tl.zeros([states.shape[0], LANES], tl.float32)
+    for start in range(0, count, STEP):
+        parts = start + tl.arange(0, STEP)
+        at = states[:, None] + parts[None, :] * (LANES + STATE_EXTRA)
+        used = present[:, None] & (parts < count)[None, :]
+        bests = tl.load(at + LANES, mask=used, other=LOWEST)
+        totals = tl.load(at + LANES + 1, mask=used, other=0.0)
+        sums = tl.load(at[:, :, None] + lanes[None, None, :], mask=used[:, :, None], other=0.0)
+        higher = tl.maximum(best, tl.max(bests, 1))
+        fade, weights = tl.exp(best - higher), tl.exp(bests - higher[:, None])
+        total = total * fade + tl.sum(totals * weights, 1)
+        mixed = mixed * fade[:, None] + tl.sum(sums * weights[:, :, None], 1)
+        best = higher
+    return mixed / tl.maximum(total, TINY)[:, None]
+
+
+@triton.jit
+def _gelu(x: tl.tensor, TANH: tl.constexpr) -> tl.tensor:
     if TANH:
         # (1 + tanh z) / 2 is sigmoid 2z, and the constant is 2 sqrt(2 / pi).
         gate = tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     else:
         gate = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-    target = out + row * (HEADS * HEAD + INNER) + HEADS * HEAD + units
-    tl.store(target, (x * gate).to(stored), mask=units < INNER)
+    return x * gate
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge_and_activate(
+    fused: tl.tensor,
+    partials: tl.tensor,
+    merges: tl.tensor,
+    out: tl.tensor,
+    rounded: tl.tensor,
+    scales: tl.tensor,
+    splits: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD: tl.constexpr,
+    INNER: tl.constexpr,
+    LANES: tl.constexpr,
+    TOGETHER: tl.constexpr,
+    UNITS: tl.constexpr,
+    STEP: tl.constexpr,
+    TANH: tl.constexpr,
+    WRITES_OUT: tl.constexpr,
+) -> None:
+    """Grid: tokens, and shares of a row, each of TOGETHER heads and UNITS of the MLP's units.
+
+    A row with no partial results has its attention in `out` already, from the prefill kernel.
+    FP8 has one scale for a row, so it needs the whole row in one program.
+    """
+    row, share = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    start = row * (HEADS * HEAD + INNER)
+    stored = out.dtype.element_ty
+    heads, lanes = share * TOGETHER + tl.arange(0, TOGETHER), tl.arange(0, LANES)
+    head_places = start + heads[:, None] * HEAD + lanes[None, :]
+    live_heads = (heads < HEADS)[:, None] & (lanes < HEAD)[None, :]
+    units = share * UNITS + tl.arange(0, UNITS)
+    unit_places, live_units = start + HEADS * HEAD + units, units < INNER
+
+    single, tiles = tl.load(merges + 2 * row), tl.load(merges + 2 * row + 1).to(tl.int32)
+    states = partials + (single * HEADS + heads) * 2 * splits * (LANES + STATE_EXTRA)
+    attended = _merged(states, heads < HEADS, tiles * splits, LANES, STEP).to(stored)
+    mlp = fused + row * (3 * HEADS * HEAD + INNER) + 3 * HEADS * HEAD
+    x = tl.load(mlp + units, mask=live_units, other=0.0).to(tl.float32)
+    activated = _gelu(x, TANH).to(stored)
+
+    if WRITES_OUT:
+        tl.store(out + head_places, attended, mask=live_heads & (tiles > 0))
+        tl.store(out + unit_places, activated, mask=live_units)
+    if rounded is not None:
+        prefilled = tl.load(out + head_places, mask=live_heads & (tiles == 0), other=0.0)
+        left = attended.to(tl.float32) + prefilled.to(tl.float32)
+        right = activated.to(tl.float32)
+        scale = tl.maximum(_fp8_scale(left), _fp8_scale(right), propagate_nan=tl.PropagateNan.ALL)
+        tl.store(scales + row, scale)
+        tl.store(rounded + head_places, (left / scale).to(tl.float8e4nv), mask=live_heads)
+        tl.store(rounded + unit_places, (right / scale).to(tl.float8e4nv), mask=live_units)

@@ -9,12 +9,10 @@ import triton
 import triton.language as tl
 
 from serve_app.model.config import INT4_GROUP
-from serve_app.model.quantize import fp8, int4
+from serve_app.model.quantize import int4
 
 GROUP_BYTES = tl.constexpr(INT4_GROUP // 2)
 ZERO = tl.constexpr(int4.ZERO)
-FP8_LARGEST = tl.constexpr(fp8.LARGEST)
-FP8_SMALLEST_PEAK = tl.constexpr(fp8.SMALLEST_PEAK)
 
 
 @triton.jit
@@ -136,26 +134,3 @@ def restore_int4(
         values, inputs = _read_weights(weight, scale, offset, outputs, at, part, OUTPUTS, BYTES, 2)
         targets = out + outputs[:, None] * (2 * BYTES) + inputs[None, :]
         tl.store(targets, values.to(out.dtype.element_ty), mask=live)
-
-
-@triton.jit
-def round_to_fp8(
-    x: tl.tensor, out: tl.tensor, scales: tl.tensor, INPUTS: tl.constexpr, DEPTH: tl.constexpr
-) -> None:
-    """Grid: rows. A NaN, which the maximum would pass over, makes the row's scale NaN."""
-    start = tl.program_id(0).to(tl.int64) * INPUTS
-    peaks, faults = tl.zeros([DEPTH], tl.float32), tl.zeros([DEPTH], tl.float32)
-    for first in range(0, INPUTS, DEPTH):
-        at = first + tl.arange(0, DEPTH)
-        values = tl.load(x + start + at, mask=at < INPUTS, other=0.0).to(tl.float32)
-        peaks, faults = tl.maximum(peaks, tl.abs(values)), faults + (values - values)
-    scale = tl.maximum(tl.max(peaks, 0), FP8_SMALLEST_PEAK) / FP8_LARGEST + tl.sum(faults, 0)
-    tl.store(scales + tl.program_id(0), scale)
-    for first in range(0, INPUTS, DEPTH):
-        at = first + tl.arange(0, DEPTH)
-        values = tl.load(x + start + at, mask=at < INPUTS, other=0.0).to(tl.float32) / scale
-        # To three bits of fraction by hand, since Triton's interpreter rounds FP8 wrongly.
-        power = (values.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-        rounder = tl.maximum(power, 2.0**-6) * (1.5 * 2**20)
-        values = values + rounder - rounder
-        tl.store(out + start + at, values.to(out.dtype.element_ty), mask=at < INPUTS)

@@ -1,12 +1,12 @@
-"""The order in which requests may claim seats and blocks, fair between calls."""
+"""The order in which requests may claim running slots and blocks, fair between calls."""
 
 from collections.abc import Iterator
 from itertools import chain, groupby, islice, zip_longest
 
-from serve_app.engine.generation import Generation
+from serve_app.engine.request_state import RequestState
 
 
-class Ranking:
+class RequestQueue:
     """Every call's first request comes before any call's second, and then the calls take turns.
 
     Within each of those two groups `priority` decides, and then age. The oldest call leads whatever
@@ -15,16 +15,16 @@ class Ranking:
 
     def __init__(self, most: int) -> None:
         self._most = most
-        self._calls: dict[str, dict[str, Generation]] = {}
-        self._leaders: list[Generation] | None = None
+        self._calls: dict[str, dict[str, RequestState]] = {}
+        self._front: list[RequestState] | None = None
 
-    def add(self, generation: Generation) -> None:
-        request = generation.request
-        self._calls.setdefault(request.call or request.id, {})[request.id] = generation
-        self._leaders = None
+    def add(self, state: RequestState) -> None:
+        request = state.request
+        self._calls.setdefault(request.call or request.id, {})[request.id] = state
+        self._front = None
 
-    def remove(self, generation: Generation) -> None:
-        request = generation.request
+    def remove(self, state: RequestState) -> None:
+        request = state.request
         name = request.call or request.id
         members = self._calls[name]
         if next(iter(members)) == request.id:
@@ -32,15 +32,15 @@ class Ranking:
         del members[request.id]
         if members:
             self._calls[name] = members
-        self._leaders = None
+        self._front = None
 
-    def leaders(self) -> list[Generation]:
+    def front(self) -> list[RequestState]:
         """The first `most` of them, so that a long queue costs a step nothing."""
-        if self._leaders is None:
-            self._leaders = list(islice(self._in_order(), self._most))
-        return self._leaders
+        if self._front is None:
+            self._front = list(islice(self._in_order(), self._most))
+        return self._front
 
-    def _in_order(self) -> Iterator[Generation]:
+    def _in_order(self) -> Iterator[RequestState]:
         calls = [iter(members.values()) for members in self._calls.values()]
         firsts = {next(rest): rest for rest in calls}
         yield from islice(firsts, 1)
@@ -51,5 +51,5 @@ class Ranking:
             )
 
 
-def _priority(generation: Generation) -> int:
-    return generation.options.priority
+def _priority(state: RequestState) -> int:
+    return state.options.priority

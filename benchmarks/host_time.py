@@ -1,0 +1,110 @@
+"""The host's time for a decode step of GPT-J-6B, beside another commit's in the same run.
+
+    python -m benchmarks.host_time [COMMIT]
+
+Both run their real GPU path on the simulated card, whose own time is taken off. What is left is
+Python, numpy and torch's dispatch. A real driver adds a few microseconds for each launch.
+"""
+
+import gc
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from itertools import islice
+from pathlib import Path
+from statistics import median
+
+from benchmarks.workloads import print_table
+
+ROOT = Path(__file__).parents[1]
+RELEASE = "f475959"
+SAMPLED = {"temperature": 1, "stream": True}
+CASES = {
+    "64 sequences": (64, 128, SAMPLED),
+    "1,024 sequences": (1024, 128, SAMPLED),
+    "32 requests x 4 beams": (32, 900, {"num_beams": 4}),
+}
+ROUNDS, STEPS = 5, 32
+"""Twice as many steps as a block has tokens, so that each round fills its share of blocks."""
+
+
+def compare(commit: str) -> None:
+    with ExitStack() as stack:
+        other = stack.enter_context(tempfile.TemporaryDirectory())
+        archive = ["git", "archive", commit, "serve_app"]
+        source = subprocess.run(archive, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout
+        subprocess.run(["tar", "-x"], cwd=other, input=source, check=True)
+        workers = [stack.enter_context(_worker(folder)) for folder in (ROOT, other)]
+        rows = []
+        for case in CASES:
+            rounds = [[_ask(worker, case) for worker in workers] for _ in range(ROUNDS)]
+            ours, theirs = (median(column) for column in zip(*rounds, strict=True))
+            ratios = [a / b for a, b in rounds]
+            spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+            rows.append(
+                {
+                    "The host's time a step": case,
+                    "ms": f"{1000 * ours:.2f}",
+                    f"{commit}, ms": f"{1000 * theirs:.2f}",
+                    "Ratio (range)": f"{median(ratios):.2f} ({spread})",
+                }
+            )
+    print_table(rows)
+
+
+def _worker(folder) -> subprocess.Popen:
+    """`serve_app` comes from its working folder, and all else from this one."""
+    return subprocess.Popen(
+        [sys.executable, "-c", f"from benchmarks.host_time import {answer.__name__} as a; a()"],
+        cwd=folder,
+        env=os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+
+def _ask(worker: subprocess.Popen, case: str) -> float:
+    print(case, file=worker.stdin, flush=True)
+    return json.loads(worker.stdout.readline())
+
+
+def answer() -> None:
+    """For each case named on standard input, print the mean seconds of a step."""
+    from tests.support import card as simulated
+
+    simulated.install()
+    from benchmarks.gpu_loads import add_requests, steps
+    from benchmarks.harness.shapes_only import engine_of_shapes
+    from serve_app.cluster.process import calm_garbage_collector
+    from serve_app.model.config import GPTJ_6B
+
+    card = simulated.card
+    card.become("H100", processors=None)
+    engine = engine_of_shapes(GPTJ_6B, max_batch_size=1024, kv_dtype="int8")
+    gc.collect()
+    calm_garbage_collector()
+    for line in sys.stdin:
+        requests, prompt, options = CASES[line.strip()]
+        # The first requests decode while the last ones' prompts are read.
+        ramp = 2 * requests * prompt // engine.capacity.step_tokens + 4
+        add_requests(engine, [(prompt, ramp + STEPS + 2)] * requests, **options)
+        running = steps(engine)
+        for _ in islice(running, ramp):
+            pass
+        assert engine.stats().batch_size == requests * options.get("num_beams", 1)
+        start = time.perf_counter() - card.seconds
+        for _ in islice(running, STEPS):
+            pass
+        spent = time.perf_counter() - card.seconds - start
+        for _ in running:
+            pass
+        print(spent / STEPS, flush=True)
+
+
+if __name__ == "__main__":
+    compare(sys.argv[1] if len(sys.argv) > 1 else RELEASE)

@@ -1,0 +1,155 @@
+"""Hands a collected step's tokens to their sequences, and makes the events that callers get."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from serve_app.engine.decoding.samples import NO_TOKEN, BeamCandidates, DeadEndError, Samples
+from serve_app.engine.request_state import RequestState
+from serve_app.engine.sampling.rows import LogitRows
+from serve_app.engine.scheduling.schedule import Prefill
+from serve_app.engine.scheduling.scheduler import Scheduler
+from serve_app.engine.scheduling.sequences import Sequence
+from serve_app.engine.step import Step
+from serve_app.protocol.messages import Event
+
+NOT_FINITE = "the model's logits are not finite for this prompt; a wider dtype may help"
+DEAD_END = "the request's grammar, allowed tokens and bans leave no token that may come next"
+
+
+class OutputProcessor:
+    """A step may have been launched before its sequences ended. Their rows are passed over."""
+
+    def __init__(
+        self, scheduler: Scheduler, totals: Counter[str], forget: Callable[[RequestState], None]
+    ) -> None:
+        self._scheduler, self._totals, self._forget = scheduler, totals, forget
+
+    def process(self, step: Step) -> list[Event]:
+        samples, broken = step.collect()
+        events = self.fail(broken, NOT_FINITE)
+        cache, rows = self._scheduler.cache, step.packed.sampled
+        for sequence, end in step.packed.filled_blocks():
+            if not sequence.finished:
+                cache.confirm(sequence, end)
+        grown = [one for prefill in step.schedule.prefills for one in self._end_prefill(prefill)]
+        grown += self._append_tokens(rows, samples, events)
+        for sequence, draft in step.schedule.drafts.items():
+            if sequence.table:
+                cache.settle_draft(sequence)
+                self._totals["drafted_tokens"] += len(draft)
+        for candidates in samples.beams:
+            request = rows.sequences[candidates.first_place].request
+            if not request.finished:
+                events += self._advance_beams(request, candidates, samples)
+        return events + self._take_events(grown)
+
+    def fail(self, requests: list[RequestState], error: str) -> list[Event]:
+        events = []
+        for request in requests:
+            if not request.finished:
+                self._scheduler.remove(request)
+                self._forget(request)
+                name = request.request.id
+                events.append(Event(request_id=name, finish_reason="error", error=error))
+        return events
+
+    def _end_prefill(self, prefill: Prefill) -> list[Sequence]:
+        """Returns the sequences that end with it, because they want no new tokens."""
+        request = prefill.request
+        if request.finished or not prefill.complete:
+            return []
+        if request.first_token_seconds is None:
+            request.first_token_seconds = time.monotonic() - request.arrival
+            self._totals["prompt_tokens"] += len(request.request.prompt)
+            self._totals["cached_tokens"] += request.cached_tokens
+        if prefill.sampled:
+            return []
+        for sequence in request.sequences:
+            assert sequence.choice
+            sequence.choice.end_empty()
+            sequence.finished = True
+        return list(request.sequences)
+
+    def _append_tokens(
+        self, rows: LogitRows, samples: Samples, events: list[Event]
+    ) -> list[Sequence]:
+        """Returns the sequences that grew. This loop is most of what a large batch costs."""
+        grown, accepted = [], 0
+        drafts, has_details = rows.drafts, bool(samples.scores or samples.logits)
+        for place, (sequence, token) in enumerate(zip(rows.sequences, samples.tokens, strict=True)):
+            choice = sequence.choice
+            if sequence.finished or choice is None:
+                continue
+            follows_draft = place in drafts
+            if follows_draft and not _was_accepted(sequence, rows, place):
+                continue
+            if token == NO_TOKEN:
+                events += self._dead_end(sequence.request)
+                continue
+            sequence.tokens.append(token)
+            choice.append(token)
+            if has_details:
+                choice.add_details(samples.scores.get(place), samples.logits.get(place))
+            sequence.finished = choice.state.finish_reason is not None
+            if follows_draft:
+                accepted += 1
+            else:
+                grown.append(sequence)
+        self._totals["generated_tokens"] += len(grown) + accepted
+        self._totals["accepted_tokens"] += accepted
+        return grown
+
+    def _take_events(self, grown: list[Sequence]) -> list[Event]:
+        events = []
+        for sequence in grown:
+            state, choice = sequence.request, sequence.choice
+            if state.finished or choice is None:  # Another of its choices met a dead end.
+                continue
+            if state.request.stream and (
+                sequence.finished or len(choice.unsent) >= state.options.stream_interval
+            ):
+                events.append(state.take_event(choice))
+            if sequence.finished:
+                self._scheduler.finish(sequence)
+                if state.finished:
+                    events += self._conclude(state)
+        return events
+
+    def _advance_beams(
+        self, request: RequestState, candidates: BeamCandidates, samples: Samples
+    ) -> list[Event]:
+        assert request.beam_search
+        try:
+            steps = request.beam_search.advance(candidates, samples)
+        except DeadEndError:
+            return self._dead_end(request)
+        if not steps:
+            self._scheduler.remove(request)
+            return self._conclude(request)
+        self._totals["generated_tokens"] += len(steps)
+        # A sequence that holds no beam must still be as long as the others.
+        steps += steps[:1] * (len(request.sequences) - len(steps))
+        start = request.prompt_end
+        outputs = [sequence.tokens[start:] for sequence in request.sequences]
+        for sequence, (parent, token) in zip(request.sequences, steps, strict=True):
+            sequence.tokens[start:] = outputs[parent]
+            sequence.tokens.append(token)
+            sequence.parent = parent
+        return []
+
+    def _conclude(self, request: RequestState) -> list[Event]:
+        self._forget(request)
+        return [] if request.request.stream else request.final_events()
+
+    def _dead_end(self, request: RequestState) -> list[Event]:
+        faults = (f"the grammar failed: {one.fault}" for one in request.cursors if one.fault)
+        return self.fail([request], next(faults, DEAD_END))
+
+
+def _was_accepted(sequence: Sequence, rows: LogitRows, place: int) -> bool:
+    """Whether the sequence has just sampled the draft tokens that this row follows."""
+    generated = len(sequence.tokens) - sequence.request.prompt_end
+    return (
+        bool(generated == rows.generated[place]) and sequence.tokens[-1] == rows.drafts[place][-1]
+    )

@@ -1,0 +1,81 @@
+"""A request's sampling options as one record, so that a step's are one array. No torch."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from serve_app.protocol.messages import Request
+from serve_app.protocol.options import Options
+
+SAMPLING_PARAMS = np.dtype(
+    [
+        ("temperature", np.float64),
+        ("top_k", np.int64),
+        ("top_p", np.float64),
+        ("min_p", np.float64),
+        ("typical_p", np.float64),
+        ("shaping", np.float32, 4),  # The same options as the sampling kernel takes them.
+        ("beams", np.int64),  # 0 unless it is a beam search.
+        ("alternatives", np.int64),  # How many of the likeliest tokens to report.
+        ("random", np.bool_),
+        ("scored", np.bool_),  # Whether the chosen token's log-probability is needed.
+        ("processed", np.bool_),  # Whether it has a penalty, mask or chain, which go row by row.
+        ("keeps_logits", np.bool_),
+    ],
+    align=True,
+)
+Params = NDArray[Any]
+"""An array of SAMPLING_PARAMS, one for each row of logits."""
+
+_LARGEST_TOP_K = 2**31
+
+
+def sampling_params(options: Options, request: Request | None = None) -> tuple[Any, ...]:
+    beams = options.num_beams if options.num_beams > 1 else 0
+    random = not (options.greedy or beams)
+    return (
+        options.temperature,
+        min(max(options.top_k, 0), _LARGEST_TOP_K),
+        options.top_p,
+        options.min_p,
+        options.typical_p,
+        _shaping(options, random),
+        beams,
+        options.logprobs or 0,
+        random,
+        options.logprobs is not None or (options.ranked and not beams),
+        request is not None and _is_processed(request),
+        request is not None and request.return_logits,
+    )
+
+
+def params_of(options: list[Options]) -> Params:
+    return np.array([sampling_params(own) for own in options], SAMPLING_PARAMS)
+
+
+def _shaping(options: Options, random: bool) -> tuple[float, ...]:
+    """`Draw` describes it. The lowest logit that top_k keeps is filled in at each step."""
+    if not random:
+        return (0, 0, -math.inf, -math.inf)
+    if options.typical_p < 1:  # Such a row is filtered before it reaches the kernel.
+        return (1, 0, -math.inf, -math.inf)
+    log_share = math.log(options.min_p) if options.min_p else -math.inf
+    return (options.temperature, 1 - options.top_p, log_share, -math.inf)
+
+
+def _is_processed(request: Request) -> bool:
+    options = request.options
+    return options.repetition_penalty != 1 or any(
+        (
+            options.min_tokens,
+            options.presence_penalty,
+            options.frequency_penalty,
+            request.biases,
+            request.bad_words,
+            request.allowed,
+            request.grammar,
+            request.chain,
+        )
+    )

@@ -1,0 +1,156 @@
+"""Sequences, and the table that holds the running ones' state as arrays.
+
+A step of a thousand sequences is scheduled and packed by indexing these arrays.
+"""
+
+from array import array
+from hashlib import blake2b
+from itertools import count
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from serve_app.engine.sampling.params import SAMPLING_PARAMS
+from serve_app.model.config import BLOCK_SIZE, PADDING_BLOCK
+
+if TYPE_CHECKING:
+    from serve_app.engine.decoding.choices import Choice
+    from serve_app.engine.request_state import RequestState
+
+Rows = NDArray[np.int64]
+
+_CONSTANTS = np.dtype(
+    [
+        (name, np.int64)
+        for name in (
+            "prompt_end",
+            "max_length",
+            "window",
+            "bidirectional",
+            "adapter_slot",
+            "group",
+            "prefix",
+        )
+    ]
+)
+"""What stays the same while a sequence runs. `RequestState` and `Batch` explain the fields."""
+
+
+class Sequence:
+    """One choice or beam of a request: its prompt and what it has generated so far."""
+
+    def __init__(
+        self, request: "RequestState", index: int, tokens: list[int], choice: "Choice | None"
+    ) -> None:
+        self.request, self.index = request, index
+        self.tokens = tokens
+        """Those that the host knows. The next may be on the device, and already computed."""
+        self.choice = choice
+        """Its text. A beam has none until the search ends."""
+        self.parent = index
+        """For a beam, the index of the one whose history it continues."""
+        self.finished = False
+        self.table: SequenceTable | None = None
+        self.row = -1
+        self.published = 0
+        """Leading blocks that have been offered to the prefix cache."""
+        self.forgotten = 0
+        """Leading blocks, sinks apart, that the window has left behind."""
+        self.hashes: list[bytes] = []
+
+    @property
+    def computed(self) -> int:
+        """How many positions have their KV, or will once the steps launched so far have run."""
+        return int(self.table.computed[self.row]) if self.table else 0
+
+    @property
+    def blocks(self) -> list[int]:
+        return self.table.blocks(self.row) if self.table else []
+
+    def block_hash(self, index: int) -> bytes:
+        """Identifies a full block by all up to its end. A collision takes about 2**128 tries."""
+        while len(self.hashes) <= index:
+            start = len(self.hashes) * BLOCK_SIZE
+            before = self.hashes[-1] if self.hashes else self.request.cache_salt or b""
+            content = array("i", self.tokens[start : start + BLOCK_SIZE]).tobytes()
+            self.hashes.append(blake2b(before + content, digest_size=32).digest())
+        return self.hashes[index]
+
+
+class SequenceTable:
+    """A row for each sequence that may hold KV blocks. It grows as needed."""
+
+    def __init__(self) -> None:
+        self.sequences: NDArray[Any] = np.empty(0, object)
+        self.constants = np.zeros(0, _CONSTANTS)
+        self.sampling = np.zeros(0, SAMPLING_PARAMS)
+        self.computed = np.zeros(0, np.int64)
+        self.block_counts = np.zeros(0, np.int64)
+        self.block_tables = np.full((0, 1), PADDING_BLOCK, np.int64)
+        self._free_rows: list[int] = []
+        self._groups = count()
+
+    def add(self, request: "RequestState") -> None:
+        """Give a row to each of a request's sequences."""
+        prefix = request.fork_point if len(request.sequences) > 1 else 0
+        constants = (
+            request.prompt_end,
+            request.max_length,
+            request.window,
+            request.bidirectional,
+            request.adapter_slot,
+            next(self._groups),
+            prefix,
+        )
+        for sequence in request.sequences:
+            if not self._free_rows:
+                self._add_rows()
+            sequence.table, sequence.row = self, self._free_rows.pop()
+            self.sequences[sequence.row] = sequence
+            self.constants[sequence.row] = constants
+            self.sampling[sequence.row] = request.sampling_params
+
+    def remove(self, sequence: Sequence) -> None:
+        row = sequence.row
+        self.block_tables[row, : self.block_counts[row]] = PADDING_BLOCK
+        self.computed[row] = self.block_counts[row] = 0
+        self.sequences[row] = sequence.table = None
+        self._free_rows.append(row)
+
+    def blocks(self, row: int) -> list[int]:
+        blocks: list[int] = self.block_tables[row, : self.block_counts[row]].tolist()
+        return blocks
+
+    def set_blocks(self, row: int, start: int, blocks: list[int]) -> None:
+        """Replace a row's blocks from index `start` on."""
+        end = start + len(blocks)
+        self._widen(end)
+        self.block_tables[row, start:end] = blocks
+        self.block_tables[row, end : self.block_counts[row]] = PADDING_BLOCK
+        self.block_counts[row] = end
+
+    def append_blocks(self, rows: Rows, blocks: list[int]) -> None:
+        """One more block for each of the rows."""
+        counts = self.block_counts[rows]
+        self._widen(int(counts.max()) + 1)
+        self.block_tables[rows, counts] = blocks
+        self.block_counts[rows] = counts + 1
+
+    def _add_rows(self) -> None:
+        old = len(self.sequences)
+        more = max(old, 16)
+
+        def longer(column: NDArray[Any], fill: Any = 0) -> NDArray[Any]:
+            return np.concatenate([column, np.full((more, *column.shape[1:]), fill, column.dtype)])
+
+        self.sequences = longer(self.sequences, None)
+        self.constants, self.sampling = longer(self.constants), longer(self.sampling)
+        self.computed, self.block_counts = longer(self.computed), longer(self.block_counts)
+        self.block_tables = longer(self.block_tables, PADDING_BLOCK)
+        self._free_rows += reversed(range(old, old + more))
+
+    def _widen(self, blocks: int) -> None:
+        if blocks > (width := self.block_tables.shape[1]):
+            more = [(0, 0), (0, max(blocks, 2 * width) - width)]
+            self.block_tables = np.pad(self.block_tables, more, constant_values=PADDING_BLOCK)

@@ -1,0 +1,58 @@
+"""The back end for a card's own FP8 product. Importing it needs Triton."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from serve_app.model.gpu.fused import FusedBackend, ProductInput
+from serve_app.model.plain.backend import Linear
+from serve_app.model.quantize import fp8
+from serve_app.model.weights import Matrix
+
+PRODUCT_DTYPE = torch.bfloat16
+"""The one result that every card and release of torch allows with a scale for each row."""
+
+
+@dataclass(kw_only=True)
+class Fp8Backend(FusedBackend):
+    """The kernels that make a product's input round it too, and the product adds the bias.
+
+    Each token has a scale of its own, so that no request's rounding depends on another.
+    """
+
+    has_adapters: bool = False
+    """Adapters read the inputs as they were before rounding, so those must be written too."""
+
+    def describe(self) -> str:
+        return f"{super().describe()}, FP8 products"
+
+    def new_input(self, rows: int, width: int) -> ProductInput:
+        out = super().new_input(rows, width).out
+        rounded = torch.empty_like(out, dtype=fp8.DTYPE)
+        scales = out.new_empty(rows, 1, dtype=torch.float32)
+        return ProductInput(out, self.has_adapters, rounded, scales)
+
+    def unrounded(self, activations: ProductInput) -> Tensor:
+        return activations.out
+
+    def linear(self, matrix: Matrix, *, exact_output: bool = False) -> Linear:
+        if matrix.weight.dtype != fp8.DTYPE:  # The head is int8.
+            return super().linear(matrix, exact_output=exact_output)
+        assert matrix.scale is not None
+        return partial(
+            _scaled_product,
+            weight=matrix.weight.to(self.device).contiguous().T,
+            scale=matrix.scale.to(self.device).contiguous()[None],
+            bias=matrix.bias.to(self.device, PRODUCT_DTYPE),
+        )
+
+
+def _scaled_product(x: ProductInput, weight: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    assert x.rounded is not None and x.scales is not None
+    by_row = functional.ScalingType.RowWise
+    return functional.scaled_mm(
+        x.rounded, weight, x.scales, by_row, scale, by_row, bias=bias, output_dtype=PRODUCT_DTYPE
+    )

@@ -1,0 +1,101 @@
+"""What a step launches at GPT-J-6B's shapes, as `benchmarks.gpu --count` counts it."""
+
+from dataclasses import replace
+
+import pytest
+
+pytest.importorskip("triton")
+
+from benchmarks import gpu, gpu_count, host_time
+from benchmarks.cards import CARDS
+from benchmarks.gpu_count import count_steps, start
+from serve_app.model.config import GPTJ_6B
+from serve_app.model.gpu import graphs
+
+pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.usefixtures("card")]
+
+
+@pytest.fixture
+def two_layers(monkeypatch):
+    monkeypatch.setattr(gpu_count, "GPTJ_6B", replace(GPTJ_6B, layers=2))
+    monkeypatch.setattr(graphs, "BUCKETS", (1, 4, 64, 128))
+
+
+@pytest.mark.parametrize(("quantize", "kv_dtype"), [("none", "auto"), ("fp8", "int8")])
+def test_a_decode_step_is_within_its_budget(monkeypatch, quantize, kv_dtype):
+    monkeypatch.setattr(graphs, "BUCKETS", (1, 4, 64, 128))
+    figures = gpu_count.decode_step_figures(quantize=quantize, kv_dtype=kv_dtype)
+    products = ", FP8 products" if quantize == "fp8" else ""
+    assert figures["Path"] == f"Triton kernels{products}, CUDA graphs up to 128 tokens"
+    assert figures["Launches a layer"] == 6
+    assert figures["Host waits"] == 1
+    assert 1 < figures["KV read, 4 beams / 1"] <= 1.35
+    assert figures["KV copied, GB, 32 x 4 beams"] == 0
+    assert 0 < figures["The same with the prompts' forks, averaged"] < 0.2
+
+
+@pytest.mark.usefixtures("two_layers")
+def test_choices_read_their_prompt_once_too():
+    engine = start("A10G")
+    one, four = (count_steps(engine, [(900, 3)], n=n, temperature=1)[-1].costs for n in (1, 4))
+    token = 2 * 2 * 4096 * 2
+    assert (one["kv_read"], four["kv_read"]) == (902 * token, (899 + 4 * 3) * token)
+
+
+@pytest.mark.usefixtures("two_layers")
+def test_a_step_is_counted_as_its_weights_and_little_more():
+    step = count_steps(start("H100"), [(8, 3)])[-1]
+    weights = 2 * 12 * 4096**2 + 50400 * 4096
+    assert step.costs["bytes"] == pytest.approx(2 * weights, rel=0.01)
+    assert step.costs["flops"] == pytest.approx(2 * weights, rel=0.01)
+    assert step.seconds == pytest.approx(2 * weights / CARDS["H100"].bandwidth, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "batch", "largest_graph"),
+    [
+        ("T4", {}, 128, 256),
+        ("A10G", {}, 128, 256),
+        ("H100", {}, 576, 576),
+        ("H100", {"kv_dtype": "int8"}, 1024, 1024),
+        ("H100", {"kv_cache_tokens": 4096}, 128, 256),
+        ("H100", {"max_batch_size": 300}, 300, 576),
+    ],
+)
+def test_the_batch_and_its_graphs_are_sized_from_the_cards_memory(
+    monkeypatch, name, given, batch, largest_graph
+):
+    monkeypatch.setattr(graphs, "BUCKETS", (256, 576, 1024))
+    engine = start(name, **given)
+    assert engine.capacity.sequences == batch
+    assert engine.executor.describe() == f"Triton kernels, CUDA graphs up to {largest_graph} tokens"
+
+
+def test_the_largest_steps_fit_in_what_a_full_cache_leaves(card, monkeypatch):
+    monkeypatch.setattr(graphs, "BUCKETS", (1024,))
+    engine = start("H100", quantize="fp8", kv_dtype="int8")
+    assert card.total - card.used < 2 * 2**30
+    counts = count_steps(engine, [(2, 3)] * 1024, temperature=1, typical_p=0.5, logprobs=5)
+    counts += count_steps(engine, [(2040, 2)], prefix_lm=True)
+    assert engine.stats().generated_tokens == 3 * 1024 + 2 and len(counts) > 3
+
+
+@pytest.mark.usefixtures("two_layers")
+def test_the_command_prints_the_counts_and_an_estimate_for_each_card(capsys):
+    gpu.main(["--count", "--quantize", "fp8", "--tokens", "2", "--cards", "T4", "L4", "--against="])
+    report = capsys.readouterr().out
+    assert "| Launches a layer | 6 |" in report and "an estimate" in report
+    assert "| T4 | refused |" in report and "| L4 | 1024 | " in report
+    assert "| 185 | 10,907 | 26,150 | 2,583 |" in report
+
+
+def test_the_hosts_time_is_compared_with_another_commits(capsys, monkeypatch):
+    if not (host_time.ROOT / ".git").exists():
+        pytest.skip("needs a git checkout")
+    monkeypatch.setattr(host_time, "CASES", dict(list(host_time.CASES.items())[:1]))
+    monkeypatch.setattr(host_time, "ROUNDS", 1)
+    host_time.compare("HEAD")
+    name, ours, theirs, _ = (
+        capsys.readouterr().out.strip().splitlines()[-1].strip("| ").split(" | ")
+    )
+    assert name == "64 sequences" and float(ours) > 0 and float(theirs) > 0

@@ -1,0 +1,137 @@
+"""The simulated card's books: its memory, the copies in flight, and the graph being captured."""
+
+import time
+import warnings
+import weakref
+from collections import deque
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from benchmarks.cards import CARDS
+
+
+class CardError(RuntimeError):
+    """What a real card would refuse, or would silently get wrong."""
+
+
+class Launch(NamedTuple):
+    """One kernel or torch operation that ran on the card."""
+
+    name: str
+    arguments: dict[str, Any]
+    """By name. A torch operation's results are under "result"."""
+    replayed: bool = False
+
+
+class Card:
+    def __init__(self):
+        self.become("A100")
+        self.computes = True
+        """If false, kernels do not run and large tensors have only shapes."""
+        self.profiling = False
+        """Whether peak memory is being measured, for which no kernel need run."""
+        self.used = self.peak = self.waits = 0
+        self.seconds = 0.0
+        """Spent in simulating, which is not the host's work."""
+        self.graph = self.launches = None
+        self.sync_debug_mode = "default"
+        self.pinned = weakref.WeakSet()
+        self.copies_begun = 0
+        self._in_flight = deque()
+        self._allocations = set()
+        self._simulating = False
+
+    def become(self, name, *, memory=None, processors=1):
+        """Few processors keep the interpreter's grids small. None gives the card's own number."""
+        self.name, self.spec = name, CARDS[name]
+        self.total = self.limit = memory or self.spec.memory
+        self.processors = processors or self.spec.processors
+
+    def allocate(self, storage):
+        key, size = storage._cdata, storage.nbytes()
+        # Graphs share one pool, whose size is not simulated.
+        if key in self._allocations or self.graph:
+            return
+        if self.used + size > self.limit:
+            raise torch.OutOfMemoryError("CUDA out of memory (simulated)")
+        self._allocations.add(key)
+        self.used += size
+        self.peak = max(self.peak, self.used)
+        weakref.finalize(storage, self._free, key, size)
+
+    def _free(self, key, size):
+        self._allocations.remove(key)
+        self.used -= size
+
+    def begin_copy(self, land):
+        """`land` is called when the host first waits for this copy or a later one."""
+        self.copies_begun += 1
+        self._in_flight.append((self.copies_begun, land))
+
+    def wait(self, why, *, until=None):
+        """The host waits for the whole stream, or for an event recorded after `until` copies."""
+        self.refuse_in_capture(why)
+        self.waits += 1
+        if until is None and self.sync_debug_mode == "warn":
+            warnings.warn(f"called a synchronizing CUDA operation: {why}", stacklevel=2)
+        last = self.copies_begun if until is None else until
+        with self.simulating(), _disable_current_modes(), torch.inference_mode():
+            while self._in_flight and self._in_flight[0][0] <= last:
+                self._in_flight.popleft()[1]()
+
+    def refuse_in_capture(self, what):
+        if self.graph:
+            raise CardError(f"{what}: operation not permitted when stream is capturing")
+
+    def note(self, launch):
+        if self.graph:
+            self.graph.launches.append(launch._replace(replayed=True))
+        elif self.launches is not None:
+            self.launches.append(launch)
+
+    @contextmanager
+    def recording(self):
+        """Gives a list of the launches made within."""
+        self.launches = []
+        try:
+            yield self.launches
+        finally:
+            self.launches = None
+
+    @contextmanager
+    def simulating(self):
+        nested, self._simulating, start = self._simulating, True, time.perf_counter()
+        try:
+            yield
+        finally:
+            self._simulating = nested
+            if not nested:
+                self.seconds += time.perf_counter() - start
+
+
+card = Card()
+
+
+def poison(tensor):
+    """NaN in every float type, and -1 in the signed integers."""
+    tensor.untyped_storage().fill_(1 if tensor.dtype == torch.bool else 255)
+
+
+def each(kind, change, values):
+    """`values` with every `kind` in it changed. torch's own way would take most of a test's time."""
+    if isinstance(values, kind):
+        return change(values)
+    if isinstance(values, dict):
+        return {name: each(kind, change, value) for name, value in values.items()}
+    if type(values) in (list, tuple):
+        return type(values)([each(kind, change, value) for value in values])
+    return values
+
+
+def every(kind, values):
+    found = []
+    each(kind, found.append, values)
+    return found
