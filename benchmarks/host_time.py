@@ -14,7 +14,6 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack
-from itertools import islice
 from pathlib import Path
 from statistics import median
 
@@ -26,7 +25,7 @@ SAMPLED = {"temperature": 1, "stream": True}
 CASES = {
     "64 sequences": (64, 128, SAMPLED),
     "1,024 sequences": (1024, 128, SAMPLED),
-    "32 requests x 4 beams": (32, 900, {"num_beams": 4}),
+    "32 requests x 4 beams": (32, 900, {"num_beams": 4, "ignore_eos": False}),
 }
 ROUNDS, STEPS = 5, 32
 """Twice as many steps as a block has tokens, so that each round fills its share of blocks."""
@@ -88,20 +87,24 @@ def answer() -> None:
     engine = engine_of_shapes(GPTJ_6B, max_batch_size=1024, kv_dtype="int8")
     gc.collect()
     calm_garbage_collector()
+
+    def run_steps(count: int) -> None:
+        """Steps of the device. One that is not overlapped takes two calls of `step`."""
+        last = engine._totals["steps"] + count
+        while engine._totals["steps"] < last:
+            engine.step()
+
     for line in sys.stdin:
         requests, prompt, options = CASES[line.strip()]
         # The first requests decode while the last ones' prompts are read.
         ramp = 2 * requests * prompt // engine.capacity.step_tokens + 4
         add_requests(engine, [(prompt, ramp + STEPS + 2)] * requests, **options)
-        running = steps(engine)
-        for _ in islice(running, ramp):
-            pass
+        run_steps(ramp)
         assert engine.stats().batch_size == requests * options.get("num_beams", 1)
-        start = time.perf_counter() - card.seconds
-        for _ in islice(running, STEPS):
-            pass
-        spent = time.perf_counter() - card.seconds - start
-        for _ in running:
+        start = time.perf_counter() - card.simulating.seconds
+        run_steps(STEPS)
+        spent = time.perf_counter() - card.simulating.seconds - start
+        for _ in steps(engine):
             pass
         print(spent / STEPS, flush=True)
 

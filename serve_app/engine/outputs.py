@@ -133,7 +133,8 @@ class OutputProcessor:
         start = request.prompt_end
         outputs = [sequence.tokens[start:] for sequence in request.sequences]
         for sequence, (parent, token) in zip(request.sequences, steps, strict=True):
-            sequence.tokens[start:] = outputs[parent]
+            if parent != sequence.index:
+                sequence.tokens[start:] = outputs[parent]
             sequence.tokens.append(token)
             sequence.parent = parent
         return []

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from serve_app.engine.decoding.samples import Samples
-from serve_app.engine.packing import InFlight, PackedStep
+from serve_app.engine.packing import PackedStep
 from serve_app.engine.request_state import RequestState
 from serve_app.engine.sampling.sampler import (
     PendingLogits,
@@ -51,24 +51,18 @@ class Step:
 
         That is how many draft tokens were right, or which beams a stop string has ended.
         """
-        rows = self.packed.sampled
-        if self.schedule.drafts:
-            return True
-        beams = np.flatnonzero(rows.params["beams"]).tolist()
-        return any(rows.sequences[place].request.options.stop for place in beams)
+        return bool(self.schedule.drafts or self.packed.sampled.params["beams_may_stop"].any())
 
     def launch(self, before: "Step | None") -> None:
         """`before` is the step that is still on the device, if there is one."""
-        in_flight, carried = self.packed.in_flight, None
-        if before and before._samples and len(in_flight.token_rows):
-            carried = _carry(before._samples, in_flight)
+        carried = _carry(before._samples, self.packed) if before and before._samples else None
         self._hidden = self._executor.run(self.packed.batch, carried)
 
     def sample(self, sampler: Sampler) -> None:
         packed = self.packed
         sampled, scored = len(packed.sampled), len(packed.scored)
         if sampled:
-            self._samples = sampler.sample(self._hidden[:sampled], packed.sampled)
+            self._samples = sampler.sample(self._hidden, packed.sampled)
         for start in range(0, scored, LOGIT_ROWS):
             places = packed.scored[start : start + LOGIT_ROWS]
             self._score_prompts(self._hidden[sampled + start :][: len(places)], places)
@@ -105,9 +99,20 @@ class Step:
         self._prompt_slices.append(_PromptSlice(places, scores, kept))
 
 
-def _carry(samples: PendingSamples, in_flight: InFlight) -> Carried:
-    rows, token_places, beams, beam_places = upload_together(in_flight, samples.tokens.device)
-    tokens = samples.tokens.index_select(0, token_places)
-    if samples.parent_offsets is None or not len(in_flight.beams):
-        return Carried(rows, tokens)
-    return Carried(rows, tokens, beams, samples.parent_offsets.index_select(0, beam_places))
+def _carry(samples: PendingSamples, packed: PackedStep) -> Carried | None:
+    """What the step takes from samples that are still on the device."""
+    batch, sources = packed.batch, packed.sources
+    if sources is None:
+        if len(batch.beams) in (0, len(batch.tokens)):
+            return Carried(samples.tokens, samples.parent_offsets)
+        sources = np.arange(len(batch.tokens))
+    (carried,) = (sources >= 0).nonzero()
+    if not len(carried):
+        return None
+    (beams,) = (sources[batch.beams] >= 0).nonzero()
+    indices = [batch.starts[carried], sources[carried], beams, sources[batch.beams[beams]]]
+    rows, token_places, beam_rows, beam_places = upload_together(indices, samples.tokens.device)
+    offsets = None
+    if samples.parent_offsets is not None and len(beams):
+        offsets = samples.parent_offsets.index_select(0, beam_places)
+    return Carried(samples.tokens.index_select(0, token_places), offsets, rows, beam_rows)

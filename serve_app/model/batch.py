@@ -66,12 +66,25 @@ DeviceBatch = Batch[torch.Tensor]
 class Carried(NamedTuple):
     """The part of a batch that the host does not know: the step before left it on the device."""
 
-    rows: torch.Tensor
     tokens: torch.Tensor
-    """These replace the batch's `tokens` at `rows`."""
-    beams: torch.Tensor | None = None
     parent_offsets: torch.Tensor | None = None
-    """These are added to the batch's `beam_parents` at `beams`."""
+    """To be added to the batch's `beam_parents`."""
+    rows: torch.Tensor | None = None
+    beams: torch.Tensor | None = None
+    """Which of the batch's tokens and beams those two are for. None stands for all, in order."""
+
+    def fill_in(self, tokens: torch.Tensor) -> None:
+        if self.rows is None:
+            tokens.copy_(self.tokens)
+        else:
+            tokens.index_copy_(0, self.rows, self.tokens)
+
+    def parents(self, known: torch.Tensor) -> torch.Tensor:
+        if self.parent_offsets is None:
+            return known
+        if self.beams is None:
+            return known + self.parent_offsets
+        return known.index_add(0, self.beams, self.parent_offsets)
 
 
 def to_device(batch: HostBatch, device: torch.device) -> DeviceBatch:

@@ -97,7 +97,7 @@ class LocalExecutor(Executor):
 
     def _embed(self, batch: DeviceBatch, carried: Carried | None) -> Tensor:
         if carried:
-            batch.tokens.index_copy_(0, carried.rows, carried.tokens)
+            carried.fill_in(batch.tokens)
         return self.model.embed(batch)
 
     def progress(self) -> int:

@@ -48,9 +48,7 @@ class BeamOrigins:
         """Give each of the batch's beams its parent's history, and with `kv`, a copy of it."""
         arrays = [_own_blocks(batch), batch.beam_parents, batch.slots]
         blocks, parents, written = upload_together(arrays, self.slots.device)
-        if carried and carried.beams is not None and carried.parent_offsets is not None:
-            parents = parents.index_add(0, carried.beams, carried.parent_offsets)
-        sources = blocks[parents]
+        sources = blocks.index_select(0, carried.parents(parents) if carried else parents)
         inherited = self._by_block[sources]
         if kv is not None:
             differ = (inherited != self._by_block[blocks]).any(2)
@@ -61,11 +59,11 @@ class BeamOrigins:
 
 def _own_blocks(batch: HostBatch) -> np.ndarray:
     """[beams, blocks]: each beam's blocks from the one in which its prefix ends, then padding."""
-    first = batch.prefixes[batch.beams, None] // BLOCK_SIZE
-    end = -(-batch.lengths[batch.beams, None] // BLOCK_SIZE)
-    columns = first + np.arange((end - first).max())
-    blocks = batch.block_tables[batch.beams[:, None], np.minimum(columns, end - 1)]
-    return np.where(columns < end, blocks, PADDING_BLOCK)
+    beams = batch.beams[:, None]
+    first, last = batch.prefixes[beams] // BLOCK_SIZE, (batch.lengths[beams] - 1) // BLOCK_SIZE
+    columns = first + np.arange((last - first).max() + 1)
+    blocks = batch.block_tables[beams, np.minimum(columns, last)]
+    return np.where(columns <= last, blocks, PADDING_BLOCK)
 
 
 def _shape(backend: Backend, layers: int, blocks: int) -> tuple[int, ...]:

@@ -48,8 +48,8 @@ class DigestModel(Executor):
         self._reorder_beams(batch, carried)
         tokens = batch.tokens.copy()
         if carried:
-            tokens[carried.rows.numpy()] = carried.tokens.numpy()
-            self.carried += len(carried.rows)
+            tokens[... if carried.rows is None else carried.rows.numpy()] = carried.tokens.numpy()
+            self.carried += len(carried.tokens)
         tokens[batch.override_rows] = batch.overrides[:, 0]
         for index, table in enumerate(batch.block_tables):
             for row in range(*batch.starts[index : index + 2]):
@@ -60,8 +60,9 @@ class DigestModel(Executor):
 
     def _reorder_beams(self, batch, carried):
         parents, before = batch.beam_parents.copy(), self.kv.copy()
-        if carried and carried.beams is not None:
-            parents[carried.beams.numpy()] += carried.parent_offsets.numpy()
+        if carried and carried.parent_offsets is not None:
+            chosen = ... if carried.beams is None else carried.beams.numpy()
+            parents[chosen] += carried.parent_offsets.numpy()
         for beam, parent in zip(batch.beams, batch.beams[parents], strict=True):
             assert batch.groups[beam] == batch.groups[parent]
             own = slice(batch.prefixes[beam] // BLOCK_SIZE, None)

@@ -5,8 +5,8 @@ by the same rule, and keeps the finished beams. Only a stop string can make it c
 """
 
 import math
+from dataclasses import dataclass
 from itertools import cycle, islice
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,21 +17,24 @@ from serve_app.engine.decoding.text import TextReader, TextState
 from serve_app.protocol.messages import TokenScore
 
 
-class Beam(NamedTuple):
+@dataclass(slots=True)
+class Beam:
     """A text, as its last token and the beam that it extends."""
 
-    state: TextState
     score: float = 0.0
+    length: int = 0
     before: "Beam | None" = None
-    last: TokenScore = TokenScore(0, 0.0, ())
-    logits: NDArray[np.float32] | None = None
+    token: int = 0
+    text: TextState | None = None
+    """Kept only if there are stop strings to look for."""
+    details: tuple[TokenScore | None, NDArray[np.float32] | None] = (None, None)
 
 
 class BeamSearch:
     def __init__(self, reader: TextReader) -> None:
         self._reader, self._options = reader, reader.request.options
         self.end_tokens = sorted(reader.ends)
-        self._running = [Beam(reader.start())]
+        self._running = [Beam(text=reader.start() if self._options.stop else None)]
         self._finished: list[Beam] = []
 
     @property
@@ -42,18 +45,23 @@ class BeamSearch:
 
     def advance(self, candidates: BeamCandidates, samples: Samples) -> list[tuple[int, int]]:
         """The parent and new token of each beam that goes on. None does once the search is over."""
-        width = self._options.num_beams
+        width, ends = self._options.num_beams, self._reader.ends
+        length = self._running[0].length + 1
+        is_last = length >= self._options.max_tokens
         running: list[Beam] = []
         steps, finished = [], len(self._finished)
-        for rank, (score, parent, token, logprob) in enumerate(zip(*candidates[1:], strict=True)):
+        for rank, score in enumerate(candidates.scores):
             if score == -math.inf or len(running) == width:
                 break
-            before, place = self._running[parent], candidates.first_place + parent
-            state, _ = self._reader.read(before.state, token)
-            top = samples.scores[place].top if place in samples.scores else ()
-            last = TokenScore(token, logprob, top)
-            beam = Beam(state, score, before, last, samples.logits.get(place))
-            if not state.finish_reason:
+            parent, token = candidates.parents[rank], candidates.tokens[rank]
+            before = self._running[parent]
+            beam, ended = Beam(score, length, before, token), is_last or token in ends
+            if before.text:
+                beam.text, _ = self._reader.read(before.text, token)
+                ended = beam.text.finish_reason is not None
+            if samples.scores or samples.logits:
+                beam.details = _details(candidates, rank, samples)
+            if not ended:
                 running.append(beam)
                 steps.append((parent, token))
             elif rank < width:
@@ -76,12 +84,12 @@ class BeamSearch:
             path.append(beam)
             beam = beam.before
         for step in reversed(path):
-            choice.append(step.last.token)
-            choice.add_details(step.last, step.logits)
+            choice.append(step.token)
+            choice.add_details(*step.details)
         return choice
 
     def _normalised(self, beam: Beam, length: int | None = None) -> float:
-        return float(beam.score / (length or beam.state.tokens) ** self._options.length_penalty)
+        return float(beam.score / (length or beam.length) ** self._options.length_penalty)
 
     def _may_improve(self, best_running: Beam) -> bool:
         options = self._options
@@ -92,3 +100,13 @@ class BeamSearch:
         hopeful = options.early_stopping == "never" and options.length_penalty > 0
         bound = self._normalised(best_running, options.max_tokens if hopeful else None)
         return bound > self._normalised(self._finished[-1])
+
+
+def _details(
+    candidates: BeamCandidates, rank: int, samples: Samples
+) -> tuple[TokenScore | None, NDArray[np.float32] | None]:
+    """A candidate's own score, and the alternatives and logits of its parent's row."""
+    place = candidates.first_place + candidates.parents[rank]
+    if score := samples.scores.get(place):
+        score = TokenScore(candidates.tokens[rank], candidates.logprobs[rank], score.top)
+    return score, samples.logits.get(place)

@@ -26,7 +26,7 @@ class BeamCandidates(NamedTuple):
     parents: list[int]
     tokens: list[int]
     logprobs: list[float]
-    """Of the new tokens, under the model's own distribution."""
+    """Of the new tokens, under the model's own distribution, if the request asks for them."""
 
 
 @dataclass

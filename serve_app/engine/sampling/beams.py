@@ -1,5 +1,6 @@
 """The device's half of beam search: it chooses the next beams, so the next step need not wait."""
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ class BestTokens(NamedTuple):
     tokens: Tensor
     penalised: Tensor
     logprobs: Tensor
-    """The log-probabilities before penalties."""
+    """The log-probabilities before penalties, where a request asks for them."""
 
 
 class BeamStep:
@@ -28,29 +29,37 @@ class BeamStep:
         self._places, device = places, best.tokens.device
         width = len(best.tokens) // len(searches)
         # Twice the width, so that enough go on even if every beam's best token ends it.
-        count = min(2 * width, best.tokens.shape[1])
-        tokens, penalised, logprobs = (own[:, :count].reshape(len(searches), -1) for own in best)
+        self._count = count = min(2 * width, best.tokens.shape[1])
+        if count < best.tokens.shape[1]:
+            best = BestTokens(*(own[:, :count].contiguous() for own in best))
+        by_search = (len(searches), width * count)
 
-        so_far = np.array([search.scores for search in searches]).repeat(count, axis=1)
-        scores, order = (upload(so_far, device) + penalised).sort(descending=True, stable=True)
-        scores, order = scores[:, : 2 * width], order[:, : 2 * width]
-        tokens, parents = tokens.gather(1, order), order // count
-        self._ranked = [
-            download(own) for own in (scores, parents, tokens, logprobs.gather(1, order))
-        ]
+        so_far = np.array([search.scores for search in searches]).reshape(-1, 1)
+        scores, order = (upload(so_far, device) + best.penalised).view(by_search).topk(2 * width)
+        tokens = best.tokens.view(by_search).gather(1, order)
+        self._ranked = [download(own) for own in (scores, order, tokens)]
+        self._logprobs = None
+        if best.logprobs is not best.penalised:
+            self._logprobs = download(best.logprobs.view(by_search).gather(1, order))
 
-        ends = (tokens[:, :, None] == upload(_end_tokens(searches), device)).any(2)
+        ends = (tokens.unsqueeze(2) == upload(_end_tokens(searches), device)).any(2)
         going_on = ends.to(torch.uint8).argsort(stable=True)[:, :width]
-        self.tokens = tokens.gather(1, going_on).flatten()
-        self.parent_offsets = (
-            parents.gather(1, going_on) - torch.arange(width, device=device)
-        ).flatten()
+        self.tokens = tokens.gather(1, going_on).view(-1)
+        parents = order.gather(1, going_on) // count
+        self.parent_offsets = (parents - _counting(width, device)).view(-1)
         """With `tokens`, for each beam: how far from its own place its parent's is."""
 
     def read(self) -> list[BeamCandidates]:
         """Once the downloads have been waited for."""
-        columns = (own.tolist() for own in self._ranked)
-        return [BeamCandidates(*own) for own in zip(self._places, *columns, strict=True)]
+        scores, order, tokens = (own.numpy() for own in self._ranked)
+        logprobs = np.zeros_like(scores) if self._logprobs is None else self._logprobs.numpy()
+        columns = (own.tolist() for own in (scores, order // self._count, tokens, logprobs))
+        return list(map(BeamCandidates, self._places, *columns))
+
+
+@cache
+def _counting(count: int, device: torch.device) -> Tensor:
+    return torch.arange(count, device=device)
 
 
 def _end_tokens(searches: list[BeamSearch]) -> np.ndarray:

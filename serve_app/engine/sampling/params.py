@@ -23,6 +23,7 @@ SAMPLING_PARAMS = np.dtype(
         ("scored", np.bool_),  # Whether the chosen token's log-probability is needed.
         ("processed", np.bool_),  # Whether it has a penalty, mask or chain, which go row by row.
         ("keeps_logits", np.bool_),
+        ("beams_may_stop", np.bool_),  # Whether a stop string may end a beam.
     ],
     align=True,
 )
@@ -48,6 +49,7 @@ def sampling_params(options: Options, request: Request | None = None) -> tuple[A
         options.logprobs is not None or (options.ranked and not beams),
         request is not None and _is_processed(request),
         request is not None and request.return_logits,
+        bool(beams and options.stop),
     )
 
 

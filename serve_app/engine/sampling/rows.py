@@ -56,12 +56,14 @@ class LogitRows:
         return len(self.sequences)
 
     def sliced(self, start: int, end: int) -> "LogitRows":
+        if end - start == len(self):
+            return self
         drafts = {place - start: own for place, own in self.drafts.items() if start <= place < end}
         own = slice(start, end)
         return LogitRows(self.sequences[own], self.params[own], self.generated[own], drafts)
 
     def processed(self) -> list[LogitRow]:
-        places = np.flatnonzero(self.params["processed"]).tolist()
+        places = self.params["processed"].nonzero()[0].tolist()
         return [LogitRow(n, self.sequences[n], self.drafts.get(n, [])) for n in places]
 
 

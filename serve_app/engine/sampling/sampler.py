@@ -59,15 +59,15 @@ class PendingLogits:
 class _Slice:
     """What has been launched for at most LOGIT_ROWS rows."""
 
-    tokens: Tensor
-    """On the device."""
-    host_tokens: Tensor
     host_sums: Tensor
     """Of each row's logits, so not finite if any is not."""
     scored: NDArray[np.bool_]
-    scores: PendingScores | None
-    logits: PendingLogits | None
-    best_tokens: BestTokens | None
+    tokens: Tensor | None = None
+    host_tokens: Tensor | None = None
+    """Both are None if every row is a beam's."""
+    scores: PendingScores | None = None
+    logits: PendingLogits | None = None
+    best_tokens: BestTokens | None = None
 
 
 class PendingSamples:
@@ -75,19 +75,37 @@ class PendingSamples:
 
     def __init__(self, slices: list[_Slice], rows: LogitRows) -> None:
         self._slices = slices
-        self.tokens = _joined([own.tokens for own in slices])
         self.parent_offsets: Tensor | None = None
         self._beam_steps: list[BeamStep] = []
-        if best := [own.best_tokens for own in slices if own.best_tokens]:
-            self._choose_beams(BestTokens(*map(_joined, zip(*best, strict=True))), rows)
+        best = [own.best_tokens for own in slices if own.best_tokens]
+        if not best:
+            self.tokens = _joined([own.tokens for own in slices if own.tokens is not None])
+            return
+        widths = rows.params["beams"]
+        joined = BestTokens(*map(_joined, zip(*best, strict=True)))
+        if (widths == widths[0]).all():
+            step = self._choose_beams(joined, rows, widths > 0)
+            self.tokens, self.parent_offsets = step.tokens, step.parent_offsets
+            return
+        blank = joined.tokens.new_zeros
+        self.tokens = torch.cat(
+            [blank(len(own.scored)) if own.tokens is None else own.tokens for own in slices]
+        )
+        self.parent_offsets = blank(len(rows))
+        for width in set(widths.tolist()) - {0}:
+            chosen = widths == width
+            own = BestTokens(*(some_rows(column, chosen[widths > 0]) for column in joined))
+            step = self._choose_beams(own, rows, chosen)
+            set_rows(self.tokens, chosen, step.tokens)
+            set_rows(self.parent_offsets, chosen, step.parent_offsets)
 
     def read(self) -> Samples:
         """Once the downloads have been waited for."""
         samples = Samples()
         for own in self._slices:
-            start = len(samples.tokens)
-            samples.tokens += own.host_tokens.tolist()
-            not_finite = np.flatnonzero(~np.isfinite(own.host_sums.numpy()))
+            start, tokens = len(samples.tokens), own.host_tokens
+            samples.tokens += [NO_TOKEN] * len(own.scored) if tokens is None else tokens.tolist()
+            (not_finite,) = (~np.isfinite(own.host_sums.numpy())).nonzero()
             samples.not_finite += (start + not_finite).tolist()
             if own.scores:
                 places = (start + np.flatnonzero(own.scored)).tolist()
@@ -98,18 +116,15 @@ class PendingSamples:
             samples.beams += step.read()
         return samples
 
-    def _choose_beams(self, best: BestTokens, rows: LogitRows) -> None:
-        widths = rows.params["beams"]
-        self.parent_offsets = torch.zeros_like(self.tokens)
-        for width in set(widths.tolist()) - {0}:
-            chosen = widths == width
-            firsts = np.flatnonzero(chosen)[::width].tolist()
-            searches = [rows.sequences[place].request.beam_search for place in firsts]
-            own = BestTokens(*(some_rows(column, chosen[widths > 0]) for column in best))
-            step = BeamStep([search for search in searches if search], firsts, own)
-            self.tokens = set_rows(self.tokens, chosen, step.tokens)
-            self.parent_offsets = set_rows(self.parent_offsets, chosen, step.parent_offsets)
-            self._beam_steps.append(step)
+    def _choose_beams(
+        self, best: BestTokens, rows: LogitRows, chosen: NDArray[np.bool_]
+    ) -> BeamStep:
+        """For the chosen rows, which are whole searches of one width."""
+        (places,) = chosen.nonzero()
+        firsts = places[:: rows.params["beams"][places[0]]].tolist()
+        searches = [rows.sequences[place].request.beam_search for place in firsts]
+        self._beam_steps.append(step := BeamStep([one for one in searches if one], firsts, best))
+        return step
 
 
 class Sampler:
@@ -123,12 +138,13 @@ class Sampler:
         self.in_kernel = False
 
     def sample(self, hidden: Tensor, rows: LogitRows) -> PendingSamples:
+        """From the first of `hidden`, which may have more rows."""
         candidates = 2 * int(rows.params["beams"].max())
         slices = []
         for start in range(0, len(rows), LOGIT_ROWS):
-            logits = self._executor.logits(hidden[start : start + LOGIT_ROWS])
-            own = rows.sliced(start, start + LOGIT_ROWS)
-            slices.append(self._sample_slice(logits.contiguous(), own, candidates))
+            end = min(start + LOGIT_ROWS, len(rows))
+            logits = self._executor.logits(hidden[start:end])
+            slices.append(self._sample_slice(logits, rows.sliced(start, end), candidates))
             del logits  # Before the next are made.
         return PendingSamples(slices, rows)
 
@@ -137,27 +153,32 @@ class Sampler:
             self._settle(logits)
         params = rows.params
         beams, scored, wanted = params["beams"] > 0, params["scored"], params["keeps_logits"]
-        kept = PendingLogits(logits, wanted) if wanted.any() else None
-        sums = download(logits.sum(1))
-        logprobs = logits.log_softmax(1) if scored.any() or beams.any() else None
-        if logprobs is not None and beams.any():
+        has_beams, has_scores = beams.any(), scored.any()
+        result = _Slice(download(logits.sum(1)), scored)
+        if wanted.any():
+            result.logits = PendingLogits(logits, wanted)
+        logprobs = logits.log_softmax(1) if has_beams or has_scores else None
+        if logprobs is not None and has_beams:
             # As in transformers, a beam's penalties apply to its log-probabilities.
-            logits = set_rows(logits, beams, some_rows(logprobs, beams).clone())
-        open_rows = self._process(logits, logprobs, rows)
+            penalised = some_rows(logprobs, beams)
+            logits = set_rows(logits, beams, penalised.clone() if has_scores else penalised)
+        open_rows = self._process(logits, logprobs if has_scores else None, rows)
 
-        best = None
-        if logprobs is not None and beams.any():
+        if logprobs is not None and has_beams:
             top = some_rows(logits, beams).topk(min(candidates, logits.shape[1]))
-            unpenalised = some_rows(logprobs, beams).gather(1, top.indices)
-            best = BestTokens(top.indices, top.values, unpenalised)
+            own = some_rows(logprobs, beams).gather(1, top.indices) if has_scores else top.values
+            result.best_tokens = BestTokens(top.indices, top.values, own)
+            if beams.all() and not has_scores:
+                return result
         tokens = self._choose(logits, params, _noise_keys(rows, params))
-        scores = None
-        if logprobs is not None and scored.any():
+        if logprobs is not None and has_scores:
             counts = params["alternatives"][scored].tolist()
-            scores = PendingScores(some_rows(logprobs, scored), some_rows(tokens, scored), counts)
-        tokens = tokens[:, 0]
+            chosen = some_rows(tokens, scored)
+            result.scores = PendingScores(some_rows(logprobs, scored), chosen, counts)
+        result.tokens = tokens = tokens[:, 0]
         told = tokens if open_rows is None else tokens.where(open_rows, NO_TOKEN)
-        return _Slice(tokens, download(told), sums, scored, scores, kept, best)
+        result.host_tokens = download(told)
+        return result
 
     def _process(self, logits: Tensor, logprobs: Tensor | None, rows: LogitRows) -> Tensor | None:
         """Apply penalties, masks and chains. With masks, returns which rows have a token left."""

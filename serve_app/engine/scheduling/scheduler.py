@@ -127,9 +127,9 @@ class Scheduler:
     def _schedule_decodes(self, rows: Rows) -> Schedule:
         table, budget = self._table, self.capacity.step_tokens
         # A sequence whose last token is being sampled needs no further step.
-        rows = rows[table.computed[rows] + 1 < table.constants["max_length"][rows]]
+        rows = rows[table.computed[rows] + 1 < table.constants.max_length[rows]]
         if len(rows) > budget:
-            groups = table.constants["group"][rows]
+            groups = table.constants.group[rows]
             rows = rows[:budget][groups[:budget] != groups[budget]]  # Beams cannot be parted.
         if not self.cache.reserve_next_slots(rows):
             rows = self._decode_what_fits(set(rows.tolist()))

@@ -6,7 +6,7 @@ A step of a thousand sequences is scheduled and packed by indexing these arrays.
 from array import array
 from hashlib import blake2b
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,21 +20,18 @@ if TYPE_CHECKING:
 
 Rows = NDArray[np.int64]
 
-_CONSTANTS = np.dtype(
-    [
-        (name, np.int64)
-        for name in (
-            "prompt_end",
-            "max_length",
-            "window",
-            "bidirectional",
-            "adapter_slot",
-            "group",
-            "prefix",
-        )
-    ]
-)
-"""What stays the same while a sequence runs. `RequestState` and `Batch` explain the fields."""
+
+class Constants(NamedTuple):
+    """What stays the same while a sequence runs. `RequestState` and `Batch` explain the fields."""
+
+    prompt_end: Rows
+    max_length: Rows
+    window: Rows
+    bidirectional: Rows
+    adapter_slot: Rows
+    beams: Rows
+    group: Rows
+    prefix: Rows
 
 
 class Sequence:
@@ -83,7 +80,8 @@ class SequenceTable:
 
     def __init__(self) -> None:
         self.sequences: NDArray[Any] = np.empty(0, object)
-        self.constants = np.zeros(0, _CONSTANTS)
+        self._constants = np.zeros((len(Constants._fields), 0), np.int64)
+        self.constants = Constants(*self._constants)
         self.sampling = np.zeros(0, SAMPLING_PARAMS)
         self.computed = np.zeros(0, np.int64)
         self.block_counts = np.zeros(0, np.int64)
@@ -100,6 +98,7 @@ class SequenceTable:
             request.window,
             request.bidirectional,
             request.adapter_slot,
+            request.branches if request.beam_search else 0,
             next(self._groups),
             prefix,
         )
@@ -108,7 +107,7 @@ class SequenceTable:
                 self._add_rows()
             sequence.table, sequence.row = self, self._free_rows.pop()
             self.sequences[sequence.row] = sequence
-            self.constants[sequence.row] = constants
+            self._constants[:, sequence.row] = constants
             self.sampling[sequence.row] = request.sampling_params
 
     def remove(self, sequence: Sequence) -> None:
@@ -117,6 +116,9 @@ class SequenceTable:
         self.computed[row] = self.block_counts[row] = 0
         self.sequences[row] = sequence.table = None
         self._free_rows.append(row)
+
+    def constants_of(self, rows: Rows) -> Constants:
+        return Constants(*self._constants.take(rows, axis=1))
 
     def blocks(self, row: int) -> list[int]:
         blocks: list[int] = self.block_tables[row, : self.block_counts[row]].tolist()
@@ -145,7 +147,8 @@ class SequenceTable:
             return np.concatenate([column, np.full((more, *column.shape[1:]), fill, column.dtype)])
 
         self.sequences = longer(self.sequences, None)
-        self.constants, self.sampling = longer(self.constants), longer(self.sampling)
+        self._constants = np.pad(self._constants, [(0, 0), (0, more)])
+        self.constants, self.sampling = Constants(*self._constants), longer(self.sampling)
         self.computed, self.block_counts = longer(self.computed), longer(self.block_counts)
         self.block_tables = longer(self.block_tables, PADDING_BLOCK)
         self._free_rows += reversed(range(old, old + more))

@@ -93,6 +93,8 @@ class DecodeGraphs:
     def takes(self, batch: HostBatch) -> bool:
         if len(batch.tokens) > self.buckets[-1] or len(batch.override_rows):
             return False
+        if len(batch.tokens) == len(batch.lengths):
+            return True
         new = np.diff(batch.starts)
         return int((new * batch.lengths)[new > SINGLE_TOKENS].sum()) <= _MOST_PROMPT_READS
 
@@ -117,9 +119,8 @@ class DecodeGraphs:
             staged[start : start + values.size] = values.ravel()
         source = pinned(torch.from_numpy(staged), self._inputs.device)
         self._inputs[:end].copy_(source, non_blocking=True)
-        return replace(
-            self._no_batch, tokens=self._inputs[:tokens], output_rows=self._inputs[outputs:end]
-        )
+        placed = {"tokens": self._inputs[:tokens], "output_rows": self._inputs[outputs:end]}
+        return Batch(**vars(self._no_batch) | placed)
 
     def replay(self, hidden: Tensor) -> Tensor:
         """Run the layers for the loaded step. The result is overwritten by the next."""

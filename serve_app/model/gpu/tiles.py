@@ -57,39 +57,42 @@ class Plan(NamedTuple):
 
 def cut_tiles(batch: HostBatch, prefill_queries: int, *, share_prefixes: bool) -> Tiles:
     """With 0 `prefill_queries`, every token gets a single tile."""
-    is_prompt = (np.diff(batch.starts) > SINGLE_TOKENS) & (prefill_queries > 0)
-    single, owners = _cut(batch, 1, ~is_prompt)
-    prefill = prefix = single[:0]
-    if is_prompt.any():
-        # Late tiles see the most keys, so they start first.
-        prefill = _cut(batch, prefill_queries, is_prompt)[0][::-1].copy()
-    if share_prefixes and batch.prefixes.max() >= BLOCK_SIZE:
-        prefix = _take_prefixes(single, batch.groups[owners], batch.prefixes[owners])
+    rows = owners = np.arange(len(batch.tokens))
+    prefill = prefix = np.zeros((0, FIELDS), np.int64)
+    if len(rows) > len(batch.lengths):
+        new = np.diff(batch.starts)
+        owners = np.arange(len(new)).repeat(new)
+        if prefill_queries:
+            in_prompt = (new > SINGLE_TOKENS)[owners]
+            # Late tiles see the most keys, so they start first.
+            firsts = rows[in_prompt & ((rows - batch.starts[owners]) % prefill_queries == 0)][::-1]
+            counts = np.minimum(batch.starts[owners[firsts] + 1] - firsts, prefill_queries)
+            prefill = _tiles(batch, firsts, owners[firsts], counts)
+            rows, owners = rows[~in_prompt], owners[~in_prompt]
+    single = _tiles(batch, rows, owners, 1)
     merges = np.zeros((len(batch.tokens), 2), np.int64)
-    merges[single[:, ROW], 0] = np.arange(len(single))
-    merges[single[:, ROW], 1] = 1 + (single[:, FIRST] > 0)
+    merges[rows, 0], merges[rows, 1] = np.arange(len(rows)), 1
+    if share_prefixes and len(rows) > 1 and batch.prefixes.max() >= BLOCK_SIZE:
+        prefix = _take_prefixes(single, batch.groups[owners], batch.prefixes[owners])
+        merges[rows, 1] = 1 + (single[:, FIRST] > 0)
     return Tiles(prefill, prefix, single, merges)
 
 
-def _cut(batch: HostBatch, size: int, chosen: NDArray[np.bool_]) -> tuple[Ints, Ints]:
-    """The chosen sequences' new tokens as tiles of at most `size` rows, and each one's sequence."""
-    new = np.diff(batch.starts)
-    pieces = -(-new // size) * chosen
-    owners = np.repeat(np.arange(len(new)), pieces)
-    skipped = (np.arange(len(owners)) - (np.cumsum(pieces) - pieces)[owners]) * size
-    indirect = np.full(len(new), MAX_POSITIONS)
-    indirect[batch.beams] = batch.prefixes[batch.beams]
-
-    tiles = np.zeros((len(owners), FIELDS), np.int64)
-    tiles[:, ROW] = rows = batch.starts[owners] + skipped
-    tiles[:, COUNT] = counts = np.minimum(size, new[owners] - skipped)
+def _tiles(batch: HostBatch, rows: Ints, owners: Ints, counts: Ints | int) -> Ints:
+    """Tiles that start at these rows, which are of these sequences."""
+    tiles = np.zeros((len(rows), FIELDS), np.int64)
+    tiles[:, ROW], tiles[:, COUNT] = rows, counts
     tiles[:, POSITION] = positions = batch.positions[rows]
     tiles[:, BIDIRECTIONAL] = both_ways = batch.bidirectional[owners]
     tiles[:, END] = np.maximum(positions + counts, np.minimum(both_ways, batch.lengths[owners]))
     tiles[:, WINDOW] = batch.windows[owners]
     tiles[:, TABLE] = owners * batch.block_tables.shape[1]
-    tiles[:, INDIRECT] = indirect[owners]
-    return tiles, owners
+    tiles[:, INDIRECT] = MAX_POSITIONS
+    if len(batch.beams):
+        indirect = np.full(len(batch.lengths), MAX_POSITIONS)
+        indirect[batch.beams] = batch.prefixes[batch.beams]
+        tiles[:, INDIRECT] = indirect[owners]
+    return tiles
 
 
 def _take_prefixes(single: Ints, groups: Ints, prefixes: Ints) -> Ints:
@@ -97,17 +100,19 @@ def _take_prefixes(single: Ints, groups: Ints, prefixes: Ints) -> Ints:
     # Under a window, each row sees another part of the prompt.
     may_share = (prefixes >= BLOCK_SIZE) & (single[:, WINDOW] == 0)
     may_share &= single[:, POSITION] >= prefixes
+    indices = np.arange(len(single))
+    # Rows that a prefill tile lies between are no neighbours.
+    skipped = single[:, ROW] - indices
     continues = np.zeros(len(single), bool)
-    continues[1:] = (np.diff(groups) == 0) & (np.diff(single[:, ROW]) == 1)
+    continues[1:] = (groups[1:] == groups[:-1]) & (skipped[1:] == skipped[:-1])
     continues[1:] &= may_share[1:] & may_share[:-1]
 
-    indices = np.arange(len(single))
-    place_in_run = indices - np.maximum.accumulate(np.where(continues, 0, indices))
-    starts = np.flatnonzero(place_in_run % PREFIX_QUERIES == 0)
-    counts = np.diff(starts, append=len(single))
-    single[:, FIRST] = prefixes * np.repeat(counts > 1, counts)
-
-    starts, counts = starts[counts > 1], counts[counts > 1]
-    tiles = single[starts]
-    tiles[:, COUNT], tiles[:, FIRST], tiles[:, END] = counts, 0, prefixes[starts]
-    return tiles
+    place_in_run = indices - np.maximum.accumulate(indices * ~continues)
+    is_first = place_in_run % PREFIX_QUERIES == 0
+    tile_of = is_first.cumsum() - 1
+    counts = np.bincount(tile_of)
+    tiles = single[is_first]
+    tiles[:, COUNT], tiles[:, END] = counts, prefixes[is_first]
+    single[:, FIRST] = prefixes * (counts > 1)[tile_of]
+    shared: Ints = tiles[counts > 1]
+    return shared

@@ -42,7 +42,7 @@ class Graph:
             poison(tensor)
 
     def replay(self):
-        with card.simulating(), _disable_current_modes(), torch.inference_mode():
+        with card.simulating, _disable_current_modes(), torch.inference_mode():
             for run, values in self._nodes:
                 run(*each(Address, Address.tensor, values))
             for tensor in self._pool:  # The pool is shared, so another graph may overwrite it.

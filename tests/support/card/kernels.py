@@ -52,7 +52,7 @@ def _launch(kernel, *args, grid, warmup, **kwargs):
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             _interpret(kernel, *args, grid=grid, warmup=warmup, **kwargs)
 
-    with card.simulating(), _disable_current_modes():
+    with card.simulating, _disable_current_modes():
         arguments = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
         _check_pointers(kernel, arguments)
         variant = _variant(kernel, arguments)

@@ -26,6 +26,21 @@ class Launch(NamedTuple):
     replayed: bool = False
 
 
+class Stopwatch:
+    def __init__(self):
+        self.seconds, self._depth = 0.0, 0
+
+    def __enter__(self):
+        if not self._depth:
+            self.seconds -= time.perf_counter()
+        self._depth += 1
+
+    def __exit__(self, *_):
+        self._depth -= 1
+        if not self._depth:
+            self.seconds += time.perf_counter()
+
+
 class Card:
     def __init__(self):
         self.become("A100")
@@ -34,15 +49,14 @@ class Card:
         self.profiling = False
         """Whether peak memory is being measured, for which no kernel need run."""
         self.used = self.peak = self.waits = 0
-        self.seconds = 0.0
-        """Spent in simulating, which is not the host's work."""
+        self.simulating = Stopwatch()
+        """The time within it is the simulator's, and not the host's."""
         self.graph = self.launches = None
         self.sync_debug_mode = "default"
         self.pinned = weakref.WeakSet()
         self.copies_begun = 0
         self._in_flight = deque()
         self._allocations = set()
-        self._simulating = False
 
     def become(self, name, *, memory=None, processors=1):
         """Few processors keep the interpreter's grids small. None gives the card's own number."""
@@ -78,7 +92,7 @@ class Card:
         if until is None and self.sync_debug_mode == "warn":
             warnings.warn(f"called a synchronizing CUDA operation: {why}", stacklevel=2)
         last = self.copies_begun if until is None else until
-        with self.simulating(), _disable_current_modes(), torch.inference_mode():
+        with self.simulating, _disable_current_modes(), torch.inference_mode():
             while self._in_flight and self._in_flight[0][0] <= last:
                 self._in_flight.popleft()[1]()
 
@@ -101,16 +115,6 @@ class Card:
         finally:
             self.launches = None
 
-    @contextmanager
-    def simulating(self):
-        nested, self._simulating, start = self._simulating, True, time.perf_counter()
-        try:
-            yield
-        finally:
-            self._simulating = nested
-            if not nested:
-                self.seconds += time.perf_counter() - start
-
 
 card = Card()
 
@@ -121,7 +125,7 @@ def poison(tensor):
 
 
 def each(kind, change, values):
-    """`values` with every `kind` in it changed. torch's own way would take most of a test's time."""
+    """`values` with every `kind` in it changed. torch's pytree is several times slower."""
     if isinstance(values, kind):
         return change(values)
     if isinstance(values, dict):

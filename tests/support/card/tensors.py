@@ -44,7 +44,7 @@ class OnCard(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
-        with card.simulating():
+        with card.simulating:
             return _dispatch(op, args, kwargs or {})
 
     def numpy(self, **_):
@@ -60,8 +60,12 @@ class OnCard(torch.Tensor):
 class CardMode(TorchDispatchMode):
     """Catches the operations that make a tensor on the card from none that is there."""
 
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # Or torch wraps each call in a guard that costs more than a real launch.
+
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        with card.simulating():
+        with card.simulating:
             return _dispatch(op, args, kwargs or {})
 
 
