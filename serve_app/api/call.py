@@ -33,6 +33,8 @@ class Call:
     service: Service
     id: str
     dialect: Dialect
+    key_id: str = ""
+    """Tells the caller's API key from the others, without giving it away."""
     field_names: dict[str, str] = field(default_factory=dict)
     """The dialect's own names for the engine's fields."""
     body: bytearray = field(default_factory=bytearray)
@@ -116,7 +118,8 @@ class Call:
         # A client may choose its call's id, and reuse it.
         prefix = f"{self.id}.{secrets.token_hex(6)}"
         self.requests = [
-            replace(r, id=f"{prefix}.{n}", call=prefix) for n, r in enumerate(requests)
+            replace(request, id=f"{prefix}.{n}", call=prefix, key_id=self.key_id)
+            for n, request in enumerate(requests)
         ]
         self.places = {request.id: n for n, request in enumerate(self.requests)}
         batches = self.service.upstream.run(self.requests)

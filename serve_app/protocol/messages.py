@@ -108,6 +108,8 @@ class Request:
     chain: Chain | None = None
     call: str | None = None
     """Requests that came in one call have one share of the engine between them."""
+    key_id: str = ""
+    """Which API key sent it. Each key has its own prefix cache and its own order of priority."""
     stream: bool = False
     score_from: int | None = None
     """The first prompt token to score, at least 1."""

@@ -55,6 +55,9 @@ class Options(Declared):
     frequency_penalty: float = described(
         0.0, "Subtracted each time a token was generated.", ge=-2, le=2
     )
+    no_repeat_ngram_size: int = described(
+        0, "Never repeat a run of this many tokens of the prompt or output.", ge=0, le=2048
+    )
     logit_bias: dict[TokenId, Annotated[float, AllowInfNan()]] | None = described(
         None, "Added to these tokens' logits."
     )
