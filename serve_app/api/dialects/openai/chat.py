@@ -10,6 +10,7 @@ from serve_app.api.bodies import documented_body, with_options
 from serve_app.api.call import Call
 from serve_app.api.dialects.openai.errors import DOCUMENTED_ERRORS
 from serve_app.api.dialects.openai.generating import NO_EFFECT, GeneratingBody, ReplyWriter, Usage
+from serve_app.api.dialects.openai.resuming import Resume, received
 from serve_app.api.limits import within_limits
 from serve_app.api.replies import DOCUMENTED_STREAM
 from serve_app.errors import RequestError
@@ -38,6 +39,7 @@ class ChatBody(GeneratingBody):
     messages: list[Any] = Field(examples=[[{"role": "user", "content": "Hello!"}]])
     add_generation_prompt: bool = Field(True, description="End the prompt with the reply's start.")
     continue_final_message: bool = Field(False, description="Carry on with the last message.")
+    resume: Resume = Field(None, description="Send only the rest of a stream that broke.")
     metadata: dict[str, Any] | None = NO_EFFECT
     parallel_tool_calls: bool | None = NO_EFFECT
     prompt_cache_key: str | None = NO_EFFECT
@@ -123,10 +125,19 @@ def _translate(call: Call, given: dict[str, Any], intake: Intake) -> ReplyWriter
         invite=body.add_generation_prompt,
         carry_on=body.continue_final_message,
     )
-    return _ChatReply(call, body, within_limits([make(prompt)]), intake)
+    [request] = within_limits([make(prompt)])
+    sent = received(body.resume, [request], intake) if body.resume else []
+    if sum(event.finish_reason is not None for event in sent) == options.n:
+        raise RequestError("resume", "every choice has already ended")
+    reply = _ChatReply(call, body, [request.after(sent) if sent else request], intake)
+    for event in sent:
+        reply.pass_over(event)
+    return reply
 
 
 class _ChatReply(ReplyWriter):
+    _body: ChatBody
+
     def __init__(self, call: Call, body: ChatBody, requests: list[Request], intake: Intake) -> None:
         super().__init__(
             call, body, requests, "chatcmpl", "chat.completion" + ".chunk" * body.stream
@@ -134,6 +145,7 @@ class _ChatReply(ReplyWriter):
         [request] = requests
         self._tokenizer, self._scored = intake.tokenizer, request.options.logprobs is not None
         self._begun: set[int] = set()
+        self._repeated: dict[int, str] = {}
         self._texts = [
             ReplyText(
                 intake.chat_format(request.options),
@@ -143,8 +155,15 @@ class _ChatReply(ReplyWriter):
             for _ in range(request.options.n)
         ]
 
+    def pass_over(self, sent: Event) -> None:
+        """As if it had been written, so that only the whole reply's ends are trimmed."""
+        text = self._texts[sent.index].read(sent.text)
+        if self._body.resume and self._body.resume.get("repeat_text"):
+            self._repeated[sent.index] = text
+
     def choice(self, event: Event) -> ChatChoice:
-        said = Said(content=self._texts[event.index].read(event.text))
+        repeated = self._repeated.pop(event.index, "")
+        said = Said(content=repeated + self._texts[event.index].read(event.text))
         if event.index not in self._begun:
             said = Said(role="assistant", content=said["content"])
             self._begun.add(event.index)

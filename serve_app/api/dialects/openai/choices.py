@@ -46,13 +46,14 @@ class ChoiceWriter:
         self._echo, self._with_ids = echo, with_ids
         self._spelling = Spelling()
         self._offset = 0
+        self._repeated = ""
         self._begun = self._skips_special = False
 
     def write(self, event: Event) -> ChoiceJson:
         echo = None if self._begun else self._echo
         choice: ChoiceJson = {
             "index": self._index,
-            "text": (echo or "") + event.text,
+            "text": (echo or self._repeated) + event.text,
             "logprobs": None,
             "finish_reason": event.finish_reason,
         }
@@ -62,15 +63,17 @@ class ChoiceWriter:
             choice["token_ids"] = event.token_ids
         if event.beam_score is not None:
             choice["beam_score"] = event.beam_score
-        self._begun = True
+        self._begun, self._repeated = True, ""
         return choice
 
-    def pass_over(self, tokens: list[int]) -> None:
-        """As if these had been written, so that later offsets count them."""
+    def pass_over(self, sent: Event, repeat_text: bool) -> None:
+        """As if its tokens had been written, so that later offsets count them."""
+        if repeat_text:
+            self._repeated = (self._echo or "") + sent.text
         self._spelling = Spelling.after(self._request.prompt, self._tokenizer)
         self._skips_special = self._request.options.skip_special_tokens
         self._offset, self._begun = len(self._echo or ""), True
-        for token in tokens:
+        for token in sent.token_ids:
             self._advance(token)
 
     def _logprobs(self, event: Event, echo: str | None) -> Logprobs:

@@ -89,18 +89,19 @@ def _translate(call: Call, given: dict[str, Any], intake: Intake) -> ReplyWriter
         for choice in range(options.n)
     ]
     if body.resume:
-        requests, writers = _remaining(requests, writers, received(body.resume, requests, intake))
+        sent, repeat_text = received(body.resume, requests, intake), body.resume.get("repeat_text")
+        requests, writers = _remaining(requests, writers, sent, bool(repeat_text))
     return _Completion(call, body, requests, writers)
 
 
 def _remaining(
-    requests: list[Request], writers: list[ChoiceWriter], sent: list[Event]
+    requests: list[Request], writers: list[ChoiceWriter], sent: list[Event], repeat_text: bool
 ) -> tuple[list[Request], list[ChoiceWriter]]:
     left, their_writers, n = [], [], requests[0].options.n
     for place, request in enumerate(requests):
         own = [event for event in sent if event.request_id == request.id]
         for event in own:
-            writers[place * n + event.index].pass_over(event.token_ids)
+            writers[place * n + event.index].pass_over(event, repeat_text)
         if sum(event.finish_reason is not None for event in own) < n:
             left.append(request.after(own))
             their_writers += writers[place * n : (place + 1) * n]

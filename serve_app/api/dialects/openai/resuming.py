@@ -1,6 +1,6 @@
 """Carrying on with a broken stream, from the tokens that its client has."""
 
-from typing import Annotated
+from typing import Annotated, NotRequired
 
 from pydantic import ConfigDict, with_config
 from typing_extensions import TypedDict
@@ -17,6 +17,8 @@ from serve_app.protocol.messages import Event, Request
 class _Resume(TypedDict):
     system_fingerprint: str
     token_ids: ListOf[ListOf[int]]
+    repeat_text: NotRequired[bool]
+    """Begin each choice with the text of these tokens, as if none of it had been sent."""
 
 
 Resume = Annotated[
@@ -49,12 +51,18 @@ def received(resume: _Resume, requests: list[Request], intake: Intake) -> list[E
 def _replayed(request: Request, index: int, tokens: list[int], intake: Intake) -> Event:
     reader = TextReader(request, intake.tokenizer, intake.card.end_tokens)
     state, size = reader.start(), intake.card.config.vocab_size
+    text = ""
     for token in tokens:
         if state.finish_reason or not request.options.max_tokens:
             raise RequestError("resume", "has tokens beyond the end of a choice")
         if not 0 <= token < size:
             raise RequestError("resume", f"token ids must be from 0 to {size - 1}")
-        state, _ = reader.read(state, token)
+        state, piece = reader.read(state, token)
+        text += piece
     return Event(
-        request_id=request.id, index=index, token_ids=tokens, finish_reason=state.finish_reason
+        request_id=request.id,
+        index=index,
+        token_ids=tokens,
+        text=text,
+        finish_reason=state.finish_reason,
     )
