@@ -7,7 +7,16 @@ from pathlib import Path
 from serve_app.checkpoints.adapters.places import CONFIG_FILE, AdapterFolder, listed_adapters
 from serve_app.checkpoints.formats.ggml_header import is_ggml, read_ggml_header
 from serve_app.checkpoints.layouts import configs
-from serve_app.checkpoints.sources.folders import ARCHIVE, BUCKET, URL, Folder, locate, open_folder
+from serve_app.checkpoints.sources.folders import (
+    ARCHIVE,
+    BUCKET,
+    URL,
+    Folder,
+    locate,
+    on_disk,
+    open_folder,
+    peek,
+)
 from serve_app.errors import CheckpointError
 from serve_app.model.config import ModelConfig
 from serve_app.settings.engine import EngineSettings, Quantization
@@ -36,9 +45,14 @@ def survey(settings: EngineSettings) -> ModelConfig | None:
         open_folder(settings.tokenizer).find("tokenizer.json", "vocab.json")
     if URL.match(source := str(settings.model)) or BUCKET.match(source):
         return None
+    if ARCHIVE.search(source) and not on_disk(source):
+        peek(source, settings.revision)
+        return None
     place = locate(source, settings.revision)
     if not isinstance(place, Folder):
         return _on_disk(place)
+    if place.chosen:  # It may be a ggml file, to which no config.json beside it applies.
+        return None
     only_ggml = not place.find("config.json") and configs.named_weights(place)
     return None if only_ggml else configs.read_config(place).config
 

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import shutil
+import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -74,15 +76,17 @@ def _from_vocabulary(folder: Folder, path: Path) -> dict[str, Any]:
     """Older folders spread the tokenizer over files that only transformers can put together."""
     from transformers import AutoTokenizer, GPT2Config
 
-    if folder.find("merges.txt") is None:
+    if (merges := folder.find("merges.txt")) is None:
         raise CheckpointError(f"{folder} has vocab.json but no merges.txt. Copy it there")
-    for name in (*_DESCRIPTIONS, "added_tokens.json"):
-        folder.find_optional(name)
+    optional = [folder.find_optional(name) for name in (*_DESCRIPTIONS, "added_tokens.json")]
     try:
-        # Without a config of our own, that of a layout unknown to transformers would be parsed.
-        loaded = AutoTokenizer.from_pretrained(
-            path.parent, config=GPT2Config(), local_files_only=True, trust_remote_code=False
-        )
+        with tempfile.TemporaryDirectory() as together:  # A remote folder's files are cached apart.
+            for file in filter(None, [path, merges, *optional]):
+                shutil.copy(file, together)
+            # The config tells transformers the class, where no file does.
+            loaded = AutoTokenizer.from_pretrained(
+                together, config=GPT2Config(), local_files_only=True, trust_remote_code=False
+            )
         spec: dict[str, Any] = json.loads(loaded.backend_tokenizer.to_str())
     except Exception as error:
         raise CheckpointError(

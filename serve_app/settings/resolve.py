@@ -31,7 +31,7 @@ def choose_precision(settings: EngineSettings, width: int) -> Precision:
 
 def public_name(source: str) -> str:
     """A model's name in replies, logs and saved files: a URL loses its password and signature."""
-    if not source.startswith(("http://", "https://")):
+    if not source.lower().startswith(("http://", "https://")):
         return source
     url = urlsplit(source)
     return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"

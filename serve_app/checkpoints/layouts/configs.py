@@ -5,7 +5,13 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from serve_app.checkpoints.formats.fields import Fields
-from serve_app.checkpoints.formats.files import GGUF_ADVICE, UNQUANTISED_ADVICE, some
+from serve_app.checkpoints.formats.files import (
+    GGUF_ADVICE,
+    UNQUANTISED_ADVICE,
+    escapes,
+    read_json,
+    some,
+)
 from serve_app.checkpoints.formats.ggml_header import is_ggml
 from serve_app.checkpoints.sources.folders import Folder
 from serve_app.errors import CheckpointError
@@ -79,13 +85,19 @@ def _gptq_settings(fields: Fields, folder: Folder) -> GptqSettings | None:
 
 
 def find_weights(folder: Folder) -> Path:
+    if folder.chosen:
+        return folder.require(folder.chosen)
     found = folder.find(*WEIGHT_FILES) or folder.find(*filter(None, [named_weights(folder)]))
     return found or refuse_folder(folder, "weights")
 
 
 def find_ggml(folder: Folder, given: Path | None) -> Path | None:
     """It needs no config.json."""
-    if given is None and not folder.find("config.json"):
+    if folder.chosen:
+        # Other names are not ggml's, so their config is checked before they are downloaded.
+        if folder.chosen.endswith(".bin") and folder.chosen not in WEIGHT_FILES:
+            given = folder.require(folder.chosen)
+    elif given is None and not folder.find("config.json"):
         given = folder.find(*filter(None, [named_weights(folder)]))
     return given if given and is_ggml(given) else None
 
@@ -96,9 +108,21 @@ def named_weights(folder: Folder) -> str | None:
     stems = {name.rpartition(".")[0] for name in names}
     if len(stems) > 1:
         raise CheckpointError(
-            f"{folder} has several weights files: {some(names)}. Give the path of one of them"
+            f"{folder} has several weights files: {some(names)}. "
+            f"Name one of them, as {folder}/{names[0]}"
         )
     return max(names, default=None)  # Of one model's .bin, .pt and .safetensors, the last.
+
+
+def shard_names(index: Path) -> list[str]:
+    names = read_json(index).get("weight_map")
+    if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
+        raise CheckpointError(f"{index} needs a weight_map from tensor names to file names")
+    shards = sorted(set(names.values()))
+    for name in shards:
+        if escapes(name):
+            raise CheckpointError(f"{index} points outside its folder, to {name}, so it is refused")
+    return shards
 
 
 def _declared(fields: Fields) -> Declaration:

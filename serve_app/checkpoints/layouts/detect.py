@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from serve_app.checkpoints.formats.files import escapes, read_json, some
+from serve_app.checkpoints.formats.files import some
 from serve_app.checkpoints.formats.ggml_header import is_ggml
 from serve_app.checkpoints.formats.stored import CheckedTensors, Tensors
 from serve_app.checkpoints.formats.tensor_files import TensorFiles
@@ -17,10 +17,10 @@ from serve_app.checkpoints.layouts import (
     pythia,
     quantised,
 )
-from serve_app.checkpoints.layouts.mesh_files import find_step
+from serve_app.checkpoints.layouts.mesh_steps import find_step
 from serve_app.checkpoints.layouts.wrappers import language_model
 from serve_app.checkpoints.sources.archives import unpacked
-from serve_app.checkpoints.sources.folders import ARCHIVE, URL, Folder, locate
+from serve_app.checkpoints.sources.folders import ARCHIVE, URL, Folder, locate, peek
 from serve_app.errors import CheckpointError
 
 _READERS = {
@@ -34,9 +34,8 @@ _READERS = {
 def find_source(source: str, revision: str | None) -> Path | Folder:
     """A file, a folder or a repository. An archive is downloaded and unpacked first."""
     if URL.match(source):
-        if revision:
-            raise CheckpointError("A URL has no revisions: only a hub model does")
-        return unpacked(source)
+        folder, _ = peek(source, revision)
+        return folder if folder.chosen else unpacked(source)
     place = locate(source, revision)
     if isinstance(place, Path) and place.is_file() and ARCHIVE.search(place.name):
         return unpacked(place)
@@ -65,7 +64,7 @@ def _read_pretrained(folder: Folder, file: Path | None) -> CheckedTensors:
     """`file` stands in for the folder's usual weights file."""
     if ggml_file := configs.find_ggml(folder, file):
         return ggml.read_weights(ggml_file)
-    if (index := folder.local(configs.SPLIT_INDEX)) and not folder.find("config.json"):
+    if not folder.find("config.json") and (index := folder.find(configs.SPLIT_INDEX)):
         return finetuneanon.read_unconfigured(folder, index)
     declared = configs.read_config(folder)
     file = file or configs.find_weights(folder)
@@ -79,10 +78,11 @@ def _read_pretrained(folder: Folder, file: Path | None) -> CheckedTensors:
 
 def weights_at_hand(folder: Folder) -> bool:
     """Whether the weights can be listed without downloading any."""
-    file = next(filter(None, map(folder.local, configs.WEIGHT_FILES)), None)
+    names = [folder.chosen] if folder.chosen else configs.WEIGHT_FILES
+    file = next(filter(None, map(folder.local, names)), None)
     if file is None or not file.name.endswith(".index.json"):
         return file is not None
-    return all(map(folder.local, _shard_names(file)))
+    return all(map(folder.local, configs.shard_names(file)))
 
 
 def _list_tensors(folder: Folder, file: Path) -> Tensors:
@@ -92,7 +92,7 @@ def _list_tensors(folder: Folder, file: Path) -> Tensors:
     if not file.name.endswith(".index.json"):
         return files.list(file)
     tensors: Tensors = {}
-    for name in _shard_names(file):
+    for name in configs.shard_names(file):
         if (shard := folder.find(name)) is None:
             raise CheckpointError(f"{folder} lacks {name}, which {file.name} lists. Copy it there")
         found = files.list(shard)
@@ -103,14 +103,3 @@ def _list_tensors(folder: Folder, file: Path) -> Tensors:
             )
         tensors |= found
     return tensors
-
-
-def _shard_names(index: Path) -> list[str]:
-    names = read_json(index).get("weight_map")
-    if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
-        raise CheckpointError(f"{index} needs a weight_map from tensor names to file names")
-    shards = sorted(set(names.values()))
-    for name in shards:
-        if escapes(name):
-            raise CheckpointError(f"{index} points outside its folder, to {name}, so it is refused")
-    return shards

@@ -1,6 +1,5 @@
 """The folders of mesh-transformer-jax: step_N/shard_S/{0..15}.npz, of unnamed leaves."""
 
-import re
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,9 +8,9 @@ import torch
 from torch import Tensor
 
 from serve_app.checkpoints.formats.arrays import read_array, read_header
-from serve_app.checkpoints.formats.fields import Fields
-from serve_app.checkpoints.formats.files import read_magic, reading, some
+from serve_app.checkpoints.formats.files import read_magic, reading
 from serve_app.checkpoints.formats.stored import Shape
+from serve_app.checkpoints.layouts.mesh_steps import numbered
 from serve_app.errors import CheckpointError
 
 _PIECES = 16
@@ -32,31 +31,6 @@ class Leaf:
             return read_array(zipped.open(self.member), self)
 
 
-def find_step(folder: Path) -> Path | None:
-    """The folder itself if it is a step, the newest step if it is a run, or else None."""
-    if _numbered(folder, "shard") or (folder / "params/shard_0.npz").exists():
-        return folder
-    steps = _numbered(folder, "step")
-    if not steps or (folder / "config.json").exists():
-        return None
-    if (folder / "meta.json").exists():
-        # A step that is not listed yet may be half written.
-        meta = Fields.read(folder / "meta.json")
-        listed = meta.get("checkpoints")
-        if not isinstance(listed, list) or not listed or not str(listed[-1]).isdecimal():
-            meta.refuse("checkpoints", "it must list the saved steps. Name a step's folder instead")
-        if (step := steps.get(int(listed[-1]))) is None:
-            raise CheckpointError(
-                f"{folder} lacks step_{listed[-1]}, the newest in its meta.json. Copy it there, or "
-                "name another step's folder"
-            )
-        return step
-    if len(steps) > 1:
-        names = some(step.name for step in steps.values())
-        raise CheckpointError(f"{folder} has no meta.json to choose among {names}. Name one")
-    return next(iter(steps.values()))
-
-
 def list_shards(step: Path) -> list[list[Leaf]]:
     """Every shard's leaves, in order."""
     if (step / "params/shard_0.npz").exists():
@@ -64,7 +38,7 @@ def list_shards(step: Path) -> list[list[Leaf]]:
             f"{step} is in mesh-transformer-jax's v2 layout (params/shard_i.npz), which is not "
             "supported. Use a checkpoint of the original layout, with shard_0/0.npz"
         )
-    folders = _numbered(step, "shard")
+    folders = numbered(step, "shard")
     count = max(folders, default=0) + 1
     if len(folders) < count:
         gap = next(number for number in range(count) if number not in folders)
@@ -80,11 +54,6 @@ def list_shards(step: Path) -> list[list[Leaf]]:
                 "Copy all the shards from the same step"
             )
     return shards
-
-
-def _numbered(folder: Path, prefix: str) -> dict[int, Path]:
-    matches = (re.fullmatch(rf"{prefix}_(\d+)", path.name) for path in folder.glob(f"{prefix}_*/"))
-    return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
 
 
 def _leaves(file: Path) -> list[Leaf]:

@@ -1,23 +1,22 @@
 """Tar archives, on disk or at a URL, unpacked once into the model cache."""
 
-import hashlib
 import re
+import shutil
 import tarfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-import filelock
-from huggingface_hub import constants
-
 from serve_app.checkpoints.formats.files import escapes, first_line, read_magic
+from serve_app.checkpoints.formats.ggml_header import is_ggml
 from serve_app.checkpoints.sources.atomic import atomic_folder, check_space
+from serve_app.checkpoints.sources.cache import cache_path, locked, storing
 from serve_app.checkpoints.sources.download import download
 from serve_app.checkpoints.sources.progress import ProgressBar
+from serve_app.checkpoints.sources.urls import url_version
 from serve_app.errors import CheckpointError
 from serve_app.settings.resolve import public_name
 
-_CACHE_VERSION = "v1"
 _ZSTD_MAGIC = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
 _MAX_MEMBERS = 100_000
 _CHUNK_BYTES = 4 << 20
@@ -25,27 +24,16 @@ _CHUNK_BYTES = 4 << 20
 
 def unpacked(source: str | Path) -> Path:
     """The folder that an archive holds, given its path or, as a string, its URL."""
-    identity = str(source)
     if isinstance(source, Path):
         status = source.stat()
-        identity = f"{source.resolve()} {status.st_size} {status.st_mtime_ns}"
-    try:
-        name = str(source) if isinstance(source, Path) else public_name(source)
-    except ValueError:
-        raise CheckpointError("The model's URL is malformed. Check its host name") from None
-    try:
-        cache = Path(constants.HF_ASSETS_CACHE, "gptj-serve", "archives", _CACHE_VERSION)
-        folder = cache / hashlib.sha256(identity.encode()).hexdigest()[:16]
-        if not folder.exists():
-            cache.mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(folder.with_suffix(".lock")):
-                if not folder.exists():
-                    _fill(folder, source, name)
-    except OSError as error:
-        raise CheckpointError(
-            f"{name} could not be unpacked ({first_line(error)}). "
-            "Make room, or point HF_HOME at another disk"
-        ) from None
+        name, key = str(source), f"{source.resolve()} {status.st_size} {status.st_mtime_ns}"
+    else:
+        name, key = public_name(source), url_version(source)
+    folder = cache_path("archives", key)
+    if not folder.exists():
+        with storing(name), locked(folder):
+            if not folder.exists():
+                _fill(folder, source, name)
     return _innermost(folder)
 
 
@@ -57,11 +45,15 @@ def _fill(folder: Path, source: str | Path, name: str) -> None:
     if not archive.exists():
         download(source, archive)
     try:
-        _extract(archive, folder, name)
+        if is_ggml(archive):  # A link to one need not end in its name.
+            with atomic_folder(folder) as into:
+                archive.rename(into / "ggml.bin")
+        else:
+            _extract(archive, folder, name)
     except _BadArchiveError:
         archive.unlink()
         raise
-    archive.unlink()
+    archive.unlink(missing_ok=True)
 
 
 class _BadArchiveError(CheckpointError):
@@ -80,10 +72,9 @@ def _extract(archive: Path, folder: Path, name: str) -> None:
             stream = decompressor.stream_reader(file, read_across_frames=True)
         try:
             with tarfile.open(fileobj=stream, mode="r|*") as tar:
-                tar.extraction_filter = getattr(tarfile, "data_filter", None)  # From 3.11.4.
                 for member in _files(tar, name):
                     check_space(into, member.size, f"{member.name} in {name}")
-                    tar.extract(member, into, set_attrs=False)
+                    _copy(tar, member, into / member.name)
                     bar.update(file.tell() - bar.n)
                 _check_end(tar)
             bar.update(bar.total - bar.n)
@@ -105,6 +96,15 @@ def _files(tar: tarfile.TarFile, name: str) -> Iterator[tarfile.TarInfo]:
             )
         if member.isfile():
             yield member
+
+
+def _copy(tar: tarfile.TarFile, member: tarfile.TarInfo, target: Path) -> None:
+    """Its bytes alone, with none of the owner, mode or times that the archive asks for."""
+    content = tar.extractfile(member)
+    assert content is not None
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with target.open("wb") as file:
+        shutil.copyfileobj(content, file, _CHUNK_BYTES)
 
 
 def _check_end(tar: tarfile.TarFile) -> None:

@@ -1,6 +1,5 @@
 """A model's files under s3:// or gs://, copied into the model cache as they are needed."""
 
-import hashlib
 import os
 import re
 from collections.abc import Iterator
@@ -8,54 +7,57 @@ from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 
-import filelock
-from huggingface_hub import constants
 from pyarrow import fs
 
 from serve_app.checkpoints.formats.files import escapes, first_line
 from serve_app.checkpoints.sources.atomic import check_space
-from serve_app.checkpoints.sources.folders import Folder
+from serve_app.checkpoints.sources.cache import cache_path, locked
+from serve_app.checkpoints.sources.folders import ARCHIVE, Folder
 from serve_app.checkpoints.sources.progress import ProgressBar
 from serve_app.errors import CheckpointError, OutageError
 
-_CACHE_VERSION = "v1"
 _CHUNK_BYTES = 32 << 20
 _PASSING = re.compile(
     r"NETWORK_CONNECTION|SLOW_DOWN|INTERNAL_FAILURE|UNAVAILABLE|TIMEOUT|DEADLINE|HTTP status 5"
 )
 
 
-def in_bucket(url: str) -> Path | Folder:
-    """One file, or mesh-transformer-jax's shards, are fetched at once."""
-    scheme, _, path = url.rstrip("/").partition("://")
+def list_bucket(url: str) -> tuple[Folder, str | None]:
+    """The folder at `url`, or the one that holds the file at `url` and that file's name."""
+    url = url.rstrip("/")
+    scheme, _, path = url.partition("://")
     with _reaching(url):
         store = _file_system(scheme.lower(), path.partition("/")[0])
         found = store.get_file_info(path)
-        if found.is_file:
-            return BucketFolder(url, store, {found.base_name: found}).copied(found.base_name)
         if found.type == fs.FileType.NotFound:
             raise CheckpointError(f"{url} does not exist")
-        listed = store.get_file_info(fs.FileSelector(path))
-        sharded = any(entry.base_name == "shard_0" for entry in listed)
-        if sharded:
-            listed = store.get_file_info(fs.FileSelector(path, recursive=True))
-    files = {entry.path.removeprefix(f"{path}/"): entry for entry in listed if entry.is_file}
-    folder = BucketFolder(url, store, {name: files[name] for name in files if not escapes(name)})
-    if not sharded:
-        return folder
-    for name in folder.names():
-        folder.copied(name)
-    return folder.path
+        if not found.is_file:
+            listed = store.get_file_info(fs.FileSelector(path))
+            if any(entry.base_name == "shard_0" for entry in listed):
+                listed = store.get_file_info(fs.FileSelector(path, recursive=True))
+            return BucketFolder(url, store, listed), None
+    listed = [found] if ARCHIVE.search(path) else _with_neighbours(url, store, found)
+    return BucketFolder(url.rpartition("/")[0], store, listed), found.base_name
+
+
+def _with_neighbours(url: str, store: fs.FileSystem, file: fs.FileInfo) -> list[fs.FileInfo]:
+    try:
+        with _reaching(url):
+            return list(store.get_file_info(fs.FileSelector(file.path.rpartition("/")[0])))
+    except OutageError:
+        raise
+    except CheckpointError:  # The credentials allow no listing, and a ggml file needs none.
+        return [file]
 
 
 class BucketFolder(Folder):
-    """Each state of the files has a cache folder of its own, so two uploads are never mixed."""
+    """Each upload of a file is cached apart, so that none changes under a process reading it."""
 
-    def __init__(self, url: str, store: fs.FileSystem, files: dict[str, fs.FileInfo]) -> None:
-        self._url, self._store, self._files = url.rstrip("/"), store, files
-        state = [self._url, sorted((name, one.size, one.mtime_ns) for name, one in files.items())]
-        name = hashlib.sha256(repr(state).encode()).hexdigest()[:16]
-        self.path = Path(constants.HF_ASSETS_CACHE, "gptj-serve", "buckets", _CACHE_VERSION, name)
+    def __init__(self, url: str, store: fs.FileSystem, listed: list[fs.FileInfo]) -> None:
+        self._url, self._store = url, store
+        prefix = url.partition("://")[2] + "/"
+        files = {entry.path.removeprefix(prefix): entry for entry in listed if entry.is_file}
+        self._files = {name: files[name] for name in files if not escapes(name)}
 
     def __str__(self) -> str:
         return self._url
@@ -63,18 +65,37 @@ class BucketFolder(Folder):
     def names(self) -> list[str]:
         return sorted(self._files)
 
-    def fetch(self, name: str) -> Path | None:
-        return self.copied(name) if name in self._files else None
+    def version(self, name: str) -> str | None:
+        found = self._files.get(name)
+        # A listing may give fractions of a second, which a look at one file does not.
+        return f"{found.size} {found.mtime_ns // 10**9}" if found else None
 
-    def copied(self, name: str) -> Path:
-        target = self.path / name
+    def local(self, name: str) -> Path | None:
+        path = self._cache_folder([name]) / name
+        return path if path.is_file() else None
+
+    def fetch(self, name: str) -> Path | None:
+        return self._copy(name, self._cache_folder([name])) if name in self._files else None
+
+    def as_whole(self) -> Path | None:
+        if not any(name.startswith("shard_0/") for name in self._files):
+            return None
+        folder = self._cache_folder(self.names())
+        for name in self.names():
+            self._copy(name, folder)
+        return folder
+
+    def _cache_folder(self, names: list[str]) -> Path:
+        return cache_path("buckets", repr([self._url, names, *map(self.version, names)]))
+
+    def _copy(self, name: str, folder: Path) -> Path:
+        target = folder / name
         partial = target.with_name(f".{target.name}.partial")
-        with _reaching(f"{name} of {self}"):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(self.path.with_suffix(".lock")):
-                if not target.exists():
-                    self._append(self._files[name], partial)
-                    partial.rename(target)
+        with _reaching(f"{name} of {self}"), locked(folder):
+            if not target.exists():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                self._append(self._files[name], partial)
+                partial.rename(target)
         return target
 
     def _append(self, source: fs.FileInfo, partial: Path) -> None:

@@ -2,7 +2,9 @@
 
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import requests
 
@@ -11,26 +13,56 @@ from serve_app.checkpoints.sources.progress import ProgressBar
 from serve_app.errors import CheckpointError, OutageError
 from serve_app.settings.resolve import public_name
 
+T = TypeVar("T")
+
 _ATTEMPTS = 4
 _FIRST_PAUSE_S = 0.25
 _TIMEOUT_S = 60
+_IMPATIENT_TIMEOUT_S = 10
+_PROBED_BYTES = 64
 _CHUNK_BYTES = 64 << 10
 
 
+class RefusedError(CheckpointError):
+    """An answer that asking again will not change."""
+
+    status = 0
+
+
+class RemoteFile(NamedTuple):
+    version: str
+    """What tells one upload from the next. Empty if the server does not say."""
+    start: bytes
+    is_page: bool
+
+
+def probe(url: str, *, patient: bool) -> RemoteFile:
+    """By GET, since a signed URL allows no other method."""
+    timeout, attempts = (_TIMEOUT_S, _ATTEMPTS) if patient else (_IMPATIENT_TIMEOUT_S, 1)
+    return _retrying(url, lambda: _first_bytes(url, timeout), attempts, progress=lambda: 0)
+
+
 def download(url: str, target: Path) -> None:
-    """Gives up after a few attempts in a row that get no further."""
-    partial, version = target.with_suffix(".partial"), target.with_suffix(".version")
+    partial, version = (target.with_name(f".{target.name}.{end}") for end in ("partial", "version"))
     partial.touch()
     version.touch()
+    _retrying(
+        url, lambda: _resume(url, partial, version), _ATTEMPTS, lambda: partial.stat().st_size
+    )
+    partial.replace(target)
+    version.unlink()
+
+
+def _retrying(url: str, attempt: Callable[[], T], attempts: int, progress: Callable[[], int]) -> T:
+    """Gives up after so many attempts in a row that get no further."""
     failures = furthest = 0
     while True:
         try:
-            _resume(url, partial, version)
-            break
+            return attempt()
         except requests.RequestException as error:
-            size = partial.stat().st_size
+            size = progress()
             failures, furthest = (0, size) if size > furthest else (failures + 1, furthest)
-            if failures == _ATTEMPTS:
+            if failures == attempts:
                 answer = error.response
                 cause = type(error).__name__ if answer is None else f"HTTP {answer.status_code}"
                 malformed = isinstance(error, ValueError)
@@ -39,8 +71,32 @@ def download(url: str, target: Path) -> None:
                     "the network; the same command goes on from where this one stopped"
                 ) from None
             time.sleep(_FIRST_PAUSE_S * 2**failures)
-    partial.replace(target)
-    version.unlink()
+
+
+def _first_bytes(url: str, timeout: float) -> RemoteFile:
+    headers = {"Accept-Encoding": "identity", "Range": f"bytes=0-{_PROBED_BYTES - 1}"}
+    with requests.get(url, headers=headers, stream=True, timeout=timeout) as response:
+        _check_status(url, response)
+        found = response.headers
+        size = found.get("Content-Range", "").partition("/")[2] or found.get("Content-Length")
+        tag = found.get("ETag") or found.get("Last-Modified")
+        return RemoteFile(
+            version=f"{tag} {size}" if tag else "",
+            start=next(response.iter_content(_PROBED_BYTES), b""),
+            is_page=found.get("Content-Type", "").startswith("text/html"),
+        )
+
+
+def _check_status(url: str, response: requests.Response) -> None:
+    status = response.status_code
+    if 400 <= status < 500 and status not in (408, 429):
+        advice = "Check the address"
+        if status in (400, 401, 403):
+            advice += ", or renew its signature: a download goes on from where it stopped"
+        error = RefusedError(f"{public_name(url)} answered HTTP {status}. {advice}")
+        error.status = status
+        raise error
+    response.raise_for_status()
 
 
 def _resume(url: str, partial: Path, version: Path) -> None:
@@ -57,9 +113,7 @@ def _resume(url: str, partial: Path, version: Path) -> None:
         if status == 416 or (status == 206 and not continues):
             version.write_text("")
             raise requests.HTTPError(response=response)
-        if 400 <= status < 500 and status not in (408, 429):
-            raise CheckpointError(f"{public_name(url)} answered HTTP {status}. Check the address")
-        response.raise_for_status()
+        _check_status(url, response)
         if status != 206:
             have = partial.write_bytes(b"")
             version.write_text(_version(response))

@@ -1,7 +1,7 @@
 """A repository on the Hugging Face Hub, through the cache that transformers and `hf` share."""
 
 import errno
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -35,8 +35,9 @@ def _statuses(error: Exception) -> set[int]:
 class HubFolder(Folder):
     """Downloads a file at a time. The hub's cache also remembers which files do not exist."""
 
-    def __init__(self, repository: str, revision: str | None) -> None:
+    def __init__(self, repository: str, revision: str | None, subfolder: str = "") -> None:
         self.repository = repository
+        self._prefix = f"{subfolder}/" if subfolder else ""
         self.revision = revision or _DEFAULT_REVISIONS.get(repository.lower(), "main")
         if not revision and constants.HF_HUB_OFFLINE and not self._cached_commit():
             self.revision = "main"  # What transformers caches.
@@ -44,20 +45,21 @@ class HubFolder(Folder):
         self._commit = self._cached_commit() or self._ask("config.json", self._resolve)
 
     def __str__(self) -> str:
-        return self.repository
+        return f"{self.repository}/{self._prefix}".rstrip("/")
 
     def local(self, name: str) -> Path | None:
-        cached = huggingface_hub.try_to_load_from_cache(
-            self.repository, name, revision=self._commit
-        )
+        cached = self._in_cache(name)
         return Path(cached) if isinstance(cached, str) else None
 
+    def version(self, name: str) -> str | None:
+        """The hub's hash of the file, which is also its name in the cache."""
+        if path := self.local(name):
+            # A cache that was copied without its links has only the commit to go by.
+            return path.readlink().name if path.is_symlink() else self._commit
+        return self._ask(name, partial(self._etag, name)) if self._may_have(name) else None
+
     def fetch(self, name: str) -> Path | None:
-        known = (
-            huggingface_hub.try_to_load_from_cache(self.repository, name, revision=self._commit)
-            is not None
-        )
-        if not known and name in (self._cached_names() or [name]):
+        if self._may_have(name):
             # Once the weights are cached, an outage would pass for the lack of these.
             for optional in _OPTIONAL if name.endswith(_WEIGHTS) else ():
                 self.find(optional)
@@ -74,7 +76,20 @@ class HubFolder(Folder):
         listing = partial(
             huggingface_hub.HfApi().list_repo_files, self.repository, revision=self._commit
         )
-        return self._cached_names() or self._ask("its list of files", listing)
+        return self._cached_names() or self._within(self._ask("its list of files", listing))
+
+    def _in_cache(self, name: str) -> object:
+        """The file's path, a mark that it is absent, or None if the cache does not know."""
+        return huggingface_hub.try_to_load_from_cache(
+            self.repository, self._prefix + name, revision=self._commit
+        )
+
+    def _may_have(self, name: str) -> bool:
+        """Whether only the hub can tell."""
+        return self._in_cache(name) is None and name in (self._cached_names() or [name])
+
+    def _within(self, paths: Iterable[str]) -> list[str]:
+        return [path.removeprefix(self._prefix) for path in paths if path.startswith(self._prefix)]
 
     def _resolve(self, cached: bool = False) -> str:
         found = huggingface_hub.HfApi().resolve_revision(
@@ -90,18 +105,25 @@ class HubFolder(Folder):
     def _cached_names(self) -> list[str]:
         """`hf download` keeps the repository's list of files, and no note of each absent one."""
         with suppress(errors.CachedRepoTreeNotFoundError):
-            return [
-                file.path
-                for file in huggingface_hub.get_cached_repo_tree(
-                    self.repository, revision=self._commit
-                )
-            ]
+            tree = huggingface_hub.get_cached_repo_tree(self.repository, revision=self._commit)
+            return self._within(file.path for file in tree)
         return []
+
+    def _etag(self, name: str) -> str | None:
+        url = huggingface_hub.hf_hub_url(
+            self.repository, self._prefix + name, revision=self._commit
+        )
+        try:
+            return huggingface_hub.get_hf_file_metadata(url).etag
+        except errors.HfHubHTTPError as error:
+            if 404 not in _statuses(error):
+                raise
+            return None
 
     def _download(self, name: str) -> None:
         try:
             huggingface_hub.hf_hub_download(
-                self.repository, name, revision=self._commit, tqdm_class=ProgressBar
+                self.repository, self._prefix + name, revision=self._commit, tqdm_class=ProgressBar
             )
         except errors.EntryNotFoundError as error:
             # A mirror's 404 lacks the header by which the client knows that a file is absent.

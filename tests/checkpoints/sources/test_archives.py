@@ -21,7 +21,9 @@ def tar_of(folder, name, extra=None):
 
 
 def cached_files(cache):
-    return [path for path in cache.rglob("*") if path.is_file() and path.suffix != ".lock"]
+    """But for locks, and the note of each URL's version."""
+    files = (path for path in cache.rglob("*") if path.is_file() and path.suffix != ".lock")
+    return [path for path in files if "urls" not in path.relative_to(cache).parts]
 
 
 @pytest.fixture
@@ -38,12 +40,15 @@ def archive(tar, tmp_path):
 
 @pytest.fixture
 def site(archive, listen, monkeypatch):
-    """Serves the archive. `faults` holds, for the next requests, a status or "cut"."""
+    """Serves the archive. `faults` holds, for the next downloads, a status or "cut"."""
     monkeypatch.setattr(download, "_FIRST_PAUSE_S", 0)
     monkeypatch.setattr(download, "_CHUNK_BYTES", 1000)
     site = SimpleNamespace(body=archive.read_bytes(), tag='"1"', ranges=True, faults=[], starts=[])
+    site.looks = []
 
     def answer(request):
+        if request.headers["Range"] == "bytes=0-63":  # A look at the version.
+            return (site.looks.pop(0) if site.looks else 200), {"ETag": site.tag}, site.body
         fault = site.faults.pop(0) if site.faults else None
         if isinstance(fault, int):
             return fault, {}, b""
@@ -113,9 +118,9 @@ def test_a_download_resumes_and_then_needs_no_network(mesh, site, mesh_options, 
     open_checkpoint(site.url, **mesh_options)
     assert site.starts == [0, 50_000, 100_000]
     assert {path.suffix for path in cached_files(archive_cache)} == {".npz"}
-    site.faults = [503] * 10
+    site.faults, site.looks = [503] * 10, [503] * 10
     assert_same_logits(site.url, mesh.logits(), out, **mesh_options)
-    assert len(site.faults) == 10
+    assert (len(site.faults), len(site.looks)) == (10, 9)
 
 
 @pytest.mark.parametrize(
@@ -127,6 +132,34 @@ def test_a_later_run_resumes_only_the_same_file(mesh, site, mesh_options, out, c
     vars(site).update(change)
     assert_same_logits(site.url, mesh.logits(), out, **mesh_options)
     assert site.starts == [0, start]
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "X-Amz-Algorithm=AWS4-HMAC-SHA256&X-Amz-Date={0}&X-Amz-Signature={0}",
+        "AWSAccessKeyId=key&Signature={0}&Expires={0}",
+        "X-Goog-Date={0}&X-Goog-Signature={0}",
+        "sp=r&st={0}&se={0}&sv=2022-11-02&sr=b&sig={0}",
+        "id=7&token={0}",
+    ],
+)
+def test_a_renewed_signature_costs_no_download(mesh, site, mesh_options, out, query):
+    first, second, third = (f"{site.url}?{query.format(number)}" for number in range(3))
+    site.faults = ["cut", 403]
+    assert_refused(first, "HTTP 403", "renew its signature", **mesh_options)
+    open_checkpoint(second, **mesh_options)
+    open_checkpoint(third, **mesh_options)
+    site.looks = [403]  # It has expired by the time of a restart.
+    assert_same_logits(third, mesh.logits(), out, **mesh_options)
+    assert site.starts == [0, 50_000]
+
+
+@pytest.mark.parametrize(("query", "tag"), [("id=1", '"2"'), ("id=2", '"1"')])
+def test_another_upload_or_file_is_fetched(site, mesh_options, folder, expected, out, query, tag):
+    open_checkpoint(f"{site.url}?id=1", **mesh_options)
+    site.body, site.tag = tar_of(folder, "tuned").ljust(len(site.body), b"\0"), tag
+    assert_same_logits(f"{site.url}?{query}", expected, out)
 
 
 def test_a_server_that_always_stops_short_is_given_up(site):

@@ -66,6 +66,20 @@ def test_a_broken_download_goes_on(upload, pristine, expected, out, archive_cach
     assert_same_logits(source, expected, out)
 
 
+def test_a_changed_log_or_config_costs_no_download(upload, folder, archive_cache):
+    open_checkpoint(upload(folder, "run"))
+    for name in ("train.log", "generation_config.json"):
+        (folder / name).write_text('{"top_k": 7}')
+        upload(folder / name, f"run/{name}")
+    assert open_checkpoint("s3://models/run").generation.values == {"top_k": 7}
+    assert len(list(archive_cache.rglob("model.safetensors"))) == 1
+
+
+def test_one_file_with_its_config_beside_it(upload, folder, expected, out):
+    (folder / "model.safetensors").rename(folder / "epoch-2.safetensors")
+    assert_same_logits(upload(folder, "run") + "/epoch-2.safetensors", expected, out)
+
+
 def test_an_archive(upload, pristine, expected, tmp_path, out):
     with tarfile.open(tmp_path / "model.tar", "w") as archive:
         archive.add(pristine, "model")

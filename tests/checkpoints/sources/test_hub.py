@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -17,8 +18,10 @@ from tests.checkpoints.builders import (
     assert_refused,
     assert_same_logits,
     edit_json,
+    logits,
     save,
 )
+from tests.checkpoints.quantised_builders import Kind, save_ggml
 
 COMMIT = "c0ffee" + "0" * 34
 
@@ -37,15 +40,17 @@ def hub(folder, listen, tmp_path, monkeypatch):
             return 404, {"X-Error-Code": "RepoNotFound"}, b""
         if "/tree/" in request.path:
             files = [
-                {"type": "file", "path": p.name, "size": p.stat().st_size, "oid": "0" * 40}
-                for p in hub.folder.iterdir()
+                {"type": "file", "path": str(p.relative_to(hub.folder)), "oid": "0" * 40}
+                | {"size": p.stat().st_size}
+                for p in hub.folder.rglob("*")
+                if p.is_file()
             ]
             return 200, {}, json.dumps(files).encode()
         if request.path.startswith("/api/"):
             if (request.path.partition("/revision/")[2] or "main").partition("?")[0] != hub.branch:
                 return 404, {"X-Error-Code": "RevisionNotFound"}, b""
             return 200, {}, json.dumps({"id": hub.name, "sha": COMMIT}).encode()
-        *_, revision, name = request.path.split("/")
+        revision, _, name = request.path.partition("/resolve/")[2].partition("/")
         if revision not in (hub.branch, COMMIT):
             return 404, {"X-Error-Code": "RevisionNotFound"}, b""
         if not (hub.folder / name).exists():
@@ -125,6 +130,46 @@ def test_another_architecture_is_refused_before_its_weights_are_fetched(hub):
     edit_json(hub.folder / "config.json", model_type="llama")
     assert_refused(hub.name, "llama")
     assert hub.downloaded == ["config.json"]
+
+
+@pytest.mark.parametrize("subfolder", ["", "2023-04/"])
+def test_one_file_of_a_repository(hub, model, tmp_path, out, subfolder):
+    hub.folder = tmp_path / "repository"
+    (hub.folder / subfolder).mkdir(parents=True)
+    (hub.folder / subfolder / "ggml-model-f16.bin").write_text("not needed")
+    meant = save_ggml(model, hub.folder / subfolder / "ggml-model-q4_0.bin", Kind.Q4_0)
+    source = f"{hub.name}/{subfolder}ggml-model-q4_0.bin"
+    assert survey(EngineSettings(model=source)) is None and hub.downloaded == []
+    assert_same_logits(source, logits(meant), out)
+    assert sorted(hub.downloaded) == [
+        f"{subfolder}ggml-model-q4_0.bin",
+        f"{subfolder}tokenizer.json",
+    ]
+    hub.asked.clear()
+    open_checkpoint(source)
+    assert hub.asked == []
+    assert_refused(f"{hub.name}/{subfolder}ggml-q5.bin", "has no file ggml-q5.bin")
+    assert_refused(
+        hub.name, "several weights files", f"Name one of them, as SOURCE/{subfolder}ggml"
+    )
+
+
+def test_a_named_file_is_read_in_place_of_the_usual_one(hub, expected, out):
+    as_pickle(hub.folder)
+    (hub.folder / "model.safetensors").write_text("not needed")
+    assert_same_logits(f"{hub.name}/pytorch_model.bin", expected, out)
+
+
+def test_an_archive_in_a_repository(hub, pristine, expected, out):
+    shutil.make_archive(hub.folder / "slim", "gztar", pristine)
+    assert survey(EngineSettings(model=f"{hub.name}/slim.tar.gz")) is None and not hub.downloaded
+    assert_same_logits(f"{hub.name}/slim.tar.gz", expected, out)
+
+
+def test_a_mistyped_path_is_not_sought_on_the_hub(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert_refused("model/run/pytorch_model.bin", "does not exist")
+    assert hub.asked == []
 
 
 def test_a_gguf_repository_is_refused_by_name(hub):

@@ -1,0 +1,36 @@
+"""Where downloads and unpacked archives are kept."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import filelock
+from huggingface_hub import constants
+
+from serve_app.checkpoints.formats.files import first_line
+from serve_app.errors import CheckpointError
+
+_CACHE_VERSION = "v1"
+
+
+def cache_path(kind: str, key: str) -> Path:
+    name = hashlib.sha256(key.encode()).hexdigest()[:16]
+    return Path(constants.HF_ASSETS_CACHE, "gptj-serve", kind, _CACHE_VERSION, name)
+
+
+def locked(path: Path) -> filelock.BaseFileLock:
+    """So that processes which start together fill it once."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return filelock.FileLock(path.with_suffix(".lock"))
+
+
+@contextmanager
+def storing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(
+            f"{what} could not be stored in the cache ({first_line(error)}). "
+            "Make room, or point HF_HOME at another disk"
+        ) from None
