@@ -36,8 +36,8 @@ available_node_types:
     resources: {CPU: 4}
     node_config:
       InstanceType: r6i.xlarge  # 32 GiB
-      # Always AWS's latest. The driver of Ray's default image is too old for torch's CUDA.
-      ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-22.04/latest/ami-id
+      # AWS's latest. The driver of Ray's default image is too old for torch's CUDA.
+      ImageId: resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-22.04/latest/ami-id
       BlockDeviceMappings:
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 200, VolumeType: gp3, Throughput: 500}
@@ -47,7 +47,7 @@ available_node_types:
     resources: {CPU: 4, GPU: 1}
     node_config:
       InstanceType: g5.xlarge  # An A10G with 24 GB. g4dn.xlarge has a 16 GB T4.
-      ImageId: *image
+      ImageId: same-as-head  # Filled in on the head, by deploy/worker_image.py.
       BlockDeviceMappings: &disk
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 150, VolumeType: gp3, Throughput: 500}
@@ -58,14 +58,15 @@ available_node_types:
     resources: {CPU: 4, GPU: 1}
     node_config:
       InstanceType: g5.xlarge
-      ImageId: *image
+      ImageId: same-as-head
       InstanceMarketOptions: {MarketType: spot}
       BlockDeviceMappings: *disk
 
 file_mounts:
   ~/gptj-serve: .
-  # For HF_TOKEN=… and GPTJ_API_KEY=…, a line each, in a file that is outside the checkout:
-  # ~/secrets.env: ~/.config/gptj-serve/secrets.env
+  # A folder outside the checkout, for `api-keys` (one a line) and `secrets.env` (HF_TOKEN=…).
+  # Docker would go on showing the old contents of a file that was mounted by itself.
+  # ~/secrets: ~/.config/gptj-serve
 rsync_exclude: ["**/.git", "**/.git/**"]
 rsync_filter: [.gitignore]
 
@@ -76,10 +77,13 @@ setup_commands:
     pip install --no-cache-dir -c /tmp/gptj-serve/constraints.txt /tmp/gptj-serve
 head_setup_commands:
   - pip install --no-cache-dir boto3
+  - python ~/gptj-serve/deploy/worker_image.py ~/ray_bootstrap_config.yaml ~/autoscaling.yaml
   # Read by each `ray exec`. A container's own variables would outlive any edit.
   - >-
     grep -q cluster.env ~/.bashrc || echo
-    'set -a; . ~/gptj-serve/deploy/cluster.env; [ ! -f ~/secrets.env ] || . ~/secrets.env; set +a'
+    'set -a; . ~/gptj-serve/deploy/cluster.env;
+    [ ! -f ~/secrets/secrets.env ] || . ~/secrets/secrets.env;
+    [ ! -f ~/secrets/api-keys ] || GPTJ_API_KEY_FILE=~/secrets/api-keys; set +a'
     >> ~/.bashrc
 worker_setup_commands: []
 
@@ -88,7 +92,7 @@ head_start_ray_commands:
   - >-
     ray start --head --port=6379 --object-manager-port=8076 --dashboard-host=127.0.0.1
     --object-store-memory=15000000000 --metrics-export-port=8081
-    --autoscaling-config=~/ray_bootstrap_config.yaml
+    --autoscaling-config=~/autoscaling.yaml
 worker_start_ray_commands:
   - ray stop
   - ray start --address=$RAY_HEAD_IP:6379 --object-manager-port=8076 --metrics-export-port=8081

@@ -25,6 +25,7 @@ ENV RAY_ROTATION_MAX_BYTES=20000000 RAY_ROTATION_BACKUP_COUNT=2 \
     RAY_event_stats_print_interval_ms=21600000
 # Ray would run replicas at nice 15, below any other program.
 ENV RAY_worker_niceness=0
+# On this address it starts only with GPTJ_API_KEY, GPTJ_API_KEY_FILE or GPTJ_ALLOW_ANONYMOUS=true.
 ENV GPTJ_DEVICE=cuda GPTJ_HOST=0.0.0.0 GPTJ_PORT=8080
 VOLUME /cache
 EXPOSE 8080

@@ -53,6 +53,11 @@ spec:
           for: 10m
           labels: {severity: warning}
           annotations: {summary: One request in twenty waits over 10 s to begin.}
+        - alert: GptjAdapterFailing
+          expr: max by (job) (gptj_adapters_failing) > 0
+          for: 1m
+          labels: {severity: warning}
+          annotations: {summary: A folder of adapters_dir is not served as it is. /v1/models says why.}
         - alert: GptjLosingReplicas
           expr: sum by (job) (rate(gptj_resumes_total[5m])) > 0
           for: 15m

@@ -59,9 +59,7 @@ spec:
             - name: ray-head
               image: &image gptj-serve:latest  # Build deploy/Dockerfile and name your copy here.
               env:
-                - name: GPTJ_API_KEY
-                  valueFrom:
-                    secretKeyRef: {name: gptj-serve, key: api-key}
+                - {name: GPTJ_API_KEY_FILE, value: /keys/api-key}
                 - name: HF_TOKEN
                   valueFrom:
                     secretKeyRef: {name: gptj-serve, key: hf-token, optional: true}
@@ -71,13 +69,20 @@ spec:
                 - {name: serve, containerPort: 8000}
                 - {name: metrics, containerPort: 8080}
               resources:
-                requests: {cpu: 4, memory: 28Gi, ephemeral-storage: 30Gi}
+                requests: {cpu: 4, memory: 28Gi, ephemeral-storage: 40Gi}
                 limits: {memory: 28Gi}
               volumeMounts:
                 - {name: cache, mountPath: /cache}
+                # With no subPath, so that the file follows the secret when a key is rotated.
+                - {name: keys, mountPath: /keys, readOnly: true}
           volumes:
+            # The node's own disk needs no storage class, and an upgrade's two heads have one each.
             - name: cache
-              persistentVolumeClaim: {claimName: gptj-serve-cache}
+              emptyDir: {}
+            - name: keys
+              secret:
+                secretName: gptj-serve
+                items: [{key: api-key, path: api-key}]
     workerGroupSpecs:
       - groupName: gpu
         replicas: 1
@@ -95,16 +100,6 @@ spec:
                 resources:
                   requests: {cpu: 3, memory: 12Gi, nvidia.com/gpu: 1}
                   limits: {cpu: 3, memory: 12Gi, nvidia.com/gpu: 1}
----
-# An upgrade runs two heads at once, so the storage class must allow several writers.
-apiVersion: v1
-kind: PersistentVolumeClaim
-metadata:
-  name: gptj-serve-cache
-spec:
-  accessModes: [ReadWriteMany]
-  resources:
-    requests: {storage: 100Gi}
 ---
 # Requests outlive any worker, but not the head.
 apiVersion: policy/v1

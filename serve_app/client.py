@@ -35,6 +35,8 @@ class Completion:
     finish_reason: str | None
     logprobs: dict[str, list[Any]] | None
     """OpenAI's table: tokens, token_logprobs, top_logprobs and text_offset."""
+    prompt_logprobs: list[dict[str, Any] | None] | None
+    """vLLM's list: None, and then for each later prompt token the scores by token id."""
     score: float | None
     """A beam's score."""
 
@@ -118,6 +120,8 @@ class Client:
         self, prompts: Prompt | Sequence[Prompt], options: dict[str, Any], stream: bool
     ) -> requests.Response:
         body = {**options, "prompt": prompts, "stream": stream, "return_token_ids": True}
+        if isinstance(scored := options.get("prompt_logprobs"), bool):  # As `LLM` takes it.
+            body["prompt_logprobs"] = (options.get("logprobs") or 0) if scored else None
         return self._post("/v1/completions", body)
 
     def _post(self, path: str, body: dict[str, Any]) -> requests.Response:
@@ -207,6 +211,7 @@ def _completions(reply: dict[str, Any], options: dict[str, Any]) -> list[Complet
             token_ids=choice["token_ids"],
             finish_reason=choice["finish_reason"],
             logprobs=choice["logprobs"],
+            prompt_logprobs=choice.get("prompt_logprobs"),
             score=choice.get("beam_score"),
         )
         for choice in reply["choices"]

@@ -49,3 +49,7 @@ class OverloadedError(GptjError):
 
 class UnavailableError(GptjError):
     """No replica could finish the request."""
+
+
+class ModelReplacedError(UnavailableError):
+    """An update has left an ingress with no replica of its model, and none to come."""

@@ -15,8 +15,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from serve_app.checkpoints.adapters.places import AdapterFolder, Stamp, stamp_of
+from serve_app.checkpoints.adapters.places import AdapterFolder
 from serve_app.checkpoints.adapters.unmerged import read_from_folder
+from serve_app.checkpoints.identity import identify_adapter
 from serve_app.engine.engine import Engine
 from serve_app.errors import GenerationError, RequestError, SettingsError
 from serve_app.loading import build_engine, prepare
@@ -59,7 +60,7 @@ class LLM:
             _gpu_thread() if card.device == "cuda" else operator.call
         )
         self._engine: Engine = self._on_device(partial(build_engine, card, parts))
-        self._stamps: dict[str, Stamp] = {}
+        self._identities: dict[str, str] = {}
         self._lock = threading.Lock()
         self._inboxes: dict[str, deque[Event]] = {}
         self._abandoned: deque[str] = deque()
@@ -132,13 +133,15 @@ class LLM:
         source = AdapterFolder(card.settings.adapters_dir, card.working_folder).sources().get(name)
         if source is None:
             known.pop(name, None)
-        elif (stamp := stamp_of(source)) != self._stamps.get(name) or name not in known:
-            known[name], self._stamps[name] = read_from_folder(card, name, source)[0], stamp
+        elif (found := identify_adapter(source)) != self._identities.get(name) or name not in known:
+            known[name], self._identities[name] = read_from_folder(card, name, source)[0], found
 
     def _outputs(self, requests: list[Request]) -> Generator[Output, None, None]:
         places = {request.id: place for place, request in enumerate(requests)}
         for event in self._events(requests):
             place = places[event.request_id]
+            if event.error_field:
+                raise RequestError(event.error_field, f"{event.error} (at index {place})")
             if event.error:
                 raise GenerationError(f"prompt {place}: {event.error}")
             yield Output(

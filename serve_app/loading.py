@@ -56,7 +56,7 @@ def prepare(settings: EngineSettings) -> tuple[ModelCard, Iterator[Part]]:
 def prepare_checkpoint(
     checkpoint: Checkpoint, settings: EngineSettings, texts: Sequence[Sequence[int]] = ()
 ) -> tuple[ModelCard, Iterator[Part]]:
-    """For resolved settings. The card's `quantize` is the checkpoint's own if none was asked.
+    """For resolved settings. `quantize` and `prefix_lm` are the checkpoint's unless asked for.
 
     With `texts`, int4 takes the time to compensate its errors on them.
     """
@@ -64,6 +64,9 @@ def prepare_checkpoint(
     if asked == "none":
         settings = settings.but(quantize=checkpoint.weights.quantized)
         _mention_restoring(checkpoint)
+    if settings.prefix_lm is None:  # A window reads left to right.
+        prefix_lm = checkpoint.weights.prefix_lm and not settings.attention_window
+        settings = settings.but(prefix_lm=prefix_lm)
     check_fit(config, settings)
     device: Device = "cuda" if settings.device == "cuda" else "cpu"
     card = ModelCard(
@@ -76,7 +79,7 @@ def prepare_checkpoint(
         soft_prompts=load_soft_prompts(settings.soft_prompts, config.width),
         chat=checkpoint.chat,
         other_end_tokens=checkpoint.other_end_tokens,
-        defaults=checkpoint.generation.defaults(settings.generation_defaults),
+        defaults=checkpoint.generation.defaults() if settings.generation_defaults else {},
         source_paths=_paths(source),
         working_folder=str(Path.cwd()),
     )
@@ -141,6 +144,7 @@ def _with_adapters(card: ModelCard, checkpoint: Checkpoint) -> ModelCard:
         AdapterFolder(settings.adapters_dir).check()
     if checkpoint.layout == configs.PYTHIA:
         card = replace(card, folded_norms=pythia.folded_norms(checkpoint.weights).numpy())
+    card = replace(card, sketches=checkpoint.sketches())
     sources = listed_adapters(settings)
     adapters = {name: read_unmerged(card, name, sources[name])[0] for name in sources}
     ranks = [_USUAL_RANK * bool(settings.adapters_dir), *(one.rank for one in adapters.values())]

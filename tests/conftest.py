@@ -12,6 +12,7 @@ from tests.support import card as simulated
 from tests.support import models
 
 ROOT = Path(__file__).parents[1]
+S3_KEYS = {"aws_access_key_id": "test", "aws_secret_access_key": "test", "region_name": "us-east-1"}
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
@@ -90,3 +91,35 @@ def offline_folder():
 @pytest.fixture(scope="session")
 def narrow_folder():
     return models.narrow_folder()
+
+
+@pytest.fixture
+def upload(monkeypatch):
+    """Puts a file or a folder into moto's S3 server on loopback, and gives its address."""
+    import boto3
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    for name, value in {
+        "AWS_ENDPOINT_URL": endpoint,
+        "AWS_ACCESS_KEY_ID": "test",
+        "AWS_SECRET_ACCESS_KEY": "test",
+        "AWS_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "no_proxy": "127.0.0.1",
+    }.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("AWS_ENDPOINT_URL_S3", raising=False)
+    client = boto3.client("s3", endpoint_url=endpoint, **S3_KEYS)
+    client.create_bucket(Bucket="models")
+
+    def put(path, prefix):
+        for file in filter(lambda one: one.is_file(), [path, *path.rglob("*")]):
+            key = f"{prefix}/{file.relative_to(path)}" if path.is_dir() else prefix
+            client.put_object(Bucket="models", Key=key, Body=file.read_bytes())
+        return f"s3://models/{prefix}"
+
+    yield put
+    server.stop()

@@ -3,15 +3,23 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+from serve_app.errors import GptjError
 from serve_app.protocol.card import AdapterCard
 from serve_app.protocol.intake import Intake
 
 _FRESH_SECONDS = 1
 _PATIENCE_SECONDS = 30
-"""After this long, a known adapter is served as it was last seen."""
+"""Once a question has been open this long, a known adapter is served as it was last seen."""
 _LONGEST_NAME = 255
+
+
+class AdapterStatus(NamedTuple):
+    version: str | None = None
+    """Of the weights that answer requests, once there are any."""
+    error: str | None = None
+    """Why what the folder holds now is not served."""
 
 
 class FolderWatch:
@@ -19,17 +27,20 @@ class FolderWatch:
         self, intake: Intake, find: Callable[[str], Awaitable[AdapterCard | None]]
     ) -> None:
         self._known, self._find = intake.adapters, find
-        self._asking: dict[str, asyncio.Task[None]] = {}
+        self._asking: dict[str, tuple[asyncio.Task[None], float]] = {}
         self._seen: dict[str, float] = {}
 
     async def look_for(self, name: str) -> None:
         if time.monotonic() < self._seen.get(name, 0) or len(name) > _LONGEST_NAME:
             return
         if name not in self._asking:
-            self._asking[name] = asyncio.create_task(self._ask(name))
-        patience = _PATIENCE_SECONDS if name in self._known else None
-        for answered in (await asyncio.wait([self._asking[name]], timeout=patience))[0]:
-            answered.result()
+            deadline = time.monotonic() + _PATIENCE_SECONDS
+            self._asking[name] = asyncio.create_task(self._ask(name)), deadline
+        asking, deadline = self._asking[name]
+        patience = max(0, deadline - time.monotonic()) if name in self._known else None
+        await asyncio.wait([asking], timeout=patience)
+        if asking.done():
+            asking.result()
 
     async def _ask(self, name: str) -> None:
         try:
@@ -38,6 +49,9 @@ class FolderWatch:
             else:
                 self._known.pop(name, None)
                 self._seen.pop(name, None)
+        except GptjError:  # The weights' owner is in trouble, but replicas may hold the adapter.
+            if name not in self._known:
+                raise
         finally:
             del self._asking[name]
 

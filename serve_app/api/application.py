@@ -31,8 +31,12 @@ def create_app(
     *,
     proxied: bool = False,
     count: Count = lambda *_: None,
+    successor: ASGIApp | None = None,
 ) -> ASGIApp:
-    """If `proxied`, Serve puts an id on each request, and on its reply too."""
+    """If `proxied`, Serve puts an id on each request, and on its reply too.
+
+    `successor` answers the calls that an update leaves with no replica of this upstream's model.
+    """
     manual = FastAPI(
         title="gptj-serve",
         summary="Text generation and scoring with GPT-J.",
@@ -43,7 +47,8 @@ def create_app(
     routes = Routes([*DIALECTS, replace(openai.DIALECT, routers=[manual.router])])
     for router in (router for dialect in DIALECTS for router in dialect.routers):
         manual.include_router(router)
-    app = TrackCalls(routes, Service(upstream, settings, reader_timeout), proxied, count)
+    service = Service(upstream, settings, reader_timeout)
+    app = TrackCalls(routes, service, proxied, count, successor)
     if not settings.cors_origins:
         return app
     # Outermost, so that preflights need no key and pages can read errors.

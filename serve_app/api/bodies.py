@@ -1,7 +1,7 @@
 """Request bodies: JSON whatever the Content-Type, and the engine's options as their fields."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import pydantic
@@ -33,7 +33,12 @@ def expected(words: str) -> pydantic.WrapValidator:
 class Body(Declared):
     model_config = pydantic.ConfigDict(extra="forbid", defer_build=False)
     noun, of_a_request = "a supported field", True
-    draws_seed_at_minus_one: ClassVar[bool] = False
+    runs_model: ClassVar[bool] = False
+    """If so, other servers' fields could change the result, and are honoured or refused."""
+    own_names: ClassVar[Mapping[str, str]] = {}
+    """Its fields that are options under another name, by the option's."""
+    fixed: ClassVar[Mapping[str, Any]] = {}
+    """Other servers' fields, each with the value that says what this route does anyway."""
 
     def options(self, **overrides: Any) -> Options:
         """What was neither given nor is the dialect's own default is left to the checkpoint."""
@@ -61,7 +66,9 @@ def with_options(
         for name, option in _OPTIONS.items()
         if name in (only or _OPTIONS) and name not in skip
     }
-    return pydantic.create_model(body.__name__, __base__=body, __doc__=body.__doc__, **added)
+    model = pydantic.create_model(body.__name__, __base__=body, __doc__=body.__doc__, **added)
+    model.runs_model = True
+    return model
 
 
 def documented_body(*bodies: type[Body]) -> dict[str, Any]:

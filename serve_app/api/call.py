@@ -12,20 +12,23 @@ from urllib.parse import quote
 from serve_app.api.adapters import names_in
 from serve_app.api.bodies import B, json_object
 from serve_app.api.dialect import Dialect
+from serve_app.api.lanes import Kind
 from serve_app.api.service import Service
 from serve_app.errors import GenerationError, RequestError, StrictnessError
 from serve_app.protocol.constraints.grammars import UncheckedError
+from serve_app.protocol.fields.translate import in_our_fields
 from serve_app.protocol.intake import Intake
 from serve_app.protocol.messages import Event, Request, merge_events
+from serve_app.settings.declared import misspelt
 
 T = TypeVar("T")
 
 SCOPE_KEY = "gptj.call"
 HUNG_UP = 499
 _TRIVIAL_BODY_BYTES = 2048
-_HEAVY_BODY_BYTES = 64 * 1024
-_HEAVY_TOKENS = 4096
 _TRIVIAL_TOKENS = 64
+_REPLY_BYTES_A_TOKEN = 16
+_MOST_IGNORED = 100
 
 
 @dataclass
@@ -72,7 +75,11 @@ class Call:
         return self._given
 
     async def read(
-        self, translate: Callable[["Call", dict[str, Any], Intake], T], *, slow: bool = False
+        self,
+        translate: Callable[["Call", dict[str, Any], Intake], T],
+        *,
+        slow: bool = False,
+        lane: Kind = "read",
     ) -> T:
         """Parse, check and tokenise the body without holding up other calls' streams."""
         intake, given = await self.service.intake(), await self.given()
@@ -80,35 +87,45 @@ class Call:
             await self.service.look_for_adapters(names_in(given))
         while True:
             try:
-                return await self._on_body(lambda: translate(self, dict(given), intake), slow)
+                return await self._on_body(lambda: translate(self, dict(given), intake), slow, lane)
             except UncheckedError as unchecked:
                 await self.service.check_grammar(unchecked.constraint)
 
     def checked(self, body: type[B], given: dict[str, Any], *, ignores_unknown: bool = False) -> B:
-        """`given` as a `body`, as far as the dialect and the `lenient` setting forgive."""
-        lenient = self.service.settings.lenient
-        if unknown := given.keys() - body.model_fields.keys():
-            if not (lenient or ignores_unknown):
-                try:
-                    body.refuse_unknown(given, body.model_fields)
-                except RequestError as error:
-                    raise StrictnessError(error.field, error.problem) from None
-            self.service.note_ignored(unknown)
-            given = {name: value for name, value in given.items() if name not in unknown}
-        if given.get("seed") == -1 and (lenient or body.draws_seed_at_minus_one):
-            given = given | {"seed": None}
-        return body.of(given)
+        """`given` as a `body`. Only a field that no server is known to act on is ever ignored."""
+        fields = body.model_fields
+        if body.runs_model and not given.keys() <= fields.keys():
+            given = self._in_own_fields(body, given)
+        unknown = [name for name in given if name not in fields]
+        if len(unknown) > _MOST_IGNORED or any(misspelt(name[:60], fields) for name in unknown):
+            body.refuse_unknown(unknown, fields)
+        if unknown and not (self.service.settings.lenient or ignores_unknown):
+            try:
+                body.refuse_unknown(unknown, fields)
+            except RequestError as error:
+                raise StrictnessError(error.field, error.problem) from None
+        self.service.note_ignored(unknown)
+        return body.of({name: value for name, value in given.items() if name in fields})
 
-    async def _on_body(self, work: Callable[[], T], slow: bool = False) -> T:
+    def _in_own_fields(self, body: type[B], given: dict[str, Any]) -> dict[str, Any]:
+        given = {n: value for n, value in given.items() if (n, value) not in body.fixed.items()}
+        # Where `model` is no field, it changes the result only if it names an adapter.
+        model = None if "model" in body.model_fields else given.pop("model", None)
+        is_adapter = isinstance(model, str) and model in self.service.adapters
+        if is_adapter and given.setdefault("adapter", model) != model:
+            raise RequestError("adapter", "must not differ from the adapter that model names")
+        return in_our_fields(given, body.model_fields, body.own_names, self.field_names)
+
+    async def _on_body(self, work: Callable[[], T], slow: bool = False, lane: Kind = "read") -> T:
         if len(self.body) <= _TRIVIAL_BODY_BYTES and not slow:
             return work()
-        return await self.service.off_loop(work, heavy=len(self.body) > _HEAVY_BODY_BYTES)
+        return await self.service.lanes.run(work, lane, len(self.body))
 
     async def write(self, render: Callable[[], T], tokens: int) -> T:
         """Format a reply that describes this many tokens, off the event loop unless it is tiny."""
         if tokens <= _TRIVIAL_TOKENS:
             return render()
-        return await self.service.off_loop(render, heavy=tokens > _HEAVY_TOKENS)
+        return await self.service.lanes.run(render, "write", tokens * _REPLY_BYTES_A_TOKEN)
 
     async def start(self, requests: Sequence[Request]) -> AsyncIterator[list[Event]]:
         """Returns once the upstream has accepted them, so a refusal comes before any 200.
@@ -156,6 +173,8 @@ class Call:
 
     def _count(self, events: list[Event]) -> list[Event]:
         for event in events:
+            if event.error_field:
+                raise RequestError(event.error_field, event.error or "")
             if event.finish_reason == "error":
                 raise GenerationError(event.error or "generation failed")
             if event.token_ids:

@@ -22,14 +22,18 @@ class Keys:
         self._stamp = self._stamp_now()
         self._listed = read_keys(self._path) if self._path else set()
 
-    def accept(self, token: str) -> bool:
+    def identify(self, token: str) -> str | None:
+        """The id of a valid key: a one-way hash, and so the same in every ingress."""
         if self._path and (stamp := self._stamp_now()) != self._stamp:
             self._stamp, self._listed = stamp, set()
             try:
                 self._listed = read_keys(self._path)
             except SettingsError as error:
                 logger.error("%s. Until it is mended, none of its keys is accepted", error)
-        return (digest := _digest(token)) in self._fixed or digest in self._listed
+        digest = _digest(token)
+        if digest in self._fixed or digest in self._listed:
+            return hashlib.sha256(b"key id" + digest).hexdigest()[:32]
+        return None
 
     def _stamp_now(self) -> tuple[int, ...] | None:
         try:

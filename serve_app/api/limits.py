@@ -1,6 +1,7 @@
 """How much one HTTP call may ask for. The limits of one prompt are the engine's."""
 
 from collections.abc import Iterable, Sized
+from dataclasses import replace
 
 from serve_app.errors import RequestError
 from serve_app.protocol.messages import Request
@@ -17,16 +18,21 @@ def check_count(field: str, prompts: Sized) -> None:
 
 
 def within_limits(requests: Iterable[Request]) -> list[Request]:
-    """Refuses at the first request that passes a limit, without making the rest."""
+    """Refuses at the first request that passes a limit, without making the rest.
+
+    Requests whose sender gave no `max_tokens` share what the limits leave, in equal parts.
+    """
     accepted = []
-    sequences = tokens = logprobs = 0
+    sequences = tokens = logprobs = logprobs_a_step = 0
     for request in requests:
         options, prompt = request.options, len(request.prompt)
+        new = _least_tokens(request)
         sequences += options.branches
-        tokens += request.most_tokens
+        tokens += prompt + options.branches * new
         if options.logprobs is not None:
-            scored = options.max_tokens + prompt - (request.score_from or prompt)
-            logprobs += options.n * scored * (options.logprobs + 1)
+            width = options.n * (options.logprobs + 1)
+            logprobs += width * (new + prompt - (request.score_from or prompt))
+            logprobs_a_step += width
         for field, total, limit, unit in (
             ("prompt", sequences, MAX_CALL_SEQUENCES, "sequences (prompts times choices or beams)"),
             ("prompt", tokens, MAX_CALL_TOKENS, "tokens (prompts plus the most they may generate)"),
@@ -35,4 +41,19 @@ def within_limits(requests: Iterable[Request]) -> list[Request]:
             if total > limit:
                 raise RequestError(field, f"one call may ask for at most {limit} {unit}; split it")
         accepted.append(request)
-    return accepted
+    spare = min(
+        (MAX_CALL_TOKENS - tokens) // max(sequences, 1),
+        (MAX_CALL_LOGPROBS - logprobs) // max(logprobs_a_step, 1),
+    )
+    return [_no_longer_than(request, _least_tokens(request) + spare) for request in accepted]
+
+
+def _least_tokens(request: Request) -> int:
+    options = request.options
+    return max(options.min_tokens, 1) if request.open_ended else options.max_tokens
+
+
+def _no_longer_than(request: Request, new_tokens: int) -> Request:
+    if request.options.max_tokens <= new_tokens:
+        return request
+    return replace(request, options=request.options.but(max_tokens=new_tokens))

@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol, TypeVar
+from typing import Protocol
 
-from serve_app.api.adapters import FolderWatch
+from serve_app.api.adapters import AdapterStatus, FolderWatch
 from serve_app.api.keys import Keys
+from serve_app.api.lanes import Lanes
 from serve_app.api.names import ModelNames
 from serve_app.api.watching import Watchlist
 from serve_app.protocol.card import AdapterCard, ModelCard
@@ -17,7 +18,6 @@ from serve_app.protocol.messages import Event, Request
 from serve_app.settings.api import ApiSettings
 
 logger = logging.getLogger("serve_app.api")
-T = TypeVar("T")
 
 _MOST_NOTED = 1000
 
@@ -33,8 +33,8 @@ class Upstream(Protocol):
     async def card(self) -> ModelCard:
         """The served model, once its weights are prepared."""
 
-    async def folder_adapters(self) -> list[str]:
-        """The names in `adapters_dir`. This and the next are asked only if there is one."""
+    async def folder_adapters(self) -> dict[str, AdapterStatus]:
+        """What each folder of `adapters_dir` serves. This and the next need there to be one."""
 
     async def folder_adapter(self, name: str) -> AdapterCard | None:
         """As it is now, and prepared."""
@@ -68,17 +68,18 @@ class Service:
         self._intake: Intake | None = None
         self._watch: FolderWatch | None = None
         self._loading = asyncio.Lock()
-        self._heavy_lane = ThreadPoolExecutor(1, "gptj-heavy")
+        self.lanes = Lanes()
         self._grammar_lane = ThreadPoolExecutor(2, "gptj-grammar")
         self._noted: set[str] = set()
 
     async def intake(self) -> Intake:
-        """Once this has returned, there are `card` and `names` too."""
+        """Once this has returned, there are `card`, `adapters` and `names` too."""
         if self._intake is None:
             async with self._loading:
                 if self._intake is None:
                     card = self.card = await self.upstream.card()
                     intake = await asyncio.to_thread(Intake, card, waits_for_grammars=False)
+                    self.adapters = intake.adapters
                     self.names = ModelNames(card, self.settings, intake.adapters)
                     if card.settings.adapters_dir:
                         self._watch = FolderWatch(intake, self.upstream.folder_adapter)
@@ -91,11 +92,6 @@ class Service:
             if self._watch and name not in listed and not self.names.answers_to(name):
                 await self._watch.look_for(name)
 
-    async def adapter_names(self) -> list[str]:
-        listed = (await self.intake()).card.adapters
-        found = await self.upstream.folder_adapters() if self._watch else []
-        return [*listed, *(name for name in found if not self.names.answers_to(name))]
-
     async def check_grammar(self, constraint: Constraint) -> None:
         """In a lane of its own, so that a slow one holds up only other new grammars."""
         check = (await self.intake()).grammars.check
@@ -107,8 +103,3 @@ class Service:
         if new := new[: _MOST_NOTED - len(self._noted)]:
             self._noted.update(new)
             logger.warning("Ignoring unknown fields, now and from here on: %s", ", ".join(new))
-
-    async def off_loop(self, work: Callable[[], T], *, heavy: bool) -> T:
-        """Heavy jobs take turns on one thread, so light ones never wait behind them."""
-        lane = self._heavy_lane if heavy else None
-        return await asyncio.get_running_loop().run_in_executor(lane, work)

@@ -10,6 +10,8 @@ from serve_app.api.call import Call
 from serve_app.api.playground import page
 from serve_app.api.replies import Json
 
+HEALTH_PATH = "/health"
+
 page_router, health_router, metrics_router = APIRouter(), APIRouter(), APIRouter()
 
 # The page may run its own script and call its own server, and nothing else.
@@ -23,9 +25,9 @@ class Health(TypedDict):
     status: Literal["ok", "unavailable"]
 
 
-@health_router.head("/health", include_in_schema=False)
+@health_router.head(HEALTH_PATH, include_in_schema=False)
 @health_router.get(
-    "/health", response_model=Health, responses={503: {"model": Health}}, tags=["health"]
+    HEALTH_PATH, response_model=Health, responses={503: {"model": Health}}, tags=["health"]
 )
 async def health(http: Request) -> Response:
     """Whether a request sent now would be served."""

@@ -1,18 +1,18 @@
-"""Finds the chat template to use: the setting's, else the checkpoint's own, else the plain one."""
+"""Finds the chat template to use: the setting's, the checkpoint's own, a fine-tune's, or plain."""
 
 import json
-import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from serve_app.checkpoints.fine_tunes import DOLLY_END, FineTune
 from serve_app.checkpoints.formats.files import read_json, reading
 from serve_app.checkpoints.sources.folders import Folder
-from serve_app.errors import CheckpointError, RequestError, SettingsError
+from serve_app.checkpoints.turns import with_stops_as_tokens, with_turn_ends
+from serve_app.errors import RequestError, SettingsError
 from serve_app.protocol.chat.formats import BUILT_IN, ChatFormat
 from serve_app.protocol.chat.prompt import render
-
-logger = logging.getLogger(__name__)
 
 TEMPLATE_FILE = "chat_template.jinja"
 _TOKEN_NAMES = (
@@ -57,25 +57,48 @@ class TokenizerNotes:
 
 def read_notes(folder: Folder) -> TokenizerNotes:
     settings: dict[str, Any] = {}
-    try:
-        for name in ("special_tokens_map.json", "tokenizer_config.json"):
-            settings |= read_json(path) if (path := folder.find_optional(name)) else {}
-        path = folder.find_optional(TEMPLATE_FILE)
-        template = _read_template(path) if path else _default(settings.get("chat_template"))
-    except CheckpointError as error:
-        logger.warning("Any chat template of the checkpoint is passed over: %s", error)
-        template = None
+    for name in ("special_tokens_map.json", "tokenizer_config.json"):
+        settings |= read_json(path) if (path := folder.find_optional(name)) else {}
+    path = folder.find_optional(TEMPLATE_FILE)
+    template = _read_template(path) if path else _default(settings.get("chat_template"))
     return TokenizerNotes(settings, template)
 
 
-def chat_format(notes: TokenizerNotes, setting: str | None, end_token: str) -> ChatFormat:
+def chat_format(
+    setting: str | None,
+    notes: TokenizerNotes,
+    fine_tune: FineTune | None,
+    end_token: str,
+    added_tokens: Mapping[str, int],
+) -> ChatFormat:
+    chat = chosen_format(setting) if setting else _own_format(notes, fine_tune, added_tokens)
     tokens = {"bos_token": end_token, "eos_token": end_token} | notes.tokens()
-    if setting:
-        return replace(chosen_format(setting), special_tokens=tokens)
+    chat = replace(chat, special_tokens=tokens)
+    if any(chat.template == known.template for known in BUILT_IN.values()):
+        return with_stops_as_tokens(chat, added_tokens)
+    return with_turn_ends(chat, added_tokens)
+
+
+def end_tokens(notes: TokenizerNotes, chat: ChatFormat, added: Mapping[str, int]) -> set[int]:
+    """Those that a fine-tune's tokenizer and template name, though its configs often do not."""
+    names = (notes.tokens().get("eos_token", ""), DOLLY_END)
+    ends = {added[name] for name in names if name in added}
+    return ends if chat.closing_token is None else ends | {chat.closing_token}
+
+
+def _own_format(
+    notes: TokenizerNotes, fine_tune: FineTune | None, added_tokens: Mapping[str, int]
+) -> ChatFormat:
     if notes.template:
-        return ChatFormat("the checkpoint's own template", notes.template, (), tokens)
-    why = "the plain dialogue, as the checkpoint has no template (chat_template names another)"
-    return replace(BUILT_IN["plain"], description=why, special_tokens=tokens)
+        return ChatFormat("the checkpoint's own template", notes.template)
+    if fine_tune:
+        name, why = fine_tune.format, f"as the checkpoint is named {fine_tune.name!r:.80}"
+    elif DOLLY_END in added_tokens:
+        name, why = "dolly", f"as the checkpoint has the token {DOLLY_END}"
+    else:
+        name, why = "plain", "as the checkpoint has no template"
+    chat = BUILT_IN[name]
+    return replace(chat, description=f"{chat.description}, {why} (chat_template names another)")
 
 
 def _read_template(path: Path) -> str:
@@ -91,8 +114,10 @@ def spelt(token: Any) -> str | None:
 
 def _default(templates: Any) -> str | None:
     """One template, or a list of named ones."""
-    for entry in templates if isinstance(templates, list) else ():
+    if not isinstance(templates, list):
+        return templates if isinstance(templates, str) else None
+    for entry in templates:
         match entry:
             case {"name": "default", "template": str(template)}:
                 return template
-    return templates if isinstance(templates, str) else None
+    return None

@@ -5,12 +5,20 @@ from dataclasses import dataclass, field, replace
 
 from serve_app.checkpoints.adapters.lora import Adapter
 from serve_app.checkpoints.adapters.merging import merged
-from serve_app.checkpoints.chat import TokenizerNotes, chat_format, read_notes
+from serve_app.checkpoints.adapters.sketches import SKETCH_FILE, Sketch, read_sketches, sketch_ends
+from serve_app.checkpoints.chat import TokenizerNotes, chat_format, end_tokens, read_notes
+from serve_app.checkpoints.fine_tunes import FineTune, recognise
 from serve_app.checkpoints.formats.stored import CheckedTensors, dtype_name, main_dtype
-from serve_app.checkpoints.generation import GenerationConfig, read_generation
+from serve_app.checkpoints.generation import GenerationConfig, read_first, read_generation
+from serve_app.checkpoints.layouts.configs import QUANTISED
 from serve_app.checkpoints.layouts.detect import find_source, read_source
-from serve_app.checkpoints.sources.folders import open_folder
-from serve_app.checkpoints.tokenizer import TOKENIZER_FILES, read_tokenizer
+from serve_app.checkpoints.sources.folders import Folder, open_folder
+from serve_app.checkpoints.tokenizer import (
+    TOKENIZER_FILES,
+    added_tokens,
+    read_tokenizer,
+    with_special_tokens,
+)
 from serve_app.model.config import ModelConfig
 from serve_app.model.weights import Part
 from serve_app.protocol.chat.formats import ChatFormat
@@ -26,12 +34,17 @@ class Checkpoint:
     notes: TokenizerNotes
     chat: ChatFormat
     generation: GenerationConfig
+    other_end_tokens: tuple[int, ...]
+    fine_tune: FineTune | None
+    folder: Folder
     weights: CheckedTensors = field(repr=False)
 
-    @property
-    def other_end_tokens(self) -> tuple[int, ...]:
-        ends = {*self.generation.end_tokens, *self.generation.configured_ends}
-        return tuple(sorted(ends - {self.config.eos_token_id}))
+    def sketches(self) -> dict[str, Sketch]:
+        """Of the embedding and the head. Our quantised folder keeps those of its original."""
+        if self.layout != QUANTISED:
+            return sketch_ends(self.weights.tensors)
+        path = self.folder.find_optional(SKETCH_FILE)
+        return read_sketches(path) if path else {}
 
     def parts(self) -> Iterator[Part]:
         """Read, check and fuse one part at a time. Matrices are of any float type, or quantised."""
@@ -50,16 +63,29 @@ def open_checkpoint(
     """Download what is not at hand, and check every name and shape without reading a tensor."""
     adapter = Adapter(open_folder(lora)) if lora else None
     weights, folder = read_source(find_source(source, revision), training_config)
-    folders = [folder]
+    folders, tokenizer_folder = [folder], folder
     if adapter:
         weights = merged(weights, adapter)
         folders.insert(0, adapter.folder)
         if not tokenizer and adapter.folder.find_optional(*TOKENIZER_FILES):
-            folder = adapter.folder
-    found = read_tokenizer(weights, folder, tokenizer or None)
-    config = replace(weights.config, eos_token_id=found.end_token)
-    notes = read_notes(found.folder)
-    chat = chat_format(notes, chat_template, found.end_name)
-    generation = read_generation(folders, found.json, config.vocab_size)
-    dtype = dtype_name(main_dtype(weights.tensors))
-    return Checkpoint(weights.layout, config, dtype, found.json, notes, chat, generation, weights)
+            tokenizer_folder = adapter.folder
+    found = read_tokenizer(weights, tokenizer_folder, tokenizer or None)
+    notes, added = read_notes(found.folder), added_tokens(found.json)
+    origin = read_first([folder], "config.json").get("_name_or_path")
+    fine_tune = recognise(name for name in (lora, source, origin) if name and isinstance(name, str))
+    chat = chat_format(chat_template, notes, fine_tune, found.end_name, added)
+    generation = read_generation(folders, added.values(), weights.config.vocab_size)
+    ends = {*generation.end_tokens, *generation.configured_ends, *end_tokens(notes, chat, added)}
+    return Checkpoint(
+        layout=weights.layout,
+        config=replace(weights.config, eos_token_id=found.end_token),
+        dtype=dtype_name(main_dtype(weights.tensors)),
+        tokenizer_json=with_special_tokens(found.json, {found.end_token, *ends}),
+        notes=notes,
+        chat=chat,
+        generation=generation,
+        other_end_tokens=tuple(sorted(ends - {found.end_token})),
+        fine_tune=fine_tune,
+        folder=folder,
+        weights=weights,
+    )

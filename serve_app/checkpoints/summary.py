@@ -33,6 +33,7 @@ class Summary:
     dtype: str
     checked: bool
     """False for a hub model that is known only by its config."""
+    prefix_lm: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def summarise(source: str, revision: str | None, training_config: str | None) ->
         return Summary(layout, config, quantized if layout == QUANTISED else str(declared), False)
     weights, _ = read_source(place, training_config)
     dtype = weights.quantized if weights.layout == QUANTISED else main_form(weights.tensors)
-    return Summary(weights.layout, weights.config, dtype, checked=True)
+    return Summary(weights.layout, weights.config, dtype, checked=True, prefix_lm=weights.prefix_lm)
 
 
 def footprints(config: ModelConfig) -> list[Footprint]:

@@ -4,6 +4,7 @@ import json
 import logging
 import shutil
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from serve_app.checkpoints.formats.stored import CheckedTensors
 from serve_app.checkpoints.layouts.configs import PYTHIA
 from serve_app.checkpoints.sources.folders import Folder, open_folder
 from serve_app.errors import CheckpointError
-from serve_app.model.config import GPTJ_6B
+from serve_app.model.config import GPTJ_6B, ModelConfig
 
 logger = logging.getLogger(__name__)
 
@@ -54,8 +55,22 @@ def read_tokenizer(weights: CheckedTensors, folder: Folder, chosen: str | None) 
         text = json.dumps(spec, ensure_ascii=False)
         tokenizer = tokenizers.Tokenizer.from_str(text)
     _check_spellings(tokenizer, weights.spellings, path)
-    end = _end_token(tokenizer, weights.config.eos_token_id, folder)
+    end = _end_token(tokenizer, weights.config, folder)
     return FoundTokenizer(text, end, tokenizer.decode([end], skip_special_tokens=False), folder)
+
+
+def added_tokens(tokenizer_json: str) -> dict[str, int]:
+    added = json.loads(tokenizer_json)["added_tokens"]
+    return {token["content"]: token["id"] for token in added}
+
+
+def with_special_tokens(tokenizer_json: str, tokens: Collection[int]) -> str:
+    """Tokens that end a turn are special, so that a message cannot forge one."""
+    spec = json.loads(tokenizer_json)
+    for token in spec["added_tokens"]:
+        if token["id"] in tokens:
+            token["special"] = True
+    return json.dumps(spec, ensure_ascii=False)
 
 
 def _check_spellings(
@@ -111,16 +126,19 @@ def _fit(spec: dict[str, Any], rows: int, path: Path) -> None:
         logger.warning("The model has no rows for %s in %s: read as plain text", some(lost), path)
 
 
-def _end_token(tokenizer: tokenizers.Tokenizer, configured: int, folder: Folder) -> int:
+def _end_token(tokenizer: tokenizers.Tokenizer, config: ModelConfig, folder: Folder) -> int:
     """Fine-tunes with their own tokenizer often keep GPT-J's 50256, by then an ordinary word."""
+    configured = config.eos_token_id
     if configured in tokenizer.get_added_tokens_decoder():
         return configured
     known = 0 <= configured < 1 << 32 and tokenizer.id_to_token(configured) is not None
     if known and configured != GPTJ_6B.eos_token_id:
         return configured
+    # A row that the tokenizer has no name for still ends a text, but cannot start one.
+    passed_over = known or configured >= config.vocab_size
     for name in (*_declared_ends(folder), *_USUAL_ENDS):
         if (token := tokenizer.token_to_id(name)) is not None:
-            if configured >= 0 and token != configured:
+            if passed_over and token != configured:
                 logger.warning("The end token is %s (%d), not %d", name, token, configured)
             return int(token)
     if known:

@@ -8,7 +8,7 @@ import typer
 
 from serve_app.errors import GptjError, say
 
-COMMANDS = ("serve", "complete", "batch", "convert", "inspect")
+COMMANDS = ("serve", "stop", "complete", "batch", "convert", "inspect")
 
 
 def build_cli() -> typer.Typer:

@@ -10,9 +10,11 @@ import typer
 
 from serve_app.cli.flags import with_flags
 from serve_app.errors import RequestError, say
+from serve_app.protocol.constraints.forms import constraint_of
 from serve_app.protocol.options import Options
 from serve_app.settings.api import DEFAULT_URL
 
+_DEFAULT_TOKENS = 128
 _MAX_INPUT_BYTES = 16 * 2**20
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -26,8 +28,13 @@ def complete(
         DEFAULT_URL
     ),
     max_tokens: Annotated[
-        int, typer.Option(help="Most new tokens.", rich_help_panel="Generation")
-    ] = 128,
+        int | None,
+        typer.Option(
+            help="Most new tokens.",
+            show_default=f"{_DEFAULT_TOKENS}, or the end of a constraint",
+            rich_help_panel="Generation",
+        ),
+    ] = None,
     **given: Any,
 ) -> None:
     """Stream a running server's continuation of a text."""
@@ -35,10 +42,12 @@ def complete(
 
     logging.getLogger("urllib3").setLevel(logging.ERROR)  # It warns at every retry.
     given = Options.from_text({**given, "max_tokens": max_tokens})
-    ranked = Options.of(given).ranked
+    options = Options.of(given)
+    if max_tokens is None and not constraint_of(options):
+        given["max_tokens"] = max(_DEFAULT_TOKENS, options.min_tokens)
     with Client(url) as client:
         prompt = _standard_input() if text == "-" else text
-        for piece in (client.generate if ranked else client.stream)(prompt, **given):
+        for piece in (client.generate if options.ranked else client.stream)(prompt, **given):
             _show(piece.text)
     _show("\n")
 

@@ -59,8 +59,14 @@ def convert(
         source, revision=revision, tokenizer=tokenizer, lora=lora, training_config=config
     )
     if quantize:
-        given = {"model": source, "device": "cpu", "dtype": dtype or "auto", "quantize": quantize}
-        _quantise(checkpoint, EngineSettings.model_validate(given), calibration, out, overwrite)
+        settings = EngineSettings(
+            model=source,
+            device="cpu",
+            dtype=dtype or "auto",
+            quantize=quantize,
+            generation_defaults=False,  # Text to calibrate on comes from the whole distribution.
+        )
+        _quantise(checkpoint, settings, calibration, out, overwrite)
     else:
         chosen = torch_dtype(dtype) if dtype else default_dtype(checkpoint)
         write_checkpoint(checkpoint, out, chosen, overwrite=overwrite)

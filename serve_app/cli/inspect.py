@@ -21,6 +21,8 @@ def inspect(source: Source, config: TrainingConfig = None, revision: Revision = 
         if summary.checked
         else "config.json only: the weights have not been downloaded",
     }
+    if summary.prefix_lm:
+        facts["Prompts"] = "read in both directions, as its stored masks say"
     for name, value in facts.items():
         print(f"{name:<12}{value}")
     print()

@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -177,6 +178,17 @@ def serve_details() -> dict[str, Any] | None:
     """As Serve's REST API gives them, which needs the dashboard."""
     asked = ask_controller("get_serve_instance_details")
     return dict(ray.get(asked)) if asked else None
+
+
+def proxy_address() -> tuple[str | None, int]:
+    """The running Serve's host and port, which its details leave out if they are the defaults."""
+    options = ray.get(ask_controller("get_http_config"))
+    return options.host, options.port
+
+
+def proxy_is_haproxy() -> bool:
+    """Of the running Serve."""
+    return bool(ray.get(ask_controller("__ray_call__", attrgetter("_ha_proxy_enabled"))))
 
 
 def ask_for_deployment(app_name: str, name: str) -> Any:

@@ -18,6 +18,7 @@ import ray
 from numpy.typing import NDArray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from serve_app.checkpoints.identity import Identity, identify
 from serve_app.cluster.logs import show_logs
 from serve_app.cluster.process import import_engine
 from serve_app.errors import CheckpointError, GptjError, say
@@ -54,17 +55,20 @@ def convert(
     folder: Path | None = None,
     pack: bool = False,
     variables: Mapping[str, str] | None = None,
+    identity: Identity | None = None,
 ) -> StoredModel:
     """Prepare the weights in a task on this node. Relative paths start from `folder`.
 
     With `pack`, only replicas on this kind of processor can use them, and need no copy.
     `variables` are for downloads, and are this process's own unless given.
+    With an `identity`, files that no longer have it are refused.
     """
     task: Any = _convert.options(scheduling_strategy=_here()).remote(
         settings,
         folder or Path.cwd(),
         pack,
         download_variables() if variables is None else variables,
+        identity,
     )
     results = list(task)
     try:
@@ -98,8 +102,14 @@ def download_variables() -> dict[str, str]:
     return {name: text for name, text in os.environ.items() if name.startswith(_FOR_DOWNLOADS)}
 
 
-def _is_of_use_here(value: str) -> bool:
-    return not value.startswith("/") or Path(value).parent.exists()
+def act_as_deployer(folder: Path, variables: Mapping[str, str]) -> None:
+    """In a task, take on the working folder and the `download_variables` of whoever deploys."""
+    for name, value in variables.items():
+        # A path from another machine would do more harm than none.
+        if not value.startswith("/") or Path(value).parent.exists():
+            os.environ[name] = value
+    with suppress(OSError):
+        os.chdir(folder)
 
 
 def _here() -> NodeAffinitySchedulingStrategy:
@@ -117,23 +127,25 @@ def _convert_adapter(card: ModelCard, name: str, source: str) -> Any:
 # its memory is free before they load.
 @ray.remote(num_cpus=0, max_calls=1, max_retries=_ATTEMPTS - 1)
 def _convert(
-    settings: EngineSettings, folder: Path, pack: bool, variables: Mapping[str, str]
+    settings: EngineSettings,
+    folder: Path,
+    pack: bool,
+    variables: Mapping[str, str],
+    identity: Identity | None,
 ) -> Iterator[Any]:
     """Yields the parts, the adapters and the card, or an error: raising prints a traceback."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Page faults are most of the work.
-    # A path from another machine would do more harm than none.
-    os.environ.update({name: v for name, v in variables.items() if _is_of_use_here(v)})
+    act_as_deployer(folder, variables)
     import_engine()
     import torch
 
     from serve_app.loading import pack_for_sharing, prepare, read_adapter
 
     show_logs()
-    with suppress(OSError):
-        os.chdir(folder)
     torch.set_num_threads(os.cpu_count() or 1)
     try:
         card, parts = prepare(settings)
+        _refuse_changes(settings, identity)
         if pack:
             card, parts = pack_for_sharing(card, parts)
         for part in with_progress("Preparing", _one_ahead(parts), card):
@@ -141,9 +153,21 @@ def _convert(
             del part
         for adapter in card.adapters.values():
             yield read_adapter(card, adapter)
+        _refuse_changes(settings, identity)  # Tensors are read only as the parts are taken.
         yield card
     except GptjError as error:
         yield error
+
+
+def _refuse_changes(settings: EngineSettings, identity: Identity | None) -> None:
+    if identity is None:
+        return
+    now = identify(settings)
+    if changed := [name for name in identity if now.get(name) != identity[name]]:
+        raise CheckpointError(
+            f"{', '.join(changed)} changed after this application was deployed, and two models "
+            "must not mix. Deploy it again"
+        )
 
 
 def _one_ahead(parts: Iterator["Part"]) -> Iterator["Part"]:

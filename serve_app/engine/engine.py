@@ -9,8 +9,9 @@ from functools import partial
 import torch
 
 from serve_app.engine.decoding.drafts import FREE_ROWS, Drafter
+from serve_app.engine.grammar_masks import GrammarMasks
 from serve_app.engine.lobby import Lobby
-from serve_app.engine.outputs import OutputProcessor
+from serve_app.engine.outputs import OutputProcessor, limiting_option
 from serve_app.engine.packing import PackedStep
 from serve_app.engine.request_state import RequestState
 from serve_app.engine.sampling.sampler import Sampler
@@ -58,6 +59,7 @@ class Engine:
         self._requests: dict[str, RequestState] = {}
         self.adapters = AdapterPool(settings.adapter_slots, fetch_adapter, executor.stage_adapter)
         self._lobby = Lobby(self.intake, self.adapters)
+        self._masks = GrammarMasks(card.device)
         self._totals: Counter[str] = Counter()
         self._outputs = OutputProcessor(self._scheduler, self._totals, self._forget)
         self._batch_size = 0
@@ -91,6 +93,7 @@ class Engine:
 
     def add(self, request: Request) -> None:
         self.check(request)
+        request = self.capacity.fitted(request)
         if request.id in self._requests or request.id in self._lobby.requests:
             raise RequestError("id", f"{request.id!r} is already running")
         if request.grammar or request.adapter:
@@ -107,14 +110,17 @@ class Engine:
     @torch.inference_mode()
     def step(self) -> list[Event]:
         """The events of one step. On a GPU, the next is under way by the time that they come."""
-        return self._empty_lobby() + self._step() if self._lobby.requests else self._step()
+        events = self._empty_lobby() if self._lobby.requests else []
+        for state, error in self._masks.release_ready().items():
+            events += self._outputs.fail([state], error, limiting_option(state.options))
+        return events + self._step()
 
     def stats(self) -> EngineStats:
         return EngineStats(
             waiting=len(self._requests) + len(self._lobby.requests) - len(self._scheduler.running),
             running=len(self._scheduler.running),
             outstanding_tokens=sum(state.outstanding_tokens for state in self._requests.values())
-            + sum(request.most_tokens for request in self._lobby.requests.values()),
+            + sum(request.expected_load for request in self._lobby.requests.values()),
             batch_size=self._batch_size if self.busy else 0,
             kv_blocks=self._pool.capacity,
             kv_blocks_used=self._pool.capacity - self._pool.available,
@@ -124,13 +130,16 @@ class Engine:
 
     def _begin(self, state: RequestState) -> None:
         self._requests[state.request.id] = state
-        if state.sequences:
-            self._scheduler.add(state)
-        else:
+        if not state.sequences:
             self._forget(state)
+            return
+        self._scheduler.add(state)
+        if state.cursors:
+            self._masks.add(state)
 
     def _forget(self, state: RequestState) -> None:
         del self._requests[state.request.id]
+        self._masks.drop(state)
         if adapter := state.request.adapter:
             self.adapters.release(adapter)
 
@@ -149,15 +158,21 @@ class Engine:
         """Schedule and launch a step, collect the one before it, and queue this one's sampling."""
         before, self._on_device = self._on_device, None
         if before and (self._scheduler.owes_preemption or before.needs_the_host):
-            return self._outputs.process(before)
+            return self._collect(before)
         schedule = self._scheduler.schedule(before.schedule if before else None)
         if not schedule.tokens:
-            return self._outputs.process(before) if before else []
+            if before:
+                return self._collect(before)
+            self._masks.wait_briefly()
+            return []
         step = self._prepare(schedule, before)
         fitted = _fits(partial(step.launch, before))
         self._scheduler.launched(schedule)
-        events = self._outputs.process(before) if before else []
-        if not (fitted and _fits(partial(step.sample, self._sampler))):
+        events = self._collect(before) if before else []
+        if fitted:
+            step.late = self._masks.before_sampling(step.packed.sampled)
+            fitted = _fits(partial(step.sample, self._sampler))
+        if not fitted:
             logger.error("Out of memory in a step of %d requests", len(schedule.requests))
             del step
             torch.cuda.empty_cache()
@@ -165,7 +180,12 @@ class Engine:
         if self.executor.asynchronous:
             self._on_device = step
             return events
-        return self._outputs.process(step)
+        return self._collect(step)
+
+    def _collect(self, step: Step) -> list[Event]:
+        events = self._outputs.process(step)
+        self._masks.after_step()
+        return events
 
     def _prepare(self, schedule: Schedule, before: Step | None) -> Step:
         for prefill in schedule.prefills:

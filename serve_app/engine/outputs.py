@@ -12,6 +12,7 @@ from serve_app.engine.scheduling.scheduler import Scheduler
 from serve_app.engine.scheduling.sequences import Sequence
 from serve_app.engine.step import Step
 from serve_app.protocol.messages import Event
+from serve_app.protocol.options import CONSTRAINT_OPTIONS, Options
 
 NOT_FINITE = "the model's logits are not finite for this prompt; a wider dtype may help"
 DEAD_END = "the request's grammar, allowed tokens and bans leave no token that may come next"
@@ -30,28 +31,36 @@ class OutputProcessor:
         events = self.fail(broken, NOT_FINITE)
         cache, rows = self._scheduler.cache, step.packed.sampled
         for sequence, end in step.packed.filled_blocks():
-            if not sequence.finished:
+            if not sequence.finished and sequence.request not in step.late:
                 cache.confirm(sequence, end)
         grown = [one for prefill in step.schedule.prefills for one in self._end_prefill(prefill)]
-        grown += self._append_tokens(rows, samples, events)
+        grown += self._append_tokens(rows, samples, step.late, events)
         for sequence, draft in step.schedule.drafts.items():
             if sequence.table:
-                cache.settle_draft(sequence)
+                cache.rewind(sequence)
                 self._totals["drafted_tokens"] += len(draft)
+        for request in step.late:
+            for sequence in request.sequences:
+                cache.rewind(sequence)
         for candidates in samples.beams:
             request = rows.sequences[candidates.first_place].request
             if not request.finished:
                 events += self._advance_beams(request, candidates, samples)
         return events + self._take_events(grown)
 
-    def fail(self, requests: list[RequestState], error: str) -> list[Event]:
+    def fail(
+        self, requests: list[RequestState], error: str, field: str | None = None
+    ) -> list[Event]:
+        """`field` is the option at fault, if the requests themselves are."""
         events = []
         for request in requests:
             if not request.finished:
                 self._scheduler.remove(request)
                 self._forget(request)
                 name = request.request.id
-                events.append(Event(request_id=name, finish_reason="error", error=error))
+                events.append(
+                    Event(request_id=name, finish_reason="error", error=error, error_field=field)
+                )
         return events
 
     def _end_prefill(self, prefill: Prefill) -> list[Sequence]:
@@ -72,14 +81,14 @@ class OutputProcessor:
         return list(request.sequences)
 
     def _append_tokens(
-        self, rows: LogitRows, samples: Samples, events: list[Event]
+        self, rows: LogitRows, samples: Samples, late: set[RequestState], events: list[Event]
     ) -> list[Sequence]:
         """Returns the sequences that grew. This loop is most of what a large batch costs."""
         grown, accepted = [], 0
         drafts, has_details = rows.drafts, bool(samples.scores or samples.logits)
         for place, (sequence, token) in enumerate(zip(rows.sequences, samples.tokens, strict=True)):
             choice = sequence.choice
-            if sequence.finished or choice is None:
+            if sequence.finished or choice is None or (late and sequence.request in late):
                 continue
             follows_draft = place in drafts
             if follows_draft and not _was_accepted(sequence, rows, place):
@@ -144,8 +153,13 @@ class OutputProcessor:
         return [] if request.request.stream else request.final_events()
 
     def _dead_end(self, request: RequestState) -> list[Event]:
-        faults = (f"the grammar failed: {one.fault}" for one in request.cursors if one.fault)
-        return self.fail([request], next(faults, DEAD_END))
+        return self.fail([request], DEAD_END, limiting_option(request.options))
+
+
+def limiting_option(options: Options) -> str:
+    """The option that most narrows which tokens may come."""
+    names = (*CONSTRAINT_OPTIONS, "allowed_token_ids", "no_repeat_ngram_size")
+    return next((name for name in names if getattr(options, name)), "bad_words")
 
 
 def _was_accepted(sequence: Sequence, rows: LogitRows, place: int) -> bool:

@@ -1,6 +1,7 @@
 """One request in the engine, from its arrival to its last token."""
 
 import time
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,16 @@ from serve_app.protocol.messages import Event, Request, TokenScore
 
 SOFT_TOKEN = 0
 """Holds the place of each soft prompt embedding. The salt keeps it apart from a real token."""
+
+
+class MaskKey(NamedTuple):
+    """Which of a request's rows in a step a grammar's mask is for."""
+
+    branch: int
+    draft: tuple[int, ...]
+
+
+Masks = dict[MaskKey, bytes | None]
 
 
 class PromptScores:
@@ -70,7 +81,9 @@ class RequestState:
         options = request.options
         self.request, self.options, self.cursors = request, options, cursors
         self.adapter_slot, self.branches = adapter_slot, options.branches
-        self.sampling_params = sampling_params(options, request)
+        self.padding_stops = _padding_among(options.stop_token_ids, intake)
+        """Stop tokens that the sampler would otherwise rule out, as standing for no text."""
+        self.sampling_params = sampling_params(options, request, unmasks=bool(self.padding_stops))
         self.prompt_end = request.soft_tokens + len(request.prompt)
         self.max_length = self.prompt_end + options.max_tokens
         self.fork_point = self.prompt_end - 1
@@ -79,9 +92,8 @@ class RequestState:
         # A scored token must not see itself, so the bidirectional part ends before it.
         unscored = min(request.score_from or len(request.prompt), len(request.prompt))
         self.bidirectional = request.soft_tokens + unscored if options.prefix_lm else 0
-        shaping = (options.soft_prompt, self.window, request.adapter and request.adapter.version)
-        self.cache_salt = None if options.prefix_lm else repr(shaping).encode()
-        """All that shapes its KV apart from the tokens; None if that KV must not be reused."""
+        self.cache_salt = None if options.prefix_lm else _cache_salt(request)
+        """None if its KV must not be reused."""
         self.cacheable = 0 if options.prefix_lm else self.max_length
         """How many leading positions may go into the prefix cache."""
 
@@ -108,6 +120,12 @@ class RequestState:
         self.preempted = self.finished = False
         self.cached_tokens = 0
 
+        # GrammarMasks changes these.
+        self.masks: Masks = {}
+        self.masks_first = False
+        """Whether its masks are computed before it joins a step, and not during the step."""
+        self.sits_out = False
+
         self.arrival = time.monotonic()
         self.queue_seconds: float | None = None
         self.first_token_seconds: float | None = None
@@ -122,7 +140,8 @@ class RequestState:
     @property
     def outstanding_tokens(self) -> int:
         prompt = max(self.prompt_end - self.sequences[0].computed, 0)
-        return prompt + sum(self.max_length - len(sequence.tokens) for sequence in self.sequences)
+        generated = (len(sequence.tokens) - self.prompt_end for sequence in self.sequences)
+        return prompt + sum(map(self.request.expected_tokens, generated))
 
     @property
     def blocks_held(self) -> int:
@@ -166,3 +185,18 @@ class RequestState:
         event.prompt_logits = logits = self.prompt_scores.logits
         if logits is not None and event.logits is None:
             event.logits = np.empty((0, logits.shape[1]), np.float32)
+
+
+def _cache_salt(request: Request) -> bytes:
+    """All that shapes its KV apart from the tokens, and its API key.
+
+    A hit shows in `cached_tokens` and in the time taken, so a shared cache would let one key test
+    guesses at another's prompts.
+    """
+    options, adapter = request.options, request.adapter and request.adapter.version
+    window = options.attention_window or 0
+    return repr((options.soft_prompt, window, adapter, request.key_id)).encode()
+
+
+def _padding_among(tokens: tuple[int, ...], intake: Intake) -> list[int]:
+    return sorted(set(tokens).intersection(intake.tokenizer.padding_rows)) if tokens else []

@@ -42,6 +42,8 @@ class Step:
 
     def __init__(self, schedule: Schedule, packed: PackedStep, executor: Executor) -> None:
         self.schedule, self.packed, self._executor = schedule, packed, executor
+        self.late: set[RequestState] = set()
+        """Those whose grammar's masks were not ready, so that their samples count for nothing."""
         self._samples: PendingSamples | None = None
         self._prompt_slices: list[_PromptSlice] = []
 

@@ -11,6 +11,7 @@ from serve_app.offline.readers import read_rows
 from serve_app.offline.results import Record
 from serve_app.offline.rows import Notify
 from serve_app.offline.translation import Translator
+from serve_app.offline.tuning import requiring_use
 from serve_app.offline.writers.destination import Destination
 from serve_app.offline.writers.formats import json_line
 from serve_app.settings.resolve import resolve
@@ -39,7 +40,7 @@ def validate(job: Job, notify: Notify) -> int:
     """Check the output's place, each row and each tensor. Returns how many rows are bad."""
     if job.settings.output is not None:
         Destination(job, job.settings.output).check_free(job.settings.overwrite)
-    rows = sum(1 for _ in read_rows(job, notify))
+    rows = sum(1 for _ in requiring_use(job, read_rows(job, notify)))
 
     from serve_app.loading import prepare
     from serve_app.offline.openai_calls import OpenAiCalls

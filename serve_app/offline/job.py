@@ -1,5 +1,6 @@
 """Everything that a job was asked to do, from flags over a params file over GPTJ_* variables."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from serve_app.checkpoints.adapters.places import AdapterFolder
 from serve_app.errors import RequestError, SettingsError
 from serve_app.offline.rows import field_name
 from serve_app.offline.settings import NOT_JOB_OPTIONS, SCORING_OPTIONS, JobSettings
@@ -16,6 +18,8 @@ from serve_app.protocol.options import CONSTRAINT_OPTIONS, SAMPLING_OPTIONS, Opt
 from serve_app.settings.engine import EngineSettings
 from serve_app.settings.load import load_group
 from serve_app.settings.resolve import public_name
+
+logger = logging.getLogger(__name__)
 
 PARAMS_VERSION = 1
 
@@ -44,12 +48,18 @@ class Job:
         """Without a URL's password or signature, which must not be saved and may be renewed."""
         return self.engine.model and public_name(self.engine.model)
 
+    @property
+    def given_options(self) -> dict[str, Any]:
+        """Without the defaults, since a checkpoint or a constraint may have others."""
+        return {
+            name: value for name, value in self.options if name in self.options.model_fields_set
+        }
+
     def params(self) -> str:
         """A params file that repeats this job."""
-        options = {name: value for name, value in dict(self.options).items() if name in _OPTIONS}
-        if self.engine.generation_defaults:
-            left = set(SAMPLING_OPTIONS) - self.options.model_fields_set
-            options = {name: value for name, value in options.items() if name not in left}
+        # Written out, their defaults would count as given.
+        left_out = {"max_tokens", *SAMPLING_OPTIONS} - self.given_options.keys()
+        options = {name: value for name, value in self.options if name in _OPTIONS - left_out}
         values = {"version": PARAMS_VERSION} | dict(self.settings) | options | dict(self.engine)
         values["model"] = self.public_model
         kept = {name: value for name, value in values.items() if name not in _THIS_RUN_ONLY}
@@ -69,7 +79,12 @@ def load_job(flags: Mapping[str, Any], params: str | None = None) -> Job:
     if "template" in flags and settings.template:  # A shell makes a real line break hard to type.
         settings = settings.but(template=settings.template.replace("\\n", "\n"))
     options = Options.of(Options.from_text(among(_OPTIONS)))
-    return Job(*spelt_out(settings, options, load_group(EngineSettings, among(_ENGINE))))
+    engine = load_group(EngineSettings, among(_ENGINE))
+    job = Job(*spelt_out(settings, options, engine))
+    if engine.adapters_dir:
+        for problem in AdapterFolder(engine.adapters_dir).problems().values():
+            logger.warning("In adapters_dir, %s", problem)
+    return job
 
 
 class _ParamsLoader(yaml.SafeLoader):

@@ -3,27 +3,44 @@
 import math
 import random
 
+from serve_app.errors import RequestError
 from serve_app.offline.results import Record
 from serve_app.offline.settings import SCORING_OPTIONS
+from serve_app.protocol.constraints.labels import spaced, wants_space, without_final_space
 from serve_app.protocol.intake import Intake, Prompt
 from serve_app.protocol.messages import Event, Request
 from serve_app.protocol.options import Options
+
+_NEED_GENERATING = (
+    *("logit_bias", "bad_words", "allowed_token_ids", "response_format", "structured_outputs"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "no_repeat_ngram_size"),
+)
+"""Options that would change which label is given, and act only on tokens as they are generated."""
+_TRUNCATIONS = ("top_k", "top_p", "min_p", "typical_p", "best_of")
+"""The same, if the label is drawn."""
+
+
+def check_label_options(options: Options) -> None:
+    names = _NEED_GENERATING if options.greedy else (*_NEED_GENERATING, *_TRUNCATIONS)
+    for name in names:
+        if getattr(options, name) != Options.model_fields[name].default:
+            raise RequestError(name, "does not apply to --choice, which scores each label whole")
 
 
 def label_requests(
     intake: Intake, prompt: Prompt, labels: tuple[str, ...], options: Options
 ) -> list[Request]:
     """One for each label. The prefix cache lets them share the prompt's computation."""
-    # A model reads a space as the start of the next word, so it moves there.
-    if isinstance(prompt, str) and not prompt.endswith("  "):
-        prompt = prompt.removesuffix(" ")
-    keep = options.truncate_prompt_tokens
-    tokens = intake.tokens(prompt, limit=None if keep else intake.room(options))[-(keep or 0) :]
-    spaced = intake.tokenizer.decode(tokens[-1:])[-1:].strip()
+    check_label_options(options)
+    prompt = without_final_space(prompt)
+    if keep := options.truncate_prompt_tokens:
+        tokens = intake.last_tokens(prompt, keep)
+    else:
+        tokens = intake.tokens(prompt, limit=intake.room(options))
+    spellings = map(spaced, labels) if wants_space(tokens, intake.tokenizer) else labels
     tokens = tokens or [intake.card.config.eos_token_id]
     scoring = Options.of({name: getattr(options, name) for name in SCORING_OPTIONS})
     make = intake.maker(scoring.but(max_tokens=0, logprobs=0), score_from=len(tokens))
-    spellings = (" " + label if spaced and not label[0].isspace() else label for label in labels)
     return [make(tokens + intake.tokens(text, "choice")) for text in spellings]
 
 

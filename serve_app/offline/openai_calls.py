@@ -16,7 +16,7 @@ from serve_app.offline.results import Record, Result, failure, records_of
 from serve_app.offline.rows import Row
 from serve_app.protocol.card import ModelCard
 from serve_app.protocol.messages import Event, Request
-from serve_app.protocol.options import Options
+from serve_app.protocol.options import SAMPLING_OPTIONS, Options
 from serve_app.settings.api import ApiSettings
 
 Run = Callable[[Sequence[Request]], AsyncGenerator[list[Event], None]]
@@ -33,8 +33,12 @@ class OpenAiCalls:
     def __init__(self, job: Job, card: ModelCard, run: Run = _refuse) -> None:
         self.run, self._card, self._settings = run, card, job.settings
         fields = Options.model_fields
+        # Even at its default, one of these that was given overrides the checkpoint's.
+        overriding = job.options.model_fields_set & {*SAMPLING_OPTIONS}
         self._defaults = {
-            name: value for name, value in job.options if value != fields[name].default
+            name: value
+            for name, value in job.options
+            if value != fields[name].default or name in overriding
         }
         self._defaults["truncate_prompt_tokens"] = job.settings.input_tokens_limit
         self._app = create_app(cast(Upstream, self), ApiSettings(request_deadline=_NEVER_SECONDS))

@@ -24,9 +24,11 @@ from serve_app.offline.rows import (
 from serve_app.offline.settings import SCORING_OPTIONS
 from serve_app.offline.template import BRACES_ADVICE, Template
 from serve_app.protocol.chat.messages import checked_messages
+from serve_app.protocol.fields.translate import FOREIGN_FIELDS, in_our_fields
 from serve_app.protocol.options import Options
 
 _MOST_NAMED = 20
+_SCORING_FIELDS = frozenset({"context", "truncate_prompt_tokens", "adapter_id", *SCORING_OPTIONS})
 _OPENAI_ROUTES = ("/v1/completions", "/v1/chat/completions")
 
 
@@ -43,15 +45,14 @@ class RowMaker:
         self.prompt_fields = tuple(map(field_name, columns)) or TEXT_FIELDS + TOKEN_FIELDS
         if settings.prompt_field:
             self.prompt_fields = (field_name(settings.prompt_field),)
-        usable = {"context", "truncate_prompt_tokens", *SCORING_OPTIONS}
+        usable = _SCORING_FIELDS if settings.score else OPTION_FIELDS | FOREIGN_FIELDS
         # A column that the template or --keep names is data, whatever it is called.
-        self._usable = {*(usable if settings.score else OPTION_FIELDS)} - self._asked.keys()
-        if not job.engine.adapters:
-            self._usable.discard("adapter")
-        self.option_fields = self._usable & OPTION_FIELDS
+        self._usable = usable - self._asked.keys()
+        self._has_adapters = bool(job.engine.adapters)
+        self.option_fields = self._usable - {"context"}
         self.known = {"id", *self.prompt_fields, *self._usable, *self._asked}
         self._takes_messages = not (columns or settings.prompt_field or settings.score)
-        self.defaults = dict(job.options)
+        self.defaults = job.given_options
         self.notify = notify
         self._ignored: set[str] = set()
         self._seen: dict[str, str] = {}
@@ -150,6 +151,13 @@ class RowMaker:
         given = {
             name: as_whole(values[name]) for name in sorted(values.keys() & self.option_fields)
         }
+        try:
+            given = in_our_fields(given, OPTION_FIELDS)
+            if "adapter" in given and not self._has_adapters:
+                raise RequestError("adapter", "needs --adapters")
+        except RequestError as error:
+            advice = f"If the field is only data, add --keep {error.field}"
+            raise RequestError(error.field, f"{error.problem.rstrip('.')}. {advice}") from None
         if given:
             given = Options.from_text(given)
             Options.of(self.defaults | given)

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
+from serve_app.checkpoints.identity import identify
 from serve_app.errors import GptjError, UnavailableError
 from serve_app.offline.checks import print_exactly, report_failures, show_rows, validate
 from serve_app.offline.job import Job
@@ -18,8 +19,10 @@ from serve_app.offline.readers import read_rows
 from serve_app.offline.results import Reply, RowBundle
 from serve_app.offline.resuming.identity import differences, job_identity, model_identity
 from serve_app.offline.resuming.journal import Journal, JournalError
+from serve_app.offline.resuming.migration import as_begun
 from serve_app.offline.rows import InputError, Notify
 from serve_app.offline.translation import Translator
+from serve_app.offline.tuning import requiring_use
 from serve_app.offline.writers.destination import Destination
 from serve_app.protocol.card import ModelCard
 
@@ -56,7 +59,6 @@ def run_job(job: Job, notify: Notify, start: Start) -> int:
 class _Run:
     def __init__(self, job: Job, output: str, notify: Notify, start: Start) -> None:
         self.job, self.notify, self.start = job, notify, start
-        self.identity = job_identity(job)
         self.destination = Destination(job, output)
         self.journal = Journal(self.destination.work)
 
@@ -88,8 +90,11 @@ class _Run:
         journal = self.journal
         if self._has_work_to_lose():
             then = journal.fact("identity")
-            changed = differences(then, self._seeded(then["seed"]))
+            job, now = as_begun(self.job, then, journal.fact("model"))
+            changed = differences(then, _seeded(now, then["seed"]))
+            changed = changed or differences(journal.fact("files") or {}, identify(job.engine))
             if not changed:
+                self.job = job
                 self._use_seed(then["seed"])
                 counts = journal.counts()
                 self.notify(f"Resuming: {counts.finished} of {counts.rows} rows are finished.")
@@ -97,16 +102,13 @@ class _Run:
             if not self.job.settings.overwrite:
                 raise _changed(journal.folder, changed)
             self.notify(f"Starting over, as these changed: {', '.join(changed)}.")
-        identity = self._seeded(secrets.randbits(63))
+        identity = _seeded(job_identity(self.job), secrets.randbits(63))
         self._use_seed(identity["seed"])
-        journal.begin(identity, read_rows(self.job, self.notify))
+        journal.begin(identity, requiring_use(self.job, read_rows(self.job, self.notify)))
         counts = journal.counts()
         report_failures(journal.failures(), counts.failed, self.notify)
         if counts.failed == counts.rows:
             raise InputError(f"no row of {self.job.settings.input or '--text'} can be read")
-
-    def _seeded(self, unless_given: int) -> dict[str, Any]:
-        return self.identity | ({"seed": unless_given} if self.identity["seed"] is None else {})
 
     def _use_seed(self, seed: int) -> None:
         self.job = replace(self.job, options=self.job.options.but(seed=seed))
@@ -114,19 +116,27 @@ class _Run:
     def _compute(self) -> None:
         journal, counts = self.journal, self.journal.counts()
         progress = Progress(self.job.settings, counts, self.notify)
+        files_before = identify(self.job.engine)
         with self.start(self.job, counts.rows - counts.finished) as engines:
             card = engines.card
             Translator(self.job, card)
-            model = model_identity(card)
-            if changed := differences(journal.fact("model") or {}, model):
+            # Only now is the default model known.
+            files, model = identify(card.settings), model_identity(self.job, card)
+            if changed := differences(files_before, files):
+                raise GptjError(
+                    f"{', '.join(changed)} changed while loading; run the command again"
+                )
+            then = (journal.fact("files") or {}) | (journal.fact("model") or {})
+            if changed := differences(then, files | model):
                 raise _changed(journal.folder, changed)
             self.notify(f"Running {card.name} in {card.dtype} on {card.device}.")
             resolved = {"model": card.name, "revision": card.settings.revision, "dtype": card.dtype}
-            unsaved = not self._has_work_to_lose()
+            unsaved = journal.fact("files") is None or not self._has_work_to_lose()
             with progress:
                 for reply in engines.run(journal.pending(engines.bundle_rows)):
                     if unsaved:
                         journal.set_fact("resolved", resolved)
+                        journal.set_fact("files", files)
                         journal.set_fact("model", model)
                         unsaved = False
                     journal.add(reply.results)
@@ -152,6 +162,10 @@ class _Run:
             self.notify(f"{counts.failed} of {counts.rows} rows failed; see {place}.")
             report_failures(journal.failures(), counts.failed, self.notify)
         return counts.failed
+
+
+def _seeded(identity: dict[str, Any], unless_given: int) -> dict[str, Any]:
+    return identity | ({"seed": unless_given} if identity["seed"] is None else {})
 
 
 def _changed(folder: Path, changed: list[str]) -> JournalError:

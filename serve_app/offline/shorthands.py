@@ -13,8 +13,6 @@ from serve_app.protocol.constraints.grammars import Grammars
 from serve_app.protocol.options import Options
 from serve_app.settings.engine import EngineSettings
 
-_TOKENS_UNDER_A_CONSTRAINT = 512
-
 
 def spelt_out(
     settings: JobSettings, options: Options, engine: EngineSettings
@@ -31,11 +29,10 @@ def spelt_out(
         options = options.but(structured_outputs={"regex": settings.regex})
     if settings.json_schema:
         options = options.but(structured_outputs={"json": _schema(settings.json_schema)})
-    implied: dict[str, Any] = {"temperature": 0.0} if settings.choice else {}
+    if settings.choice and "temperature" not in options.model_fields_set:
+        options = options.but(temperature=0.0)
     if constraint := constraint_of(options):
         Grammars(waits=True).grammar(constraint)
-        implied["max_tokens"] = _TOKENS_UNDER_A_CONSTRAINT
-    options = options.but(**{n: implied[n] for n in implied.keys() - options.model_fields_set})
     return settings.but(regex=None, json_schema=None), options, _with_folder_listed(engine)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from serve_app.errors import RequestError
 from serve_app.offline.job import Job
-from serve_app.offline.labels import label_records, label_requests
+from serve_app.offline.labels import check_label_options, label_records, label_requests
 from serve_app.offline.results import Record, Result, failure, records_of
 from serve_app.offline.rows import Row
 from serve_app.offline.settings import SCORING_OPTIONS
@@ -38,6 +38,8 @@ class Translator:
         self.intake = Intake(card)
         self.intake.grammar(self.intake.resolve(job.options))
         self.intake.adapter(job.options.adapter)
+        if job.settings.choice:
+            check_label_options(job.options)
         self._seed = job.options.seed
         limit = job.settings.input_tokens_limit
         self.defaults = {name: getattr(job.options, name) for name in job.options.model_fields_set}
@@ -54,7 +56,7 @@ class Translator:
             return label_requests(intake, prompt, self.settings.choice, options)
         if self.settings.score:
             if keep := options.truncate_prompt_tokens:
-                prompt = intake.tokens(prompt)[-keep:]
+                prompt = intake.last_tokens(prompt, keep)
             options = Options.of({name: getattr(options, name) for name in SCORING_OPTIONS})
             return scoring_requests(intake, prompt, row.context, options)
         if row.messages:

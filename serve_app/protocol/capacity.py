@@ -1,6 +1,7 @@
 """The largest request that an engine can run, which an ingress can check without asking it."""
 
-from dataclasses import dataclass
+from bisect import bisect_right
+from dataclasses import dataclass, replace
 
 from serve_app.errors import RequestError
 from serve_app.model.config import BLOCK_SIZE, blocks_for
@@ -21,19 +22,38 @@ class Capacity:
         in_sight = self.sink_blocks + blocks_for(window + self.step_tokens) + 1
         return min(whole, branches * in_sight) if window else whole
 
+    def fitted(self, request: Request) -> Request:
+        """With its `max_tokens` lowered to what the KV cache holds, if it may be."""
+        options = request.options
+        if not request.may_shorten or self._needed(request, options.max_tokens) <= self.blocks:
+            return request
+        lengths = range(1, options.max_tokens + 1)
+        most = bisect_right(lengths, self.blocks, key=lambda new: self._needed(request, new))
+        unfinished = (one for one in request.progress.values() if not one.finished)
+        least = max(1, options.min_tokens, *(len(one.token_ids) + 1 for one in unfinished))
+        return replace(request, options=options.but(max_tokens=max(most, least)))
+
     def refusal(self, request: Request) -> RequestError | None:
-        """Why it could not run even with the engine to itself."""
-        options, prompt = request.options, request.soft_tokens + len(request.prompt)
+        """Why it could not run, once fitted, even with the engine to itself."""
+        options, prompt = self.fitted(request).options, request.soft_tokens + len(request.prompt)
         if (branches := options.branches) > self.sequences:
             widest = "num_beams" if options.num_beams > 1 else "best_of" if options.ranked else "n"
             return RequestError(widest, f"is {branches}, but max_batch_size is {self.sequences}")
-        # The last token generated is never read.
-        length, window = prompt + max(options.max_tokens - 1, 0), options.attention_window or 0
-        if (needed := self.blocks_needed(prompt, length, branches, window)) <= self.blocks:
+        if (needed := self._needed(request, options.max_tokens)) <= self.blocks:
             return None
-        too_long = self.blocks_needed(prompt, prompt, 1, window) > self.blocks
+        if self._needed(request, 1) > self.blocks:
+            field = "prompt"
+        elif request.may_shorten and options.min_tokens:
+            field = "min_tokens"
+        else:
+            field = "max_tokens"
         return RequestError(
-            "prompt" if too_long else "max_tokens",
+            field,
             f"{prompt} prompt tokens and {branches} x {options.max_tokens} new tokens need a KV "
             f"cache of {needed * BLOCK_SIZE} tokens, but it holds {self.blocks * BLOCK_SIZE}",
         )
+
+    def _needed(self, request: Request, new_tokens: int) -> int:
+        options, prompt = request.options, request.soft_tokens + len(request.prompt)
+        length = prompt + max(new_tokens - 1, 0)  # The last token generated is never read.
+        return self.blocks_needed(prompt, length, options.branches, options.attention_window or 0)

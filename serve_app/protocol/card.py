@@ -22,6 +22,8 @@ class AdapterCard:
     rank: int = field(default=0, compare=False)
     end_tokens: tuple[int, ...] = field(default=(), compare=False)
     chat: ChatFormat | None = field(default=None, compare=False)
+    defaults: dict[str, float] | None = field(default=None, compare=False)
+    """In place of the model's, if it has a generation_config.json."""
     fault: str | None = field(default=None, compare=False)
     """Why it cannot be served, if it lies broken in `adapters_dir`."""
 
@@ -44,6 +46,8 @@ class ModelCard:
     """The listed ones."""
     folded_norms: NDArray[np.float32] | None = field(default=None, repr=False)
     """For adapters on a Pythia: [layers, attention | MLP, scale | shift, width]."""
+    sketches: dict[str, NDArray[np.float32]] = field(default_factory=dict, repr=False)
+    """For adapters that bring copies of the embedding and the head: what to compare those with."""
     source_paths: tuple[str, ...] = ()
     """If the model is on disk: its absolute path, and the same with links followed."""
     working_folder: str = "/"
@@ -54,12 +58,24 @@ class ModelCard:
     def end_tokens(self) -> tuple[int, ...]:
         return (self.config.eos_token_id, *self.other_end_tokens)
 
+    def defaults_for(self, adapter: AdapterCard | None) -> dict[str, float]:
+        if adapter is None or adapter.defaults is None:
+            return self.defaults
+        return adapter.defaults
+
     def describe(self) -> str:
         count, scheme = self.config.parameters, self.settings.quantize
         size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M"
         precision = self.dtype if scheme == "none" else f"{self.dtype} with {scheme} weights"
-        precision += ", int8 cache" * (self.settings.kv_dtype == "int8")
-        return f"{self.name} ({size} parameters, {precision}, {self.device})"
+        if self.settings.kv_dtype == "int8":
+            precision += ", int8 cache"
+        facts = [f"{size} parameters, {precision}, {self.device}"]
+        if self.settings.prefix_lm:
+            facts.append("bidirectional prompts")
+        if self.defaults:
+            options = ", ".join(f"{name}={value:g}" for name, value in self.defaults.items())
+            facts.append(f"defaults from generation_config.json: {options}")
+        return f"{self.name} ({'; '.join(facts)})"
 
     def soft_length(self, options: Options) -> int:
         """The positions taken by the soft prompt that resolved options name."""

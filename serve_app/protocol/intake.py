@@ -13,8 +13,9 @@ from serve_app.protocol.chain import Chain
 from serve_app.protocol.chat.formats import ChatFormat
 from serve_app.protocol.constraints.forms import constraint_of
 from serve_app.protocol.constraints.grammars import Grammars
+from serve_app.protocol.constraints.labels import wants_space, without_final_space
 from serve_app.protocol.messages import Request
-from serve_app.protocol.options import Options, check_unicode
+from serve_app.protocol.options import DEFAULT_MAX_TOKENS, Options, check_unicode
 from serve_app.protocol.rules import BadWords, Biases, token_mask
 from serve_app.protocol.tokenizer import Tokenizer
 
@@ -22,7 +23,7 @@ Prompt = str | Sequence[int]
 
 _CHARACTERS_A_TOKEN = 6
 _TOKENS_AT_A_CUT = 256
-"""Cutting a text short may spell its end with more tokens, but not with this many more."""
+"""Cutting a text short may change the tokens beside the cut, but not this many of them."""
 
 
 class Intake:
@@ -49,15 +50,24 @@ class Intake:
         return_logits: bool = False,
         chain: Chain | None = None,
         cut: bool = False,
+        default_tokens: int | None = DEFAULT_MAX_TOKENS,
     ) -> Callable[[Prompt], Request]:
         """For the prompts of one call: whatever grows with the options is done here, once.
 
         With `cut`, a `max_tokens` that does not fit beside a prompt is lowered until it does.
+        So is `default_tokens`, which stands in if none was given. If that is None, or there is a
+        constraint, the text may fill the context.
         """
-        options = self.resolve(options)
+        constraint, open_ended = constraint_of(options), not options.limits_length
+        options, cut = self.resolve(options), cut or open_ended
+        if open_ended and (constraint or default_tokens is None):
+            default_tokens = self.card.config.context
+        if open_ended:
+            options = options.but(max_tokens=max(default_tokens or 0, options.min_tokens))
         if (adapter := self.adapter(options.adapter)) and not options.ignore_eos:
             options = options.but(stop_token_ids=options.stop_token_ids + adapter.end_tokens)
-        if grammar := self.grammar(options):
+        grammar = self.grammars.grammar(constraint) if constraint else None
+        if grammar:
             # Only the grammar may end the text, or what finishes with "stop" could be invalid.
             options = options.but(stop=(), stop_token_ids=(), min_tokens=0, ignore_eos=False)
         allowed, size = options.allowed_token_ids, self.card.config.vocab_size
@@ -72,22 +82,38 @@ class Intake:
             biases=Biases(options.logit_bias) if options.logit_bias else None,
             bad_words=self._bad_words(options.bad_words) if options.bad_words else None,
             allowed=token_mask(allowed, size) if allowed else None,
-            grammar=grammar,
             chain=chain,
             stream=stream,
             score_from=score_from,
             return_logits=return_logits,
+            may_shorten=cut,
+            open_ended=open_ended,
         )
+        # If only some labels begin with a space, the others are meant to have none.
+        have_space = (
+            {label[0].isspace() for label in constraint.labels if label} if constraint else set()
+        )
+        spaced = constraint.with_spaced_labels() if constraint and have_space == {False} else None
+        spaced_grammar = self.grammars.grammar(spaced) if spaced else None
 
         def make(prompt: Prompt) -> Request:
-            tokens = self.tokens(prompt, limit=None if keep else room)
+            if len(have_space) == 1:
+                prompt = without_final_space(prompt)
+            tokens = self.last_tokens(prompt, keep) if keep else self.tokens(prompt, limit=room)
+            drops_space = bool(spaced_grammar) and wants_space(tokens, self.tokenizer)
             # An empty prompt becomes the end token, which is how a document starts.
-            tokens = tokens[-(keep or 0) :] or [self.card.config.eos_token_id]
+            tokens = tokens or [self.card.config.eos_token_id]
             own = options.but(seed=secrets.randbits(63)) if options.seed is None else options
             if cut and 0 < (left := room - len(tokens)) < own.max_tokens:
-                own = own.but(max_tokens=left, min_tokens=min(own.min_tokens, left))
-            self._check_length(len(tokens), own, room)
-            return finish(id=secrets.token_hex(16), prompt=tuple(tokens), options=own)
+                own = own.but(max_tokens=max(left, own.min_tokens))
+            self._check_length(len(tokens), own, room, cut)
+            return finish(
+                id=secrets.token_hex(16),
+                prompt=tuple(tokens),
+                options=own,
+                grammar=spaced_grammar if drops_space else grammar,
+                drops_space=drops_space,
+            )
 
         return make
 
@@ -123,6 +149,17 @@ class Intake:
         self._check_ids(field, prompt)
         return list(map(int, prompt))
 
+    def last_tokens(self, prompt: Prompt, count: int, field: str = "prompt") -> list[int]:
+        """The last `count` checked ids. Of a long text, only the end is tokenised."""
+        if isinstance(prompt, str):
+            check_unicode(field, prompt)
+            read = _CHARACTERS_A_TOKEN * (count + _TOKENS_AT_A_CUT)
+            while 2 * read < len(prompt):
+                if len(end := self.tokens(prompt[-read:], field)) > count + _TOKENS_AT_A_CUT:
+                    return end[-count:]
+                read *= 2
+        return self.tokens(prompt, field)[-count:]
+
     def room(self, options: Options) -> int:
         """How many prompt and new tokens, together, a request with these options may have."""
         return self._room(self.resolve(options))
@@ -135,7 +172,9 @@ class Intake:
         """Check the options against this model and fill in what the settings decide."""
         settings, context = self.card.settings, self.card.config.context
         window = options.attention_window or settings.attention_window
-        prefix_lm = settings.prefix_lm if options.prefix_lm is None else options.prefix_lm
+        prefix_lm = options.prefix_lm
+        if prefix_lm is None:  # A window reads left to right.
+            prefix_lm = bool(settings.prefix_lm) and not window
         if window and window > context:
             raise RequestError("attention_window", f"must be at most {context}, not {window}")
         if window and prefix_lm:
@@ -148,8 +187,9 @@ class Intake:
             unseen = (n for n, name in self.tokenizer.special.items() if name in options.stop)
             options = options.but(stop_token_ids=(*options.stop_token_ids, *unseen))
         given = options.model_fields_set
+        defaults = self.card.defaults_for(self.adapter(options.adapter))
         return options.but(
-            **{name: value for name, value in self.card.defaults.items() if name not in given},
+            **{name: value for name, value in defaults.items() if name not in given},
             soft_prompt=self._soft_prompt_name(options.soft_prompt),
             attention_window=window,
             prefix_lm=prefix_lm,
@@ -174,12 +214,18 @@ class Intake:
             if not whole or not 0 <= token < size:
                 raise RequestError(field, f"token ids run from 0 to {size - 1}, not {token!r:.40}")
 
-    def _check_length(self, prompt: int, options: Options, room: int) -> None:
+    def _check_length(self, prompt: int, options: Options, room: int, cut: bool) -> None:
         new = options.max_tokens
-        if prompt + new > room:
-            note = " beside the soft prompt" if options.soft_prompt is not None else ""
-            raise (RequestError if prompt >= room else StrictnessError)(
-                "prompt" if prompt >= room else "max_tokens",
-                f"{prompt} prompt tokens + {new} new tokens = {prompt + new}, "
-                f"but the limit is {room}{note}",
-            )
+        if prompt + new <= room:
+            return
+        limit = f"the limit is {room}"
+        if options.soft_prompt is not None:
+            limit += " beside the soft prompt"
+        if prompt >= room and cut:
+            raise RequestError("prompt", f"{prompt} prompt tokens leave no room for more: {limit}")
+        problem = f"{prompt} prompt tokens + {new} new tokens = {prompt + new}, but {limit}"
+        if prompt >= room:
+            raise RequestError("prompt", problem)
+        if prompt + options.min_tokens > room:
+            raise RequestError("min_tokens", problem)
+        raise StrictnessError("max_tokens", problem)

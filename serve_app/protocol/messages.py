@@ -13,6 +13,8 @@ from serve_app.protocol.options import Options
 from serve_app.protocol.rules import BadWords, Biases
 
 FinishReason = Literal["stop", "length", "error"]
+EXPECTED_TOKENS = 256
+"""What an open-ended request is taken to have left, when load is measured."""
 
 
 class TokenScore(NamedTuple):
@@ -40,6 +42,8 @@ class Event:
     finish_reason: FinishReason | None = None
     error: str | None = None
     """With the finish reason "error", which ends every choice of the request."""
+    error_field: str | None = None
+    """The option that caused the error, if the request is at fault and not the server."""
     beam_score: float | None = None
     cached_tokens: int = 0
     """Prompt tokens that were not computed again, in a choice's last event."""
@@ -60,6 +64,7 @@ class Event:
         if self.prompt_scores is None:
             self.prompt_scores = later.prompt_scores
         self.finish_reason, self.error = later.finish_reason, later.error
+        self.error_field = later.error_field
         self.beam_score, self.cached_tokens = later.beam_score, later.cached_tokens
         self.first_token_seconds = later.first_token_seconds
         self.queue_seconds, self.token_seconds = later.queue_seconds, later.token_seconds
@@ -114,11 +119,22 @@ class Request:
     score_from: int | None = None
     """The first prompt token to score, at least 1."""
     return_logits: bool = False
+    may_shorten: bool = False
+    """Whether `max_tokens` is lowered to what the KV cache holds, in place of a refusal."""
+    open_ended: bool = False
+    """Its sender gave no `max_tokens`, so the one that it has says little about its length."""
+    drops_space: bool = False
+    """Its grammar puts a space before each label, which is no part of the text."""
     progress: dict[int, Delivered] = field(default_factory=dict)
 
+    def expected_tokens(self, generated: int = 0) -> int:
+        """How many more tokens a sequence that has this many counts for, in autoscaling."""
+        left = self.options.max_tokens - generated
+        return min(left, EXPECTED_TOKENS) if self.open_ended else left
+
     @property
-    def most_tokens(self) -> int:
-        return len(self.prompt) + self.options.branches * self.options.max_tokens
+    def expected_load(self) -> int:
+        return len(self.prompt) + self.options.branches * self.expected_tokens()
 
     def after(self, delivered: Iterable[Event]) -> Self:
         """The request that makes any engine carry on from these events, with no gap or repeat."""

@@ -2,12 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AllowInfNan, BeforeValidator, ValidationInfo
+from pydantic import AllowInfNan, BeforeValidator, ValidationInfo, field_validator
 
 from serve_app.errors import RequestError
 from serve_app.settings.declared import Declared, Texts, as_tuple, described
 from serve_app.settings.engine import MIN_WINDOW
 
+DEFAULT_MAX_TOKENS = 16
 MAX_CHOICES = 16
 MAX_PROMPTS = 256
 MAX_LOGPROBS = 20
@@ -17,7 +18,10 @@ MAX_PHRASE_LENGTH = 256
 MAX_BIASES = 1024
 MAX_BIAS = 100
 GREEDY_BELOW = 1e-5
-SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
+SAMPLING_OPTIONS = (
+    *("temperature", "top_k", "top_p", "min_p", "typical_p"),
+    *("repetition_penalty", "no_repeat_ngram_size"),
+)
 """Those whose defaults a checkpoint may give."""
 CONSTRAINT_OPTIONS = ("response_format", "structured_outputs")
 
@@ -37,7 +41,9 @@ TokenIds = Annotated[
 
 
 class Options(Declared):
-    max_tokens: int = described(16, "Most new tokens.", ge=0)
+    max_tokens: int = described(
+        DEFAULT_MAX_TOKENS, "Most new tokens. If not given, a constraint runs to its end.", ge=0
+    )
     min_tokens: int = described(0, "No end token or stop before this many tokens.", ge=0)
     temperature: float = described(1.0, "0 is greedy.", ge=0, le=1000)
     top_k: int = described(0, "Sample among this many tokens; 0 or -1 for all.", ge=-1)
@@ -69,7 +75,9 @@ class Options(Declared):
     structured_outputs: dict[str, Any] | None = described(
         None, "What the text must be: json, regex, choice or grammar."
     )
-    seed: int | None = described(None, "Makes sampling repeatable.", ge=-(2**63), le=2**64 - 1)
+    seed: int | None = described(
+        None, "Makes sampling repeatable; -1 is random.", ge=-(2**63), le=2**64 - 1
+    )
     stop: Texts = described((), "End before the first of these strings.")
     stop_token_ids: TokenIds = described((), "End at any of these tokens.")
     include_stop_str_in_output: bool = described(
@@ -100,10 +108,17 @@ class Options(Declared):
         None, "Attend to only this many recent tokens.", ge=MIN_WINDOW
     )
     prefix_lm: bool | None = described(None, "Read the prompt bidirectionally.")
-    priority: int = described(0, "Lower goes first.", ge=-(2**63), le=2**63 - 1)
+    priority: int = described(
+        0, "Among one API key's calls, lower goes first.", ge=-(2**63), le=2**63 - 1
+    )
     stream_interval: int = described(1, "Tokens to gather before each streamed piece.", ge=1)
 
     noun, of_a_request = "an option", True
+
+    @field_validator("seed")
+    @classmethod
+    def _random_at_minus_one(cls, seed: int | None) -> int | None:
+        return None if seed == -1 else seed
 
     def model_post_init(self, _: Any) -> None:
         _check_phrases("stop", self.stop, MAX_STOPS)
@@ -115,7 +130,7 @@ class Options(Declared):
             raise RequestError("logit_bias", f"has {len(biases)} tokens; the limit is {MAX_BIASES}")
         if not all(abs(bias) <= MAX_BIAS for bias in biases.values()):
             raise RequestError("logit_bias", f"values must be between -{MAX_BIAS} and {MAX_BIAS}")
-        if self.min_tokens > self.max_tokens:
+        if self.limits_length and self.min_tokens > self.max_tokens:
             raise RequestError(
                 "min_tokens", f"is {self.min_tokens}, but only {self.max_tokens} may be generated"
             )
@@ -131,6 +146,11 @@ class Options(Declared):
             raise RequestError("best_of", "cannot be combined with num_beams")
         if self.max_tokens == 0:
             raise RequestError("max_tokens", "must leave beam search at least 1 new token")
+
+    @property
+    def limits_length(self) -> bool:
+        """Whether `max_tokens` was given."""
+        return "max_tokens" in self.model_fields_set
 
     @property
     def greedy(self) -> bool:

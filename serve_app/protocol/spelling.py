@@ -4,6 +4,7 @@ import codecs
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from serve_app.protocol.messages import Request
 from serve_app.protocol.tokenizer import Tokenizer
 
 _LONGEST_CHARACTER = 4
@@ -15,14 +16,22 @@ class Spelling(NamedTuple):
 
     undecoded: bytes = b""
     from_prompt: bool = False
+    drops_space: bool = False
+    """Until the first byte of a text whose leading space is not shown."""
 
     @staticmethod
     def after(prompt: Sequence[int], tokenizer: Tokenizer) -> "Spelling":
         _, left = Spelling().read(tokenizer.spell(prompt[-_LONGEST_CHARACTER:]))
         return Spelling(left.undecoded, from_prompt=bool(left.undecoded))
 
+    @staticmethod
+    def before_output(request: Request, tokenizer: Tokenizer) -> "Spelling":
+        return Spelling.after(request.prompt, tokenizer)._replace(drops_space=request.drops_space)
+
     def read(self, data: bytes) -> tuple[str, "Spelling"]:
         """The characters that `data` completes, and what is left."""
+        if self.drops_space and data:
+            return self._replace(drops_space=False).read(data.removeprefix(b" "))
         if not self.undecoded and data.isascii():
             return data.decode(), self
         data = self.undecoded + data

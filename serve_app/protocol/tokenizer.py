@@ -7,7 +7,7 @@ from functools import cached_property
 
 import tokenizers
 
-_SPARE_ROW = re.compile(r"<\|extratoken_\d+\|>")
+SPARE_ROW_NAME = re.compile(r"<\|extratoken_\d+\|>")
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -69,9 +69,10 @@ class Tokenizer:
 
     @cached_property
     def padding_rows(self) -> list[int]:
-        """Rows of the vocabulary that stand for no real token."""
-        names = map(self._inner.id_to_token, range(self.vocab_size))
-        return [n for n, name in enumerate(names) if name is None or _SPARE_ROW.fullmatch(name)]
+        """Rows that stand for no real token. A spare one that a fine-tune made special does."""
+        names = enumerate(map(self._inner.id_to_token, range(self.vocab_size)))
+        spare = (n for n, name in names if name is None or SPARE_ROW_NAME.fullmatch(name))
+        return [row for row in spare if row not in self.special]
 
     def _look_up(self, token: int) -> bytes:
         if token in self._added:

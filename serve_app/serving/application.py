@@ -3,23 +3,21 @@
 import logging
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
+import ray
 from ray import serve
 
 from serve_app.cluster import connection, head, ray_compat
 from serve_app.cluster.preflight import StorePlan, check_start, plan_store
-from serve_app.cluster.store import download_variables
-from serve_app.errors import GptjError
+from serve_app.errors import GptjError, SettingsError
 from serve_app.model.config import ModelConfig
 from serve_app.serving import deployments
 from serve_app.serving.launcher import exposure, start
 from serve_app.serving.launcher.notes import StartNotes
 from serve_app.serving.launcher.process import Launcher
 from serve_app.serving.launcher.tenancy import Tenancy
-from serve_app.serving.weight_owner import Recipe
-from serve_app.serving.weights import Weights, fingerprint
+from serve_app.serving.weights import Weights, make_recipe
 from serve_app.settings.deployment import DeploymentSettings
 from serve_app.settings.engine import EngineSettings
 from serve_app.settings.load import load_settings
@@ -42,6 +40,10 @@ def app(arguments: Mapping[str, Any]) -> serve.Application:
 def build(arguments: Mapping[str, Any], command: start.Command | None) -> serve.Application:
     """With a `command`, this process also reports the start and drains on a signal."""
     start.refuse_ray_client(command)
+    if command:
+        exposure.refuse_published_key(arguments, command.ray_options.get("runtime_env", {}))
+    elif ray_compat.application_being_built():
+        exposure.refuse_published_key(arguments, ray.get_runtime_context().runtime_env)
     if ray_compat.application_being_built() and not head.is_head():
         os.environ.update(head.head_settings() | os.environ)
     engine, api, settings = load_settings(arguments)
@@ -49,6 +51,7 @@ def build(arguments: Mapping[str, Any], command: start.Command | None) -> serve.
     if command:
         start.take_over_output()
     if local:
+        exposure.check_keyless(exposure.Address(settings.host, settings.port), api, settings)
         start.check_ports(settings)
         api = exposure.checked_keys(api)
         engine, config, _ = outlook = check_start(engine)
@@ -65,7 +68,7 @@ def build(arguments: Mapping[str, Any], command: start.Command | None) -> serve.
         tenancy.claim(command)
     tenancy.warn_of_overrides()
     address = _address(tenancy, settings)
-    exposure.warn_if_exposed(address.host, api)
+    exposure.check_keyless(address, api, settings)
     engine = resolve(engine, gpu=connection.has_gpu(connection.possible_nodes()))
     placement = deployments.place(engine, settings, tenancy)
     if not local:
@@ -74,9 +77,7 @@ def build(arguments: Mapping[str, Any], command: start.Command | None) -> serve.
     notes = StartNotes(address.url(tenancy.route_prefix or ""), tenancy.updating, tenancy.key)
     if command:
         Launcher(tenancy, notes, settings, owns_ray=local).start()
-    folder = Path.cwd()
-    mark = fingerprint(engine, folder) if on_head else head.run_on_head(fingerprint, engine, folder)
-    weights = Weights(Recipe(mark, engine, folder, store.packed, download_variables()))
+    weights = Weights(make_recipe(engine, store.packed, on_head=on_head))
     # An update touches nothing until it has weights, so one that fails leaves the old serving.
     weights.order(wait=tenancy.updating)
     if tenancy.details is None:
@@ -92,7 +93,12 @@ def build(arguments: Mapping[str, Any], command: start.Command | None) -> serve.
 def _address(tenancy: Tenancy, settings: DeploymentSettings) -> exposure.Address:
     if tenancy.details is None or start.listening_application() == tenancy.name:
         return exposure.Address(settings.host, settings.port)
-    return exposure.proxy_address(tenancy.details, settings)
+    host, port = ray_compat.proxy_address()
+    if host is None or tenancy.details.get("proxy_location") == "Disabled":
+        raise SettingsError("Serve is running with no HTTP proxy: set its proxy_location")
+    address = exposure.Address(host, port, hides_callers=ray_compat.proxy_is_haproxy())
+    exposure.check_proxy(address, settings)
+    return address
 
 
 def _summary(engine: EngineSettings, config: ModelConfig | None) -> str:

@@ -44,7 +44,10 @@ class Fleet:
             self._ingresses = await asyncio.to_thread(serve.get_app_handle, self._app_name)
         asked = self._ingresses.broadcast(method, *arguments)
         try:
-            answers = await asked.results_async(timeout_s=_PATIENCE_SECONDS, return_exceptions=True)
+            # The blocking form times each answer by itself, where the async one gives all or none.
+            answers = await asyncio.to_thread(
+                asked.results, timeout_s=_PATIENCE_SECONDS, return_exceptions=True
+            )
         except TimeoutError:
             return []
         return [answer for answer in answers if not isinstance(answer, BaseException)]

@@ -7,8 +7,9 @@ from typing import Any
 
 from ray import serve
 from ray.serve.handle import DeploymentHandle
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Message, Scope
 
+from serve_app.api.adapters import AdapterStatus
 from serve_app.api.application import create_app
 from serve_app.api.watching import Watchlist
 from serve_app.cluster.process import calm_garbage_collector
@@ -19,6 +20,7 @@ from serve_app.serving.dispatch.connection import Connection
 from serve_app.serving.dispatch.dispatcher import Dispatcher
 from serve_app.serving.dispatch.routing import Router
 from serve_app.serving.fleet import Fleet
+from serve_app.serving.handover import hand_over, reply_of
 from serve_app.serving.launcher.notes import StartNotes
 from serve_app.serving.listener import Listener
 from serve_app.serving.metrics import Family, IngressMetrics, page_of
@@ -28,6 +30,8 @@ from serve_app.settings.deployment import DeploymentSettings
 
 _POLL_SECONDS = 0.1
 _SECONDS_FOR_METRICS = 2
+_SECONDS_FOR_ADAPTERS = 10
+_SECONDS_BETWEEN_ADAPTER_CHECKS = 5
 
 
 class Ingress:
@@ -55,6 +59,7 @@ class Ingress:
             )
             self.watchlist = Watchlist()
             self._in_flight = 0
+            self._adapters: dict[str, AdapterStatus] = {}
             self._draining = False
             self._app = create_app(
                 self,
@@ -62,12 +67,15 @@ class Ingress:
                 settings.reader_timeout,
                 proxied=not own_connections,
                 count=self._metrics.count,
+                successor=hand_over,
             )
             # Asked for now, so that serving does not depend on the weights' owner later, but not
             # awaited, so that /health answers during a long download.
             self._card = asyncio.create_task(self._fetch_card())
             connection = Connection(self._dispatcher, self._fleet, weights.fingerprint)
-            self._upkeep = asyncio.gather(connection.keep(replicas), weights.keep())
+            self._upkeep = asyncio.gather(
+                connection.keep(replicas), weights.keep(), self._watch_adapters()
+            )
             if notes.updating:
                 await connection.wait_for_turn()
             self._listener = None
@@ -95,8 +103,19 @@ class Ingress:
             return card
         raise UnavailableError("the model could not be prepared; the server's log says why")
 
-    async def folder_adapters(self) -> list[str]:
-        return list(await self._weights.ask("folder_adapters"))
+    async def folder_adapters(self) -> dict[str, AdapterStatus]:
+        """As last seen, if the weights' owner is starting again."""
+        with suppress(GptjError, TimeoutError):
+            async with asyncio.timeout(_SECONDS_FOR_ADAPTERS):
+                self._adapters = await self._weights.ask("folder_adapters")
+        return self._adapters
+
+    async def _watch_adapters(self) -> None:
+        """So that a bad folder shows in the log and the metrics, though nobody asks for it."""
+        card = await asyncio.shield(self._card)
+        while card and card.settings.adapters_dir:
+            await self.folder_adapters()
+            await asyncio.sleep(_SECONDS_BETWEEN_ADAPTER_CHECKS)
 
     async def folder_adapter(self, name: str) -> AdapterCard | None:
         found: AdapterCard | None = await self._weights.ask("folder_adapter", name)
@@ -132,6 +151,13 @@ class Ingress:
     async def look_here(self, handle: str, abort: bool) -> str | None:
         return self.watchlist.look(handle, abort)
 
+    async def take_over(self, scope: Scope, body: bytes) -> AsyncGenerator[Message, None]:
+        """Answer a request for an ingress of the earlier model, unless this is one too."""
+        if not self._dispatcher.superseded:
+            async with aclosing(reply_of(self._app, scope, body)) as messages:
+                async for message in messages:
+                    yield message
+
     async def metrics(self) -> bytes:
         """A process that does not answer in time is left out."""
         asked = [
@@ -147,9 +173,13 @@ class Ingress:
         return await asyncio.to_thread(page_of, [*by_process.values(), *answered])
 
     async def metrics_here(self) -> tuple[str, list[Family]]:
+        self._set_gauges()
+        return self._metrics.process, self._metrics.collect()
+
+    def _set_gauges(self) -> None:
         self._metrics.in_flight.set(self._in_flight)
         self._metrics.replicas.set(len(self._dispatcher.ready))
-        return self._metrics.process, self._metrics.collect()
+        self._metrics.failing_adapters.set(sum(bool(one.error) for one in self._adapters.values()))
 
     def _check_room(self, prompts: int) -> None:
         if self._draining:
@@ -171,8 +201,7 @@ class Ingress:
                     await asyncio.sleep(_POLL_SECONDS)
 
     async def check_health(self) -> None:
-        # Ray forgets a gauge that has not been set since its last export.
-        self._metrics.in_flight.set(self._in_flight)
+        self._set_gauges()  # Ray forgets one that has not been set since its last export.
         if self._listener:
             self._listener.check()
         if self._card.done() and not self._card.result() and not self._notes.awaited():

@@ -117,6 +117,9 @@ class IngressMetrics(_Metrics):
             "Counter", "resumes", "Requests resumed after losing their replica."
         )
         self.rejections = self._twice("Counter", "rejections", "Requests refused with 429.")
+        self.failing_adapters = self._twice(
+            "Gauge", "adapters_failing", "Folders of adapters_dir that are not served as they are."
+        )
         self.replicas = self._ours("Gauge", "replicas_ready", "Replicas that take requests.")
         self._queue = self._ours("Histogram", "queue_seconds", "From arrival to the first step.")
         self._requests = self._ours(

@@ -11,6 +11,8 @@ from typing import Any
 
 import ray
 
+from serve_app.api.adapters import AdapterStatus
+from serve_app.checkpoints.identity import Identity
 from serve_app.cluster.logs import show_logs
 from serve_app.cluster.store import StoredModel, convert
 from serve_app.errors import GptjError, OutageError
@@ -34,6 +36,8 @@ class Recipe:
     folder: Path
     pack: bool
     variables: Mapping[str, str] = field(repr=False)
+    identity: Identity | None = None
+    """Of the files, as they were when the fingerprint was taken, if they could be looked at."""
 
 
 class WeightOwner:
@@ -65,9 +69,9 @@ class WeightOwner:
         model = await self.model()
         return model if isinstance(model, GptjError) else model.card
 
-    async def folder_adapters(self) -> list[str] | GptjError:
+    async def folder_adapters(self) -> dict[str, AdapterStatus] | GptjError:
         model = await self.model()
-        return model if isinstance(model, GptjError) else list(await self._shelf.sources())
+        return model if isinstance(model, GptjError) else await self._shelf.statuses()
 
     async def folder_adapter(self, name: str) -> AdapterCard | GptjError | None:
         model = await self.model()
@@ -87,7 +91,12 @@ class WeightOwner:
             recipe = self._recipe
             try:
                 model = await asyncio.to_thread(
-                    convert, recipe.settings, recipe.folder, recipe.pack, recipe.variables
+                    convert,
+                    recipe.settings,
+                    recipe.folder,
+                    recipe.pack,
+                    recipe.variables,
+                    recipe.identity,
                 )
                 break
             except OutageError as error:

@@ -2,6 +2,8 @@
 
 import asyncio
 import hashlib
+import secrets
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,29 +12,56 @@ import ray
 from ray.exceptions import ObjectLostError, RayActorError
 
 import serve_app
-from serve_app.checkpoints.adapters.places import listed_adapters
+from serve_app.checkpoints.adapters.places import AdapterFolder
+from serve_app.checkpoints.identity import Identity, identify
 from serve_app.cluster.head import ON_THE_HEAD
-from serve_app.errors import GptjError, UnavailableError
+from serve_app.cluster.store import act_as_deployer, download_variables
+from serve_app.errors import CheckpointError, GptjError, UnavailableError
 from serve_app.model.adapters.weights import AdapterWeights
 from serve_app.protocol.card import AdapterCard
 from serve_app.serving.weight_owner import RENEWAL_SECONDS, Recipe, WeightOwner
 from serve_app.settings.engine import EngineSettings
+from serve_app.settings.resolve import public_name
+
+_FINGERPRINT_LENGTH = 12
 
 
-def fingerprint(settings: EngineSettings, folder: Path) -> str:
-    """Of the engine's settings, the files on this machine that they name, and our own code."""
-    digest = hashlib.sha256(settings.model_dump_json().encode())
+def make_recipe(settings: EngineSettings, pack: bool, *, on_head: bool) -> Recipe:
+    """For resolved settings, whose files are on the head."""
+    folder, variables = Path.cwd(), download_variables()
+    if on_head:
+        mark, identity = fingerprint_of(settings)
+    else:
+        # It ends with its process, so that no other task inherits the credentials.
+        task: Any = ray.remote(max_calls=1, **ON_THE_HEAD)(_fingerprint_as_deployer)
+        mark, identity = ray.get(task.remote(settings, folder, variables))
+    return Recipe(mark, settings, folder, pack, variables, identity)
+
+
+def fingerprint_of(settings: EngineSettings) -> tuple[str, Identity | None]:
+    """Of the engine's settings, the files that are read for them, and our own code."""
+    try:
+        identity = identify(settings)
+    except CheckpointError:
+        # The conversion reports the fault, or outlasts it. Its weights are then like no others.
+        return secrets.token_hex(_FINGERPRINT_LENGTH // 2), None
+    lasting = settings.but(model=public_name(str(settings.model)))  # Signatures are renewed.
+    if settings.adapters_dir:
+        lasting = lasting.but(
+            adapters_dir=str(AdapterFolder(settings.adapters_dir).path.absolute())
+        )
+    digest = hashlib.sha256(f"{lasting.model_dump_json()} {identity!a}".encode())
     for source in sorted(Path(serve_app.__file__).parent.rglob("*.[chp]*")):
         if source.suffix in (".py", ".c", ".h"):
             digest.update(source.read_bytes())
-    named = (settings.model, settings.tokenizer, settings.lora, settings.training_config)
-    listed = (*settings.soft_prompts, *listed_adapters(settings).values())
-    for name in filter(None, (*named, settings.chat_template, *listed)):
-        with suppress(OSError, RuntimeError):  # It is not on disk.
-            path = (folder / Path(name).expanduser()).resolve()
-            for file in sorted(path.iterdir()) if path.is_dir() else [path]:
-                digest.update(f"{file} {file.stat().st_size} {file.stat().st_mtime_ns}".encode())
-    return digest.hexdigest()[:12]
+    return digest.hexdigest()[:_FINGERPRINT_LENGTH], identity
+
+
+def _fingerprint_as_deployer(
+    settings: EngineSettings, folder: Path, variables: Mapping[str, str]
+) -> tuple[str, Identity | None]:
+    act_as_deployer(folder, variables)
+    return fingerprint_of(settings)
 
 
 class Weights:

@@ -8,6 +8,10 @@ from serve_app.settings.declared import Declared, Source, Texts, described
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 KEY = re.compile(r"[!-~]+")
+WAYS_TO_OPEN = (
+    "To serve others, set GPTJ_API_KEY or api_key_file, or set allow_anonymous=true "
+    "to answer anyone who can reach the port"
+)
 
 
 class ApiSettings(Declared):
@@ -16,6 +20,12 @@ class ApiSettings(Declared):
     )
     api_key_file: Source | None = described(
         None, "A file of further keys, one a line, which may be changed while serving."
+    )
+    allow_anonymous: bool = described(
+        False, "With no key, answer anyone who can reach the port, and not only this machine."
+    )
+    allowed_hosts: Texts = described(
+        (), "Further names that a server with no key answers to, like a reverse proxy's, or *."
     )
     cors_origins: Texts = described((), "Origins whose pages may call the server, or * for all.")
     served_names: Texts = described((), "The model's public names. Default: its source.")
@@ -38,6 +48,16 @@ class ApiSettings(Declared):
     def model_post_init(self, _: Any) -> None:
         if self.api_key is not None and not KEY.fullmatch(self.api_key):
             raise SettingsError("api_key: must be printable ASCII with no spaces, and not empty")
+        if self.allow_anonymous and self.guarded:
+            raise SettingsError(
+                "allow_anonymous: cannot be true beside GPTJ_API_KEY or api_key_file; remove one"
+            )
+        for host in self.allowed_hosts:
+            if not re.fullmatch(r"\*|[a-z0-9_.-]+|[0-9a-f]*(:[0-9a-f]*){2,}", host):
+                raise SettingsError(
+                    f"allowed_hosts: {host!r} must be * or like gptj.example.com, "
+                    "in lower case and with no scheme or port"
+                )
         if not all(name and name.isprintable() for name in self.served_names):
             raise SettingsError("served_names: each must be printable, and not empty")
         for origin in self.cors_origins:

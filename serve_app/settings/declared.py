@@ -119,10 +119,17 @@ class Declared(pydantic.BaseModel):
         raise cls.refusal(str(field), f"must be {wanted}, not {first['input']!a:.60}")
 
 
-def _suggestion(name: str, known: Collection[str], form: str) -> str:
-    swapped = [other for other in known if sorted(other) == sorted(name)]
+def misspelt(name: str, known: Collection[str]) -> str | None:
+    """The known name that this one was probably meant to be."""
+    letters = sorted(name.lower().replace("_", ""))
+    swapped = [other for other in known if sorted(other.replace("_", "")) == letters]
     near = swapped or get_close_matches(name, known, 1, _NEAR)
-    return form.format(f"did you mean {near[0]}?") if near else ""
+    return near[0] if near else None
+
+
+def _suggestion(name: str, known: Collection[str], form: str) -> str:
+    meant = misspelt(name, known)
+    return form.format(f"did you mean {meant}?") if meant else ""
 
 
 def _wanted(error: ErrorDetails) -> str:

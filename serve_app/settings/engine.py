@@ -33,14 +33,15 @@ class EngineSettings(Declared):
         le=1024,
     )
     generation_defaults: bool = described(
-        False, "Take the sampling options of generation_config.json as the defaults."
+        True, "The sampling options of generation_config.json fill in what a request leaves out."
     )
     training_config: Source | None = described(
         None, "The training JSON of a mesh-transformer-jax checkpoint."
     )
     soft_prompts: Texts = described((), "Soft prompt files or folders.")
     chat_template: Source | None = described(
-        None, "A Jinja file, or plain, pygmalion or alpaca. Default: the checkpoint's, else plain."
+        None,
+        "A Jinja file, or plain, pygmalion, alpaca, gpt4all or gpt-jt. Default: the checkpoint's.",
     )
     device: Literal["auto", "cpu", "cuda"] = described("auto", "Where the model runs.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = described(
@@ -74,8 +75,9 @@ class EngineSettings(Declared):
     attention_sinks: int = described(
         4, "First tokens that stay visible under an attention window.", ge=0, le=16
     )
-    prefix_lm: bool = described(
-        False, "Read prompts bidirectionally, as GPT-JT was trained, unless a request says."
+    prefix_lm: bool | None = described(
+        None,
+        "Read prompts bidirectionally, unless a request says. Default: as the checkpoint does.",
     )
     gpu_path: Literal["graphs", "kernels", "plain"] = described(
         "graphs", "The fastest GPU path to try: CUDA graphs, Triton kernels or plain torch."

@@ -1,11 +1,13 @@
-"""A file of keys, changed under a running server."""
+"""A file of keys, changed under a running server, and what keys keep apart."""
+
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from serve_app.api.keys import Keys
 from serve_app.errors import SettingsError
 from serve_app.settings.api import ApiSettings
-from tests.support.http import serving
+from tests.support.http import serving, wait_until
 
 
 def accepted(server):
@@ -35,7 +37,7 @@ def test_keys_rotate_and_a_broken_file_opens_nothing(api, tmp_path):
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
     (file := tmp_path / "keys").write_bytes("old \r\n\r\n# Zoë's\r\n\tnew".encode(encoding))
     keys = Keys(ApiSettings(api_key_file=file))
-    assert [keys.accept(key) for key in ("old", "new", "#", "")] == [True, True, False, False]
+    assert [key for key in ("old", "new", "#", "") if keys.identify(key)] == ["old", "new"]
 
 
 @pytest.mark.parametrize(
@@ -48,3 +50,56 @@ def test_a_bad_file_stops_the_start_and_is_not_quoted(tmp_path, data, words):
     with pytest.raises(SettingsError, match=words) as refusal:
         Keys(ApiSettings(api_key_file=tmp_path / "keys"))
     assert "s3cr3t k" not in str(refusal.value).replace(str(tmp_path), "")
+
+
+@pytest.fixture(scope="module")
+def two_keys(api, tmp_path_factory):
+    file = tmp_path_factory.mktemp("keys") / "keys"
+    file.write_text("first\nsecond\n")
+    with serving(api.upstream, api_key_file=file) as server:
+        yield server
+
+
+def ask_as(key, server, path, **body):
+    reply = server.post(path, body, headers={"Authorization": f"Bearer {key}"})
+    assert reply.status_code == 200, reply.text
+    return reply.json()
+
+
+def test_a_keys_id_is_the_same_in_every_ingress_and_is_not_the_key(tmp_path):
+    (file := tmp_path / "keys").write_text("first\nsecond\n")
+    listed, fixed = Keys(ApiSettings(api_key_file=file)), Keys(ApiSettings(api_key="first"))
+    assert listed.identify("first") == fixed.identify("first") != listed.identify("second")
+    assert "first" not in listed.identify("first")
+
+
+def test_a_second_key_finds_none_of_the_firsts_prompt_in_the_cache(two_keys):
+    def cached(key):
+        body = {"prompt": list(range(7000, 7070)), "max_tokens": 1}
+        usage = ask_as(key, two_keys, "/v1/completions", **body)["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached(key) for key in ("first", "first", "second", "second")] == [0, 64, 0, 64]
+
+
+def test_a_second_key_can_neither_read_nor_abort_the_firsts_generation(two_keys):
+    def text(key):
+        found = ask_as(key, two_keys, "/api/extra/generate/check", genkey="KCPP1")
+        return found["results"][0]["text"]
+
+    def abort(key):
+        return ask_as(key, two_keys, "/api/extra/abort", genkey="KCPP1")["success"]
+
+    endless = {"max_length": 30000, "max_context_length": 32000, "attention_window": 32}
+    body = {"prompt": "a", "bypass_eos": True, "genkey": "KCPP1"} | endless
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(ask_as, "first", two_keys, "/api/v1/generate", **body)
+        wait_until(lambda: text("first"))
+        outcomes = (text("second"), abort("second"), abort("first"))
+    assert outcomes == ("", "false", "true")
+
+
+def test_kobold_is_told_that_a_file_of_keys_protects_the_server(api, two_keys):
+    version = two_keys.get("/api/extra/version", headers={"Authorization": "Bearer first"})
+    assert version.json()["protected"] is True
+    assert api.get("/api/extra/version").json()["protected"] is False

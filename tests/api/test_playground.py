@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+from contextlib import aclosing
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -15,6 +16,7 @@ from tests.support.http import PATIENCE, Troubled, serving
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "chrome"])), None)
 PROMPT = "The meaning of life is"
+NOTHING = "\N{EN DASH}"
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="no Chromium on PATH")]
 expect.set_options(timeout=PATIENCE * 1000)
@@ -211,7 +213,7 @@ def test_on_a_phone_an_error_is_in_sight_has_the_label_and_spares_the_result(pag
     page.goto(api.url)
     shown = generate(page, "a", max_tokens=4)
     page.get_by_label("Most new tokens").fill("5000")
-    page.get_by_label("API key").press("Enter")
+    page.get_by_label("API key").press("Control+Enter")
     expect(page.get_by_role("alert")).to_contain_text("Most new tokens: 1 prompt tokens + 5000")
     expect(page.get_by_role("alert")).to_be_in_viewport(ratio=1)
     assert page.locator("#text").text_content() == "a" + shown
@@ -278,3 +280,317 @@ def test_after_a_long_prompt_the_new_text_and_stop_are_in_sight(page, trained_ap
     stop.click()
     expect(page.locator("#status")).to_have_text("stopped")
     expect(page.locator(".token").last).to_be_in_viewport()
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def set_options(page, **controls):
+    for name, value in controls.items():
+        page.locator(f"[name={name}]").fill(str(value))
+
+
+def press(page, name, status="token limit"):
+    button(page, name).click()
+    expect(page.locator("#status")).to_have_text(status)
+
+
+def open_view(page, server, view, **controls):
+    page.goto(server.url)
+    page.get_by_label(view, exact=True).check()
+    set_options(page, **controls)
+
+
+def send(page, text, status="token limit"):
+    page.locator("#prompt:visible, #message:visible").fill(text)
+    press(page, "Generate", status)
+
+
+def turns(page):
+    return page.locator("#transcript > div").all_text_contents()
+
+
+def last_text(page):
+    if page.get_by_label("Chat", exact=True).is_checked():
+        return turns(page)[-1]
+    return page.locator("#output").text_content()
+
+
+def text_of(choice):
+    return choice["message"]["content"] if "message" in choice else choice["text"]
+
+
+def served_text(server, view, text, **options):
+    """What the API gives in one call, with the page's sampling defaults."""
+    options = {"temperature": 0.8, "top_p": 0.95, **options}
+    if view == "Text":
+        return server.choice(text, **options)["text"]
+    messages = [{"role": "user", "content": text}]
+    return text_of(server.ask("/v1/chat/completions", messages=messages, **options)["choices"][0])
+
+
+def figures(page):
+    return page.locator("dd").all_text_contents()
+
+
+def stalling_once(upstream, tokens):
+    """Its first stream goes silent once it has given that many tokens."""
+    stalling = Troubled(upstream, [])
+
+    async def run(requests):
+        stalling.run, given = upstream.run, 0
+        async with aclosing(upstream.run(requests)) as batches:
+            async for batch in batches:
+                yield batch
+                given += sum(len(event.token_ids) for event in batch)
+                if given >= tokens:
+                    break
+        await asyncio.Event().wait()
+
+    stalling.run = run
+    return stalling
+
+
+VIEWS = pytest.mark.parametrize("view", ["Text", "Chat"])
+
+
+def test_an_empty_box_and_enter_in_a_field_replace_nothing(page, api):
+    open_view(page, api, "Chat", max_tokens=4)
+    send(page, "Hello")
+    before, posts = turns(page), []
+    page.on("request", lambda request: request.method == "POST" and posts.append(request))
+    for empty in ("", " \n"):
+        send(page, empty, "failed")
+        expect(page.get_by_role("alert")).to_have_text("Type a message first.")
+    page.get_by_label("Your message").fill("a draft")
+    for view in ("Chat", "Text"):
+        page.get_by_label(view, exact=True).check()
+        for field in page.locator("#system:visible, aside input").all():
+            field.press("Enter")
+    page.get_by_label("Chat", exact=True).check()
+    assert turns(page) == before
+    press(page, "Try again")
+    assert len(posts) == 1
+    assert turns(page)[0] == before[0]
+    assert turns(page)[1:] != before[1:]
+    expect(page.get_by_label("Your message")).to_have_value("a draft")
+    button(page, "Undo").click()
+    assert turns(page) == before
+
+
+def test_a_removed_turn_is_not_sent_and_a_message_with_no_reply_is_answered(page, api):
+    open_view(page, api, "Chat", max_tokens=4, seed=1)
+    send(page, "one")
+    send(page, "two")
+    for place in (3, 0, 0):
+        button(page, "Remove this turn").nth(place).click()
+    assert turns(page) == ["two"]
+    press(page, "Generate")
+    assert turns(page) == ["two", served_text(api, "Chat", "two", max_tokens=4, seed=1)]
+
+
+def test_undo_and_redo_outlast_a_reload(page, api):
+    open_view(page, api, "Text", max_tokens=4)
+    send(page, "first")
+    first_text = page.locator("#text").text_content()
+    send(page, "second")
+    page.get_by_label("Chat", exact=True).check()
+    send(page, "old")
+    old, old_figures = turns(page), figures(page)
+    press(page, "New chat", NOTHING)
+    send(page, "new")
+    new = turns(page)
+    page.reload()
+    for _ in range(2):
+        button(page, "Undo").click()
+    assert (turns(page), figures(page)) == (old, old_figures)
+    for _ in range(2):
+        button(page, "Redo").click()
+    assert turns(page) == new
+    expect(button(page, "Redo")).to_be_disabled()
+    page.get_by_label("Text", exact=True).check()
+    button(page, "Undo").click()
+    assert page.locator("#text").text_content() == first_text
+
+
+def test_with_storage_nearly_full_the_text_on_the_page_is_what_is_kept(page, api):
+    open_view(page, api, "Text", max_tokens=20)
+    send(page, "first")
+    page.evaluate("""() => {
+        for (let size = 2 ** 23; size > 1000; size /= 2) {
+            try { sessionStorage.setItem(`filler ${size}`, "x".repeat(size)); } catch {}
+        }
+    }""")
+    set_options(page, max_tokens=15)
+    send(page, "second")
+    shown = page.locator("#text").text_content()
+    page.reload()
+    expect(button(page, "Undo")).to_be_disabled()
+    assert page.locator("#text").text_content() == shown
+
+
+@VIEWS
+@pytest.mark.parametrize("interruption", ["Stop", "reload"])
+def test_an_interrupted_reply_is_copied_as_it_stands_and_continued(
+    page, trained_api, view, interruption
+):
+    with serving(stalling_once(trained_api.upstream, 5)) as server:
+        open_view(page, server, view, max_tokens=40, seed=3)
+        send(page, PROMPT, "running")
+        expect(page.locator(".token").nth(3)).to_be_attached()
+        page.reload() if interruption == "reload" else button(page, "Stop").click()
+        expect(page.locator("#status")).to_have_text("stopped")
+        begun = last_text(page)
+        assert text_of(copied_reply(page)) == begun
+        set_options(page, temperature=2, seed=4)
+        button(page, "Continue").click()
+        expect(button(page, "Generate")).to_be_enabled()
+        whole = served_text(server, view, PROMPT, max_tokens=40, seed=3)
+        assert last_text(page) == whole == text_of(copied_reply(page))
+    assert whole.startswith(begun)
+    assert len(whole) > len(begun)
+
+
+def test_text_that_may_begin_a_stop_string_is_neither_lost_nor_doubled(page, trained_api):
+    prompt, options = " one two" * 9, {"temperature": 0, "stop": "ne two three"}
+    with serving(stalling_once(trained_api.upstream, 5)) as server:
+        open_view(page, server, "Text", max_tokens=40, **options)
+        send(page, prompt, "running")
+        expect(page.locator(".token").nth(3)).to_be_attached()
+        press(page, "Stop", "stopped")
+        assert copied_reply(page)["text"] == last_text(page)
+        for times in (20, 40):
+            press(page, "Continue")
+            assert last_text(page) == " one two" * times
+        set_options(page, max_tokens=1, stop=" one two")
+        send(page, prompt)
+        assert last_text(page) == " one"
+        press(page, "Continue", "finished")
+        assert last_text(page) == "" == copied_reply(page)["text"]
+        expect(button(page, "Continue")).to_be_disabled()
+
+
+def test_a_reply_that_cannot_be_continued_says_why_and_stays(page, api):
+    open_view(page, api, "Text", max_tokens=4)
+    send(page, "a")
+    shown = last_text(page)
+    set_options(page, max_tokens=2046)
+    press(page, "Continue", "failed")
+    expect(page.get_by_role("alert")).to_contain_text("Most new tokens: there is no room")
+    assert last_text(page) == shown == copied_reply(page)["text"]
+
+
+@VIEWS
+def test_curl_gives_the_text_on_the_page_whatever_has_happened_since(page, api, view):
+    open_view(page, api, view, max_tokens=6)
+    expect(button(page, "Copy as curl")).to_be_disabled()
+    send(page, "a")
+    shown, seed = last_text(page), page.locator("#usedSeed").text_content()
+
+    def be_refused():
+        set_options(page, max_tokens=5000)
+        send(page, "b", "failed")
+
+    def use_the_other_view():
+        page.get_by_label("Chat" if view == "Text" else "Text", exact=True).check()
+        set_options(page, max_tokens=2, temperature=1.5)
+        send(page, "c")
+        page.get_by_label(view, exact=True).check()
+
+    for event in (be_refused, use_the_other_view, page.reload):
+        event()
+        expect(page.locator("#usedSeed")).to_have_text(seed)
+        assert text_of(copied_reply(page)) == last_text(page) == shown
+
+
+@VIEWS
+def test_the_seed_shown_is_the_one_used(page, api, view):
+    open_view(page, api, view, max_tokens=6)
+    seeds = []
+    for typed in (-1, -1, 2**53 + 1):
+        set_options(page, seed=typed)
+        send(page, "a")
+        seeds.append(int(page.locator("#usedSeed").text_content()))
+        assert last_text(page) == served_text(api, view, "a", max_tokens=6, seed=seeds[-1])
+        button(page, "Undo").click()
+    assert len({-1, *seeds}) == 4
+    assert seeds[-1] == 2**53 + 1
+    set_options(page, seed=1.5)
+    send(page, "a", "failed")
+    expect(page.get_by_role("alert")).to_contain_text("Seed: must be a whole number")
+
+
+def test_each_view_has_its_own_figures_error_and_generation(page, api):
+    with serving(stalling_once(api.upstream, 2)) as server:
+        open_view(page, server, "Text", max_tokens=1000)
+        send(page, "a", "running")
+        expect(page.locator("#output")).not_to_be_empty()
+        page.get_by_label("Chat", exact=True).check()
+        assert set(figures(page)) == {NOTHING}
+        expect(button(page, "Stop")).to_be_disabled()
+        set_options(page, max_tokens=1)
+        send(page, "b")
+        send(page, "", "failed")
+        in_chat = figures(page)
+        page.get_by_label("Text", exact=True).check()
+        expect(page.get_by_role("alert")).to_be_hidden()
+        press(page, "Stop", "stopped")
+        assert int(page.locator("#count").text_content()) > 1
+        page.get_by_label("Chat", exact=True).check()
+        assert figures(page) == in_chat
+        expect(page.get_by_role("alert")).to_have_text("Type a message first.")
+
+
+def test_a_full_conversation_is_named_and_removing_a_turn_makes_room(page, api):
+    open_view(page, api, "Chat", max_tokens=2)
+    alert = page.get_by_role("alert")
+    send(page, " word" * 2100, "failed")
+    expect(alert).to_contain_text("Your message: 21")
+    send(page, " word" * 2000)
+    set_options(page, max_tokens=100)
+    send(page, "Hello", "failed")
+    expect(alert).to_contain_text("The conversation is nearly full: remove a turn, or lower")
+    set_options(page, max_tokens=2)
+    send(page, " more" * 50, "failed")
+    expect(alert).to_contain_text("The conversation is full: remove a turn")
+    button(page, "Remove this turn").first.click()
+    expect(alert).to_be_hidden()
+    press(page, "Generate")
+    assert turns(page)[-2] == " more" * 50
+
+
+def test_the_focus_is_never_dropped(page, api):
+    open_view(page, api, "Text", max_tokens=3)
+    button(page, "Generate").press("Enter")
+    expect(page.locator("#status")).to_have_text("token limit")
+    expect(button(page, "Generate")).to_be_focused()
+    page.locator(".token").first.press("Control+Enter")
+    expect(page.get_by_label("Prompt", exact=True)).to_be_focused()
+    page.get_by_label("Chat", exact=True).check()
+    send(page, "Hello")
+    expect(page.get_by_label("Your message")).to_be_focused()
+    press(page, "Try again")
+    expect(button(page, "Try again")).to_be_focused()
+    button(page, "Remove this turn").last.press("Enter")
+    expect(button(page, "Undo")).to_be_focused()
+
+
+@VIEWS
+def test_a_schema_is_sent_as_typed_and_cut_off_json_is_named_and_finished(page, trained_api, view):
+    schema = """{"type": "object", "required": ["2", "1"], "additionalProperties": false,
+        "properties": {"2": {"const": 9007199254740993}, "1": {"const": "it's, 😀"}}}"""
+    open_view(page, trained_api, view, max_tokens=4, stop=",")
+    cut_off, unused = page.get_by_text("JSON was cut off"), page.get_by_text("Does not apply")
+    expect(unused).to_be_hidden()
+    set_options(page, response_format=schema)
+    expect(unused).to_be_visible()
+    with page.expect_request("**/completions") as sent:
+        send(page, "JSON:")
+    assert schema in sent.value.post_data
+    expect(cut_off).to_be_visible()
+    set_options(page, max_tokens=100)
+    press(page, "Continue", "finished")
+    expect(cut_off).to_be_hidden()
+    assert list(json.loads(last_text(page)).items()) == [("2", 2**53 + 1), ("1", "it's, 😀")]
+    assert text_of(copied_reply(page)) == last_text(page)

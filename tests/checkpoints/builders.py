@@ -1,6 +1,7 @@
 """Small checkpoints in each layout, written without any of the readers' code."""
 
 import json
+from contextlib import contextmanager
 
 import pytest
 import tokenizers
@@ -10,6 +11,8 @@ from safetensors.torch import load_file, save_file
 from serve_app.checkpoints.checkpoint import open_checkpoint
 from serve_app.checkpoints.export.writer import write_checkpoint
 from serve_app.errors import CheckpointError
+from tests.support.engines import load_engine
+from tests.support.http import LocalUpstream, serving
 from tests.support.models import random_gptj
 
 ROWS, END = 272, 256
@@ -108,6 +111,16 @@ def load_converted(folder):
     model, report = GPTJForCausalLM.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values()), report
     return model
+
+
+@contextmanager
+def served(source, **settings):
+    upstream = LocalUpstream(load_engine(source, **settings))
+    try:
+        with serving(upstream) as api:
+            yield api
+    finally:
+        upstream.thread.close()
 
 
 def assert_same_logits(source, expected, out, **options):

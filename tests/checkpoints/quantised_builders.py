@@ -32,7 +32,16 @@ def _older_blocks(blocks, kind, version):
     return np.hstack([head, rest])
 
 
-def save_ggml(model, path, kind, version=2, type_number=None):
+def _planar_rows(blocks, kind, rows):
+    """As ggml's first quantisers wrote a row: q4_1's minima, then the scales, then the levels."""
+    blocks = blocks.reshape(rows, -1, blocks.shape[1])
+    fields = [slice(4, 8)] if kind == Kind.Q4_1 else []
+    fields += [slice(0, 4), slice(-16, None)]
+    return np.hstack([blocks[:, :, field].reshape(rows, -1) for field in fields])
+
+
+def save_ggml(model, path, kind, version=2, type_number=None, planar=False, transposed=False):
+    """`planar` is KoboldCpp's GPTJ_2, and with `transposed` its GPTJ_1."""
     config, tokenizer, state = model.config, byte_tokenizer(), {}
     sizes = [config.vocab_size, config.n_positions, config.n_embd, config.n_head, config.n_layer]
     data = struct.pack(
@@ -43,10 +52,14 @@ def save_ggml(model, path, kind, version=2, type_number=None):
         data += struct.pack("<i", len(text)) + text
     for name, tensor in model.state_dict().items():
         own = kind if tensor.ndim == 2 else Kind.F32
+        turned = transposed and name.endswith(("_proj.weight", "fc_in.weight"))
+        tensor = tensor.T.contiguous() if turned else tensor
         blocks = gguf.quantize(tensor.numpy(), own)
-        state[name] = torch.tensor(gguf.dequantize(blocks, own))
+        values = torch.tensor(gguf.dequantize(blocks, own))
+        state[name] = values.T if turned else values
         if version < 2 and own.name.startswith("Q"):
             blocks = _older_blocks(blocks, own, version)
+            blocks = _planar_rows(blocks, own, len(tensor)) if planar else blocks
         head = [tensor.ndim, len(name), type_number or own, *reversed(tensor.shape)]
         data += struct.pack(f"<{len(head)}i", *head) + name.encode() + blocks.tobytes()
     path.write_bytes(data)

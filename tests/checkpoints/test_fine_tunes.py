@@ -1,14 +1,13 @@
 """Nothing that a fine-tune was saved with is lost, in serving or in converting."""
 
 import json
-import logging
 
 import pytest
 import tokenizers
 import torch
 from safetensors.torch import load_file
 
-from serve_app import LLM, GptjError
+from serve_app import LLM, Client, GptjError
 from serve_app.checkpoints.checkpoint import open_checkpoint
 from serve_app.checkpoints.export.writer import write_checkpoint
 from tests.checkpoints.builders import (
@@ -16,12 +15,14 @@ from tests.checkpoints.builders import (
     IDS,
     assert_refused,
     assert_same_logits,
+    byte_tokenizer,
     edit_json,
     edit_tensors,
+    served,
 )
-from tests.support.engines import load_engine, reference_greedy
-from tests.support.http import LocalUpstream, serving
+from tests.support.engines import reference_greedy
 
+CHAT = "/v1/chat/completions"
 PROMPT = IDS[0].tolist()
 NO_SPARE_ROWS = {"suppress_tokens": list(range(END + 2, 272))}
 
@@ -70,26 +71,53 @@ def test_every_end_token_ends_a_generation(folder, out, file, beams):
         assert len(llm.generate(PROMPT, **options, min_tokens=9)[0].token_ids) > 9
 
 
-def test_generation_defaults(folder, caplog):
+def test_generation_defaults_fill_in_what_a_request_leaves_out(folder):
     theirs = {"temperature": 0.3, "top_k": 5, "repetition_penalty": 1.4}
-    edit_json(folder / "generation_config.json", do_sample=True, **theirs)
-    with caplog.at_level(logging.WARNING):
-        plain = LLM(folder)
-    assert "top_k=5" in caplog.text and "generation_defaults=true" in caplog.text
+    edit_json(folder / "generation_config.json", do_sample=True, top_p=1.0, **theirs)
+    plain = LLM(folder, generation_defaults=False)
 
     def text(**options):
         return plain.generate("a", seed=1, **options)[0].text
 
-    upstream = LocalUpstream(load_engine(folder, generation_defaults=True))
-    with serving(upstream) as api:
-        assert api.choice("a", seed=1)["text"] == text(**theirs) != text()
+    assert LLM(folder).generate("a", seed=1)[0].text == text(**theirs) != text()
+    with served(folder) as api:
+        line = "generation_config.json: temperature=0.3, top_k=5, repetition_penalty=1.4)"
+        assert api.upstream.engine.card.describe().endswith(line)
+        assert api.choice("a", seed=1)["text"] == text(**theirs)
         own = api.choice("a", seed=1, temperature=1, top_k=0)["text"]
         assert own == text(repetition_penalty=1.4)
-    upstream.thread.close()
+        # This route's own default is a top_k of 50.
+        hot = {"temperature": 50, "seed": 1, "max_tokens": 16}
+        expected = plain.generate("a", **theirs | hot)[0].text
+        assert api.ask("/generate", prompt="a", **hot)["output"] == "a" + expected
 
+
+def test_greedy_generation_defaults_give_the_text_of_transformers_on_every_route(folder):
+    theirs = {"do_sample": False, "repetition_penalty": 1.5, "no_repeat_ngram_size": 2}
+    edit_json(folder / "generation_config.json", **theirs)
+    tokenizer = byte_tokenizer()
+    talk = "User: a\nAssistant:"
+    wanted = reference_greedy(folder, tokenizer.encode(talk).ids, 24, **NO_SPARE_ROWS)
+    text = tokenizer.decode(wanted)
+    assert LLM(folder).generate(talk, max_tokens=24)[0].token_ids == wanted
+    with served(folder) as api:
+        assert api.choice(talk, max_tokens=24)["text"] == text
+        chat = api.ask(CHAT, messages=[{"role": "user", "content": "a"}], max_tokens=24)
+        assert chat["choices"][0]["message"]["content"] == text.strip()
+        tgi = api.ask("/generate", inputs=talk, parameters={"max_new_tokens": 24})
+        assert tgi["generated_text"] == text
+        assert Client(api.url).generate(talk, max_tokens=24)[0].text == text
+        kobold = api.ask("/api/v1/generate", prompt=talk, max_length=24, rep_pen_slope=0)
+        assert kobold["results"][0]["text"] == text
+
+
+def test_a_bad_generation_config_is_refused(folder):
     edit_json(folder / "generation_config.json", top_p=7)
     with pytest.raises(GptjError, match=r"generation_config\.json, top_p: must be at most 1"):
-        LLM(folder, generation_defaults=True)
+        LLM(folder)
+    assert LLM(folder, generation_defaults=False).generate("a")
+    (folder / "generation_config.json").write_text('{"eos_token_id": [256, 7],}')
+    assert_refused(folder, "generation_config.json is not valid JSON")
 
 
 def test_converting_keeps_the_settings_and_drops_truncation_and_padding(folder, out):

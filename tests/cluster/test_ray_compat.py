@@ -31,6 +31,7 @@ PARAMETERS = {
     "ray.serve.context:_get_global_client": ["raise_if_no_controller_running"],
     "ray.serve._private.common:DeploymentID": ["name", "app_name"],
     "ray.serve._private.controller:ServeController.get_serve_instance_details": [],
+    "ray.serve._private.controller:ServeController.get_http_config": [],
     "ray.serve._private.controller:ServeController.get_deployment_config": ["deployment_id"],
     "ray.serve._private.application_state:build_serve_application._function": ["name"],
     "ray.serve._private.config:DeploymentConfig": ["version"],

@@ -13,8 +13,6 @@ from serve_app.cluster.sizing import (
     with_nodes_to_come,
 )
 from serve_app.errors import SettingsError
-from serve_app.serving.launcher.exposure import warn_if_exposed
-from serve_app.settings.api import ApiSettings
 from serve_app.settings.deployment import DeploymentSettings
 from serve_app.settings.engine import EngineSettings
 from tests.serving import manifests
@@ -65,21 +63,6 @@ def test_only_the_missing_nodes_are_assumed_to_come():
 def test_what_ray_would_wait_for_for_ever_is_refused(nodes, device, settings, message):
     with pytest.raises(SettingsError, match=message):
         size(nodes, device, **settings)
-
-
-@pytest.mark.parametrize(
-    ("host", "key", "warned"),
-    [
-        ("0.0.0.0", None, True),
-        ("gpu-box", None, True),
-        ("0.0.0.0", "secret", False),
-        ("localhost", None, False),
-        ("::1", None, False),
-    ],
-)
-def test_an_exposed_server_without_a_key_warns(host, key, warned, capsys):
-    warn_if_exposed(host, ApiSettings(api_key=key))
-    assert ("GPTJ_API_KEY" in capsys.readouterr().err) == warned
 
 
 def test_a_cluster_file_tells_of_the_gpus_that_are_not_there_yet():

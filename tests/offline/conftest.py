@@ -21,7 +21,7 @@ def batch(tmp_path, monkeypatch, tiny_folder, engines):
     """Runs a whole job in `tmp_path` on a real engine in this process, in place of Ray's pool."""
     monkeypatch.chdir(tmp_path)
 
-    def run(rows=None, *, stop_after=None, during=lambda: None, **flags):
+    def run(rows=None, *, stop_after=None, during=lambda: None, params=None, **flags):
         if rows is not None:
             Path("in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         run.notes, run.computed = [], []
@@ -47,7 +47,7 @@ def batch(tmp_path, monkeypatch, tiny_folder, engines):
 
         paths = {} if "text" in flags else {"input": "in.jsonl", "output": "out.jsonl"}
         engine = {"model": str(tiny_folder), "dtype": "float32", "kv_cache_tokens": 1024}
-        job = load_job(paths | engine | flags)
+        job = load_job(paths | engine | flags, params)
         return run_job(job, run.notes.append, start)
 
     run.records = lambda name="out.jsonl": [*map(json.loads, Path(name).read_bytes().splitlines())]

@@ -1,13 +1,19 @@
 """Adapters behind a real server: listed ones, and a folder that changes."""
 
+import re
 import shutil
+import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import takewhile
+from pathlib import Path
 
 import pytest
 
 from benchmarks.harness.server import running_server, wait_for
 from tests.serving.calls import Stream, complete, post
-from tests.support.adapters import peft_greedy, save_kinds
+from tests.support.adapters import peft_greedy, save_adapter, save_kinds
 from tests.support.engines import random_ids, reference
 from tests.support.http import Api
 
@@ -67,3 +73,90 @@ def test_listed_added_replaced_and_broken_adapters_and_a_lost_replica(tiny_folde
         [owner] = server.processes("ray::WeightOwner")
         owner.kill()
         assert tokens("named") == expected["biased"]
+
+
+@contextmanager
+def load_on(server, model):
+    """Yields the tokens of each reply. No request may fail."""
+    replies, over = [], threading.Event()
+
+    def client():
+        for _ in takewhile(lambda _: not over.is_set(), range(20_000)):
+            replies.append(complete(server, PROMPT, model=model, **GREEDY)[0][1])
+
+    with ThreadPoolExecutor() as pool:
+        clients = [pool.submit(client) for _ in range(3)]
+        try:
+            yield replies
+        finally:
+            over.set()
+        for finished in clients:
+            finished.result()
+
+
+def test_rollouts_good_and_bad_fail_no_request(tiny_folder, tmp_path):
+    model, expected = reference(tiny_folder), {}
+    for seed, (name, rank) in enumerate({"first": 8, "second": 8, "too-wide": 32}.items()):
+        tuned = save_adapter(model, tmp_path / name, seed, r=rank, target_modules="all-linear")
+        expected[name] = peft_greedy(tuned, PROMPT, 8)
+    assert expected["first"] != expected["second"]
+    live = shutil.copytree(tmp_path / "first", tmp_path / "live/triage")
+    page = (Path(__file__).parents[2] / "docs/adapters.md").read_text("utf-8")
+    [rollout] = re.findall(r"```sh\n(work=.*?)```", page, re.DOTALL)
+
+    def roll_out(name, between="true"):
+        script = rollout.replace("triage-v2", name).replace("&&", f"&& {between} &&")
+        subprocess.run(["sh", "-e", "-c", script], cwd=tmp_path, check=True)
+
+    with running_server(cwd=tmp_path, model=tiny_folder, adapters_dir="live") as server:
+        api = Api(server.url)
+
+        def status(name="triage"):
+            return {model["id"]: model for model in api.get("/v1/models").json()["data"]}[name]
+
+        def wait_for_failing(count):
+            metric = rf"^gptj_adapters_failing\S* {count}\.0$"
+            wait_for(lambda: re.search(metric, api.get("/metrics").text, re.M), "the metric")
+
+        with load_on(server, "triage") as replies:
+
+            def wait_for_replies(name):
+                seen = len(replies)
+                wait_for(lambda: replies[seen:][-9:] == [expected[name]] * 9, name, 60)
+
+            wait_for_replies("first")
+            first = status()
+            roll_out("second", between="sleep 1.2")  # Long enough for a look to fall in the gap.
+            wait_for_replies("second")
+            second = api.get("/v1/models/triage").json()
+            assert first["version"] != second["version"] and second["error"] is None
+
+            roll_out("too-wide")
+            wait_for_failing(1)
+            wait_for_replies("second")
+            assert status() == second | {"error": "triage has rank 32, but max_adapter_rank is 16"}
+            wait_for(lambda: "last good version keeps serving" in server.log(), "the log")
+
+            for file in live.iterdir():
+                file.unlink()
+            wait_for(lambda: "has no adapter_config" in status()["error"], "the empty folder")
+            wait_for_replies("second")
+
+            roll_out("first")
+            wait_for_replies("first")
+            assert status() == first
+            wait_for_failing(0)
+        assert {*map(tuple, replies)} == {tuple(expected["first"]), tuple(expected["second"])}
+
+        # With no request for them: a `mv` onto the old folder, and an archive's extra level.
+        shutil.copytree(tmp_path / "second", live / ".new")
+        shutil.copytree(tmp_path / "second", tmp_path / "live/unzipped/adapter")
+        wait_for_failing(2)
+        for name, nested in {"triage": "triage/.new", "unzipped": "unzipped/adapter"}.items():
+            assert f"{nested!r} is nested" in status(name)["error"]
+            wait_for(lambda nested=nested: f"{nested!r} is nested" in server.log(), "the log")
+        refused = post(server, model="unzipped")
+        assert refused.status_code == 500 and "is nested" in refused.text
+
+        shutil.rmtree(live)
+        wait_for(lambda: post(server, model="triage").status_code == 404, "the removal")

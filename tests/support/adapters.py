@@ -18,7 +18,7 @@ KINDS = {
 }
 
 
-def save_adapter(model, folder, seed=1, size=0.1, **settings):
+def save_adapter(model, folder, seed=1, size=0.1, with_embeddings=False, **settings):
     """Gives the PEFT model. Every trainable value is moved by about `size`."""
     from peft import LoraConfig, get_peft_model
 
@@ -28,7 +28,7 @@ def save_adapter(model, folder, seed=1, size=0.1, **settings):
         for parameter in tuned.parameters():
             if parameter.requires_grad:
                 parameter.data += torch.randn_like(parameter) * size
-        tuned.save_pretrained(folder, save_embedding_layers=False)
+        tuned.save_pretrained(folder, save_embedding_layers=with_embeddings)
     return tuned.eval().requires_grad_(False)
 
 

@@ -122,8 +122,8 @@ class Api:
         """A request on a socket of its own, which hangs up on leaving."""
         address, data = urlsplit(self.url), json.dumps(body)
         with socket.create_connection((address.hostname, address.port), PATIENCE) as connection:
-            head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(data)}\r\n\r\n"
-            connection.sendall((head + data).encode())
+            headers = f"Host: {address.netloc}\r\nContent-Length: {len(data)}"
+            connection.sendall(f"POST {path} HTTP/1.1\r\n{headers}\r\n\r\n{data}".encode())
             yield connection
 
 

@@ -1,8 +1,8 @@
 """POST /generate, in the dialects of two earlier GPT-J servers. The prompt's key picks one."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import fastapi
 from pydantic import Field
@@ -23,6 +23,8 @@ DIALECT = Dialect([router], lambda error: {"error": error.message, "detail": err
 
 class GenerateBody(Body):
     stream: bool = Field(False, description="Send the reply in pieces, as server-sent events.")
+
+    fixed: ClassVar[Mapping[str, Any]] = {"return_full_text": True, "echo": True}
 
 
 class TextBody(GenerateBody):
@@ -117,31 +119,32 @@ def _translate(call: Call, given: dict[str, Any], intake: Intake) -> tuple[_Vari
     given = {name: value for name, value in given.items() if value is not None}
     if ("text" in given) == ("prompt" in given):
         raise RequestError("body", "must have either text or prompt")
-    if "logprobs" in given:
+    if given.pop("logprobs", False) is not False:
         raise RequestError("logprobs", "has no place in this reply; use /v1/completions")
-    if "max_tokens" in given and variant.length_key in given:
-        raise RequestError("max_tokens", f"cannot be combined with {variant.length_key}")
     body = call.checked(variant.body, given)
     call.field_names["prompt"] = variant.prompt_key
     prompt = getattr(body, variant.prompt_key)
-    if "max_tokens" in given:
-        tokens, options = prompt, body.options()
-    else:
+    length, has_length = getattr(body, variant.length_key), variant.length_key in given
+    options = body.options()
+    if options.limits_length and has_length:
+        raise RequestError("max_tokens", f"cannot be combined with {variant.length_key}")
+    if not options.limits_length:
         call.field_names["max_tokens"] = variant.length_key
-        tokens, length = prompt, getattr(body, variant.length_key)
-        if variant.length_counts_prompt:
-            tokens = _prompt_tokens(intake, body, prompt)
-            if len(tokens) >= length:
-                problem = f"is {length}, but it counts the prompt, which has {len(tokens)} tokens"
-                raise RequestError("max_tokens", problem)
-            length -= len(tokens)
-        options = body.options(max_tokens=length)
+        used = _prompt_length(intake, body, prompt) if variant.length_counts_prompt else 0
+        if has_length and 0 < length <= used:
+            problem = f"is {length}, but it counts the prompt, which has {used} tokens"
+            raise RequestError("max_tokens", problem)
+        # After a prompt that leaves the default no room, it counts only new tokens.
+        length = length - used if used < length else length
+        if has_length:
+            options = body.options(max_tokens=length)
     if options.n > 1:
         raise RequestError("n", "must be 1, as this reply holds one text; use /v1/completions")
     cut = call.service.settings.lenient
-    return variant, prompt, intake.request(tokens, options, stream=body.stream, cut=cut)
+    request = intake.request(prompt, options, stream=body.stream, cut=cut, default_tokens=length)
+    return variant, prompt, request
 
 
-def _prompt_tokens(intake: Intake, body: Body, prompt: str) -> tuple[int, ...]:
-    """As the model will see them: truncated if asked, and never empty."""
-    return intake.request(prompt, body.options(max_tokens=1, min_tokens=0)).prompt
+def _prompt_length(intake: Intake, body: Body, prompt: str) -> int:
+    """As the model will see it: truncated if asked, and never empty."""
+    return len(intake.request(prompt, body.options(max_tokens=1, min_tokens=0)).prompt)

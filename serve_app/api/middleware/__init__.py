@@ -1,1 +1,1 @@
-"""What happens around every route. None of it knows a path: each call has its dialect."""
+"""What happens around every route. Each call has its dialect, which shapes its errors."""

@@ -10,10 +10,23 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from serve_app.api.call import HUNG_UP, Call
 from serve_app.api.errors import HttpError, as_http_error
 from serve_app.api.replies import Json
+from serve_app.errors import ModelReplacedError
 
 logger = logging.getLogger("serve_app.api")
 
 _SECONDS_TO_REPORT = 5
+
+
+async def retry_elsewhere(
+    successor: ASGIApp, app: ASGIApp, scope: Scope, receive: Receive, send: Send
+) -> None:
+    """Has `successor` answer a call whose model is gone, unless part of a reply has been sent."""
+    try:
+        await app(scope, receive, send)
+    except ModelReplacedError:
+        if Call.of(scope).status is not None:
+            raise
+        await successor(scope, receive, send)
 
 
 async def report_errors(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:

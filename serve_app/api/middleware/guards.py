@@ -1,9 +1,8 @@
-"""The reasons to end a call early: no key, no time, too large a body, or no one listening."""
+"""The reasons to end a call early: no time, too large a body, or no one listening."""
 
 import asyncio
 import logging
 
-from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -11,18 +10,6 @@ from serve_app.api.call import Call
 from serve_app.api.errors import HttpError
 
 logger = logging.getLogger("serve_app.api")
-
-
-async def require_key(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-    call = Call.of(scope)
-    if call.dialect.needs_key and call.service.settings.guarded:
-        scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
-        if not call.service.keys.accept(token.strip()) or scheme.lower() != "bearer":
-            message = "an API key is needed: send the header Authorization: Bearer KEY"
-            if token.strip() and scheme.lower() == "bearer":
-                message = "that API key is not this server's"
-            raise HttpError(401, message, "invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
-    await app(scope, receive, send)
 
 
 async def keep_deadline(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:

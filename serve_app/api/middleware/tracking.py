@@ -12,20 +12,20 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from serve_app.api.call import HUNG_UP, SCOPE_KEY, Call
-from serve_app.api.middleware.errors import report_errors
+from serve_app.api.middleware.access import check_access
+from serve_app.api.middleware.errors import report_errors, retry_elsewhere
 from serve_app.api.middleware.guards import (
     end_on_hang_up,
     end_on_stall,
     keep_deadline,
     read_body,
-    require_key,
 )
 from serve_app.api.routes import TEMPLATE, Routes, respond
 from serve_app.api.service import Service
 
 logger = logging.getLogger("serve_app.api")
 
-_LAYERS = (report_errors, require_key, keep_deadline, read_body, end_on_hang_up, end_on_stall)
+_LAYERS = (report_errors, check_access, keep_deadline, read_body, end_on_hang_up, end_on_stall)
 """Within this one, from the outermost to the innermost."""
 
 Count = Callable[[str, int], None]
@@ -33,10 +33,17 @@ Count = Callable[[str, int], None]
 
 
 class TrackCalls:
-    def __init__(self, routes: Routes, service: Service, proxied: bool, count: Count) -> None:
+    def __init__(
+        self,
+        routes: Routes,
+        service: Service,
+        proxied: bool,
+        count: Count,
+        successor: ASGIApp | None,
+    ) -> None:
         self.routes, self.service, self.proxied = routes, service, proxied
         self.count = count
-        self.app: ASGIApp = respond
+        self.app: ASGIApp = partial(retry_elsewhere, successor, respond) if successor else respond
         for layer in reversed(_LAYERS):
             self.app = partial(layer, self.app)
 

@@ -4,7 +4,16 @@ from functools import cache
 from importlib.resources import files
 from string import Template
 
-_SCRIPTS = ("server.js", "tokens.js", "controls.js", "generate.js")
+_SCRIPTS = (
+    "server.js",
+    "request.js",
+    "reply.js",
+    "tokens.js",
+    "views.js",
+    "storage.js",
+    "generate.js",
+    "controls.js",
+)
 
 
 @cache

@@ -1,120 +1,138 @@
-// Runs a generation and shows it.
+// Runs a generation and shows it. A view changes only once the server has answered, so that a
+// refusal leaves everything in place.
 const SILENCE_MS = 3000;
-let running = null;
-
-function setRunning(controller) {
-  running = controller;
-  $("run").disabled = $("clear").disabled = Boolean(running);
-  $("halt").disabled = !running;
-}
-
-function addTurn({role, content}) {
-  const turn = $("transcript").appendChild(element("div", content));
-  turn.dataset.role = role;
-  return turn;
-}
-
-function showConversation() {
-  $("transcript").replaceChildren();
-  conversation.forEach(addTurn);
-}
-
-// Only once the server has answered, so that a refusal leaves the last result in place.
-function beginOutput({prompt, messages, seed}) {
-  $("usedSeed").textContent = seed;
-  $("rate").textContent = "–";
-  if (!messages) {
-    $("echo").textContent = prompt;
-    $("output").replaceChildren();
-    return new CompletionOutput($("output"));
-  }
-  conversation = messages.filter(({role}) => role !== "system");
-  if ($("message").value === conversation.at(-1).content) $("message").value = "";
-  showConversation();
-  conversation.push({role: "assistant", content: ""});
-  return new ChatOutput(addTurn(conversation.at(-1)));
-}
+const TOO_LONG = /the limit (is|of) \d|KV cache/;
 
 // The box follows the new text, unless its reader has scrolled back.
-function show(output, choice) {
-  const box = output.container.closest("[data-view]"), fresh = !output.tokens;
-  const following = fresh || box.scrollHeight - box.scrollTop - box.clientHeight < 40;
-  output.read(choice);
-  if (following) box.scrollTop = box.scrollHeight;
-  if (following && box.getBoundingClientRect().bottom > innerHeight && (fresh || !box.scrollTop)) {
-    $("result").scrollIntoView({block: "nearest"});
-  }
-  if (choice.delta) conversation.at(-1).content = output.text;
-  $("count").textContent = output.tokens;
+function showNewTokens({box, spans}, first) {
+  const following = first || box.scrollHeight - box.scrollTop - box.clientHeight < 40;
+  spans.update();
+  if (!following) return;
+  box.scrollTop = box.scrollHeight;
+  const {top, bottom} = box.getBoundingClientRect();
+  const outOfSight = first ? top < 0 || bottom > innerHeight : bottom > innerHeight && !box.scrollTop;
+  if (outOfSight) $("result").scrollIntoView({block: "nearest"});
 }
 
-async function stream(heard) {
-  if (drawn.used) drawn = {seed: drawSeed()};
-  const {path, body} = request(), started = performance.now();
-  const scores = body.messages ? {logprobs: true, top_logprobs: 5} : {logprobs: 5};
-  const sent = {method: "POST", body: JSON.stringify({...body, ...scores, stream: true})};
-  let output = null, first = null, ending = null;
-  for await (const {model, choices: [choice]} of events(await call(path, {...sent, signal: running.signal}))) {
-    heard();
-    drawn.used = true;
-    show(output ??= beginOutput(body), choice);
-    const now = performance.now();
-    first ??= {at: now, tokens: output.tokens};
-    $("model").textContent = model;
-    $("first").textContent = `${Math.round(first.at - started)} ms`;
-    if (now > first.at) {
-      $("rate").textContent = (1000 * (output.tokens - first.tokens) / (now - first.at)).toFixed(1);
-    }
-    ending = choice.finish_reason;
-  }
-  return ending === "length" ? "token limit" : "finished";
-}
-
-async function generate() {
-  let silence = null;
+// `begin` is called at the first event, and makes the reply to be written the view's last turn.
+async function stream(view, request, extra, begin) {
+  const body = requestBody(request, {...view.scoring, stream: true, return_token_ids: true, ...extra});
+  const started = performance.now();
+  let first = null, silence = null;
   function heard() {
     clearTimeout(silence);
-    $("status").textContent = "running";
-    silence = setTimeout(() => $("status").textContent = "waiting for the server", SILENCE_MS);
+    setStatus(view, "running");
+    silence = setTimeout(setStatus, SILENCE_MS, view, "waiting for the server");
   }
-  setRunning(new AbortController());
-  $("error").hidden = $("curl").hidden = true;
   heard();
   try {
-    $("status").textContent = await stream(heard);
-  } catch (error) {
-    $("status").textContent = running.signal.aborted ? "stopped" : "failed";
-    if (!running.signal.aborted) showError(error);
+    for await (const event of events(await call(request.path, {method: "POST", body, signal: view.running.signal}))) {
+      const now = performance.now(), isFirst = !first;
+      if (isFirst) begin();
+      const {reply} = view;
+      addEvent(reply, event);
+      first ??= {at: now, tokens: reply.ids.length};
+      reply.firstTokenMs = first.at - started;
+      reply.rate = now > first.at ? 1000 * (reply.ids.length - first.tokens) / (now - first.at) : null;
+      if (isFirst) redraw(view);
+      showNewTokens(view, isFirst);
+      setText("model", event.model);
+      heard();
+    }
+  } finally {
+    clearTimeout(silence);
   }
-  clearTimeout(silence);
-  setRunning(null);
-  remember();
 }
 
-$("form").addEventListener("submit", event => {
-  event.preventDefault();
-  if (!running) generate();
-});
-$("halt").addEventListener("click", () => running?.abort());
-$("copy").addEventListener("click", () => copyAsCurl().catch(showError));
-$("clear").addEventListener("click", () => {
-  conversation = [];
-  showConversation();
-  remember();
-});
-$("key").addEventListener("change", showModel);
-addEventListener("input", () => {
-  showValues();
-  remember();
-});
-addEventListener("keydown", event => {
-  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) $("form").requestSubmit();
-  if (event.key === "Escape" && $("alternatives").hidden) running?.abort();
-  if (event.key === "Escape") $("alternatives").hidden = true;
-});
-// A browser puts the controls' values back only after the scripts have run.
-addEventListener("pageshow", () => setTimeout(showValues));
-recall();
-showValues();
-showConversation();
-showModel();
+function setStatus(view, status) {
+  view.status = status;
+  showFigures();
+}
+
+function redraw(view) {
+  view.draw();
+  showButtons();
+  keepFocus();
+}
+
+// Redrawing removes the token or button that had the focus.
+function keepFocus() {
+  if (document.activeElement === document.body) currentView().input.focus({preventScroll: true});
+}
+
+async function answer(view, turns) {
+  const request = view.request(turns), asked = turns.at(-1);
+  const isNewMessage = view === views.chat && !view.turns.includes(asked);
+  try {
+    await stream(view, request, {}, () => {
+      if (isNewMessage && view.input.value === asked.text) view.input.value = "";
+      view.change([...turns, newReply(request)]);
+      saveForm();
+    });
+  } catch (error) {
+    throw view === views.chat ? chatFailure(error, turns) : error;
+  }
+}
+
+// The server knows only that `messages` or `max_tokens` does not fit, and not what a person can do.
+function chatFailure(error, turns) {
+  const {field, message} = error, isFull = turns.length > 1 && TOO_LONG.test(message);
+  const cause = message.replace(`${field}: `, "");
+  if (isFull && field === "messages") {
+    return failure(`The conversation is full: remove a turn, or start a new chat. (${cause})`);
+  }
+  if (isFull && field === "max_tokens") {
+    return failure(`The conversation is nearly full: remove a turn, or lower Most new tokens. (${cause})`);
+  }
+  if (field !== "messages") return error;
+  const isAlone = turns.length === 1 && !$("system").value.trim();
+  return failure(`${isAlone ? "Your message" : "The conversation"}: ${cause}`, "message");
+}
+
+// The same request goes on from its tokens, so a schema still holds and one command gives it all.
+async function continueReply(view) {
+  const {reply} = view, count = reply.ids.length;
+  const request = {...reply.request, fields: {...reply.request.fields}};
+  if (reply.ending === "length") {
+    const more = Number(optionField($("form").elements.max_tokens) ?? count);
+    if (more < 1) throw failure("max_tokens: must be at least 1 to continue", "max_tokens");
+    request.fields.max_tokens = String(count + more);
+  }
+  // At a limit the server let go of text that may yet prove to be a stop string, so take it afresh.
+  const resume = {system_fingerprint: reply.fingerprint, token_ids: [reply.ids], repeat_text: true};
+  try {
+    await stream(view, request, {resume}, () => Object.assign(reply, {request, text: ""}));
+  } catch (error) {
+    const cause = error.message.replace(`${error.field}: `, "");
+    if (error.field === "resume") throw failure(`This reply cannot be continued: ${cause}`);
+    if (error.field !== "max_tokens" || !TOO_LONG.test(cause)) throw error;
+    throw failure(`max_tokens: there is no room for so many after this reply's ${count}. (${cause})`, error.field);
+  }
+}
+
+function showError(view, {message, field}) {
+  const control = $("form").elements.namedItem(field ?? "");
+  const label = control?.ariaLabel ?? control?.labels[0].textContent.trim();
+  view.error = control ? message.replace(`${field}:`, `${label}:`) : message;
+  if (view !== currentView()) return;
+  showView();
+  control?.focus({preventScroll: true});
+  $("error").scrollIntoView({block: "nearest"});
+}
+
+async function generate(view, work) {
+  view.running = new AbortController();
+  view.error = null;
+  showView();
+  try {
+    await work();
+    view.status = null;
+  } catch (error) {
+    view.status = view.running.signal.aborted ? "stopped" : "failed";
+    if (!view.running.signal.aborted) showError(view, error);
+  }
+  view.running = null;
+  showView();
+  if (view === currentView()) $("cutOff").scrollIntoView({block: "nearest"});
+  saveViews();
+}

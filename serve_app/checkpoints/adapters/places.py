@@ -10,8 +10,9 @@ from serve_app.errors import SettingsError
 from serve_app.settings.engine import EngineSettings
 
 CONFIG_FILE = "adapter_config.json"
-Stamp = tuple[tuple[str, int, int, int], ...]
+WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _NAMED = re.compile(r"([^=/]+)=(.+)")
+_TRAINERS_CHECKPOINT = re.compile(r"checkpoint-\d+")
 
 
 def listed_adapters(settings: EngineSettings) -> dict[str, str]:
@@ -46,16 +47,47 @@ class AdapterFolder:
             )
 
     def sources(self) -> dict[str, str]:
+        """The folders that have an adapter's config."""
+        return {path.name: str(path) for path in self._folders() if _is_file(path / CONFIG_FILE)}
+
+    def problems(self) -> dict[str, str]:
+        """By name, the folders that do not hold one adapter at their top. No file is read."""
+        return {path.name: problem for path in self._folders() if (problem := _problem(path))}
+
+    def source_of(self, name: str) -> str | None:
+        """The folder of that name, whatever it holds."""
+        path = self.path / name
+        return str(path) if name in self._names() and not _is_file(path) else None
+
+    def _folders(self) -> list[Path]:
+        """Broken links are among them."""
+        return [self.path / name for name in self._names() if not _is_file(self.path / name)]
+
+    def _names(self) -> list[str]:
         with suppress(OSError):
-            found = sorted(path.parent for path in self.path.glob(f"*/{CONFIG_FILE}"))
-            shown = (path for path in found if path.name.isprintable() and path.name[0] != ".")
-            return {path.name: str(path) for path in shown}
-        return {}
+            names = sorted(path.name for path in self.path.iterdir())
+            return [n for n in names if n.isprintable() and n[0] != "." and n != "lost+found"]
+        return []
 
 
-def stamp_of(source: str) -> Stamp:
-    """Changes whenever one of its files does."""
-    with suppress(OSError):
-        files = ((path.name, path.stat()) for path in sorted(Path(source).iterdir()))
-        return tuple((name, file.st_ino, file.st_size, file.st_ctime_ns) for name, file in files)
-    return ()
+def _problem(folder: Path) -> str | None:
+    name = folder.name
+    try:
+        inside = sorted(entry.name for entry in folder.iterdir())
+    except OSError as error:
+        return f"{name} cannot be read as a folder: {error.strerror}"
+    nested = [one for one in inside if _is_file(folder / one / CONFIG_FILE)]
+    if CONFIG_FILE in inside:
+        nested = [one for one in nested if not _TRAINERS_CHECKPOINT.fullmatch(one)]
+    if nested:
+        inner = f"{name}/{nested[0]}"
+        return f"the adapter in {inner!r} is nested, so it is not served. Put it in place of {name}"
+    if CONFIG_FILE not in inside:
+        return f"{name} has no {CONFIG_FILE}"
+    if set(WEIGHT_FILES).isdisjoint(inside):
+        return f"{name} has no {' or '.join(WEIGHT_FILES)}"
+    return None
+
+
+def _is_file(path: Path) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113 (pathlib's raises for a folder that is closed to us)

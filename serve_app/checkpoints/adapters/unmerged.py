@@ -3,17 +3,20 @@
 import hashlib
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from serve_app.checkpoints.adapters.lora import Adapter, base_name
-from serve_app.checkpoints.chat import chat_format, read_notes
-from serve_app.checkpoints.formats.files import some
+from serve_app.checkpoints.adapters.mergeable import refuse_if_only_mergeable
+from serve_app.checkpoints.chat import TokenizerNotes, chat_format, end_tokens, read_notes
+from serve_app.checkpoints.fine_tunes import recognise
 from serve_app.checkpoints.generation import read_generation
 from serve_app.checkpoints.layouts.pythia import qkv_order
 from serve_app.checkpoints.sources.folders import open_folder
+from serve_app.checkpoints.tokenizer import added_tokens
 from serve_app.errors import CheckpointError
 from serve_app.model.adapters.weights import EXPANDING, AdapterWeights, Factors, Target
 from serve_app.model.precision import cast
@@ -34,12 +37,12 @@ _PYTHIA: dict[str, tuple[Target, ...]] = {
     "mlp.dense_4h_to_h": ("fc_out",),
 }
 _IN_A_LAYER = re.compile(r"(?:transformer\.h|gpt_neox\.layers)\.(\d+)\.(.+)\.weight")
-_AT_EITHER_END = ("wte", "embed_in", "lm_head", "embed_out")
 
 
 def read_unmerged(model: ModelCard, name: str, source: str) -> tuple[AdapterCard, AdapterWeights]:
     adapter = Adapter(open_folder(source))
-    _refuse_if_only_mergeable(adapter)
+    notes = read_notes(adapter.folder)
+    refuse_if_only_mergeable(adapter, model, notes)
     kept_as = torch.float16 if model.dtype == "float16" else torch.float32
     weights, digest = AdapterWeights(), hashlib.sha256()
     for module in sorted(adapter.factors):
@@ -55,18 +58,8 @@ def read_unmerged(model: ModelCard, name: str, source: str) -> tuple[AdapterCard
     )
     if most and rank > most:
         raise CheckpointError(f"{source} has rank {rank}, but max_adapter_rank is {most}")
-    generation = read_generation([adapter.folder], model.tokenizer_json, model.config.vocab_size)
-    notes, end = read_notes(adapter.folder), model.chat.special_tokens.get("eos_token", "")
-    own_chat = notes.template and not model.settings.chat_template
-    card = AdapterCard(
-        name=name,
-        version=digest.hexdigest(),
-        source=source,
-        rank=rank,
-        end_tokens=generation.end_tokens,
-        chat=chat_format(notes, None, end) if own_chat else None,
-    )
-    return card, weights
+    card = AdapterCard(name=name, version=digest.hexdigest(), source=source, rank=rank)
+    return _with_generation(card, adapter, notes, model), weights
 
 
 def read_from_folder(
@@ -80,14 +73,24 @@ def read_from_folder(
         return AdapterCard(name=name, fault=fault), {}
 
 
-def _refuse_if_only_mergeable(adapter: Adapter) -> None:
-    outer = [module for module in adapter.factors if module.endswith(_AT_EITHER_END)]
-    changed = [*adapter.replacements, *adapter.token_rows, *outer]
-    if changed or adapter.fields.get("use_dora"):
-        reason = f"changes {some(changed)}" if changed else "is a DoRA"
-        raise CheckpointError(
-            f"{adapter.folder} {reason}, so it can only be merged: serve it with lora= instead"
-        )
+def _with_generation(
+    card: AdapterCard, adapter: Adapter, notes: TokenizerNotes, model: ModelCard
+) -> AdapterCard:
+    """Its own chat format, end tokens and sampling defaults, where it has them."""
+    added, fine_tune = added_tokens(model.tokenizer_json), recognise([card.source])
+    generation = read_generation([adapter.folder], added.values(), model.config.vocab_size)
+    chat = None
+    if (notes.template or fine_tune) and not model.settings.chat_template:
+        end = model.chat.special_tokens.get("eos_token", "")
+        chat = chat_format(None, notes, fine_tune, end, added)
+    ends = {*generation.end_tokens, *end_tokens(notes, chat or model.chat, added)}
+    has_defaults = generation.values and model.settings.generation_defaults
+    return replace(
+        card,
+        chat=chat,
+        end_tokens=tuple(sorted(ends - set(model.end_tokens))),
+        defaults=generation.defaults() if has_defaults else None,
+    )
 
 
 def _factors(

@@ -12,6 +12,7 @@ import tokenizers
 import torch
 from torch import Tensor
 
+from serve_app.checkpoints.adapters.sketches import SKETCH_FILE, write_sketches
 from serve_app.checkpoints.chat import TEMPLATE_FILE, spelt
 from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.checkpoints.export.stock import stock_config, stock_tensors
@@ -19,6 +20,7 @@ from serve_app.checkpoints.formats.files import first_line
 from serve_app.checkpoints.formats.stored import dtype_name
 from serve_app.checkpoints.generation import GENERATION_FILE
 from serve_app.checkpoints.layouts.configs import OWN_TYPE, OWN_VERSION, PYTHIA, QUANTISED
+from serve_app.checkpoints.layouts.masks import full_masks
 from serve_app.checkpoints.layouts.quantised import named_tensors
 from serve_app.checkpoints.sources.atomic import atomic_folder, check_space
 from serve_app.checkpoints.sources.progress import ProgressBar
@@ -69,9 +71,12 @@ def write_checkpoint(
 ) -> None:
     config = checkpoint.config
     tensors = stock_tensors(config, checkpoint.parts())
-    cast_tensors = ((name, cast(tensor, dtype, name)) for name, tensor in tensors)
-    weights = WeightsToWrite(cast_tensors, config.weight_bytes(dtype.itemsize, "none"), dtype)
-    _write_folder(checkpoint, out, weights, overwrite)
+    tensors = ((name, cast(tensor, dtype, name)) for name, tensor in tensors)
+    size = config.weight_bytes(dtype.itemsize, "none")
+    if checkpoint.weights.prefix_lm:
+        tensors = chain(tensors, full_masks(config))
+        size += config.layers * config.context**2
+    _write_folder(checkpoint, out, WeightsToWrite(tensors, size, dtype), overwrite)
 
 
 def write_quantised(
@@ -92,6 +97,7 @@ def write_quantised(
             "quant_method": OWN_TYPE,
             "version": OWN_VERSION,
             "weights": scheme,
+            "prefix_lm": checkpoint.weights.prefix_lm,
         },
     }
     size = config.weight_bytes(dtype.itemsize, scheme)
@@ -108,6 +114,8 @@ def _write_folder(
         with atomic_folder(out.resolve(), overwrite=overwrite) as folder:
             check_space(folder, weights.size, out)
             _write_weights(weights, folder)
+            if weights.marks.get("model_type") == OWN_TYPE:
+                write_sketches(folder / SKETCH_FILE, checkpoint.sketches())
             _write_tokenizer(checkpoint, folder)
             _write_configs(checkpoint, folder, weights)
     except (OSError, safetensors.SafetensorError) as error:
@@ -196,8 +204,10 @@ def _write_configs(checkpoint: Checkpoint, folder: Path, weights: WeightsToWrite
         emptied = values.get("eos_token_id") == []
         _write_json(folder / GENERATION_FILE, values | {"eos_token_id": end} if emptied else values)
     config = stock_config(checkpoint.config, dtype_name(weights.dtype)) | dict(weights.marks)
-    if len(generation.configured_ends) > 1:
-        config["eos_token_id"] = list(dict.fromkeys([end, *generation.configured_ends]))
+    if others := [token for token in generation.configured_ends if token != end]:
+        config["eos_token_id"] = [end, *others]
+    if checkpoint.fine_tune:
+        config["_name_or_path"] = checkpoint.fine_tune.name
     # Last, so that what a killed run leaves behind does not load.
     _write_json(folder / "config.json", config)
 

@@ -14,6 +14,7 @@ BLOCK = 32
 TYPES = {0: "f32", 1: "f16", 2: "q4_0", 3: "q4_1", 6: "q5_0", 7: "q5_1", 8: "q8_0"}
 UNSUPPORTED = {4: "q4_2", 5: "q4_3", 9: "q8_1", **{10 + n: f"q{2 + n}_K" for n in range(5)}}
 Blocks = NDArray[Any]
+_LEAST_SCALE, _GREATEST_SCALE = 1e-12, 1e4
 
 
 class BlockType(NamedTuple):
@@ -33,6 +34,23 @@ class BlockType(NamedTuple):
         fields += [("fifths", "u1", 4)] * (self.bits == 5)
         return np.dtype([*fields, ("levels", "i1", 32) if self.bits == 8 else ("levels", "u1", 16)])
 
+    def interleaved(self, blocks: Blocks) -> Blocks:
+        """The oldest 4-bit files keep each field of a row together, and no header says so.
+
+        Read the wrong way, levels are taken for float32 scales, and those are absurd.
+        """
+        if self.version or self.bits != 4:
+            return blocks
+        fields = ["least", "scale", "levels"] if self.name == "q4_1" else ["scale", "levels"]
+        row = np.dtype([(name, self.layout[name], blocks.shape[1:]) for name in fields])
+        planar = blocks.reshape(-1).view(np.uint8).view(row)
+        if self._sound_scales(planar["scale"]) <= self._sound_scales(blocks["scale"]):
+            return blocks
+        reordered = np.empty_like(blocks)
+        for name in fields:
+            reordered[name] = planar[name]
+        return reordered
+
     def values(self, blocks: Blocks) -> Tensor:
         """Float32, from [rows, blocks]."""
         values = self._levels(blocks).float()
@@ -49,6 +67,11 @@ class BlockType(NamedTuple):
             offset = (_field(blocks, "least") + int4.ZERO * scale).half()
         levels = int4.pack(self._levels(blocks).flatten(1))
         return Matrix(levels, torch.zeros(len(blocks)), scale.half(), offset=offset)
+
+    def _sound_scales(self, scales: NDArray[np.float32]) -> int:
+        sizes = scales if self.name == "q4_1" else np.abs(scales)  # Only q4_0's may be negative.
+        sound = (sizes == 0) | ((sizes > _LEAST_SCALE) & (sizes < _GREATEST_SCALE))
+        return int(np.count_nonzero(sound))
 
     def _levels(self, blocks: Blocks) -> Tensor:
         stored = _field(blocks, "levels")

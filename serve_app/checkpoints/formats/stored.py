@@ -68,6 +68,8 @@ class CheckedTensors:
     """How the layers' matrices come out of `fuse`."""
     spellings: tuple[bytes, ...] = ()
     """Each token's bytes, from a file that has them but not a whole tokenizer."""
+    prefix_lm: bool = False
+    """Whether it was trained to read its prompt in both directions."""
 
 
 def main_dtype(tensors: Tensors) -> torch.dtype:

@@ -1,6 +1,7 @@
 """One ggml file, as GPT4All-J and KoboldCpp use: a header, the tokens, then GPT-J's tensors."""
 
 import math
+import re
 import struct
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +20,8 @@ from serve_app.errors import CheckpointError
 
 _FLOATS = {"f32": ("<f4", torch.float32), "f16": ("<f2", torch.float16)}
 _LONGEST_TEXT = 4096
+_ONCE_TRANSPOSED = re.compile(r"(_proj|fc_in)\.weight$")
+"""What ggml's first converter stored as [inputs, outputs] (KoboldCpp's GPTJ_1)."""
 
 
 def read_weights(path: Path) -> CheckedTensors:
@@ -31,9 +34,21 @@ def read_weights(path: Path) -> CheckedTensors:
             name, stored = _next_tensor(file, path, version)
             if tensors.setdefault(name, stored) is not stored or file.tell() > size:
                 raise ValueError(f"{name} is repeated or cut short")
-    if up := tensors.get("transformer.h.0.mlp.fc_in.bias"):
-        config = replace(config, inner=math.prod(up.shape))
+    if bias := tensors.get("transformer.h.0.mlp.fc_in.bias"):
+        config = replace(config, inner=math.prod(bias.shape))
+    up = tensors.get("transformer.h.0.mlp.fc_in.weight")
+    if up and up.shape == (config.width, config.inner) and config.width != config.inner:
+        tensors |= {
+            name: _transposed(stored)
+            for name, stored in tensors.items()
+            if _ONCE_TRANSPOSED.search(name)
+        }
     return replace(gptj.as_weights(GGML, config, tensors, path), spellings=spellings)
+
+
+def _transposed(stored: Stored) -> Stored:
+    """Its blocks then run down the columns, which our int4 cannot hold."""
+    return replace(stored, shape=stored.shape[::-1], load=lambda: stored.load().t(), load_int4=None)
 
 
 def _next_tensor(file: BinaryIO, path: Path, version: int) -> tuple[str, Stored]:
@@ -64,7 +79,11 @@ def _next_tensor(file: BinaryIO, path: Path, version: int) -> tuple[str, Stored]
     if rank != 2 or shape[1] % BLOCK:
         raise ValueError(f"{name} is not of whole blocks")
     form = BlockType(kind, version)
-    blocks = reader(form.layout, (shape[0], shape[1] // BLOCK))
+    as_stored = reader(form.layout, (shape[0], shape[1] // BLOCK))
+
+    def blocks() -> Blocks:
+        return form.interleaved(as_stored())
+
     as_int4 = (lambda: form.as_int4(blocks())) if form.bits == 4 else None
     return name, Stored(origin, shape, torch.float16, lambda: form.values(blocks()), kind, as_int4)
 

@@ -15,6 +15,7 @@ from serve_app.checkpoints.formats.stored import (
     check_tensors,
 )
 from serve_app.checkpoints.layouts.configs import GPTJ, Declaration
+from serve_app.checkpoints.layouts.masks import is_prefix_lm
 from serve_app.errors import CheckpointError
 from serve_app.model.config import ModelConfig
 from serve_app.model.weights import Embedding, Head, Layer, Matrix, Norm, Part, stacked
@@ -57,6 +58,7 @@ def read_weights(declared: Declaration, tensors: Tensors, where: object) -> Chec
 
 def as_weights(layout: str, config: ModelConfig, tensors: Tensors, where: object) -> CheckedTensors:
     """Check tensors that have GPT-J's names."""
+    prefix_lm = is_prefix_lm(tensors, where)
     tensors = {name: stored for name, stored in tensors.items() if not _BUFFER.search(name)}
     if "lm_head.weight" not in tensors and (EMBEDDING in tensors or "wte.weight" in tensors):
         raise CheckpointError(
@@ -72,8 +74,8 @@ def as_weights(layout: str, config: ModelConfig, tensors: Tensors, where: object
     check_tensors(tensors, expected, where)
     linears = [name for name, shape in expected.items() if ".h." in name and len(shape) == 2]
     if all(tensors[name].load_int4 for name in linears):
-        return CheckedTensors(layout, config, tensors, fuse, "int4")
-    return CheckedTensors(layout, config, as_floats(tensors), fuse)
+        return CheckedTensors(layout, config, tensors, fuse, "int4", prefix_lm=prefix_lm)
+    return CheckedTensors(layout, config, as_floats(tensors), fuse, prefix_lm=prefix_lm)
 
 
 def with_stored_rows(config: ModelConfig, tensors: Tensors, embedding: str) -> ModelConfig:

@@ -10,6 +10,7 @@ from torch import Tensor
 from serve_app.checkpoints.formats.stored import CheckedTensors, Shape, Tensors, check_tensors
 from serve_app.checkpoints.layouts.configs import PYTHIA, Declaration
 from serve_app.checkpoints.layouts.gptj import read_norm, with_stored_rows
+from serve_app.checkpoints.layouts.masks import is_prefix_lm
 from serve_app.model.config import ModelConfig
 from serve_app.model.weights import Embedding, Head, Layer, Matrix, Norm, Part
 
@@ -24,12 +25,13 @@ def rename(name: str) -> str:
 
 
 def read_weights(declared: Declaration, tensors: Tensors, where: object) -> CheckedTensors:
+    prefix_lm = is_prefix_lm(tensors, where)
     tensors = {rename(name): stored for name, stored in tensors.items() if not _BUFFER.search(name)}
     if declared.fields.get("tie_word_embeddings") and _EMBEDDING in tensors:
         tensors = {_HEAD: tensors[_EMBEDDING]} | tensors
     config = with_stored_rows(declared.config, tensors, _EMBEDDING)
     check_tensors(tensors, _shapes(config), where)
-    return CheckedTensors(PYTHIA, config, tensors, _fuse)
+    return CheckedTensors(PYTHIA, config, tensors, _fuse, prefix_lm=prefix_lm)
 
 
 def _shapes(config: ModelConfig) -> dict[str, Shape]:

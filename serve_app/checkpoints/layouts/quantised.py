@@ -62,7 +62,12 @@ def read_weights(declared: Declaration, tensors: Tensors, where: object) -> Chec
                 f"{stored.origin} is {dtype_name(stored.dtype)}, which does not fit a model in "
                 f"{scheme}. Convert it again"
             )
-    return CheckedTensors(QUANTISED, config, tensors, partial(_fuse, scheme), scheme)
+    marks = declared.fields.section("quantization_config")
+    marks.require("prefix_lm", False, True)
+    fuse = partial(_fuse, scheme)
+    return CheckedTensors(
+        QUANTISED, config, tensors, fuse, scheme, prefix_lm=marks.get("prefix_lm", False)
+    )
 
 
 def _matrix_tensors(

@@ -63,6 +63,8 @@ class Drafter:
         # Mirostat's next draw depends on how likely its last one was.
         if request.beam_search or (chain and "mirostat" in chain.stages):
             return []
+        if request.masks_first:  # Its draft's masks would come late.
+            return []
         if (lookup := self._lookups.get(sequence)) is None:
             lookup = self._lookups[sequence] = _Lookup()
         if lookup.expected_length:

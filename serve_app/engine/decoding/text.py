@@ -27,7 +27,7 @@ class TextReader:
         self._stops = sorted(options.stop)
 
     def start(self) -> TextState:
-        return TextState(spelling=Spelling.after(self.request.prompt, self._tokenizer))
+        return TextState(spelling=Spelling.before_output(self.request, self._tokenizer))
 
     def read(self, state: TextState, token: int) -> tuple[TextState, str]:
         """The state after one more token, and the text that is now certain."""

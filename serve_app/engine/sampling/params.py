@@ -33,7 +33,10 @@ Params = NDArray[Any]
 _LARGEST_TOP_K = 2**31
 
 
-def sampling_params(options: Options, request: Request | None = None) -> tuple[Any, ...]:
+def sampling_params(
+    options: Options, request: Request | None = None, *, unmasks: bool = False
+) -> tuple[Any, ...]:
+    """`unmasks` says that it may generate some of the vocabulary's padding rows."""
     beams = options.num_beams if options.num_beams > 1 else 0
     random = not (options.greedy or beams)
     return (
@@ -47,7 +50,7 @@ def sampling_params(options: Options, request: Request | None = None) -> tuple[A
         options.logprobs or 0,
         random,
         options.logprobs is not None or (options.ranked and not beams),
-        request is not None and _is_processed(request),
+        unmasks or (request is not None and _is_processed(request)),
         request is not None and request.return_logits,
         bool(beams and options.stop),
     )
@@ -72,6 +75,7 @@ def _is_processed(request: Request) -> bool:
     return options.repetition_penalty != 1 or any(
         (
             options.min_tokens,
+            options.no_repeat_ngram_size,
             options.presence_penalty,
             options.frequency_penalty,
             request.biases,

@@ -4,6 +4,7 @@ from itertools import chain, islice
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
@@ -46,12 +47,25 @@ def penalise(logits: Tensor, rows: list[LogitRow], end_tokens: tuple[int, ...]) 
         if options.presence_penalty or options.frequency_penalty:
             seen, times = np.unique(row.output, return_counts=True)
             shifts.add(start, seen, -options.presence_penalty - options.frequency_penalty * times)
+        if size := options.no_repeat_ngram_size:
+            seen_so_far = tokens[request.soft_tokens :] + row.draft
+            shifts.add(start, _ngram_endings(seen_so_far, size), -np.inf)
         if request.bad_words:
             text = islice(reversed(tokens), len(tokens) - request.soft_tokens)
             for banned in request.bad_words.banned_after(chain(reversed(row.draft), text)):
                 shifts.add(start, banned, -np.inf)
     if rows:
         _apply(logits.view(-1), biases, repeats, shifts)
+
+
+def _ngram_endings(tokens: list[int], size: int) -> NDArray[np.int64]:
+    """The tokens that would repeat a run of `size` tokens, if they came next."""
+    if len(tokens) < size:
+        return np.zeros(0, np.int64)
+    text = np.array(tokens, np.int64)
+    ngrams, start = sliding_window_view(text, size), text[len(text) - size + 1 :]
+    endings: NDArray[np.int64] = ngrams[(ngrams[:, :-1] == start).all(1), -1]
+    return endings
 
 
 def _apply(flat: Tensor, biases: _Entries, repeats: _Entries, shifts: _Entries) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from serve_app.engine.request_state import RequestState
+from serve_app.engine.request_state import MaskKey, RequestState
 from serve_app.engine.sampling.params import Params
 from serve_app.engine.scheduling.sequences import Sequence
 from serve_app.model.transfer import upload
@@ -31,6 +31,10 @@ class LogitRow(NamedTuple):
     @property
     def output(self) -> list[int]:
         return self.sequence.tokens[self.state.prompt_end :] + self.draft
+
+    @property
+    def mask_key(self) -> MaskKey:
+        return MaskKey(self.sequence.index, tuple(self.draft))
 
     @property
     def logprob(self) -> float:

@@ -19,7 +19,7 @@ from serve_app.engine.sampling.chains import apply_chains
 from serve_app.engine.sampling.masks import apply_masks
 from serve_app.engine.sampling.params import Params
 from serve_app.engine.sampling.penalties import penalise
-from serve_app.engine.sampling.rows import LogitRows, set_rows, some_rows
+from serve_app.engine.sampling.rows import LogitRow, LogitRows, set_rows, some_rows
 from serve_app.model.executor import LOGIT_ROWS, Executor
 from serve_app.model.noise import noise_keys
 from serve_app.model.transfer import download, upload
@@ -132,7 +132,9 @@ class Sampler:
         self, executor: Executor, padding_rows: list[int], end_tokens: tuple[int, ...]
     ) -> None:
         self._executor, self._end_tokens = executor, end_tokens
-        self._padding_rows = torch.tensor(padding_rows, dtype=torch.int64)
+        # Some fine-tunes end their text with a row that the tokenizer has no text for.
+        never_sampled = sorted(set(padding_rows) - set(end_tokens))
+        self._padding_rows = torch.tensor(never_sampled, dtype=torch.int64)
         self._choose = choosing.choose_plainly
         self._unchecked = executor.draw
         self.in_kernel = False
@@ -181,14 +183,29 @@ class Sampler:
         return result
 
     def _process(self, logits: Tensor, logprobs: Tensor | None, rows: LogitRows) -> Tensor | None:
-        """Apply penalties, masks and chains. With masks, returns which rows have a token left."""
-        if len(self._padding_rows):
-            logits.index_fill_(1, self._padding_rows, -torch.inf)
+        """Apply penalties, masks and chains. If any may rule out all, says which have one left."""
         processed = rows.processed()
+        self._mask_padding(logits, processed)
         penalise(logits, processed, self._end_tokens)
         masked = apply_masks(logits, processed)
         apply_chains(logits, logprobs, processed)
-        return logits.amax(1) > -torch.inf if masked else None
+        if masked or any(row.state.options.no_repeat_ngram_size for row in processed):
+            return logits.amax(1) > -torch.inf
+        return None
+
+    def _mask_padding(self, logits: Tensor, rows: list[LogitRow]) -> None:
+        """Rule out the rows of the vocabulary that are no token, unless a request stops at one."""
+        if not len(self._padding_rows):
+            return
+        width, flat = logits.shape[1], logits.view(-1)
+        stops = [row.place * width + token for row in rows for token in row.state.padding_stops]
+        if not stops:
+            logits.index_fill_(1, self._padding_rows, -torch.inf)
+            return
+        places = upload(stops, logits.device)
+        kept = flat.index_select(0, places)
+        logits.index_fill_(1, self._padding_rows, -torch.inf)
+        flat.index_copy_(0, places, kept)
 
     def _settle(self, logits: Tensor) -> None:
         """The first logits, which are the warm-up's, tell the device and the width."""

@@ -90,8 +90,8 @@ class KVCacheManager:
                 blocks[index] = PADDING_BLOCK
             sequence.forgotten = max(sequence.forgotten, unseen)
 
-    def settle_draft(self, sequence: Sequence) -> None:
-        """Keep the KV of the draft tokens that were accepted, and give back the other blocks."""
+    def rewind(self, sequence: Sequence) -> None:
+        """Drop the KV from its newest token on, such as that of a wrong draft."""
         self.table.computed[sequence.row] = sound = len(sequence.tokens) - 1
         self._replace_blocks(sequence, blocks_for(sound), [])
         self.confirm(sequence, sound)

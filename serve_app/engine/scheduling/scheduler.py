@@ -11,15 +11,18 @@ from serve_app.engine.scheduling.kv_cache import KVCacheManager
 from serve_app.engine.scheduling.queue import RequestQueue
 from serve_app.engine.scheduling.schedule import Chunk, Prefill, Schedule
 from serve_app.engine.scheduling.sequences import Rows, Sequence
-from serve_app.model.config import BLOCK_SIZE
+from serve_app.model.config import BLOCK_SIZE, blocks_for
 from serve_app.protocol.capacity import Capacity
+
+_CAREFUL_TRIES = 4
 
 
 class Scheduler:
     """A request that loses its running slots to one ahead of it only pauses.
 
     It is preempted, and so gives up its blocks to be computed again, when one ahead needs them.
-    The first in the queue fits alone, so it always makes progress.
+    The first in the queue fits alone, so it always makes progress. For the same reason, those
+    that fit may go ahead of one that does not: it takes their blocks once that makes it fit.
     """
 
     def __init__(self, cache: KVCacheManager, capacity: Capacity) -> None:
@@ -31,7 +34,7 @@ class Scheduler:
         """Whether the last schedule did without one, since a step was still on the device."""
         self._queue = RequestQueue(capacity.sequences)
         self._active: list[RequestState] = []
-        """Those with running slots in this step, in the queue's order."""
+        """Those with running slots in this step, or sitting it out, in the queue's order."""
         self._overlapping = self._shortest_first = False
 
     def add(self, request: RequestState) -> None:
@@ -78,26 +81,39 @@ class Scheduler:
         self._active = active = []
         rows: list[int] = []
         prompts = []
-        slots, admitting = self.capacity.sequences, True
+        slots, refusals = self.capacity.sequences, 0
         promised = 0  # Blocks that the prompts so far have yet to take.
         for request in self._queue.front():
-            slots -= request.branches
-            if slots < 0:
-                break
+            if request.sits_out:
+                if request in self.running:
+                    active.append(request)  # It needs no slot, but keeps its claim to its blocks.
+                continue
+            if request.branches > slots:
+                continue
             if request.decode_rows:
                 rows += request.decode_rows
-                active.append(request)
-                continue
-            if request not in self.running:
+            else:
                 # Each that is ahead keeps one block to spare.
-                admitting = admitting and self._admit(request, promised + len(active))
-                if not admitting:
-                    slots += request.branches
+                spoken_for = promised + len(active)
+                if request not in self.running and not (
+                    self._is_worth_trying(request, spoken_for, refusals)
+                    and self._admit(request, spoken_for)
+                ):
+                    refusals += 1
                     continue
+                prompts.append(request)
+                promised += self._missing_blocks(request)
             active.append(request)
-            prompts.append(request)
-            promised += self._missing_blocks(request)
+            slots -= request.branches
         return np.array(rows, np.int64), prompts
+
+    def _is_worth_trying(self, request: RequestState, promised: int, refusals: int) -> bool:
+        """Looking a prompt up in the prefix cache is slow, so a long queue is judged by size."""
+        if self.owes_preemption:  # What it took would be taken back in the next step.
+            return False
+        if refusals < _CAREFUL_TRIES:
+            return True
+        return blocks_for(request.prompt_end) + promised <= self.cache.pool.available
 
     def _admit(self, request: RequestState, promised: int) -> bool:
         self._table.add(request)

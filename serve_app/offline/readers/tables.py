@@ -19,6 +19,8 @@ from serve_app.offline.rows import (
     parse_token_ids,
 )
 from serve_app.offline.text_files import MAX_ROW_CHARACTERS, lines_of
+from serve_app.protocol.fields.synonyms import CONSTRAINT_KINDS, SYNONYMS
+from serve_app.protocol.fields.translate import FOREIGN_FIELDS
 
 HEADER_WITHIN = 20
 """Lines searched for the header."""
@@ -28,6 +30,9 @@ _NO_SEPARATOR = "\udcfe"  # Decoding never produces it.
 _SEPARATOR_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 _DECIMAL_COMMA = re.compile(r"\s*-?\d+,(\d{1,2}|\d{4,})\s*|\s*-?0,\d+\s*")
 _PHRASE_FIELDS = ("stop", "bad_words")
+_TEXT_CONSTRAINTS = ("regex", "grammar", "whitespace_pattern")
+_TITLE_LINES = 2
+_MOST_LISTED = 20
 
 
 @dataclass(frozen=True)
@@ -52,11 +57,16 @@ def read_table(path: Path, encoding: str | None, maker: RowMaker) -> Iterator[Ro
     header = _find_header(top, maker)
     if header is None:
         if maker.names_columns:
-            first = next(filter(_has_data, top), "")
-            maker.wanted(next(csv.reader([first], delimiter=max(_SEPARATORS, key=first.count)), []))
+            maker.wanted(_cells(next(filter(_has_data, top), "")))
             maker.check_columns(path)
         _require_token_ids(path, top, maker)
         return _read_token_ids(path, encoding)
+    if start := _table_around(header, top):
+        raise InputError(
+            f"{path} has no {maker.prompt_fields[0]} column. Line {start} names "
+            f"{_listed(top[start - 1])}: choose one with --prompt-field, or use --template. "
+            f"If the header is line {header.line}, delete the lines above it"
+        )
     above = top[: header.line - 1]
     if any(_has_data(line) for line in above):
         maker.notify(f"Skipping what is above the header on line {header.line}.")
@@ -67,6 +77,46 @@ def read_table(path: Path, encoding: str | None, maker: RowMaker) -> Iterator[Ro
 
 def _has_data(line: str) -> bool:
     return bool(line.strip(_SEPARATORS + '" \n')) and not _SEPARATOR_HINT.fullmatch(line)
+
+
+def _cells(line: str, separator: str | None = None) -> list[str]:
+    """Those that are not empty, by the line's commonest separator unless one is given."""
+    cells = next(csv.reader([line], delimiter=separator or max(_SEPARATORS, key=line.count)), [])
+    return [cell.strip() for cell in cells if cell.strip()]
+
+
+def _listed(line: str) -> str:
+    names = _cells(line)
+    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    return ", ".join(f"{name!r:.40}" for name in names[:_MOST_LISTED]) + more
+
+
+def _table_around(header: _Header, top: list[str]) -> int | None:
+    """The line where a table starts, if `header` may be one of its rows with a cell like "text"."""
+    above = {n: line for n, line in enumerate(top[: header.line - 1], 1) if _has_data(line)}
+    width = sum(bool(name.strip()) for name in header.names)
+    if not above or header.known == width > 1:
+        return None
+    if _ends_inside_quotes(top[: header.line - 1]):
+        return min(above)
+    if header.separator == _NO_SEPARATOR:
+        # A title has a line or two, and then the header or a gap.
+        adjoining = all(header.line - back in above for back in range(1, _TITLE_LINES + 2))
+        wide = [n for n, line in above.items() if len(_cells(line)) > 1]
+        return min(above) if adjoining or len(wide) > 1 else None
+    # A title has fewer cells than the table under it.
+    below = next(filter(_has_data, top[header.line :]), None)
+    if below is not None:
+        width = min(width, len(next(csv.reader([below], delimiter=header.separator))))
+    rows = (n for n, line in above.items() if len(_cells(line, header.separator)) >= max(width, 2))
+    return next(rows, None)
+
+
+def _ends_inside_quotes(lines: list[str]) -> bool:
+    """Whether the next line belongs to a quoted cell of these."""
+    separator = max(_SEPARATORS, key="".join(lines).count)
+    *_, last = csv.reader([*lines, "next"], delimiter=separator)
+    return last != ["next"]
 
 
 def _find_header(top: list[str], maker: RowMaker) -> _Header | None:
@@ -146,12 +196,18 @@ def _read_records(
 
 
 def _option(name: str, cell: str) -> object:
+    if CONSTRAINT_KINDS.get(name) in _TEXT_CONSTRAINTS:
+        return cell or None
     if cell.startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             return json.loads(cell)
-    if name in _PHRASE_FIELDS:
+    if SYNONYMS.get(name, name) in _PHRASE_FIELDS:
         return [cell] if cell else None
-    return (cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell).strip() or None
+    text = (cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell).strip()
+    if name in FOREIGN_FIELDS and name != "adapter_id":  # These have no declared type to go by.
+        with suppress(ValueError):
+            return json.loads(text.lower())
+    return text or None
 
 
 def _is_token_row(line: str) -> bool:
@@ -172,7 +228,8 @@ def _require_token_ids(path: Path, top: list[str], maker: RowMaker) -> None:
     if not all(map(is_token_id, first)):
         raise InputError(
             f"{path}, line {number}: {top[number - 1].strip()!r:.80} is neither a header with a "
-            f"prompt column nor a row of token ids; {advice}, or choose one with --prompt-field"
+            f"prompt column nor a row of token ids; {advice}, or choose one of "
+            f"{_listed(top[number - 1])} with --prompt-field"
         )
     if all(len(cells) == 1 for cells in rows.values()):
         raise InputError(

@@ -8,9 +8,13 @@ class ChatFormat:
     description: str
     template: str = field(repr=False)
     stop: tuple[str, ...] = ()
-    """A built-in format's. Its replies also lose the whitespace that lies between turns."""
+    """Words that end a turn. Such a format's replies also lose the whitespace around them."""
     special_tokens: dict[str, str] = field(default_factory=dict)
     """Variables of the template, such as `eos_token`."""
+    closing_token: int | None = None
+    """The token that the template writes after a reply, which ends a text on every route."""
+    stop_token_ids: tuple[int, ...] = ()
+    """Tokens that end only a chat's reply, such as one that opens the user's turn."""
 
 
 _PLAIN = r"""
@@ -41,11 +45,24 @@ _ALPACA = r"""
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '\n\n### Response:\n' }}{% endif %}"""
 
+_GPT4ALL = r"""
+{%- for message in messages %}{{ message.content + '\n' }}{% endfor %}"""
+
+_GPT_JT = r"""
+{%- for message in messages %}
+  {%- if message.role == 'user' %}{{ 'Input: ' + message.content + '\n' }}
+  {%- elif message.role == 'assistant' %}{{ 'Output: ' + message.content + '\n\n' }}
+  {%- else %}{{ message.content + '\n\n' }}{% endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}Output:{% endif %}"""
+
 BUILT_IN = {
     "plain": ChatFormat("the plain dialogue", _PLAIN, ("\nUser:", "\nAssistant:")),
     "pygmalion": ChatFormat("Pygmalion's format", _PYGMALION, ("\nYou:", "\n<START>")),
     "alpaca": ChatFormat(
         "the format of Alpaca and Dolly", _ALPACA, ("### End", "### Instruction:", "### Response:")
     ),
+    "gpt4all": ChatFormat("the format of GPT4All-J and instruct-gpt-j", _GPT4ALL),
+    "gpt-jt": ChatFormat("GPT-JT's format", _GPT_JT, ("\n\n", "\nInput:", "\nOutput:")),
 }
 BUILT_IN["dolly"] = BUILT_IN["alpaca"]

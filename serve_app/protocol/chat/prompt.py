@@ -49,18 +49,17 @@ def chat_prompt(
 
 def with_chat_stops(intake: Intake, options: Options) -> Options:
     """Also ends where the format's turn does."""
-    chat = intake.chat_format(options)
-    end = chat.special_tokens.get("eos_token")
-    ends = [n for n, name in intake.tokenizer.special.items() if name == end]
     if options.ignore_eos:
         return options
+    chat = intake.chat_format(options)
     return options.but(
-        stop=(*options.stop, *chat.stop), stop_token_ids=(*options.stop_token_ids, *ends)
+        stop=(*options.stop, *chat.stop),
+        stop_token_ids=(*options.stop_token_ids, *chat.stop_token_ids),
     )
 
 
 class ReplyText:
-    """A reply's pieces, without the whitespace that a built-in format puts around it."""
+    """A reply's pieces, without the whitespace that a format of plain words puts around it."""
 
     def __init__(self, chat: ChatFormat, *, constrained: bool, begun: bool = False) -> None:
         self._trims, self._begun, self._held = bool(chat.stop) and not constrained, begun, ""

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from serve_app.errors import RequestError
+from serve_app.protocol.constraints.labels import spaced
+from serve_app.protocol.constraints.schemas import WRAPPER_KEYS, as_meant
 from serve_app.protocol.options import Options, check_unicode
 
 MAX_GRAMMAR_CHARACTERS = 131072
@@ -18,6 +20,13 @@ class Constraint(NamedTuple):
     """One of the formats of llguidance's `grammar_from`."""
     text: str
     whitespace: str | None = None
+
+    @property
+    def labels(self) -> list[str]:
+        return list(json.loads(self.text)) if self.kind == "choice" else []
+
+    def with_spaced_labels(self) -> "Constraint":
+        return self._replace(text=json.dumps(list(map(spaced, self.labels)), ensure_ascii=False))
 
 
 def constraint_of(options: Options) -> Constraint | None:
@@ -37,18 +46,23 @@ def constraint_of(options: Options) -> Constraint | None:
 
 def _from_response_format(given: Mapping[str, Any]) -> Constraint | None:
     field, kind, described = "response_format", given.get("type"), given.get("json_schema")
-    _known(field, given, ("type", "json_schema", "value"))
-    if kind == "text":
-        return None
-    if kind == "json_object":  # Hugging Face's client sends its schema as the value.
-        return _schema(field, given.get("value") or _ANY_OBJECT)
-    if kind != "json_schema":
+    _known(field, given, ("type", "json_schema", "schema", "value"))
+    if kind not in ("text", "json_object", "json_schema"):
         problem = f"type must be text, json_object or json_schema, not {kind!a:.40}"
         raise RequestError(field, problem)
-    if not isinstance(described, dict):
+    # llama.cpp's clients send a schema as `schema`, and Hugging Face's as `value`.
+    schemas = [given[key] for key in ("schema", "value") if given.get(key)]
+    if isinstance(described, dict):
+        _known(field, described, WRAPPER_KEYS)
+        if described.get("schema") is not None:
+            schemas.append(described["schema"])
+    elif described is not None or (kind == "json_schema" and not schemas):
         raise RequestError(field, 'json_schema must be an object, like {"schema": {...}}')
-    _known(field, described, ("name", "description", "strict", "schema"))
-    return _schema(field, described.get("schema", _ANY_OBJECT))
+    if len(schemas) > 1:
+        raise RequestError(field, "must have only one of json_schema, schema and value")
+    if kind == "text" and schemas:
+        raise RequestError(field, "has a schema, so its type must be json_schema and not text")
+    return None if kind == "text" else _schema(field, schemas[0] if schemas else _ANY_OBJECT)
 
 
 def _from_structured(given: Mapping[str, Any]) -> Constraint:
@@ -80,9 +94,18 @@ def _known(field: str, given: Mapping[str, Any], keys: tuple[str, ...]) -> None:
 def _schema(field: str, schema: Any, whitespace: str | None = None) -> Constraint:
     try:
         schema = json.loads(schema) if isinstance(schema, str) else schema
-        text = json.dumps(schema, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+        schema = json.loads(_compact(schema))  # A caller in Python may have given any values.
     except (ValueError, TypeError, RecursionError) as error:
         raise RequestError(field, f"the schema is not valid JSON: {error}") from None
     if not isinstance(schema, dict):
         raise RequestError(field, f"the schema must be an object, not {schema!a:.40}")
-    return Constraint(field, "json", text, whitespace)
+    try:
+        return Constraint(field, "json", _compact(as_meant(schema)), whitespace)
+    except ValueError as error:
+        raise RequestError(field, str(error)) from None
+    except RecursionError:
+        raise RequestError(field, "the schema is nested too deeply") from None
+
+
+def _compact(schema: Any) -> str:
+    return json.dumps(schema, ensure_ascii=False, allow_nan=False, separators=(",", ":"))

@@ -1,6 +1,7 @@
 """Checked grammars. Each new one is first compiled in a process that is free to crash or hang."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -16,6 +17,8 @@ MAX_COMPILE_SECONDS = 3
 _PATIENCE_SECONDS = 60
 _REMEMBERED = 256
 _TRIAL = Path(__file__).with_name("trial.py")
+_IMPORT_ROOT = str(Path(__file__).parents[3])
+"""Ray may have put this package on the path of this process alone."""
 
 
 class UncheckedError(Exception):
@@ -57,10 +60,12 @@ class Grammars:
 
 
 def _try(constraint: Constraint) -> dict[str, str]:
+    path = os.pathsep.join(filter(None, [_IMPORT_ROOT, os.environ.get("PYTHONPATH")]))
     try:
         trial = subprocess.run(
             [sys.executable, "-P", _TRIAL, str(MAX_COMPILE_SECONDS)],
             input=json.dumps(constraint[1:]).encode(),
+            env=os.environ | {"PYTHONPATH": path},
             capture_output=True,
             timeout=_PATIENCE_SECONDS,
         )

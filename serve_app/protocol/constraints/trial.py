@@ -1,37 +1,46 @@
 """The program that `grammars` runs: a constraint in, and its grammar or its fault out."""
 
 import json
+import re
 import resource
 import signal
 import sys
 import threading
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+from llguidance import LLMatcher, grammar_from
+
+from serve_app.protocol.constraints.schemas import DEFINITIONS, parts
+from serve_app.protocol.constraints.walks import all_texts, first_fault, later_fault
 
 _STACK_BYTES = 2**20
 """Less than a replica's threads have, so that what compiles here cannot overflow theirs."""
 _MEMORY_BYTES = 2**31
 _LONGEST_FAULT = 400
-_DEFINITIONS = ("$defs", "definitions")
-_NAMED_PARTS = ("properties", "patternProperties", *_DEFINITIONS)
-_LISTED_PARTS = ("anyOf", "oneOf", "allOf", "prefixItems")
-_SINGLE_PARTS = ("items", "additionalProperties")
+_MOST_SPELT_OUT = 64
+_LARK_RULE = re.compile(r"^\s*[?!]{0,2}\w+(\.-?\d+)?(\[.*\])?\s*:(?!:=)", re.MULTILINE)
+_GBNF_RULE = re.compile(r"^\s*[\w-]+\s*::=", re.MULTILINE)
 
 
 def verdict(kind: Any, text: str, whitespace: str | None) -> dict[str, str]:
+    # llguidance would take a Lark grammar for GBNF unless some line begins with `start:`.
+    if kind == "grammar" and _LARK_RULE.search(text) and not _GBNF_RULE.search(text):
+        kind = "lark"
     try:
-        grammar = _of_schema(text, whitespace) if kind == "json" else grammar_from(kind, text)
+        if kind == "json":
+            _spell_out_patterns(schema := json.loads(text))
+            grammar = _of_schema(schema, whitespace)
+        else:
+            grammar = grammar_from(kind, text)
     except ValueError as error:
         return {"fault": str(error)[:_LONGEST_FAULT]}
-    if not (fault := _fault(grammar)):
-        return {"grammar": grammar}
-    place = ""
-    if kind == "json":
-        place = f"at #{_locate(json.loads(text), json.loads(text), fault)}: "
-    return {"fault": (place + fault)[:_LONGEST_FAULT]}
+    fault = first_fault(grammar)
+    if fault and kind == "json":
+        fault = f"at #{_locate(json.loads(text), json.loads(text), fault)}: {fault}"
+    if fault := fault or later_fault(grammar):
+        return {"fault": fault[:_LONGEST_FAULT]}
+    return {"grammar": grammar}
 
 
 def _of_schema(schema: Any, whitespace: str | None = None) -> str:
@@ -43,38 +52,34 @@ def _of_schema(schema: Any, whitespace: str | None = None) -> str:
     return LLMatcher.grammar_from_json_schema(schema, overrides=style | exact)
 
 
-def _fault(grammar: str) -> str:
-    limits = LLParserLimits(verbose_errors=False)
-    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=limits)
-    # Beams and drafts take tokens back, which some of Lark's extensions cannot do.
-    first = matcher.compute_logit_bias().find(200, 0, 255)
-    if first >= 0 and matcher.consume_token(first):
-        matcher.rollback(1)
-    fault = matcher.get_error().partition("<non-verbose")[0].strip()
-    return "no text matches it" if "NoExtension" in fault else fault
+def _spell_out_patterns(schema: dict[str, Any]) -> None:
+    """Replaces each of `patternProperties` that matches only a few names by those properties.
+
+    llguidance allows a comma for such a pattern even when it has no name left to follow it.
+    """
+    for _, part in parts(schema):
+        _spell_out_patterns(part)
+    patterns, properties = schema.get("patternProperties"), schema.get("properties", {})
+    if not (isinstance(patterns, dict) and isinstance(properties, dict)):
+        return
+    for pattern, part in list(patterns.items()):
+        keys = _of_schema({"type": "string", "pattern": pattern})
+        if (spellings := all_texts(keys, _MOST_SPELT_OUT + len(properties))) is None:
+            continue
+        for name in dict.fromkeys(map(json.loads, spellings)):
+            properties[name] = {"allOf": [properties[name], part]} if name in properties else part
+        schema["properties"] = properties
+        del patterns[pattern]
 
 
 def _locate(root: dict[str, Any], schema: dict[str, Any], fault: str) -> str:
     """The JSON pointer of the innermost part that has the same fault by itself."""
-    shared = {key: root[key] for key in _DEFINITIONS if key in root}
-    for pointer, part in _parts(schema):
-        if isinstance(part, dict):
-            own = _fault(_of_schema(shared | part)).partition("\n")[0]
-            if own == fault.partition("\n")[0]:
-                return pointer + _locate(root, part, fault)
+    shared = {key: root[key] for key in DEFINITIONS if key in root}
+    for pointer, part in parts(schema):
+        own = first_fault(_of_schema(shared | part)).partition("\n")[0]
+        if own == fault.partition("\n")[0]:
+            return pointer + _locate(root, part, fault)
     return ""
-
-
-def _parts(schema: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    for key in (*_SINGLE_PARTS, *_LISTED_PARTS, *_NAMED_PARTS):
-        value = schema.get(key)
-        if key in _NAMED_PARTS and isinstance(value, dict):
-            for name, part in value.items():
-                yield f"/{key}/{name.replace('~', '~0').replace('/', '~1')}", part
-        elif isinstance(value, list):
-            yield from ((f"/{key}/{number}", part) for number, part in enumerate(value))
-        else:
-            yield f"/{key}", value
 
 
 if __name__ == "__main__":

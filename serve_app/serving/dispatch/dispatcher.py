@@ -5,11 +5,11 @@ import logging
 import math
 import secrets
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
 
-from serve_app.errors import GptjError, UnavailableError
+from serve_app.errors import GptjError, ModelReplacedError, UnavailableError
 from serve_app.protocol.capacity import Capacity
 from serve_app.protocol.messages import Event, Request
 from serve_app.serving.dispatch.feeds import HEARTBEAT_SECONDS, Order, OtherModel
@@ -79,7 +79,7 @@ class Dispatcher:
         self._review()
 
     def heartbeat(self) -> None:
-        backlog = sum(request.most_tokens for p in self._waiting for request in p.waiting)
+        backlog = sum(request.expected_load for p in self._waiting for request in p.waiting)
         for name, link in list(self._links.items()):
             link.heartbeat(math.ceil(backlog / len(self.ready)) if name in self.ready else 0)
             if link.missed_heartbeats * HEARTBEAT_SECONDS >= self._silence_timeout:
@@ -149,7 +149,9 @@ class Dispatcher:
             for name, link in self._links.items()
             if name in usable and link.missed_heartbeats < _MISSES_OF_A_SUSPECT
         }
-        self._place(sorted(self._waiting, key=lambda passage: passage.priority))
+        # The new order is kept, or one urgent call after another could use the same early place.
+        self._waiting = dict.fromkeys(_by_priority(list(self._waiting)))
+        self._place(list(self._waiting))
 
     def _place(self, passages: list[Passage]) -> None:
         for passage in passages if self.ready else ():
@@ -164,7 +166,7 @@ class Dispatcher:
             if not passage.waiting:
                 self._waiting.pop(passage, None)
         if self.superseded and not (self._links or self.undecided):
-            self.give_up_waiting(UnavailableError("the model is being replaced; ask again"))
+            self.give_up_waiting(ModelReplacedError("the model is being replaced; ask again"))
         if self._waiting and not self.ready:
             self.stranded.set()
         else:
@@ -247,3 +249,11 @@ class Dispatcher:
             for link in self._links.values():
                 link.abort(passage)
             self._review()
+
+
+def _by_priority(queue: list[Passage]) -> list[Passage]:
+    """Each API key keeps its places in the queue, and its most urgent calls take the first."""
+    by_key: dict[str, deque[Passage]] = defaultdict(deque)
+    for passage in sorted(queue, key=lambda passage: passage.priority):
+        by_key[passage.key_id].append(passage)
+    return [by_key[place.key_id].popleft() for place in queue]

@@ -39,7 +39,7 @@ class Passage:
 
     def __init__(self, requests: Sequence[Request]) -> None:
         self.requests = {request.id: request for request in requests}
-        self.priority = requests[0].options.priority
+        self.key_id, self.priority = requests[0].key_id, requests[0].options.priority
         self.unfinished = Unfinished(requests)
         self.waiting = deque(requests)
         self.started = time.monotonic()

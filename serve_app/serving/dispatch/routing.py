@@ -41,8 +41,12 @@ class Router:
 
 
 def _keys(request: Request, by_prefix: bool) -> list[int]:
-    """For its adapter, and each longer and longer prefix. A collision costs a miss, no more."""
-    key, keys = zlib.crc32(ascii(request.options.soft_prompt).encode()), []
+    """For its adapter, and each longer and longer prefix. A collision costs a miss, no more.
+
+    API keys share adapters, but each has a prefix cache of its own.
+    """
+    key = zlib.crc32(ascii((request.key_id, request.options.soft_prompt)).encode())
+    keys = []
     if request.adapter:
         keys.append(int(request.adapter.version[:15], 16))
         key ^= keys[0]

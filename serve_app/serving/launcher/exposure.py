@@ -1,12 +1,13 @@
-"""The address that is really open, which on a running Serve is not ours to choose."""
+"""The address that is really open, which on a running Serve is not ours to choose, and its keys."""
 
-import ipaddress
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from serve_app.api.keys import Keys
+from serve_app.api.middleware.access import is_loopback
 from serve_app.errors import SettingsError, say
-from serve_app.settings.api import ApiSettings
+from serve_app.settings.api import WAYS_TO_OPEN, ApiSettings
 from serve_app.settings.deployment import DeploymentSettings
 from serve_app.settings.load import PREFIX
 
@@ -14,29 +15,52 @@ from serve_app.settings.load import PREFIX
 class Address(NamedTuple):
     host: str
     port: int
+    hides_callers: bool = False
+    """Whether Serve's HAProxy has it, behind which every caller seems to be on this machine."""
 
     def url(self, route_prefix: str) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
         return f"http://{host}:{self.port}{route_prefix.rstrip('/')}"
 
 
-def proxy_address(serve: dict[str, Any], settings: DeploymentSettings) -> Address:
-    """Refuses a proxy that is open where a `host` that was given is not."""
-    options = serve["http_options"]
-    if serve.get("proxy_location") == "Disabled" or not options.get("host"):
-        raise SettingsError("Serve is running with no HTTP proxy: set its proxy_location")
-    real, given = Address(options["host"], options["port"]), settings.model_fields_set
+def check_proxy(real: Address, settings: DeploymentSettings) -> None:
+    """Refuses a running proxy that is open where a `host` that was given is not."""
+    given = settings.model_fields_set
     if "host" in given and _is_wider(real.host, settings.host):
         raise SettingsError(
             f"host: Serve listens on {real.host}, which is more than {settings.host}. In a config "
             f"file, set http_options: {{host: {settings.host}}}. If Serve is already running, end "
             f"it with `serve shutdown`, or accept its address with host={real.host}"
         )
-    if any(
-        name in given and getattr(real, name) != getattr(settings, name) for name in real._fields
-    ):
+    if any(getattr(real, name) != getattr(settings, name) for name in given & {"host", "port"}):
         say(f"Warning: Serve is already at {real.url('')}, so host and port have no effect.")
-    return real
+
+
+def check_keyless(real: Address, api: ApiSettings, settings: DeploymentSettings) -> None:
+    """With no key, the ingress refuses other machines. This says so before they have to ask."""
+    if api.guarded or api.allow_anonymous or is_loopback(real.host):
+        return
+    if not is_loopback(settings.host):
+        raise SettingsError(
+            f"host: {settings.host} is open to other machines, but there is no API key. "
+            f"{WAYS_TO_OPEN}"
+        )
+    if real.hides_callers:
+        raise SettingsError(
+            f"Serve's HAProxy listens on {real.host}, and there is no API key. {WAYS_TO_OPEN}. "
+            "To serve only this machine, start Serve with http_options: {host: 127.0.0.1}"
+        )
+    say(f"There is no API key, so only this machine is answered. {WAYS_TO_OPEN}.")
+
+
+def refuse_published_key(arguments: Mapping[str, Any], runtime_env: Mapping[str, Any]) -> None:
+    """Ray logs a command line, a config file and a runtime environment, and shows all three."""
+    if "api_key" in arguments or PREFIX + "API_KEY" in runtime_env.get("env_vars", {}):
+        raise SettingsError(
+            "api_key: cannot be an argument or part of a runtime_env, which Ray logs and shows in "
+            "its dashboard. Name an api_key_file, or export GPTJ_API_KEY (for a config file, on "
+            "the head before Ray starts). If a cluster was sent this key, choose another"
+        )
 
 
 def with_keys_of(head: dict[str, str], api: ApiSettings) -> ApiSettings:
@@ -53,20 +77,5 @@ def checked_keys(api: ApiSettings) -> ApiSettings:
     return api.but(api_key_file=path and str(Path(path).expanduser().absolute()))
 
 
-def warn_if_exposed(host: str, api: ApiSettings) -> None:
-    if not api.guarded and not _is_loopback(host):
-        say(
-            f"Warning: listening on {host} with no API key, so anyone who can reach the port can "
-            "use the model. Set GPTJ_API_KEY."
-        )
-
-
 def _is_wider(real: str, asked: str) -> bool:
-    return real != asked and asked not in ("0.0.0.0", "::") and not _is_loopback(real)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+    return real != asked and asked not in ("0.0.0.0", "::") and not is_loopback(real)

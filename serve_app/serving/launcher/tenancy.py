@@ -41,16 +41,16 @@ class Tenancy:
         for name, other in self.details["applications"].items() if self.details else ():
             if name != self.name and other["route_prefix"] == self.route_prefix:
                 raise SettingsError(f"the application {name} has {self.route_prefix}. {_OWN_PLACE}")
-        before, note = self._application(self.details), f"held/{self.name}"
+        before = self._application(self.details)
         if before and not (self.updating and INGRESS in (before["deployments"] or [INGRESS])):
             raise SettingsError(f"another kind of application is named {self.name}. {_OWN_PLACE}")
-        if before and command.blocking and ray_compat.job_is_running(self._holder(note)):
+        if before and command.blocking and is_held(self.name):
             raise SettingsError(
                 f"another command is serving the application {self.name}. {_OWN_PLACE}, "
                 "or update it with `serve run --non-blocking`"
             )
         if command.blocking:
-            ray_compat.put_note(note, ray.get_runtime_context().get_job_id())
+            ray_compat.put_note(f"held/{self.name}", ray.get_runtime_context().get_job_id())
 
     def warn_of_overrides(self) -> None:
         for deployment in self._config.get("deployments", []):
@@ -87,8 +87,9 @@ class Tenancy:
     def _application(self, details: dict[str, Any] | None) -> dict[str, Any]:
         return dict(details["applications"].get(self.name, {})) if details else {}
 
-    @staticmethod
-    def _holder(note: str) -> str:
-        """`serve run --reload` builds again in the same job."""
-        job = ray_compat.get_note(note) or ""
-        return "" if job == ray.get_runtime_context().get_job_id() else job
+
+def is_held(name: str) -> bool:
+    """Whether another blocking command is serving this application."""
+    job = ray_compat.get_note(f"held/{name}") or ""
+    # `serve run --reload` builds again in the same job.
+    return job != ray.get_runtime_context().get_job_id() and ray_compat.job_is_running(job)

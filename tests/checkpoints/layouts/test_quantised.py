@@ -37,6 +37,23 @@ def test_ggml(model, tmp_path, out, kind, version):
         assert_same_logits(tmp_path, logits(meant), out)
 
 
+@pytest.mark.parametrize("width", [32, 64])
+@pytest.mark.parametrize("kind", ["Q4_0", "Q4_1"])
+def test_ggml_with_a_rows_scales_before_its_levels(tmp_path, kind, width):
+    model = builders.small_gptj(n_embd=width)
+    model.transformer.wte.weight.data[:40] = 0  # Rows that either order explains.
+    meant = save_ggml(model, file := tmp_path / "ggml.bin", Kind[kind], 0, planar=True)
+    assert_served(file, meant, "int4")
+
+
+@pytest.mark.parametrize("kind", ["F16", "Q4_0"])
+def test_ggml_with_transposed_matrices(model, tmp_path, out, kind):
+    file = tmp_path / "ggml.bin"
+    meant = save_ggml(model, file, Kind[kind], 0, planar=True, transposed=True)
+    assert_served(file, meant, "none")
+    assert_same_logits(file, logits(meant), out)
+
+
 def test_ggml_is_known_before_ray_starts_and_to_inspect(model, tmp_path):
     save_ggml(model, tmp_path / "ggml-model-q4_0.bin", Kind.Q4_0)
     outlook = check_start(EngineSettings(model=str(tmp_path), device="cpu"))

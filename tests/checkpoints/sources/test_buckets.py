@@ -12,39 +12,6 @@ from serve_app.errors import OutageError
 from tests.checkpoints.builders import assert_refused, assert_same_logits, logits, save, small_gptj
 from tests.support.adapters import peft_greedy, save_kinds
 
-KEYS = {"aws_access_key_id": "test", "aws_secret_access_key": "test", "region_name": "us-east-1"}
-
-
-@pytest.fixture
-def upload(monkeypatch):
-    import boto3
-    from moto.server import ThreadedMotoServer
-
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    for name, value in {
-        "AWS_ENDPOINT_URL": endpoint,
-        "AWS_ACCESS_KEY_ID": "test",
-        "AWS_SECRET_ACCESS_KEY": "test",
-        "AWS_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "no_proxy": "127.0.0.1",
-    }.items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.delenv("AWS_ENDPOINT_URL_S3", raising=False)
-    client = boto3.client("s3", endpoint_url=endpoint, **KEYS)
-    client.create_bucket(Bucket="models")
-
-    def put(path, prefix):
-        for file in filter(lambda one: one.is_file(), [path, *path.rglob("*")]):
-            key = f"{prefix}/{file.relative_to(path)}" if path.is_dir() else prefix
-            client.put_object(Bucket="models", Key=key, Body=file.read_bytes())
-        return f"s3://models/{prefix}"
-
-    yield put
-    server.stop()
-
 
 def test_only_what_is_needed_is_fetched(upload, folder, expected, out, archive_cache):
     (folder / "optimizer.pt").write_text("not needed")

@@ -45,6 +45,8 @@ def reference_beams(folder, ids, end_bias, **options):
         {"length_penalty": 0.0},
         {"length_penalty": -0.5, "min_tokens": 6},
         {"repetition_penalty": 1.5},
+        {"no_repeat_ngram_size": 1},
+        {"no_repeat_ngram_size": 2},
     ],
 )
 def test_beams_equal_transformers(trained, trained_folder, extra):

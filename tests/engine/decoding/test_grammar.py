@@ -1,13 +1,16 @@
 """Whatever finishes with "stop" is what was asked for."""
 
 import json
+import random
 import threading
+import time
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from serve_app.engine.decoding.grammar import Compiler
+from serve_app.engine import grammar_masks
+from serve_app.engine.decoding.grammar import Compiler, Cursor
 from serve_app.engine.outputs import DEAD_END
 from serve_app.protocol.messages import merge_events
 from tests.support.constraints import JUDGED, LABELS, SCHEMA, fits_schema
@@ -83,7 +86,8 @@ def test_a_request_resumes_in_the_middle(tiny, cramped, judged, seed, pieces):
 
 def test_a_constraint_that_the_model_meets_anyway_changes_nothing(trained, trained_folder):
     ids = trained.intake.tokenizer.encode(STORY[:60])
-    [choice] = run(trained, ids, temperature=0, structured_outputs={"regex": "(?s).{200,}"})
+    anything = {"regex": "(?s).{200,}"}
+    [choice] = run(trained, ids, temperature=0, max_tokens=16, structured_outputs=anything)
     assert choice.token_ids == reference_greedy(trained_folder, ids, 16)
 
 
@@ -159,3 +163,73 @@ def test_a_request_can_be_aborted_while_it_compiles(tiny):
     tiny.add(request)
     tiny.abort(request.id)
     assert not tiny.busy
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_late_masks_change_no_token(tiny, tiny_folder, monkeypatch, overlap):
+    """Some masks miss their step, beside drafts, preemption, windows and bidirectional prompts."""
+    ways = [*WAYS, {"attention_window": 16}, {"prefix_lm": True, "n": 2}, {"score_from": 1}]
+    requests = [
+        request_of(tiny, JUDGED[n % len(JUDGED)][0], ways[n % len(ways)], n) for n in range(18)
+    ]
+    expected = run_together(tiny, requests)
+    mask_after, chance, late = Cursor.mask_after, random.Random(0), []
+
+    def sometimes_slow(cursor, tokens):
+        time.sleep(0.012 if chance.random() < 0.1 else 0)
+        return mask_after(cursor, tokens)
+
+    def noting_late(masks, rows, before_sampling=grammar_masks.GrammarMasks.before_sampling):
+        late.append(before_sampling(masks, rows))
+        return late[-1]
+
+    monkeypatch.setattr(Cursor, "mask_after", sometimes_slow)
+    monkeypatch.setattr(grammar_masks.GrammarMasks, "before_sampling", noting_late)
+    monkeypatch.setitem(grammar_masks.PATIENCE_SECONDS, "cpu", 0.005)
+    engine = load_engine(tiny_folder, kv_cache_tokens=256, max_step_tokens=48)
+    engine.executor.asynchronous = overlap
+    for found, wanted in zip(run_together(engine, requests), expected, strict=True):
+        assert [c.token_ids for c in found] == [c.token_ids for c in wanted]
+        assert len(found[0].prompt_scores or ()) == len(wanted[0].prompt_scores or ())
+    assert any(late) and engine.stats().preemptions
+
+
+@pytest.mark.parametrize("way", [{"n": 4}, {"num_beams": 4}])
+def test_others_go_on_while_masks_are_computed_and_an_abort_stops_them(crowded, monkeypatch, way):
+    gate, held, mask_after = threading.Event(), [], Cursor.mask_after
+
+    def hold_one_grammar(cursor, tokens):
+        mask = mask_after(cursor, tokens)
+        if sum(map(int.bit_count, mask or b"")) > 1000:
+            held.append(cursor)
+            gate.wait()
+        return mask
+
+    monkeypatch.setattr(Cursor, "mask_after", hold_one_grammar)
+    slow = ask(crowded, "a", structured_outputs={"regex": ".+"}, max_tokens=1, **way)
+    others = [ask(crowded, "a"), ask(crowded, "a", structured_outputs={"choice": ["b"]})]
+    crowded.add(slow)
+    while not held:
+        crowded.step()
+    for request in others:
+        crowded.add(request)
+    events = []
+    while len(events) < len(others):
+        events += crowded.step()
+    assert {event.request_id for event in events} == {request.id for request in others}
+    job = next(iter(crowded._masks._jobs.values()))
+    crowded.abort(slow.id)
+    gate.set()
+    job.future.result()
+    assert len(held) == 1 and drain(crowded) == []
+
+
+@pytest.mark.parametrize("way", [{}, {"num_beams": 2}])
+def test_a_grammar_past_its_budget_fails_only_its_own_request(tiny, monkeypatch, way):
+    monkeypatch.setattr(grammar_masks, "BUDGET_SECONDS", 0.001)
+    monkeypatch.setattr(grammar_masks, "BUDGET_SECONDS_A_MASK", 0)
+    ambiguous = {"grammar": "start: x\nx: x x x | x x | /./"}
+    costly = ask(tiny, "a", structured_outputs=ambiguous, **way)
+    [failure], [other] = run_together(tiny, [costly, ask(tiny, "a", ignore_eos=True)])
+    assert "too costly" in failure.error and failure.error_field == "structured_outputs"
+    assert other.finish_reason == "length"

@@ -1,10 +1,14 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from serve_app.engine.sampling.filters import filter_logits
 from serve_app.engine.sampling.params import params_of
+from serve_app.loading import build_engine, prepare
 from serve_app.model.noise import gumbel_noise, noise_keys
 from serve_app.protocol.options import Options
+from serve_app.settings.engine import EngineSettings
 from tests.support.engines import (
     STORY,
     ask,
@@ -115,6 +119,27 @@ def test_min_tokens_holds_back_the_end_token(tiny):
 def test_padding_rows_are_never_chosen(tiny, options):
     (choice,) = run(tiny, "Hi", logit_bias={50300: 100}, **options)
     assert max(choice.token_ids) <= 50256
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"seed": 0}, {"num_beams": 2}])
+def test_a_padding_row_that_ends_the_text_is_chosen(tiny, tiny_folder, options):
+    """As `<|extratoken_1|>` does for some fine-tunes, and for that request or model alone."""
+    options = {"logit_bias": {50257: 100}, **options}
+    stopping, other = ask(tiny, "Hi", stop_token_ids=[50257], **options), ask(tiny, "Hi", **options)
+    [stopped], [going] = run_together(tiny, [stopping, other])
+    assert (stopped.token_ids, stopped.finish_reason) == ([50257], "stop")
+    assert max(going.token_ids) <= 50256
+    card, parts = prepare(EngineSettings(model=tiny_folder, device="cpu", kv_cache_tokens=256))
+    ending = build_engine(replace(card, other_end_tokens=(50257,)), parts)
+    assert run(ending, "Hi", **options)[0].token_ids == [50257]
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 40])
+def test_no_repeat_ngram_size_equals_transformers(trained, trained_folder, size):
+    """The prompt repeats itself, so drafts are made and the bans decide what follows."""
+    ids = trained.intake.tokenizer.encode("red, green, blue, " * 3)
+    [choice] = run(trained, ids, temperature=0, max_tokens=40, no_repeat_ngram_size=size)
+    assert choice.token_ids == reference_greedy(trained_folder, ids, 40, no_repeat_ngram_size=size)
 
 
 def test_best_of_returns_the_likeliest(tiny):

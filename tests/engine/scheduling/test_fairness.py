@@ -83,3 +83,70 @@ def test_a_stream_of_short_prompts_does_not_shut_out_a_long_one(overlap):
         engine.add(ask(engine, prompt(number + 2, 16), max_tokens=1))
         ended += [event.request_id for event in engine.step()]
     assert long.id in ended
+
+
+def add_as(engine, name, priority=0):
+    """A call of one short request, from the key that its name begins with."""
+    request = ask(engine, prompt(1), priority=priority, max_tokens=2, ignore_eos=True)
+    engine.add(replace(request, id=name, key_id=name[0]))
+
+
+def test_priority_orders_only_its_own_keys_calls(overlap):
+    engine = make_engine(400, overlap, max_batch_size=1, speculate=0)
+    for name, priority in {"b1": 0, "b2": 0, "a1": 0, "c1": 5, "a2": -9, "d1": -9}.items():
+        add_as(engine, name, priority)
+    assert [event.request_id[0] for event in drain(engine)] == [*"bbacad"]
+
+
+def test_one_urgent_call_after_another_does_not_hold_up_another_key(overlap):
+    engine = make_engine(400, overlap, max_batch_size=2, speculate=0)
+    engine.add(replace(ask(engine, prompt(1), **LONG), key_id="a"))
+    for name in ("a1", "b1"):
+        add_as(engine, name)
+    ended = []
+    for number in range(2, 12):
+        add_as(engine, f"a{number}", -9)
+        ended += [event.request_id for event in engine.step()]
+    assert ended[:2] == ["a2", "b1"]
+
+
+def test_a_key_has_a_prefix_cache_of_its_own(overlap):
+    engine = make_engine(400, overlap)
+    cached = []
+    for key in ("a", "b", "a", "b", ""):
+        engine.add(replace(ask(engine, prompt(1, 40)), key_id=key))
+        cached += [event.cached_tokens for event in drain(engine)]
+    assert cached == [0, 0, 32, 32, 0]
+
+
+@pytest.mark.parametrize("waiting", [1, 20])
+def test_a_request_that_fits_goes_ahead_of_those_that_do_not(overlap, waiting):
+    engine = make_engine(33, overlap, speculate=0)
+    for number in range(2 + waiting):
+        engine.add(ask(engine, prompt(number, 176), max_tokens=40, ignore_eos=True))
+    for _ in range(3):
+        engine.step()
+    assert engine.stats().waiting == waiting
+    small = ask(engine, prompt(999), max_tokens=2, ignore_eos=True)
+    assert steps_to_answer(engine, small) <= 2 + FEW_STEPS
+
+
+def test_those_that_go_ahead_do_not_starve_a_large_request(overlap):
+    engine = make_engine(17, overlap, speculate=0)
+    engine.add(ask(engine, prompt(1, 100), max_tokens=20, ignore_eos=True))
+    engine.step()
+    large = ask(engine, prompt(2, 230), max_tokens=4, ignore_eos=True)
+    engine.add(large)
+    ended = []
+    for number in range(20 + 4 + 2 * FEW_STEPS):
+        engine.add(ask(engine, prompt(number + 3), max_tokens=6, ignore_eos=True))
+        ended += [event.request_id for event in engine.step()]
+    assert ended.index(large.id) > 1
+
+
+def test_a_request_that_fits_the_batch_goes_ahead_of_a_wider_one(overlap):
+    engine = make_engine(400, overlap, max_batch_size=8, speculate=0)
+    for number in range(2):
+        engine.add(ask(engine, prompt(number), n=6, **LONG))
+    small = ask(engine, prompt(999), max_tokens=2, ignore_eos=True)
+    assert steps_to_answer(engine, small) <= 2 + FEW_STEPS

@@ -198,6 +198,35 @@ def test_unknown_fields_are_named_once(read):
     assert read.notes == ["Ignoring the field 'temprature'."]
 
 
+def test_other_servers_fields_are_honoured_or_refused(read):
+    rows = [
+        {"guided_choice": ["a", "b"], "max_new_tokens": 5},
+        {"stop_sequences": ["007"], "do_sample": False, "guided_regex": "[1]"},
+        {"dry_multiplier": 0, "use_beam_search": False},
+        {"dry_multiplier": 0.8},
+        {"adapter": "mine"},
+    ]
+    names = sorted({name for row in rows for name in row})
+    cells = [[row.get(name, "") for name in names] for row in rows]
+    written = [[json.dumps(c) if isinstance(c, list) else c for c in row] for row in cells]
+    for name, content in {
+        "a.jsonl": "".join(json.dumps({"prompt": "p"} | row) + "\n" for row in rows),
+        "a.csv": table([["prompt", *names], *(["p", *row] for row in written)]),
+    }.items():
+        first, second, neutral, refused, tuned = read(name, content)
+        assert first.options["max_tokens"] == 5
+        assert list(first.options["structured_outputs"]["choice"]) == ["a", "b"]
+        assert second.options == {
+            "stop": ("007",),
+            "temperature": 0,
+            "structured_outputs": {"regex": "[1]"},
+        }
+        assert (neutral.options, neutral.error) == ({}, None)
+        assert "--keep dry_multiplier" in refused.error and "needs --adapters" in tuned.error
+        assert not read(name, keep=["dry_multiplier"])[3].error
+    assert not read.notes
+
+
 def test_text_files(read):
     content = " one \r\n\r\ntwo\u2028\x0c2\r\n"
     assert prompts(read("a.txt", content)) == [" one \n\ntwo\u2028\x0c2\n"]
@@ -290,6 +319,51 @@ def test_steps_limit_the_rows(read):
 )
 def test_a_first_line_that_is_a_header_is_the_header(read, lines):
     assert prompts(read("a.csv", "\n".join(["prompt", *lines]))) == lines
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["question,type", "What is 2+2?,math", "Describe a cat,text", "Name a colour,other"],
+        ["question,type", "Describe a cat,text", "Name a colour,other"],
+        ["question,type", "What is 2+2?,math", "Describe a cat,Prompt"],
+        ["question,type", "", "What is 2+2?,math", "", "Describe a cat,text", ""],
+        ["question,type,checked", "Describe a cat,text,n", "Name a colour,other,y"],
+        ["question,type,note", "What is 2+2?,math", "Describe a cat,text", "Why?,other,hard"],
+        ["question,type", "What is 2+2?,math", "text,", "Name a colour,other"],
+        ["question,type", "What is 2+2?,math", "text", "Name a colour,other"],
+        ["question,type", '"Translate this', "", "text", 'to French",task'],
+        ["question", "What is 2+2?", "Why?", "text", "Name a colour"],
+    ],
+)
+def test_a_row_that_holds_a_field_name_is_not_the_header(read, lines, separator):
+    content = "\n".join(lines).replace(",", separator)
+    columns = ", ".join(map(repr, lines[0].split(",")))
+    with pytest.raises(InputError, match=f"no prompt column. Line 1 names {columns}: choose one"):
+        read("a.csv", content)
+    _, *rows = filter(None, csv.reader(io.StringIO(content), delimiter=separator))
+    assert prompts(read("a.csv", prompt_field="question")) == [row[0] for row in rows]
+
+
+def test_the_columns_listed_are_those_under_a_title(read):
+    with pytest.raises(InputError, match="Line 3 names 'question', 'type'"):
+        read("a.csv", "Quiz\n\nquestion,type\nDescribe a cat,text\n")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "My prompts\nprompt\na\n",
+        "My prompts\nof May, 2024\nprompt\na\n",
+        "One\nTwo\nThree\n\nprompt\na\n",
+        'For 12" records\nprompt,notes\na,b\n',
+        "Exported by,Ann\nid,prompt\n1,a\n",
+        "Exported by,Ann\nOn,Monday\n\nname,prompt,notes\nx,a,y\n",
+    ],
+)
+def test_a_title_is_not_taken_for_a_table(read, content):
+    assert prompts(read("a.csv", content)) == ["a"]
 
 
 def test_unmarked_utf_16_that_starts_outside_latin_1_needs_its_encoding_named(read):

@@ -3,15 +3,18 @@
 import os
 import shutil
 import sqlite3
+import time
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 import yaml
+from huggingface_hub import constants
 
 from serve_app.errors import GptjError
 from serve_app.offline.resuming.journal import Journal
 from serve_app.offline.writers import destination
+from tests.checkpoints.builders import save, small_gptj
 
 pytestmark = pytest.mark.slow
 
@@ -76,20 +79,77 @@ def test_a_changed_job_is_refused_and_the_work_kept(batch, stopped, change, caus
     assert len(batch.computed) == 6
 
 
-@pytest.mark.parametrize(
-    ("file", "cause"), [("model.safetensors", "the weights"), ("config.json", "the shape")]
-)
-def test_a_model_changed_in_place_is_refused(batch, stopped, engines, tiny_folder, file, cause):
+@pytest.mark.parametrize("file", ["model.safetensors", "config.json"])
+def test_a_model_changed_in_place_is_refused(batch, stopped, engines, tiny_folder, file):
     path = shutil.copytree(tiny_folder, Path("model").resolve()) / file
     stopped(model=str(path.parent))
     data = path.read_bytes()
     if file == "config.json":
         path.write_bytes(data.replace(b'"n_positions": 2048', b'"n_positions": 1024'))
     else:
-        path.write_bytes(data[:-2_000_000] + bytes(2_000_000))
+        path.write_bytes(data[:-4] + bytes(4))
     engines.popitem()
-    with pytest.raises(GptjError, match=f"cannot resume.*{cause}"):
+    with pytest.raises(GptjError, match=r"cannot resume.*the model's files"):
         batch(model=str(path.parent))
+    path.write_bytes(data)
+    (path.parent / "train.log").write_text("no part of the model")
+    batch(model=str(path.parent))
+    assert len(batch.computed) == 6
+
+
+def test_a_new_upload_to_a_bucket_is_refused_or_starts_the_job_over(
+    batch,
+    stopped,
+    engines,
+    upload,
+    tmp_path,
+    monkeypatch,
+):
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    flags = {"model": upload(save(small_gptj(), tmp_path / "old"), "latest"), "max_tokens": 2}
+    stopped(**flags)
+    time.sleep(1)  # A bucket's times are whole seconds.
+    upload(save(small_gptj(seed=1), tmp_path / "new"), "latest")
+    engines.popitem()
+    with pytest.raises(GptjError, match=r"cannot resume.*the model's files"):
+        batch(**flags)
+    batch(overwrite=True, **flags)
+    assert len(batch.computed) == 8
+
+
+def test_an_option_that_the_checkpoint_filled_in_cannot_be_given_later(batch, stopped, tmp_path):
+    folder = save(small_gptj(), tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"do_sample": true, "temperature": 0.2}')
+    stopped(model=str(folder))
+    with pytest.raises(GptjError, match=r"cannot resume.*options that the checkpoint fills in"):
+        batch(model=str(folder), temperature=1.0)
+
+
+@pytest.fixture
+def released(batch):
+    """A job that release f475959 stopped after 2 of its 6 rows, with what it finished it as."""
+    here = Path(__file__).parent
+    shutil.copytree(here.parents[1] / "compatibility/int8-version-1", "model")
+    shutil.copytree(here / "f475959", ".", dirs_exist_ok=True)
+    return {"model": "model"}
+
+
+def test_a_released_job_resumes_under_the_defaults_that_it_began_with(batch, released):
+    with pytest.raises(KeyboardInterrupt):
+        batch(stop_after=1, **released)
+    batch(**released)
+    assert len(batch.computed) == 2
+    assert batch.records() == batch.records("finished.jsonl")
+    for params in ("out.jsonl.params.yaml", "finished.jsonl.params.yaml"):
+        batch(params=params, output="again.jsonl", overwrite=True, **released)
+        assert batch.records("again.jsonl") == batch.records()
+
+
+def test_a_released_job_still_notices_new_weights(batch, released):
+    [path] = Path("model").glob("*.safetensors")
+    path.write_bytes(path.read_bytes()[:-4] + bytes(4))
+    with pytest.raises(GptjError, match=r"cannot resume.*the weights"):
+        batch(**released)
 
 
 def test_overwrite_starts_a_changed_job_over(batch, stopped):

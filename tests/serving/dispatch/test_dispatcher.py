@@ -163,6 +163,26 @@ async def test_calls_wait_by_priority_for_a_new_replica_and_count_as_demand(clus
 
 
 @with_cluster
+async def test_priority_moves_a_call_only_among_its_own_keys_places(cluster):
+    def start(key, priority):
+        return cluster.start(replace(request(priority=priority, **ENDLESS), key_id=key))
+
+    replica = await cluster.add(max_batch_size=1)
+    running = [start("a", 0), start("a", 0)]
+    waiting = [start("a", 9), start("b", 5), start("a", -1), start("a", -2)]
+    await until(lambda: len(replica.taken) == 2)
+    running[0].cancel()
+    await until(lambda: len(replica.taken) == 3)
+    running[1].cancel()
+    await until(lambda: len(replica.taken) == 4)
+    assert [(own.key_id, own.options.priority) for own in replica.taken[2:]] == [
+        ("a", -2),
+        ("b", 5),
+    ]
+    assert not any(call.done() for call in waiting)
+
+
+@with_cluster
 async def test_a_call_that_finds_no_replica_asks_for_one(cluster):
     call = cluster.start(one := request())
     await cluster.dispatcher.stranded.wait()

@@ -41,6 +41,17 @@ def test_a_soft_prompt_makes_it_another_prefix():
     assert router.choose(request(1, soft_prompt="x"), IDLE) == "a"
 
 
+def test_each_key_has_prefixes_of_its_own_but_shares_adapters():
+    router = Router(True)
+    first, second = (replace(request(1), key_id=name) for name in ("first", "second"))
+    router.choose(first, {"a": 0})
+    router.choose(second, {"b": 0})
+    assert [router.choose(one, IDLE) for one in (first, second)] == ["a", "b"]
+    adapter = AdapterCard(name="x", version="c3")
+    router.choose(replace(first, adapter=adapter), {"c": 0})
+    assert router.choose(replace(second, adapter=adapter), IDLE) == "c"
+
+
 def test_two_ingresses_agree_on_new_prefixes_and_spread_them():
     one, other = Router(True), Router(True)
     homes = [one.choose(request(n), IDLE) for n in range(90)]

@@ -37,7 +37,7 @@ async def united_version(http: fastapi.Request) -> fastapi.Response:
 
 @router.get("/extra/version")
 async def cpp_version(http: fastapi.Request) -> fastapi.Response:
-    protected = Call.of(http).service.settings.api_key is not None
+    protected = Call.of(http).service.settings.guarded
     absent = dict.fromkeys(("txt2img", "vision", "transcribe"), False)
     return Json({"result": "KoboldCpp", "version": _CPP_VERSION, "protected": protected} | absent)
 

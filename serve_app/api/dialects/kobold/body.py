@@ -1,7 +1,8 @@
 """Kobold's generation body, as a request. The defaults are those of KoboldAI United."""
 
 import math
-from typing import Annotated, Any
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
@@ -9,9 +10,11 @@ from serve_app.api.bodies import Body, ListOf, with_options
 from serve_app.api.call import Call
 from serve_app.errors import RequestError
 from serve_app.protocol.chain import Chain, Stage
+from serve_app.protocol.constraints.forms import constraint_of
+from serve_app.protocol.fields.translate import add_constraint
 from serve_app.protocol.intake import Intake
 from serve_app.protocol.messages import Request
-from serve_app.protocol.options import GREEDY_BELOW, SAMPLING_OPTIONS, Options
+from serve_app.protocol.options import GREEDY_BELOW, Options
 
 DEFAULT_LENGTH = 200
 _NUMBERED: tuple[Stage, ...] = (
@@ -26,15 +29,10 @@ _NUMBERED: tuple[Stage, ...] = (
 _USUAL_ORDER = [6, 0, 1, 2, 3, 4, 5]
 _NEUTRAL = {"top_k": 0, "top_a": 0, "min_p": 0}
 """For every other stage it is 1."""
-_LEFT_TO_THE_CHAIN = {name: Options.model_fields[name].default for name in SAMPLING_OPTIONS}
-_FIELD_NAMES = {
-    "max_tokens": "max_length",
-    "stop": "stop_sequence",
-    "seed": "sampler_seed",
-    "structured_outputs": "grammar",
+_LEFT_TO_THE_CHAIN = {
+    name: Options.model_fields[name].default
+    for name in ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
 }
-_UNUSED = ("quiet", "use_story", "use_memory", "use_authors_note", "use_world_info")
-"""They concern the story that United's own page has open."""
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -68,47 +66,84 @@ class KoboldBody(Body):
     grammar: str = Field("", description="In GBNF.")
     genkey: str = Field("", description="The client's handle, for check and abort.")
 
+    own_names: ClassVar[Mapping[str, str]] = {
+        "max_tokens": "max_length",
+        "stop": "stop_sequence",
+        "seed": "sampler_seed",
+        "typical_p": "typical",
+        "repetition_penalty": "rep_pen",
+        "ignore_eos": "bypass_eos",
+        "truncation_length": "max_context_length",
+    }
+    fixed: ClassVar[Mapping[str, Any]] = {"temperature_last": True}
+
 
 BODY = with_options(
     KoboldBody,
     only=[
         *("n", "min_tokens", "presence_penalty", "frequency_penalty", "logit_bias", "bad_words"),
+        *("no_repeat_ngram_size", "allowed_token_ids", "stop_token_ids"),
+        *("response_format", "structured_outputs"),
+        *("skip_special_tokens", "include_stop_str_in_output"),
         *("adapter", "soft_prompt", "attention_window", "prefix_lm", "priority"),
     ],
 )
 
 
 def translate(call: Call, given: dict[str, Any], intake: Intake) -> tuple[KoboldBody, Request]:
-    call.field_names |= _FIELD_NAMES
-    given = {name: value for name, value in given.items() if name not in _UNUSED}
+    call.field_names |= BODY.own_names
+    if add_constraint(given, "grammar", given.pop("grammar", None)):
+        call.field_names["structured_outputs"] = "grammar"
     body = call.checked(BODY, given, ignores_unknown=True)
-    chain = _chain(body, intake.card.config.vocab_size)
-    options = body.options(
-        **_LEFT_TO_THE_CHAIN,
-        max_tokens=body.max_length,
-        seed=None if body.sampler_seed == -1 else body.sampler_seed,
-        stop=[*filter(None, body.stop_sequence), *["\n"] * body.singleline],
-        include_stop_str_in_output=not body.trim_stop,
-        skip_special_tokens=not body.render_special,
-        ignore_eos=body.bypass_eos,
-        structured_outputs={"grammar": body.grammar} if body.grammar.strip() else None,
-        logprobs=0 if body.mirostat else None,
-    )
-    if (body.use_default_badwordsids or body.ban_eos_token) and not options.structured_outputs:
+    options = _options(body)
+    constraint = constraint_of(options)
+    if (body.use_default_badwordsids or body.ban_eos_token) and not constraint:
         bans = dict.fromkeys(intake.card.end_tokens, -math.inf)
         options = options.but(logit_bias=(options.logit_bias or {}) | bans)
-    make = intake.maker(options, stream=True, chain=chain)
-    return body, make(_trimmed(body, options, intake))
-
-
-def _trimmed(body: KoboldBody, options: Options, intake: Intake) -> list[int]:
-    """The prompt loses its front first, and then the memory does."""
-    room = intake.room(options)
-    context = min(body.max_context_length or intake.card.config.context, room)
-    if (space := context - body.max_length) < 1:
-        problem = f"is {body.max_length}, which leaves the prompt no room in a context of {context}"
+    context = min(body.max_context_length or intake.card.config.context, intake.room(options))
+    length = body.max_length
+    if not options.limits_length and length >= context:
+        length = context // 2
+    if length >= context:
+        problem = f"is {length}, which leaves the prompt no room in a context of {context}"
         raise RequestError("max_length", problem)
-    memory, prompt = intake.tokens(body.memory, "memory")[-space:], intake.tokens(body.prompt)
+    prompt = _trimmed(body, context - length, intake)
+    if constraint and body.max_context_length and not options.limits_length:
+        options = options.but(max_tokens=context - max(len(prompt), 1))
+    return body, intake.request(
+        prompt,
+        options,
+        stream=True,
+        chain=_chain(body, intake.card.config.vocab_size),
+        cut="max_length" not in body.model_fields_set,
+        default_tokens=length,
+    )
+
+
+def _options(body: KoboldBody) -> Options:
+    given = body.model_fields_set
+    stops = [stop for stop in body.stop_sequence if stop]
+    if body.singleline:
+        stops.append("\n")
+    shown = {
+        "include_stop_str_in_output": not body.trim_stop,
+        "skip_special_tokens": not body.render_special,
+    }
+    return body.options(
+        **_LEFT_TO_THE_CHAIN,
+        **{name: value for name, value in shown.items() if name not in given},
+        max_tokens=body.max_length if "max_length" in given else None,
+        seed=body.sampler_seed,
+        stop=stops,
+        ignore_eos=body.bypass_eos,
+        logprobs=0 if body.mirostat else None,
+    )
+
+
+def _trimmed(body: KoboldBody, space: int, intake: Intake) -> list[int]:
+    """The prompt loses its front first, and then the memory does."""
+    memory = intake.last_tokens(body.memory, space, "memory")
+    prompt = intake.last_tokens(body.prompt, space)
     return memory + prompt[max(len(prompt) + len(memory) - space, 0) :]
 
 

@@ -10,7 +10,8 @@ from serve_app.api.bodies import documented_body, with_options
 from serve_app.api.call import Call
 from serve_app.api.dialects.openai.errors import DOCUMENTED_ERRORS
 from serve_app.api.dialects.openai.generating import NO_EFFECT, GeneratingBody, ReplyWriter, Usage
-from serve_app.api.dialects.openai.resuming import Resume, received
+from serve_app.api.dialects.openai.prompt_logprobs import PromptLogprobs, prompt_logprobs
+from serve_app.api.dialects.openai.resuming import received
 from serve_app.api.limits import within_limits
 from serve_app.api.replies import DOCUMENTED_STREAM
 from serve_app.errors import RequestError
@@ -39,7 +40,6 @@ class ChatBody(GeneratingBody):
     messages: list[Any] = Field(examples=[[{"role": "user", "content": "Hello!"}]])
     add_generation_prompt: bool = Field(True, description="End the prompt with the reply's start.")
     continue_final_message: bool = Field(False, description="Carry on with the last message.")
-    resume: Resume = Field(None, description="Send only the rest of a stream that broke.")
     metadata: dict[str, Any] | None = NO_EFFECT
     parallel_tool_calls: bool | None = NO_EFFECT
     prompt_cache_key: str | None = NO_EFFECT
@@ -47,8 +47,6 @@ class ChatBody(GeneratingBody):
     safety_identifier: str | None = NO_EFFECT
     service_tier: str | None = NO_EFFECT
     store: bool | None = NO_EFFECT
-
-    draws_seed_at_minus_one = True
 
 
 class Said(TypedDict):
@@ -86,6 +84,7 @@ class ChatCompletion(TypedDict):
     model: str
     system_fingerprint: str
     choices: list[ChatChoice]
+    prompt_logprobs: NotRequired[PromptLogprobs]
     usage: NotRequired[Usage | None]
 
 
@@ -111,12 +110,13 @@ def _translate(call: Call, given: dict[str, Any], intake: Intake) -> ReplyWriter
     if given.get("model") in _NO_NAME:
         del given["model"]
     body = _BODY.read(call, given)
-    open_ended = given.get("max_tokens") is None and body.max_completion_tokens is None
-    options = body.options(max_tokens=intake.card.config.context) if open_ended else body.options()
+    options = body.options()
     make = intake.maker(
         with_chat_stops(intake, options),
         stream=body.stream,
-        cut=open_ended or call.service.settings.lenient,
+        score_from=None if body.prompt_logprobs is None else 1,
+        cut=call.service.settings.lenient,
+        default_tokens=None,
     )
     prompt = chat_prompt(
         intake,
@@ -143,7 +143,7 @@ class _ChatReply(ReplyWriter):
             call, body, requests, "chatcmpl", "chat.completion" + ".chunk" * body.stream
         )
         [request] = requests
-        self._tokenizer, self._scored = intake.tokenizer, request.options.logprobs is not None
+        self._tokenizer, self._top = intake.tokenizer, body.alternatives
         self._begun: set[int] = set()
         self._repeated: dict[int, str] = {}
         self._texts = [
@@ -172,12 +172,14 @@ class _ChatReply(ReplyWriter):
             choice["delta"] = said
         else:
             choice["message"] = said
-        if self._scored:
+        if self._top is not None:
             choice["logprobs"] = {
                 "content": [
                     {
                         **self._describe(score.token, score.logprob),
-                        "top_logprobs": [self._describe(*other) for other in score.top],
+                        "top_logprobs": [
+                            self._describe(*other) for other in score.top[: self._top]
+                        ],
                     }
                     for score in event.scores
                 ]
@@ -185,6 +187,12 @@ class _ChatReply(ReplyWriter):
         if self._body.return_token_ids:
             choice["token_ids"] = event.token_ids
         return choice
+
+    def beside_choices(self, event: Event) -> dict[str, Any]:
+        top, scores = self._body.prompt_logprobs, event.prompt_scores
+        if top is None or scores is None or event.index > 0:
+            return {}
+        return {"prompt_logprobs": prompt_logprobs(self._tokenizer, scores, top)}
 
     def _describe(self, token: int, logprob: float) -> Alternative:
         label, data = self._tokenizer.label(token), self._tokenizer.token_bytes(token)

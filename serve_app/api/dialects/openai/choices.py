@@ -5,6 +5,8 @@ from typing import NotRequired
 
 from typing_extensions import TypedDict
 
+from serve_app.api.dialects.openai.generating import GeneratingBody
+from serve_app.api.dialects.openai.prompt_logprobs import PromptLogprobs, prompt_logprobs
 from serve_app.protocol.messages import Event, FinishReason, Request, TokenScore
 from serve_app.protocol.spelling import Spelling
 from serve_app.protocol.tokenizer import Tokenizer
@@ -22,6 +24,7 @@ class ChoiceJson(TypedDict):
     text: str
     logprobs: Logprobs | None
     finish_reason: FinishReason | None
+    prompt_logprobs: NotRequired[PromptLogprobs]
     token_ids: NotRequired[list[int]]
     beam_score: NotRequired[float]
 
@@ -40,10 +43,16 @@ class ChoiceWriter:
     """Writes one choice, whole or in pieces that add up to the whole."""
 
     def __init__(
-        self, tokenizer: Tokenizer, request: Request, index: int, echo: str | None, with_ids: bool
+        self,
+        tokenizer: Tokenizer,
+        request: Request,
+        index: int,
+        echo: str | None,
+        body: GeneratingBody,
     ) -> None:
         self._tokenizer, self._request, self._index = tokenizer, request, index
-        self._echo, self._with_ids = echo, with_ids
+        self._echo, self._with_ids = echo, body.return_token_ids
+        self._top, self._prompt_top = body.alternatives, body.prompt_logprobs
         self._spelling = Spelling()
         self._offset = 0
         self._repeated = ""
@@ -57,8 +66,11 @@ class ChoiceWriter:
             "logprobs": None,
             "finish_reason": event.finish_reason,
         }
-        if self._request.options.logprobs is not None:
+        if self._top is not None:
             choice["logprobs"] = self._logprobs(event, echo)
+        if self._prompt_top is not None and event.prompt_scores is not None:
+            scores = event.prompt_scores
+            choice["prompt_logprobs"] = prompt_logprobs(self._tokenizer, scores, self._prompt_top)
         if self._with_ids:
             choice["token_ids"] = event.token_ids
         if event.beam_score is not None:
@@ -70,7 +82,7 @@ class ChoiceWriter:
         """As if its tokens had been written, so that later offsets count them."""
         if repeat_text:
             self._repeated = (self._echo or "") + sent.text
-        self._spelling = Spelling.after(self._request.prompt, self._tokenizer)
+        self._spelling = Spelling.before_output(self._request, self._tokenizer)
         self._skips_special = self._request.options.skip_special_tokens
         self._offset, self._begun = len(self._echo or ""), True
         for token in sent.token_ids:
@@ -87,7 +99,7 @@ class ChoiceWriter:
             table["text_offset"] = [min(offset, len(echo)) for offset in table["text_offset"]]
             self._offset = len(echo)
         if not self._begun:
-            self._spelling = Spelling.after(prompt, self._tokenizer)
+            self._spelling = Spelling.before_output(self._request, self._tokenizer)
             self._skips_special = self._request.options.skip_special_tokens
         for score in event.scores:
             self._add(table, score.token, score)
@@ -111,7 +123,7 @@ class ChoiceWriter:
         """The likeliest tokens and, as OpenAI does, the chosen one."""
         chosen = self._tokenizer.label(score.token)
         top: dict[str, float] = {}
-        for token, logprob in score.top:
+        for token, logprob in score.top[: self._top]:
             label = self._tokenizer.label(token)
             # Pythia's vocabulary spells some runs of spaces twice.
             taken = token != score.token and (label == chosen or label in top)

@@ -11,7 +11,7 @@ from serve_app.api.call import Call
 from serve_app.api.dialects.openai.choices import ChoiceJson, ChoiceWriter, echoed_text
 from serve_app.api.dialects.openai.errors import DOCUMENTED_ERRORS
 from serve_app.api.dialects.openai.generating import GeneratingBody, ReplyWriter, Usage
-from serve_app.api.dialects.openai.resuming import Resume, received
+from serve_app.api.dialects.openai.resuming import received
 from serve_app.api.errors import naming_item
 from serve_app.api.limits import check_count, within_limits
 from serve_app.api.replies import DOCUMENTED_STREAM
@@ -28,7 +28,6 @@ class CompletionBody(GeneratingBody):
         expected("a string, or a list of strings, of token ids or of lists of token ids"),
     ] = Field("", description="Empty starts a new document.", examples=["Once upon a time"])
     echo: bool = Field(False, description="Put the prompt, and its logprobs, before the new text.")
-    resume: Resume = Field(None, description="Send only the rest of a stream that broke.")
 
     def prompts(self) -> list[Prompt]:
         if isinstance(self.prompt, str) or (self.prompt and isinstance(self.prompt[0], int)):
@@ -67,7 +66,8 @@ def _translate(call: Call, given: dict[str, Any], intake: Intake) -> ReplyWriter
         raise RequestError("suffix", "is not supported: GPT-J cannot fill in the middle of a text")
     body = _BODY.read(call, given)
     options, prompts = body.options(), body.prompts()
-    score_from = 1 if body.echo and options.logprobs is not None else None
+    scores_prompt = body.prompt_logprobs is not None or (body.echo and options.logprobs is not None)
+    score_from = 1 if scores_prompt else None
     make = intake.maker(
         options, stream=body.stream, score_from=score_from, cut=call.service.settings.lenient
     )
@@ -82,9 +82,7 @@ def _translate(call: Call, given: dict[str, Any], intake: Intake) -> ReplyWriter
         for prompt, request in zip(prompts, requests, strict=True)
     ]
     writers = [
-        ChoiceWriter(
-            intake.tokenizer, request, number * options.n + choice, echo, body.return_token_ids
-        )
+        ChoiceWriter(intake.tokenizer, request, number * options.n + choice, echo, body)
         for number, (request, echo) in enumerate(zip(requests, echoes, strict=True))
         for choice in range(options.n)
     ]

@@ -4,7 +4,7 @@ from typing_extensions import TypedDict
 
 from serve_app.api.errors import HttpError, documented_errors
 
-_KINDS = {401: "authentication_error", 429: "rate_limit_error"}
+_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 class ErrorObject(TypedDict):

@@ -13,7 +13,7 @@ from typing_extensions import TypedDict
 from serve_app.api.bodies import expected
 from serve_app.api.call import Call
 from serve_app.api.dialects.openai.models import ModelBody
-from serve_app.api.dialects.openai.resuming import fingerprint
+from serve_app.api.dialects.openai.resuming import Resume, fingerprint
 from serve_app.api.replies import DONE, EventStream, Json, encode, sse
 from serve_app.errors import RequestError
 from serve_app.protocol.messages import Event, Request
@@ -35,6 +35,10 @@ class GeneratingBody(ModelBody):
     top_logprobs: int | None = Field(
         None, ge=0, le=MAX_LOGPROBS, description="How many, when `logprobs` is `true`."
     )
+    prompt_logprobs: int | None = Field(
+        None, ge=0, le=MAX_LOGPROBS, description="Score the prompt, with this many alternatives."
+    )
+    resume: Resume = Field(None, description="Send only the rest of a stream that broke.")
     return_token_ids: bool = Field(False, description="Add the new tokens' ids to each choice.")
     # GPT-J's tokenizer adds neither special tokens nor spaces around them.
     add_special_tokens: bool | None = NO_EFFECT
@@ -47,15 +51,23 @@ class GeneratingBody(ModelBody):
             call.field_names["max_tokens"] = "max_completion_tokens"
         return super().read(call, given)
 
-    def options(self, **overrides: Any) -> Options:
-        alternatives = None if self.logprobs is False else self.logprobs
-        if alternatives is None and self.top_logprobs:
+    @property
+    def alternatives(self) -> int | None:
+        """How many to show beside each new token, or None if they are not to be scored."""
+        if self.logprobs is True:
+            return self.top_logprobs or 0
+        if self.top_logprobs and self.top_logprobs != self.logprobs:
             raise RequestError("top_logprobs", "needs logprobs to be true")
-        if alternatives is True:
-            alternatives = self.top_logprobs or 0
+        return None if self.logprobs is False else self.logprobs
+
+    def options(self, **overrides: Any) -> Options:
         if self.max_completion_tokens is not None:
             overrides["max_tokens"] = self.max_completion_tokens
-        return super().options(logprobs=alternatives, **overrides)
+        logprobs = self.alternatives
+        if self.prompt_logprobs is not None and (logprobs or 0) >= 0:
+            # The engine finds as many alternatives for the prompt as for the output.
+            logprobs = max(logprobs or 0, self.prompt_logprobs)
+        return super().options(logprobs=logprobs, **overrides)
 
 
 class PromptTokensDetails(TypedDict):
@@ -92,6 +104,10 @@ class ReplyWriter(ABC):
     def choice(self, event: Event) -> object:
         """A choice, or the next piece of one."""
 
+    def beside_choices(self, event: Event) -> dict[str, Any]:
+        """What a choice's event adds to the reply itself."""
+        return {}
+
     async def response(self) -> fastapi.Response:
         if self._body.stream:
             return EventStream(self._stream(await self.call.start(self._requests)))
@@ -101,7 +117,8 @@ class ReplyWriter(ABC):
     def _whole(self, events: list[Event]) -> bytes:
         # A choice at a time, because encoding holds the interpreter lock.
         choices = b",".join(encode(self.choice(event)) for event in events)
-        frame = encode(self._frame | {"usage": self._usage(self.call.new_tokens)})
+        usage = {"usage": self._usage(self.call.new_tokens)}
+        frame = encode(self._frame | usage | self.beside_choices(events[0]))
         return frame.replace(b'"choices":[]', b'"choices":[%b]' % choices, 1)
 
     async def _stream(self, batches: AsyncIterator[list[Event]]) -> AsyncIterator[bytes]:
@@ -114,7 +131,7 @@ class ReplyWriter(ABC):
     def _chunks(self, events: list[Event]) -> bytes:
         chunks = []
         for event in events:
-            chunk = self._frame | {"choices": [self.choice(event)]}
+            chunk = self._frame | {"choices": [self.choice(event)]} | self.beside_choices(event)
             if self._body.stream_options.get("continuous_usage_stats"):
                 self._sent_tokens += len(event.token_ids)
                 chunk["usage"] = self._usage(self._sent_tokens)

@@ -1,16 +1,19 @@
 """OpenAI's GET /v1/models: the served model with its soft prompts, and its adapters."""
 
 import time
-from typing import Any, Literal, Self
+from typing import Any, Literal, NotRequired, Self
 
 import fastapi
 from pydantic import Field
 from typing_extensions import TypedDict
 
+from serve_app.api.adapters import AdapterStatus
 from serve_app.api.bodies import Body
 from serve_app.api.call import Call
 from serve_app.api.dialects.openai.errors import DOCUMENTED_ERRORS
+from serve_app.api.errors import HttpError
 from serve_app.api.replies import Json
+from serve_app.api.service import Service
 from serve_app.errors import RequestError
 from serve_app.protocol.card import ModelCard
 
@@ -47,6 +50,10 @@ class Model(TypedDict):
     parent: str | None
     max_model_len: int
     soft_prompts: list[SoftPrompt]
+    version: NotRequired[str | None]
+    """An adapter's: the start of the hash of the weights that serve it, once there are any."""
+    error: NotRequired[str | None]
+    """An adapter's: why its folder, as it is now, is not served."""
 
 
 class ModelList(TypedDict):
@@ -58,9 +65,8 @@ class ModelList(TypedDict):
 async def list_models(http: fastapi.Request) -> fastapi.Response:
     service = Call.of(http).service
     card = (await service.intake()).card
-    public = service.names.public
-    adapters = [_describe(card, name, public[0]) for name in await service.adapter_names()]
-    return Json({"object": "list", "data": [_describe(card, name) for name in public] + adapters})
+    models = [_describe(card, name) for name in service.names.public]
+    return Json({"object": "list", "data": models + await _adapters(service)})
 
 
 @router.get("/v1/models/{name:path}", response_model=Model, openapi_extra={"parameters": [_NAME]})
@@ -69,8 +75,26 @@ async def retrieve_model(http: fastapi.Request) -> fastapi.Response:
     card, names = (await service.intake()).card, service.names
     await service.look_for_adapters([name])
     if names.adapter(name):
-        return Json(_describe(card, name, names.public[0]))
+        for adapter in await _adapters(service):
+            if adapter["id"] == name:
+                return Json(adapter)
+        raise HttpError(404, f"model: {name!r:.100} has been removed", "model_not_found", "model")
     return Json(_describe(card, name if name in names.public else names.public[0]))
+
+
+async def _adapters(service: Service) -> list[Model]:
+    card, names = service.card, service.names
+    statuses = {name: AdapterStatus(adapter.version) for name, adapter in card.adapters.items()}
+    if card.settings.adapters_dir:
+        for name, status in (await service.upstream.folder_adapters()).items():
+            if not names.answers_to(name):
+                statuses.setdefault(name, status)
+    models = []
+    for name, (version, error) in statuses.items():
+        model = _describe(card, name, parent=names.public[0])
+        model["version"], model["error"] = version and version[:8], error
+        models.append(model)
+    return models
 
 
 def _describe(card: ModelCard, name: str, parent: str | None = None) -> Model:

@@ -17,7 +17,7 @@ from serve_app.api.limits import check_count, within_limits
 from serve_app.api.replies import Json, encode
 from serve_app.protocol.intake import Intake
 from serve_app.protocol.messages import Request
-from serve_app.protocol.scoring import MAX_SCORED_TOKENS, Score, scoring_requests, total_score
+from serve_app.protocol.scoring import Score, scoring_requests, total_score
 
 router = fastapi.APIRouter(tags=["score"], responses=DOCUMENTED_ERRORS)
 
@@ -45,7 +45,7 @@ async def score(http: fastapi.Request) -> fastapi.Response:
     """Score each text. One beyond the window is read in windows that advance by half."""
     call = Call.of(http)
     call.field_names |= {"prompt": "text", "logprobs": "text"}
-    requests, windows_per_text = await call.read(_translate)
+    requests, windows_per_text = await call.read(_translate, lane="tokenize")
     answers = {event.request_id: event for event in await call.finish(requests)}
     intake = await call.service.intake()
 
@@ -65,7 +65,7 @@ def _translate(
     check_count("text", texts)
     options = body.options()
     # Tokenised once for all the texts. No window reaches further back than this.
-    context = intake.tokens(body.context, "context", MAX_SCORED_TOKENS)[-intake.room(options) :]
+    context = intake.last_tokens(body.context, intake.room(options), "context")
     windows_per_text = []
 
     def requests() -> Iterator[Request]:

@@ -54,12 +54,12 @@ async def tokenizer_info(http: fastapi.Request) -> fastapi.Response:
 
 @router.post("/tokenize", response_model=Tokens, openapi_extra=documented_body(TokenizeBody))
 async def tokenize(http: fastapi.Request) -> fastapi.Response:
-    return await Call.of(http).read(_tokenize)
+    return await Call.of(http).read(_tokenize, lane="tokenize")
 
 
 @router.post("/detokenize", response_model=Text, openapi_extra=documented_body(DetokenizeBody))
 async def detokenize(http: fastapi.Request) -> fastapi.Response:
-    return await Call.of(http).read(_detokenize)
+    return await Call.of(http).read(_detokenize, lane="tokenize")
 
 
 def _tokenize(call: Call, given: dict[str, Any], intake: Intake) -> Json:

@@ -1,7 +1,8 @@
 """TGI's body, as a request."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field
 
@@ -17,16 +18,11 @@ _NEUTRAL = {"temperature": 1, "top_k": 0, "top_p": 1, "typical_p": 1, "min_p": 0
 _OUR_OPTIONS = (
     *_NEUTRAL,
     *("seed", "stop", "stop_token_ids", "min_tokens", "ignore_eos", "priority"),
-    *("repetition_penalty", "frequency_penalty", "presence_penalty"),
-    *("logit_bias", "bad_words", "allowed_token_ids", "structured_outputs"),
+    *("repetition_penalty", "frequency_penalty", "presence_penalty", "no_repeat_ngram_size"),
+    *("num_beams", "length_penalty", "early_stopping"),
+    *("logit_bias", "bad_words", "allowed_token_ids", "structured_outputs", "response_format"),
     *("soft_prompt", "attention_window", "prefix_lm"),
 )
-_FIELD_NAMES = {
-    "prompt": "inputs",
-    "max_tokens": "max_new_tokens",
-    "n": "best_of",
-    "adapter": "adapter_id",
-}
 
 
 class TgiBody(Body):
@@ -37,6 +33,8 @@ class TgiBody(Body):
         {"do_sample": True}, description="TGI's, and most of our options.", examples=[{"seed": 1}]
     )
     stream: bool = Field(False, description="On POST /, send an event for each token.")
+
+    runs_model = True
 
 
 class Parameters(Body):
@@ -52,7 +50,15 @@ class Parameters(Body):
     adapter_id: str | None = None
     watermark: bool = False
 
-    draws_seed_at_minus_one = True
+    own_names: ClassVar[Mapping[str, str]] = {
+        "max_tokens": "max_new_tokens",
+        "truncate_prompt_tokens": "truncate",
+        "adapter": "adapter_id",
+    }
+    fixed: ClassVar[Mapping[str, Any]] = {
+        "skip_special_tokens": True,
+        "include_stop_str_in_output": True,
+    }
 
     @property
     def samples(self) -> bool:
@@ -76,7 +82,11 @@ class TgiOrder:
 
 def translate(call: Call, given: dict[str, Any], intake: Intake, stream: bool | None) -> TgiOrder:
     """If the route does not say whether to `stream`, the body does."""
-    call.field_names |= _FIELD_NAMES
+    call.field_names |= {"prompt": "inputs", "n": "best_of", **Parameters.own_names}
+    for name, value in given.items():
+        if name in _PARAMETERS.model_fields and value not in (None, False):
+            raise RequestError(name, "belongs inside parameters")
+    given = {name: value for name, value in given.items() if name not in _PARAMETERS.model_fields}
     body = call.checked(TgiBody, given, ignores_unknown=True)
     stream = body.stream if stream is None else stream
     own = call.checked(_PARAMETERS, with_whole_numbers(body.parameters), ignores_unknown=True)
@@ -86,38 +96,42 @@ def translate(call: Call, given: dict[str, Any], intake: Intake, stream: bool | 
         raise RequestError("best_of", "needs sampling, and cannot be streamed")
     if stream and own.decoder_input_details:
         raise RequestError("decoder_input_details", "cannot be streamed")
-    left_to_checkpoint = (
-        intake.card.defaults and not {"do_sample", *_NEUTRAL} & own.model_fields_set
-    )
+    adapter = own.adapter_id if own.adapter_id != "base" or "base" in intake.adapters else None
+    defaults = intake.card.defaults_for(intake.adapter(adapter))
+    left_to_checkpoint = defaults and not {"do_sample", *_NEUTRAL} & own.model_fields_set
     chosen: dict[str, Any] = {} if own.samples or left_to_checkpoint else {"temperature": 0}
-    if own.adapter_id != "base" or "base" in intake.adapters:
-        chosen["adapter"] = own.adapter_id
+    if own.grammar and "structured_outputs" in own.model_fields_set:
+        raise RequestError("grammar", "cannot be combined with another constraint")
     if own.grammar:
         call.field_names["structured_outputs"] = "grammar"
         chosen["structured_outputs"] = _constraint(own.grammar)
     options = own.options(
-        max_tokens=own.max_new_tokens or intake.card.config.context,
+        adapter=adapter,
+        max_tokens=own.max_new_tokens,
         n=own.best_of,
         truncate_prompt_tokens=own.truncate,
         logprobs=own.top_n_tokens if stream or own.detailed or own.best_of > 1 else None,
         skip_special_tokens=True,
         **chosen,
     )
+    if own.do_sample and options.num_beams > 1:
+        raise RequestError("num_beams", "cannot be combined with do_sample")
     request = intake.request(
         body.inputs,
         options,
         stream=stream,
         score_from=1 if own.decoder_input_details else None,
-        cut=own.max_new_tokens is None or call.service.settings.lenient,
+        cut=call.service.settings.lenient,
+        default_tokens=None,
     )
     return TgiOrder(body.inputs, own, within_limits([request])[0], intake)
 
 
 def _constraint(grammar: dict[str, Any]) -> dict[str, Any]:
     match grammar:
-        case {"type": "json" | "json_object", "value": schema} if schema is not None:
-            return {"json": schema}
-        case {"type": "json_schema", "value": {"schema": schema}}:
+        case {"type": "json" | "json_object" | "json_schema", "value": schema} if (
+            schema is not None
+        ):
             return {"json": schema}
         case {"type": "regex", "value": str(pattern)}:
             return {"regex": pattern}

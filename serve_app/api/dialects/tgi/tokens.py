@@ -27,7 +27,7 @@ class TokenWriter:
     def __init__(self, order: TgiOrder, full_text: bool) -> None:
         self._order, self._tokenizer = order, order.intake.tokenizer
         self._ends = order.intake.card.end_tokens
-        self._spelling = Spelling.after(order.request.prompt, self._tokenizer)
+        self._spelling = Spelling.before_output(order.request, self._tokenizer)
         self._pieces = [order.inputs * full_text]
 
     def whole(self, event: Event) -> Generated:

@@ -1,0 +1,56 @@
+// What outlasts a reload: for this tab alone, and never the key.
+const remembered = [$("prompt"), $("system"), $("message"), ...options];
+
+// A browser may refuse storage altogether, and gives it only a few megabytes.
+function store(name, value) {
+  try {
+    sessionStorage.setItem(name, JSON.stringify(value));
+    return true;
+  } catch {
+    return false;
+  }
+}
+
+function stored(name) {
+  try {
+    return JSON.parse(sessionStorage.getItem(name));
+  } catch {
+    return null;
+  }
+}
+
+function saveForm() {
+  const values = Object.fromEntries(remembered.map(control => [control.name || control.id, control.value]));
+  store("form", {values, view: viewName()});
+}
+
+// Versions share most of their turns, so each turn is stored once.
+function packed(versions, place) {
+  const turns = [...new Set(versions.flat())];
+  return {turns, place, versions: versions.map(version => version.map(turn => turns.indexOf(turn)))};
+}
+
+function saveViews() {
+  const all = Object.entries(views);
+  if (all.every(([name, view]) => store(name, packed(view.versions, view.place)))) return;
+  // With no room for the undo history, keep what is on the page.
+  for (const [name] of all) store(name, null);
+  for (const [name, view] of all) store(name, packed([view.turns], 0));
+}
+
+function restoreForm() {
+  const saved = stored("form");
+  if (!saved) return;
+  // The server may want a key before it lists its soft prompts.
+  if (saved.values.soft_prompt) offerSoftPrompts([saved.values.soft_prompt]);
+  for (const control of remembered) control.value = saved.values[control.name || control.id] ?? control.value;
+  $(`${saved.view}View`).checked = true;
+}
+
+function restoreViews() {
+  for (const [name, view] of Object.entries(views)) {
+    const saved = stored(name) ?? packed([[]], 0);
+    view.versions = saved.versions.map(version => version.map(index => saved.turns[index]));
+    view.goTo(saved.place);
+  }
+}

@@ -1,0 +1,49 @@
+"""Recognises the well-known fine-tunes, which are older than chat templates."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from serve_app.checkpoints.sources.folders import ARCHIVE, WEIGHTS, on_disk
+from serve_app.settings.resolve import public_name
+
+DOLLY_END = "### End"
+"""A token that Dolly adds. Its authors pass it as the end token, though no file says so."""
+
+_FORMATS = {
+    "pygmalion": "pygmalion",
+    "gpt4all": "gpt4all",
+    r"instruct[-_]?gpt[-_]?j": "gpt4all",
+    "dolly": "dolly",
+    "alpaca": "alpaca",
+    r"gpt[-_]?jt(?![a-z])": "gpt-jt",  # Last, since it is the base of others.
+}
+_INSIDE_A_MODEL = re.compile(r"/(snapshots/\w+|resolve/[^/]+|checkpoint-\d+|step_\d+)(?=/|$)")
+
+
+class FineTune(NamedTuple):
+    name: str
+    """The name that it was recognised by."""
+    format: str
+
+
+def recognise(sources: Iterable[str]) -> FineTune | None:
+    """By the first source whose name is a well-known one."""
+    for source in sources:
+        for name in _own_names(source):
+            for pattern, chat_format in _FORMATS.items():
+                if re.search(pattern, name, re.IGNORECASE):
+                    return FineTune(name, chat_format)
+    return None
+
+
+def _own_names(source: str) -> list[str]:
+    """A folder's, or a file's and its folder's. Those further out are not the model's."""
+    path = on_disk(source)
+    place = os.path.normpath(path.absolute()) if path else public_name(source)
+    inner = PurePosixPath(_INSIDE_A_MODEL.sub("", place))
+    if WEIGHTS.search(place) or ARCHIVE.search(place) or inner.name == "config.json":
+        return [inner.name, inner.parent.name]
+    return [inner.name]

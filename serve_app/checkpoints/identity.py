@@ -1,0 +1,144 @@
+"""Tells whether a source still holds the same model, from the files that loading it reads.
+
+Server updates, resumed batch jobs and `adapters_dir` all go by this. It needs no torch and
+downloads no weights: a hub, a bucket or a web server is asked for their version instead.
+"""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path, PurePath
+
+from serve_app.checkpoints.adapters.places import CONFIG_FILE, WEIGHT_FILES, listed_adapters
+from serve_app.checkpoints.digests import file_digest
+from serve_app.checkpoints.layouts import configs
+from serve_app.checkpoints.layouts.mesh_steps import find_step
+from serve_app.checkpoints.sources.folders import (
+    ARCHIVE,
+    BUCKET,
+    URL,
+    Folder,
+    on_disk,
+    open_folder,
+    peek,
+)
+from serve_app.settings.engine import EngineSettings
+
+Identity = dict[str, str]
+"""A hash for each part of a model, under the name that a message would give it."""
+
+_GENERATION_FILES = ("config.json", "generation_config.json")
+_CHAT_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+_PIECES = "shard_*/*.npz"
+_FILES_AT_ONCE = 8
+
+
+def identify(settings: EngineSettings) -> Identity:
+    """Of all that the settings name. Raises CheckpointError if a source cannot be looked at."""
+    own_tokenizer = not settings.tokenizer
+    identity = {}
+    if settings.model:
+        identity["the model's files"] = _model(settings.model, settings.revision, own_tokenizer)
+    if settings.tokenizer:
+        identity["the tokenizer's files"] = _tokenizer(settings.tokenizer)
+    if settings.lora:
+        identity["the merged adapter"] = identify_adapter(settings.lora, tokenizer=own_tokenizer)
+    for name, source in listed_adapters(settings).items():
+        identity[f"the adapter {name}"] = identify_adapter(source)
+    for source in settings.soft_prompts:
+        if path := on_disk(source):
+            found = identify_adapter(source) if path.is_dir() else _content(path)
+            identity[f"the soft prompt {source}"] = found
+    for source in (settings.training_config or "", settings.chat_template or ""):
+        if path := on_disk(source):
+            identity[f"the file {source}"] = _content(path)
+    return identity
+
+
+def identify_adapter(source: str, *, tokenizer: bool = False) -> str:
+    """Of a folder saved by PEFT. Only a merged adapter brings its `tokenizer`."""
+    folder = open_folder(source)
+    weights = _first_of(folder, WEIGHT_FILES)
+    return _files(folder, weights, [CONFIG_FILE, *_GENERATION_FILES, *_CHAT_FILES], tokenizer)
+
+
+def _model(source: str, revision: str | None, tokenizer: bool) -> str:
+    folder, file = peek(source, revision)
+    # A URL is of an archive unless its name is that of weights.
+    if file is not None and (ARCHIVE.search(file) or (URL.match(source) and not folder.chosen)):
+        return _files(folder, [file], [], tokenizer=False)
+    if file is None:
+        weights = _mesh_pieces(source, folder) or _find_weights(folder)
+    else:
+        weights = _find_weights(folder) if file == "config.json" else [file]
+    if weights and weights[0].endswith(".index.json") and (index := folder.find(weights[0])):
+        weights += configs.shard_names(index)
+    elif weights == [configs.SPLIT_INDEX]:  # Reading this index takes torch.
+        weights = [name for name in folder.names() if name.endswith(".pt")]
+    notes = [*_GENERATION_FILES, "quantize_config.json", *(_CHAT_FILES if tokenizer else ())]
+    return _files(folder, weights, notes, tokenizer)
+
+
+def _tokenizer(source: str) -> str:
+    path = on_disk(source)
+    named = [path.name] if path and path.is_file() else []
+    return _files(open_folder(source), named, _CHAT_FILES, tokenizer=named in ([], ["vocab.json"]))
+
+
+def _find_weights(folder: Folder) -> list[str]:
+    """Those that `layouts.detect` would choose."""
+    if folder.find("config.json") and (usual := _first_of(folder, configs.WEIGHT_FILES)):
+        return usual
+    named = configs.named_weights(folder)
+    return [named] if named else _first_of(folder, [configs.SPLIT_INDEX])
+
+
+def _mesh_pieces(source: str, folder: Folder) -> list[str]:
+    """On disk, a source may be a whole run. In a bucket it is one step."""
+    if BUCKET.match(source):
+        return [name for name in folder.names() if PurePath(name).match(_PIECES)]
+    if on_disk(source) and (step := find_step(folder.path)):
+        return [str(piece.relative_to(folder.path)) for piece in step.glob(_PIECES)]
+    return []
+
+
+def _first_of(folder: Folder, names: Sequence[str]) -> list[str]:
+    """The one that `Folder.find` would give, or none."""
+    for look in (folder.local, folder.version):
+        for name in names:
+            if look(name):
+                return [name]
+    return []
+
+
+def _files(folder: Folder, weights: Sequence[str], notes: Iterable[str], tokenizer: bool) -> str:
+    """`notes` are small files that the folder may lack. They are fetched, as a load would."""
+    # Once the weights are cached, a load too does without what it cannot fetch.
+    find = folder.find_optional if all(map(folder.local, weights)) else folder.find
+    paths = [find(name) for name in notes]
+    if tokenizer:
+        paths.append(vocabulary := find("tokenizer.json", "vocab.json"))
+        if vocabulary and vocabulary.name == "vocab.json":
+            paths += [find("merges.txt"), find("added_tokens.json")]
+    versions = {path.name: _content(path) for path in paths if path}
+    with ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
+        found = threads.map(lambda name: _version(folder, name), weights)
+        return _hash(versions | dict(zip(weights, found, strict=True)))
+
+
+def _version(folder: Folder, name: str) -> str:
+    if version := folder.version(name):
+        return version
+    path = folder.local(name)
+    return _content(path) if path else "missing"
+
+
+def _content(path: Path) -> str:
+    try:
+        return file_digest(path)
+    except OSError:
+        return "unreadable"  # Loading it will say why.
+
+
+def _hash(versions: Mapping[str, str]) -> str:
+    return hashlib.sha256(ascii(sorted(versions.items())).encode()).hexdigest()

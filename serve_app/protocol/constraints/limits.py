@@ -1,0 +1,24 @@
+"""llguidance's limits while it follows a grammar, and what to change when one is passed."""
+
+LEXER_FUEL = 10_000_000
+r"""For one mask. With llguidance's own 200,000, `(\w{1,20}\s?){1,50}` fails after two tokens."""
+
+
+def explained(fault: str) -> str:
+    """One of llguidance's errors, as words that follow the name of the constraint's field."""
+    fault = fault.partition("<non-verbose")[0].strip()
+    if "NoExtension" in fault:
+        return "no text matches it"
+    if fault.startswith(("lexer error: too many", "lexer precomputation")):
+        return (
+            "has a pattern that can match one text in too many ways; do not put one counted repeat "
+            r"directly inside another: write \w{1,99}(\s\w{1,99}){0,99}, not (\w{1,99}\s?){1,100}"
+        )
+    if "ff_tokens" in fault:
+        return "forces a text that never ends; give each recursive part a way to stop"
+    if "Too many items" in fault or "row has too many items" in fault:
+        return (
+            "can match one text in too many ways; make its rules unambiguous, and use terminals or "
+            "regular expressions for runs of characters"
+        )
+    return fault

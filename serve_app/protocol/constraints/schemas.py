@@ -1,0 +1,73 @@
+"""What the sender of a JSON schema means by it, where a validator would read it otherwise."""
+
+from collections.abc import Iterator
+from typing import Any
+
+DEFINITIONS = ("$defs", "definitions")
+_NAMED_PARTS = ("properties", "patternProperties", *DEFINITIONS)
+_LISTED_PARTS = ("anyOf", "oneOf", "allOf", "prefixItems")
+_SINGLE_PARTS = ("items", "additionalProperties")
+_OBJECT_KEYWORDS = {"properties", "patternProperties", "additionalProperties", "required"}
+_ASSERTIONS = {
+    *_OBJECT_KEYWORDS,
+    *_LISTED_PARTS,
+    *("type", "enum", "const", "$ref", "$dynamicRef", "$recursiveRef", "not", "if", "then", "else"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *("minLength", "maxLength", "pattern", "format"),
+    *("items", "additionalItems", "unevaluatedItems", "minItems", "maxItems", "uniqueItems"),
+    *("contains", "minContains", "maxContains"),
+    *("minProperties", "maxProperties", "propertyNames", "unevaluatedProperties"),
+    *("dependencies", "dependentRequired", "dependentSchemas"),
+}
+_ANNOTATIONS = {
+    *DEFINITIONS,
+    *("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"),
+    *("$schema", "$id", "$anchor", "$comment", "contentEncoding", "contentMediaType"),
+    *("nullable", "example"),  # OpenAPI's.
+}
+WRAPPER_KEYS = ("name", "description", "strict", "schema")
+"""Of what OpenAI calls `json_schema`."""
+
+
+def as_meant(schema: dict[str, Any]) -> dict[str, Any]:
+    """Raises ValueError for an object that looks like a constraint, but allows any value."""
+    if isinstance(schema.get("schema"), dict) and schema.keys() <= {*WRAPPER_KEYS}:
+        schema = schema["schema"]
+    if schema and _ASSERTIONS.isdisjoint(schema):
+        raise ValueError(_no_keyword(schema, ""))
+    _check_parts(schema, "")
+    if schema and schema.keys() & _ASSERTIONS <= _OBJECT_KEYWORDS:
+        # With no type, these keywords hold only for objects, and a bare number would be valid.
+        return {"type": "object"} | schema
+    return schema
+
+
+def parts(schema: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The schemas directly inside this one, each with its relative JSON pointer."""
+    found: list[tuple[str, Any]] = []
+    for key in (*_SINGLE_PARTS, *_LISTED_PARTS, *_NAMED_PARTS):
+        value = schema.get(key)
+        if key in _NAMED_PARTS and isinstance(value, dict):
+            for name, part in value.items():
+                found.append((f"/{key}/{name.replace('~', '~0').replace('/', '~1')}", part))
+        elif isinstance(value, list):
+            found += [(f"/{key}/{number}", part) for number, part in enumerate(value)]
+        else:
+            found.append((f"/{key}", value))
+    return ((pointer, part) for pointer, part in found if isinstance(part, dict))
+
+
+def _check_parts(schema: dict[str, Any], place: str) -> None:
+    """A part with only a title or a description is the usual way to allow any value."""
+    for pointer, part in parts(schema):
+        strangers = [key for key in part if key not in _ANNOTATIONS and not key.startswith("x-")]
+        if strangers and _ASSERTIONS.isdisjoint(part):
+            raise ValueError(_no_keyword(part, place + pointer))
+        _check_parts(part, place + pointer)
+
+
+def _no_keyword(schema: dict[str, Any], place: str) -> str:
+    return (
+        f"at #{place}: the keys {list(schema)!a:.80} constrain nothing, as none is a keyword of "
+        'JSON Schema; write an object as {"type": "object", "properties": {"KEY": {"type": ...}}}'
+    )

@@ -1,0 +1,118 @@
+"""Fields that a route cannot honour, and the values at which they ask for nothing."""
+
+from collections.abc import Mapping
+from itertools import combinations
+from typing import Any
+
+from serve_app.protocol.options import Options
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+SAMPLERS_OFF_AT_ZERO = _names("""
+    top_a mirostat dry_multiplier xtc_probability top_n_sigma nsigma smoothing_factor skew
+    dynamic_temperature dynatemp_range dynatemp_min dynatemp_max adaptive_target epsilon_cutoff
+    eta_cutoff penalty_alpha diversity_penalty encoder_no_repeat_ngram_size repetition_decay
+    exponential_decay_length_penalty min_length max_length max_time minimum_message_content_tokens
+    bad_words_ids force_words_ids sequence_bias suppress_tokens begin_suppress_tokens
+    forced_bos_token_id forced_eos_token_id custom_token_bans ban_eos_token use_default_badwordsids
+    logits_processors token_healing dola_layers grammar_lazy grammar_retain_state structural_tag
+    watermark watermarking_config use_beam_search truncation_length lora_request lora_path
+""")
+SAMPLERS_OFF_AT_ONE = _names("""
+    tfs guidance_scale cfg_scale encoder_repetition_penalty num_beam_groups do_sample
+""")
+_OFF_AT_ZERO = SAMPLERS_OFF_AT_ZERO | _names("""
+    prompt messages input inputs text system system_prompt memory suffix input_prefix input_suffix
+    prompt_embeds documents images image_data tools functions chat_template chat_template_kwargs
+    continue_final_message lora generation_config sampling_params parameters resume
+    echo return_full_text top_logprobs prompt_logprobs top_n_tokens return_token_ids
+    return_tokens_as_token_ids singleline frmttriminc frmtrmblln frmtrmspch frmtadsnsp
+""")
+_WITHOUT_EFFECT = _names("""
+    mirostat_tau mirostat_eta dry_base dry_allowed_length dry_penalty_last_n dry_range
+    dry_sequence_breakers xtc_threshold smoothing_curve dynatemp_low dynatemp_high
+    dynatemp_exponent adaptive_decay negative_prompt grammar_triggers min_keep length_penalty
+    early_stopping
+
+    api_type api_server streaming can_abort gui_settings quiet use_story use_memory
+    use_authors_note use_world_info replace_instruct_placeholders include_reasoning add_bos_token
+    pad_token_id use_cache cache_prompt id_slot n_keep num_ctx max_tokens_second speculative_ngram
+    guided_decoding_backend priority stream_interval
+""")
+"""First the settings of samplers that a field above turns on, and then those about no text."""
+
+_REPETITION_FIELDS = ("rep_pen_range", "rep_pen_slope")
+_ORDER_FIELDS = ("temperature_last", "sampler_order", "samplers", "sampler_priority")
+_OUR_ORDER = ("temperature", "top_k", "top_p", "min_p", "typical_p")
+_COMMUTING = (("temperature", "top_k"), ("top_k", "min_p"))
+_ORDER_ITEMS = {"0": "top_k", "2": "top_p", "4": "typical_p", "5": "temperature"}
+_ORDER_ITEMS |= {"typ_p": "typical_p"}
+_WHOLE_CONTEXT = 2048
+
+KNOWN = (
+    _OFF_AT_ZERO
+    | SAMPLERS_OFF_AT_ONE
+    | _WITHOUT_EFFECT
+    | {*_REPETITION_FIELDS, *_ORDER_FIELDS, *Options.model_fields}
+)
+
+
+def objection(name: str, value: Any, honoured: Mapping[str, Any]) -> str | None:
+    """Why one of `KNOWN` cannot be left out of a request with these other fields, if it cannot."""
+    if name in _WITHOUT_EFFECT or value in (None, "", [], {}):
+        return None
+    if name in _ORDER_FIELDS:
+        if _keeps_our_order(name, value, honoured):
+            return None
+        return f"is not supported: samplers run in the order {', '.join(_OUR_ORDER)}"
+    if name in _REPETITION_FIELDS:
+        if honoured.get("repetition_penalty") in (None, 1) or _penalises_evenly(name, value):
+            return None
+        return "is not supported: repetition_penalty covers the whole text evenly; send 0"
+    if name in _OFF_AT_ZERO:
+        is_off = isinstance(value, int | float) and value <= 0
+    elif name in SAMPLERS_OFF_AT_ONE or name == "best_of":
+        is_off = value == 1
+    else:
+        is_off = value == Options.model_fields[name].default or (name, value) in (
+            ("top_k", -1),
+            ("seed", -1),
+            ("logprobs", False),
+        )
+    return (
+        None
+        if is_off
+        else f"is not a supported field here, and {value!a:.40} would change the result"
+    )
+
+
+def _penalises_evenly(name: str, value: Any) -> bool:
+    if name == "rep_pen_slope":
+        return value in (0, 1)  # United's flat slope, and KoboldCpp's.
+    return isinstance(value, int) and not 0 < value < _WHOLE_CONTEXT
+
+
+def _keeps_our_order(name: str, value: Any, honoured: Mapping[str, Any]) -> bool:
+    """Whether the samplers in use would give the same distribution in that order as in ours."""
+    if name == "temperature_last":
+        value = [*_OUR_ORDER[1:], "temperature"] if value else []
+    elif isinstance(value, str):
+        value = value.replace(",", " ").replace(";", " ").split()
+    if not isinstance(value, list):
+        return False
+    if honoured.get("temperature") == 0 or honoured.get("top_k") == 1:
+        return True
+    order = [_ORDER_ITEMS.get(str(item), item) for item in value]
+    used = [
+        sampler
+        for sampler in _OUR_ORDER
+        if sampler in order
+        and honoured.get(sampler) not in (None, -1, Options.model_fields[sampler].default)
+    ]
+    return all(
+        order.index(first) < order.index(second) or (first, second) in _COMMUTING
+        for first, second in combinations(used, 2)
+    )

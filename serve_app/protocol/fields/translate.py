@@ -1,0 +1,120 @@
+"""Rewrites a request that uses other servers' fields as one that uses a route's own."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from serve_app.errors import RequestError
+from serve_app.protocol.fields import neutral
+from serve_app.protocol.fields.synonyms import CONSTRAINT_KINDS, SYNONYMS, UNSET
+from serve_app.protocol.options import MAX_CHOICES, Options
+
+_STYLE = "guided_whitespace_pattern"
+_LISTS = ("stop", "stop_token_ids", "bad_words")
+_LIKELY_COLUMNS = {"grammar", "regex", "typical", "truncate", "skew", "watermark", "max_time"}
+
+FOREIGN_FIELDS = (
+    frozenset({*SYNONYMS, *CONSTRAINT_KINDS})
+    | neutral.SAMPLERS_OFF_AT_ZERO
+    | neutral.SAMPLERS_OFF_AT_ONE
+) - _LIKELY_COLUMNS
+"""Those that mean an option even among the columns of someone's table."""
+
+
+def in_our_fields(
+    given: Mapping[str, Any],
+    fields: Collection[str],
+    own_names: Mapping[str, str] = {},
+    sent_as: dict[str, str] | None = None,
+) -> dict[str, Any]:
+    """Honours what `fields` can express, and refuses the rest unless it changes nothing.
+
+    Names that no server is known to use are left as they are. `own_names` has the route's names
+    for options, and `sent_as` receives the sender's, for error messages.
+    """
+    sent_as = {} if sent_as is None else sent_as
+    ours = {name: value for name, value in given.items() if name in fields}
+    unknown, unhonoured = {}, {}
+    for name, value in given.items():
+        if name in fields:
+            continue
+        meaning = SYNONYMS.get(name, name)
+        field = own_names.get(meaning, meaning)
+        if name in CONSTRAINT_KINDS:
+            if add_constraint(ours, name, value):
+                if "structured_outputs" not in fields:
+                    raise RequestError(name, "is not a supported field here")
+                sent_as["structured_outputs"] = name
+        elif field not in fields and meaning not in neutral.KNOWN:
+            unknown[name] = value
+        elif value is None or value == UNSET.get(name):
+            continue
+        elif field in fields:
+            sent_as[meaning] = sent_as[field] = name
+            _merge(ours, field, name, value, as_list=meaning in _LISTS)
+        else:
+            unhonoured[name] = value
+    if ours.get("structured_outputs") == {"whitespace_pattern": given.get(_STYLE)}:
+        del ours["structured_outputs"]  # A style with no JSON to apply it to.
+    _honour_switches(ours, unhonoured, fields, sent_as)
+    for name, value in unhonoured.items():
+        if problem := neutral.objection(SYNONYMS.get(name, name), value, ours):
+            raise RequestError(name, problem)
+    return ours | unknown
+
+
+def add_constraint(ours: dict[str, Any], name: str, value: Any) -> bool:
+    """Puts one of `CONSTRAINT_KINDS` into `structured_outputs`, unless it asks for nothing."""
+    kind = CONSTRAINT_KINDS[name]
+    is_blank = kind == "grammar" and isinstance(value, str) and not value.strip()
+    if is_blank or value is False or value in (None, "", {}):
+        return False
+    before = ours.get("structured_outputs") or {}
+    if not isinstance(before, dict) or before.get(kind) not in (None, value):
+        raise RequestError(name, "cannot be combined with another constraint")
+    ours["structured_outputs"] = before | {kind: value}
+    return True
+
+
+def _merge(ours: dict[str, Any], field: str, name: str, value: Any, *, as_list: bool) -> None:
+    """Some clients send one thing under every name that they know for it."""
+    before = ours.get(field)
+    if as_list:
+        before, value = _listed(before), _listed(value)
+        ours[field] = before if value == before else before + value
+    elif before in (None, value):
+        ours[field] = value
+    else:
+        raise RequestError(name, f"is another name for {field}, which has a different value")
+
+
+def _listed(value: Any) -> list[Any]:
+    if value in (None, ""):
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _honour_switches(
+    ours: dict[str, Any], others: dict[str, Any], fields: Collection[str], sent_as: dict[str, str]
+) -> None:
+    """Moves from `others` to `ours` the fields that stand for a value of some option."""
+    if others.get("use_beam_search") is True and "num_beams" in fields:
+        del others["use_beam_search"]
+        if ours.get("num_beams") in (None, 1):
+            # vLLM's width was best_of, and is now n. A search of width 1 is greedy.
+            width = ours.pop("best_of", None) or ours.get("n") or 1
+            if width not in range(1, MAX_CHOICES + 1):
+                raise RequestError("use_beam_search", f"takes 1 to {MAX_CHOICES} beams")
+            ours |= {"num_beams": width, "temperature": 0}
+            sent_as["num_beams"] = "use_beam_search"
+    if others.get("do_sample") is True and ours.get("num_beams") not in (None, 1):
+        raise RequestError("do_sample", "cannot be combined with beam search")
+    if others.get("do_sample") is False and "temperature" in fields:
+        del others["do_sample"]
+        ours["temperature"] = 0
+    length = others.get("truncation_length")
+    if type(length) is int and length > 0 and "truncate_prompt_tokens" in fields:
+        new_tokens = ours.get("max_tokens") or Options.model_fields["max_tokens"].default
+        if type(new_tokens) is int and new_tokens < length:
+            del others["truncation_length"]
+            keep = length - new_tokens
+            _merge(ours, "truncate_prompt_tokens", "truncation_length", keep, as_list=False)
