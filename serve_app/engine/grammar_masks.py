@@ -56,10 +56,10 @@ class _Job:
         spending.is_slow = seconds > _SLOW_MASK_SECONDS
         self.ended = time.monotonic()
         if cursor.fault:
-            raise GenerationError(f"the grammar is too complex to follow: {cursor.fault}")
+            raise GenerationError(f"is too complex to follow: {cursor.fault}")
         if spending.seconds > BUDGET_SECONDS + BUDGET_SECONDS_A_MASK * spending.masks:
             raise GenerationError(
-                f"the grammar is too costly: {spending.masks} tokens took {spending.seconds:.1f} s "
+                f"is too costly: {spending.masks} tokens took {spending.seconds:.1f} s "
                 f"to check, and the budget is {BUDGET_SECONDS:g} s plus "
                 f"{BUDGET_SECONDS_A_MASK * 1000:g} ms a token. Make it less ambiguous"
             )

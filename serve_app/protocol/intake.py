@@ -13,8 +13,8 @@ from serve_app.protocol.chain import Chain
 from serve_app.protocol.chat.formats import ChatFormat
 from serve_app.protocol.constraints.forms import constraint_of
 from serve_app.protocol.constraints.grammars import Grammars
-from serve_app.protocol.constraints.labels import wants_space, without_final_space
-from serve_app.protocol.messages import Request
+from serve_app.protocol.constraints.labels import spaced, wants_space, without_final_space
+from serve_app.protocol.messages import Grammar, Request
 from serve_app.protocol.options import DEFAULT_MAX_TOKENS, Options, check_unicode
 from serve_app.protocol.rules import BadWords, Biases, token_mask
 from serve_app.protocol.tokenizer import Tokenizer
@@ -89,18 +89,16 @@ class Intake:
             may_shorten=cut,
             open_ended=open_ended,
         )
+        labels = grammar if isinstance(grammar, tuple) else ()
         # If only some labels begin with a space, the others are meant to have none.
-        have_space = (
-            {label[0].isspace() for label in constraint.labels if label} if constraint else set()
-        )
-        spaced = constraint.with_spaced_labels() if constraint and have_space == {False} else None
-        spaced_grammar = self.grammars.grammar(spaced) if spaced else None
+        have_space = {label[0].isspace() for label in labels if label}
+        spaced_labels = tuple(map(spaced, labels)) if have_space == {False} else None
 
         def make(prompt: Prompt) -> Request:
             if len(have_space) == 1:
                 prompt = without_final_space(prompt)
             tokens = self.last_tokens(prompt, keep) if keep else self.tokens(prompt, limit=room)
-            drops_space = bool(spaced_grammar) and wants_space(tokens, self.tokenizer)
+            drops_space = bool(spaced_labels) and wants_space(tokens, self.tokenizer)
             # An empty prompt becomes the end token, which is how a document starts.
             tokens = tokens or [self.card.config.eos_token_id]
             own = options.but(seed=secrets.randbits(63)) if options.seed is None else options
@@ -111,7 +109,7 @@ class Intake:
                 id=secrets.token_hex(16),
                 prompt=tuple(tokens),
                 options=own,
-                grammar=spaced_grammar if drops_space else grammar,
+                grammar=spaced_labels if drops_space else grammar,
                 drops_space=drops_space,
             )
 
@@ -131,7 +129,7 @@ class Intake:
         adapter = self.adapter(options.adapter)
         return (adapter and adapter.chat) or self.card.chat
 
-    def grammar(self, options: Options) -> str | None:
+    def grammar(self, options: Options) -> Grammar | None:
         constraint = constraint_of(options)
         return self.grammars.grammar(constraint) if constraint else None
 
@@ -155,7 +153,10 @@ class Intake:
             check_unicode(field, prompt)
             read = _CHARACTERS_A_TOKEN * (count + _TOKENS_AT_A_CUT)
             while 2 * read < len(prompt):
-                if len(end := self.tokens(prompt[-read:], field)) > count + _TOKENS_AT_A_CUT:
+                end = self.tokens(prompt[-read:], field)
+                # Within one endless word, every token depends on where the text was cut.
+                other_cut = self.tokens(prompt[-read - 1 :], field)
+                if len(end) > count + _TOKENS_AT_A_CUT and end[-count:] == other_cut[-count:]:
                     return end[-count:]
                 read *= 2
         return self.tokens(prompt, field)[-count:]

@@ -13,6 +13,8 @@ from serve_app.protocol.options import Options
 from serve_app.protocol.rules import BadWords, Biases
 
 FinishReason = Literal["stop", "length", "error"]
+Grammar = str | tuple[str, ...]
+"""A checked grammar as llguidance reads it, or the labels to choose among."""
 EXPECTED_TOKENS = 256
 """What an open-ended request is taken to have left, when load is measured."""
 
@@ -108,8 +110,7 @@ class Request:
     bad_words: BadWords | None = None
     allowed: bytes | None = None
     """The `token_mask` of `allowed_token_ids`."""
-    grammar: str | None = None
-    """As llguidance reads it, and already checked."""
+    grammar: Grammar | None = None
     chain: Chain | None = None
     call: str | None = None
     """Requests that came in one call have one share of the engine between them."""
@@ -124,7 +125,7 @@ class Request:
     open_ended: bool = False
     """Its sender gave no `max_tokens`, so the one that it has says little about its length."""
     drops_space: bool = False
-    """Its grammar puts a space before each label, which is no part of the text."""
+    """Each of its labels was given a space in front, which is no part of the text."""
     progress: dict[int, Delivered] = field(default_factory=dict)
 
     def expected_tokens(self, generated: int = 0) -> int:

@@ -31,7 +31,7 @@ class ApiSettings(Declared):
     served_names: Texts = described((), "The model's public names. Default: its source.")
     lenient: bool = described(
         False,
-        "Take any model name, cut max_tokens to fit, ignore unknown fields; seed -1 is random.",
+        "Take any model name, cut max_tokens to fit, and ignore fields that no server acts on.",
     )
     max_body_bytes: int = described(4 * 2**20, "Largest request body.", ge=1024)
     request_deadline: float = described(

@@ -1,6 +1,9 @@
+import hashlib
+import json
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants
@@ -80,3 +83,49 @@ def listen(monkeypatch):
     for server in servers:
         server.shutdown()
         server.server_close()
+
+
+@pytest.fixture
+def hub(folder, listen, tmp_path, monkeypatch):
+    """A stand-in for Hugging Face's hub on loopback, with the small model as its one repository."""
+    hub = SimpleNamespace(name="me/tuned", branch="main", folder=folder, asked=[], downloaded=[])
+    hub.commit = "c0ffee" + "0" * 34
+    hub.down = lambda path: False
+    hub.absent = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": hub.commit}
+
+    def answer(request):
+        hub.asked.append(request.path)
+        if hub.down(request.path):
+            return 503, {}, b""
+        if hub.name not in request.path:
+            return 404, {"X-Error-Code": "RepoNotFound"}, b""
+        if "/tree/" in request.path:
+            files = [
+                {"type": "file", "path": str(p.relative_to(hub.folder)), "oid": "0" * 40}
+                | {"size": p.stat().st_size}
+                for p in hub.folder.rglob("*")
+                if p.is_file()
+            ]
+            return 200, {}, json.dumps(files).encode()
+        if request.path.startswith("/api/"):
+            if (request.path.partition("/revision/")[2] or "main").partition("?")[0] != hub.branch:
+                return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+            return 200, {}, json.dumps({"id": hub.name, "sha": hub.commit}).encode()
+        revision, _, name = request.path.partition("/resolve/")[2].partition("/")
+        if revision not in (hub.branch, hub.commit):
+            return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+        if not (hub.folder / name).exists():
+            return 404, hub.absent, b""
+        body = (hub.folder / name).read_bytes()
+        if request.command == "GET":
+            hub.downloaded.append(name)
+        return 200, {"X-Repo-Commit": hub.commit, "ETag": hashlib.sha1(body).hexdigest()}, body
+
+    url = listen(answer)
+    template = url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "ENDPOINT", url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    return hub

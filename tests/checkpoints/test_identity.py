@@ -22,8 +22,6 @@ from serve_app.settings.engine import EngineSettings
 from tests.checkpoints import builders
 from tests.checkpoints.builders import as_pickle, save, save_finetuneanon, small_gptj
 from tests.checkpoints.quantised_builders import Kind, save_ggml, save_gptq
-from tests.checkpoints.sources import test_hub
-from tests.checkpoints.sources.test_hub import hub  # noqa: F401
 from tests.support.adapters import KINDS, save_adapter
 
 CLUTTER = ("train.log", "trainer_state.json", "training_args.bin", "checkpoint-5/model.safetensors")
@@ -207,7 +205,7 @@ def test_a_hub_branch_that_moves(hub, tmp_path, monkeypatch):
     assert identify(settings) == before and hub.asked == []
 
     def on_a_new_machine(commit):
-        monkeypatch.setattr(test_hub, "COMMIT", commit * 40)
+        hub.commit = commit * 40
         hub.absent["X-Repo-Commit"] = commit * 40
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / commit))
         return identify(settings)

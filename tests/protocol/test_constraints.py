@@ -75,7 +75,7 @@ def test_a_reference_is_never_fetched(tmp_path):
 def test_compiling_has_a_limit_of_time(monkeypatch):
     monkeypatch.setattr(grammars, "MAX_COMPILE_SECONDS", 1e-6)
     labels = [f"label {n}" for n in range(9000)]
-    assert "to compile; simplify" in refusal(structured_outputs={"choice": labels})
+    assert "to compile; simplify" in refusal(structured_outputs={"regex": "|".join(labels)})
 
 
 def test_verdicts_are_remembered(monkeypatch):

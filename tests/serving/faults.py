@@ -9,6 +9,7 @@ from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR
 # Ray reads `worker_process_setup_hook` from a job's environment, but not from an application's.
 RUNTIME_ENV = {"env_vars": {WORKER_PROCESS_SETUP_HOOK_ENV_VAR: f"{__name__}.install"}}
 INSTALLED = "This engine has faults"
+LOADING = "This engine never finishes loading"
 ENV = {"PYTHONPATH": str(Path(__file__).parents[2])}
 
 POISON = 6661
@@ -63,7 +64,13 @@ def install():
     start, with_progress = thread.EngineThread.__init__, store.with_progress
 
     def faulty_start(self, build, *arguments):
-        start(self, lambda: _sabotage(build()), *arguments)
+        def faulty_build():
+            if "HANG_WHILE_LOADING" in os.environ:
+                print(LOADING, flush=True)
+                time.sleep(3600)
+            return _sabotage(build())
+
+        start(self, faulty_build, *arguments)
 
     def dying_midway(verb, parts, card):
         for done, part in enumerate(with_progress(verb, parts, card)):

@@ -3,11 +3,15 @@
 import json
 import os
 import re
+import runpy
 import shlex
 import subprocess
+import sys
 
 import pytest
+import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
+from ray.autoscaler.tags import NODE_KIND_HEAD, TAG_RAY_CLUSTER_NAME, TAG_RAY_NODE_KIND
 from ray.scripts.scripts import start as ray_start
 from ray.serve.schema import ServeDeploySchema
 
@@ -40,7 +44,9 @@ def start_flags(commands):
 def variables_of_a_command(config, home):
     """As `ray exec` would have them, after two rounds of `ray up`."""
     (home / "gptj-serve").symlink_to(ROOT)
-    (home / "secrets.env").write_text("HF_TOKEN=secret\n")
+    (home / "secrets").mkdir()
+    (home / "secrets/secrets.env").write_text("HF_TOKEN=secret\n")
+    (home / "secrets/api-keys").write_text("a-key\n")
     setup, env = config["head_setup_commands"][-1], {"HOME": home, "PATH": os.environ["PATH"]}
     found = subprocess.check_output(["bash", "-c", f"{setup}; {setup}; . ~/.bashrc; env"], env=env)
     assert len((home / ".bashrc").read_text().splitlines()) == 1
@@ -64,7 +70,7 @@ def test_the_cluster_head_holds_the_weights_and_workers_start_from_zero(settings
     worker, spot = config["available_node_types"].values()
     assert spot["node_config"].pop("InstanceMarketOptions") == {"MarketType": "spot"}
     assert spot == worker | {"max_workers": 0}
-    assert worker["node_config"]["ImageId"].startswith("resolve:ssm:/aws/service/deeplearning/")
+    assert head["node_config"]["ImageId"].startswith("resolve:ssm:/aws/service/deeplearning/")
     flags = start_flags(config["head_start_ray_commands"])
     assert flags["object_store_memory"] > GPTJ_BYTES
     assert flags["dashboard_host"] in ("127.0.0.1", "localhost")
@@ -73,12 +79,45 @@ def test_the_cluster_head_holds_the_weights_and_workers_start_from_zero(settings
     assert "GPU" not in head["resources"] and worker["min_workers"] == 0
 
     assert not any("GPTJ_" in option for option in config["docker"]["run_options"])
-    engine, _, deployment = settings_from(variables_of_a_command(config, tmp_path))
+    engine, api, deployment = settings_from(variables_of_a_command(config, tmp_path))
+    assert api.api_key_file == str(tmp_path / "secrets/api-keys")
     assert os.environ["HF_TOKEN"] == "secret" and engine.revision is None
     assert (engine.model, engine.device) == ("EleutherAI/gpt-j-6b", "cuda")
     size = size_replicas(engine, deployment, [worker["resources"]] * worker["max_workers"])
     assert (deployment.min_replicas, size.gpus) == (1, 1)
     assert size.max_replicas == worker["max_workers"] == config["max_workers"]
+
+
+def test_the_workers_image_needs_no_permission_that_the_head_lacks(tmp_path, monkeypatch):
+    import boto3
+    from moto import mock_aws
+
+    config = prepare_config(manifests.cluster())
+    given, written = tmp_path / "ray_bootstrap_config.yaml", tmp_path / "autoscaling.yaml"
+    given.write_text(json.dumps(config))
+    [command] = [line for line in config["head_setup_commands"] if "worker_image" in line]
+    script, *paths = command.replace("~/gptj-serve", str(ROOT)).split()[1:]
+    paths = [path.replace("~", str(tmp_path)) for path in paths]
+    assert start_flags(config["head_start_ray_commands"])["autoscaling_config"].endswith(
+        written.name
+    )
+
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setattr(sys, "argv", [script, *paths])
+    with mock_aws():
+        ec2 = boto3.client("ec2", region_name=config["provider"]["region"])
+        for cluster, image in (("another", "ami-0bad"), (config["cluster_name"], "ami-0123")):
+            tags = {TAG_RAY_CLUSTER_NAME: cluster, TAG_RAY_NODE_KIND: NODE_KIND_HEAD}
+            tags = [{"Key": key, "Value": value} for key, value in tags.items()]
+            tagged = [{"ResourceType": "instance", "Tags": tags}]
+            ec2.run_instances(ImageId=image, MinCount=1, MaxCount=1, TagSpecifications=tagged)
+        runpy.run_path(script, run_name="__main__")
+
+    config = yaml.safe_load(written.read_text())
+    validate_config(config)
+    del config["available_node_types"][config["head_node_type"]]
+    workers = config["available_node_types"].values()
+    assert {worker["node_config"]["ImageId"] for worker in workers} == {"ami-0123"}
 
 
 def test_the_ray_service(settings_from):
@@ -116,19 +155,23 @@ def test_the_pods_and_what_goes_with_them_fit_kubernetes_schemas_and_each_other(
     cluster = found["RayService"]["spec"]["rayClusterConfig"]
     head = cluster["headGroupSpec"]["template"]
     pods = [head, *(group["template"] for group in cluster["workerGroupSpecs"])]
-    others = [found["PersistentVolumeClaim"], found["PodDisruptionBudget"]]
-    for resource in [*({"apiVersion": "v1", "kind": "Pod"} | pod for pod in pods), *others]:
+    pods = [{"apiVersion": "v1", "kind": "Pod"} | pod for pod in pods]
+    for resource in [*pods, found["PodDisruptionBudget"]]:
         validate({"metadata": {}} | resource, "1.33", strict=True)
 
     labels = head["metadata"]["labels"] | {"ray.io/node-type": "head"}
     for kind in ("PodDisruptionBudget", "PodMonitor"):
         assert found[kind]["spec"]["selector"]["matchLabels"] == labels
-    [volume], [container] = head["spec"]["volumes"], head["spec"]["containers"]
-    assert volume["persistentVolumeClaim"]["claimName"] == others[0]["metadata"]["name"]
+    [cache, keys], [container] = head["spec"]["volumes"], head["spec"]["containers"]
+    assert cache == {"name": "cache", "emptyDir": {}}  # A claim would need a storage class.
     [endpoint] = found["PodMonitor"]["spec"]["podMetricsEndpoints"]
     assert endpoint["port"] in [port["name"] for port in container["ports"]]
-    key = container["env"][0]["valueFrom"]["secretKeyRef"]
+    [item], [_, mount] = keys["secret"]["items"], container["volumeMounts"]
+    key = {"name": keys["secret"]["secretName"], "key": item["key"]}
     assert endpoint["authorization"]["credentials"] == key
+    path = f"{mount['mountPath']}/{item['path']}"
+    assert {"name": "GPTJ_API_KEY_FILE", "value": path} in container["env"]
+    assert "subPath" not in mount  # Or the file would not follow the secret.
 
 
 def test_the_dockerfile(settings_from):

@@ -192,3 +192,16 @@ def test_a_drained_node_and_a_lost_one_lose_no_request(service):
         answers = [stream.finish() for stream in streams]
     assert answers == answers[:1] * 4 and len(answers[0][0][1]) == 300
     wait_for(lambda: "is resumed" in service.server.log(), "the log line")
+
+
+def test_an_update_of_a_sleeping_service_fails_no_request(service, offline_folder):
+    """The old ingresses can get no replica of their model, so they pass requests to the new."""
+    service.update(min_replicas=0, downscale_delay=1)
+    wait_for(lambda: not service.server.replicas(), "the replicas to go", 240)
+    before = service.ingresses()
+    with ThreadPoolExecutor() as pool:
+        update = pool.submit(service.update, model=str(offline_folder), downscale_delay=300)
+        wait_for(lambda: service.ingresses() - before, "the new ingresses to be begun", 240, 0.05)
+        answers = list(pool.map(service.answer, [True, False]))
+        update.result()
+    assert answers == [str(offline_folder)] * 2

@@ -1,14 +1,16 @@
-"""Which tokens a grammar allows next. llguidance does the parsing."""
+"""Which tokens a grammar allows next. llguidance does the parsing, but for a list of labels."""
 
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from serve_app.errors import GenerationError
+from serve_app.protocol.constraints.limits import LEXER_FUEL, explained
 from serve_app.protocol.intake import Intake
 from serve_app.protocol.messages import Request
+from serve_app.protocol.rules import token_mask
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -20,8 +22,39 @@ _BREAK = "\ud800"
 """In no valid text."""
 
 
-class Cursor:
+class Cursor(Protocol):
     """A place in a grammar, which follows whichever sequence it is asked about."""
+
+    @property
+    def fault(self) -> str:
+        """Why the grammar cannot be followed any further, or nothing."""
+
+    def mask_after(self, tokens: list[int]) -> bytes | None:
+        """A `token_mask`. None for text that has ended or is not allowed, as a draft's may be."""
+
+
+class LabelCursor:
+    """Allows each label only as the tokenizer spells it.
+
+    A grammar would allow " billing" as a lone space and then "bill" and "ing" too. The model has
+    never seen those spellings, so its choice among them would mean little.
+    """
+
+    fault = ""
+
+    def __init__(self, labels: list[list[int]], ends: Sequence[int], vocab_size: int) -> None:
+        self._labels, self._ends, self._vocab_size = labels, ends, vocab_size
+
+    def mask_after(self, tokens: list[int]) -> bytes | None:
+        allowed: list[int] = []
+        for label in self._labels:
+            if label[: len(tokens)] == tokens:
+                allowed += label[len(tokens) : len(tokens) + 1] or self._ends
+        return token_mask(allowed, self._vocab_size) if allowed else None
+
+
+class MatcherCursor:
+    """Follows a grammar with llguidance."""
 
     def __init__(self, matcher: "LLMatcher", end_tokens: Sequence[int]) -> None:
         self._matcher, self._ends = matcher, set(end_tokens)
@@ -30,10 +63,9 @@ class Cursor:
 
     @property
     def fault(self) -> str:
-        return self._matcher.get_error().partition("\n")[0]
+        return explained(self._matcher.get_error()).partition("\n")[0]
 
     def mask_after(self, tokens: list[int]) -> bytes | None:
-        """A `token_mask`. None for text that has ended or is not allowed, as a draft's may be."""
         read, matcher = self._read, self._matcher
         shared = min(len(read), len(tokens))
         if read[:shared] != tokens[:shared]:
@@ -71,8 +103,16 @@ class Compiler:
         return self._threads.submit(self._cursors, request)
 
     def _cursors(self, request: Request) -> list[Cursor]:
-        matcher, ends = self._matcher(request.grammar), self._intake.card.end_tokens
-        cursors = [Cursor(matcher.deep_copy(), ends) for _ in range(request.options.branches)]
+        card, branches = self._intake.card, range(request.options.branches)
+        cursors: list[Cursor]
+        if isinstance(request.grammar, tuple):
+            labels = list(map(self._spellings, request.grammar))
+            cursors = [
+                LabelCursor(labels, card.end_tokens, card.config.vocab_size) for _ in branches
+            ]
+        else:
+            matcher = self._matcher(request.grammar)
+            cursors = [MatcherCursor(matcher.deep_copy(), card.end_tokens) for _ in branches]
         if fault := cursors[0].fault:
             raise GenerationError(f"the grammar does not suit this model's tokens: {fault}")
         for index, delivered in request.progress.items():
@@ -82,17 +122,22 @@ class Compiler:
         return cursors
 
     def _compile(self, grammar: str) -> "LLMatcher":
-        from llguidance import LLMatcher
+        from llguidance import LLMatcher, LLParserLimits
 
         with self._lock:
             vocabulary = self._vocabulary
-        return LLMatcher(vocabulary, grammar, log_level=0)
+        limits = LLParserLimits(verbose_errors=False, step_lexer_fuel=LEXER_FUEL)
+        return LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
 
     @cached_property
     def _vocabulary(self) -> "LLTokenizer":
         from llguidance import LLTokenizer, TokenizerWrapper
 
-        return LLTokenizer(TokenizerWrapper(_Spellings(self._intake)))
+        return LLTokenizer(TokenizerWrapper(self._spellings))
+
+    @cached_property
+    def _spellings(self) -> "_Spellings":
+        return _Spellings(self._intake)
 
 
 class _Spellings:

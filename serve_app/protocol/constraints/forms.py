@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from serve_app.errors import RequestError
-from serve_app.protocol.constraints.labels import spaced
 from serve_app.protocol.constraints.schemas import WRAPPER_KEYS, as_meant
 from serve_app.protocol.options import Options, check_unicode
 
@@ -20,13 +19,6 @@ class Constraint(NamedTuple):
     """One of the formats of llguidance's `grammar_from`."""
     text: str
     whitespace: str | None = None
-
-    @property
-    def labels(self) -> list[str]:
-        return list(json.loads(self.text)) if self.kind == "choice" else []
-
-    def with_spaced_labels(self) -> "Constraint":
-        return self._replace(text=json.dumps(list(map(spaced, self.labels)), ensure_ascii=False))
 
 
 def constraint_of(options: Options) -> Constraint | None:

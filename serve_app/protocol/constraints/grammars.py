@@ -11,6 +11,7 @@ from pathlib import Path
 
 from serve_app.errors import OverloadedError, RequestError
 from serve_app.protocol.constraints.forms import Constraint
+from serve_app.protocol.messages import Grammar
 
 MAX_COMPILE_SECONDS = 3
 """Of processor time, so that a busy machine refuses no more than an idle one."""
@@ -36,7 +37,9 @@ class Grammars:
         self._lock = threading.Lock()
         self._verdicts: OrderedDict[Constraint, dict[str, str]] = OrderedDict()
 
-    def grammar(self, constraint: Constraint) -> str:
+    def grammar(self, constraint: Constraint) -> Grammar:
+        if constraint.kind == "choice":
+            return tuple(json.loads(constraint.text))
         if not (verdict := self._recall(constraint)) and not self._waits:
             raise UncheckedError(constraint)
         verdict = verdict or self.check(constraint)

@@ -1,9 +1,6 @@
 """The real hub client, against a small hub on loopback."""
 
-import hashlib
-import json
 import shutil
-from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants, hf_hub_download, snapshot_download
@@ -23,52 +20,6 @@ from tests.checkpoints.builders import (
 )
 from tests.checkpoints.quantised_builders import Kind, save_ggml
 
-COMMIT = "c0ffee" + "0" * 34
-
-
-@pytest.fixture
-def hub(folder, listen, tmp_path, monkeypatch):
-    hub = SimpleNamespace(name="me/tuned", branch="main", folder=folder, asked=[], downloaded=[])
-    hub.down = lambda path: False
-    hub.absent = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}
-
-    def answer(request):
-        hub.asked.append(request.path)
-        if hub.down(request.path):
-            return 503, {}, b""
-        if hub.name not in request.path:
-            return 404, {"X-Error-Code": "RepoNotFound"}, b""
-        if "/tree/" in request.path:
-            files = [
-                {"type": "file", "path": str(p.relative_to(hub.folder)), "oid": "0" * 40}
-                | {"size": p.stat().st_size}
-                for p in hub.folder.rglob("*")
-                if p.is_file()
-            ]
-            return 200, {}, json.dumps(files).encode()
-        if request.path.startswith("/api/"):
-            if (request.path.partition("/revision/")[2] or "main").partition("?")[0] != hub.branch:
-                return 404, {"X-Error-Code": "RevisionNotFound"}, b""
-            return 200, {}, json.dumps({"id": hub.name, "sha": COMMIT}).encode()
-        revision, _, name = request.path.partition("/resolve/")[2].partition("/")
-        if revision not in (hub.branch, COMMIT):
-            return 404, {"X-Error-Code": "RevisionNotFound"}, b""
-        if not (hub.folder / name).exists():
-            return 404, hub.absent, b""
-        body = (hub.folder / name).read_bytes()
-        if request.command == "GET":
-            hub.downloaded.append(name)
-        return 200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}, body
-
-    url = listen(answer)
-    template = url + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "ENDPOINT", url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    return hub
-
 
 def test_only_the_needed_files_are_downloaded_and_only_once(hub, expected, out):
     as_pickle(hub.folder)
@@ -81,7 +32,7 @@ def test_only_the_needed_files_are_downloaded_and_only_once(hub, expected, out):
         "pytorch_model.bin",
         "tokenizer.json",
     ]
-    assert f"/{hub.name}/resolve/{COMMIT}/pytorch_model.bin" in hub.asked
+    assert f"/{hub.name}/resolve/{hub.commit}/pytorch_model.bin" in hub.asked
     hub.asked.clear()
     assert_same_logits(hub.name, expected, out)
     assert hub.asked == []

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from serve_app.engine import grammar_masks
-from serve_app.engine.decoding.grammar import Compiler, Cursor
+from serve_app.engine.decoding.grammar import Compiler, MatcherCursor
 from serve_app.engine.outputs import DEAD_END
 from serve_app.protocol.messages import merge_events
 from tests.support.constraints import JUDGED, LABELS, SCHEMA, fits_schema
@@ -147,14 +147,14 @@ def test_others_go_on_while_a_grammar_compiles_once(tiny_folder, monkeypatch):
 
     monkeypatch.setattr(Compiler, "_compile", held)
     engine = load_engine(tiny_folder)
-    waiting, free = ask(engine, "a", structured_outputs={"choice": ["b"]}), ask(engine, "a")
+    waiting, free = ask(engine, "a", structured_outputs={"regex": "b"}), ask(engine, "a")
     engine.add(waiting)
     engine.add(free)
     while not (events := engine.step()):
         pass
     gate.set()
     assert events[0].request_id == free.id
-    assert drain(engine)[0].text == run(engine, "a", structured_outputs={"choice": ["b"]})[0].text
+    assert drain(engine)[0].text == run(engine, "a", structured_outputs={"regex": "b"})[0].text
     assert len(threads) == 1 and threads[0] is not threading.current_thread()
 
 
@@ -173,7 +173,7 @@ def test_late_masks_change_no_token(tiny, tiny_folder, monkeypatch, overlap):
         request_of(tiny, JUDGED[n % len(JUDGED)][0], ways[n % len(ways)], n) for n in range(18)
     ]
     expected = run_together(tiny, requests)
-    mask_after, chance, late = Cursor.mask_after, random.Random(0), []
+    mask_after, chance, late = MatcherCursor.mask_after, random.Random(0), []
 
     def sometimes_slow(cursor, tokens):
         time.sleep(0.012 if chance.random() < 0.1 else 0)
@@ -183,7 +183,7 @@ def test_late_masks_change_no_token(tiny, tiny_folder, monkeypatch, overlap):
         late.append(before_sampling(masks, rows))
         return late[-1]
 
-    monkeypatch.setattr(Cursor, "mask_after", sometimes_slow)
+    monkeypatch.setattr(MatcherCursor, "mask_after", sometimes_slow)
     monkeypatch.setattr(grammar_masks.GrammarMasks, "before_sampling", noting_late)
     monkeypatch.setitem(grammar_masks.PATIENCE_SECONDS, "cpu", 0.005)
     engine = load_engine(tiny_folder, kv_cache_tokens=256, max_step_tokens=48)
@@ -196,7 +196,7 @@ def test_late_masks_change_no_token(tiny, tiny_folder, monkeypatch, overlap):
 
 @pytest.mark.parametrize("way", [{"n": 4}, {"num_beams": 4}])
 def test_others_go_on_while_masks_are_computed_and_an_abort_stops_them(crowded, monkeypatch, way):
-    gate, held, mask_after = threading.Event(), [], Cursor.mask_after
+    gate, held, mask_after = threading.Event(), [], MatcherCursor.mask_after
 
     def hold_one_grammar(cursor, tokens):
         mask = mask_after(cursor, tokens)
@@ -205,7 +205,7 @@ def test_others_go_on_while_masks_are_computed_and_an_abort_stops_them(crowded, 
             gate.wait()
         return mask
 
-    monkeypatch.setattr(Cursor, "mask_after", hold_one_grammar)
+    monkeypatch.setattr(MatcherCursor, "mask_after", hold_one_grammar)
     slow = ask(crowded, "a", structured_outputs={"regex": ".+"}, max_tokens=1, **way)
     others = [ask(crowded, "a"), ask(crowded, "a", structured_outputs={"choice": ["b"]})]
     crowded.add(slow)
