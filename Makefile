@@ -50,7 +50,7 @@ install: .venv/installed
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-# TORCH_INDEX is where PyTorch publishes another build: see docs/install.md.
+# TORCH_INDEX is where PyTorch publishes another build: see docs/guides/install.md.
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
 ifdef TORCH_INDEX
 	$(INSTALL) --index-url $(TORCH_INDEX) torch

@@ -1,7 +1,7 @@
 # GPT-J-6B on AWS. From the top of this checkout:
 #   ray up cluster.yaml
 #   ray exec cluster.yaml 'serve run --non-blocking serve_app:app'
-# Its settings are in deploy/cluster.env. See docs/deployment.md.
+# Its settings are in deploy/cluster.env. See docs/guides/deployment.md.
 cluster_name: gptj-serve
 auth_mode: token
 max_workers: 4

@@ -1,4 +1,4 @@
-# For the Prometheus Operator, beside rayservice.yaml. See docs/operations.md.
+# For the Prometheus Operator, beside rayservice.yaml. See docs/guides/operations.md.
 # The head's /metrics covers every ingress and replica.
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor

@@ -1,4 +1,4 @@
-# GPT-J-6B on Kubernetes with KubeRay 1.6 or later. See docs/deployment.md.
+# GPT-J-6B on Kubernetes with KubeRay 1.6 or later. See docs/guides/deployment.md.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:

@@ -1,4 +1,4 @@
-"""The examples in docs/clients.md run, and docs/http.md misses nothing."""
+"""The examples in docs/guides/clients.md run, and docs/reference/http.md misses nothing."""
 
 import json
 import os
@@ -18,7 +18,9 @@ from tests.support.http import PATIENCE, serving
 pytestmark = pytest.mark.slow
 
 DOCS = Path(__file__).parents[2] / "docs"
-EXAMPLES = re.findall(r"```(\w+)\n(.*?)```", (DOCS / "clients.md").read_text("utf-8"), re.DOTALL)
+EXAMPLES = re.findall(
+    r"```(\w+)\n(.*?)```", (DOCS / "guides/clients.md").read_text("utf-8"), re.DOTALL
+)
 RUNNERS = {
     "sh": ["sh", "-ec"],
     "python": [sys.executable, "-c"],
@@ -53,7 +55,9 @@ def test_an_example_prints_the_text_of_transformers(server, trained_reference, l
 
 
 def test_the_reference_names_every_route_option_and_limit(api):
-    page = "".join((DOCS / name).read_text("utf-8") for name in ("http.md", "kobold.md"))
+    page = "".join(
+        (DOCS / "reference" / name).read_text("utf-8") for name in ("http.md", "kobold.md")
+    )
     paths = [path.split("{")[0] for path in api.get("/openapi.json").json()["paths"]]
     options = [f"`{name}`" for name in Options.model_fields]
     numbers = [f"| {n:,} |" for name, n in vars(limits).items() if name.startswith("MAX_")]

@@ -101,7 +101,7 @@ def test_rollouts_good_and_bad_fail_no_request(tiny_folder, tmp_path):
         expected[name] = peft_greedy(tuned, PROMPT, 8)
     assert expected["first"] != expected["second"]
     live = shutil.copytree(tmp_path / "first", tmp_path / "live/triage")
-    page = (Path(__file__).parents[2] / "docs/adapters.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs/guides/adapters.md").read_text("utf-8")
     [rollout] = re.findall(r"```sh\n(work=.*?)```", page, re.DOTALL)
 
     def roll_out(name, between="true"):

@@ -85,7 +85,7 @@ def test_auto_is_16_bits_only_for_models_that_bear_it():
 
 @pytest.mark.parametrize(("page", "owners"), [("settings.md", GROUPS), ("decoding.md", [Options])])
 def test_the_docs_list_every_name(page, owners):
-    text = (Path(__file__).parents[2] / "docs" / page).read_text()
+    text = (Path(__file__).parents[2] / "docs/reference" / page).read_text()
     assert [
         name for owner in owners for name in owner.model_fields if f"`{name}`" not in text
     ] == []

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 _OLDEST_DRIVERS = {"12": 525, "13": 580}
-_OTHER_BUILD = "install PyTorch's CUDA 12 build (docs/install.md)"
+_OTHER_BUILD = "install PyTorch's CUDA 12 build (docs/guides/install.md)"
 
 
 class Driver(NamedTuple):
@@ -80,7 +80,7 @@ def _explain(error: str) -> str:
 
     build = f"torch {torch.__version__}"
     if not (torch.version.cuda or torch.version.hip):
-        return f"{build} is a CPU build; install a CUDA one (docs/install.md)"
+        return f"{build} is a CPU build; install a CUDA one (docs/guides/install.md)"
     if (driver := working_driver()) is None:
         return (
             "no NVIDIA driver answers (nvidia-smi fails); install the driver, reboot after "

@@ -165,7 +165,7 @@ def test_the_manuals_example_from_an_adapter_to_a_labelled_spreadsheet(
     tuned.save_pretrained(tmp_path / "sentiment", save_embedding_layers=False)
     (tmp_path / "reviews.csv").write_text("Shop;Review\nA;It is superb\nB;It is awful\n")
 
-    page = (Path(__file__).parents[3] / "docs/adapters.md").read_text("utf-8")
+    page = (Path(__file__).parents[3] / "docs/guides/adapters.md").read_text("utf-8")
     [command] = re.findall(r"```sh\ngptj batch (.*?)```", page, re.DOTALL)
     arguments = shlex.split(command.replace("\\\n", ""))
     arguments[arguments.index("--model") + 1] = trained_folder

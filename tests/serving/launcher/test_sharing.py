@@ -1,4 +1,4 @@
-"""Two models and a stranger's application on one cluster, as docs/deployment.md has it."""
+"""Two models and a stranger's application on one cluster, as docs/guides/deployment.md has it."""
 
 import signal
 import tarfile

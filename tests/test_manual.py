@@ -1,0 +1,72 @@
+"""Every link in the manual leads somewhere, and the first hour's commands do what it says."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.harness.cluster import Cluster
+from benchmarks.harness.private_ray import free_port, private_ray
+from serve_app.settings.api import DEFAULT_URL
+from tests.support.http import Api
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    broken = []
+    for path, anchor in re.findall(r"\]\((?!\w+://)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{path}#{anchor}")
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
+
+
+@pytest.mark.ray
+def test_the_first_hour(trained_folder, tmp_path, monkeypatch):
+    """As it is written, but for a smaller model and a free port."""
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    page = (ROOT / "docs/guides/first-hour.md").read_text("utf-8").replace(DEFAULT_URL, url)
+    page = page.replace("EleutherAI/pythia-160m", str(trained_folder))
+    blocks = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
+    _install, serve, ask, tune, make_key, serve_tuned, client, printed = blocks
+    monkeypatch.chdir(tmp_path)
+
+    with private_ray() as env:
+        env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}"
+
+        def run(*command):
+            return subprocess.check_output(command, env=env, text=True, timeout=300)
+
+        def start(command):
+            server = Cluster(env, 0).launch(url, *command.split(), GPTJ_PORT=str(port))
+            server.wait_until_ready(240)
+            return server
+
+        server = start(serve)
+        assert json.loads(run("sh", "-ec", ask))["usage"]["completion_tokens"] == 16
+        assert server.stop(signal.SIGINT) == 0
+        run("python", "-c", tune)
+        run("sh", "-ec", make_key)
+        server = start(serve_tuned)
+        assert Api(url).post("/v1/completions", {}).status_code == 401
+        assert run("python", "-c", client) == printed
+        assert server.stop(signal.SIGINT) == 0
