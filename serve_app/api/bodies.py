@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Mapping
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import pydantic
 from pydantic_core import PydanticCustomError
@@ -39,6 +39,12 @@ class Body(Declared):
     """Its fields that are options under another name, by the option's."""
     fixed: ClassVar[Mapping[str, Any]] = {}
     """Other servers' fields, each with the value that says what this route does anyway."""
+
+    def with_defaults(self, defaults: Mapping[str, float]) -> Self:
+        """The checkpoint's defaults fill in what was left out, ahead of the dialect's own."""
+        named = {self.own_names.get(name, name): value for name, value in defaults.items()}
+        left_out = type(self).model_fields.keys() - self.model_fields_set
+        return self.but(**{name: named[name] for name in left_out & named.keys()})
 
     def options(self, **overrides: Any) -> Options:
         """What was neither given nor is the dialect's own default is left to the checkpoint."""

@@ -58,11 +58,6 @@ class ModelCard:
     def end_tokens(self) -> tuple[int, ...]:
         return (self.config.eos_token_id, *self.other_end_tokens)
 
-    def defaults_for(self, adapter: AdapterCard | None) -> dict[str, float]:
-        if adapter is None or adapter.defaults is None:
-            return self.defaults
-        return adapter.defaults
-
     def describe(self) -> str:
         count, scheme = self.config.parameters, self.settings.quantize
         size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M"

@@ -125,6 +125,11 @@ class Intake:
             raise GenerationError(f"the adapter {name} cannot be served: {adapter.fault}")
         return adapter
 
+    def defaults(self, adapter: str | None) -> dict[str, float]:
+        """The sampling options of the adapter's generation_config.json, or else the model's."""
+        found = self.adapter(adapter)
+        return self.card.defaults if found is None or found.defaults is None else found.defaults
+
     def chat_format(self, options: Options) -> ChatFormat:
         adapter = self.adapter(options.adapter)
         return (adapter and adapter.chat) or self.card.chat
@@ -188,7 +193,7 @@ class Intake:
             unseen = (n for n, name in self.tokenizer.special.items() if name in options.stop)
             options = options.but(stop_token_ids=(*options.stop_token_ids, *unseen))
         given = options.model_fields_set
-        defaults = self.card.defaults_for(self.adapter(options.adapter))
+        defaults = self.defaults(options.adapter)
         return options.but(
             **{name: value for name, value in defaults.items() if name not in given},
             soft_prompt=self._soft_prompt_name(options.soft_prompt),

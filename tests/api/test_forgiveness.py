@@ -13,7 +13,7 @@ from tests.support.http import serving
 
 ROUTE = "/v1/completions"
 GREEDY = {"temperature": 0, "return_token_ids": True}
-STRICT = [{"model": "gpt-4"}, {"prompt": [5] * 2045, "max_tokens": 9}, {"mirostat": 0}]
+STRICT = [{"model": "gpt-4"}, {"prompt": [5] * 2045, "max_tokens": 9}, {"colour": 0}]
 
 
 def message(reply):
@@ -73,13 +73,13 @@ def test_the_client_takes_constraints(trained_api):
 
 def test_a_refusal_names_every_unknown_field_and_logs_the_first(api, caplog):
     with caplog.at_level(logging.INFO, "serve_app.api"):
-        reply = api.post(ROUTE, {"top_a": 0, "temprature": 1, "stop_token": 1, "tfs\n": 1})
+        reply = api.post(ROUTE, {"colour": 0, "temprature": 1, "stop_token": 1, "tfs\n": 1})
         api.get("/health")
     assert message(reply).startswith(
-        "top_a: is not a supported field; neither are temprature (did you mean temperature?), "
+        "colour: is not a supported field; neither are temprature (did you mean temperature?), "
     )
     assert "tfs\\n" in message(reply) and "return_token_ids" not in message(reply)
-    assert "400 id=" in caplog.text and " field=top_a " in caplog.text
+    assert "400 id=" in caplog.text and " field=colour " in caplog.text
 
 
 @pytest.mark.parametrize("body", STRICT)
@@ -89,11 +89,10 @@ def test_what_lenient_lifts_says_so(api, body):
         assert server.ask(ROUTE, **body, ignore_eos=True)["usage"]["completion_tokens"] in (3, 16)
 
 
-def test_lenient_draws_a_seed_logs_once_and_still_refuses_the_rest(api, caplog):
-    assert api.choice("a", seed=-1) == api.choice("a", seed=-1)
+def test_lenient_logs_an_unknown_field_once_and_still_refuses_the_rest(api, caplog):
     with serving(api.upstream, lenient=True) as server:
-        assert server.choice("a", seed=-1, tfs=1) != server.choice("a", seed=-1, tfs=1)
-        assert caplog.text.count("'tfs'") == 1
+        assert server.choice("a", seed=1, colour=1) == server.choice("a", seed=1, colour=2)
+        assert caplog.text.count("'colour'") == 1
         for body in ({"prompt": [5] * 2048}, {"top_p": 2}):
             assert "lenient" not in message(server.post(ROUTE, body))
 

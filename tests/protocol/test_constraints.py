@@ -46,6 +46,7 @@ CHAIN = "start: a0\n" + "".join(f'a{n}: a{n + 1} "a"\n' for n in range(4000)) + 
         ({"grammar": 'start: start "a"'}, "no text matches it"),
         ({"grammar": 'start: a\na[stop="x"]: /.*/'}, "rollback"),
         ({"grammar": CHAIN}, "too deeply nested"),
+        ({"json": {"items": {"enum": [1, [2**53 + 1]]}}}, "#/items: the enum 9007199254740993"),
         ({"choice": []}, "one or more strings"),
         ({"choice": ["a"], "regex": "a"}, "exactly one of"),
         ({"structural_tag": "a"}, "structural_tag"),

@@ -122,6 +122,7 @@ def _translate(call: Call, given: dict[str, Any], intake: Intake) -> tuple[_Vari
     if given.pop("logprobs", False) is not False:
         raise RequestError("logprobs", "has no place in this reply; use /v1/completions")
     body = call.checked(variant.body, given)
+    body = body.with_defaults(intake.defaults(vars(body)["adapter"]))
     call.field_names["prompt"] = variant.prompt_key
     prompt = getattr(body, variant.prompt_key)
     length, has_length = getattr(body, variant.length_key), variant.length_key in given

@@ -58,6 +58,7 @@ class BucketFolder(Folder):
         prefix = url.partition("://")[2] + "/"
         files = {entry.path.removeprefix(prefix): entry for entry in listed if entry.is_file}
         self._files = {name: files[name] for name in files if not escapes(name)}
+        self._versions: dict[str, str] = {}
 
     def __str__(self) -> str:
         return self._url
@@ -66,9 +67,10 @@ class BucketFolder(Folder):
         return sorted(self._files)
 
     def version(self, name: str) -> str | None:
-        found = self._files.get(name)
-        # A listing may give fractions of a second, which a look at one file does not.
-        return f"{found.size} {found.mtime_ns // 10**9}" if found else None
+        if name in self._files and name not in self._versions:
+            with _reaching(f"{name} of {self}"):
+                self._versions[name] = self._ask_version(name)
+        return self._versions.get(name)
 
     def local(self, name: str) -> Path | None:
         path = self._cache_folder([name]) / name
@@ -94,11 +96,18 @@ class BucketFolder(Folder):
         with _reaching(f"{name} of {self}"), locked(folder):
             if not target.exists():
                 target.parent.mkdir(parents=True, exist_ok=True)
-                self._append(self._files[name], partial)
+                self._append(name, partial)
                 partial.rename(target)
         return target
 
-    def _append(self, source: fs.FileInfo, partial: Path) -> None:
+    def _ask_version(self, name: str) -> str:
+        """A listing's times are whole seconds, so they cannot tell two quick uploads apart."""
+        with self._store.open_input_file(self._files[name].path) as remote:
+            marks = remote.metadata()
+            return f"{remote.size()} {marks.get('ETag') or marks.get('generation')}"
+
+    def _append(self, name: str, partial: Path) -> None:
+        source = self._files[name]
         with partial.open("ab") as file, self._store.open_input_file(source.path) as remote:
             have = remote.seek(file.tell())
             check_space(partial.parent, source.size - have, self)
@@ -107,8 +116,7 @@ class BucketFolder(Folder):
                     bar.update(file.write(chunk))
             file.flush()
             os.fsync(file.fileno())
-        now = self._store.get_file_info(source.path)
-        if now.size != source.size or abs(now.mtime_ns - source.mtime_ns) >= 10**9:
+        if self._ask_version(name) != self.version(name):
             partial.unlink()
             raise OutageError(f"{source.base_name} of {self} changed while it was being fetched")
 

@@ -25,6 +25,7 @@ _ANNOTATIONS = {
     *("$schema", "$id", "$anchor", "$comment", "contentEncoding", "contentMediaType"),
     *("nullable", "example"),  # OpenAPI's.
 }
+_LARGEST_EXACT = 2**53
 WRAPPER_KEYS = ("name", "description", "strict", "schema")
 """Of what OpenAI calls `json_schema`."""
 
@@ -59,11 +60,26 @@ def parts(schema: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def _check_parts(schema: dict[str, Any], place: str) -> None:
     """A part with only a title or a description is the usual way to allow any value."""
+    for key in ("const", "enum"):
+        if (number := _inexact_integer(schema.get(key))) is not None:
+            raise ValueError(
+                f"at #{place}: the {key} {number!a:.40} is beyond 2**53, and would be rounded; "
+                "write it as a string"
+            )
     for pointer, part in parts(schema):
         strangers = [key for key in part if key not in _ANNOTATIONS and not key.startswith("x-")]
         if strangers and _ASSERTIONS.isdisjoint(part):
             raise ValueError(_no_keyword(part, place + pointer))
         _check_parts(part, place + pointer)
+
+
+def _inexact_integer(value: Any) -> int | None:
+    """llguidance reads every number as a double."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return next(filter(None, map(_inexact_integer, value)), None)
+    return value if isinstance(value, int) and abs(value) > _LARGEST_EXACT else None
 
 
 def _no_keyword(schema: dict[str, Any], place: str) -> str:

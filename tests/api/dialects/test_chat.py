@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from serve_app.checkpoints.checkpoint import open_checkpoint
-from serve_app.errors import SettingsError
+from serve_app.errors import CheckpointError, SettingsError
 from serve_app.loading import prepare
 from serve_app.protocol.chat.formats import BUILT_IN
 from serve_app.protocol.chat.prompt import ReplyText, chat_prompt, render
@@ -173,10 +173,10 @@ def test_a_bad_template_is_refused_at_the_start(tiny_folder, tmp_path, text, wor
         open_checkpoint(str(tiny_folder), chat_template=str(tmp_path / "t.jinja"))
 
 
-def test_a_damaged_description_does_not_stop_the_start(templated, caplog):
+def test_a_damaged_description_is_refused_since_it_may_have_held_the_template(templated):
     (templated[0] / "tokenizer_config.json").write_text(json.dumps({})[:1])
-    assert "plain dialogue" in open_checkpoint(str(templated[0])).chat.description
-    assert "not valid JSON" in caplog.text
+    with pytest.raises(CheckpointError, match=r"tokenizer_config\.json is not valid JSON"):
+        open_checkpoint(str(templated[0]))
 
 
 def test_only_a_built_in_format_trims_its_replies():

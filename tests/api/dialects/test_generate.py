@@ -71,7 +71,7 @@ def test_bare_output_is_a_json_string_in_the_prompt_dialect_only(api):
         ({"text": "a", "n": 2}, "error", "n: must be 1"),
         ({"text": "a", "logprobs": 1}, "error", "logprobs: "),
         ({"prompt": ["a"]}, "detail", "prompt: "),
-        ({"prompt": " a" * 25}, "detail", "max_length: is 20, but it counts the prompt"),
+        ({"prompt": " a" * 25, "max_length": 20}, "detail", "max_length: is 20, but it counts"),
         ({"prompt": "a", "max_length": 2049}, "detail", "max_length: 1 prompt tokens + 2048"),
         ({"prompt": "a", "stream": True, "num_beams": 2}, "detail", "stream: cannot be combined"),
     ],
@@ -88,3 +88,9 @@ def test_broken_json_is_reported_in_both_shapes(api):
     assert reply.status_code == 400
     assert reply.json()["error"] == reply.json()["detail"]
     assert reply.json()["error"].startswith("body: is not valid JSON")
+
+
+def test_a_default_length_that_leaves_no_room_counts_only_new_tokens(api, reference):
+    prompt = " a" * 25
+    reply = api.ask("/generate", prompt=prompt, temperature=0)
+    assert reply["output"] == prompt + reference.text(prompt, 20)

@@ -75,7 +75,7 @@ def test_attention_options_equal_a_masked_reference(api, reference, option):
         ({"text": ["a", ""]}, "text: is empty, so there is nothing to score (at index 1)"),
         ({"text": [1]}, "text: must be a string or a list of strings"),
         ({"text": "a", "context": "\ud800"}, "context: has a lone surrogate"),
-        ({"text": "a", "temperature": 1}, "temperature: is not a supported field"),
+        ({"text": "a", "temperature": 0.5}, "temperature: is not a supported field"),
         ({"text": " a" * 131073}, "text: has 131073 tokens"),
         ({"text": [" a" * 1100] * 256, "context": " a" * 2048}, "text: one call may ask for"),
     ],

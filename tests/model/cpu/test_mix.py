@@ -46,6 +46,10 @@ def step(spans, tables, windows, bidirectional, sinks):
         overrides=nothing,
         adapters=np.zeros(0, np.int64),
         copies=nothing,
+        groups=np.arange(len(spans)),
+        prefixes=np.zeros(len(spans), np.int64),
+        beams=nothing,
+        beam_parents=nothing,
     )
 
 

@@ -3,7 +3,6 @@
 import os
 import shutil
 import sqlite3
-import time
 from contextlib import closing
 from pathlib import Path
 
@@ -108,7 +107,6 @@ def test_a_new_upload_to_a_bucket_is_refused_or_starts_the_job_over(
     monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
     flags = {"model": upload(save(small_gptj(), tmp_path / "old"), "latest"), "max_tokens": 2}
     stopped(**flags)
-    time.sleep(1)  # A bucket's times are whole seconds.
     upload(save(small_gptj(seed=1), tmp_path / "new"), "latest")
     engines.popitem()
     with pytest.raises(GptjError, match=r"cannot resume.*the model's files"):

@@ -95,6 +95,7 @@ def translate(call: Call, given: dict[str, Any], intake: Intake) -> tuple[Kobold
     if add_constraint(given, "grammar", given.pop("grammar", None)):
         call.field_names["structured_outputs"] = "grammar"
     body = call.checked(BODY, given, ignores_unknown=True)
+    body = body.with_defaults(intake.defaults(vars(body)["adapter"]))
     options = _options(body)
     constraint = constraint_of(options)
     if (body.use_default_badwordsids or body.ban_eos_token) and not constraint:

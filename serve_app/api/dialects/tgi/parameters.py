@@ -97,7 +97,7 @@ def translate(call: Call, given: dict[str, Any], intake: Intake, stream: bool | 
     if stream and own.decoder_input_details:
         raise RequestError("decoder_input_details", "cannot be streamed")
     adapter = own.adapter_id if own.adapter_id != "base" or "base" in intake.adapters else None
-    defaults = intake.card.defaults_for(intake.adapter(adapter))
+    defaults = intake.defaults(adapter)
     left_to_checkpoint = defaults and not {"do_sample", *_NEUTRAL} & own.model_fields_set
     chosen: dict[str, Any] = {} if own.samples or left_to_checkpoint else {"temperature": 0}
     if own.grammar and "structured_outputs" in own.model_fields_set:
