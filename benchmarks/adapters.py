@@ -36,11 +36,11 @@ def main() -> None:
     arguments = parser.parse_args()
     settings = {"speculate": 0, "kv_cache_tokens": 8192}
     base = TimedEngine(arguments.model, **settings)
-    prompts = Prompts(arguments.text, base.engine.card.tokenizer_json)
+    prompts = Prompts(arguments.text, base.engine.info.tokenizer_json)
     with tempfile.TemporaryDirectory() as scratch:
         folders = [Path(scratch, str(number)) for number in range(COUNT)]
         for folder in folders:
-            write_adapter(base.engine.card.config, folder)
+            write_adapter(base.engine.info.config, folder)
         engines = [base, TimedEngine(arguments.model, adapters=folders, **settings)]
         each = [{"adapter": folder.name} for folder in folders]
         race(engines, prompts.asks(Workload(WARM_UP.lengths[:1] * COUNT)), [[{}], each])

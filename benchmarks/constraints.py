@@ -27,7 +27,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     engines = [TimedEngine(arguments.model, speculate=0, kv_cache_tokens=8192) for _ in range(2)]
-    prompts = Prompts(arguments.text, engines[0].engine.card.tokenizer_json)
+    prompts = Prompts(arguments.text, engines[0].engine.info.tokenizer_json)
     options = [[SAMPLED], [SAMPLED | PEOPLE]]
     race(engines, prompts.asks(WARM_UP), options)
     shares = []

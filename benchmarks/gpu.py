@@ -31,7 +31,7 @@ from serve_app.model.machine.nvidia import gpu_fault
 from serve_app.model.precision import prepare_part, torch_dtype
 from serve_app.model.quantize import int4, widened
 from serve_app.model.weights import Matrix
-from serve_app.protocol.card import ModelCard
+from serve_app.protocol.model_info import ModelInfo
 from serve_app.protocol.options import Options
 from serve_app.settings.engine import EngineSettings
 
@@ -92,7 +92,9 @@ class Ours:
         options = Options(
             max_tokens=FORCED_STEPS, temperature=0, ignore_eos=True, logit_bias={FORCED_TOKEN: 100}
         )
-        requests = [self.engine.intake.request(own, options, return_logits=True) for own in prompts]
+        requests = [
+            self.engine.processor.request(own, options, return_logits=True) for own in prompts
+        ]
         for request in requests:
             self.engine.add(request)
         found = {event.request_id: event for events in steps(self.engine) for event in events}
@@ -165,7 +167,7 @@ def make_card(options):
         name: vars(options)[name]
         for name in ("device", "dtype", "quantize", "kv_dtype", "gpu_path")
     }
-    return ModelCard(
+    return ModelInfo(
         name="a tiny random GPT-J" if options.tiny else "a random GPT-J-6B",
         config=config,
         device=options.device,

@@ -95,7 +95,7 @@ def decode_step_figures(**settings) -> dict[str, object]:
     crowd = count_steps(engine, [(PROMPT, NEW)] * 32, num_beams=BEAMS)
     copied = [step.costs["kv_copied"] / 1e9 for step in crowd]
     return {
-        "Path": engine.executor.describe(),
+        "Path": engine.runner.describe(),
         "Launches a layer": max(plain.launches_a_layer, crowd[-NEW // 2].launches_a_layer),
         "Host waits": max(waits),
         "KV read, 4 beams / 1": round(sum(four[decodes]) / sum(one[decodes]), 2),

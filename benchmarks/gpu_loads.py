@@ -7,7 +7,7 @@ from typing import NamedTuple
 import tokenizers
 
 from serve_app.errors import GptjError
-from serve_app.protocol.messages import Event
+from serve_app.protocol.messages import Output
 from serve_app.protocol.options import Options
 
 MLPERF_REQUESTS = 384
@@ -55,12 +55,14 @@ def numbered_tokenizer(vocab_size: int) -> str:
 def add_requests(engine, lengths, *, return_logits=False, stream=False, **options) -> None:
     """Random prompts, which the prefix cache has not seen. Each output runs to its length."""
     for prompt, new in lengths:
-        tokens = random.choices(range(engine.card.config.vocab_size), k=prompt)
+        tokens = random.choices(range(engine.info.config.vocab_size), k=prompt)
         given = Options.of({"max_tokens": new, "temperature": 0, "ignore_eos": True} | options)
-        engine.add(engine.intake.request(tokens, given, stream=stream, return_logits=return_logits))
+        engine.add(
+            engine.processor.request(tokens, given, stream=stream, return_logits=return_logits)
+        )
 
 
-def steps(engine) -> Iterator[list[Event]]:
+def steps(engine) -> Iterator[list[Output]]:
     """Step the engine until it is idle."""
     while engine.busy:
         events = engine.step()

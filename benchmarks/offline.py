@@ -54,7 +54,7 @@ def engine_alone(rows, settings):
     engine = build_engine(*prepare(EngineSettings(**settings)))
     for row in rows:
         options = Options(max_tokens=row["max_tokens"], temperature=0, ignore_eos=True)
-        engine.add(engine.intake.request(row["prompt"], options))
+        engine.add(engine.processor.request(row["prompt"], options))
     start, tokens = time.perf_counter(), 0
     while engine.busy:
         tokens += sum(len(event.token_ids) for event in engine.step())

@@ -40,15 +40,15 @@ def as_q4_0(part: Part) -> Part:
 def predictions(name: str, model: str, passages: list[str]) -> Iterator[tuple]:
     """Each passage's log-probabilities, the tokens they predict, and how many its last word has."""
     given = PRECISIONS.get(name, {"model": name})
-    card, parts = prepare(EngineSettings(**{"model": model, "kv_cache_tokens": 4096} | given))
-    engine = build_engine(card, map(as_q4_0, parts) if name == "Q4_0" else parts)
+    info, parts = prepare(EngineSettings(**{"model": model, "kv_cache_tokens": 4096} | given))
+    engine = build_engine(info, map(as_q4_0, parts) if name == "Q4_0" else parts)
     for passage in passages:
-        request = engine.intake.request(passage, Options(max_tokens=0), return_logits=True)
+        request = engine.processor.request(passage, Options(max_tokens=0), return_logits=True)
         engine.add(request)
         events = []
         while engine.busy:
             events += engine.step()
-        word = engine.intake.tokenizer.encode(" " + passage.rpartition(" ")[2])
+        word = engine.processor.tokenizer.encode(" " + passage.rpartition(" ")[2])
         scores = torch.from_numpy(events[-1].prompt_logits[:-1]).log_softmax(1)
         yield scores, torch.tensor(request.prompt[1:]), len(word)
 

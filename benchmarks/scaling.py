@@ -12,7 +12,7 @@ LONG_PROMPT = 1900
 
 def overhead(timed: TimedEngine, prompts: Prompts, running: int, waiting: int) -> dict:
     """The medians of some decode steps."""
-    timed.engine.executor.model.joined = None  # So that the products can be timed.
+    timed.engine.runner.model.joined = None  # So that the products can be timed.
     ids = [timed.add((prompts.take(4), 100)) for _ in range(running + waiting)]
     for _ in range(3):
         timed.step()
@@ -60,7 +60,7 @@ def stall(timed: TimedEngine, prompts: Prompts) -> dict:
 def main() -> None:
     arguments = argument_parser(__doc__).parse_args()
     timed = TimedEngine(arguments.model, speculate=0, max_batch_size=120, kv_cache_tokens=8192)
-    prompts = Prompts(arguments.text, timed.engine.card.tokenizer_json)
+    prompts = Prompts(arguments.text, timed.engine.info.tokenizer_json)
     timed.warm_up(prompts)
     print_table(overhead(timed, prompts, *load) for load in [(12, 0), (120, 0), (120, 1080)])
     print_table([stall(timed, prompts)])

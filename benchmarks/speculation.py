@@ -34,10 +34,10 @@ def main() -> None:
     lengths = (0, EngineSettings().speculate)
     engines = [TimedEngine(arguments.model, speculate=k, kv_cache_tokens=2048) for k in lengths]
     drafting = engines[1].engine
-    prompts = Prompts(arguments.text, drafting.card.tokenizer_json)
+    prompts = Prompts(arguments.text, drafting.info.tokenizer_json)
     for timed in engines:
         timed.warm_up(prompts)
-    rounds = [tasks(prompts, drafting.intake.tokenizer.encode) for _ in range(arguments.rounds)]
+    rounds = [tasks(prompts, drafting.processor.tokenizer.encode) for _ in range(arguments.rounds)]
 
     def row(name: str) -> dict:
         before = drafting.stats()

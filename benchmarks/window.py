@@ -21,7 +21,7 @@ def main() -> None:
     print("|---|---|---|")
     for window, sinks in [(None, 0), (args.window, 0), (args.window, 1), (args.window, 4)]:
         llm = LLM(args.model, attention_window=window, attention_sinks=sinks)
-        tokens = llm._engine.intake.tokens(text)[: args.tokens]
+        tokens = llm._engine.processor.tokens(text)[: args.tokens]
         logprobs = llm.score(tokens)[0].token_logprobs
         spans = logprobs[args.window : 2048], logprobs[2048:]
         cells = " | ".join(f"{math.exp(-sum(span) / len(span)):.1f}" for span in spans)

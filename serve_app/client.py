@@ -11,7 +11,7 @@ import requests
 from requests.adapters import HTTPAdapter, Retry
 
 from serve_app import errors
-from serve_app.protocol.intake import Prompt
+from serve_app.protocol.input_processor import Prompt
 from serve_app.protocol.scoring import Score
 from serve_app.settings.api import DEFAULT_URL, ApiSettings
 

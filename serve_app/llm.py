@@ -1,39 +1,36 @@
 """The engine from Python, with no Ray and no server."""
 
-import operator
 import os
-import threading
-from collections import deque
-from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import weakref
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Number
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from serve_app.checkpoints.adapters.places import AdapterFolder
+from serve_app.checkpoints.adapters.registry import AdapterRegistry
 from serve_app.checkpoints.adapters.unmerged import read_from_folder
-from serve_app.checkpoints.identity import identify_adapter
 from serve_app.engine.engine import Engine
+from serve_app.engine.thread import EngineThread
 from serve_app.errors import GenerationError, RequestError, SettingsError
-from serve_app.loading import build_engine, prepare
+from serve_app.loading import build_engine, prepare, read_adapter
+from serve_app.model.adapters.weights import AdapterWeights
 from serve_app.model.machine.nvidia import use_gpu
-from serve_app.protocol.intake import Prompt
-from serve_app.protocol.messages import Event, Request, TokenScore, Unfinished
+from serve_app.protocol.input_processor import Prompt
+from serve_app.protocol.messages import Output, Request, TokenScore
+from serve_app.protocol.model_info import AdapterInfo
 from serve_app.protocol.options import Options
 from serve_app.protocol.scoring import Score, scoring_requests, total_score
 from serve_app.settings.engine import EngineSettings
 from serve_app.settings.resolve import resolve
 
-T = TypeVar("T")
-
 
 @dataclass(frozen=True, kw_only=True)
-class Output:
+class Completion:
     """One choice, or in a stream what a choice gained since its last piece."""
 
     prompt_index: int
@@ -49,21 +46,30 @@ class Output:
 
 
 class LLM:
-    """Calls from several threads, and streams read in turns, share one continuous batch."""
+    """A model in this process. Calls from several threads share one continuous batch."""
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         chosen = EngineSettings.model_validate({"model": model, **settings})
         if chosen.ranks > 1:
             raise SettingsError("tensor_parallel and pipeline_parallel need Ray: use gptj serve")
-        card, parts = prepare(resolve(chosen, gpu=use_gpu(chosen)))
-        self._on_device: Callable[[Callable[[], Any]], Any] = (
-            _gpu_thread() if card.device == "cuda" else operator.call
-        )
-        self._engine: Engine = self._on_device(partial(build_engine, card, parts))
-        self._identities: dict[str, str] = {}
-        self._lock = threading.Lock()
-        self._inboxes: dict[str, deque[Event]] = {}
-        self._abandoned: deque[str] = deque()
+        info, parts = prepare(resolve(chosen, gpu=use_gpu(chosen)))
+        self._adapters = adapters = AdapterRegistry(info, partial(read_from_folder, info))
+        gpu = torch.cuda.current_device() if info.device == "cuda" else None
+        threads = torch.get_num_threads()
+
+        def fetch(adapter: AdapterInfo) -> AdapterWeights:
+            return adapters.weights(adapter) or read_adapter(info, adapter)
+
+        def build() -> Engine:
+            # torch keeps these two for each thread, and the caller's are meant.
+            torch.set_num_threads(threads)
+            if gpu is not None:
+                torch.cuda.set_device(gpu)
+            return build_engine(info, parts, fetch_adapter=fetch)
+
+        self._thread = EngineThread(build)
+        self._engine = self._thread.engine
+        weakref.finalize(self, self._thread.stop)
 
     def generate(
         self,
@@ -72,10 +78,12 @@ class LLM:
         prompt_logprobs: bool = False,
         logits: bool = False,
         **options: Any,
-    ) -> list[Output]:
+    ) -> list[Completion]:
         """The `n` choices of the first prompt, then those of the second, and so on."""
-        requests = self._requests(prompts, options, False, prompt_logprobs, logits)
-        return sorted(self._outputs(requests), key=lambda o: (o.prompt_index, o.index))
+        requests = self._requests(
+            prompts, options, stream=False, scored=prompt_logprobs, logits=logits
+        )
+        return sorted(self._completions(requests), key=lambda one: (one.prompt_index, one.index))
 
     def stream(
         self,
@@ -84,9 +92,12 @@ class LLM:
         prompt_logprobs: bool = False,
         logits: bool = False,
         **options: Any,
-    ) -> Generator[Output, None, None]:
+    ) -> Generator[Completion, None, None]:
         """Pieces as they are generated. Dropping the iterator ends the generation."""
-        return self._outputs(self._requests(prompts, options, True, prompt_logprobs, logits))
+        requests = self._requests(
+            prompts, options, stream=True, scored=prompt_logprobs, logits=logits
+        )
+        return self._completions(requests)
 
     def score(
         self,
@@ -99,7 +110,7 @@ class LLM:
         prefix_lm: bool | None = None,
     ) -> list[Score]:
         """The likelihood of each text after `context`."""
-        intake = self._engine.intake
+        processor = self._engine.processor
         options = Options(
             adapter=adapter,
             soft_prompt=soft_prompt,
@@ -107,17 +118,19 @@ class LLM:
             prefix_lm=prefix_lm,
         )
         self._look_for(adapter)
-        windows = [scoring_requests(intake, one, context, options) for one in _each(text, "text")]
-        events = self._events([request for own in windows for request in own])
-        answers = {event.request_id: event for event in events}
-        return [total_score(intake, own, answers) for own in windows]
+        windows = [
+            scoring_requests(processor, one, context, options) for one in _each(text, "text")
+        ]
+        outputs = self._run([request for own in windows for request in own])
+        answers = {output.request_id: output for output in outputs}
+        return [total_score(processor, own, answers) for own in windows]
 
     def _requests(
-        self, prompts: Any, given: dict[str, Any], stream: bool, scored: bool, logits: bool
+        self, prompts: Any, given: dict[str, Any], *, stream: bool, scored: bool, logits: bool
     ) -> list[Request]:
         options = Options.of(given)
         self._look_for(options.adapter)
-        make = self._engine.intake.maker(
+        make = self._engine.processor.maker(
             options, stream=stream, score_from=1 if scored else None, return_logits=logits
         )
         requests = list(map(make, _each(prompts, "prompts")))
@@ -126,70 +139,40 @@ class LLM:
         return requests
 
     def _look_for(self, name: str | None) -> None:
-        """Bring the intake up to date with what `adapters_dir` holds under that name."""
-        card, known = self._engine.card, self._engine.intake.adapters
-        if name is None or name in card.adapters or not card.settings.adapters_dir:
+        """Tell the input processor what `adapters_dir` now holds under that name."""
+        known = self._engine.processor.adapters
+        if name is None or name in self._engine.info.adapters:
             return
-        source = AdapterFolder(card.settings.adapters_dir, card.working_folder).sources().get(name)
-        if source is None:
+        if adapter := self._adapters.find(name):
+            known[name] = adapter
+        else:
             known.pop(name, None)
-        elif (found := identify_adapter(source)) != self._identities.get(name) or name not in known:
-            known[name], self._identities[name] = read_from_folder(card, name, source)[0], found
 
-    def _outputs(self, requests: list[Request]) -> Generator[Output, None, None]:
+    def _completions(self, requests: list[Request]) -> Generator[Completion, None, None]:
         places = {request.id: place for place, request in enumerate(requests)}
-        for event in self._events(requests):
-            place = places[event.request_id]
-            if event.error_field:
-                raise RequestError(event.error_field, f"{event.error} (at index {place})")
-            if event.error:
-                raise GenerationError(f"prompt {place}: {event.error}")
-            yield Output(
+        for output in self._run(requests):
+            place = places[output.request_id]
+            if output.error_field:
+                raise RequestError(output.error_field, f"{output.error} (at index {place})")
+            if output.error:
+                raise GenerationError(f"prompt {place}: {output.error}")
+            yield Completion(
                 prompt_index=place,
-                index=event.index,
-                text=event.text,
-                token_ids=event.token_ids,
-                finish_reason=event.finish_reason,
-                logprobs=None if requests[place].options.logprobs is None else event.scores,
-                prompt_logprobs=event.prompt_scores,
-                score=event.beam_score,
-                logits=event.logits,
-                prompt_logits=event.prompt_logits,
+                index=output.index,
+                text=output.text,
+                token_ids=output.token_ids,
+                finish_reason=output.finish_reason,
+                logprobs=None if requests[place].options.logprobs is None else output.scores,
+                prompt_logprobs=output.prompt_scores,
+                score=output.beam_score,
+                logits=output.logits,
+                prompt_logits=output.prompt_logits,
             )
 
-    def _events(self, requests: list[Request]) -> Generator[Event, None, None]:
-        inbox: deque[Event] = deque()
-        unfinished = Unfinished(requests)
-        try:
-            with self._lock:
-                for request in requests:
-                    self._inboxes[request.id] = inbox
-                    self._engine.add(replace(request, call=requests[0].id))
-            while unfinished:
-                while not inbox:
-                    self._on_device(partial(self._step, inbox))
-                event = inbox.popleft()
-                unfinished.note(event)
-                yield event
-        finally:
-            # The garbage collector may close a stream in the middle of a step: take no lock here.
-            self._abandoned.extend(request.id for request in requests)
-
-    def _step(self, inbox: deque[Event]) -> None:
-        with self._lock:
-            while self._abandoned:
-                request_id = self._abandoned.popleft()
-                self._engine.abort(request_id)
-                self._inboxes.pop(request_id, None)
-            for event in () if inbox else self._engine.step():
-                self._inboxes[event.request_id].append(event)
-
-
-def _gpu_thread() -> Callable[[Callable[[], T]], T]:
-    """Runs calls on one thread, which so replays the CUDA graphs that it has recorded."""
-    device = torch.cuda.current_device()
-    thread = ThreadPoolExecutor(1, "gptj-gpu", torch.cuda.set_device, (device,))
-    return lambda work: thread.submit(work).result()
+    def _run(self, requests: list[Request]) -> Generator[Output, None, None]:
+        requests = [replace(request, group_id=requests[0].id) for request in requests]
+        with self._thread.running(requests) as group:
+            yield from group.stream_blocking()
 
 
 def _each(prompts: Any, field: str) -> list[Prompt]:

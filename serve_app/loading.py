@@ -15,18 +15,18 @@ from serve_app.checkpoints.formats.stored import main_form
 from serve_app.checkpoints.layouts import configs, pythia
 from serve_app.checkpoints.sources.folders import on_disk
 from serve_app.engine.engine import Engine
-from serve_app.engine.scheduling.adapters import Fetch
+from serve_app.engine.scheduling.adapter_slots import Fetch
 from serve_app.errors import CheckpointError, SettingsError
 from serve_app.model.adapters.weights import AdapterWeights
-from serve_app.model.build import build_executor
+from serve_app.model.build import build_runner
 from serve_app.model.config import check_fit
 from serve_app.model.cpu.packing import pack_part, packer
-from serve_app.model.executor import Executor
 from serve_app.model.precision import prepare_part, torch_dtype
 from serve_app.model.quantize import fitting
 from serve_app.model.quantize.calibration import PROBE_TEXT, calibrated
+from serve_app.model.runner import ModelRunner
 from serve_app.model.weights import Part
-from serve_app.protocol.card import AdapterCard, ModelCard
+from serve_app.protocol.model_info import AdapterInfo, ModelInfo
 from serve_app.protocol.tokenizer import Tokenizer
 from serve_app.settings.engine import Device, EngineSettings, Quantization
 from serve_app.settings.resolve import choose_precision, public_name, resolve
@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 _USUAL_RANK = 16
 
 
-def prepare(settings: EngineSettings) -> tuple[ModelCard, Iterator[Part]]:
+def prepare(settings: EngineSettings) -> tuple[ModelInfo, Iterator[Part]]:
     """Open the checkpoint. Its tensors are read and converted as the parts are taken.
 
     The device may be another machine's, so `auto` must have been settled: here it is the CPU.
@@ -55,7 +55,7 @@ def prepare(settings: EngineSettings) -> tuple[ModelCard, Iterator[Part]]:
 
 def prepare_checkpoint(
     checkpoint: Checkpoint, settings: EngineSettings, texts: Sequence[Sequence[int]] = ()
-) -> tuple[ModelCard, Iterator[Part]]:
+) -> tuple[ModelInfo, Iterator[Part]]:
     """For resolved settings. `quantize` and `prefix_lm` are the checkpoint's unless asked for.
 
     With `texts`, int4 takes the time to compensate its errors on them.
@@ -69,7 +69,7 @@ def prepare_checkpoint(
         settings = settings.but(prefix_lm=prefix_lm)
     check_fit(config, settings)
     device: Device = "cuda" if settings.device == "cuda" else "cpu"
-    card = ModelCard(
+    info = ModelInfo(
         name=public_name(source),
         config=config,
         device=device,
@@ -83,45 +83,45 @@ def prepare_checkpoint(
         source_paths=_paths(source),
         working_folder=str(Path.cwd()),
     )
-    for name, embeddings in card.soft_prompts.items():
+    for name, embeddings in info.soft_prompts.items():
         if len(embeddings) >= config.context - 1:
             raise SettingsError(
                 f"soft prompt {name} has {len(embeddings)} tokens, "
                 f"which leaves no room in a context of {config.context}"
             )
     if settings.adapter_slots:
-        card = _with_adapters(card, checkpoint)
+        info = _with_adapters(info, checkpoint)
     parts = checkpoint.parts()
     finished = (checkpoint.layout, checkpoint.weights.quantized) == (configs.QUANTISED, "int4")
     if asked == "int4" and texts:
         parts = calibrated(config, parts, texts, fitting.compensated)
     elif asked == "int4" and not finished:
-        probe = Tokenizer(card.tokenizer_json, config.vocab_size).encode(PROBE_TEXT)
+        probe = Tokenizer(info.tokenizer_json, config.vocab_size).encode(PROBE_TEXT)
         parts = calibrated(config, parts, [probe[: config.context]], fitting.weighted)
-    return card, _prepared(card, parts, asked)
+    return info, _prepared(info, parts, asked)
 
 
-def read_adapter(card: ModelCard, adapter: AdapterCard) -> AdapterWeights:
+def read_adapter(info: ModelInfo, adapter: AdapterInfo) -> AdapterWeights:
     """Weights are not kept with their cards, since there may be hundreds."""
-    found, weights = read_unmerged(card, adapter.name, adapter.source)
+    found, weights = read_unmerged(info, adapter.name, adapter.source)
     if found != adapter:
         raise CheckpointError(f"the files of the adapter {adapter.name} have changed")
     return weights
 
 
-def pack_for_sharing(card: ModelCard, parts: Iterator[Part]) -> tuple[ModelCard, Iterator[Part]]:
+def pack_for_sharing(info: ModelInfo, parts: Iterator[Part]) -> tuple[ModelInfo, Iterator[Part]]:
     """Parts in the CPU kernels' order, and a card that has replicas use them where they lie."""
-    products = packer(card.config, torch_dtype(card.dtype), card.settings.quantize)
+    products = packer(info.config, torch_dtype(info.dtype), info.settings.quantize)
     if products is None:
-        return card, parts
-    shared = replace(card, settings=card.settings.but(pack_weights=False))
+        return info, parts
+    shared = replace(info, settings=info.settings.but(pack_weights=False))
     return shared, (pack_part(part, products) for part in parts)
 
 
 def build_engine(
-    card: ModelCard,
+    info: ModelInfo,
     parts: Iterable[Part],
-    executor: Executor | None = None,
+    runner: ModelRunner | None = None,
     *,
     replicas_here: int = 1,
     fetch_adapter: Fetch | None = None,
@@ -130,26 +130,26 @@ def build_engine(
 
     On a GPU, call it on the thread that will step the engine: CUDA graphs are recorded here.
     """
-    executor = executor or build_executor(
-        card.config, parts, torch_dtype(card.dtype), card.settings, replicas_here=replicas_here
+    runner = runner or build_runner(
+        info.config, parts, torch_dtype(info.dtype), info.settings, replicas_here=replicas_here
     )
-    engine = Engine(card, executor, fetch_adapter or partial(read_adapter, card))
+    engine = Engine(info, runner, fetch_adapter or partial(read_adapter, info))
     engine.warm_up()
     return engine
 
 
-def _with_adapters(card: ModelCard, checkpoint: Checkpoint) -> ModelCard:
-    settings = card.settings
+def _with_adapters(info: ModelInfo, checkpoint: Checkpoint) -> ModelInfo:
+    settings = info.settings
     if settings.adapters_dir:
         AdapterFolder(settings.adapters_dir).check()
     if checkpoint.layout == configs.PYTHIA:
-        card = replace(card, folded_norms=pythia.folded_norms(checkpoint.weights).numpy())
-    card = replace(card, sketches=checkpoint.sketches())
+        info = replace(info, folded_norms=pythia.folded_norms(checkpoint.weights).numpy())
+    info = replace(info, sketches=checkpoint.sketches())
     sources = listed_adapters(settings)
-    adapters = {name: read_unmerged(card, name, sources[name])[0] for name in sources}
+    adapters = {name: read_unmerged(info, name, sources[name])[0] for name in sources}
     ranks = [_USUAL_RANK * bool(settings.adapters_dir), *(one.rank for one in adapters.values())]
     settings = settings.but(max_adapter_rank=settings.max_adapter_rank or max(ranks))
-    return replace(card, adapters=adapters, settings=settings)
+    return replace(info, adapters=adapters, settings=settings)
 
 
 def _paths(source: str) -> tuple[str, ...]:
@@ -166,7 +166,7 @@ def _mention_restoring(checkpoint: Checkpoint) -> None:
         )
 
 
-def _prepared(card: ModelCard, parts: Iterator[Part], scheme: Quantization) -> Iterator[Part]:
-    config = card.config
+def _prepared(info: ModelInfo, parts: Iterator[Part], scheme: Quantization) -> Iterator[Part]:
+    config = info.config
     for name in ["the embedding", *(f"layer {n}" for n in range(config.layers)), "the head"]:
-        yield prepare_part(next(parts), name, config, card.device, torch_dtype(card.dtype), scheme)
+        yield prepare_part(next(parts), name, config, info.device, torch_dtype(info.dtype), scheme)

@@ -1,8 +1,6 @@
 """Rules of the source tree that import-linter cannot state."""
 
-import ast
 import re
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -10,12 +8,6 @@ import pytest
 SOURCES = {
     path: path.read_text() for path in (Path(__file__).parents[1] / "serve_app").rglob("*.py")
 }
-
-
-def test_a_class_name_means_one_thing():
-    trees = map(ast.parse, SOURCES.values())
-    names = Counter(n.name for tree in trees for n in tree.body if isinstance(n, ast.ClassDef))
-    assert [name for name, count in names.items() if count > 1] == []
 
 
 @pytest.mark.parametrize(

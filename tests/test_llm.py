@@ -1,6 +1,7 @@
 import math
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -113,3 +114,20 @@ def test_it_runs_without_ray_or_fastapi(tiny_folder):
         "from serve_app import LLM; print(len(LLM(sys.argv[1]).generate('Hi', n=3)))"
     )
     assert subprocess.check_output([sys.executable, "-c", script, tiny_folder], text=True) == "3\n"
+
+
+def test_the_engines_thread_ends_with_the_model(tiny_folder):
+    before = set(threading.enumerate())
+    llm = LLM(tiny_folder, kv_cache_tokens=64)
+    [thread] = [one for one in set(threading.enumerate()) - before if one.name == "engine"]
+    del llm
+    assert not thread.is_alive()
+
+
+def test_a_program_may_exit_in_the_middle_of_a_stream(tiny_folder):
+    script = (
+        "import sys; from serve_app import LLM;"
+        "stream = LLM(sys.argv[1]).stream('Hi', max_tokens=2000, ignore_eos=True); next(stream)"
+    )
+    done = subprocess.run([sys.executable, "-c", script, tiny_folder], capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")

@@ -8,22 +8,25 @@ from itertools import cycle
 from unittest.mock import patch
 
 from benchmarks.workloads import WARM_UP, Ask, Prompts, Timing
-from serve_app import LLM
+from serve_app.loading import build_engine, prepare
 from serve_app.protocol.options import Options
+from serve_app.settings.engine import EngineSettings
 
 
 class TimedEngine:
     """`spent` has the seconds of the latest run in products, attention, the model and steps."""
 
     def __init__(self, model: str, **settings) -> None:
-        self.engine = LLM(model, **settings)._engine
+        self.engine = build_engine(*prepare(EngineSettings(model=model, **settings)))
         self.spent: Counter[str] = Counter()
         self.step = self._timed("steps", self.engine.step)
-        executor = self.engine.executor
-        executor.run = self._timed("model", executor.run)
-        executor.logits = self._timed("model", executor.logits)
-        gptj = executor.model
-        gptj.backend.mix = self._timed("attention", gptj.backend.mix)
+        runner = self.engine.runner
+        runner.run = self._timed("model", runner.run)
+        runner.logits = self._timed("model", runner.logits)
+        gptj = runner.model
+        gptj.backend.attend_and_activate = self._timed(
+            "attention", gptj.backend.attend_and_activate
+        )
         gptj.output = self._timed("products", gptj.output)
         gptj.blocks = [
             replace(
@@ -45,7 +48,7 @@ class TimedEngine:
 
     def share_outside_products(self, asks: list[Ask]) -> float:
         """With the layers called one by one, which overstates it for steps of a few tokens."""
-        with patch.object(self.engine.executor.model, "joined", None):
+        with patch.object(self.engine.runner.model, "joined", None):
             self.run(asks)
         return 1 - self.spent["products"] / self.spent["steps"]
 
@@ -55,7 +58,7 @@ class TimedEngine:
     def add(self, ask: Ask, **options) -> str:
         prompt, new = ask
         given = {"max_tokens": new, "temperature": 0, "ignore_eos": True} | options
-        request = self.engine.intake.request(prompt, Options(**given), stream=True)
+        request = self.engine.processor.request(prompt, Options(**given), stream=True)
         self.engine.add(request)
         return request.id
 

@@ -16,7 +16,7 @@ from serve_app.model.config import INT4_GROUP
 from serve_app.model.precision import torch_dtype
 from serve_app.model.quantize import STORED_AS
 from serve_app.model.weights import Embedding, Head, Layer, Matrix, Norm
-from serve_app.protocol.card import AdapterCard, ModelCard
+from serve_app.protocol.model_info import AdapterInfo, ModelInfo
 from serve_app.settings.engine import EngineSettings
 from tests.support import card as simulated
 
@@ -25,20 +25,22 @@ def engine_of_shapes(config, dtype="float16", **settings):
     """The checks at start compare numbers, so they are left out. Any adapter is all zeros."""
     simulated.card.computes = False
     settings = EngineSettings(device="cuda", speculate=0, max_adapter_rank=16, **settings)
-    card = ModelCard(
+    card = ModelInfo(
         name="shapes",
         config=config,
         device="cuda",
         dtype=dtype,
         settings=settings,
         tokenizer_json=numbered_tokenizer(config.vocab_size),
-        adapters={name: AdapterCard(name=name, version=name) for name in settings.adapters},
+        adapters={name: AdapterInfo(name=name, version=name) for name in settings.adapters},
     )
     parts = _parts(config, torch_dtype(dtype), settings.quantize)
     with ExitStack() as stack:
         stack.enter_context(patch.object(gpu, "check_kernels", lambda *_: None))
         stack.enter_context(patch.object(gpu, "check_graphs", lambda *_: None))
-        stack.enter_context(patch.object(choosing, "checked", lambda draw, _: draw))
+        stack.enter_context(
+            patch.object(choosing, "checked", lambda sample_tokens, _: sample_tokens)
+        )
         return build_engine(card, parts, fetch_adapter=lambda _: {})
 
 

@@ -27,17 +27,17 @@ def install() -> None:
         engines.import_engine()
         from serve_app import loading
 
-        build = loading.build_executor
-        loading.build_executor = lambda *given, **named: _timed(build(*given, **named))
+        build = loading.build_runner
+        loading.build_runner = lambda *given, **named: _timed(build(*given, **named))
         return load(*arguments)
 
     engines.load_engine = load_with_stand_in
 
 
-def _timed(executor):
+def _timed(runner):
     """The free model gives the tokens. Its time is the host's, as launching kernels would be."""
-    step_seconds, executor.asynchronous = json.loads(os.environ["TIMED_DEVICE"])
-    journal, run, free_at = Path(Path.home(), JOURNAL).open("w", buffering=1), executor.run, 0.0  # noqa: SIM115
+    step_seconds, runner.asynchronous = json.loads(os.environ["TIMED_DEVICE"])
+    journal, run, free_at = Path(Path.home(), JOURNAL).open("w", buffering=1), runner.run, 0.0  # noqa: SIM115
 
     def timed_run(batch, carried=None):
         nonlocal free_at
@@ -51,5 +51,5 @@ def _timed(executor):
         ready = free_at
         return lambda: time.sleep(max(ready - time.monotonic(), 0))
 
-    executor.run, executor.fence = timed_run, fence
-    return executor
+    runner.run, runner.fence = timed_run, fence
+    return runner

@@ -3,11 +3,11 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from serve_app.errors import GptjError
-from serve_app.protocol.card import AdapterCard
-from serve_app.protocol.intake import Intake
+from serve_app.protocol.input_processor import InputProcessor
+from serve_app.protocol.model_info import AdapterInfo
 
 _FRESH_SECONDS = 1
 _PATIENCE_SECONDS = 30
@@ -15,18 +15,13 @@ _PATIENCE_SECONDS = 30
 _LONGEST_NAME = 255
 
 
-class AdapterStatus(NamedTuple):
-    version: str | None = None
-    """Of the weights that answer requests, once there are any."""
-    error: str | None = None
-    """Why what the folder holds now is not served."""
+class AdapterCache:
+    """Spares the adapter registry a question for every request: an answer stands for a second."""
 
-
-class FolderWatch:
     def __init__(
-        self, intake: Intake, find: Callable[[str], Awaitable[AdapterCard | None]]
+        self, processor: InputProcessor, find: Callable[[str], Awaitable[AdapterInfo | None]]
     ) -> None:
-        self._known, self._find = intake.adapters, find
+        self._known, self._find = processor.adapters, find
         self._asking: dict[str, tuple[asyncio.Task[None], float]] = {}
         self._seen: dict[str, float] = {}
 

@@ -10,7 +10,7 @@ from serve_app.api import site
 from serve_app.api.dialects import generate, kobold, openai, tgi
 from serve_app.api.middleware.tracking import Count, TrackCalls
 from serve_app.api.routes import Routes
-from serve_app.api.service import Service, Upstream
+from serve_app.api.service import EngineClient, Service
 from serve_app.settings.api import ApiSettings
 
 DIALECTS = (
@@ -25,7 +25,7 @@ DIALECTS = (
 
 
 def create_app(
-    upstream: Upstream,
+    engine_client: EngineClient,
     settings: ApiSettings,
     reader_timeout: float | None = None,
     *,
@@ -47,7 +47,7 @@ def create_app(
     routes = Routes([*DIALECTS, replace(openai.DIALECT, routers=[manual.router])])
     for router in (router for dialect in DIALECTS for router in dialect.routers):
         manual.include_router(router)
-    service = Service(upstream, settings, reader_timeout)
+    service = Service(engine_client, settings, reader_timeout)
     app = TrackCalls(routes, service, proxied, count, successor)
     if not settings.cors_origins:
         return app

@@ -17,8 +17,8 @@ from serve_app.api.service import Service
 from serve_app.errors import GenerationError, RequestError, StrictnessError
 from serve_app.protocol.constraints.grammars import UncheckedError
 from serve_app.protocol.fields.translate import in_our_fields
-from serve_app.protocol.intake import Intake
-from serve_app.protocol.messages import Event, Request, merge_events
+from serve_app.protocol.input_processor import InputProcessor
+from serve_app.protocol.messages import Output, Request, merge_outputs
 from serve_app.settings.declared import misspelt
 
 T = TypeVar("T")
@@ -76,18 +76,20 @@ class Call:
 
     async def read(
         self,
-        translate: Callable[["Call", dict[str, Any], Intake], T],
+        translate: Callable[["Call", dict[str, Any], InputProcessor], T],
         *,
         slow: bool = False,
         lane: Kind = "read",
     ) -> T:
         """Parse, check and tokenise the body without holding up other calls' streams."""
-        intake, given = await self.service.intake(), await self.given()
-        if intake.card.settings.adapters_dir:
+        processor, given = await self.service.processor(), await self.given()
+        if processor.info.settings.adapters_dir:
             await self.service.look_for_adapters(names_in(given))
         while True:
             try:
-                return await self._on_body(lambda: translate(self, dict(given), intake), slow, lane)
+                return await self._on_body(
+                    lambda: translate(self, dict(given), processor), slow, lane
+                )
             except UncheckedError as unchecked:
                 await self.service.check_grammar(unchecked.constraint)
 
@@ -127,7 +129,7 @@ class Call:
             return render()
         return await self.service.lanes.run(render, "write", tokens * _REPLY_BYTES_A_TOKEN)
 
-    async def start(self, requests: Sequence[Request]) -> AsyncIterator[list[Event]]:
+    async def start(self, requests: Sequence[Request]) -> AsyncIterator[list[Output]]:
         """Returns once the upstream has accepted them, so a refusal comes before any 200.
 
         They are renamed after this call, and kept in order in `self.requests`.
@@ -135,28 +137,28 @@ class Call:
         # A client may choose its call's id, and reuse it.
         prefix = f"{self.id}.{secrets.token_hex(6)}"
         self.requests = [
-            replace(request, id=f"{prefix}.{n}", call=prefix, key_id=self.key_id)
+            replace(request, id=f"{prefix}.{n}", group_id=prefix, key_id=self.key_id)
             for n, request in enumerate(requests)
         ]
         self.places = {request.id: n for n, request in enumerate(self.requests)}
-        batches = self.service.upstream.run(self.requests)
+        batches = self.service.engine_client.run(self.requests)
         self.cleanup.push_async_callback(batches.aclose)
         self._submitted = time.monotonic()
         first = self._count(await anext(batches))
 
-        async def events() -> AsyncIterator[list[Event]]:
+        async def outputs() -> AsyncIterator[list[Output]]:
             if first:
                 yield first
             async for batch in batches:
                 if batch:
                     yield self._count(batch)
 
-        return events()
+        return outputs()
 
-    async def finish(self, requests: Sequence[Request]) -> list[Event]:
+    async def finish(self, requests: Sequence[Request]) -> list[Output]:
         """One whole event for each choice, ordered by request and then by choice."""
-        events = [event async for batch in await self.start(requests) for event in batch]
-        return sorted(merge_events(events), key=lambda e: (self.places[e.request_id], e.index))
+        outputs = [output async for batch in await self.start(requests) for output in batch]
+        return sorted(merge_outputs(outputs), key=lambda e: (self.places[e.request_id], e.index))
 
     def summary(self) -> str:
         now = time.monotonic()
@@ -171,20 +173,20 @@ class Call:
             words.append(f"first_token_ms={(self._first_token - self.started) * 1000:.0f}")
         return " ".join([*words, f"total_ms={(now - self.started) * 1000:.0f}"])
 
-    def _count(self, events: list[Event]) -> list[Event]:
-        for event in events:
-            if event.error_field:
-                raise RequestError(event.error_field, event.error or "")
-            if event.finish_reason == "error":
-                raise GenerationError(event.error or "generation failed")
-            if event.token_ids:
+    def _count(self, outputs: list[Output]) -> list[Output]:
+        for output in outputs:
+            if output.error_field:
+                raise RequestError(output.error_field, output.error or "")
+            if output.finish_reason == "error":
+                raise GenerationError(output.error or "generation failed")
+            if output.token_ids:
                 self._first_token = min(self._first_token, time.monotonic())
-            if event.first_token_seconds is not None:
+            if output.first_token_seconds is not None:
                 # Unless it streams, a request's first token arrives here with its last.
                 self._first_token = min(
-                    self._first_token, self._submitted + event.first_token_seconds
+                    self._first_token, self._submitted + output.first_token_seconds
                 )
-            self.new_tokens += len(event.token_ids)
-            if event.cached_tokens:
-                self._cached[event.request_id] = event.cached_tokens
-        return events
+            self.new_tokens += len(output.token_ids)
+            if output.cached_tokens:
+                self._cached[output.request_id] = output.cached_tokens
+        return outputs

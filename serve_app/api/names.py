@@ -5,16 +5,16 @@ from collections.abc import Container
 from pathlib import PurePath
 
 from serve_app.api.errors import LENIENT_HINT, HttpError
-from serve_app.protocol.card import ModelCard
+from serve_app.protocol.model_info import ModelInfo
 from serve_app.settings.api import ApiSettings
 
 
 class ModelNames:
     def __init__(
-        self, card: ModelCard, settings: ApiSettings, adapters: Container[str] = ()
+        self, info: ModelInfo, settings: ApiSettings, adapters: Container[str] = ()
     ) -> None:
-        self._card, self._settings, self._adapters = card, settings, adapters
-        self.public = settings.served_names or (card.name,)
+        self._info, self._settings, self._adapters = info, settings, adapters
+        self.public = settings.served_names or (info.name,)
         """Replies give the first."""
 
     def adapter(self, name: str | None) -> str | None:
@@ -27,12 +27,12 @@ class ModelNames:
         return None
 
     def answers_to(self, name: str) -> bool:
-        card = self._card
+        info = self._info
         if name in self.public or self._settings.served_names:
             return name in self.public
-        if not card.source_paths:
-            return name.casefold() == card.name.casefold()
+        if not info.source_paths:
+            return name.casefold() == info.name.casefold()
         # By its spelling alone: a client must not make us look at the disk.
         path = os.path.expanduser("~") + name[1:] if name.startswith("~/") else name  # noqa: PTH111
-        whole = os.path.normpath(PurePath(card.working_folder, path))
-        return whole in card.source_paths or name == PurePath(card.source_paths[0]).name
+        whole = os.path.normpath(PurePath(info.working_folder, path))
+        return whole in info.source_paths or name == PurePath(info.source_paths[0]).name

@@ -6,15 +6,15 @@ from collections.abc import AsyncGenerator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
-from serve_app.api.adapters import AdapterStatus, FolderWatch
+from serve_app.api.adapters import AdapterCache
 from serve_app.api.keys import Keys
 from serve_app.api.lanes import Lanes
 from serve_app.api.names import ModelNames
 from serve_app.api.watching import Watchlist
-from serve_app.protocol.card import AdapterCard, ModelCard
 from serve_app.protocol.constraints.forms import Constraint
-from serve_app.protocol.intake import Intake
-from serve_app.protocol.messages import Event, Request
+from serve_app.protocol.input_processor import InputProcessor
+from serve_app.protocol.messages import Output, Request
+from serve_app.protocol.model_info import AdapterInfo, AdapterStatus, ModelInfo
 from serve_app.settings.api import ApiSettings
 
 logger = logging.getLogger("serve_app.api")
@@ -22,7 +22,7 @@ logger = logging.getLogger("serve_app.api")
 _MOST_NOTED = 1000
 
 
-class Upstream(Protocol):
+class EngineClient(Protocol):
     """Whatever runs the engines."""
 
     watchlist: Watchlist
@@ -30,13 +30,13 @@ class Upstream(Protocol):
     async def look(self, handle: str, abort: bool) -> str | None:
         """As `Watchlist.look`, over every ingress."""
 
-    async def card(self) -> ModelCard:
+    async def info(self) -> ModelInfo:
         """The served model, once its weights are prepared."""
 
     async def folder_adapters(self) -> dict[str, AdapterStatus]:
         """What each folder of `adapters_dir` serves. This and the next need there to be one."""
 
-    async def folder_adapter(self, name: str) -> AdapterCard | None:
+    async def folder_adapter(self, name: str) -> AdapterInfo | None:
         """As it is now, and prepared."""
 
     async def ready(self) -> bool:
@@ -48,7 +48,7 @@ class Upstream(Protocol):
     def most_prompts(self) -> int:
         """How many may be in flight before calls are refused."""
 
-    def run(self, requests: Sequence[Request]) -> AsyncGenerator[list[Event], None]:
+    def run(self, requests: Sequence[Request]) -> AsyncGenerator[list[Output], None]:
         """The events of one HTTP call's requests, as they come, until all have ended.
 
         The first item, which may be empty, means that every request was accepted. Before it, this
@@ -59,42 +59,44 @@ class Upstream(Protocol):
 
 class Service:
     def __init__(
-        self, upstream: Upstream, settings: ApiSettings, reader_timeout: float | None
+        self, engine_client: EngineClient, settings: ApiSettings, reader_timeout: float | None
     ) -> None:
         self.reader_timeout = reader_timeout
-        self.upstream = upstream
+        self.engine_client = engine_client
         self.settings = settings
         self.keys = Keys(settings)
-        self._intake: Intake | None = None
-        self._watch: FolderWatch | None = None
+        self._processor: InputProcessor | None = None
+        self._watch: AdapterCache | None = None
         self._loading = asyncio.Lock()
         self.lanes = Lanes()
         self._grammar_lane = ThreadPoolExecutor(2, "gptj-grammar")
         self._noted: set[str] = set()
 
-    async def intake(self) -> Intake:
-        """Once this has returned, there are `card`, `adapters` and `names` too."""
-        if self._intake is None:
+    async def processor(self) -> InputProcessor:
+        """Once this has returned, there are `info`, `adapters` and `names` too."""
+        if self._processor is None:
             async with self._loading:
-                if self._intake is None:
-                    card = self.card = await self.upstream.card()
-                    intake = await asyncio.to_thread(Intake, card, waits_for_grammars=False)
-                    self.adapters = intake.adapters
-                    self.names = ModelNames(card, self.settings, intake.adapters)
-                    if card.settings.adapters_dir:
-                        self._watch = FolderWatch(intake, self.upstream.folder_adapter)
-                    self._intake = intake
-        return self._intake
+                if self._processor is None:
+                    info = self.info = await self.engine_client.info()
+                    processor = await asyncio.to_thread(
+                        InputProcessor, info, waits_for_grammars=False
+                    )
+                    self.adapters = processor.adapters
+                    self.names = ModelNames(info, self.settings, processor.adapters)
+                    if info.settings.adapters_dir:
+                        self._watch = AdapterCache(processor, self.engine_client.folder_adapter)
+                    self._processor = processor
+        return self._processor
 
     async def look_for_adapters(self, names: Iterable[str]) -> None:
-        listed = (await self.intake()).card.adapters
+        listed = (await self.processor()).info.adapters
         for name in names:
             if self._watch and name not in listed and not self.names.answers_to(name):
                 await self._watch.look_for(name)
 
     async def check_grammar(self, constraint: Constraint) -> None:
         """In a lane of its own, so that a slow one holds up only other new grammars."""
-        check = (await self.intake()).grammars.check
+        check = (await self.processor()).grammars.check
         await asyncio.get_running_loop().run_in_executor(self._grammar_lane, check, constraint)
 
     def note_ignored(self, fields: Iterable[str]) -> None:

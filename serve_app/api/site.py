@@ -31,7 +31,7 @@ class Health(TypedDict):
 )
 async def health(http: Request) -> Response:
     """Whether a request sent now would be served."""
-    if await Call.of(http).service.upstream.ready():
+    if await Call.of(http).service.engine_client.ready():
         return Json(Health(status="ok"))
     return Json(Health(status="unavailable"), 503)
 
@@ -39,7 +39,7 @@ async def health(http: Request) -> Response:
 @metrics_router.get("/metrics", response_class=PlainTextResponse, tags=["health"])
 async def metrics(http: Request) -> Response:
     """Every ingress's and replica's metrics, for Prometheus."""
-    page = await Call.of(http).service.upstream.metrics()
+    page = await Call.of(http).service.engine_client.metrics()
     return Response(page, media_type="text/plain; version=0.0.4")
 
 

@@ -80,7 +80,7 @@ def _quantise(
     from serve_app.checkpoints.export.writer import write_quantised
     from serve_app.loading import prepare_checkpoint
     from serve_app.model.precision import torch_dtype
-    from serve_app.offline.calibration_text import from_file, self_written
+    from serve_app.offline.readers.calibration_text import from_file, self_written
 
     rounded_already = checkpoint.weights.quantized == "int4"
     if text and rounded_already:

@@ -7,7 +7,7 @@ import ray
 from serve_app.cluster.process import import_engine
 from serve_app.cluster.ranks import Followers, start_ranks
 from serve_app.cluster.store import StoredModel, fetch_parts, with_progress
-from serve_app.engine.scheduling.adapters import Fetch
+from serve_app.engine.scheduling.adapter_slots import Fetch
 
 if TYPE_CHECKING:
     from serve_app.engine.engine import Engine
@@ -26,10 +26,10 @@ def load_engine(
     # Ray counts hardware threads, but two on one core share its arithmetic units.
     threads = max(min(round(cpus), max(psutil.cpu_count(logical=False) or 0, 2)), 1)
     torch.set_num_threads(threads)
-    card = model.card
+    info = model.info
     fetch = fetch_adapter or (lambda adapter: ray.get(model.adapters[adapter]))
-    if card.settings.ranks == 1:
-        parts = with_progress("Loading", fetch_parts(model.parts), card)
-        return build_engine(card, parts, replicas_here=replicas_here, fetch_adapter=fetch), None
-    executor, followers = start_ranks(card, model.parts, threads, replicas_here)
-    return build_engine(card, (), executor, fetch_adapter=fetch), followers
+    if info.settings.ranks == 1:
+        parts = with_progress("Loading", fetch_parts(model.parts), info)
+        return build_engine(info, parts, replicas_here=replicas_here, fetch_adapter=fetch), None
+    runner, followers = start_ranks(info, model.parts, threads, replicas_here)
+    return build_engine(info, (), runner, fetch_adapter=fetch), followers

@@ -16,14 +16,14 @@ from serve_app.cluster.ray_compat import here_if_possible
 from serve_app.cluster.sizing import RANK_CPUS
 from serve_app.cluster.store import fetch_parts
 from serve_app.errors import GptjError, UnavailableError
-from serve_app.model.parallel.layout import LEADER, Seat
-from serve_app.protocol.card import ModelCard
+from serve_app.model.parallel.layout import LEADER, RankLayout
+from serve_app.protocol.model_info import ModelInfo
 from serve_app.settings.engine import EngineSettings
 
 if TYPE_CHECKING:
-    from serve_app.model.executor import Executor
     from serve_app.model.parallel.links import Address
     from serve_app.model.parallel.rank import Rank
+    from serve_app.model.runner import ModelRunner
 
 
 def bundles(settings: EngineSettings, replica: dict[str, float]) -> list[dict[str, float]]:
@@ -60,43 +60,43 @@ class Followers:
 
 
 def start_ranks(
-    card: ModelCard, parts: list["ray.ObjectRef[Any]"], threads: int, replicas_here: int
-) -> tuple["Executor", Followers]:
+    info: ModelInfo, parts: list["ray.ObjectRef[Any]"], threads: int, replicas_here: int
+) -> tuple["ModelRunner", Followers]:
     """Call it in the process that will run the engine. CPU ranks divide `threads` among them."""
     from serve_app.model.parallel.links import Meeting
-    from serve_app.model.parallel.rank import LeadingExecutor
+    from serve_app.model.parallel.rank import LeadingRunner
 
-    ranks = card.settings.ranks
+    ranks = info.settings.ranks
     threads = max(threads // ranks, 1)
-    actors = {rank: _start_actor(card.settings, rank) for rank in range(LEADER + 1, ranks)}
+    actors = {rank: _start_actor(info.settings, rank) for rank in range(LEADER + 1, ranks)}
     try:
         loads = {
-            rank: actor.load.remote(rank, card, parts, threads, replicas_here)
+            rank: actor.load.remote(rank, info, parts, threads, replicas_here)
             for rank, actor in actors.items()
         }
-        leader = _load(LEADER, card, parts, threads, replicas_here)
+        leader = _load(LEADER, info, parts, threads, replicas_here)
         blocks = [_loaded_blocks(rank, load) for rank, load in loads.items()]
         host = ray.util.get_node_ip_address()
         meeting = Meeting(host)
-        loops = [actor.follow.remote(meeting.address, card.device) for actor in actors.values()]
-        leader.links.join(meeting, host, card.device)
+        loops = [actor.follow.remote(meeting.address, info.device) for actor in actors.values()]
+        leader.links.join(meeting, host, info.device)
     except BaseException:
         _end(list(actors.values()))
         raise
-    return LeadingExecutor(leader, blocks), Followers(list(actors.values()), loops)
+    return LeadingRunner(leader, blocks), Followers(list(actors.values()), loops)
 
 
 class Follower:
     def load(
-        self, rank: int, card: ModelCard, parts: list[Any], threads: int, replicas_here: int
+        self, rank: int, info: ModelInfo, parts: list[Any], threads: int, replicas_here: int
     ) -> int | GptjError:
         """Its number of KV blocks, or an error in its place: raising prints a traceback."""
         show_logs()
         try:
-            self._rank = _load(rank, card, parts, threads, replicas_here)
+            self._rank = _load(rank, info, parts, threads, replicas_here)
         except GptjError as error:
             return error
-        return self._rank.executor.blocks
+        return self._rank.runner.blocks
 
     def follow(self, meeting: "Address", device: str) -> None:
         self._rank.links.join(meeting, ray.util.get_node_ip_address(), device)
@@ -115,7 +115,7 @@ def _start_actor(settings: EngineSettings, rank: int) -> Any:
     )
 
 
-def _load(rank: int, card: ModelCard, parts: list[Any], threads: int, replicas_here: int) -> "Rank":
+def _load(rank: int, info: ModelInfo, parts: list[Any], threads: int, replicas_here: int) -> "Rank":
     import_engine()
     import torch
 
@@ -123,9 +123,9 @@ def _load(rank: int, card: ModelCard, parts: list[Any], threads: int, replicas_h
     from serve_app.model.precision import torch_dtype
 
     torch.set_num_threads(threads)
-    seat = Seat.of(rank, card.settings)
-    own = fetch_parts(parts[index] for index in seat.parts(card.config))
-    return Rank(seat, card.config, own, torch_dtype(card.dtype), card.settings, replicas_here)
+    layout = RankLayout.of(rank, info.settings)
+    own = fetch_parts(parts[index] for index in layout.parts(info.config))
+    return Rank(layout, info.config, own, torch_dtype(info.dtype), info.settings, replicas_here)
 
 
 def _loaded_blocks(rank: int, load: Any) -> int:

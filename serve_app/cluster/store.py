@@ -21,8 +21,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from serve_app.checkpoints.identity import Identity, identify
 from serve_app.cluster.logs import show_logs
 from serve_app.cluster.process import import_engine
-from serve_app.errors import CheckpointError, GptjError, say
-from serve_app.protocol.card import AdapterCard, ModelCard
+from serve_app.errors import CheckpointError, GptjError, OutageError, say
+from serve_app.protocol.model_info import AdapterInfo, ModelInfo
 from serve_app.settings.engine import EngineSettings
 
 if TYPE_CHECKING:
@@ -36,10 +36,10 @@ _SECONDS_BETWEEN_REPORTS = 2
 
 
 class StoredModel(NamedTuple):
-    card: ModelCard
+    info: ModelInfo
     parts: list["ray.ObjectRef[Any]"]
     """The embedding, each layer and the head. They live as long as the caller of `convert`."""
-    adapters: dict[AdapterCard, "ray.ObjectRef[Any]"]
+    adapters: dict[AdapterInfo, "ray.ObjectRef[Any]"]
     """The listed ones' weights."""
 
 
@@ -88,13 +88,16 @@ def convert(
     return StoredModel(outcome, results[:parts], adapters)
 
 
-async def convert_adapter(
-    card: ModelCard, name: str, source: str
-) -> tuple[AdapterCard, "ray.ObjectRef[Any]"]:
-    """One of `adapters_dir`, in a task on this node."""
+def convert_adapter(
+    info: ModelInfo, name: str, source: str
+) -> tuple[AdapterInfo, "ray.ObjectRef[Any]"]:
+    """Prepare one of `adapters_dir`, in a task on this node."""
     task: Any = _convert_adapter.options(scheduling_strategy=_here())
-    adapter, weights = task.remote(card, name, source)
-    return await adapter, weights
+    adapter, weights = task.remote(info, name, source)
+    try:
+        return ray.get(adapter), weights
+    except ray.exceptions.RayError as error:
+        raise OutageError(str(error)) from None
 
 
 def download_variables() -> dict[str, str]:
@@ -117,10 +120,10 @@ def _here() -> NodeAffinitySchedulingStrategy:
 
 
 @ray.remote(num_cpus=0, num_returns=2, max_retries=_ATTEMPTS - 1)
-def _convert_adapter(card: ModelCard, name: str, source: str) -> Any:
+def _convert_adapter(info: ModelInfo, name: str, source: str) -> Any:
     from serve_app.checkpoints.adapters.unmerged import read_from_folder
 
-    return read_from_folder(card, name, source)
+    return read_from_folder(info, name, source)
 
 
 # It asks for no CPU because waiting replicas hold them all, and ends with its process so that
@@ -144,17 +147,17 @@ def _convert(
     show_logs()
     torch.set_num_threads(os.cpu_count() or 1)
     try:
-        card, parts = prepare(settings)
+        info, parts = prepare(settings)
         _refuse_changes(settings, identity)
         if pack:
-            card, parts = pack_for_sharing(card, parts)
-        for part in with_progress("Preparing", _one_ahead(parts), card):
+            info, parts = pack_for_sharing(info, parts)
+        for part in with_progress("Preparing", _one_ahead(parts), info):
             yield _map_leaves(part, torch.Tensor, _to_array)
             del part
-        for adapter in card.adapters.values():
-            yield read_adapter(card, adapter)
+        for adapter in info.adapters.values():
+            yield read_adapter(info, adapter)
         _refuse_changes(settings, identity)  # Tensors are read only as the parts are taken.
-        yield card
+        yield info
     except GptjError as error:
         yield error
 
@@ -179,13 +182,13 @@ def _one_ahead(parts: Iterator["Part"]) -> Iterator["Part"]:
             yield part
 
 
-def with_progress(verb: str, parts: Iterator["Part"], card: ModelCard) -> Iterator["Part"]:
+def with_progress(verb: str, parts: Iterator["Part"], info: ModelInfo) -> Iterator["Part"]:
     """Whole lines, because Ray forwards a worker's output by the line."""
-    total, reported = card.config.layers + 2, 0.0
+    total, reported = info.config.layers + 2, 0.0
     for done in range(total + 1):
         if done in (0, total) or time.monotonic() - reported >= _SECONDS_BETWEEN_REPORTS:
             reported = time.monotonic()
-            say(f"{verb} {card.name}: {done}/{total} parts")
+            say(f"{verb} {info.name}: {done}/{total} parts")
         if done < total:
             yield next(parts)
     yield from parts  # Lets the reader make its closing checks.

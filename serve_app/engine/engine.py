@@ -1,7 +1,6 @@
 """The engine: add requests, call `step`, get events."""
 
 import logging
-import time
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -10,23 +9,22 @@ import torch
 
 from serve_app.engine.decoding.drafts import FREE_ROWS, Drafter
 from serve_app.engine.grammar_masks import GrammarMasks
-from serve_app.engine.lobby import Lobby
 from serve_app.engine.outputs import OutputProcessor, limiting_option
 from serve_app.engine.packing import PackedStep
+from serve_app.engine.pending import PendingRequests
 from serve_app.engine.request_state import RequestState
 from serve_app.engine.sampling.sampler import Sampler
-from serve_app.engine.scheduling.adapters import AdapterPool, Fetch
+from serve_app.engine.scheduling.adapter_slots import AdapterSlots, Fetch
 from serve_app.engine.scheduling.kv_cache import KVCacheManager
-from serve_app.engine.scheduling.schedule import Schedule
-from serve_app.engine.scheduling.scheduler import Scheduler
+from serve_app.engine.scheduling.scheduler import Schedule, Scheduler
 from serve_app.engine.step import Step
 from serve_app.errors import GenerationError, RequestError
 from serve_app.model.config import BLOCK_SIZE
-from serve_app.model.executor import Executor
+from serve_app.model.runner import ModelRunner
 from serve_app.protocol.capacity import Capacity
-from serve_app.protocol.card import ModelCard
-from serve_app.protocol.intake import Intake
-from serve_app.protocol.messages import EngineStats, Event, Request
+from serve_app.protocol.input_processor import InputProcessor
+from serve_app.protocol.messages import EngineStats, Output, Request
+from serve_app.protocol.model_info import ModelInfo
 from serve_app.protocol.options import Options
 
 logger = logging.getLogger(__name__)
@@ -37,36 +35,34 @@ OUT_OF_MEMORY = "the device ran out of memory; a smaller kv_cache_tokens leaves 
 class Engine:
     """One thread calls everything except `check`. An exception from `step` is fatal."""
 
-    def __init__(self, card: ModelCard, executor: Executor, fetch_adapter: Fetch) -> None:
-        settings = card.settings
-        self.card = card
-        self.executor = executor
-        self.intake = Intake(card)
-        cache = KVCacheManager(executor.blocks, settings.attention_sinks)
-        step_tokens = settings.step_tokens(card.device)
-        batch_size = settings.max_batch_size or executor.default_batch_size
+    def __init__(self, info: ModelInfo, runner: ModelRunner, fetch_adapter: Fetch) -> None:
+        settings = info.settings
+        self.info = info
+        self.runner = runner
+        self.processor = InputProcessor(info)
+        cache = KVCacheManager(runner.blocks, settings.attention_sinks)
+        step_tokens = settings.step_tokens(info.device)
+        batch_size = settings.max_batch_size or runner.default_batch_size
         self._pool = cache.pool
         self.capacity = Capacity(cache.pool.capacity, batch_size, step_tokens, cache.sink_blocks)
         self._scheduler = Scheduler(cache, self.capacity)
-        free_rows = min(FREE_ROWS[card.device], step_tokens)
-        self._drafter = Drafter(
-            cache, settings.speculate, free_rows, overlaps=executor.asynchronous
-        )
-        self._sampler = Sampler(executor, self.intake.tokenizer.padding_rows, card.end_tokens)
+        free_rows = min(FREE_ROWS[info.device], step_tokens)
+        self._drafter = Drafter(cache, settings.speculate, free_rows, overlaps=runner.asynchronous)
+        self._sampler = Sampler(runner, self.processor.tokenizer.padding_rows, info.end_tokens)
         self._on_device: Step | None = None
         self.step_size = 0.0
         """The tokens of the latest step, as a share of the budget, which `prefix_lm` may exceed."""
         self._requests: dict[str, RequestState] = {}
-        self.adapters = AdapterPool(settings.adapter_slots, fetch_adapter, executor.stage_adapter)
-        self._lobby = Lobby(self.intake, self.adapters)
-        self._masks = GrammarMasks(card.device)
+        self.adapters = AdapterSlots(settings.adapter_slots, fetch_adapter, runner.stage_adapter)
+        self._pending = PendingRequests(self.processor, self.adapters)
+        self._masks = GrammarMasks(info.device)
         self._totals: Counter[str] = Counter()
-        self._outputs = OutputProcessor(self._scheduler, self._totals, self._forget)
+        self._output_processor = OutputProcessor(self._scheduler, self._totals, self._forget)
         self._batch_size = 0
 
     @property
     def busy(self) -> bool:
-        return bool(self._requests or self._on_device or self._lobby.requests)
+        return bool(self._requests or self._on_device or self._pending.requests)
 
     def describe(self) -> str:
         sizes = (
@@ -74,16 +70,16 @@ class Engine:
             f"batches of up to {self.capacity.sequences}"
         )
         sampling = ", sampling in one kernel" if self._sampler.in_kernel else ""
-        return f"{self.card.describe()}, {sizes}, {self.executor.describe()}{sampling}"
+        return f"{self.info.describe()}, {sizes}, {self.runner.describe()}{sampling}"
 
     def warm_up(self) -> None:
         """Generate once, so that the first request pays for no compilation or first use."""
         options = Options(max_tokens=2, top_p=0.9, logprobs=1, ignore_eos=True, seed=0)
-        self.add(self.intake.request([self.card.config.eos_token_id] * 3, options))
+        self.add(self.processor.request([self.info.config.eos_token_id] * 3, options))
         while self.busy:
-            for event in self.step():
-                if event.error:
-                    raise GenerationError(f"the warm-up failed: {event.error}")
+            for output in self.step():
+                if output.error:
+                    raise GenerationError(f"the warm-up failed: {output.error}")
         self._totals.clear()
 
     def check(self, request: Request) -> None:
@@ -94,33 +90,35 @@ class Engine:
     def add(self, request: Request) -> None:
         self.check(request)
         request = self.capacity.fitted(request)
-        if request.id in self._requests or request.id in self._lobby.requests:
+        if request.id in self._requests or request.id in self._pending.requests:
             raise RequestError("id", f"{request.id!r} is already running")
         if request.grammar or request.adapter:
-            self._lobby.add(request)
+            self._pending.add(request)
         else:
-            self._begin(RequestState(request, self.intake, []))
+            self._begin(RequestState(request, self.processor, []))
 
     def abort(self, request_id: str) -> None:
-        self._lobby.drop(request_id)
+        self._pending.drop(request_id)
         if state := self._requests.get(request_id):
             self._scheduler.remove(state)
             self._forget(state)
 
     @torch.inference_mode()
-    def step(self) -> list[Event]:
+    def step(self) -> list[Output]:
         """The events of one step. On a GPU, the next is under way by the time that they come."""
-        events = self._empty_lobby() if self._lobby.requests else []
+        outputs = self._begin_pending() if self._pending.requests else []
         for state, error in self._masks.release_ready().items():
-            events += self._outputs.fail([state], error, limiting_option(state.options))
-        return events + self._step()
+            outputs += self._output_processor.fail([state], error, limiting_option(state.options))
+        return outputs + self._step()
 
     def stats(self) -> EngineStats:
         return EngineStats(
-            waiting=len(self._requests) + len(self._lobby.requests) - len(self._scheduler.running),
+            waiting=len(self._requests)
+            + len(self._pending.requests)
+            - len(self._scheduler.running),
             running=len(self._scheduler.running),
             outstanding_tokens=sum(state.outstanding_tokens for state in self._requests.values())
-            + sum(request.expected_load for request in self._lobby.requests.values()),
+            + sum(request.expected_load for request in self._pending.requests.values()),
             batch_size=self._batch_size if self.busy else 0,
             kv_blocks=self._pool.capacity,
             kv_blocks_used=self._pool.capacity - self._pool.available,
@@ -143,18 +141,18 @@ class Engine:
         if adapter := state.request.adapter:
             self.adapters.release(adapter)
 
-    def _empty_lobby(self) -> list[Event]:
+    def _begin_pending(self) -> list[Output]:
         failures = []
-        for outcome in self._lobby.leaving():
-            if isinstance(outcome, Event):
+        for outcome in self._pending.leaving():
+            if isinstance(outcome, Output):
                 failures.append(outcome)
             else:
                 self._begin(outcome)
         if not self._requests:
-            self._lobby.wait_briefly()
+            self._pending.wait_briefly()
         return failures
 
-    def _step(self) -> list[Event]:
+    def _step(self) -> list[Output]:
         """Schedule and launch a step, collect the one before it, and queue this one's sampling."""
         before, self._on_device = self._on_device, None
         if before and (self._scheduler.owes_preemption or before.needs_the_host):
@@ -168,7 +166,7 @@ class Engine:
         step = self._prepare(schedule, before)
         fitted = _fits(partial(step.launch, before))
         self._scheduler.launched(schedule)
-        events = self._collect(before) if before else []
+        outputs = self._collect(before) if before else []
         if fitted:
             step.late = self._masks.before_sampling(step.packed.sampled)
             fitted = _fits(partial(step.sample, self._sampler))
@@ -176,28 +174,27 @@ class Engine:
             logger.error("Out of memory in a step of %d requests", len(schedule.requests))
             del step
             torch.cuda.empty_cache()
-            return events + self._outputs.fail(schedule.requests, OUT_OF_MEMORY)
-        if self.executor.asynchronous:
+            return outputs + self._output_processor.fail(schedule.requests, OUT_OF_MEMORY)
+        if self.runner.asynchronous:
             self._on_device = step
-            return events
+            return outputs
         return self._collect(step)
 
-    def _collect(self, step: Step) -> list[Event]:
-        events = self._outputs.process(step)
+    def _collect(self, step: Step) -> list[Output]:
+        outputs = self._output_processor.process(step)
         self._masks.after_step()
-        return events
+        return outputs
 
     def _prepare(self, schedule: Schedule, before: Step | None) -> Step:
         for prefill in schedule.prefills:
-            if prefill.request.queue_seconds is None:
-                prefill.request.queue_seconds = time.monotonic() - prefill.request.arrival
+            prefill.state.timing.note_scheduled()
         self._drafter.add_drafts(schedule)
         table = self._scheduler.cache.table
-        packed = PackedStep(schedule, table, self.card, before.packed if before else None)
+        packed = PackedStep(schedule, table, self.info, before.packed if before else None)
         self._batch_size = len(packed.batch.lengths)
         self.step_size = len(packed.batch.tokens) / self.capacity.step_tokens
         self._totals["steps"] += 1
-        return Step(schedule, packed, self.executor)
+        return Step(schedule, packed, self.runner)
 
 
 def _fits(work: Callable[[], None]) -> bool:

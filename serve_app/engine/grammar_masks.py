@@ -66,7 +66,7 @@ class _Job:
 
 
 class GrammarMasks:
-    """Only the engine's thread calls it. It alone sets a request's `masks` and `sits_out`."""
+    """Keeps each constrained request's `MaskState`. Only the engine's thread calls it."""
 
     def __init__(self, device: Device) -> None:
         self._patience = PATIENCE_SECONDS[device]
@@ -82,7 +82,7 @@ class GrammarMasks:
     def add(self, state: RequestState) -> None:
         self._spending[state] = _Spending()
         if state.beam_search:
-            state.masks_first = state.sits_out = True
+            state.masking.masks_first = state.masking.sits_out = True
             self._wait_for_next_masks(state)
 
     def drop(self, state: RequestState) -> None:
@@ -100,19 +100,19 @@ class GrammarMasks:
         for row in rows.processed():
             if row.state.cursors and not row.sequence.finished:
                 sampled[row.state] = None
-                if row.mask_key not in row.state.masks:
+                if row.mask_key not in row.state.masking.masks:
                     missing[row.state][row.mask_key] = row.output
         jobs = {state: self._start(state, outputs) for state, outputs in missing.items()}
         wait([job.future for job in jobs.values()], self._patience)
         late = set()
         for state, job in jobs.items():
             if job.future.done() and not job.future.exception():
-                state.masks |= self._jobs.pop(state).masks
+                state.masking.masks |= self._jobs.pop(state).masks
             else:
                 late.add(state)
-                state.masks_first = True
+                state.masking.masks_first = True
         for state in sampled:
-            state.sits_out = state.masks_first
+            state.masking.sits_out = state.masking.masks_first
         self._sampled = list(sampled)
         return late
 
@@ -121,9 +121,9 @@ class GrammarMasks:
         for state in self._sampled:
             if state in self._jobs:  # It was late, so it has no new token.
                 self._waiting[state] = None
-            elif not state.finished:
-                state.masks = {}
-                if state.sits_out:
+            elif not state.scheduling.finished:
+                state.masking.masks = {}
+                if state.masking.sits_out:
                     self._wait_for_next_masks(state)
         self._sampled = []
 
@@ -136,10 +136,10 @@ class GrammarMasks:
             if error := job.future.exception():
                 failures[state] = str(error) or repr(error)
                 continue
-            state.masks |= job.masks
-            state.sits_out = False
+            state.masking.masks |= job.masks
+            state.masking.sits_out = False
             if not state.beam_search and job.ended - job.started < self._patience / 2:
-                state.masks_first = False
+                state.masking.masks_first = False
         return failures
 
     def wait_briefly(self) -> None:

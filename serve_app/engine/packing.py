@@ -7,12 +7,12 @@ from numpy.typing import NDArray
 
 from serve_app.engine.request_state import RequestState
 from serve_app.engine.sampling.rows import LogitRows
-from serve_app.engine.scheduling.schedule import Chunk, Schedule
+from serve_app.engine.scheduling.scheduler import Schedule, ScheduledTokens
 from serve_app.engine.scheduling.sequences import Rows, Sequence, SequenceTable
 from serve_app.model.adapters.weights import NO_ADAPTER
 from serve_app.model.batch import Batch, HostBatch
 from serve_app.model.config import BLOCK_SIZE, blocks_for
-from serve_app.protocol.card import ModelCard
+from serve_app.protocol.model_info import ModelInfo
 
 Ints = NDArray[np.int64]
 
@@ -28,10 +28,10 @@ class PackedStep:
     """
 
     def __init__(
-        self, schedule: Schedule, table: SequenceTable, card: ModelCard, before: "PackedStep | None"
+        self, schedule: Schedule, table: SequenceTable, info: ModelInfo, before: "PackedStep | None"
     ) -> None:
-        self._table, self._card = table, card
-        rows, self._is_decode = _ordered_rows(schedule, table, card)
+        self._table, self._info = table, info
+        rows, self._is_decode = _ordered_rows(schedule, table, info)
         # The table's rows may be another sequence's by the time that this step is collected.
         self._rows, self._sequences = rows, table.sequences[rows]
         self._constants, self._computed = table.constants_of(rows), table.computed[rows]
@@ -49,7 +49,7 @@ class PackedStep:
         self._scored_rows: list[int] = []
         self._probed_rows: list[int] = []
         self._override_rows: list[int] = []
-        self._overrides = [np.zeros((0, card.config.width), np.float32)]
+        self._overrides = [np.zeros((0, info.config.width), np.float32)]
         if schedule.prefills or schedule.drafts:
             self._add_prefills_and_drafts(schedule)
 
@@ -100,19 +100,19 @@ class PackedStep:
             self._tokens[end - len(draft) : end] = draft
             self._drafts |= {int(place) + n: draft[:n] for n in range(1, len(draft) + 1)}
 
-    def _add_chunk(self, chunk: Chunk, first_row: int, *, sampled: bool) -> None:
+    def _add_chunk(self, chunk: ScheduledTokens, first_row: int, *, sampled: bool) -> None:
         sequence, start, end = chunk
-        request, shift = sequence.request, first_row - start  # From a position to its row.
+        state, shift = sequence.state, first_row - start  # From a position to its row.
         self._tokens[shift + start : shift + end] = sequence.tokens[start:end]
         if not sampled:
-            self.probed.append(request)
+            self.probed.append(state)
             self._probed_rows.append(shift + end - 1)
-        if sequence is request.sequences[0]:
-            positions = request.prompt_scores.take_until(end)
-            self.scored += [(request, position) for position in positions]
+        if sequence is state.sequences[0]:
+            positions = state.prompt_scores.take_until(end)
+            self.scored += [(state, position) for position in positions]
             self._scored_rows += [shift + position for position in positions]
-        if start < request.request.soft_tokens:
-            embeddings = self._card.soft_prompts[str(request.options.soft_prompt)][start:end]
+        if start < state.request.soft_tokens:
+            embeddings = self._info.soft_prompts[str(state.options.soft_prompt)][start:end]
             self._overrides.append(embeddings)
             self._override_rows += range(first_row, first_row + len(embeddings))
 
@@ -166,7 +166,7 @@ class PackedStep:
 
 
 def _ordered_rows(
-    schedule: Schedule, table: SequenceTable, card: ModelCard
+    schedule: Schedule, table: SequenceTable, info: ModelInfo
 ) -> tuple[Rows, NDArray[np.bool_]]:
     """The step's rows of the table, and which of them decode."""
     rows = schedule.decode_rows
@@ -174,7 +174,7 @@ def _ordered_rows(
         others = [chunk.sequence.row for own in schedule.prefills for chunk in own.chunks]
         rows = np.concatenate([rows, others])
     order = np.arange(len(rows))
-    if card.settings.adapter_slots:
+    if info.settings.adapter_slots:
         # Each adapter's rows lie together. The sort is stable, so each request's do too.
         order = table.constants.adapter_slot[rows].argsort(kind="stable")
     return rows[order], order < len(schedule.decode_rows)

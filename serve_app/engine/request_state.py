@@ -1,20 +1,21 @@
 """One request in the engine, from its arrival to its last token."""
 
 import time
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Final, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from serve_app.engine.decoding.beams import BeamSearch
 from serve_app.engine.decoding.choices import Choice, best_choices, unfinished_choices
+from serve_app.engine.decoding.detokenizer import Detokenizer
 from serve_app.engine.decoding.grammar import Cursor
-from serve_app.engine.decoding.text import TextReader
 from serve_app.engine.sampling.params import sampling_params
 from serve_app.engine.scheduling.sequences import Sequence
 from serve_app.model.adapters.weights import NO_ADAPTER
-from serve_app.protocol.intake import Intake
-from serve_app.protocol.messages import Event, Request, TokenScore
+from serve_app.protocol.input_processor import InputProcessor
+from serve_app.protocol.messages import Output, Request, TokenScore
 
 SOFT_TOKEN = 0
 """Holds the place of each soft prompt embedding. The salt keeps it apart from a real token."""
@@ -65,70 +66,115 @@ class PromptScores:
             self.logits[index] = logits
 
 
-class RequestState:
-    """A request's sequences, which share its prompt, and how far it has come.
+@dataclass(slots=True)
+class SchedulingState:
+    """A request's place in the engine. Only the scheduler changes it."""
 
-    Positions count from the start of the soft prompt, if there is one.
+    forked: bool = False
+    """Whether the branches have the prompt's KV. Until then, the first computes it for all."""
+    decode_rows: list[int] = field(default_factory=list)
+    """Its sequences' rows in the table, once each has only its newest token to compute."""
+    cached_tokens: int = 0
+    preempted: bool = False
+    finished: bool = False
+
+
+@dataclass(slots=True)
+class MaskState:
+    """A request's grammar masks for its next step. Only `GrammarMasks` changes it."""
+
+    masks: Masks = field(default_factory=dict)
+    masks_first: bool = False
+    """Whether its masks are computed before it joins a step, and not during the step."""
+    sits_out: bool = False
+
+
+class Timing:
+    """How long a request has waited, counted from its arrival in the engine."""
+
+    def __init__(self) -> None:
+        self._arrival = time.monotonic()
+        self._queue_seconds: float | None = None
+        self.first_token_seconds: float | None = None
+
+    def note_scheduled(self) -> None:
+        if self._queue_seconds is None:
+            self._queue_seconds = time.monotonic() - self._arrival
+
+    def note_first_token(self) -> None:
+        self.first_token_seconds = time.monotonic() - self._arrival
+
+    def report(self, output: Output, generated: int) -> None:
+        """Fill in the times of a choice's last output."""
+        output.queue_seconds = self._queue_seconds
+        output.first_token_seconds = self.first_token_seconds
+        if generated > 1:
+            decoding = time.monotonic() - self._arrival - (self.first_token_seconds or 0)
+            output.token_seconds = decoding / (generated - 1)
+
+
+class RequestState:
+    """A request inside the engine: its sequences, which share its prompt, and how far it has come.
+
+    Its own attributes are worked out once from the request, and are final. What changes is in
+    `scheduling`, `masking`, `timing`, `prompt_scores` and the sequences. Positions count from the
+    start of the soft prompt, if there is one.
     """
 
     def __init__(
         self,
         request: Request,
-        intake: Intake,
+        processor: InputProcessor,
         cursors: list[Cursor],
         adapter_slot: int = NO_ADAPTER,
     ) -> None:
         options = request.options
-        self.request, self.options, self.cursors = request, options, cursors
-        self.adapter_slot, self.branches = adapter_slot, options.branches
-        self.padding_stops = _padding_among(options.stop_token_ids, intake)
+        self.request: Final = request
+        self.options: Final = options
+        self.cursors: Final = cursors
+        self.adapter_slot: Final = adapter_slot
+        self.branches: Final = options.branches
+        self.padding_stops: Final = _padding_among(options.stop_token_ids, processor)
         """Stop tokens that the sampler would otherwise rule out, as standing for no text."""
-        self.sampling_params = sampling_params(options, request, unmasks=bool(self.padding_stops))
-        self.prompt_end = request.soft_tokens + len(request.prompt)
-        self.max_length = self.prompt_end + options.max_tokens
-        self.fork_point = self.prompt_end - 1
+        self.sampling_params: Final = sampling_params(
+            options, request, unmasks=bool(self.padding_stops)
+        )
+        self.prompt_end: Final = request.soft_tokens + len(request.prompt)
+        self.max_length: Final = self.prompt_end + options.max_tokens
+        self.fork_point: Final = self.prompt_end - 1
         """Each branch computes the last prompt token itself, and so has logits of its own."""
-        self.window = options.attention_window or 0
-        # A scored token must not see itself, so the bidirectional part ends before it.
-        unscored = min(request.score_from or len(request.prompt), len(request.prompt))
-        self.bidirectional = request.soft_tokens + unscored if options.prefix_lm else 0
-        self.cache_salt = None if options.prefix_lm else _cache_salt(request)
+        self.window: Final = options.attention_window or 0
+        self.bidirectional: Final = _bidirectional_length(request)
+        self.cache_salt: Final = None if options.prefix_lm else _cache_salt(request)
         """None if its KV must not be reused."""
-        self.cacheable = 0 if options.prefix_lm else self.max_length
-        """How many leading positions may go into the prefix cache."""
 
-        reader = TextReader(request, intake.tokenizer, intake.card.end_tokens)
-        prompt = [*[SOFT_TOKEN] * request.soft_tokens, *request.prompt]
-        self.prompt_scores = PromptScores(request, intake.card.config.vocab_size)
-        self.beam_search = BeamSearch(reader) if options.num_beams > 1 else None
-        self._choices = [] if self.beam_search else unfinished_choices(reader)
-        self.sequences = [
+        self.scheduling: Final = SchedulingState()
+        self.masking: Final = MaskState()
+        self.timing: Final = Timing()
+        self.prompt_scores: Final = PromptScores(request, processor.info.config.vocab_size)
+
+        detokenizer = Detokenizer(request, processor.tokenizer, processor.info.end_tokens)
+        self.beam_search: Final = BeamSearch(detokenizer) if options.num_beams > 1 else None
+        self._choices = [] if self.beam_search else unfinished_choices(detokenizer)
+        self.sequences: Final = self._new_sequences()
+        """Those that have not finished."""
+
+    def _new_sequences(self) -> list[Sequence]:
+        prompt = [SOFT_TOKEN] * self.request.soft_tokens + list(self.request.prompt)
+        if self.beam_search:
+            return [Sequence(self, index, list(prompt), None) for index in range(self.branches)]
+        return [
             Sequence(self, choice.index, [*prompt, *choice.delivered], choice)
             for choice in self._choices
         ]
-        """Those that have not finished."""
-        if self.beam_search:
-            self.sequences = [Sequence(self, n, list(prompt), None) for n in range(self.branches)]
-            # A beam's own blocks hold whatever was last written there, not its history.
-            self.cacheable = min(self.cacheable, self.fork_point)
 
-        # The scheduler changes these.
-        self.forked = False
-        """Whether the branches have the prompt's KV. Until then, the first computes it for all."""
-        self.decode_rows: list[int] = []
-        """Its sequences' rows in the table, once each has only its newest token to compute."""
-        self.preempted = self.finished = False
-        self.cached_tokens = 0
-
-        # GrammarMasks changes these.
-        self.masks: Masks = {}
-        self.masks_first = False
-        """Whether its masks are computed before it joins a step, and not during the step."""
-        self.sits_out = False
-
-        self.arrival = time.monotonic()
-        self.queue_seconds: float | None = None
-        self.first_token_seconds: float | None = None
+    @property
+    def cacheable(self) -> int:
+        """How many leading positions may go into the prefix cache."""
+        if self.cache_salt is None:
+            return 0
+        # A beam's own blocks hold whatever was last written there, and not its history.
+        return self.fork_point if self.beam_search else self.max_length
 
     @property
     def reusable(self) -> int:
@@ -147,13 +193,7 @@ class RequestState:
     def blocks_held(self) -> int:
         return sum(map(bool, {block for sequence in self.sequences for block in sequence.blocks}))
 
-    def count_reuse(self, before: int) -> None:
-        """The prefix cache has brought its first sequence on from `before` tokens."""
-        if not self.preempted:
-            reached = min(self.sequences[0].computed, self.prompt_end)
-            self.cached_tokens += max(reached - max(before, self.request.soft_tokens), 0)
-
-    def final_events(self) -> list[Event]:
+    def final_outputs(self) -> list[Output]:
         """All the events of a finished request that does not stream."""
         choices = self._choices
         if self.beam_search:
@@ -164,27 +204,30 @@ class RequestState:
             for rank, choice in enumerate(choices):
                 choice.index = rank
             choices = [choice for choice in choices if choice.index not in self.request.progress]
-        return [self.take_event(choice) for choice in choices]
+        return [self.take_output(choice) for choice in choices]
 
-    def take_event(self, choice: Choice) -> Event:
+    def take_output(self, choice: Choice) -> Output:
         """What a choice has gained since its last event."""
-        is_first, event = not choice.begun, choice.take_event()
+        is_first, output = not choice.begun, choice.take_output()
         if is_first and self.request.score_from is not None:
-            event.prompt_scores = self.prompt_scores.scores
-        if event.finish_reason:
-            self._add_totals(event, choice.state.tokens - len(choice.delivered))
-        return event
+            output.prompt_scores = self.prompt_scores.scores
+        if output.finish_reason:
+            self._add_totals(output, choice.text_state.tokens - len(choice.delivered))
+        return output
 
-    def _add_totals(self, event: Event, generated: int) -> None:
-        event.cached_tokens = self.cached_tokens
-        event.queue_seconds = self.queue_seconds
-        event.first_token_seconds = self.first_token_seconds
-        if generated > 1:
-            decoding = time.monotonic() - self.arrival - (self.first_token_seconds or 0)
-            event.token_seconds = decoding / (generated - 1)
-        event.prompt_logits = logits = self.prompt_scores.logits
-        if logits is not None and event.logits is None:
-            event.logits = np.empty((0, logits.shape[1]), np.float32)
+    def _add_totals(self, output: Output, generated: int) -> None:
+        output.cached_tokens = self.scheduling.cached_tokens
+        self.timing.report(output, generated)
+        output.prompt_logits = logits = self.prompt_scores.logits
+        if logits is not None and output.logits is None:
+            output.logits = np.empty((0, logits.shape[1]), np.float32)
+
+
+def _bidirectional_length(request: Request) -> int:
+    """How many leading positions attend in both directions. A scored token must not see itself."""
+    if not request.options.prefix_lm:
+        return 0
+    return request.soft_tokens + min(request.score_from or len(request.prompt), len(request.prompt))
 
 
 def _cache_salt(request: Request) -> bytes:
@@ -193,10 +236,11 @@ def _cache_salt(request: Request) -> bytes:
     A hit shows in `cached_tokens` and in the time taken, so a shared cache would let one key test
     guesses at another's prompts.
     """
-    options, adapter = request.options, request.adapter and request.adapter.version
+    options = request.options
+    adapter = request.adapter.version if request.adapter else None
     window = options.attention_window or 0
     return repr((options.soft_prompt, window, adapter, request.key_id)).encode()
 
 
-def _padding_among(tokens: tuple[int, ...], intake: Intake) -> list[int]:
-    return sorted(set(tokens).intersection(intake.tokenizer.padding_rows)) if tokens else []
+def _padding_among(tokens: tuple[int, ...], processor: InputProcessor) -> list[int]:
+    return sorted(set(tokens).intersection(processor.tokenizer.padding_rows)) if tokens else []

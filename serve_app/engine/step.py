@@ -15,9 +15,9 @@ from serve_app.engine.sampling.sampler import (
     PendingScores,
     Sampler,
 )
-from serve_app.engine.scheduling.schedule import Schedule
+from serve_app.engine.scheduling.scheduler import Schedule
 from serve_app.model.batch import Carried
-from serve_app.model.executor import LOGIT_ROWS, Executor
+from serve_app.model.runner import LOGIT_ROWS, ModelRunner
 from serve_app.model.transfer import download, upload, upload_together
 
 
@@ -40,8 +40,8 @@ class Step:
     penalty or a mask, sees every earlier token, while the device already runs this step's layers.
     """
 
-    def __init__(self, schedule: Schedule, packed: PackedStep, executor: Executor) -> None:
-        self.schedule, self.packed, self._executor = schedule, packed, executor
+    def __init__(self, schedule: Schedule, packed: PackedStep, runner: ModelRunner) -> None:
+        self.schedule, self.packed, self._runner = schedule, packed, runner
         self.late: set[RequestState] = set()
         """Those whose grammar's masks were not ready, so that their samples count for nothing."""
         self._samples: PendingSamples | None = None
@@ -58,7 +58,7 @@ class Step:
     def launch(self, before: "Step | None") -> None:
         """`before` is the step that is still on the device, if there is one."""
         carried = _carry(before._samples, self.packed) if before and before._samples else None
-        self._hidden = self._executor.run(self.packed.batch, carried)
+        self._hidden = self._runner.run(self.packed.batch, carried)
 
     def sample(self, sampler: Sampler) -> None:
         packed = self.packed
@@ -70,33 +70,33 @@ class Step:
             self._score_prompts(self._hidden[sampled + start :][: len(places)], places)
         if packed.probed:
             self._finite = download(self._hidden[sampled + scored :].isfinite().all(1))
-        self._wait = self._executor.fence()
+        self._wait = self._runner.fence()
         del self._hidden
 
     def collect(self) -> StepResult:
         """Wait for the device. The prompts' scores go straight to their requests."""
         self._wait()
         samples = self._samples.read() if self._samples else Samples()
-        broken = [self.packed.sampled.sequences[place].request for place in samples.not_finite]
+        broken = [self.packed.sampled.sequences[place].state for place in samples.not_finite]
         for places, scores, logits in self._prompt_slices:
             kept = dict(logits.read()) if logits else {}
-            for row, ((request, position), score) in enumerate(
+            for row, ((state, position), score) in enumerate(
                 zip(places, scores.read(), strict=True)
             ):
-                request.prompt_scores.add(position, score, kept.get(row))
+                state.prompt_scores.add(position, score, kept.get(row))
                 if not math.isfinite(score.logprob):
-                    broken.append(request)
+                    broken.append(state)
         if self.packed.probed:
             probes = zip(self.packed.probed, self._finite.tolist(), strict=True)
-            broken += [request for request, finite in probes if not finite]
+            broken += [state for state, finite in probes if not finite]
         return StepResult(samples, broken)
 
     def _score_prompts(self, hidden: Tensor, places: list[tuple[RequestState, int]]) -> None:
-        logits = self._executor.logits(hidden)
-        targets = [[request.prompt_scores.target(position)] for request, position in places]
-        alternatives = [request.options.logprobs or 0 for request, _ in places]
+        logits = self._runner.logits(hidden)
+        targets = [[state.prompt_scores.target(position)] for state, position in places]
+        alternatives = [state.options.logprobs or 0 for state, _ in places]
         scores = PendingScores(logits.log_softmax(1), upload(targets, logits.device), alternatives)
-        wanted = np.array([request.request.return_logits for request, _ in places])
+        wanted = np.array([state.request.return_logits for state, _ in places])
         kept = PendingLogits(logits, wanted) if wanted.any() else None
         self._prompt_slices.append(_PromptSlice(places, scores, kept))
 

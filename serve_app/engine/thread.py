@@ -1,20 +1,19 @@
-"""The thread that owns an engine, and the way between it and asyncio callers."""
+"""The thread that owns an engine. A replica, a batch job and `LLM` all drive theirs with it."""
 
-import asyncio
 import logging
 import math
-import queue
 import threading
 import time
-from collections import deque
-from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager
 from functools import partial
+from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 from serve_app.errors import UnavailableError
-from serve_app.protocol.messages import Event, Request, Unfinished
+from serve_app.protocol.messages import Output, Request, Unfinished
+from serve_app.protocol.request_group import OutputQueue, RequestGroup
 
 if TYPE_CHECKING:
     from serve_app.engine.engine import Engine
@@ -23,31 +22,6 @@ logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_STATS = 0.2
 _LONGEST_HOLD_SECONDS = 1.0
-
-
-class Inbox:
-    """The events of any number of requests, on their way to one reader."""
-
-    def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._events: deque[Event] = deque()
-        self._failure: str | None = None
-        self._news = asyncio.Event()
-
-    async def take(self) -> list[Event]:
-        """Whatever has gathered. After the last event before a failure, raises UnavailableError."""
-        while not self._events:
-            if self._failure:
-                raise UnavailableError(self._failure)
-            await self._news.wait()
-            self._news.clear()
-        return [self._events.popleft() for _ in range(len(self._events))]
-
-    def put(self, events: Iterable[Event], failure: str | None = None) -> None:
-        self._events.extend(events)
-        self._failure = self._failure or failure
-        with suppress(RuntimeError):  # The reader's loop has closed.
-            self._loop.call_soon_threadsafe(self._news.set)
 
 
 class EngineThread:
@@ -68,58 +42,67 @@ class EngineThread:
         CUDA graphs are so recorded where they are replayed, and there is one team of CPU threads.
         """
         self.stall_timeout, self.stream_rate = stall_timeout, stream_rate
-        self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._lock = threading.Lock()
-        self._open: set[Inbox] = set()
+        self._open: set[OutputQueue] = set()
         self._failure: str | None = None
-        self._owners: dict[str, Inbox] = {}
+        self._owners: dict[str, OutputQueue] = {}
         self._unfinished = Unfinished(())
         self._silent: set[str] = set()
-        self._held: dict[str, dict[int, Event]] = {}
+        self._held: dict[str, dict[int, Output]] = {}
         self._step_started: float | None = None
         self._progress = (0, 0.0)
         self._stats_taken = self._flushed = 0.0
         built: Future[None] = Future()
-        threading.Thread(target=self._main, args=(build, built), name="engine", daemon=True).start()
+        self._thread = threading.Thread(
+            target=self._main, args=(build, built), name="engine", daemon=True
+        )
+        self._thread.start()
         built.result()
 
-    async def run(self, requests: Sequence[Request]) -> AsyncGenerator[list[Event], None]:
-        """As `Upstream.run`, on this one engine."""
+    async def run(self, requests: Sequence[Request]) -> AsyncGenerator[list[Output], None]:
+        """As `EngineClient.run`, on this one engine."""
+        with self.running(requests) as group:
+            yield []
+            async for outputs in group.stream():
+                yield outputs
+
+    @contextmanager
+    def running(self, requests: Sequence[Request]) -> Iterator[RequestGroup]:
+        """Begins the requests, unless one cannot fit. Leaving aborts whatever is unfinished."""
         for request in requests:
             self.engine.check(request)
-        inbox, unfinished = self.open(), Unfinished(requests)
+        group = RequestGroup(requests)
+        self.open(group)
         try:
-            self.submit(inbox, requests)
-            yield []
-            while unfinished:
-                events = await inbox.take()
-                for event in events:
-                    unfinished.note(event)
-                yield events
+            self.submit(group, requests)
+            yield group
         finally:
-            self.release(inbox)
+            self.release(group)
 
-    def open(self) -> Inbox:
+    def open(self, queue: OutputQueue) -> None:
+        """Register a queue for `submit`, so that it fails if the engine does."""
         with self._lock:
             if self._failure:
                 raise UnavailableError(self._failure)
-            self._open.add(inbox := Inbox())
-        return inbox
+            self._open.add(queue)
 
-    def submit(self, inbox: Inbox, requests: Sequence[Request], aborts: Sequence[str] = ()) -> None:
+    def submit(
+        self, queue: OutputQueue, requests: Sequence[Request], aborts: Sequence[str] = ()
+    ) -> None:
         """Add requests, which must fit the engine, and then abort those with these ids."""
-        self._commands.put(partial(self._change, inbox, requests, aborts))
+        self._commands.put(partial(self._change, queue, requests, aborts))
 
-    def release(self, inbox: Inbox) -> None:
+    def release(self, queue: OutputQueue) -> None:
         """Abort whatever is unfinished. Call it once for every `open`."""
-        with self._lock:
-            self._open.discard(inbox)
-        self._commands.put(lambda: self._change(inbox, (), list(self._owners)))
+        # It takes no lock, since the garbage collector may close a stream on any thread.
+        self._open.discard(queue)
+        self._commands.put(lambda: self._change(queue, (), list(self._owners)))
 
     def check(self) -> None:
         """Raise if the engine has died or stalled, either of which is final."""
         now, started = time.monotonic(), self._step_started
-        if (layers := self.engine.executor.progress()) != self._progress[0]:
+        if (layers := self.engine.runner.progress()) != self._progress[0]:
             self._progress = (layers, now)
         allowed = self.stall_timeout * max(self.engine.step_size, 1)
         if started is not None and now - max(started, self._progress[1]) > allowed:
@@ -128,13 +111,19 @@ class EngineThread:
             raise UnavailableError(self._failure)
 
     def close(self, reason: str = "the engine was stopped") -> None:
-        """Fail every open inbox and let the thread end after its current step."""
+        """Fail every open queue and let the thread end after its current step."""
         with self._lock:
             self._failure = self._failure or reason
-            inboxes, self._open = self._open, set()
-        for inbox in inboxes:
-            inbox.put((), self._failure)
+            queues, self._open = self._open, set()
+        for queue in list(queues):
+            queue.fail(UnavailableError(self._failure))
         self._commands.put(lambda: None)
+
+    def stop(self) -> None:
+        """Close it, and wait for its step. A process that exits in the middle of one may abort."""
+        self.close()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
 
     def _main(self, build: Callable[[], "Engine"], built: Future[None]) -> None:
         try:
@@ -162,50 +151,52 @@ class EngineThread:
 
     def _step(self) -> None:
         self._step_started = time.monotonic()
-        events = self.engine.step()
+        outputs = self.engine.step()
         self._step_started = None
-        due = self._hold(events)
+        due = self._hold(outputs)
         now = time.monotonic()
         if now - self._flushed >= min(len(self._held) / self.stream_rate, _LONGEST_HOLD_SECONDS):
             due, self._flushed = list(self._held), now
-        shares: dict[Inbox, list[Event]] = {}
-        for name in due:
-            if pieces := self._held.pop(name, None):
-                shares.setdefault(self._owners[name], []).extend(pieces.values())
-                if name not in self._unfinished:
-                    del self._owners[name]
-        for inbox, share in shares.items():
-            inbox.put(share)
+        shares: dict[OutputQueue, list[Output]] = {}
+        for request_id in due:
+            if pieces := self._held.pop(request_id, None):
+                shares.setdefault(self._owners[request_id], []).extend(pieces.values())
+                if request_id not in self._unfinished:
+                    del self._owners[request_id]
+        for queue, share in shares.items():
+            queue.put(share)
 
-    def _hold(self, events: list[Event]) -> list[str]:
+    def _hold(self, outputs: list[Output]) -> list[str]:
         """Join them to their choices' unsent pieces. Returns the requests that must not wait."""
         due = []
-        for event in events:
-            name = event.request_id
-            pieces = self._held.setdefault(name, {})
-            if event.index in pieces:
-                pieces[event.index].absorb(event)
+        for output in outputs:
+            request_id = output.request_id
+            pieces = self._held.setdefault(request_id, {})
+            if output.index in pieces:
+                pieces[output.index].absorb(output)
             else:
-                pieces[event.index] = event
-            if event.finish_reason or name in self._silent:
-                self._silent.discard(name)
-                self._unfinished.note(event)
-                due.append(name)
+                pieces[output.index] = output
+            if output.finish_reason or request_id in self._silent:
+                self._silent.discard(request_id)
+                self._unfinished.note(output)
+                due.append(request_id)
         return due
 
-    def _change(self, inbox: Inbox, requests: Sequence[Request], aborts: Sequence[str]) -> None:
+    def _change(
+        self, queue: OutputQueue, requests: Sequence[Request], aborts: Sequence[str]
+    ) -> None:
         for request in requests:
             # A reader that lost its connection may be back before its first try was dropped.
             if earlier := self._owners.get(request.id):
                 self._change(earlier, (), [request.id])
-                earlier.put((), "the request was sent again")
-            self._owners[request.id] = inbox
+                earlier.fail(UnavailableError("the request was sent again"))
+            self._owners[request.id] = queue
             self._silent.add(request.id)
             self.engine.add(request)
         self._unfinished.update(Unfinished(requests))
-        for name in aborts:
-            if self._owners.get(name) is inbox:
-                del self._owners[name], self._unfinished[name]
-                self._silent.discard(name)
-                self._held.pop(name, None)
-                self.engine.abort(name)
+        for request_id in aborts:
+            if self._owners.get(request_id) is queue:
+                del self._owners[request_id], self._unfinished[request_id]
+                self._silent.discard(request_id)
+                self._held.pop(request_id, None)
+                self.engine.abort(request_id)

@@ -8,18 +8,18 @@ import torch
 from serve_app.model.config import ModelConfig
 from serve_app.model.cpu import cpu_backend
 from serve_app.model.cpu.adapters import cpu_slots
-from serve_app.model.executor import Executor, LocalExecutor
 from serve_app.model.gptj import GPTJ
 from serve_app.model.kv import block_bytes
 from serve_app.model.machine import host_memory
 from serve_app.model.plain.backend import Backend
+from serve_app.model.runner import LocalRunner, ModelRunner
 from serve_app.model.weights import Part
 from serve_app.settings.engine import EngineSettings
 
 logger = logging.getLogger(__name__)
 
 
-def build_executor(
+def build_runner(
     config: ModelConfig,
     parts: Iterable[Part],
     dtype: torch.dtype,
@@ -27,12 +27,12 @@ def build_executor(
     *,
     replicas_here: int = 1,
     assemble: Callable[[Backend, Iterable[Part]], GPTJ] = GPTJ,
-) -> Executor:
+) -> ModelRunner:
     """A whole model, or one rank's parts. `replicas_here` may come to share this machine."""
     if settings.device == "cuda":
-        from serve_app.model.gpu import gpu_executor
+        from serve_app.model.gpu import gpu_runner
 
-        return gpu_executor(config, parts, dtype, settings, assemble=assemble)
+        return gpu_runner(config, parts, dtype, settings, assemble=assemble)
     shards, pack = settings.tensor_parallel, settings.pack_weights
     if pack or shards > 1:
         needed = config.weight_bytes(dtype.itemsize, settings.quantize) // settings.ranks
@@ -50,8 +50,8 @@ def build_executor(
     model = assemble(backend, parts)
     model.adapters = cpu_slots(backend)
     size, tenants = block_bytes(backend, len(model.blocks)), replicas_here * settings.ranks
-    executor = LocalExecutor(model, host_memory.kv_blocks(config, size, settings, tenants))
+    runner = LocalRunner(model, host_memory.kv_blocks(config, size, settings, tenants))
     if settings.kv_cache_tokens:
         # A stated size is claimed now: it cannot fail later, and no request pays for page faults.
-        executor.kv.zero_()
-    return executor
+        runner.kv.zero_()
+    return runner

@@ -63,10 +63,10 @@ class GPTJ:
             fused = block.expand(normed)
             if adapt:
                 adapt(layer, EXPANDING, backend.unrounded(normed), fused)
-            mixed = backend.mix(fused, cache, batch, plan)
-            update = block.contract(mixed)
+            attended = backend.attend_and_activate(fused, cache, batch, plan)
+            update = block.contract(attended)
             if adapt:
-                adapt(layer, CONTRACTING, backend.unrounded(mixed), update)
+                adapt(layer, CONTRACTING, backend.unrounded(attended), update)
             update = self.reduce(update)
             self.layers_run += 1
         return hidden if update is None else hidden.add_(update)

@@ -6,11 +6,11 @@ from itertools import islice
 
 from serve_app.errors import GptjError
 from serve_app.model.machine.nvidia import use_gpu
+from serve_app.offline.answering.results import Record
+from serve_app.offline.answering.translation import Translator
 from serve_app.offline.job import Job
 from serve_app.offline.readers import read_rows
-from serve_app.offline.results import Record
-from serve_app.offline.rows import Notify
-from serve_app.offline.translation import Translator
+from serve_app.offline.readers.rows import Notify
 from serve_app.offline.tuning import requiring_use
 from serve_app.offline.writers.destination import Destination
 from serve_app.offline.writers.formats import json_line
@@ -43,13 +43,13 @@ def validate(job: Job, notify: Notify) -> int:
     rows = sum(1 for _ in requiring_use(job, read_rows(job, notify)))
 
     from serve_app.loading import prepare
-    from serve_app.offline.openai_calls import OpenAiCalls
+    from serve_app.offline.answering.openai_calls import OpenAiCalls
 
-    card, parts = prepare(
+    info, parts = prepare(
         resolve(job.engine, gpu=job.engine.device == "auto" and use_gpu(job.engine))
     )
-    translator = Translator(job, card)
-    calls, bad = OpenAiCalls(job, card), 0
+    translator = Translator(job, info)
+    calls, bad = OpenAiCalls(job, info), 0
     for index, row in enumerate(read_rows(job, lambda _: None)):
         try:
             if row.error:
@@ -63,7 +63,7 @@ def validate(job: Job, notify: Notify) -> int:
             notify(f"line {row.line}: {error}")
     for _ in parts:
         pass
-    notify(f"The options and {card.name} are valid, as are {rows - bad} of {rows} rows.")
+    notify(f"The options and {info.name} are valid, as are {rows - bad} of {rows} rows.")
     return bad
 
 

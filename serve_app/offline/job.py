@@ -10,10 +10,10 @@ import yaml
 
 from serve_app.checkpoints.adapters.places import AdapterFolder
 from serve_app.errors import RequestError, SettingsError
-from serve_app.offline.rows import field_name
+from serve_app.offline.readers.rows import field_name
+from serve_app.offline.readers.text_files import open_text
 from serve_app.offline.settings import NOT_JOB_OPTIONS, SCORING_OPTIONS, JobSettings
 from serve_app.offline.shorthands import spelt_out
-from serve_app.offline.text_files import open_text
 from serve_app.protocol.options import CONSTRAINT_OPTIONS, SAMPLING_OPTIONS, Options
 from serve_app.settings.engine import EngineSettings
 from serve_app.settings.load import load_group

@@ -9,9 +9,9 @@ from typing import NamedTuple, Self
 from rich import progress
 from rich.console import Console
 
-from serve_app.offline.results import Result
+from serve_app.offline.answering.results import Result
+from serve_app.offline.readers.rows import Notify
 from serve_app.offline.resuming.journal import Counts
-from serve_app.offline.rows import Notify
 from serve_app.offline.settings import JobSettings
 
 _RECENT_SECONDS = 10

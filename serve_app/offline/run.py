@@ -12,23 +12,23 @@ from typing import Any, Protocol
 
 from serve_app.checkpoints.identity import identify
 from serve_app.errors import GptjError, UnavailableError
+from serve_app.offline.answering.results import Reply, RowBundle
+from serve_app.offline.answering.translation import Translator
 from serve_app.offline.checks import print_exactly, report_failures, show_rows, validate
 from serve_app.offline.job import Job
 from serve_app.offline.progress import Progress
 from serve_app.offline.readers import read_rows
-from serve_app.offline.results import Reply, RowBundle
+from serve_app.offline.readers.rows import InputError, Notify
 from serve_app.offline.resuming.identity import differences, job_identity, model_identity
 from serve_app.offline.resuming.journal import Journal, JournalError
 from serve_app.offline.resuming.migration import as_begun
-from serve_app.offline.rows import InputError, Notify
-from serve_app.offline.translation import Translator
 from serve_app.offline.tuning import requiring_use
 from serve_app.offline.writers.destination import Destination
-from serve_app.protocol.card import ModelCard
+from serve_app.protocol.model_info import ModelInfo
 
 
 class Engines(Protocol):
-    card: ModelCard
+    info: ModelInfo
     bundle_rows: int
 
     def run(self, bundles: Iterator[RowBundle]) -> Iterator[Reply]:
@@ -118,10 +118,10 @@ class _Run:
         progress = Progress(self.job.settings, counts, self.notify)
         files_before = identify(self.job.engine)
         with self.start(self.job, counts.rows - counts.finished) as engines:
-            card = engines.card
-            Translator(self.job, card)
+            info = engines.info
+            Translator(self.job, info)
             # Only now is the default model known.
-            files, model = identify(card.settings), model_identity(self.job, card)
+            files, model = identify(info.settings), model_identity(self.job, info)
             if changed := differences(files_before, files):
                 raise GptjError(
                     f"{', '.join(changed)} changed while loading; run the command again"
@@ -129,8 +129,8 @@ class _Run:
             then = (journal.fact("files") or {}) | (journal.fact("model") or {})
             if changed := differences(then, files | model):
                 raise _changed(journal.folder, changed)
-            self.notify(f"Running {card.name} in {card.dtype} on {card.device}.")
-            resolved = {"model": card.name, "revision": card.settings.revision, "dtype": card.dtype}
+            self.notify(f"Running {info.name} in {info.dtype} on {info.device}.")
+            resolved = {"model": info.name, "revision": info.settings.revision, "dtype": info.dtype}
             unsaved = journal.fact("files") is None or not self._has_work_to_lose()
             with progress:
                 for reply in engines.run(journal.pending(engines.bundle_rows)):

@@ -6,8 +6,8 @@ from typing import Any
 
 from serve_app.checkpoints.adapters.places import AdapterFolder, listed_adapters
 from serve_app.errors import SettingsError
+from serve_app.offline.readers.text_files import MAX_ROW_CHARACTERS, open_text
 from serve_app.offline.settings import JobSettings
-from serve_app.offline.text_files import MAX_ROW_CHARACTERS, open_text
 from serve_app.protocol.constraints.forms import constraint_of
 from serve_app.protocol.constraints.grammars import Grammars
 from serve_app.protocol.options import Options

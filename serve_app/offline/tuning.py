@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from serve_app.checkpoints.adapters.places import listed_adapters
 from serve_app.errors import SettingsError
 from serve_app.offline.job import Job
-from serve_app.offline.rows import Row
+from serve_app.offline.readers.rows import Row
 
 _MOST_LISTED = 20
 

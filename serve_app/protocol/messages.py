@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from serve_app.protocol.card import AdapterCard
 from serve_app.protocol.chain import Chain
+from serve_app.protocol.model_info import AdapterInfo
 from serve_app.protocol.options import Options
 from serve_app.protocol.rules import BadWords, Biases
 
@@ -29,7 +29,7 @@ class TokenScore(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class Event:
+class Output:
     """What one choice gained since its last event. Merged together, they are the whole choice."""
 
     request_id: str
@@ -59,7 +59,7 @@ class Event:
     logits: NDArray[np.float32] | None = None
     """With `prompt_logits`, in a choice's last event, if the request asked."""
 
-    def absorb(self, later: "Event") -> None:
+    def absorb(self, later: "Output") -> None:
         self.token_ids += later.token_ids
         self.text += later.text
         self.scores += later.scores
@@ -73,14 +73,14 @@ class Event:
         self.prompt_logits, self.logits = later.prompt_logits, later.logits
 
 
-def merge_events(events: Iterable[Event]) -> list[Event]:
+def merge_outputs(outputs: Iterable[Output]) -> list[Output]:
     """One new event for each choice, in order of first appearance."""
-    merged: dict[tuple[str, int], Event] = {}
-    for event in events:
-        key = (event.request_id, event.index)
+    merged: dict[tuple[str, int], Output] = {}
+    for output in outputs:
+        key = (output.request_id, output.index)
         if key not in merged:
-            merged[key] = Event(request_id=event.request_id, index=event.index)
-        merged[key].absorb(event)
+            merged[key] = Output(request_id=output.request_id, index=output.index)
+        merged[key].absorb(output)
     return list(merged.values())
 
 
@@ -94,7 +94,7 @@ class Delivered(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """One checked prompt, as `Intake` makes it.
+    """One checked prompt, as `InputProcessor` makes it.
 
     It ends with a finishing event for each of its `options.n` choices, or with one error event.
     Unless it streams, those are its only events, and they come in the same step.
@@ -105,15 +105,15 @@ class Request:
     options: Options
     """With the seed drawn, the soft prompt named and the engine's defaults filled in."""
     soft_tokens: int = 0
-    adapter: AdapterCard | None = None
+    adapter: AdapterInfo | None = None
     biases: Biases | None = None
     bad_words: BadWords | None = None
     allowed: bytes | None = None
     """The `token_mask` of `allowed_token_ids`."""
     grammar: Grammar | None = None
     chain: Chain | None = None
-    call: str | None = None
-    """Requests that came in one call have one share of the engine between them."""
+    group_id: str | None = None
+    """The same for all the requests of one call, which have one share of the engine between them."""
     key_id: str = ""
     """Which API key sent it. Each key has its own prefix cache and its own order of priority."""
     stream: bool = False
@@ -137,15 +137,15 @@ class Request:
     def expected_load(self) -> int:
         return len(self.prompt) + self.options.branches * self.expected_tokens()
 
-    def after(self, delivered: Iterable[Event]) -> Self:
+    def after(self, delivered: Iterable[Output]) -> Self:
         """The request that makes any engine carry on from these events, with no gap or repeat."""
         progress = dict(self.progress)
-        for event in merge_events(delivered):
-            earlier = progress.get(event.index, Delivered((), False))
-            progress[event.index] = Delivered(
-                (*earlier.token_ids, *event.token_ids),
-                event.finish_reason is not None,
-                earlier.logprob + sum(score.logprob for score in event.scores),
+        for output in merge_outputs(delivered):
+            earlier = progress.get(output.index, Delivered((), False))
+            progress[output.index] = Delivered(
+                (*earlier.token_ids, *output.token_ids),
+                output.finish_reason is not None,
+                earlier.logprob + sum(score.logprob for score in output.scores),
             )
         return replace(self, progress=progress)
 
@@ -159,11 +159,11 @@ class Unfinished(dict[str, int]):
                 p.finished for p in request.progress.values()
             )
 
-    def note(self, event: Event) -> None:
-        if event.finish_reason is not None and event.request_id in self:
-            self[event.request_id] -= 1
-            if event.finish_reason == "error" or not self[event.request_id]:
-                del self[event.request_id]
+    def note(self, output: Output) -> None:
+        if output.finish_reason is not None and output.request_id in self:
+            self[output.request_id] -= 1
+            if output.finish_reason == "error" or not self[output.request_id]:
+                del self[output.request_id]
 
 
 @dataclass(frozen=True, kw_only=True)

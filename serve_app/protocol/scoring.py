@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from serve_app.errors import GenerationError, RequestError
-from serve_app.protocol.intake import Intake, Prompt
-from serve_app.protocol.messages import Event, Request
+from serve_app.protocol.input_processor import InputProcessor, Prompt
+from serve_app.protocol.messages import Output, Request
 from serve_app.protocol.options import Options
 
 MAX_SCORED_TOKENS = 131072
@@ -24,7 +24,7 @@ class Score:
 
 
 def scoring_requests(
-    intake: Intake, text: Prompt, context: Prompt = "", options: Options | None = None
+    processor: InputProcessor, text: Prompt, context: Prompt = "", options: Options | None = None
 ) -> list[Request]:
     """Requests that score each token of `text` once, after `context` or the start of a document.
 
@@ -32,26 +32,28 @@ def scoring_requests(
     `adapter`, `soft_prompt`, `attention_window`, `prefix_lm` and `priority` matter.
     """
     options = (options or Options()).but(max_tokens=0, min_tokens=0, logprobs=1)
-    given = intake.tokens(context, "context", MAX_SCORED_TOKENS)
-    scored = intake.tokens(text, "text", MAX_SCORED_TOKENS)
+    given = processor.tokens(context, "context", MAX_SCORED_TOKENS)
+    scored = processor.tokens(text, "text", MAX_SCORED_TOKENS)
     if not scored:
         raise RequestError("text", "is empty, so there is nothing to score")
     if len(scored) > MAX_SCORED_TOKENS:
         raise RequestError("text", f"has {len(scored)} tokens; the limit is {MAX_SCORED_TOKENS}")
-    tokens = (given or [intake.card.config.eos_token_id]) + scored
-    room = intake.room(options)
+    tokens = (given or [processor.info.config.eos_token_id]) + scored
+    room = processor.room(options)
     stride = max(room // 2, 1)
     requests = []
     start = len(tokens) - len(scored)
     while start < len(tokens):
         end = min(max(room, start + stride), len(tokens))
         first = max(end - room, 0)
-        requests.append(intake.request(tokens[first:end], options, score_from=start - first))
+        requests.append(processor.request(tokens[first:end], options, score_from=start - first))
         start = end
     return requests
 
 
-def total_score(intake: Intake, requests: list[Request], answers: Mapping[str, Event]) -> Score:
+def total_score(
+    processor: InputProcessor, requests: list[Request], answers: Mapping[str, Output]
+) -> Score:
     """Join the finishing events, by request id, of one text's `scoring_requests`."""
     scores = []
     for request in requests:
@@ -63,7 +65,7 @@ def total_score(intake: Intake, requests: list[Request], answers: Mapping[str, E
     return Score(
         logprob=logprob,
         perplexity=math.exp(min(-logprob / len(scores), _LARGEST_EXPONENT)),
-        tokens=[intake.tokenizer.label(score.token) for score in scores],
+        tokens=[processor.tokenizer.label(score.token) for score in scores],
         token_logprobs=[score.logprob for score in scores],
         is_greedy=all(score.logprob == score.top[0][1] for score in scores),
     )

@@ -19,7 +19,7 @@ class TokenPolicy:
 
     def __call__(self, context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
         tokens = sum((context.aggregated_metrics or {}).get(OUTSTANDING_TOKENS, {}).values())
-        # Requests are not counted, since every ingress always has one open: its feed.
+        # Requests are not counted, since every ingress always has one open: its stream.
         return max(math.ceil(tokens / self._target), context.total_queued_requests > 0), {}
 
 

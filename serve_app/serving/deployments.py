@@ -90,7 +90,7 @@ def replicas_of(
         user_config=config,
         autoscaling_config=autoscaling_config(settings, size.max_replicas),
         request_router_config=RequestRouterConfig(request_router_class=router),
-        max_ongoing_requests=_SPARE_CONNECTIONS,  # Each ingress has a feed and one batch.
+        max_ongoing_requests=_SPARE_CONNECTIONS,  # Each ingress has a stream and one batch.
         health_check_timeout_s=settings.silence_timeout / _FAILED_CHECKS,
         graceful_shutdown_timeout_s=settings.drain_timeout,
         # A surge that finds no room would wait for ever.

@@ -9,16 +9,15 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp, Message, Scope
 
-from serve_app.api.adapters import AdapterStatus
 from serve_app.api.application import create_app
 from serve_app.api.watching import Watchlist
 from serve_app.cluster.process import calm_garbage_collector
 from serve_app.errors import GptjError, OverloadedError, UnavailableError
-from serve_app.protocol.card import AdapterCard, ModelCard
-from serve_app.protocol.messages import Event, Request
-from serve_app.serving.dispatch.connection import Connection
+from serve_app.protocol.messages import Output, Request
+from serve_app.protocol.model_info import AdapterInfo, AdapterStatus, ModelInfo
+from serve_app.serving.dispatch.discovery import ReplicaDiscovery
 from serve_app.serving.dispatch.dispatcher import Dispatcher
-from serve_app.serving.dispatch.routing import Router
+from serve_app.serving.dispatch.router import Router
 from serve_app.serving.fleet import Fleet
 from serve_app.serving.handover import hand_over, reply_of
 from serve_app.serving.launcher.notes import StartNotes
@@ -35,7 +34,7 @@ _SECONDS_BETWEEN_ADAPTER_CHECKS = 5
 
 
 class Ingress:
-    """The HTTP application's `Upstream`."""
+    """Runs the HTTP application, and is its `EngineClient`: it sends requests on to the replicas."""
 
     async def __init__(  # type: ignore[misc]
         self,
@@ -71,13 +70,13 @@ class Ingress:
             )
             # Asked for now, so that serving does not depend on the weights' owner later, but not
             # awaited, so that /health answers during a long download.
-            self._card = asyncio.create_task(self._fetch_card())
-            connection = Connection(self._dispatcher, self._fleet, weights.fingerprint)
+            self._info = asyncio.create_task(self._fetch_info())
+            discovery = ReplicaDiscovery(self._dispatcher, self._fleet, weights.fingerprint)
             self._upkeep = asyncio.gather(
-                connection.keep(replicas), weights.keep(), self._watch_adapters()
+                discovery.keep(replicas), weights.keep(), self._watch_adapters()
             )
             if notes.updating:
-                await connection.wait_for_turn()
+                await discovery.wait_for_turn()
             self._listener = None
             if own_connections:
                 self._listener = Listener(self._app, settings, own_connections)
@@ -89,18 +88,18 @@ class Ingress:
     async def reconfigure(self, key: str) -> None:
         """Serve demands this of a deployment with a `user_config`, which only `Tenancy` reads."""
 
-    async def _fetch_card(self) -> ModelCard | None:
+    async def _fetch_info(self) -> ModelInfo | None:
         try:
-            card: ModelCard = await self._weights.ask("card")
+            info: ModelInfo = await self._weights.ask("info")
         except GptjError as error:
             self._notes.say("failure", str(error))
             return None
-        self._notes.announce(card.describe())
-        return card
+        self._notes.announce(info.describe())
+        return info
 
-    async def card(self) -> ModelCard:
-        if card := await asyncio.shield(self._card):
-            return card
+    async def info(self) -> ModelInfo:
+        if info := await asyncio.shield(self._info):
+            return info
         raise UnavailableError("the model could not be prepared; the server's log says why")
 
     async def folder_adapters(self) -> dict[str, AdapterStatus]:
@@ -112,34 +111,34 @@ class Ingress:
 
     async def _watch_adapters(self) -> None:
         """So that a bad folder shows in the log and the metrics, though nobody asks for it."""
-        card = await asyncio.shield(self._card)
-        while card and card.settings.adapters_dir:
+        info = await asyncio.shield(self._info)
+        while info and info.settings.adapters_dir:
             await self.folder_adapters()
             await asyncio.sleep(_SECONDS_BETWEEN_ADAPTER_CHECKS)
 
-    async def folder_adapter(self, name: str) -> AdapterCard | None:
-        found: AdapterCard | None = await self._weights.ask("folder_adapter", name)
+    async def folder_adapter(self, name: str) -> AdapterInfo | None:
+        found: AdapterInfo | None = await self._weights.ask("folder_adapter", name)
         return found
 
     async def ready(self) -> bool:
-        if self._draining or not (self._card.done() and self._card.result()):
+        if self._draining or not (self._info.done() and self._info.result()):
             return False
-        wakes = self._settings.min_replicas == 0 and not self._dispatcher.members
-        return bool(self._dispatcher.ready) or (wakes and await self._fleet.can_start())
+        wakes = self._settings.min_replicas == 0 and not self._dispatcher.replicas.members
+        return bool(self._dispatcher.replicas.ready) or (wakes and await self._fleet.can_start())
 
-    async def run(self, requests: Sequence[Request]) -> AsyncGenerator[list[Event], None]:
+    async def run(self, requests: Sequence[Request]) -> AsyncGenerator[list[Output], None]:
         self._check_room(len(requests))
         self._in_flight += len(requests)
         try:
             async with aclosing(self._dispatcher.run(requests)) as batches:
-                async for events in batches:
-                    self._metrics.observe(events)
-                    yield events
+                async for outputs in batches:
+                    self._metrics.observe(outputs)
+                    yield outputs
         finally:
             self._in_flight -= len(requests)
 
     def most_prompts(self) -> int:
-        batches = [link.capacity.sequences for link in self._dispatcher.ready.values()]
+        batches = [client.capacity.sequences for client in self._dispatcher.replicas.ready.values()]
         return sum(map(self._settings.queue_limit, batches or [0]))
 
     async def look(self, handle: str, abort: bool) -> str | None:
@@ -153,7 +152,7 @@ class Ingress:
 
     async def take_over(self, scope: Scope, body: bytes) -> AsyncGenerator[Message, None]:
         """Answer a request for an ingress of the earlier model, unless this is one too."""
-        if not self._dispatcher.superseded:
+        if not self._dispatcher.replicas.superseded:
             async with aclosing(reply_of(self._app, scope, body)) as messages:
                 async for message in messages:
                     yield message
@@ -161,8 +160,8 @@ class Ingress:
     async def metrics(self) -> bytes:
         """A process that does not answer in time is left out."""
         asked = [
-            asyncio.wait_for(link.channel.ask("metrics"), _SECONDS_FOR_METRICS)
-            for link in self._dispatcher.ready.values()
+            asyncio.wait_for(client.transport.ask("metrics"), _SECONDS_FOR_METRICS)
+            for client in self._dispatcher.replicas.ready.values()
         ]
         ingresses, replicas = await asyncio.gather(
             self._fleet.ask_ingresses("metrics_here"),
@@ -178,7 +177,7 @@ class Ingress:
 
     def _set_gauges(self) -> None:
         self._metrics.in_flight.set(self._in_flight)
-        self._metrics.replicas.set(len(self._dispatcher.ready))
+        self._metrics.replicas.set(len(self._dispatcher.replicas.ready))
         self._metrics.failing_adapters.set(sum(bool(one.error) for one in self._adapters.values()))
 
     def _check_room(self, prompts: int) -> None:
@@ -204,7 +203,7 @@ class Ingress:
         self._set_gauges()  # Ray forgets one that has not been set since its last export.
         if self._listener:
             self._listener.check()
-        if self._card.done() and not self._card.result() and not self._notes.awaited():
+        if self._info.done() and not self._info.result() and not self._notes.awaited():
             # Serve shows the cause, and the next ingress has the conversion tried again.
             raise UnavailableError(self._notes.heard("failure"))
         if self._upkeep.done():
@@ -217,8 +216,8 @@ class Ingress:
         if listener := vars(self).pop("_listener", None):
             await listener.close()
         if dispatcher := vars(self).get("_dispatcher"):
-            # A replica that is stopping too would wait for our feed until it went silent.
+            # A replica that is stopping too would wait for our stream until it went silent.
             self._upkeep.cancel()
-            dispatcher.superseded = False
-            dispatcher.set_members({})
+            dispatcher.replicas.superseded = False
+            dispatcher.replicas.set_members({})
             await asyncio.sleep(_POLL_SECONDS)

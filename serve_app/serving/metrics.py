@@ -8,7 +8,7 @@ from prometheus_client.metrics_core import Metric as Family
 from ray import serve
 from ray.serve import metrics as ray_metrics
 
-from serve_app.protocol.messages import EngineStats, Event
+from serve_app.protocol.messages import EngineStats, Output
 
 __all__ = ["EngineMetrics", "Family", "IngressMetrics", "page_of"]
 
@@ -90,12 +90,12 @@ class EngineMetrics(_Metrics):
             "Histogram", "token_seconds", "A choice's mean time between tokens."
         )
 
-    def observe(self, events: list[Event]) -> None:
-        for event in events:
-            if event.first_token_seconds is not None:
-                self._first_token.observe(event.first_token_seconds)
-            if event.token_seconds is not None:
-                self._per_token.observe(event.token_seconds)
+    def observe(self, outputs: list[Output]) -> None:
+        for output in outputs:
+            if output.first_token_seconds is not None:
+                self._first_token.observe(output.first_token_seconds)
+            if output.token_seconds is not None:
+                self._per_token.observe(output.token_seconds)
 
     def publish(self, stats: EngineStats) -> None:
         for name, gauge in self._levels.items():
@@ -129,10 +129,10 @@ class IngressMetrics(_Metrics):
     def count(self, route: str, status: int) -> None:
         self._requests.labels(route, status).inc()
 
-    def observe(self, events: list[Event]) -> None:
-        for event in events:
-            if event.queue_seconds is not None and not event.index:
-                self._queue.observe(event.queue_seconds)
+    def observe(self, outputs: list[Output]) -> None:
+        for output in outputs:
+            if output.queue_seconds is not None and not output.index:
+                self._queue.observe(output.queue_seconds)
 
 
 def page_of(processes: Iterable[list[Family]]) -> bytes:

@@ -5,19 +5,20 @@ import logging
 import math
 import time
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import ray
 
-from serve_app.api.adapters import AdapterStatus
+from serve_app.checkpoints.adapters.registry import AdapterRegistry
 from serve_app.checkpoints.identity import Identity
 from serve_app.cluster.logs import show_logs
-from serve_app.cluster.store import StoredModel, convert
+from serve_app.cluster.store import StoredModel, convert, convert_adapter
 from serve_app.errors import GptjError, OutageError
-from serve_app.protocol.card import AdapterCard, ModelCard
-from serve_app.serving.adapter_shelf import AdapterShelf
+from serve_app.protocol.model_info import AdapterInfo, AdapterStatus, ModelInfo
 from serve_app.settings.engine import EngineSettings
 
 logger = logging.getLogger(__name__)
@@ -27,6 +28,8 @@ _LEASE, _FIRST_LEASE = 6, 60
 """In renewals that may be missed. The first has to last until an ingress has started."""
 _FIRST_PAUSE, _LONGEST_PAUSE = 1, 60
 _SECONDS_A_FAILURE_STANDS = 30
+_ADAPTER_THREADS = 256
+"""Each question about an adapter that is being prepared holds one while it waits."""
 
 
 @dataclass(frozen=True)
@@ -41,14 +44,17 @@ class Recipe:
 
 
 class WeightOwner:
-    """It belongs to no deployment or job, and ends once no ingress or replica renews its lease.
+    """Converts a checkpoint once, and keeps its weights and its adapters' in the object store.
 
+    It belongs to no deployment or job, and ends once no ingress or replica renews its lease.
     Errors are returned, since Ray would wrap a raised one in a traceback.
     """
 
     def __init__(self, recipe: Recipe) -> None:
         show_logs()
         self._recipe, self._lease, self._failed_at = recipe, _FIRST_LEASE, math.inf
+        self._adapter_threads = ThreadPoolExecutor(_ADAPTER_THREADS, "gptj-adapters")
+        self._refreshing: Future[None] | None = None
         loop = asyncio.get_event_loop()
         self._expiry = loop.create_task(self._expire())
         self._model = loop.create_task(self._convert())
@@ -65,21 +71,32 @@ class WeightOwner:
         self._retry_failure(_SECONDS_A_FAILURE_STANDS)
         return await asyncio.shield(self._model)
 
-    async def card(self) -> ModelCard | GptjError:
+    async def info(self) -> ModelInfo | GptjError:
         model = await self.model()
-        return model if isinstance(model, GptjError) else model.card
+        return model if isinstance(model, GptjError) else model.info
 
     async def folder_adapters(self) -> dict[str, AdapterStatus] | GptjError:
-        model = await self.model()
-        return model if isinstance(model, GptjError) else await self._shelf.statuses()
+        """With no wait. Folders that have changed are prepared in the background."""
+        if isinstance(model := await self.model(), GptjError):
+            return model
+        if self._refreshing is None or self._refreshing.done():
+            self._refreshing = self._adapter_threads.submit(self._adapters.refresh)
+        return await asyncio.to_thread(self._adapters.statuses)
 
-    async def folder_adapter(self, name: str) -> AdapterCard | GptjError | None:
-        model = await self.model()
-        return model if isinstance(model, GptjError) else await self._shelf.find(name)
+    async def folder_adapter(self, name: str) -> AdapterInfo | GptjError | None:
+        if isinstance(model := await self.model(), GptjError):
+            return model
+        return await asyncio.wrap_future(self._adapter_threads.submit(self._adapters.find, name))
 
-    async def adapter_weights(self, adapter: AdapterCard) -> list[Any] | GptjError:
-        model = await self.model()
-        return model if isinstance(model, GptjError) else await self._shelf.weights(adapter)
+    async def adapter_weights(self, adapter: AdapterInfo) -> list[Any] | GptjError:
+        """Their reference, in a list so that Ray does not fetch it; or an empty list."""
+        if isinstance(model := await self.model(), GptjError):
+            return model
+        if adapter in model.adapters:
+            return [model.adapters[adapter]]
+        finding = self._adapter_threads.submit(self._adapters.weights, adapter)
+        reference = await asyncio.wrap_future(finding)
+        return [] if reference is None else [reference]
 
     def _retry_failure(self, older_than: float) -> None:
         if time.monotonic() - self._failed_at >= older_than:
@@ -106,9 +123,9 @@ class WeightOwner:
                 return error
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
-        model = model._replace(card=replace(model.card, fingerprint=recipe.fingerprint))
-        self._shelf = AdapterShelf(model)
-        logger.info("Chat uses %s", model.card.chat.description)
+        model = model._replace(info=replace(model.info, fingerprint=recipe.fingerprint))
+        self._adapters = AdapterRegistry(model.info, partial(convert_adapter, model.info))
+        logger.info("Chat uses %s", model.info.chat.description)
         return model
 
     async def _expire(self) -> None:

@@ -18,7 +18,7 @@ from serve_app.cluster.head import ON_THE_HEAD
 from serve_app.cluster.store import act_as_deployer, download_variables
 from serve_app.errors import CheckpointError, GptjError, UnavailableError
 from serve_app.model.adapters.weights import AdapterWeights
-from serve_app.protocol.card import AdapterCard
+from serve_app.protocol.model_info import AdapterInfo
 from serve_app.serving.weight_owner import RENEWAL_SECONDS, Recipe, WeightOwner
 from serve_app.settings.engine import EngineSettings
 from serve_app.settings.resolve import public_name
@@ -75,11 +75,11 @@ class Weights:
         """From the builder, so that the conversion runs while Serve starts the rest."""
         owner = self._find_owner()
         owner.adopt.remote(self._recipe)
-        card = owner.card.remote()
-        while wait and not ray.wait([card], timeout=RENEWAL_SECONDS)[0]:
+        info = owner.info.remote()
+        while wait and not ray.wait([info], timeout=RENEWAL_SECONDS)[0]:
             owner.renew.remote()
         if wait:
-            _unless_error(ray.get(card))
+            _unless_error(ray.get(info))
 
     async def ask(self, method: str, *arguments: object) -> Any:
         while True:
@@ -94,7 +94,7 @@ class Weights:
             await self.ask("renew")
             await asyncio.sleep(RENEWAL_SECONDS)
 
-    async def fetch_adapter(self, adapter: AdapterCard) -> AdapterWeights:
+    async def fetch_adapter(self, adapter: AdapterInfo) -> AdapterWeights:
         while references := await self.ask("adapter_weights", adapter):
             with suppress(ObjectLostError):
                 return dict(await references[0])

@@ -74,8 +74,8 @@ class DeploymentSettings(Declared):
     def resources(self) -> dict[str, float]:
         """Besides CPUs and GPUs. Ray offers each kind of card as a resource."""
         pairs = (pair.split("=", 1) for pair in self.replica_resources)
-        card = {f"accelerator_type:{self.accelerator_type}": 0.001} if self.accelerator_type else {}
-        return {name: float(amount) for name, amount in pairs} | card
+        info = {f"accelerator_type:{self.accelerator_type}": 0.001} if self.accelerator_type else {}
+        return {name: float(amount) for name, amount in pairs} | info
 
     @property
     def silence_timeout(self) -> float:

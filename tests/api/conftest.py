@@ -7,7 +7,7 @@ import torch
 from serve_app.loading import build_engine, prepare
 from serve_app.settings.engine import EngineSettings
 from tests.support import engines
-from tests.support.http import ADDED_TOKEN, POISON, LocalUpstream, serving
+from tests.support.http import ADDED_TOKEN, POISON, LocalEngineClient, serving
 
 
 class Reference:
@@ -42,10 +42,10 @@ class Reference:
 
 
 def _serve(engine):
-    upstream = LocalUpstream(engine)
-    with serving(upstream) as api:
+    engine_client = LocalEngineClient(engine)
+    with serving(engine_client) as api:
         yield api
-    upstream.thread.close()
+    engine_client.thread.close()
 
 
 def _prepare(folder, **settings):
@@ -61,15 +61,15 @@ def soft_prompt():
 @pytest.fixture(scope="session")
 def api(tiny_folder, soft_prompt):
     """Random weights, a soft prompt, a token a fine-tune added, and one whose embedding is NaN."""
-    card, parts = _prepare(tiny_folder)
+    info, parts = _prepare(tiny_folder)
     embedding, *rest = parts
     embedding.weight[POISON] = float("nan")
-    card = replace(
-        card,
+    info = replace(
+        info,
         soft_prompts={"pirate": soft_prompt},
-        tokenizer_json=card.tokenizer_json.replace("<|extratoken_1|>", ADDED_TOKEN),
+        tokenizer_json=info.tokenizer_json.replace("<|extratoken_1|>", ADDED_TOKEN),
     )
-    yield from _serve(build_engine(card, iter([embedding, *rest])))
+    yield from _serve(build_engine(info, iter([embedding, *rest])))
 
 
 @pytest.fixture(scope="session")

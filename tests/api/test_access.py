@@ -40,7 +40,7 @@ def refusal(api):
     """The error's code, or None if the request is answered."""
 
     def find(settings, **request):
-        status, body = ask(create_app(api.upstream, ApiSettings(**settings)), **request)
+        status, body = ask(create_app(api.engine_client, ApiSettings(**settings)), **request)
         assert status in (200, 403), body
         return json.loads(body)["error"]["code"] if status == 403 else None
 
@@ -48,7 +48,7 @@ def refusal(api):
 
 
 def test_another_machine_gets_nothing_but_health_and_is_told_both_ways_on(api):
-    app = create_app(api.upstream, ApiSettings())
+    app = create_app(api.engine_client, ApiSettings())
     remote = {"client": STRANGER, "server": OUR_ADDRESS}
     paths = {*api.get("/openapi.json").json()["paths"], "/", "/docs", "/health/../x"} - {"/health"}
     for path in paths:
@@ -93,7 +93,7 @@ def test_this_machine_is_answered(refusal, local):
 
 
 def test_a_proxy_that_believes_every_forwarding_header_lets_nobody_in(api):
-    app = ProxyHeadersMiddleware(create_app(api.upstream, ApiSettings()), trusted_hosts="*")
+    app = ProxyHeadersMiddleware(create_app(api.engine_client, ApiSettings()), trusted_hosts="*")
     assert ask(app, client=STRANGER, server=OUR_ADDRESS, x_forwarded_for=HERE)[0] == 403
 
 
@@ -139,11 +139,11 @@ def test_a_key_is_enough_from_anywhere_and_under_any_name(refusal):
 @pytest.mark.parametrize("header", ["Host", "Origin"])
 def test_a_foreign_pages_request_never_reaches_the_engine(api, header):
     value = {"Host": "elsewhere.example", "Origin": "https://elsewhere.example"}[header]
-    steps = api.upstream.stats().steps
-    with serving(api.upstream) as server:
+    steps = api.engine_client.stats().steps
+    with serving(api.engine_client) as server:
         reply = server.post("/v1/completions", {"prompt": "a"}, headers={header: value})
     assert reply.status_code == 403 and "elsewhere.example" in reply.text
-    assert api.upstream.stats().steps == steps
+    assert api.engine_client.stats().steps == steps
 
 
 @pytest.mark.parametrize(

@@ -59,10 +59,10 @@ def test_choices_say_which_prompt_they_continue(client):
 
 
 def test_dropping_a_stream_ends_the_generation(api, client):
-    before = api.upstream.stats().generated_tokens
+    before = api.engine_client.stats().generated_tokens
     next(client.stream(PROMPT, **ENDLESS))
-    api.upstream.wait_until_idle()
-    assert api.upstream.stats().generated_tokens - before < ENDLESS["max_tokens"]
+    api.engine_client.wait_until_idle()
+    assert api.engine_client.stats().generated_tokens - before < ENDLESS["max_tokens"]
 
 
 def test_errors_are_the_ones_that_the_engine_raises(client):
@@ -78,11 +78,11 @@ def test_errors_are_the_ones_that_the_engine_raises(client):
 
 
 def test_retries_wait_as_told_and_are_bounded(api):
-    upstream = Troubled(api.upstream, [OverloadedError("full")] * 3)
-    with serving(upstream) as server, Client(server.url, retries=1) as client:
+    engine_client = Troubled(api.engine_client, [OverloadedError("full")] * 3)
+    with serving(engine_client) as server, Client(server.url, retries=1) as client:
         with pytest.raises(OverloadedError, match="full"):
             client.generate(PROMPT)
-        assert len(upstream.errors) == 1
+        assert len(engine_client.errors) == 1
         started = time.monotonic()
         assert list(client.stream(PROMPT, max_tokens=1))[-1].finish_reason
         assert time.monotonic() - started >= 1
@@ -91,11 +91,11 @@ def test_retries_wait_as_told_and_are_bounded(api):
 def test_silence_times_out(api):
     with Client(api.url, timeout=0.2) as client, pytest.raises(UnavailableError, match="timed out"):
         client.generate(PROMPT, **ENDLESS)
-    api.upstream.wait_until_idle()
+    api.engine_client.wait_until_idle()
 
 
 def test_the_key_comes_from_the_caller_or_the_environment(api, monkeypatch):
-    with serving(api.upstream, api_key="sesame") as server:
+    with serving(api.engine_client, api_key="sesame") as server:
         with pytest.raises(GptjError, match="API key"):
             Client(server.url).score("a")
         assert Client(server.url + "/v1/", api_key="sesame").score("a")

@@ -30,7 +30,7 @@ RUNNERS = {
 
 @pytest.fixture(scope="module")
 def server(trained_api):
-    with serving(trained_api.upstream, api_key="sesame", served_names="my-finetune") as keyed:
+    with serving(trained_api.engine_client, api_key="sesame", served_names="my-finetune") as keyed:
         yield keyed
 
 

@@ -116,11 +116,11 @@ def test_a_prompt_can_be_scored_without_generating(api, reference):
 def test_the_context_can_be_filled_but_not_passed(api):
     body = {"prompt": long_prompt(2040), "ignore_eos": True}
     assert api.ask("/v1/completions", **body, max_tokens=8)["usage"]["total_tokens"] == 2048
-    steps = api.upstream.stats().steps
+    steps = api.engine_client.stats().steps
     reply = api.post("/v1/completions", {**body, "max_tokens": 9})
     assert reply.status_code == 400
     assert all(number in reply.text for number in ("2040", " 9 ", "2048"))
-    assert api.upstream.stats().steps == steps
+    assert api.engine_client.stats().steps == steps
 
 
 def test_padding_rows_are_scored_but_never_sampled(api, reference):
@@ -157,7 +157,7 @@ def test_nan_logits_fail_only_their_own_request(api, reference):
 
 def test_more_scored_prompts_than_the_cache_holds_take_turns(api):
     prompts = [long_prompt(2047, start) for start in (1, 2, 3, 1)]
-    assert sum(map(len, prompts)) > api.upstream.engine.card.settings.kv_cache_tokens
+    assert sum(map(len, prompts)) > api.engine_client.engine.info.settings.kv_cache_tokens
     reply = api.ask("/v1/completions", prompt=prompts, echo=True, logprobs=1, max_tokens=1)
     scores = [prompt_logprobs(choice) for choice in reply["choices"]]
     assert [len(row) for row in scores] == [2047] * 4
@@ -166,7 +166,7 @@ def test_more_scored_prompts_than_the_cache_holds_take_turns(api):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_hang_up_frees_a_request_whether_queued_or_running(api, stream):
-    stats, body = api.upstream.stats, {**ENDLESS, "stream": stream}
+    stats, body = api.engine_client.stats, {**ENDLESS, "stream": stream}
     before = stats().generated_tokens
     with api.raw("/v1/completions", {**body, "n": 8}):
         wait_until(lambda: stats().generated_tokens > before)
@@ -174,7 +174,7 @@ def test_a_hang_up_frees_a_request_whether_queued_or_running(api, stream):
             wait_until(lambda: stats().waiting == 1)
         wait_until(lambda: stats().waiting == 0)
         assert stats().running == 1
-    api.upstream.wait_until_idle()
+    api.engine_client.wait_until_idle()
     assert stats().generated_tokens - before < ENDLESS["max_tokens"]
 
 

@@ -85,12 +85,12 @@ def test_a_refusal_names_every_unknown_field_and_logs_the_first(api, caplog):
 @pytest.mark.parametrize("body", STRICT)
 def test_what_lenient_lifts_says_so(api, body):
     assert "lenient=true" in message(api.post(ROUTE, body))
-    with serving(api.upstream, lenient=True) as server:
+    with serving(api.engine_client, lenient=True) as server:
         assert server.ask(ROUTE, **body, ignore_eos=True)["usage"]["completion_tokens"] in (3, 16)
 
 
 def test_lenient_logs_an_unknown_field_once_and_still_refuses_the_rest(api, caplog):
-    with serving(api.upstream, lenient=True) as server:
+    with serving(api.engine_client, lenient=True) as server:
         assert server.choice("a", seed=1, colour=1) == server.choice("a", seed=1, colour=2)
         assert caplog.text.count("'colour'") == 1
         for body in ({"prompt": [5] * 2048}, {"top_p": 2}):
@@ -98,17 +98,17 @@ def test_lenient_logs_an_unknown_field_once_and_still_refuses_the_rest(api, capl
 
 
 def test_served_names_replace_the_source(api):
-    with serving(api.upstream, served_names=["first", "org/second"]) as server:
+    with serving(api.engine_client, served_names=["first", "org/second"]) as server:
         assert [m["id"] for m in server.get("/v1/models").json()["data"]] == ["first", "org/second"]
         assert server.get("/v1/models/org/second").json()["id"] == "org/second"
         assert server.ask(ROUTE, model="org/second")["model"] == "first"
         reply = server.post(ROUTE, {"model": "tiny"})
-        assert reply.status_code == 404 and api.upstream.engine.card.name not in reply.text
+        assert reply.status_code == 404 and api.engine_client.engine.info.name not in reply.text
 
 
 def test_a_folder_answers_to_its_spellings_and_a_hub_id_to_any_case(api, tiny_folder):
-    card = replace(api.upstream.engine.card, working_folder=str(tiny_folder.parent))
-    names = ModelNames(card, ApiSettings())
+    info = replace(api.engine_client.engine.info, working_folder=str(tiny_folder.parent))
+    names = ModelNames(info, ApiSettings())
     for name in (
         "tiny",
         "./tiny/",
@@ -118,5 +118,5 @@ def test_a_folder_answers_to_its_spellings_and_a_hub_id_to_any_case(api, tiny_fo
     ):
         assert names.answers_to(name)
     assert not any(map(names.answers_to, ["Tiny", "other/tiny", "", "\0", "~nobody/tiny"]))
-    hub = ModelNames(replace(card, name="EleutherAI/gpt-j-6b", source_paths=()), ApiSettings())
+    hub = ModelNames(replace(info, name="EleutherAI/gpt-j-6b", source_paths=()), ApiSettings())
     assert hub.answers_to("eleutherai/GPT-J-6B") and not hub.answers_to("gpt-j-6b")

@@ -19,7 +19,7 @@ def accepted(server):
 
 def test_keys_rotate_and_a_broken_file_opens_nothing(api, tmp_path):
     (file := tmp_path / "keys").write_text("old\n")
-    with serving(api.upstream, api_key="fixed", api_key_file=file) as server:
+    with serving(api.engine_client, api_key="fixed", api_key_file=file) as server:
         assert accepted(server) == ["fixed", "old"]
         for text, keys in [
             ("old\nnew", ["old", "new"]),
@@ -56,7 +56,7 @@ def test_a_bad_file_stops_the_start_and_is_not_quoted(tmp_path, data, words):
 def two_keys(api, tmp_path_factory):
     file = tmp_path_factory.mktemp("keys") / "keys"
     file.write_text("first\nsecond\n")
-    with serving(api.upstream, api_key_file=file) as server:
+    with serving(api.engine_client, api_key_file=file) as server:
         yield server
 
 

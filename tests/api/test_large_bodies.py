@@ -20,7 +20,7 @@ def test_a_generation_passes_large_calls_to_tokenize(api, monkeypatch):
         return encode(self, text)
 
     monkeypatch.setattr(Tokenizer, "encode", slowly)
-    with serving(api.upstream) as server, ThreadPoolExecutor() as pool:
+    with serving(api.engine_client) as server, ThreadPoolExecutor() as pool:
         large = [pool.submit(server.ask, "/tokenize", prompt="slow " * 15000) for _ in range(4)]
         try:
             assert held.acquire(timeout=PATIENCE) and held.acquire(timeout=PATIENCE)
@@ -34,7 +34,7 @@ def test_a_generation_passes_large_calls_to_tokenize(api, monkeypatch):
 
 @pytest.mark.parametrize("text", [STORY * 300, "é😀" * 30000, " " * 100_000 + "a", "a" * 100_001])
 def test_only_the_end_of_a_prompt_that_will_be_cut_is_tokenised(api, monkeypatch, text):
-    tokenizer = api.upstream.engine.intake.tokenizer
+    tokenizer = api.engine_client.engine.processor.tokenizer
     expected, encode, read = tokenizer.encode(text)[-64:], Tokenizer.encode, []
     monkeypatch.setattr(
         Tokenizer, "encode", lambda self, part: read.append(len(part)) or encode(self, part)
@@ -43,4 +43,4 @@ def test_only_the_end_of_a_prompt_that_will_be_cut_is_tokenised(api, monkeypatch
     found = api.choice(text, truncate_prompt_tokens=64, **fields)
     assert sum(read) < len(text) / 10 or text.startswith("aa")
     assert found["logprobs"]["tokens"] == api.choice(expected, **fields)["logprobs"]["tokens"]
-    assert api.upstream.engine.intake.last_tokens(text, 64) == expected
+    assert api.engine_client.engine.processor.last_tokens(text, 64) == expected

@@ -11,7 +11,7 @@ from serve_app.errors import RequestError
 from serve_app.protocol.options import Options
 from tests.support import engines
 from tests.support.constraints import SCHEMA, SUMS, fits_schema, is_sum
-from tests.support.http import LocalUpstream, serving
+from tests.support.http import LocalEngineClient, serving
 
 ROUTE, CHAT, KOBOLD = "/v1/completions", "/v1/chat/completions", "/api/v1/generate"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -70,20 +70,20 @@ def test_the_python_api_reads_a_seed_and_a_constraint_the_same_way(tiny_folder):
 
 
 def test_a_length_that_was_never_sent_is_cut_to_the_cache(tiny_folder):
-    upstream = LocalUpstream(engines.load_engine(tiny_folder, kv_cache_tokens=256))
-    with serving(upstream) as api:
+    engine_client = LocalEngineClient(engines.load_engine(tiny_folder, kv_cache_tokens=256))
+    with serving(engine_client) as api:
         reply = api.ask(CHAT, messages=HELLO, n=4, ignore_eos=True)
         assert [choice["finish_reason"] for choice in reply["choices"]] == ["length"] * 4
         assert 128 < reply["usage"]["completion_tokens"] <= 256
         assert "max_tokens" in refusal(api, CHAT, n=4, max_tokens=200)
-    upstream.thread.close()
+    engine_client.thread.close()
 
 
 def test_an_open_length_is_not_counted_as_a_whole_context(api):
-    intake, options = api.upstream.engine.intake, Options(n=4)
-    request = intake.request([5] * 10, options, default_tokens=None)
+    processor, options = api.engine_client.engine.processor, Options(n=4)
+    request = processor.request([5] * 10, options, default_tokens=None)
     assert (request.options.max_tokens, request.expected_load) == (2038, 10 + 4 * 256)
-    assert intake.request([5] * 10, options.but(max_tokens=2038)).expected_load == 10 + 4 * 2038
+    assert processor.request([5] * 10, options.but(max_tokens=2038)).expected_load == 10 + 4 * 2038
 
 
 @pytest.mark.parametrize("route", [ROUTE, "tgi", KOBOLD])
@@ -106,7 +106,7 @@ def test_other_servers_constraints_hold(api, route, fields, judge):
 
 
 def test_llama_cpps_grammar_holds_on_a_lenient_server_too(api):
-    with serving(api.upstream, lenient=True) as lenient:
+    with serving(api.engine_client, lenient=True) as lenient:
         assert is_sum(lenient.choice("a", grammar=SUMS, seed=1)["text"])
 
 
@@ -122,7 +122,7 @@ def test_llama_cpps_grammar_holds_on_a_lenient_server_too(api):
     ],
 )
 def test_what_would_change_the_result_is_refused_even_by_a_lenient_server(api, route, fields):
-    with serving(api.upstream, lenient=True) as lenient:
+    with serving(api.engine_client, lenient=True) as lenient:
         message = refusal(lenient, route, **fields)
     assert next(iter(fields)) in message and "lenient" not in message
 

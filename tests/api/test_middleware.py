@@ -21,7 +21,9 @@ ORIGIN = "https://app.example"
 
 @pytest.fixture(scope="module")
 def guarded(api):
-    with serving(api.upstream, api_key=KEY, cors_origins=(ORIGIN,), max_body_bytes=2000) as server:
+    with serving(
+        api.engine_client, api_key=KEY, cors_origins=(ORIGIN,), max_body_bytes=2000
+    ) as server:
         yield server
 
 
@@ -131,7 +133,7 @@ def test_huge_prompts_hold_up_no_other_request(api, monkeypatch):
     ("error", "status"), [(OverloadedError("full"), 429), (UnavailableError("none left"), 503)]
 )
 def test_a_refusal_by_the_backend_comes_before_any_200(api, error, status, stream):
-    with serving(Troubled(api.upstream, [error] * 2)) as server:
+    with serving(Troubled(api.engine_client, [error] * 2)) as server:
         openai = server.post("/v1/completions", {"stream": stream})
         plain = server.post("/generate", {"text": "a", "stream": stream})
     assert (openai.status_code, plain.status_code) == (status, status)
@@ -140,22 +142,22 @@ def test_a_refusal_by_the_backend_comes_before_any_200(api, error, status, strea
 
 
 def test_health_is_503_when_nothing_can_be_served(api):
-    with serving(Troubled(api.upstream, [UnavailableError()])) as server:
+    with serving(Troubled(api.engine_client, [UnavailableError()])) as server:
         reply = server.get("/health")
     assert (reply.status_code, reply.json()) == (503, {"status": "unavailable"})
 
 
 def test_a_failure_mid_stream_is_an_error_event_with_no_done(api):
-    with serving(Troubled(api.upstream, [UnavailableError("gone")], after=2)) as server:
+    with serving(Troubled(api.engine_client, [UnavailableError("gone")], after=2)) as server:
         reply = server.post("/v1/completions", {**ENDLESS, "stream": True})
     *pieces, last = map(json.loads, event_data(reply))
     assert pieces[0]["choices"]
     assert last["error"]["message"] == "gone"
-    api.upstream.wait_until_idle()
+    api.engine_client.wait_until_idle()
 
 
 def test_a_bug_is_a_500_that_points_to_the_log(api, log_lines):
-    with serving(Troubled(api.upstream, [KeyError("private")])) as server:
+    with serving(Troubled(api.engine_client, [KeyError("private")])) as server:
         reply = server.post("/v1/completions", {})
     assert reply.status_code == 500
     assert "private" not in reply.text
@@ -164,13 +166,13 @@ def test_a_bug_is_a_500_that_points_to_the_log(api, log_lines):
 
 
 def test_the_deadline_ends_a_request_and_frees_it(api):
-    with serving(api.upstream, request_deadline=0.5) as server:
+    with serving(api.engine_client, request_deadline=0.5) as server:
         wait_until(lambda: server.get("/v1/models").ok)
         whole = server.post("/v1/completions", ENDLESS)
         stream = server.post("/v1/completions", {**ENDLESS, "stream": True})
     assert (whole.status_code, whole.json()["error"]["code"]) == (504, "deadline_exceeded")
     assert "deadline_exceeded" in (event_data(stream)[-1] if stream.ok else stream.text)
-    api.upstream.wait_until_idle()
+    api.engine_client.wait_until_idle()
 
 
 def test_one_log_line_shares_the_id_and_has_no_text(api, log_lines):
@@ -188,9 +190,9 @@ def test_one_log_line_shares_the_id_and_has_no_text(api, log_lines):
 
 def test_a_hang_up_is_logged_as_499(api, log_lines):
     with api.raw("/v1/completions", ENDLESS):
-        wait_until(lambda: api.upstream.stats().running)
+        wait_until(lambda: api.engine_client.stats().running)
     wait_until(lambda: log_lines("POST /v1/completions 499"))
-    api.upstream.wait_until_idle()
+    api.engine_client.wait_until_idle()
 
 
 def test_what_a_client_sends_cannot_forge_a_log_line(api, log_lines):

@@ -53,7 +53,7 @@ def generate(page, prompt, status="token limit", **controls):
 
 def test_tokens_stream_in_shaded_with_their_alternatives(page, trained_api, trained_reference):
     page.goto(trained_api.url)
-    expect(page.locator("#model")).to_have_text(trained_api.upstream.engine.card.name)
+    expect(page.locator("#model")).to_have_text(trained_api.engine_client.engine.info.name)
     assert generate(page, PROMPT, max_tokens=12) == trained_reference.text(PROMPT, 12)
     expect(page.locator("#count")).to_have_text("12")
     expect(page.locator("#first")).to_have_text(re.compile(r"^\d+ ms$"))
@@ -89,21 +89,21 @@ def test_markup_split_characters_and_stop_strings_show_as_plain_text(page, train
 
 def test_stop_ends_the_generation(page, trained_api):
     page.goto(trained_api.url)
-    stats = trained_api.upstream.stats
+    stats = trained_api.engine_client.stats
     before = stats().generated_tokens
     generate(page, " one two" * 9, "running", max_tokens=2000)
     expect(page.locator("#output")).not_to_be_empty()
     page.get_by_role("button", name="Stop").click()
     expect(page.locator("#status")).to_have_text("stopped")
     expect(page.get_by_role("button", name="Generate")).to_be_enabled()
-    trained_api.upstream.wait_until_idle()
+    trained_api.engine_client.wait_until_idle()
     assert stats().generated_tokens - before < 2000
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="no curl on PATH")
 def test_the_key_soft_prompts_and_copy_as_curl(page, api):
     prompt = """it's "$HOME" `id` \\ é\nnext"""
-    with serving(api.upstream, api_key="sesame") as server:
+    with serving(api.engine_client, api_key="sesame") as server:
         page.goto(server.url)
         generate(page, prompt, "failed")
         expect(page.get_by_role("alert")).to_contain_text("API key")
@@ -197,7 +197,7 @@ def test_alternatives_by_keyboard_for_newlines_and_parts_of_characters(page, tra
 
 def test_a_wrong_key_a_missing_key_and_a_lost_server_read_differently(page, api):
     alert = page.get_by_role("alert")
-    with serving(api.upstream, api_key="sesame") as server:
+    with serving(api.engine_client, api_key="sesame") as server:
         page.goto(server.url)
         generate(page, "a", "failed")
         expect(alert).to_have_text("This server needs an API key.")
@@ -220,11 +220,11 @@ def test_on_a_phone_an_error_is_in_sight_has_the_label_and_spares_the_result(pag
 
 
 def test_a_429_and_an_error_event(page, api):
-    with serving(Troubled(api.upstream, [OverloadedError("full")])) as server:
+    with serving(Troubled(api.engine_client, [OverloadedError("full")])) as server:
         page.goto(server.url)
         generate(page, "a", "failed")
         expect(page.get_by_role("alert")).to_have_text("The server is busy. Try again in 1 s.")
-    with serving(Troubled(api.upstream, [UnavailableError("it is gone")], after=2)) as server:
+    with serving(Troubled(api.engine_client, [UnavailableError("it is gone")], after=2)) as server:
         page.goto(server.url)
         assert generate(page, "a", "failed", max_tokens=2000)
         expect(page.get_by_role("alert")).to_have_text("it is gone")
@@ -235,9 +235,9 @@ def test_a_silent_stream_is_named_and_can_be_stopped(page, api):
         yield []
         await asyncio.Event().wait()
 
-    upstream = Troubled(api.upstream, [])
-    upstream.run = silence
-    with serving(upstream) as server:
+    engine_client = Troubled(api.engine_client, [])
+    engine_client.run = silence
+    with serving(engine_client) as server:
         page.goto(server.url)
         generate(page, "a", "waiting for the server")
         page.keyboard.press("Escape")
@@ -261,7 +261,7 @@ def test_back_a_reload_and_a_new_key_lose_nothing(page, api):
 
     for event in (change_the_key, go_back, page.reload):
         event()
-        expect(page.locator("#model")).to_have_text(api.upstream.engine.card.name)
+        expect(page.locator("#model")).to_have_text(api.engine_client.engine.info.name)
         expect(page.get_by_label("Prompt", exact=True)).to_have_value("mine")
         expect(page.get_by_role("slider", name="Temperature")).to_have_value("1.5")
         expect(page.locator("output").first).to_have_text("1.5")
@@ -334,13 +334,13 @@ def figures(page):
     return page.locator("dd").all_text_contents()
 
 
-def stalling_once(upstream, tokens):
+def stalling_once(engine_client, tokens):
     """Its first stream goes silent once it has given that many tokens."""
-    stalling = Troubled(upstream, [])
+    stalling = Troubled(engine_client, [])
 
     async def run(requests):
-        stalling.run, given = upstream.run, 0
-        async with aclosing(upstream.run(requests)) as batches:
+        stalling.run, given = engine_client.run, 0
+        async with aclosing(engine_client.run(requests)) as batches:
             async for batch in batches:
                 yield batch
                 given += sum(len(event.token_ids) for event in batch)
@@ -435,7 +435,7 @@ def test_with_storage_nearly_full_the_text_on_the_page_is_what_is_kept(page, api
 def test_an_interrupted_reply_is_copied_as_it_stands_and_continued(
     page, trained_api, view, interruption
 ):
-    with serving(stalling_once(trained_api.upstream, 5)) as server:
+    with serving(stalling_once(trained_api.engine_client, 5)) as server:
         open_view(page, server, view, max_tokens=40, seed=3)
         send(page, PROMPT, "running")
         expect(page.locator(".token").nth(3)).to_be_attached()
@@ -453,8 +453,8 @@ def test_an_interrupted_reply_is_copied_as_it_stands_and_continued(
 
 
 def test_text_that_may_begin_a_stop_string_is_neither_lost_nor_doubled(page, trained_api):
-    prompt, options = " one two" * 9, {"temperature": 0, "stop": "ne two three"}
-    with serving(stalling_once(trained_api.upstream, 5)) as server:
+    prompt, options = " one two" * 30, {"temperature": 0, "stop": "ne two three"}
+    with serving(stalling_once(trained_api.engine_client, 5)) as server:
         open_view(page, server, "Text", max_tokens=40, **options)
         send(page, prompt, "running")
         expect(page.locator(".token").nth(3)).to_be_attached()
@@ -522,7 +522,7 @@ def test_the_seed_shown_is_the_one_used(page, api, view):
 
 
 def test_each_view_has_its_own_figures_error_and_generation(page, api):
-    with serving(stalling_once(api.upstream, 2)) as server:
+    with serving(stalling_once(api.engine_client, 2)) as server:
         open_view(page, server, "Text", max_tokens=1000)
         send(page, "a", "running")
         expect(page.locator("#output")).not_to_be_empty()
@@ -579,7 +579,8 @@ def test_the_focus_is_never_dropped(page, api):
 @VIEWS
 def test_a_schema_is_sent_as_typed_and_cut_off_json_is_named_and_finished(page, trained_api, view):
     schema = """{"type": "object", "required": ["2", "1"], "additionalProperties": false,
-        "properties": {"2": {"const": 7, "default": 9007199254740993}, "1": {"const": "it's, 😀"}}}"""
+        "properties": {"2": {"const": 7, "default": 9007199254740993},
+                       "1": {"const": "it's, 😀"}}}"""
     open_view(page, trained_api, view, max_tokens=4, stop=",")
     cut_off, unused = page.get_by_text("JSON was cut off"), page.get_by_text("Does not apply")
     expect(unused).to_be_hidden()

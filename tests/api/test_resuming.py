@@ -60,7 +60,7 @@ def joined(pieces):
 @pytest.fixture(autouse=True)
 def a_step_a_piece(trained_api, monkeypatch):
     """A server that falls behind joins pieces in one chunk, and a cut would lose them all."""
-    run = trained_api.upstream.run
+    run = trained_api.engine_client.run
 
     async def one_by_one(requests):
         async with aclosing(run(requests)) as batches:
@@ -68,7 +68,7 @@ def a_step_a_piece(trained_api, monkeypatch):
                 for piece in [[event] for event in batch] or [[]]:
                     yield piece
 
-    monkeypatch.setattr(trained_api.upstream, "run", one_by_one)
+    monkeypatch.setattr(trained_api.engine_client, "run", one_by_one)
 
 
 @pytest.mark.parametrize(

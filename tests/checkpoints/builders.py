@@ -12,7 +12,7 @@ from serve_app.checkpoints.checkpoint import open_checkpoint
 from serve_app.checkpoints.export.writer import write_checkpoint
 from serve_app.errors import CheckpointError
 from tests.support.engines import load_engine
-from tests.support.http import LocalUpstream, serving
+from tests.support.http import LocalEngineClient, serving
 from tests.support.models import random_gptj
 
 ROWS, END = 272, 256
@@ -115,12 +115,12 @@ def load_converted(folder):
 
 @contextmanager
 def served(source, **settings):
-    upstream = LocalUpstream(load_engine(source, **settings))
+    engine_client = LocalEngineClient(load_engine(source, **settings))
     try:
-        with serving(upstream) as api:
+        with serving(engine_client) as api:
             yield api
     finally:
-        upstream.thread.close()
+        engine_client.thread.close()
 
 
 def assert_same_logits(source, expected, out, **options):

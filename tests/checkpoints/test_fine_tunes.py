@@ -82,7 +82,7 @@ def test_generation_defaults_fill_in_what_a_request_leaves_out(folder):
     assert LLM(folder).generate("a", seed=1)[0].text == text(**theirs) != text()
     with served(folder) as api:
         line = "generation_config.json: temperature=0.3, top_k=5, repetition_penalty=1.4)"
-        assert api.upstream.engine.card.describe().endswith(line)
+        assert api.engine_client.engine.info.describe().endswith(line)
         assert api.choice("a", seed=1)["text"] == text(**theirs)
         own = api.choice("a", seed=1, temperature=1, top_k=0)["text"]
         assert own == text(repetition_penalty=1.4)

@@ -183,7 +183,6 @@ def test_a_bucket(upload, folder, tmp_path, archive_cache):
     load(settings)
     upload(Path(__file__), "latest/train.log")
     assert identify(settings) == before
-    time.sleep(1)  # A bucket's times are whole seconds.
     other = save(small_gptj(seed=1), tmp_path / "other")
     upload(other / "model.safetensors", "latest/model.safetensors")
     assert identify(settings) != before

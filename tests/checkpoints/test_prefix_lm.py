@@ -55,7 +55,7 @@ def test_the_stored_masks_decide(folder, bidirectional, expected, dtype):
         edit_tensors(folder / "model.safetensors", masks(mask.to(dtype), mask.to(dtype)))
         engine = load_engine(folder)
         assert_close(first_logits(engine), wanted)
-        assert ("bidirectional" in engine.card.describe()) == (mask is ONES)
+        assert ("bidirectional" in engine.info.describe()) == (mask is ONES)
 
 
 @pytest.mark.parametrize("causal", [{"prefix_lm": False}, {"attention_window": 32}], ids=str)

@@ -85,10 +85,10 @@ def test_the_store_holds_gptj_6b_if_it_can(monkeypatch, memory_gb, shared_gb, gi
     "given", [{}, {"dtype": "bfloat16", "quantize": "int8"}, {"quantize": "int4"}]
 )
 def test_weights_packed_ahead_are_used_where_they_lie_with_the_same_logits(offline_folder, given):
-    card, parts = pack_for_sharing(*prepare(EngineSettings(model=str(offline_folder), **given)))
+    info, parts = pack_for_sharing(*prepare(EngineSettings(model=str(offline_folder), **given)))
     parts = list(parts)
-    shared, private = build_engine(card, parts), load_engine(offline_folder, **given)
-    placed = shared.executor.model.output.matrix
+    shared, private = build_engine(info, parts), load_engine(offline_folder, **given)
+    placed = shared.runner.model.output.matrix
     assert placed.weight.data_ptr() == parts[-1].output.weight.data_ptr()
     options = {"max_tokens": 4, "temperature": 0, "return_logits": True}
     (found,), (expected,) = run(shared, STORY, **options), run(private, STORY, **options)
@@ -100,6 +100,6 @@ def test_a_machines_replicas_share_one_budget_for_their_caches(
     offline_folder, monkeypatch, replicas
 ):
     monkeypatch.setattr(host_memory, "free_host_memory", lambda: 10**9)
-    card, parts = prepare(EngineSettings(model=str(offline_folder)))
-    blocks = build_engine(card, parts, replicas_here=replicas).stats().kv_blocks
-    assert 0.29e9 < replicas * blocks * BLOCK_SIZE * card.config.kv_bytes_per_token(4) <= 0.3e9
+    info, parts = prepare(EngineSettings(model=str(offline_folder)))
+    blocks = build_engine(info, parts, replicas_here=replicas).stats().kv_blocks
+    assert 0.29e9 < replicas * blocks * BLOCK_SIZE * info.config.kv_bytes_per_token(4) <= 0.3e9

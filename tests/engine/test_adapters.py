@@ -9,7 +9,7 @@ import torch
 
 from serve_app import LLM, GptjError, RequestError
 from serve_app.loading import build_engine, prepare, read_adapter
-from serve_app.protocol.messages import merge_events
+from serve_app.protocol.messages import merge_outputs
 from serve_app.settings.engine import EngineSettings
 from tests.support.adapters import KINDS, listed, peft_greedy, save_adapter, save_kinds
 from tests.support.engines import ask, drain, load_engine, random_ids, reference, run, run_together
@@ -66,7 +66,7 @@ def test_with_few_slots_few_blocks_and_a_shared_prompt(
         kv_cache_tokens=96,
         max_step_tokens=24,
     )
-    engine.executor.asynchronous = overlap
+    engine.runner.asynchronous = overlap
     names = [*expected] * 3
     assert [choice.token_ids for choice in all_at_once(engine, names)] == [
         expected[n] for n in names
@@ -80,7 +80,7 @@ def test_a_request_resumes_on_another_engine(tiny_folder, shelf, expected):
     first.add(request := ask(first, PROMPT, adapter="wide", max_tokens=30, stream=True, **GREEDY))
     begun = drain(first)[:7]
     second.add(request.after(begun))
-    assert merge_events(begun + drain(second))[0].token_ids == expected["wide"]
+    assert merge_outputs(begun + drain(second))[0].token_ids == expected["wide"]
 
 
 @pytest.mark.parametrize(
@@ -122,14 +122,14 @@ def test_on_pythia_whose_norms_are_folded(tmp_path):
 def test_streams_go_on_during_a_fetch_and_a_failed_one_fails_only_its_requests(
     tiny_folder, shelf, expected
 ):
-    card, parts = prepare(EngineSettings(model=tiny_folder, adapters=listed(shelf)))
+    info, parts = prepare(EngineSettings(model=tiny_folder, adapters=listed(shelf)))
     gate = threading.Event()
 
     def fetch(adapter):
         gate.wait()
-        return read_adapter(card, adapter) if adapter.name == "wide" else 1 / 0
+        return read_adapter(info, adapter) if adapter.name == "wide" else 1 / 0
 
-    engine = build_engine(card, parts, fetch_adapter=fetch)
+    engine = build_engine(info, parts, fetch_adapter=fetch)
     requests = [ask(engine, PROMPT, adapter=name, **GREEDY) for name in ("wide", "narrow", None)]
     for request in requests:
         engine.add(request)
@@ -174,10 +174,10 @@ def test_refusals_at_the_start(tiny_folder, tmp_path, kind, settings, words):
 
 def test_names(tiny_folder, shelf, models, tmp_path):
     odd = shutil.copytree(shelf / "wide", tmp_path / "lr=0.1")
-    card, _ = prepare(
+    info, _ = prepare(
         EngineSettings(model=tiny_folder, adapters=[f"{shelf}/wide/", f"a={odd}", odd])
     )
-    assert list(card.adapters) == ["wide", "a", "lr=0.1"]
+    assert list(info.adapters) == ["wide", "a", "lr=0.1"]
     with pytest.raises(GptjError, match="two are named wide"):
         LLM(tiny_folder, adapters=[shelf / "wide", f"wide={odd}"])
 

@@ -24,7 +24,7 @@ CASES = [(STORY, 24), ("def fibonacci(n):", 40), (STORY[:150], 30), ("1, 2, 3, 1
 
 @pytest.fixture(scope="module")
 def expected(trained, trained_folder):
-    encode = trained.intake.tokenizer.encode
+    encode = trained.processor.tokenizer.encode
     return [reference_greedy(trained_folder, encode(text), count) for text, count in CASES]
 
 

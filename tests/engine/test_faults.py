@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from serve_app.errors import RequestError
-from serve_app.model.executor import LOGIT_ROWS
+from serve_app.model.runner import LOGIT_ROWS
 from tests.support.engines import ask, drain, load_engine, random_ids, run, run_together
 
 
 @pytest.mark.parametrize("step_tokens", [40, 512])
 def test_nan_fails_its_own_request_and_poisons_no_block(tiny_folder, step_tokens):
     engine = load_engine(tiny_folder, kv_cache_tokens=160, max_step_tokens=step_tokens)
-    engine.executor.model.embedding[0][13] = torch.nan
+    engine.runner.model.embedding[0][13] = torch.nan
     prefix = random_ids(36)
     options = {"max_tokens": 20, "seed": 0}
     wanted = [run(load_engine(tiny_folder), p, **options)[0].token_ids for p in ([1, 2], prefix)]
@@ -36,7 +36,7 @@ def test_out_of_memory_fails_only_the_requests_of_that_step(tiny_folder, monkeyp
         raise torch.OutOfMemoryError
 
     with monkeypatch.context() as patch:
-        patch.setattr(engine.executor, "run", exhausted)
+        patch.setattr(engine.runner, "run", exhausted)
         failed = engine.step()
     assert [(e.request_id, e.finish_reason) for e in failed] == [
         (r.id, "error") for r in requests[:2]
@@ -60,8 +60,8 @@ def test_a_full_length_prompt_in_float16_with_huge_attention_scores(tiny_folder,
 
 def test_logits_of_long_prompts_come_in_slices(tiny_folder, monkeypatch):
     engine = load_engine(tiny_folder, max_step_tokens=2048)
-    sizes, logits = [], engine.executor.logits
-    monkeypatch.setattr(engine.executor, "logits", lambda h: sizes.append(len(h)) or logits(h))
+    sizes, logits = [], engine.runner.logits
+    monkeypatch.setattr(engine.runner, "logits", lambda h: sizes.append(len(h)) or logits(h))
     requests = [ask(engine, random_ids(400, n), max_tokens=0, score_from=1) for n in range(2)]
     assert [len(own[0].prompt_scores) for own in run_together(engine, requests)] == [399, 399]
     assert max(sizes) == LOGIT_ROWS

@@ -17,7 +17,7 @@ def small(offline_folder):
 
 
 def test_it_takes_half_of_a_16_bit_caches_memory(small):
-    assert small.executor.kv.nbytes / small.executor.kv.shape[2] / 16 == 2 * 2 * (512 + 8)
+    assert small.runner.kv.nbytes / small.runner.kv.shape[2] / 16 == 2 * 2 * (512 + 8)
 
 
 @pytest.mark.parametrize("options", [{}, {"attention_window": 32}, {"prefix_lm": True}], ids=str)
@@ -29,7 +29,7 @@ def test_logits_stay_close(exact, small, options):
 
 def test_a_beams_score_is_that_of_its_own_tokens(small):
     """It would not be if a copied block left its scales behind."""
-    prompt = small.intake.tokenizer.encode(STORY[:21])
+    prompt = small.processor.tokenizer.encode(STORY[:21])
     for beam in run(small, prompt, num_beams=4, n=4, max_tokens=24, temperature=0):
         (scored,) = run(small, prompt + beam.token_ids, max_tokens=0, score_from=len(prompt))
         mean = np.mean([score.logprob for score in scored.prompt_scores])

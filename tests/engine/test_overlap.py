@@ -3,7 +3,7 @@
 import pytest
 
 from serve_app.loading import build_engine, prepare
-from serve_app.model.build import build_executor
+from serve_app.model.build import build_runner
 from serve_app.model.precision import torch_dtype
 from serve_app.settings.engine import EngineSettings
 from tests.support.digest import make_engine
@@ -11,9 +11,9 @@ from tests.support.engines import STORY, ask, drain, run_together
 
 
 def device_calls(engine):
-    calls, run = [], engine.executor.run
-    engine.executor.run = lambda *step: calls.append("launch") or run(*step)
-    engine.executor.fence = lambda: lambda: calls.append("wait")
+    calls, run = [], engine.runner.run
+    engine.runner.run = lambda *step: calls.append("launch") or run(*step)
+    engine.runner.fence = lambda: lambda: calls.append("wait")
     return calls
 
 
@@ -33,7 +33,7 @@ def test_the_device_always_has_its_next_step_and_is_waited_for_once_a_step(optio
     engine.add(ask(engine, [1], max_tokens=5, ignore_eos=True, **options))
     drain(engine)
     assert calls == ["launch", *["launch", "wait"] * 4, "wait"]
-    assert engine.executor.carried == 4 * options.get("n", 1)
+    assert engine.runner.carried == 4 * options.get("n", 1)
 
 
 def test_a_step_with_beams_that_a_stop_string_may_end_is_waited_for():
@@ -46,10 +46,10 @@ def test_a_step_with_beams_that_a_stop_string_may_end_is_waited_for():
 
 @pytest.mark.parametrize("crowd", [0, 7], ids=["alone", "in a crowd"])
 def test_real_text_is_unchanged(trained_folder, crowd):
-    card, parts = prepare(
+    info, parts = prepare(
         EngineSettings(model=trained_folder, kv_cache_tokens=256, max_step_tokens=48)
     )
-    executor = build_executor(card.config, parts, torch_dtype(card.dtype), card.settings)
+    runner = build_runner(info.config, parts, torch_dtype(info.dtype), info.settings)
     asks = [{"prompt": "red, green, blue, " * 3, "temperature": 0}]
     asks += [
         *({"prompt": STORY[n * 20 :][:40], "seed": n, "top_p": 0.8} for n in range(4)),
@@ -59,8 +59,8 @@ def test_real_text_is_unchanged(trained_folder, crowd):
     ][:crowd]
     texts = []
     for overlap in (False, True):
-        executor.asynchronous = overlap
-        engine = build_engine(card, (), executor)
+        runner.asynchronous = overlap
+        engine = build_engine(info, (), runner)
         answers = run_together(engine, [ask(engine, max_tokens=48, **given) for given in asks])
         texts.append([choice.token_ids for choices in answers for choice in choices])
         assert engine.stats().preemptions if crowd else engine.stats().accepted_tokens

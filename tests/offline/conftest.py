@@ -41,7 +41,7 @@ def batch(tmp_path, monkeypatch, tiny_folder, engines):
                     yield worker.answer(bundle)
 
             try:
-                yield SimpleNamespace(card=engines[job.engine].card, bundle_rows=2, run=replies)
+                yield SimpleNamespace(info=engines[job.engine].info, bundle_rows=2, run=replies)
             finally:
                 worker.thread.close()
 

@@ -72,8 +72,8 @@ def install():
 
         start(self, faulty_build, *arguments)
 
-    def dying_midway(verb, parts, card):
-        for done, part in enumerate(with_progress(verb, parts, card)):
+    def dying_midway(verb, parts, info):
+        for done, part in enumerate(with_progress(verb, parts, info)):
             if done == 2 and "KILL_FIRST_CONVERSION" in os.environ and _first_time("conversion"):
                 os._exit(1)
             yield part

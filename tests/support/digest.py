@@ -6,8 +6,8 @@ import torch
 
 from serve_app.engine.engine import Engine
 from serve_app.model.config import BLOCK_SIZE, ModelConfig
-from serve_app.model.executor import Executor
-from serve_app.protocol.card import ModelCard
+from serve_app.model.runner import ModelRunner
+from serve_app.protocol.model_info import ModelInfo
 from serve_app.settings.engine import EngineSettings
 
 VOCABULARY, SINKS = 12, 2
@@ -36,7 +36,7 @@ def visible(position, window):
     return [j for j in range(position) if not window or j > position - window or j < SINKS]
 
 
-class DigestModel(Executor):
+class DigestModel(ModelRunner):
     def __init__(self, blocks, asynchronous):
         self.blocks, self.asynchronous = blocks, asynchronous
         self.carried = 0
@@ -73,7 +73,7 @@ class DigestModel(Executor):
 
 
 def make_engine(blocks, overlap=False, **given_settings):
-    card = ModelCard(
+    info = ModelInfo(
         name="digest",
         config=CONFIG,
         device="cpu",
@@ -82,4 +82,4 @@ def make_engine(blocks, overlap=False, **given_settings):
         tokenizer_json=TOKENIZER,
         soft_prompts=SOFT,
     )
-    return Engine(card, DigestModel(blocks, overlap), fetch_adapter=None)
+    return Engine(info, DigestModel(blocks, overlap), fetch_adapter=None)

@@ -21,21 +21,21 @@ OPTIONS = [
 ]
 
 
-def _both(draw, device, logits, options):
+def _both(sample_tokens, device, logits, options):
     params = params_of(options)
     keys = noise_keys((7, 0, row) for row in range(len(options)))
-    found = choosing.choose_in_kernel(draw, logits.to(device, copy=True), params, keys)
+    found = choosing.choose_in_kernel(sample_tokens, logits.to(device, copy=True), params, keys)
     expected = choosing.choose_plainly(logits, params, keys)
     return found.flatten().tolist(), expected.flatten().tolist()
 
 
-def draws_of_random_logits(draw, device, width, repeats, ties):
+def draws_of_random_logits(sample_tokens, device, width, repeats, ties):
     options = [Options.of(given) for given in OPTIONS * repeats]
     logits = 2 * torch.randn(len(options), width, generator=torch.manual_seed(0))
     logits[:, :7] = -torch.inf
-    return _both(draw, device, logits.round() if ties else logits, options)
+    return _both(sample_tokens, device, logits.round() if ties else logits, options)
 
 
-def draws_of_broken_rows(draw, device, value):
+def draws_of_broken_rows(sample_tokens, device, value):
     options = [Options(top_p=0.5), Options(temperature=0)]
-    return _both(draw, device, torch.full((2, 45), value), options)[0]
+    return _both(sample_tokens, device, torch.full((2, 45), value), options)[0]

@@ -5,7 +5,7 @@ from functools import cache
 import torch
 
 from serve_app.loading import build_engine, prepare
-from serve_app.protocol.messages import merge_events
+from serve_app.protocol.messages import merge_outputs
 from serve_app.protocol.options import Options
 from serve_app.settings.engine import EngineSettings
 
@@ -24,7 +24,7 @@ def load_engine(folder, **settings):
 
 
 def ask(engine, prompt, *, stream=False, score_from=None, return_logits=False, **options):
-    return engine.intake.request(
+    return engine.processor.request(
         prompt,
         Options.of(options),
         stream=stream,
@@ -44,7 +44,7 @@ def drain(engine):
 
 
 def choices(events, request):
-    own = merge_events(event for event in events if event.request_id == request.id)
+    own = merge_outputs(event for event in events if event.request_id == request.id)
     return sorted(own, key=lambda event: event.index)
 
 

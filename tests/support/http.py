@@ -30,7 +30,7 @@ def wait_until(condition):
         time.sleep(0.01)
 
 
-class LocalUpstream:
+class LocalEngineClient:
     def __init__(self, engine):
         self.engine = engine
         self.thread = EngineThread(lambda: engine)
@@ -46,8 +46,8 @@ class LocalUpstream:
     def most_prompts(self):
         return 512
 
-    async def card(self):
-        return self.engine.card
+    async def info(self):
+        return self.engine.info
 
     async def ready(self):
         return True
@@ -68,10 +68,10 @@ class LocalUpstream:
 class Troubled:
     """A upstream whose next calls raise `errors`, each once it has given `after` items."""
 
-    def __init__(self, upstream, errors, after=0):
-        self._backend, self._after = upstream, after
-        self.errors, self.card = list(errors), upstream.card
-        self.watchlist = upstream.watchlist
+    def __init__(self, engine_client, errors, after=0):
+        self._backend, self._after = engine_client, after
+        self.errors, self.info = list(errors), engine_client.info
+        self.watchlist = engine_client.watchlist
 
     async def ready(self):
         return not self.errors
@@ -90,7 +90,7 @@ class Troubled:
 @dataclass
 class Api:
     url: str
-    upstream: object = None
+    engine_client: object = None
 
     def get(self, path, **more):
         return requests.get(self.url + path, timeout=PATIENCE, allow_redirects=False, **more)
@@ -134,8 +134,8 @@ def event_data(reply):
 
 
 @contextmanager
-def serving(upstream, **settings):
-    app = create_app(upstream, ApiSettings(**settings))
+def serving(engine_client, **settings):
+    app = create_app(engine_client, ApiSettings(**settings))
     config = uvicorn.Config(
         app, "127.0.0.1", 0, loop="asyncio", log_config=None, timeout_graceful_shutdown=5
     )
@@ -145,7 +145,7 @@ def serving(upstream, **settings):
     try:
         wait_until(lambda: server.started)
         port = server.servers[0].sockets[0].getsockname()[1]
-        yield Api(f"http://127.0.0.1:{port}", upstream)
+        yield Api(f"http://127.0.0.1:{port}", engine_client)
     finally:
         server.should_exit = True
         thread.join()

@@ -11,9 +11,9 @@ from unittest.mock import patch
 import torch
 
 from serve_app.loading import build_engine, prepare
-from serve_app.model.parallel.layout import LEADER, Seat
+from serve_app.model.parallel.layout import LEADER, RankLayout
 from serve_app.model.parallel.links import Meeting
-from serve_app.model.parallel.rank import LeadingExecutor, Rank
+from serve_app.model.parallel.rank import LeadingRunner, Rank
 from serve_app.model.precision import torch_dtype
 from serve_app.settings.engine import EngineSettings
 
@@ -21,10 +21,10 @@ HOST = "127.0.0.1"
 
 
 def load(rank, given):
-    card, parts = prepare(EngineSettings(**given))
-    seat = Seat.of(rank, card.settings)
-    own = (part for index, part in enumerate(parts) if index in seat.parts(card.config))
-    return card, Rank(seat, card.config, own, torch_dtype(card.dtype), card.settings)
+    info, parts = prepare(EngineSettings(**given))
+    layout = RankLayout.of(rank, info.settings)
+    own = (part for index, part in enumerate(parts) if index in layout.parts(info.config))
+    return info, Rank(layout, info.config, own, torch_dtype(info.dtype), info.settings)
 
 
 @contextmanager
@@ -41,10 +41,10 @@ def engine_with_followers(folder, **settings):
     ]
     try:
         with patch.dict(os.environ):
-            card, leader = load(LEADER, given)
-            leader.links.join(meeting, HOST, card.device)
+            info, leader = load(LEADER, given)
+            leader.links.join(meeting, HOST, info.device)
             yield (
-                build_engine(card, (), LeadingExecutor(leader, [leader.executor.blocks])),
+                build_engine(info, (), LeadingRunner(leader, [leader.runner.blocks])),
                 followers,
             )
     finally:
@@ -59,6 +59,6 @@ if __name__ == "__main__":
     rank, address, given = json.loads(sys.argv[1])
     if given["device"] == "cuda":
         torch.cuda.set_device(rank)
-    card, follower = load(rank, given)
-    follower.links.join(address, HOST, card.device)
+    info, follower = load(rank, given)
+    follower.links.join(address, HOST, info.device)
     follower.follow()

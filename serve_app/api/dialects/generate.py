@@ -14,8 +14,8 @@ from serve_app.api.dialect import Dialect
 from serve_app.api.errors import documented_errors
 from serve_app.api.replies import DOCUMENTED_STREAM, DONE, EventStream, Json, sse
 from serve_app.errors import RequestError
-from serve_app.protocol.intake import Intake
-from serve_app.protocol.messages import Event, Request
+from serve_app.protocol.input_processor import InputProcessor
+from serve_app.protocol.messages import Output, Request
 
 router = fastapi.APIRouter(tags=["generate"])
 DIALECT = Dialect([router], lambda error: {"error": error.message, "detail": error.message})
@@ -100,20 +100,22 @@ async def generate(http: fastapi.Request) -> fastapi.Response:
     def reply(text: str) -> object:
         return text if bare else {variant.reply_key: text}
 
-    async def chunks(batches: AsyncIterator[list[Event]]) -> AsyncIterator[bytes]:
+    async def chunks(batches: AsyncIterator[list[Output]]) -> AsyncIterator[bytes]:
         yield sse(reply(prompt))
-        async for events in batches:
-            if text := "".join(event.text for event in events):
+        async for outputs in batches:
+            if text := "".join(output.text for output in outputs):
                 yield sse(reply(text))
         yield DONE
 
     if request.stream:
         return EventStream(chunks(await call.start([request])))
-    (event,) = await call.finish([request])
-    return Json(reply(prompt + event.text))
+    (output,) = await call.finish([request])
+    return Json(reply(prompt + output.text))
 
 
-def _translate(call: Call, given: dict[str, Any], intake: Intake) -> tuple[_Variant, str, Request]:
+def _translate(
+    call: Call, given: dict[str, Any], processor: InputProcessor
+) -> tuple[_Variant, str, Request]:
     variant = _TEXT if "text" in given and given.get("prompt") is None else _PROMPT
     call.dialect = Dialect([], lambda error: {variant.error_key: error.message})
     given = {name: value for name, value in given.items() if value is not None}
@@ -122,7 +124,7 @@ def _translate(call: Call, given: dict[str, Any], intake: Intake) -> tuple[_Vari
     if given.pop("logprobs", False) is not False:
         raise RequestError("logprobs", "has no place in this reply; use /v1/completions")
     body = call.checked(variant.body, given)
-    body = body.with_defaults(intake.defaults(vars(body)["adapter"]))
+    body = body.with_defaults(processor.defaults(vars(body)["adapter"]))
     call.field_names["prompt"] = variant.prompt_key
     prompt = getattr(body, variant.prompt_key)
     length, has_length = getattr(body, variant.length_key), variant.length_key in given
@@ -131,7 +133,7 @@ def _translate(call: Call, given: dict[str, Any], intake: Intake) -> tuple[_Vari
         raise RequestError("max_tokens", f"cannot be combined with {variant.length_key}")
     if not options.limits_length:
         call.field_names["max_tokens"] = variant.length_key
-        used = _prompt_length(intake, body, prompt) if variant.length_counts_prompt else 0
+        used = _prompt_length(processor, body, prompt) if variant.length_counts_prompt else 0
         if has_length and 0 < length <= used:
             problem = f"is {length}, but it counts the prompt, which has {used} tokens"
             raise RequestError("max_tokens", problem)
@@ -142,10 +144,10 @@ def _translate(call: Call, given: dict[str, Any], intake: Intake) -> tuple[_Vari
     if options.n > 1:
         raise RequestError("n", "must be 1, as this reply holds one text; use /v1/completions")
     cut = call.service.settings.lenient
-    request = intake.request(prompt, options, stream=body.stream, cut=cut, default_tokens=length)
+    request = processor.request(prompt, options, stream=body.stream, cut=cut, default_tokens=length)
     return variant, prompt, request
 
 
-def _prompt_length(intake: Intake, body: Body, prompt: str) -> int:
+def _prompt_length(processor: InputProcessor, body: Body, prompt: str) -> int:
     """As the model will see it: truncated if asked, and never empty."""
-    return len(intake.request(prompt, body.options(max_tokens=1, min_tokens=0)).prompt)
+    return len(processor.request(prompt, body.options(max_tokens=1, min_tokens=0)).prompt)

@@ -6,20 +6,20 @@ from serve_app.checkpoints.chat import TokenizerNotes
 from serve_app.checkpoints.formats.files import read_json, reading, some
 from serve_app.checkpoints.formats.stored import FLOATS, Stored
 from serve_app.errors import CheckpointError
-from serve_app.protocol.card import ModelCard
+from serve_app.protocol.model_info import ModelInfo
 from serve_app.protocol.tokenizer import SPARE_ROW_NAME, Tokenizer
 
 _OUTER_MODULES = ("wte", "embed_in", "lm_head", "embed_out")
 
 
-def refuse_if_only_mergeable(adapter: Adapter, model: ModelCard, notes: TokenizerNotes) -> None:
+def refuse_if_only_mergeable(adapter: Adapter, model: ModelInfo, notes: TokenizerNotes) -> None:
     if reason := _reason_to_merge(adapter, model, notes):
         raise CheckpointError(
             f"{adapter.folder} {reason}, so it can only be merged: serve it with lora= instead"
         )
 
 
-def _reason_to_merge(adapter: Adapter, model: ModelCard, notes: TokenizerNotes) -> str | None:
+def _reason_to_merge(adapter: Adapter, model: ModelInfo, notes: TokenizerNotes) -> str | None:
     # PEFT's save_embedding_layers adds these, though nothing has trained them.
     copies = {
         name: stored
@@ -42,7 +42,7 @@ def _reason_to_merge(adapter: Adapter, model: ModelCard, notes: TokenizerNotes) 
     return None
 
 
-def _is_the_models(name: str, stored: Stored, model: ModelCard) -> bool:
+def _is_the_models(name: str, stored: Stored, model: ModelInfo) -> bool:
     ours, size = model.sketches[name], model.config.vocab_size
     row_shape = () if name.endswith(".bias") else (model.config.width,)
     rows = stored.shape[0] if stored.shape else 0
@@ -56,7 +56,7 @@ def _is_the_models(name: str, stored: Stored, model: ModelCard) -> bool:
     return same_rows(sketch(stored), ours[:rows])
 
 
-def _own_tokens(adapter: Adapter, model: ModelCard, notes: TokenizerNotes) -> list[str]:
+def _own_tokens(adapter: Adapter, model: ModelInfo, notes: TokenizerNotes) -> list[str]:
     """Those that its texts were written with, and that the model's tokenizer reads otherwise."""
     if (path := adapter.folder.find_optional("tokenizer.json")) is None:
         return []

@@ -20,7 +20,7 @@ from serve_app.checkpoints.tokenizer import added_tokens
 from serve_app.errors import CheckpointError
 from serve_app.model.adapters.weights import EXPANDING, AdapterWeights, Factors, Target
 from serve_app.model.precision import cast
-from serve_app.protocol.card import AdapterCard, ModelCard
+from serve_app.protocol.model_info import AdapterInfo, ModelInfo
 
 _GPTJ: dict[str, tuple[Target, ...]] = {
     "attn.q_proj": ("q",),
@@ -39,7 +39,7 @@ _PYTHIA: dict[str, tuple[Target, ...]] = {
 _IN_A_LAYER = re.compile(r"(?:transformer\.h|gpt_neox\.layers)\.(\d+)\.(.+)\.weight")
 
 
-def read_unmerged(model: ModelCard, name: str, source: str) -> tuple[AdapterCard, AdapterWeights]:
+def read_unmerged(model: ModelInfo, name: str, source: str) -> tuple[AdapterInfo, AdapterWeights]:
     adapter = Adapter(open_folder(source))
     notes = read_notes(adapter.folder)
     refuse_if_only_mergeable(adapter, model, notes)
@@ -58,26 +58,26 @@ def read_unmerged(model: ModelCard, name: str, source: str) -> tuple[AdapterCard
     )
     if most and rank > most:
         raise CheckpointError(f"{source} has rank {rank}, but max_adapter_rank is {most}")
-    card = AdapterCard(name=name, version=digest.hexdigest(), source=source, rank=rank)
-    return _with_generation(card, adapter, notes, model), weights
+    info = AdapterInfo(name=name, version=digest.hexdigest(), source=source, rank=rank)
+    return _with_generation(info, adapter, notes, model), weights
 
 
 def read_from_folder(
-    model: ModelCard, name: str, source: str
-) -> tuple[AdapterCard, AdapterWeights]:
+    model: ModelInfo, name: str, source: str
+) -> tuple[AdapterInfo, AdapterWeights]:
     """One of `adapters_dir`. If it is broken its card says why, with no path of the server's."""
     try:
         return read_unmerged(model, name, source)
     except CheckpointError as error:
         fault = str(error).replace(f"{Path(source).parent}/", "")
-        return AdapterCard(name=name, fault=fault), {}
+        return AdapterInfo(name=name, fault=fault), {}
 
 
 def _with_generation(
-    card: AdapterCard, adapter: Adapter, notes: TokenizerNotes, model: ModelCard
-) -> AdapterCard:
+    info: AdapterInfo, adapter: Adapter, notes: TokenizerNotes, model: ModelInfo
+) -> AdapterInfo:
     """Its own chat format, end tokens and sampling defaults, where it has them."""
-    added, fine_tune = added_tokens(model.tokenizer_json), recognise([card.source])
+    added, fine_tune = added_tokens(model.tokenizer_json), recognise([info.source])
     generation = read_generation([adapter.folder], added.values(), model.config.vocab_size)
     chat = None
     if (notes.template or fine_tune) and not model.settings.chat_template:
@@ -86,7 +86,7 @@ def _with_generation(
     ends = {*generation.end_tokens, *end_tokens(notes, chat or model.chat, added)}
     has_defaults = generation.values and model.settings.generation_defaults
     return replace(
-        card,
+        info,
         chat=chat,
         end_tokens=tuple(sorted(ends - set(model.end_tokens))),
         defaults=generation.defaults() if has_defaults else None,
@@ -94,7 +94,7 @@ def _with_generation(
 
 
 def _factors(
-    adapter: Adapter, module: str, model: ModelCard
+    adapter: Adapter, module: str, model: ModelInfo
 ) -> Iterator[tuple[tuple[int, Target], tuple[Tensor, ...]]]:
     config, norms = model.config, model.folded_norms
     found = _IN_A_LAYER.fullmatch(base_name(f"{module}.weight"))

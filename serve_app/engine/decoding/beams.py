@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from serve_app.engine.decoding.choices import Choice
+from serve_app.engine.decoding.detokenizer import Detokenizer, TextState
 from serve_app.engine.decoding.samples import BeamCandidates, DeadEndError, Samples
-from serve_app.engine.decoding.text import TextReader, TextState
 from serve_app.protocol.messages import TokenScore
 
 
@@ -31,10 +31,10 @@ class Beam:
 
 
 class BeamSearch:
-    def __init__(self, reader: TextReader) -> None:
-        self._reader, self._options = reader, reader.request.options
-        self.end_tokens = sorted(reader.ends)
-        self._running = [Beam(text=reader.start() if self._options.stop else None)]
+    def __init__(self, detokenizer: Detokenizer) -> None:
+        self._detokenizer, self._options = detokenizer, detokenizer.request.options
+        self.end_tokens = sorted(detokenizer.ends)
+        self._running = [Beam(text=detokenizer.start() if self._options.stop else None)]
         self._finished: list[Beam] = []
 
     @property
@@ -45,7 +45,7 @@ class BeamSearch:
 
     def advance(self, candidates: BeamCandidates, samples: Samples) -> list[tuple[int, int]]:
         """The parent and new token of each beam that goes on. None does once the search is over."""
-        width, ends = self._options.num_beams, self._reader.ends
+        width, ends = self._options.num_beams, self._detokenizer.ends
         length = self._running[0].length + 1
         is_last = length >= self._options.max_tokens
         running: list[Beam] = []
@@ -57,7 +57,7 @@ class BeamSearch:
             before = self._running[parent]
             beam, ended = Beam(score, length, before, token), is_last or token in ends
             if before.text:
-                beam.text, _ = self._reader.read(before.text, token)
+                beam.text, _ = self._detokenizer.read(before.text, token)
                 ended = beam.text.finish_reason is not None
             if samples.scores or samples.logits:
                 beam.details = _details(candidates, rank, samples)
@@ -78,7 +78,7 @@ class BeamSearch:
         return list(map(self._as_choice, islice(cycle(self._finished), self._options.n)))
 
     def _as_choice(self, beam: Beam) -> Choice:
-        choice, path = Choice(self._reader, 0), []
+        choice, path = Choice(self._detokenizer, 0), []
         choice.beam_score = self._normalised(beam)
         while beam.before:
             path.append(beam)

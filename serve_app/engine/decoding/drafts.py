@@ -5,7 +5,7 @@ from itertools import cycle, islice
 from weakref import WeakKeyDictionary
 
 from serve_app.engine.scheduling.kv_cache import KVCacheManager
-from serve_app.engine.scheduling.schedule import Schedule
+from serve_app.engine.scheduling.scheduler import Schedule
 from serve_app.engine.scheduling.sequences import Sequence
 from serve_app.settings.engine import Device
 
@@ -58,12 +58,12 @@ class Drafter:
 
     def _guess(self, sequence: Sequence, end: int) -> list[int]:
         """What may follow its first `end` tokens, of which the last may still be on the device."""
-        request, tokens = sequence.request, sequence.tokens
-        chain = request.request.chain
+        state, tokens = sequence.state, sequence.tokens
+        chain = state.request.chain
         # Mirostat's next draw depends on how likely its last one was.
-        if request.beam_search or (chain and "mirostat" in chain.stages):
+        if state.beam_search or (chain and "mirostat" in chain.stages):
             return []
-        if request.masks_first:  # Its draft's masks would come late.
+        if state.masking.masks_first:  # Its draft's masks would come late.
             return []
         if (lookup := self._lookups.get(sequence)) is None:
             lookup = self._lookups[sequence] = _Lookup()
@@ -71,7 +71,7 @@ class Drafter:
             failed = end < lookup.expected_length
             lookup.rest = min(2 * lookup.rest + 1, LONGEST_REST) if failed else 0
             lookup.resume_at, lookup.expected_length = end + lookup.rest - 1, 0
-        count = min(self._length, request.max_length - end - 1)
+        count = min(self._length, state.max_length - end - 1)
         if count <= 0 or end < lookup.resume_at:
             return []
         # A token that is still on the device is guessed too, and the draft goes on from there.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from serve_app.errors import GenerationError
 from serve_app.protocol.constraints.limits import LEXER_FUEL, explained
-from serve_app.protocol.intake import Intake
+from serve_app.protocol.input_processor import InputProcessor
 from serve_app.protocol.messages import Request
 from serve_app.protocol.rules import token_mask
 
@@ -93,8 +93,8 @@ class MatcherCursor:
 class Compiler:
     """Makes a request's cursors, one a branch, away from the engine's thread."""
 
-    def __init__(self, intake: Intake) -> None:
-        self._intake = intake
+    def __init__(self, processor: InputProcessor) -> None:
+        self._processor = processor
         self._threads = ThreadPoolExecutor(_THREADS, "gptj-grammar")
         self._lock = threading.Lock()
         self._matcher = lru_cache(_REMEMBERED)(self._compile)
@@ -103,16 +103,16 @@ class Compiler:
         return self._threads.submit(self._cursors, request)
 
     def _cursors(self, request: Request) -> list[Cursor]:
-        card, branches = self._intake.card, range(request.options.branches)
+        info, branches = self._processor.info, range(request.options.branches)
         cursors: list[Cursor]
         if isinstance(request.grammar, tuple):
             labels = list(map(self._spellings, request.grammar))
             cursors = [
-                LabelCursor(labels, card.end_tokens, card.config.vocab_size) for _ in branches
+                LabelCursor(labels, info.end_tokens, info.config.vocab_size) for _ in branches
             ]
         else:
             matcher = self._matcher(request.grammar)
-            cursors = [MatcherCursor(matcher.deep_copy(), card.end_tokens) for _ in branches]
+            cursors = [MatcherCursor(matcher.deep_copy(), info.end_tokens) for _ in branches]
         if fault := cursors[0].fault:
             raise GenerationError(f"the grammar does not suit this model's tokens: {fault}")
         for index, delivered in request.progress.items():
@@ -137,7 +137,7 @@ class Compiler:
 
     @cached_property
     def _spellings(self) -> "_Spellings":
-        return _Spellings(self._intake)
+        return _Spellings(self._processor)
 
 
 class _Spellings:
@@ -145,11 +145,11 @@ class _Spellings:
 
     bos_token_id = None
 
-    def __init__(self, intake: Intake) -> None:
-        self._tokenizer = tokenizer = intake.tokenizer
-        self.eos_token_id = intake.card.config.eos_token_id
+    def __init__(self, processor: InputProcessor) -> None:
+        self._tokenizer = tokenizer = processor.tokenizer
+        self.eos_token_id = processor.info.config.eos_token_id
         self.tokens = list(map(tokenizer.token_bytes, range(tokenizer.vocab_size)))
-        self._textless = {*tokenizer.special, *tokenizer.padding_rows, *intake.card.end_tokens}
+        self._textless = {*tokenizer.special, *tokenizer.padding_rows, *processor.info.end_tokens}
         self.special_token_ids = sorted(self._textless)
         self._ids = {data: n for n, data in enumerate(self.tokens) if n not in self._textless}
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from serve_app.engine.sampling.filters import filter_logits, kept_by_top_k
 from serve_app.engine.sampling.params import Params, params_of
 from serve_app.engine.sampling.rows import set_rows, some_rows
-from serve_app.model.executor import Draw
 from serve_app.model.noise import gumbel_noise, noise_keys
+from serve_app.model.runner import SamplingKernel
 from serve_app.model.transfer import upload
 from serve_app.protocol.options import Options
 
@@ -41,7 +41,9 @@ def _best(logits: Tensor) -> Tensor:
     return logits.max(1, keepdim=True).indices
 
 
-def choose_in_kernel(draw: Draw, logits: Tensor, params: Params, keys: Tensor | None) -> Tensor:
+def choose_in_kernel(
+    sample_tokens: SamplingKernel, logits: Tensor, params: Params, keys: Tensor | None
+) -> Tensor:
     """As `choose_plainly`. Only typical_p, which is no threshold, still needs its sort."""
     if keys is None:
         return _best(logits)
@@ -55,18 +57,20 @@ def choose_in_kernel(draw: Draw, logits: Tensor, params: Params, keys: Tensor | 
         kept = upload(top_k, logits.device)[:, None]
         lowest = logits.topk(int(top_k.max())).values.gather(1, (kept - 1).clamp_(min=0))
         shaping[:, 3:] = lowest.masked_fill_(kept == 0, -math.inf)
-    return draw(logits, shaping, upload(keys, logits.device))
+    return sample_tokens(logits, shaping, upload(keys, logits.device))
 
 
-def checked(draw: Draw, like: Tensor) -> Draw | None:
+def checked(sample_tokens: SamplingKernel, like: Tensor) -> SamplingKernel | None:
     """The kernel, if it picks what plain torch does from logits as wide as `like`."""
     params = params_of([Options.of(given) for given in _CHECKED * 2])
     keys = noise_keys((0, row, 0) for row in range(len(params)))
     logits = 2 * torch.randn(len(params), like.shape[1], generator=torch.Generator().manual_seed(0))
     try:
-        found = choose_in_kernel(draw, logits.to(like.device, copy=True), params, keys).cpu()
+        found = choose_in_kernel(
+            sample_tokens, logits.to(like.device, copy=True), params, keys
+        ).cpu()
         if torch.equal(found, choose_plainly(logits, params, keys)):
-            return draw
+            return sample_tokens
         fault = "it picks other tokens"
     except Exception as error:
         fault = f"{type(error).__name__}: {error}"

@@ -22,7 +22,7 @@ def apply_masks(logits: Tensor, rows: list[LogitRow]) -> bool:
 
 
 def _mask(row: LogitRow, vocab_size: int) -> np.ndarray | None:
-    given = (row.state.request.allowed, row.state.masks.get(row.mask_key))
+    given = (row.state.request.allowed, row.state.masking.masks.get(row.mask_key))
     masks = [np.frombuffer(mask, np.uint8, -(-vocab_size // 8)) for mask in given if mask]
     return masks[0] & masks[-1] if masks else None
 

@@ -61,7 +61,7 @@ def params_of(options: list[Options]) -> Params:
 
 
 def _shaping(options: Options, random: bool) -> tuple[float, ...]:
-    """`Draw` describes it. The lowest logit that top_k keeps is filled in at each step."""
+    """`SamplingKernel` describes it. The lowest logit that top_k keeps is filled in at each step."""
     if not random:
         return (0, 0, -math.inf, -math.inf)
     if options.typical_p < 1:  # Such a row is filtered before it reaches the kernel.

@@ -22,7 +22,7 @@ class LogitRow(NamedTuple):
 
     @property
     def state(self) -> RequestState:
-        return self.sequence.request
+        return self.sequence.state
 
     @property
     def generated(self) -> int:

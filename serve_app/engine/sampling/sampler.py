@@ -20,8 +20,8 @@ from serve_app.engine.sampling.masks import apply_masks
 from serve_app.engine.sampling.params import Params
 from serve_app.engine.sampling.penalties import penalise
 from serve_app.engine.sampling.rows import LogitRow, LogitRows, set_rows, some_rows
-from serve_app.model.executor import LOGIT_ROWS, Executor
 from serve_app.model.noise import noise_keys
+from serve_app.model.runner import LOGIT_ROWS, ModelRunner
 from serve_app.model.transfer import download, upload
 from serve_app.protocol.messages import TokenScore
 
@@ -122,21 +122,21 @@ class PendingSamples:
         """For the chosen rows, which are whole searches of one width."""
         (places,) = chosen.nonzero()
         firsts = places[:: rows.params["beams"][places[0]]].tolist()
-        searches = [rows.sequences[place].request.beam_search for place in firsts]
+        searches = [rows.sequences[place].state.beam_search for place in firsts]
         self._beam_steps.append(step := BeamStep([one for one in searches if one], firsts, best))
         return step
 
 
 class Sampler:
     def __init__(
-        self, executor: Executor, padding_rows: list[int], end_tokens: tuple[int, ...]
+        self, runner: ModelRunner, padding_rows: list[int], end_tokens: tuple[int, ...]
     ) -> None:
-        self._executor, self._end_tokens = executor, end_tokens
+        self._runner, self._end_tokens = runner, end_tokens
         # Some fine-tunes end their text with a row that the tokenizer has no text for.
         never_sampled = sorted(set(padding_rows) - set(end_tokens))
         self._padding_rows = torch.tensor(never_sampled, dtype=torch.int64)
         self._choose = choosing.choose_plainly
-        self._unchecked = executor.draw
+        self._unchecked = runner.sample_tokens
         self.in_kernel = False
 
     def sample(self, hidden: Tensor, rows: LogitRows) -> PendingSamples:
@@ -145,7 +145,7 @@ class Sampler:
         slices = []
         for start in range(0, len(rows), LOGIT_ROWS):
             end = min(start + LOGIT_ROWS, len(rows))
-            logits = self._executor.logits(hidden[start:end])
+            logits = self._runner.logits(hidden[start:end])
             slices.append(self._sample_slice(logits, rows.sliced(start, end), candidates))
             del logits  # Before the next are made.
         return PendingSamples(slices, rows)
@@ -210,8 +210,8 @@ class Sampler:
     def _settle(self, logits: Tensor) -> None:
         """The first logits, which are the warm-up's, tell the device and the width."""
         self._padding_rows = self._padding_rows.to(logits.device)
-        if self._unchecked and (draw := choosing.checked(self._unchecked, logits)):
-            self._choose, self.in_kernel = partial(choosing.choose_in_kernel, draw), True
+        if self._unchecked and (sample_tokens := choosing.checked(self._unchecked, logits)):
+            self._choose, self.in_kernel = partial(choosing.choose_in_kernel, sample_tokens), True
         self._unchecked = None
 
 
@@ -219,7 +219,7 @@ def _noise_keys(rows: LogitRows, params: Params) -> Tensor | None:
     if not params["random"].any():
         return None
     return noise_keys(
-        (sequence.request.options.seed or 0, sequence.index, generated)
+        (sequence.state.options.seed or 0, sequence.index, generated)
         for sequence, generated in zip(rows.sequences, rows.generated.tolist(), strict=True)
     )
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from serve_app.engine.scheduling.blocks import BlockPool
+from serve_app.engine.scheduling.block_pool import BlockPool
 from serve_app.engine.scheduling.sequences import Rows, Sequence, SequenceTable
 from serve_app.model.config import BLOCK_SIZE, PADDING_BLOCK, blocks_for
 
@@ -16,7 +16,7 @@ class KVCacheManager:
     def next_hash(self, sequence: Sequence, limit: int) -> bytes | None:
         """That of the first block that it has not filled, if a cached one could take its place."""
         index = sequence.computed // BLOCK_SIZE
-        if sequence.request.cache_salt is None:
+        if sequence.state.cache_salt is None:
             return None
         if sequence.published < index or index >= limit // BLOCK_SIZE:
             return None
@@ -78,13 +78,13 @@ class KVCacheManager:
 
     def confirm(self, sequence: Sequence, sound: int) -> None:
         """Its first `sound` tokens have proved finite: publish blocks, and drop the unseen."""
-        request, blocks = sequence.request, self.table.block_tables[sequence.row]
-        while sequence.published < min(sound, request.cacheable) // BLOCK_SIZE:
+        state, blocks = sequence.state, self.table.block_tables[sequence.row]
+        while sequence.published < min(sound, state.cacheable) // BLOCK_SIZE:
             index = sequence.published
             self.pool.publish(int(blocks[index]), sequence.block_hash(index))
             sequence.published += 1
-        if request.window:
-            unseen = max(sound - request.window + 1, 0) // BLOCK_SIZE
+        if state.window:
+            unseen = max(sound - state.window + 1, 0) // BLOCK_SIZE
             for index in range(max(sequence.forgotten, self.sink_blocks), unseen):
                 self.pool.release(int(blocks[index]))
                 blocks[index] = PADDING_BLOCK

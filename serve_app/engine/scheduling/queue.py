@@ -9,7 +9,7 @@ from serve_app.engine.request_state import RequestState
 
 
 @dataclass
-class _Call:
+class _Group:
     """The unfinished requests that came in one HTTP call."""
 
     name: str
@@ -33,28 +33,28 @@ class RequestQueue:
 
     def __init__(self, most: int) -> None:
         self._most = most
-        self._calls: dict[str, _Call] = {}
+        self._groups: dict[str, _Group] = {}
         """In the order of their places."""
         self._arrivals = count()
         self._front: list[RequestState] | None = None
 
     def add(self, state: RequestState) -> None:
         request = state.request
-        name = request.call or request.id
-        if name not in self._calls:
+        name = request.group_id or request.id
+        if name not in self._groups:
             priority = request.options.priority
-            self._calls[name] = _Call(name, request.key_id, priority, next(self._arrivals))
-        self._calls[name].requests[request.id] = state
+            self._groups[name] = _Group(name, request.key_id, priority, next(self._arrivals))
+        self._groups[name].requests[request.id] = state
         self._front = None
 
     def remove(self, state: RequestState) -> None:
-        call = self._calls[state.request.call or state.request.id]
-        if call.first is state:
-            del self._calls[call.name]
-            call.arrival = next(self._arrivals)
-        del call.requests[state.request.id]
-        if call.requests:
-            self._calls[call.name] = call
+        group = self._groups[state.request.group_id or state.request.id]
+        if group.first is state:
+            del self._groups[group.name]
+            group.arrival = next(self._arrivals)
+        del group.requests[state.request.id]
+        if group.requests:
+            self._groups[group.name] = group
         self._front = None
 
     def front(self) -> list[RequestState]:
@@ -64,37 +64,39 @@ class RequestQueue:
         return self._front
 
     def _in_order(self) -> Iterator[RequestState]:
-        calls = list(self._calls.values())
-        if not any(call.priority for call in calls):
-            return chain((call.first for call in calls), _others_in_turn(calls))
-        calls_of_key = defaultdict(list)
-        for call in calls:
-            calls_of_key[call.key_id].append(call)
+        groups = list(self._groups.values())
+        if not any(group.priority for group in groups):
+            return chain((group.first for group in groups), _others_in_turn(groups))
+        groups_of_key = defaultdict(list)
+        for group in groups:
+            groups_of_key[group.key_id].append(group)
         # The new order is kept. Otherwise one urgent call after another could borrow the same
         # early place, and so pass other keys' calls for ever.
-        holders = {key: iter(_oldest_then_urgent(own)) for key, own in calls_of_key.items()}
-        calls = [next(holders[call.key_id]) for call in calls]
-        self._calls = {call.name: call for call in calls}
-        others = {key: _others_by_priority(own) for key, own in calls_of_key.items()}
-        later = (next(others[place.request.key_id]) for place in _others_in_turn(calls))
-        return chain((call.first for call in calls), later)
+        holders = {key: iter(_oldest_then_urgent(own)) for key, own in groups_of_key.items()}
+        groups = [next(holders[group.key_id]) for group in groups]
+        self._groups = {group.name: group for group in groups}
+        others = {key: _others_by_priority(own) for key, own in groups_of_key.items()}
+        later = (next(others[place.request.key_id]) for place in _others_in_turn(groups))
+        return chain((group.first for group in groups), later)
 
 
-def _oldest_then_urgent(calls: list[_Call]) -> list[_Call]:
-    oldest, *others = sorted(calls, key=lambda call: call.arrival)
+def _oldest_then_urgent(groups: list[_Group]) -> list[_Group]:
+    oldest, *others = sorted(groups, key=lambda group: group.arrival)
     return [oldest, *sorted(others, key=_priority)]
 
 
-def _others_by_priority(calls: list[_Call]) -> Iterator[RequestState]:
-    for _, equals in groupby(sorted(calls, key=_priority), _priority):
+def _others_by_priority(groups: list[_Group]) -> Iterator[RequestState]:
+    for _, equals in groupby(sorted(groups, key=_priority), _priority):
         yield from _others_in_turn(equals)
 
 
-def _others_in_turn(calls: Iterable[_Call]) -> Iterator[RequestState]:
+def _others_in_turn(groups: Iterable[_Group]) -> Iterator[RequestState]:
     """Each call's second request, then each one's third, and so on."""
-    others = [islice(call.requests.values(), 1, None) for call in calls if len(call.requests) > 1]
+    others = [
+        islice(group.requests.values(), 1, None) for group in groups if len(group.requests) > 1
+    ]
     yield from filter(None, chain.from_iterable(zip_longest(*others)))
 
 
-def _priority(call: _Call) -> int:
-    return call.priority
+def _priority(group: _Group) -> int:
+    return group.priority

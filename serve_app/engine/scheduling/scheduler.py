@@ -1,25 +1,72 @@
 """Chooses each step's work in the queue's order, within the batch size, tokens and blocks."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
+from typing import NamedTuple
 
 import numpy as np
 
 from serve_app.engine.request_state import RequestState
 from serve_app.engine.scheduling.kv_cache import KVCacheManager
 from serve_app.engine.scheduling.queue import RequestQueue
-from serve_app.engine.scheduling.schedule import Chunk, Prefill, Schedule
 from serve_app.engine.scheduling.sequences import Rows, Sequence
 from serve_app.model.config import BLOCK_SIZE, blocks_for
 from serve_app.protocol.capacity import Capacity
+
+
+class ScheduledTokens(NamedTuple):
+    """The positions of a sequence that a step computes."""
+
+    sequence: Sequence
+    start: int
+    end: int
+
+
+class Prefill:
+    """A request's chunks of tokens that the host has: its prompt, or all after a preemption."""
+
+    def __init__(self, state: RequestState, chunks: list[ScheduledTokens]) -> None:
+        self.state, self.chunks = state, chunks
+        self.tokens = sum(chunk.end - chunk.start for chunk in chunks)
+        reaching = sum(chunk.end == len(chunk.sequence.tokens) for chunk in chunks)
+        self.complete = reaching == len(state.sequences)
+        """Whether every sequence reaches its last token. The request then begins to decode."""
+        self.sampled = self.complete and state.options.max_tokens > 0
+
+
+@dataclass
+class Schedule:
+    decode_rows: Rows
+    """The table's rows that compute one token, the one that they sampled last."""
+    decodes: list[Sequence] = field(default_factory=list)
+    """The sequences in those rows."""
+    prefills: list[Prefill] = field(default_factory=list)
+    drafts: dict[Sequence, list[int]] = field(default_factory=dict)
+    """Guesses at what follows a sequence, which the step checks."""
+    copies: list[tuple[int, int]] = field(default_factory=list)
+    filling: set[bytes] = field(default_factory=set)
+    """The hashes of the prompts' blocks that the step completes."""
+
+    @property
+    def tokens(self) -> int:
+        """Drafts apart."""
+        return len(self.decode_rows) + sum(prefill.tokens for prefill in self.prefills)
+
+    @property
+    def requests(self) -> list[RequestState]:
+        decoding = dict.fromkeys(sequence.state for sequence in self.decodes)
+        return [*decoding, *(prefill.state for prefill in self.prefills)]
+
 
 _CAREFUL_TRIES = 4
 
 
 class Scheduler:
-    """A request that loses its running slots to one ahead of it only pauses.
+    """Decides which tokens each step computes, and gives their sequences KV blocks.
 
+    A request that loses its running slots to one ahead of it only pauses.
     It is preempted, and so gives up its blocks to be computed again, when one ahead needs them.
     The first in the queue fits alone, so it always makes progress. For the same reason, those
     that fit may go ahead of one that does not: it takes their blocks once that makes it fit.
@@ -37,24 +84,24 @@ class Scheduler:
         """Those with running slots in this step, or sitting it out, in the queue's order."""
         self._overlapping = self._shortest_first = False
 
-    def add(self, request: RequestState) -> None:
-        self._queue.add(request)
+    def add(self, state: RequestState) -> None:
+        self._queue.add(state)
 
-    def remove(self, request: RequestState) -> None:
-        self._queue.remove(request)
-        self._release(request)
-        request.finished = True
-        while request.sequences:  # They refer to it, and would keep its memory until a collection.
-            request.sequences.pop().finished = True
+    def remove(self, state: RequestState) -> None:
+        self._queue.remove(state)
+        self._release(state)
+        state.scheduling.finished = True
+        while state.sequences:  # They refer to it, and would keep its memory until a collection.
+            state.sequences.pop().finished = True
 
     def finish(self, sequence: Sequence) -> None:
         """The request is removed with its last sequence."""
-        request = sequence.request
-        request.sequences.remove(sequence)
-        request.decode_rows.remove(sequence.row)
+        state = sequence.state
+        state.sequences.remove(sequence)
+        state.scheduling.decode_rows.remove(sequence.row)
         self.cache.free(sequence)
-        if not request.sequences:
-            self.remove(request)
+        if not state.sequences:
+            self.remove(state)
 
     def schedule(self, in_flight: Schedule | None) -> Schedule:
         """The step after the one that is still on the device, if any. Decodes go first."""
@@ -63,7 +110,7 @@ class Scheduler:
         schedule = self._schedule_decodes(rows)
         # Every other step, so that neither a long prompt nor a run of short ones shuts others out.
         if self._shortest_first:
-            prompts.sort(key=lambda request: _uncomputed(request.sequences[0]))
+            prompts.sort(key=lambda state: _uncomputed(state.sequences[0]))
         self._shortest_first = bool(prompts) and not self._shortest_first
         self._schedule_prefills(schedule, prompts, in_flight.filling if in_flight else set())
         return schedule
@@ -74,7 +121,9 @@ class Scheduler:
             for chunk in prefill.chunks:
                 self._table.computed[chunk.sequence.row] = chunk.end
             if prefill.complete:
-                prefill.request.decode_rows = [chunk.sequence.row for chunk in prefill.chunks]
+                prefill.state.scheduling.decode_rows = [
+                    chunk.sequence.row for chunk in prefill.chunks
+                ]
 
     def _fill_slots(self) -> tuple[Rows, list[RequestState]]:
         """Admit what fits. Returns the active requests' decoding rows, and the other requests."""
@@ -83,61 +132,59 @@ class Scheduler:
         prompts = []
         slots, refusals = self.capacity.sequences, 0
         promised = 0  # Blocks that the prompts so far have yet to take.
-        for request in self._queue.front():
-            if request.sits_out:
-                if request in self.running:
-                    active.append(request)  # It needs no slot, but keeps its claim to its blocks.
+        for state in self._queue.front():
+            if state.masking.sits_out:
+                if state in self.running:
+                    active.append(state)  # It needs no slot, but keeps its claim to its blocks.
                 continue
-            if request.branches > slots:
+            if state.branches > slots:
                 continue
-            if request.decode_rows:
-                rows += request.decode_rows
+            if state.scheduling.decode_rows:
+                rows += state.scheduling.decode_rows
             else:
                 # Each that is ahead keeps one block to spare.
                 spoken_for = promised + len(active)
-                if request not in self.running and not (
-                    self._is_worth_trying(request, spoken_for, refusals)
-                    and self._admit(request, spoken_for)
+                if state not in self.running and not (
+                    self._is_worth_trying(state, spoken_for, refusals)
+                    and self._admit(state, spoken_for)
                 ):
                     refusals += 1
                     continue
-                prompts.append(request)
-                promised += self._missing_blocks(request)
-            active.append(request)
-            slots -= request.branches
+                prompts.append(state)
+                promised += self._missing_blocks(state)
+            active.append(state)
+            slots -= state.branches
         return np.array(rows, np.int64), prompts
 
-    def _is_worth_trying(self, request: RequestState, promised: int, refusals: int) -> bool:
+    def _is_worth_trying(self, state: RequestState, promised: int, refusals: int) -> bool:
         """Looking a prompt up in the prefix cache is slow, so a long queue is judged by size."""
         if self.owes_preemption:  # What it took would be taken back in the next step.
             return False
         if refusals < _CAREFUL_TRIES:
             return True
-        return blocks_for(request.prompt_end) + promised <= self.cache.pool.available
+        return blocks_for(state.prompt_end) + promised <= self.cache.pool.available
 
-    def _admit(self, request: RequestState, promised: int) -> bool:
-        self._table.add(request)
-        self.cache.reuse_prefix(request.sequences[0], request.reusable)
-        wanted, pool = self._missing_blocks(request) + promised, self.cache.pool
+    def _admit(self, state: RequestState, promised: int) -> bool:
+        self._table.add(state)
+        self.cache.reuse_prefix(state.sequences[0], state.reusable)
+        wanted, pool = self._missing_blocks(state) + promised, self.cache.pool
         if wanted > pool.available and len(self.running) > len(self._active):
             victims = self._victims(self._active)
             if wanted <= pool.available + sum(victim.blocks_held for victim in victims):
                 while wanted > pool.available and self._preempt(victims):
                     pass
         if wanted > pool.available:
-            self._release(request)
+            self._release(state)
             return False
-        request.count_reuse(0)
-        self.running[request] = None
+        _count_reuse(state, 0)
+        self.running[state] = None
         return True
 
-    def _missing_blocks(self, request: RequestState) -> int:
+    def _missing_blocks(self, state: RequestState) -> int:
         """Blocks that its present tokens need beyond those that it has."""
-        sequences = request.sequences
+        sequences = state.sequences
         length = max(len(sequence.tokens) for sequence in sequences)
-        needed = self.capacity.blocks_needed(
-            request.prompt_end, length, len(sequences), request.window
-        )
+        needed = self.capacity.blocks_needed(state.prompt_end, length, len(sequences), state.window)
         return max(needed - sum(map(bool, sequences[0].blocks)), 0)
 
     def _schedule_decodes(self, rows: Rows) -> Schedule:
@@ -154,10 +201,10 @@ class Scheduler:
     def _decode_what_fits(self, wanted: set[int]) -> Rows:
         """Blocks are short, so requests take them one at a time, and may preempt later ones."""
         rows = []
-        for request in self._active:
-            own = [row for row in request.decode_rows if row in wanted]
+        for state in self._active:
+            own = [row for row in state.scheduling.decode_rows if row in wanted]
             reserve = partial(self.cache.reserve_next_slots, np.array(own, np.int64))
-            if own and self._reserve(request, reserve, None):
+            if own and self._reserve(state, reserve, None):
                 rows += own
         return np.array(rows, np.int64)
 
@@ -165,67 +212,67 @@ class Scheduler:
         self, schedule: Schedule, prompts: list[RequestState], filling: set[bytes]
     ) -> None:
         budget = self.capacity.step_tokens - schedule.tokens
-        for request in prompts:
+        for state in prompts:
             if budget <= 0:
                 return
-            if request not in self.running:  # It has just been preempted.
+            if state not in self.running:  # It has just been preempted.
                 continue
-            if not (chunks := self._next_chunks(request, budget, schedule, filling)):
+            if not (chunks := self._next_chunks(state, budget, schedule, filling)):
                 continue
             spans = [(chunk.sequence, chunk.end) for chunk in chunks]
             reserve = partial(self.cache.reserve, spans, schedule.copies)
-            if self._reserve(request, reserve, schedule):
-                schedule.prefills.append(prefill := Prefill(request, chunks))
+            if self._reserve(state, reserve, schedule):
+                schedule.prefills.append(prefill := Prefill(state, chunks))
                 budget -= prefill.tokens
-                if not request.forked:
+                if not state.scheduling.forked:
                     schedule.filling.update(_hashes_filled(chunks[0]))
 
     def _next_chunks(
-        self, request: RequestState, budget: int, schedule: Schedule, filling: set[bytes]
-    ) -> list[Chunk]:
+        self, state: RequestState, budget: int, schedule: Schedule, filling: set[bytes]
+    ) -> list[ScheduledTokens]:
         """What it wants of the remaining budget, or nothing if it must wait."""
-        if request.forked:
-            return _chunks_of_branches(request, budget)
-        first, *others = request.sequences
+        if state.scheduling.forked:
+            return _chunks_of_branches(state, budget)
+        first, *others = state.sequences
         before = first.computed
-        self.cache.reuse_prefix(first, request.reusable)
-        request.count_reuse(before)
+        self.cache.reuse_prefix(first, state.reusable)
+        _count_reuse(state, before)
         # If another is computing its next block, waiting a step is cheaper than repeating that.
-        next_hash = self.cache.next_hash(first, request.reusable)
+        next_hash = self.cache.next_hash(first, state.reusable)
         if next_hash in filling or next_hash in schedule.filling:
             return []
         start = first.computed
-        if start < request.bidirectional and request.bidirectional > budget:
+        if start < state.bidirectional and state.bidirectional > budget:
             # A bidirectional prompt cannot be split: one a step may exceed the budget.
             if any(prefill.tokens > len(prefill.chunks) for prefill in schedule.prefills):
                 return []
-            budget = request.bidirectional
-        end = max(request.fork_point, request.bidirectional) if others else len(first.tokens)
+            budget = state.bidirectional
+        end = max(state.fork_point, state.bidirectional) if others else len(first.tokens)
         if start < end:
-            return [Chunk(first, start, min(end, start + budget))]
-        self.cache.fork(first, others, request.fork_point)
-        request.forked = True
-        return _chunks_of_branches(request, budget)
+            return [ScheduledTokens(first, start, min(end, start + budget))]
+        self.cache.fork(first, others, state.fork_point)
+        state.scheduling.forked = True
+        return _chunks_of_branches(state, budget)
 
     def _reserve(
-        self, request: RequestState, reserve: Callable[[], bool], schedule: Schedule | None
+        self, state: RequestState, reserve: Callable[[], bool], schedule: Schedule | None
     ) -> bool:
         """Preempt until `reserve` succeeds, but none that is ahead or already in the step."""
         victims = None
         while not reserve():
             if victims is None:
-                ahead = takewhile(lambda other: other is not request, self._active)
-                victims = self._victims([*ahead, request, *(schedule.requests if schedule else [])])
+                ahead = takewhile(lambda other: other is not state, self._active)
+                victims = self._victims([*ahead, state, *(schedule.requests if schedule else [])])
             if not self._preempt(victims):
                 return False
         return True
 
     def _victims(self, spared: list[RequestState]) -> list[RequestState]:
         """The others that hold blocks, in the queue's order."""
-        places = {request: place for place, request in enumerate(self._queue.front())}
+        places = {state: place for place, state in enumerate(self._queue.front())}
         safe = set(spared)
-        others = (request for request in self.running if request not in safe)
-        return sorted(others, key=lambda request: places.get(request, len(places)))
+        others = (state for state in self.running if state not in safe)
+        return sorted(others, key=lambda state: places.get(state, len(places)))
 
     def _preempt(self, victims: list[RequestState]) -> bool:
         if self._overlapping:
@@ -234,36 +281,45 @@ class Scheduler:
         if not victims:
             return False
         victim = victims.pop()
-        self.preemptions += bool(victim.blocks_held)
-        victim.preempted = True
+        if victim.blocks_held:
+            self.preemptions += 1
+        victim.scheduling.preempted = True
         self._release(victim)
         return True
 
-    def _release(self, request: RequestState) -> None:
-        self.running.pop(request, None)
-        request.forked, request.decode_rows = False, []
-        for sequence in request.sequences:
+    def _release(self, state: RequestState) -> None:
+        self.running.pop(state, None)
+        state.scheduling.forked, state.scheduling.decode_rows = False, []
+        for sequence in state.sequences:
             self.cache.free(sequence)
+
+
+def _count_reuse(state: RequestState, before: int) -> None:
+    """The prefix cache has brought a request's first sequence on from `before` tokens."""
+    if not state.scheduling.preempted:
+        reached = min(state.sequences[0].computed, state.prompt_end)
+        start = max(before, state.request.soft_tokens)
+        state.scheduling.cached_tokens += max(reached - start, 0)
 
 
 def _uncomputed(sequence: Sequence) -> int:
     return len(sequence.tokens) - sequence.computed
 
 
-def _hashes_filled(chunk: Chunk) -> list[bytes]:
-    if chunk.sequence.request.cache_salt is None:
+def _hashes_filled(chunk: ScheduledTokens) -> list[bytes]:
+    if chunk.sequence.state.cache_salt is None:
         return []
     blocks = range(chunk.start // BLOCK_SIZE, chunk.end // BLOCK_SIZE)
     return [chunk.sequence.block_hash(index) for index in blocks]
 
 
-def _chunks_of_branches(request: RequestState, budget: int) -> list[Chunk]:
+def _chunks_of_branches(state: RequestState, budget: int) -> list[ScheduledTokens]:
     """Branches that are behind catch up to their last token; then all take it in one step."""
     chunks = []
-    for sequence in request.sequences:
+    for sequence in state.sequences:
         if count := min(_uncomputed(sequence) - 1, budget):
-            chunks.append(Chunk(sequence, sequence.computed, sequence.computed + count))
+            chunks.append(ScheduledTokens(sequence, sequence.computed, sequence.computed + count))
             budget -= count
-    if chunks or budget < len(request.sequences):
+    if chunks or budget < len(state.sequences):
         return chunks
-    return [Chunk(one, one.computed, one.computed + 1) for one in request.sequences]
+    return [ScheduledTokens(one, one.computed, one.computed + 1) for one in state.sequences]

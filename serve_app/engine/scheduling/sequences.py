@@ -38,9 +38,10 @@ class Sequence:
     """One choice or beam of a request: its prompt and what it has generated so far."""
 
     def __init__(
-        self, request: "RequestState", index: int, tokens: list[int], choice: "Choice | None"
+        self, state: "RequestState", index: int, tokens: list[int], choice: "Choice | None"
     ) -> None:
-        self.request, self.index = request, index
+        self.state, self.index = state, index
+        """`state` is that of the request which it belongs to."""
         self.tokens = tokens
         """Those that the host knows. The next may be on the device, and already computed."""
         self.choice = choice
@@ -69,7 +70,7 @@ class Sequence:
         """Identifies a full block by all up to its end. A collision takes about 2**128 tries."""
         while len(self.hashes) <= index:
             start = len(self.hashes) * BLOCK_SIZE
-            before = self.hashes[-1] if self.hashes else self.request.cache_salt or b""
+            before = self.hashes[-1] if self.hashes else self.state.cache_salt or b""
             content = array("i", self.tokens[start : start + BLOCK_SIZE]).tobytes()
             self.hashes.append(blake2b(before + content, digest_size=32).digest())
         return self.hashes[index]
@@ -89,26 +90,26 @@ class SequenceTable:
         self._free_rows: list[int] = []
         self._groups = count()
 
-    def add(self, request: "RequestState") -> None:
+    def add(self, state: "RequestState") -> None:
         """Give a row to each of a request's sequences."""
-        prefix = request.fork_point if len(request.sequences) > 1 else 0
+        prefix = state.fork_point if len(state.sequences) > 1 else 0
         constants = (
-            request.prompt_end,
-            request.max_length,
-            request.window,
-            request.bidirectional,
-            request.adapter_slot,
-            request.branches if request.beam_search else 0,
+            state.prompt_end,
+            state.max_length,
+            state.window,
+            state.bidirectional,
+            state.adapter_slot,
+            state.branches if state.beam_search else 0,
             next(self._groups),
             prefix,
         )
-        for sequence in request.sequences:
+        for sequence in state.sequences:
             if not self._free_rows:
                 self._add_rows()
             sequence.table, sequence.row = self, self._free_rows.pop()
             self.sequences[sequence.row] = sequence
             self._constants[:, sequence.row] = constants
-            self.sampling[sequence.row] = request.sampling_params
+            self.sampling[sequence.row] = state.sampling_params
 
     def remove(self, sequence: Sequence) -> None:
         row = sequence.row

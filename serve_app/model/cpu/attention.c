@@ -1,5 +1,5 @@
 // Attention in float32 straight from the paged cache, a span of keys at a time with a running softmax.
-#include "mix.h"
+#include "attention.h"
 
 #define SPAN PANEL    // keys scored at once
 #define MOST_QUERIES 48 // of one head, which share each span while it is in the cache

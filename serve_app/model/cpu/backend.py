@@ -88,9 +88,12 @@ class CompiledBackend(CpuBackend):
     def __post_init__(self) -> None:
         super().__post_init__()
         assert self.library is not None
-        self._layer_norm, self._mix = self.library.layer_norm, self.library.mix
-        self._draw = self.library.draw
-        self._normed, self._mixed = Scratch(), Scratch()
+        self._layer_norm, self._attend_and_activate = (
+            self.library.layer_norm,
+            self.library.attend_and_activate,
+        )
+        self._sample_tokens = self.library.sample_tokens
+        self._normed, self._attended = Scratch(), Scratch()
 
     def _attention(self) -> str:
         return "compiled paged kernel"
@@ -105,7 +108,7 @@ class CompiledBackend(CpuBackend):
         return result
 
     def plan(self, host: HostBatch, batch: DeviceBatch, origins: Tensor | None = None) -> Any:
-        """Addresses within `batch`, which `mix` is given too and so is still alive."""
+        """Addresses within `batch`, which `attend_and_activate` is given too and so is still alive."""
         assert origins is None, "the kernel reads whole blocks, so beams must be copied"
         names = "positions slots starts lengths bidirectional windows block_tables"
         arrays: dict[str, Tensor] = {name: getattr(batch, name) for name in names.split()}
@@ -127,16 +130,20 @@ class CompiledBackend(CpuBackend):
             tanh_gelu=self.config.activation == "gelu_tanh",
         )
 
-    def mix(self, fused: Tensor, cache: Tensor, batch: DeviceBatch, plan: Any) -> Tensor:
+    def attend_and_activate(
+        self, fused: Tensor, cache: Tensor, batch: DeviceBatch, plan: Any
+    ) -> Tensor:
         expected = (self.kv_dtype, self.block_shape, True)
         if (cache.dtype, cache.shape[2:], cache.is_contiguous()) != expected:
             raise ValueError("the KV cache was not made for this back end")
         width = self.heads * plan.head_size
         fused = dense(fused, 3 * width + self.inner)
-        result = self._mixed.take(plan.tokens, width + self.inner)
+        result = self._attended.take(plan.tokens, width + self.inner)
         keys = cache.data_ptr()
         values = keys + cache.nbytes // 2
-        self._mix(plan, fused.data_ptr(), keys, values, result.data_ptr(), torch.get_num_threads())
+        self._attend_and_activate(
+            plan, fused.data_ptr(), keys, values, result.data_ptr(), torch.get_num_threads()
+        )
         return result
 
     def joined(self, blocks: Sequence[Block]) -> Layers | None:
@@ -146,11 +153,11 @@ class CompiledBackend(CpuBackend):
         assert self.library is not None
         return CompiledLayers(self.library, self.config, blocks)
 
-    def draw(self, logits: Tensor, shaping: Tensor, keys: Tensor) -> Tensor:
+    def sample_tokens(self, logits: Tensor, shaping: Tensor, keys: Tensor) -> Tensor:
         rows, width = logits.shape
         logits, shaping, keys = dense(logits, width), dense(shaping, 4), keys.contiguous()
         tokens = torch.empty((rows, 1), dtype=torch.int64)
-        self._draw(
+        self._sample_tokens(
             *(logits.data_ptr(), shaping.data_ptr(), keys.data_ptr()),
             *(rows, width, tokens.data_ptr(), torch.get_num_threads()),
         )

@@ -56,7 +56,7 @@ _ARGUMENTS: dict[str, list[type]] = {
     "pack": [_MATRIX, c_void_p, c_int64],
     "multiply": [_MATRIX, c_void_p, c_int64, c_void_p, c_void_p, c_int64],
     "layer_norm": [c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_double, c_void_p, c_int64],
-    "draw": [c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_void_p, c_int64],
+    "sample_tokens": [c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_void_p, c_int64],
     "run_layers": [
         *(_STEP, c_void_p, c_int64, c_void_p, c_double),
         *(c_void_p, c_int64, c_void_p, c_void_p, c_int64),
@@ -65,7 +65,7 @@ _ARGUMENTS: dict[str, list[type]] = {
         *(c_void_p, c_void_p, c_int64, c_int64, c_int64),
         *(c_void_p, c_int64, c_void_p, c_int64, c_int64),
     ],
-    "mix": [_STEP, c_void_p, c_void_p, c_void_p, c_void_p, c_int64],
+    "attend_and_activate": [_STEP, c_void_p, c_void_p, c_void_p, c_void_p, c_int64],
 }
 
 

@@ -10,11 +10,11 @@ from torch import Tensor
 from serve_app.model.adapters.slots import Slots
 from serve_app.model.adapters.weights import CONTRACTING, NO_ADAPTER, AdapterWeights, Factors
 from serve_app.model.batch import to_device
+from serve_app.model.dummy_batches import Span, dummy_batch
 from serve_app.model.kv import allocate_kv
 from serve_app.model.plain.backend import Activations, Backend, Linear
 from serve_app.model.quantize import int4, widened
 from serve_app.model.quantize.int8 import hadamard
-from serve_app.model.samples import Span, sample_batch
 from serve_app.model.weights import Matrix, Norm
 
 # Relative to the largest value: well above rounding, and far below any real mistake.
@@ -53,7 +53,7 @@ def between_products_fault(fast: Backend) -> str | None:
         fast.config, fast.device, fast.dtype, fast.sinks, fast.shards, int8_cache=fast.int8_cache
     )
     config, random = fast.config, torch.Generator().manual_seed(0)
-    host = sample_batch([Span(0, 80, window=20), Span(0, 80, bidirectional=7)], fast.sinks)
+    host = dummy_batch([Span(0, 80, window=20), Span(0, 80, bidirectional=7)], fast.sinks)
     batch = to_device(host, fast.device)
     hidden = torch.randn(3, config.width, generator=random)
     norm = Norm(hidden[1], hidden[2])
@@ -62,7 +62,7 @@ def between_products_fault(fast: Backend) -> str | None:
 
     def mixed(backend: Backend) -> Activations:
         cache = allocate_kv(backend, 1, host.block_tables.size + 1)[0]
-        return backend.mix(fused, cache, batch, backend.plan(host, batch))
+        return backend.attend_and_activate(fused, cache, batch, backend.plan(host, batch))
 
     fault = _mismatch(fast.norm(hidden, norm), plain.norm(hidden, norm), torch.float32)
     return fault or _mismatch(mixed(fast), mixed(plain), fast.kv_dtype)

@@ -15,9 +15,9 @@ from serve_app.model.gptj import GPTJ
 from serve_app.model.gpu import memory
 from serve_app.model.gpu.checks import check_graphs, check_kernels
 from serve_app.model.gpu.device import Gpu
-from serve_app.model.gpu.executor import GpuExecutor
 from serve_app.model.gpu.graphs import DecodeGraphs
 from serve_app.model.gpu.plain import PlainBackend
+from serve_app.model.gpu.runner import GpuRunner
 from serve_app.model.gpu.tuning import FIRST_WITH_FP8, Tuning, tuning_for
 from serve_app.model.plain.backend import Backend
 from serve_app.model.weights import Part
@@ -38,14 +38,14 @@ _WHAT_COMES_NEXT = {
 
 
 @torch.inference_mode()
-def gpu_executor(
+def gpu_runner(
     config: ModelConfig,
     parts: Iterable[Part],
     dtype: torch.dtype,
     settings: EngineSettings,
     *,
     assemble: Callable[[Backend, Iterable[Part]], GPTJ] = GPTJ,
-) -> GpuExecutor:
+) -> GpuRunner:
     """Place a model, or one rank's parts of it, on the current GPU."""
     gpu = Gpu()
     if dtype == torch.bfloat16 and gpu.capability < (8, 0):
@@ -72,14 +72,14 @@ def gpu_executor(
             backend is not plain and settings.gpu_path == "graphs" and settings.tensor_parallel == 1
         )
         budget = memory.divide_memory(gpu, model, settings, with_graphs=with_graphs)
-        executor = GpuExecutor(model, budget.blocks)
+        runner = GpuRunner(model, budget.blocks)
     except torch.OutOfMemoryError:
         problem = "the weights and the largest step do not fit"
         raise memory.too_little_memory(gpu, settings, problem) from None
-    executor.default_batch_size = budget.batch_size
+    runner.default_batch_size = budget.batch_size
     if with_graphs:
-        executor.graphs = _checked_graphs(gpu, executor, budget.graph_rows)
-    return executor
+        runner.graphs = _checked_graphs(gpu, runner, budget.graph_rows)
+    return runner
 
 
 def _checked_backend(gpu: Gpu, plain: PlainBackend, settings: EngineSettings) -> Backend:
@@ -115,11 +115,11 @@ def _fused_backend(
     return FusedBackend(**given)
 
 
-def _checked_graphs(gpu: Gpu, executor: GpuExecutor, rows: int) -> DecodeGraphs | None:
-    model, kv = executor.model, executor.kv
+def _checked_graphs(gpu: Gpu, runner: GpuRunner, rows: int) -> DecodeGraphs | None:
+    model, kv = runner.model, runner.kv
     try:
-        graphs = DecodeGraphs(model, kv, executor.origins.slots, rows, gpu.capture)
-        check_graphs(graphs, model, executor.blocks)
+        graphs = DecodeGraphs(model, kv, runner.origins.slots, rows, gpu.capture)
+        check_graphs(graphs, model, runner.blocks)
     except Exception as error:
         _report(gpu, "CUDA graphs", error, "decoding without them", safe_path="kernels")
         return None

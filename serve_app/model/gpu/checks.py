@@ -15,13 +15,13 @@ from serve_app.model.adapters.slots import StackedSlots
 from serve_app.model.adapters.weights import NO_ADAPTER
 from serve_app.model.batch import HostBatch, to_device
 from serve_app.model.config import BLOCK_SIZE, INT4_GROUP, MAX_POSITIONS, PADDING_BLOCK
+from serve_app.model.dummy_batches import Span, dummy_batch, fresh_spans
 from serve_app.model.gptj import GPTJ
 from serve_app.model.gpu.graphs import DecodeGraphs
 from serve_app.model.kv import BeamOrigins, allocate_kv, copy_blocks
 from serve_app.model.plain.backend import Activations, Backend
 from serve_app.model.plain.cache import read, write
 from serve_app.model.quantize import STORED_AS, fp8
-from serve_app.model.samples import Span, fresh_spans, sample_batch
 from serve_app.model.weights import Matrix, Norm
 from serve_app.settings.engine import Quantization
 
@@ -81,7 +81,7 @@ def check_norm(fused: Backend, plain: Backend) -> None:
 
 
 def check_attention(fused: Backend, plain: Backend, spans: Sequence[Span]) -> None:
-    host, noise = sample_batch(spans, plain.sinks), _Noise(plain.device)
+    host, noise = dummy_batch(spans, plain.sinks), _Noise(plain.device)
     batch = to_device(host, plain.device)
     attended = plain.heads * plain.config.head_size
     projected = noise(len(host.tokens), 3 * attended + plain.inner).to(plain.dtype)
@@ -91,8 +91,12 @@ def check_attention(fused: Backend, plain: Backend, spans: Sequence[Span]) -> No
     origins = BeamOrigins(expected_cache.shape[1], plain.device)
     if len(host.beams):
         origins.reorder(host, None)
-    expected = plain.mix(projected, expected_cache, batch, plain.plan(host, batch, origins.slots))
-    found = fused.mix(projected, found_cache, batch, fused.plan(host, batch, origins.slots))
+    expected = plain.attend_and_activate(
+        projected, expected_cache, batch, plain.plan(host, batch, origins.slots)
+    )
+    found = fused.attend_and_activate(
+        projected, found_cache, batch, fused.plan(host, batch, origins.slots)
+    )
     # A value that lies between two levels of int8 may be rounded to either.
     rounding = torch.float16 if plain.int8_cache and plain.dtype == torch.float32 else plain.dtype
     compare("the KV write", _contents(found_cache), _contents(expected_cache), rounding)
@@ -142,7 +146,7 @@ def check_graphs(graphs: DecodeGraphs, model: GPTJ, blocks: int) -> None:
         if room < 0:
             continue  # No such request fits in this cache.
         prompts = fresh_spans(min(variant.rows - 2 * len(group), room), SHORT_PROMPT)
-        batch = sample_batch(group + prompts, backend.sinks)
+        batch = dummy_batch(group + prompts, backend.sinks)
         if variant.adapters:
             batch = replace(batch, adapters=np.resize([0, NO_ADAPTER], len(batch.tokens)))
         hidden = noise(len(batch.tokens), backend.config.width)

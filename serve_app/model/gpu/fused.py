@@ -95,11 +95,13 @@ class FusedBackend(PlainBackend):
         )
         return out
 
-    def draw(self, logits: Tensor, shaping: Tensor, keys: Tensor) -> Tensor:
+    def sample_tokens(self, logits: Tensor, shaping: Tensor, keys: Tensor) -> Tensor:
         tokens = logits.new_empty(len(logits), 1, dtype=torch.int64)
         width = logits.shape[1]
         lanes = min(next_power_of_2(width), DRAW_LANES)
-        sampling.draw[(len(logits),)](logits, shaping, keys, tokens, width, lanes, num_warps=8)
+        sampling.sample_tokens[(len(logits),)](
+            logits, shaping, keys, tokens, width, lanes, num_warps=8
+        )
         return tokens
 
     def plan(self, host: HostBatch, batch: DeviceBatch, origins: Tensor | None = None) -> Plan:
@@ -108,7 +110,9 @@ class FusedBackend(PlainBackend):
         prefill, decode, merges = upload_together(arrays, self.device)
         return Plan(prefill, decode, len(tiles.prefix), merges, batch.block_tables, origins)
 
-    def mix(self, fused: Tensor, cache: Tensor, batch: DeviceBatch, plan: Plan) -> Activations:
+    def attend_and_activate(
+        self, fused: Tensor, cache: Tensor, batch: DeviceBatch, plan: Plan
+    ) -> Activations:
         tokens, config = len(fused), self.config
         target = self.new_input(tokens, self.heads * config.head_size + self.inner)
         queries = target.out.new_empty(tokens, self.heads, 2, config.head_size)

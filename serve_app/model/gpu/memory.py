@@ -10,11 +10,11 @@ import torch
 from serve_app.errors import SettingsError
 from serve_app.model.batch import to_device
 from serve_app.model.config import BLOCK_SIZE, PADDING_BLOCK, ModelConfig, blocks_for
-from serve_app.model.executor import LOGIT_ROWS
+from serve_app.model.dummy_batches import Span, dummy_batch, fresh_spans
 from serve_app.model.gptj import GPTJ
 from serve_app.model.gpu.device import Gpu
 from serve_app.model.kv import BeamOrigins, allocate_kv, block_bytes
-from serve_app.model.samples import Span, fresh_spans, sample_batch
+from serve_app.model.runner import LOGIT_ROWS
 from serve_app.settings.engine import LARGEST_BATCH_SIZE, USUAL_BATCH_SIZE, EngineSettings
 
 MIB = 2**20
@@ -120,7 +120,7 @@ def _working_bytes(gpu: Gpu, model: GPTJ, settings: EngineSettings) -> int:
 def _step(model: GPTJ, spans: list[Span]) -> None:
     """Every token goes to the padding block: the numbers are nonsense, the memory is the same."""
     backend = model.backend
-    host = sample_batch(spans, backend.sinks)
+    host = dummy_batch(spans, backend.sinks)
     host = replace(
         host,
         slots=np.full_like(host.slots, PADDING_BLOCK * BLOCK_SIZE),

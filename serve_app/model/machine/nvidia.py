@@ -21,7 +21,7 @@ _OTHER_BUILD = "install PyTorch's CUDA 12 build (docs/guides/install.md)"
 
 
 class Driver(NamedTuple):
-    card: str
+    info: str
     version: str
 
 
@@ -31,8 +31,8 @@ def working_driver() -> Driver | None:
         listed = subprocess.run(query, capture_output=True, text=True, check=True, timeout=60)
     except (OSError, subprocess.SubprocessError):
         return None
-    card, _, version = listed.stdout.partition("\n")[0].rpartition(", ")
-    return Driver(card, version) if card else None
+    info, _, version = listed.stdout.partition("\n")[0].rpartition(", ")
+    return Driver(info, version) if info else None
 
 
 def has_card() -> bool:
@@ -99,4 +99,4 @@ def _explain(error: str) -> str:
             f"{build} has no code for the {torch.cuda.get_device_name()} (sm_{major}{minor}), only "
             f"for {', '.join(torch.cuda.get_arch_list())}; {remedy}"
         )
-    return f"{build} fails on the {driver.card}: {error}"
+    return f"{build} fails on the {driver.info}: {error}"

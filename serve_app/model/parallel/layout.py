@@ -10,7 +10,7 @@ LEADER = 0
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankLayout:
     """One rank's place. Ranks count through the shards of a stage, from the last stage back."""
 
     rank: int
@@ -18,7 +18,7 @@ class Seat:
     stages: int
 
     @classmethod
-    def of(cls, rank: int, settings: EngineSettings) -> "Seat":
+    def of(cls, rank: int, settings: EngineSettings) -> "RankLayout":
         return cls(rank, settings.tensor_parallel, settings.pipeline_parallel)
 
     @property

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from serve_app.model.adapters.weights import AdapterWeights
 from serve_app.model.batch import HostBatch
-from serve_app.model.parallel.layout import LEADER, Seat
+from serve_app.model.parallel.layout import LEADER, RankLayout
 
 PATIENCE = timedelta(minutes=10)
 """The longest wait for another rank within a step."""
@@ -55,34 +55,34 @@ class Meeting:
 class Links:
     """One rank's connections. A process can be only one rank."""
 
-    def __init__(self, seat: Seat) -> None:
-        self.seat = seat
+    def __init__(self, layout: RankLayout) -> None:
+        self.layout = layout
         self._stage: dist.ProcessGroup | None = None
         self._everyone: dist.ProcessGroup | None = None
 
     def join(self, meeting: Meeting | Address, host: str, device: str) -> None:
         """Wait for every other rank. `host` is this rank's own address."""
-        seat = self.seat
+        layout = self.layout
         if interface := _interface_of(host):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         self._meeting = meeting  # It must last: NCCL connects through it on first use.
         store = meeting.store if isinstance(meeting, Meeting) else _open_store(meeting)
         dist.init_process_group(
-            "gloo", store=store, rank=seat.rank, world_size=seat.ranks, timeout=PATIENCE
+            "gloo", store=store, rank=layout.rank, world_size=layout.ranks, timeout=PATIENCE
         )
         if device == "cuda":
             configure_nccl()
         backend = "nccl" if device == "cuda" else "gloo"
-        if seat.stages > 1:
+        if layout.stages > 1:
             self._everyone = dist.new_group(timeout=PATIENCE, backend=backend)
-        if seat.shards > 1:
-            self._stage, _ = dist.new_subgroups(seat.shards, timeout=PATIENCE, backend=backend)
+        if layout.shards > 1:
+            self._stage, _ = dist.new_subgroups(layout.shards, timeout=PATIENCE, backend=backend)
 
     def announce(self, order: Order) -> None:
         message = torch.frombuffer(bytearray(pickle.dumps(order)), dtype=torch.uint8)
         # The first stage, which has the highest ranks, should start first.
-        for rank in range(self.seat.ranks - 1, LEADER, -1):
+        for rank in range(self.layout.ranks - 1, LEADER, -1):
             dist.send(torch.tensor([len(message)]), rank)
             dist.send(message, rank)
 
@@ -105,11 +105,11 @@ class Links:
         return update
 
     def receive(self, hidden: Tensor) -> Tensor:
-        dist.recv(hidden, self.seat.upstream, self._everyone)
+        dist.recv(hidden, self.layout.upstream, self._everyone)
         return hidden
 
     def pass_on(self, hidden: Tensor) -> None:
-        dist.send(hidden, self.seat.downstream, self._everyone)
+        dist.send(hidden, self.layout.downstream, self._everyone)
 
 
 def configure_nccl() -> None:

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from serve_app.model.adapters.weights import AdapterWeights
 from serve_app.model.batch import Carried, DeviceBatch, HostBatch
-from serve_app.model.build import build_executor
+from serve_app.model.build import build_runner
 from serve_app.model.config import ModelConfig
-from serve_app.model.executor import Executor
 from serve_app.model.gptj import GPTJ
-from serve_app.model.parallel.layout import Seat
+from serve_app.model.parallel.layout import RankLayout
 from serve_app.model.parallel.links import Links
 from serve_app.model.parallel.sharding import shard_adapter, shard_part
 from serve_app.model.plain.backend import Backend
+from serve_app.model.runner import ModelRunner
 from serve_app.model.weights import Part
 from serve_app.settings.engine import EngineSettings
 
@@ -35,7 +35,7 @@ class Stage(GPTJ):
         self._links = links
 
     def embed(self, batch: DeviceBatch) -> Tensor:
-        if self._links.seat.upstream is None:
+        if self._links.layout.upstream is None:
             return super().embed(batch)
         shape = (len(batch.tokens), self.backend.config.width)
         return self._links.receive(torch.empty(shape, device=self.backend.device))
@@ -44,27 +44,27 @@ class Stage(GPTJ):
 class Rank:
     """Loads without the others, so that a slow or failed load holds up no collective.
 
-    `parts` are those that `seat.parts` lists, still whole.
+    `parts` are those that `layout.parts` lists, still whole.
     """
 
     def __init__(
         self,
-        seat: Seat,
+        layout: RankLayout,
         config: ModelConfig,
         parts: Iterable[Part],
         dtype: torch.dtype,
         settings: EngineSettings,
         replicas_here: int = 1,
     ) -> None:
-        self.links, self._config = Links(seat), config
-        shares = (shard_part(part, config, seat.shard, seat.shards) for part in parts)
+        self.links, self._config = Links(layout), config
+        shares = (shard_part(part, config, layout.shard, layout.shards) for part in parts)
         assemble = partial(Stage, links=self.links)
-        self.executor = build_executor(
+        self.runner = build_runner(
             config, shares, dtype, settings, replicas_here=replicas_here, assemble=assemble
         )
 
     def stage_adapter(self, weights: AdapterWeights) -> Callable[[int], None]:
-        return self.executor.stage_adapter(shard_adapter(weights, self._config, self.links.seat))
+        return self.runner.stage_adapter(shard_adapter(weights, self._config, self.links.layout))
 
     @torch.inference_mode()
     def follow(self) -> NoReturn:
@@ -74,24 +74,24 @@ class Rank:
             if isinstance(batch, tuple):
                 slot, weights = batch
                 self.stage_adapter(weights)(slot)
-            elif self.links.seat.downstream is None:
-                self.executor.run(batch)
+            elif self.links.layout.downstream is None:
+                self.runner.run(batch)
             else:
                 every_row = replace(batch, output_rows=np.arange(len(batch.tokens)))
-                self.links.pass_on(self.executor.run(every_row))
+                self.links.pass_on(self.runner.run(every_row))
 
 
-class LeadingExecutor(Executor):
+class LeadingRunner(ModelRunner):
     """The whole model, as the engine sees it from the leader.
 
     The other ranks get their tokens from this host, so no step can be launched ahead.
     """
 
     def __init__(self, leader: Rank, follower_blocks: Iterable[int]) -> None:
-        self._leader, self._links, self._local = leader, leader.links, leader.executor
+        self._leader, self._links, self._local = leader, leader.links, leader.runner
         self.blocks = min(self._local.blocks, *follower_blocks)
         self.default_batch_size = self._local.default_batch_size
-        self.draw = self._local.draw
+        self.sample_tokens = self._local.sample_tokens
 
     def run(self, batch: HostBatch, carried: Carried | None = None) -> Tensor:
         try:
@@ -120,5 +120,5 @@ class LeadingExecutor(Executor):
         return self._local.progress()
 
     def describe(self) -> str:
-        seat = self._links.seat
-        return f"{seat.stages} stage(s) of {seat.shards} shard(s), {self._local.describe()}"
+        layout = self._links.layout
+        return f"{layout.stages} stage(s) of {layout.shards} shard(s), {self._local.describe()}"

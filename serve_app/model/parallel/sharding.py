@@ -8,7 +8,7 @@ from torch import Tensor
 
 from serve_app.model.adapters.weights import EXPANDING, AdapterWeights, Factors
 from serve_app.model.config import ModelConfig
-from serve_app.model.parallel.layout import Seat
+from serve_app.model.parallel.layout import RankLayout
 from serve_app.model.weights import Layer, Part
 
 
@@ -36,14 +36,16 @@ def shard_part(part: Part, config: ModelConfig, shard: int, shards: int) -> Part
     )
 
 
-def shard_adapter(weights: AdapterWeights, config: ModelConfig, seat: Seat) -> AdapterWeights:
+def shard_adapter(
+    weights: AdapterWeights, config: ModelConfig, layout: RankLayout
+) -> AdapterWeights:
     """As `shard_part`, for the seat's own layers, which it counts from 0."""
-    layers, own = seat.layers(config), AdapterWeights()
+    layers, own = layout.layers(config), AdapterWeights()
     for (layer, target), (down, shift, up) in weights.items():
         if target in EXPANDING:
-            up = np.hsplit(up, seat.shards)[seat.shard]
+            up = np.hsplit(up, layout.shards)[layout.shard]
         else:
-            down, shift = np.hsplit(down, seat.shards)[seat.shard], shift * (seat.shard == 0)
+            down, shift = np.hsplit(down, layout.shards)[layout.shard], shift * (layout.shard == 0)
         if layer in layers:
             own[layer - layers.start, target] = Factors(down, shift, up)
     return own

@@ -90,13 +90,15 @@ class Backend:
         return cast(Tensor, activations)
 
     def plan(self, host: HostBatch, batch: DeviceBatch, origins: Tensor | None = None) -> Any:
-        """Whatever `mix` needs that is the same for every layer of a step.
+        """Whatever `attend_and_activate` needs that is the same for every layer of a step.
 
         With `origins`, the slots of `BeamOrigins`, beams read their own blocks through it.
         """
         return plan_attention(host, self.sinks, self.device, origins)
 
-    def mix(self, fused: Tensor, cache: Tensor, batch: DeviceBatch, plan: Any) -> Activations:
+    def attend_and_activate(
+        self, fused: Tensor, cache: Tensor, batch: DeviceBatch, plan: Any
+    ) -> Activations:
         """All that lies between a layer's two products: rotary, KV write, attention and GELU.
 
         `fused` is [tokens, q | k | v | mlp] and the result is [tokens, attention | mlp].

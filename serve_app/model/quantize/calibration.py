@@ -8,10 +8,10 @@ from torch import Tensor
 from serve_app.model.batch import to_device
 from serve_app.model.config import ModelConfig, blocks_for
 from serve_app.model.cpu import cpu_backend
+from serve_app.model.dummy_batches import Span, dummy_batch
 from serve_app.model.kv import allocate_kv
 from serve_app.model.quantize import restored, widened
 from serve_app.model.quantize.fitting import Fit
-from serve_app.model.samples import Span, sample_batch
 from serve_app.model.weights import Embedding, Head, Layer, Matrix, Norm, Part, stacked
 
 PROBE_TEXT = """\
@@ -67,10 +67,13 @@ class _Calibration:
     def layer(self, norm: Norm, layer: Layer) -> Layer:
         expand = self._fitted(layer.expand, self._normed(norm))
         product = self.backend.linear(expand)
-        mixed = [self._mix(product(self.backend.norm(rows, norm))) for rows in self.hidden]
-        contract = self._fitted_in_two(layer.contract, mixed)
+        attended = [
+            self._attend_and_activate(product(self.backend.norm(rows, norm)))
+            for rows in self.hidden
+        ]
+        contract = self._fitted_in_two(layer.contract, attended)
         product = self.backend.linear(contract)
-        for rows, inputs in zip(self.hidden, mixed, strict=True):
+        for rows, inputs in zip(self.hidden, attended, strict=True):
             rows += product(inputs)
         return Layer(norm, expand, contract)
 
@@ -80,11 +83,13 @@ class _Calibration:
     def _normed(self, norm: Norm) -> list[Tensor]:
         return [self.backend.norm(rows, norm).clone() for rows in self.hidden]
 
-    def _mix(self, fused: Tensor) -> Tensor:
-        host = sample_batch([Span(0, len(fused))], sinks=0)
+    def _attend_and_activate(self, fused: Tensor) -> Tensor:
+        host = dummy_batch([Span(0, len(fused))], sinks=0)
         batch = to_device(host, self.backend.device)
-        mixed = self.backend.mix(fused, self.cache, batch, self.backend.plan(host, batch))
-        return self.backend.unrounded(mixed).clone()
+        attended = self.backend.attend_and_activate(
+            fused, self.cache, batch, self.backend.plan(host, batch)
+        )
+        return self.backend.unrounded(attended).clone()
 
     def _fitted(self, matrix: Matrix, inputs: list[Tensor]) -> Matrix:
         if matrix.weight.dtype == torch.uint8:

@@ -19,9 +19,9 @@ from serve_app.cluster.preflight import check_start
 from serve_app.cluster.sizing import Size, size_replicas
 from serve_app.cluster.store import StoredModel, convert
 from serve_app.errors import GptjError, UnavailableError
+from serve_app.offline.answering.results import Reply, RowBundle
 from serve_app.offline.job import Job
 from serve_app.offline.pool.stages import BatchEngine, BundleSource, Feed, unpack
-from serve_app.offline.results import Reply, RowBundle
 from serve_app.settings.deployment import DeploymentSettings
 from serve_app.settings.engine import USUAL_BATCH_SIZE
 from serve_app.settings.resolve import resolve
@@ -62,7 +62,7 @@ def start_engines(job: Job, rows: int) -> Iterator["EnginePool"]:
 
 class EnginePool:
     def __init__(self, job: Job, model: StoredModel, size: Size, rows: int) -> None:
-        self.job, self.model, self.size, self.card = job, model, size, model.card
+        self.job, self.model, self.size, self.info = job, model, size, model.info
         logits = job.settings.logits
         batch_size = job.engine.max_batch_size or USUAL_BATCH_SIZE
         self.bundle_rows = 1 if logits else math.ceil(batch_size / _BUNDLES_A_BATCH)
@@ -96,7 +96,7 @@ class EnginePool:
         context.enable_progress_bars = context.print_on_execution_start = False
         context.target_max_block_size = 1  # Pass each bundle on at once.
         context.execution_no_progress_timeout_s = -1  # One row on a CPU can take hours.
-        if self.card.device == "cpu" and not self.job.settings.logits:
+        if self.info.device == "cpu" and not self.job.settings.logits:
             # The scheduler may share the engine's cores, and the engine has batches in hand.
             ray_compat.pace_ray_data(_SECONDS_BETWEEN_ROUNDS_ON_A_CPU)
         source = ray.data.read_datasource(

@@ -17,9 +17,9 @@ from serve_app.cluster.logs import show_logs
 from serve_app.cluster.sizing import Size
 from serve_app.cluster.store import StoredModel
 from serve_app.errors import GptjError, UnavailableError
+from serve_app.offline.answering.results import Reply, RowBundle
 from serve_app.offline.job import Job
 from serve_app.offline.pool.worker import Worker
-from serve_app.offline.results import Reply, RowBundle
 
 
 class Feed:

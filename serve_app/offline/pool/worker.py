@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 from serve_app.engine.thread import EngineThread
 from serve_app.errors import RequestError
+from serve_app.offline.answering.openai_calls import OpenAiCalls
+from serve_app.offline.answering.results import Reply, Result, RowBundle, failure
+from serve_app.offline.answering.translation import Translator
 from serve_app.offline.job import Job
-from serve_app.offline.openai_calls import OpenAiCalls
-from serve_app.offline.results import Reply, Result, RowBundle, failure
-from serve_app.offline.rows import Row
-from serve_app.offline.translation import Translator
+from serve_app.offline.readers.rows import Row
 
 if TYPE_CHECKING:
     from serve_app.engine.engine import Engine
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class Worker:
     def __init__(self, job: Job, build: Callable[[], "Engine"]) -> None:
         self.thread = EngineThread(build)
-        self.translator = Translator(job, self.thread.engine.card)
+        self.translator = Translator(job, self.thread.engine.info)
         self._job, self._lock = job, threading.Lock()
         self._ready = time.monotonic()
 
@@ -39,7 +39,7 @@ class Worker:
 
     @cached_property
     def _calls(self) -> OpenAiCalls:
-        return OpenAiCalls(self._job, self.thread.engine.card, self.thread.run)
+        return OpenAiCalls(self._job, self.thread.engine.info, self.thread.run)
 
     async def _result(self, index: int, row: Row, calls: OpenAiCalls | None) -> Result:
         if calls and row.call:

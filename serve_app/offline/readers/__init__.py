@@ -6,10 +6,10 @@ from pathlib import Path
 
 from serve_app.offline.job import Job
 from serve_app.offline.readers.json_rows import read_json, read_json_lines
+from serve_app.offline.readers.row_maker import RowMaker
+from serve_app.offline.readers.rows import InputError, Notify, Row, bare_row
 from serve_app.offline.readers.tables import read_table
 from serve_app.offline.readers.text import read_lines, read_whole
-from serve_app.offline.row_maker import RowMaker
-from serve_app.offline.rows import InputError, Notify, Row, bare_row
 
 _TEXT_READERS = {
     ".jsonl": read_json_lines,

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from serve_app.errors import RequestError
-from serve_app.offline.row_maker import RowMaker
-from serve_app.offline.rows import InputError, Row, bare_row
+from serve_app.offline.readers.row_maker import RowMaker
+from serve_app.offline.readers.rows import InputError, Row, bare_row
 
 
 def read_parquet(path: Path, maker: RowMaker) -> Iterator[Row]:

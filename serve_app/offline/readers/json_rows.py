@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from serve_app.offline.row_maker import RowMaker
-from serve_app.offline.rows import InputError, Row, bare_row
-from serve_app.offline.text_files import lines_of, open_text
+from serve_app.offline.readers.row_maker import RowMaker
+from serve_app.offline.readers.rows import InputError, Row, bare_row
+from serve_app.offline.readers.text_files import lines_of, open_text
 
 MAX_JSON_BYTES = 2**30
 

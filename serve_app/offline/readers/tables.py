@@ -10,15 +10,15 @@ from itertools import islice
 from pathlib import Path
 
 from serve_app.errors import RequestError
-from serve_app.offline.row_maker import RowMaker
-from serve_app.offline.rows import (
+from serve_app.offline.readers.row_maker import RowMaker
+from serve_app.offline.readers.rows import (
     InputError,
     Row,
     field_name,
     is_token_id,
     parse_token_ids,
 )
-from serve_app.offline.text_files import MAX_ROW_CHARACTERS, lines_of
+from serve_app.offline.readers.text_files import MAX_ROW_CHARACTERS, lines_of
 from serve_app.protocol.fields.synonyms import CONSTRAINT_KINDS, SYNONYMS
 from serve_app.protocol.fields.translate import FOREIGN_FIELDS
 

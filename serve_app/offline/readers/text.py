@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from serve_app.offline.rows import InputError, Notify, Row, bare_row
-from serve_app.offline.text_files import MAX_ROW_CHARACTERS, lines_of, open_text
+from serve_app.offline.readers.rows import InputError, Notify, Row, bare_row
+from serve_app.offline.readers.text_files import MAX_ROW_CHARACTERS, lines_of, open_text
 
 
 def read_lines(path: Path, encoding: str | None) -> Iterator[Row]:

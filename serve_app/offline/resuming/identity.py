@@ -10,7 +10,7 @@ from typing import Any
 
 from serve_app.offline.job import Job
 from serve_app.offline.readers import input_path
-from serve_app.protocol.card import ModelCard
+from serve_app.protocol.model_info import ModelInfo
 
 _JOB = (
     *("text", "lines", "prompt_field", "encoding", "input_tokens_limit", "score", "logits"),
@@ -36,21 +36,21 @@ def job_identity(job: Job) -> dict[str, Any]:
     return _as_stored(identity)
 
 
-def model_identity(job: Job, card: ModelCard) -> dict[str, Any]:
+def model_identity(job: Job, info: ModelInfo) -> dict[str, Any]:
     """What `auto` and the default model turned out to be, on the machines of this run."""
     prompts = hashlib.sha256()
-    for prompt in card.soft_prompts.values():
+    for prompt in info.soft_prompts.values():
         prompts.update(prompt.tobytes())
     identity = {
-        "the shape": asdict(card.config),
-        "the precision": card.dtype,
-        "the tokenizer": text_digest(card.tokenizer_json),
+        "the shape": asdict(info.config),
+        "the precision": info.dtype,
+        "the tokenizer": text_digest(info.tokenizer_json),
         "the soft prompts": prompts.hexdigest(),
-        "the adapters": {name: adapter.version for name, adapter in card.adapters.items()},
-        "the chat template": text_digest(card.chat.template),
-        "the generation config": [list(card.end_tokens), card.defaults],
+        "the adapters": {name: adapter.version for name, adapter in info.adapters.items()},
+        "the chat template": text_digest(info.chat.template),
+        "the generation config": [list(info.end_tokens), info.defaults],
         "the options that the checkpoint fills in": sorted(
-            card.defaults.keys() - job.given_options
+            info.defaults.keys() - job.given_options
         ),
     }
     return _as_stored(identity)

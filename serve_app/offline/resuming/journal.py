@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from serve_app.errors import GptjError
-from serve_app.offline.results import Record, Result, RowBundle, failure
-from serve_app.offline.rows import Row
+from serve_app.offline.answering.results import Record, Result, RowBundle, failure
+from serve_app.offline.readers.rows import Row
 
 VERSION = 2
 """Version 1 differs only in that its rows have fewer fields, so it is read as it is."""

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from serve_app.offline.results import GENERATED, LABEL_PREFIX, LABELLED, SCORED, Record
+from serve_app.offline.answering.results import GENERATED, LABEL_PREFIX, LABELLED, SCORED, Record
 
 NO_TOKEN = -1
 """Fills the place of a failed row, or of a choice that a row did not ask for."""

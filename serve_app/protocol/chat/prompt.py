@@ -6,7 +6,7 @@ from typing import Any
 from serve_app.errors import RequestError
 from serve_app.protocol.chat.formats import ChatFormat
 from serve_app.protocol.chat.messages import Message
-from serve_app.protocol.intake import Intake, Prompt
+from serve_app.protocol.input_processor import InputProcessor, Prompt
 from serve_app.protocol.options import Options
 
 
@@ -23,7 +23,7 @@ def render(chat: ChatFormat, messages: list[Message], **how: bool) -> str:
 
 
 def chat_prompt(
-    intake: Intake,
+    processor: InputProcessor,
     chat: ChatFormat,
     messages: list[Message],
     *,
@@ -33,7 +33,7 @@ def chat_prompt(
     """A special token's name in a message stays text, so that no one can forge a turn."""
     mark = secrets.token_hex(8)
     marked = [
-        {key: intake.tokenizer.break_special(text, mark) for key, text in message.items()}
+        {key: processor.tokenizer.break_special(text, mark) for key, text in message.items()}
         for message in messages
     ]
     text = render(
@@ -44,14 +44,14 @@ def chat_prompt(
     )
     if mark not in text:
         return text
-    return [token for piece in text.split(mark) for token in intake.tokens(piece, "messages")]
+    return [token for piece in text.split(mark) for token in processor.tokens(piece, "messages")]
 
 
-def with_chat_stops(intake: Intake, options: Options) -> Options:
+def with_chat_stops(processor: InputProcessor, options: Options) -> Options:
     """Also ends where the format's turn does."""
     if options.ignore_eos:
         return options
-    chat = intake.chat_format(options)
+    chat = processor.chat_format(options)
     return options.but(
         stop=(*options.stop, *chat.stop),
         stop_token_ids=(*options.stop_token_ids, *chat.stop_token_ids),

@@ -2,7 +2,7 @@
 
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
-from serve_app.serving.dispatch.connection import replicas_changed
+from serve_app.serving.dispatch.discovery import replicas_changed
 
 
 class MembershipRouter(RequestRouter):

@@ -29,7 +29,7 @@ def test_choices_are_numbered_by_prompt_and_usage_counts_each_prompt_once(api):
         12,
         18,
     )
-    assert reply["model"] == api.upstream.engine.card.name
+    assert reply["model"] == api.engine_client.engine.info.name
 
 
 def test_usage_reports_a_reused_prefix(api):
@@ -184,14 +184,14 @@ def test_tokens_with_one_spelling_keep_distinct_keys(trained_api):
     ],
 )
 def test_a_refusal_names_the_field_and_costs_no_model_work(api, body, field, words):
-    steps = api.upstream.stats().steps
+    steps = api.engine_client.stats().steps
     reply = api.post("/v1/completions", body)
     error = reply.json()["error"]
     assert (reply.status_code, error["type"]) == (400, "invalid_request_error")
     assert error["param"] == field
     assert error["message"].startswith(f"{field}: ")
     assert words in error["message"]
-    assert api.upstream.stats().steps == steps
+    assert api.engine_client.stats().steps == steps
 
 
 @settings(max_examples=60)

@@ -48,7 +48,7 @@ def test_a_form_content_type_does_not_matter(api):
 
 
 def test_bare_output_is_a_json_string_in_the_prompt_dialect_only(api):
-    with serving(api.upstream, bare_output=True) as bare:
+    with serving(api.engine_client, bare_output=True) as bare:
         wanted = api.ask("/generate", prompt=PROMPT, seed=1)["output"]
         assert bare.ask("/generate", prompt=PROMPT, seed=1) == wanted
         assert bare.ask("/generate", text=PROMPT, max_tokens=0) == {"completion": PROMPT}

@@ -28,13 +28,13 @@ def frames(reply):
 
 @pytest.fixture
 def seen(api, monkeypatch):
-    requests, run = [], api.upstream.run
-    monkeypatch.setattr(api.upstream, "run", lambda sent: requests.extend(sent) or run(sent))
+    requests, run = [], api.engine_client.run
+    monkeypatch.setattr(api.engine_client, "run", lambda sent: requests.extend(sent) or run(sent))
     return requests
 
 
 def test_what_clients_ask_on_connecting(api, reference):
-    assert api.get("/api/v1/model").json() == {"result": api.upstream.engine.card.name}
+    assert api.get("/api/v1/model").json() == {"result": api.engine_client.engine.info.name}
     assert api.get("/api/v1/info/version").json() == {"result": "1.2.5"}
     version = api.get("/api/extra/version").json()
     assert [version[k] for k in ("result", "version", "protected")] == ["KoboldCpp", "1.49", False]
@@ -138,7 +138,7 @@ def test_an_abort_reaches_only_the_callers_own_generation(api):
         api.ask(ABORT, genkey="B")
         assert frames(other.result())[-1] == {"token": "", "finish_reason": "stop"}
     assert so_far("A") == ""
-    api.upstream.wait_until_idle()
+    api.engine_client.wait_until_idle()
 
 
 @pytest.mark.parametrize(
@@ -158,9 +158,9 @@ def test_a_refusal_is_listed_by_its_field(api, body):
 
 
 def test_failures_before_and_within_a_stream(api):
-    with serving(Troubled(api.upstream, [OverloadedError("full")])) as server:
+    with serving(Troubled(api.engine_client, [OverloadedError("full")])) as server:
         reply = server.post(STREAM, {"prompt": "a"})
         assert reply.status_code == 503
         assert reply.json() == {"detail": {"msg": "full", "type": "service_unavailable"}}
-    with serving(Troubled(api.upstream, [UnavailableError("gone")], after=2)) as server:
+    with serving(Troubled(api.engine_client, [UnavailableError("gone")], after=2)) as server:
         assert frames(server.post(STREAM, LONG))[-1]["detail"]["msg"] == "gone"

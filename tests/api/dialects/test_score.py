@@ -57,7 +57,7 @@ def test_attention_options_equal_a_masked_reference(api, reference, option):
     context = CONTEXT * 8
     ids = reference.ids(context)
     query, key = torch.arange(len(ids))[:, None], torch.arange(len(ids))
-    sinks = api.upstream.engine.card.settings.attention_sinks
+    sinks = api.engine_client.engine.info.settings.attention_sinks
     banded = (key <= query) & ((query - key < 16) | (key < sinks))
     visible = banded | ("prefix_lm" in option)
     row = reference.masked_distribution(ids, visible)

@@ -117,23 +117,23 @@ def test_refusals(api, path, parameters, start):
 
 
 def test_failures_before_and_within_a_stream(api):
-    poisoned = api.upstream.engine.intake.tokenizer.decode([POISON])
+    poisoned = api.engine_client.engine.processor.tokenizer.decode([POISON])
     reply = api.post("/generate", {"inputs": poisoned})
     assert (reply.status_code, reply.json()["error_type"]) == (424, "generation")
-    with serving(Troubled(api.upstream, [OverloadedError("full")])) as server:
+    with serving(Troubled(api.engine_client, [OverloadedError("full")])) as server:
         reply = server.post("/", {"inputs": "a"})
         assert (reply.status_code, reply.json()) == (
             429,
             {"error": "full", "error_type": "overloaded"},
         )
-    with serving(Troubled(api.upstream, [UnavailableError("gone")], after=2)) as server:
+    with serving(Troubled(api.engine_client, [UnavailableError("gone")], after=2)) as server:
         found = events(server, max_new_tokens=500)
         assert found[0]["index"] == 1
         assert found[-1] == {"error": "gone", "error_type": "incomplete_generation"}
 
 
 def test_the_root_needs_the_key_for_post_alone(api):
-    with serving(api.upstream, api_key="sesame", served_names="mine") as server:
+    with serving(api.engine_client, api_key="sesame", served_names="mine") as server:
         assert server.get("/").ok and server.get("/info").status_code == 401
         assert server.post("/", {"inputs": "a"}).status_code == 401
         info = server.get("/info", headers={"Authorization": "Bearer sesame"}).json()

@@ -112,12 +112,12 @@ def test_a_quantised_model_knows_its_original(model, pristine, tuned, tmp_path, 
     save_adapter(model, tuned, with_embeddings=True, r=2)
     assert card_of(pristine, tuned, quantize="int4").adapters
     CliRunner().invoke(build_cli(), ["convert", str(pristine), str(out), "--quantize", "int8"])
-    card = card_of(out, tuned)
+    info = card_of(out, tuned)
     other = rounded(model)
     other.transformer.wte.weight.data[5] *= 1.01
     save_adapter(other, tmp_path / "other", with_embeddings=True, r=2)
     with pytest.raises(CheckpointError, match=r"changes transformer\.wte\.weight"):
-        read_unmerged(card, "other", str(tmp_path / "other"))
+        read_unmerged(info, "other", str(tmp_path / "other"))
 
 
 def test_another_programs_rounding_leaves_nothing_to_compare(model, tuned, tmp_path):

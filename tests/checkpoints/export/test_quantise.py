@@ -39,8 +39,8 @@ def test_int4_starts_with_no_conversion(pristine, expected, out, monkeypatch):
     convert(pristine, out, "--quantize", "int4")
     for rounding in ("model.quantize.stacked", "loading.calibrated"):
         monkeypatch.setattr(f"serve_app.{rounding}", pytest.fail)
-    card, _ = prepare(EngineSettings(model=str(out)))
-    assert card.settings.quantize == "int4"
+    info, _ = prepare(EngineSettings(model=str(out)))
+    assert info.settings.quantize == "int4"
     assert torch.equal(served(out), served(out, quantize="int4"))
     assert divergence(served(out), expected) < 0.3
 

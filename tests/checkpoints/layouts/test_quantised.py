@@ -25,7 +25,7 @@ def assert_served(source, meant, scheme, **settings):
     (choice,) = run(engine, IDS[0].tolist(), max_tokens=0, return_logits=True)
     # A second rounding to 4 bits would be off by about 1.
     torch.testing.assert_close(torch.tensor(choice.prompt_logits), logits(meant), atol=0.02, rtol=0)
-    assert engine.card.settings.quantize == scheme
+    assert engine.info.settings.quantize == scheme
 
 
 @pytest.mark.parametrize("version", [0, 1, 2])

@@ -51,7 +51,7 @@ def reference_beams(folder, ids, end_bias, **options):
 )
 def test_beams_equal_transformers(trained, trained_folder, extra):
     """A bias towards the end token makes beams end at different times."""
-    ids = trained.intake.tokenizer.encode("The doctor waved her lamp, and")
+    ids = trained.processor.tokenizer.encode("The doctor waved her lamp, and")
     options = {"num_beams": 3, "n": 3, "max_tokens": 12, **extra}
     found = run(trained, ids, logit_bias={END: 8.5}, **options)
     outputs, scores = reference_beams(trained_folder, ids, 8.5, **options)
@@ -64,7 +64,7 @@ def test_beams_equal_transformers(trained, trained_folder, extra):
 
 def test_beams_beside_other_requests_and_after_preemption(trained_folder):
     engine = load_engine(trained_folder, kv_cache_tokens=192, max_step_tokens=32)
-    ids = engine.intake.tokenizer.encode(STORY)[:40]
+    ids = engine.processor.tokenizer.encode(STORY)[:40]
     options = {"num_beams": 4, "n": 2, "max_tokens": 20}
     older = [
         ask(engine, random_ids(30 + 50 * n, n), max_tokens=30, ignore_eos=True) for n in range(2)

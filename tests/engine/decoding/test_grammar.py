@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from serve_app.engine import grammar_masks
 from serve_app.engine.decoding.grammar import Compiler, MatcherCursor
 from serve_app.engine.outputs import DEAD_END
-from serve_app.protocol.messages import merge_events
+from serve_app.protocol.messages import merge_outputs
 from tests.support.constraints import JUDGED, LABELS, SCHEMA, fits_schema
 from tests.support.engines import (
     STORY,
@@ -41,7 +41,7 @@ PROMPT = '{"mood": "glad", "stars": 77, "tags": []}<|endoftext|> ababab-12 (((1+
 @pytest.fixture(scope="module", params=[False, True], ids=["in turn", "overlapped"])
 def crowded(request, tiny_folder):
     engine = load_engine(tiny_folder, kv_cache_tokens=192, max_step_tokens=24)
-    engine.executor.asynchronous = request.param
+    engine.runner.asynchronous = request.param
     return engine
 
 
@@ -80,12 +80,12 @@ def test_a_request_resumes_in_the_middle(tiny, cramped, judged, seed, pieces):
     tiny.add(request)
     events = drain(tiny)
     cramped.add(request.after(events[:pieces]))
-    resumed = merge_events(events[:pieces] + drain(cramped))
+    resumed = merge_outputs(events[:pieces] + drain(cramped))
     assert [c.text for c in choices(resumed, request)] == [c.text for c in choices(events, request)]
 
 
 def test_a_constraint_that_the_model_meets_anyway_changes_nothing(trained, trained_folder):
-    ids = trained.intake.tokenizer.encode(STORY[:60])
+    ids = trained.processor.tokenizer.encode(STORY[:60])
     anything = {"regex": "(?s).{200,}"}
     [choice] = run(trained, ids, temperature=0, max_tokens=16, structured_outputs=anything)
     assert choice.token_ids == reference_greedy(trained_folder, ids, 16)
@@ -187,7 +187,7 @@ def test_late_masks_change_no_token(tiny, tiny_folder, monkeypatch, overlap):
     monkeypatch.setattr(grammar_masks.GrammarMasks, "before_sampling", noting_late)
     monkeypatch.setitem(grammar_masks.PATIENCE_SECONDS, "cpu", 0.005)
     engine = load_engine(tiny_folder, kv_cache_tokens=256, max_step_tokens=48)
-    engine.executor.asynchronous = overlap
+    engine.runner.asynchronous = overlap
     for found, wanted in zip(run_together(engine, requests), expected, strict=True):
         assert [c.token_ids for c in found] == [c.token_ids for c in wanted]
         assert len(found[0].prompt_scores or ()) == len(wanted[0].prompt_scores or ())

@@ -110,12 +110,12 @@ def engine(offline_folder):
 
 def request_of(engine, chain, seed, **how):
     options = Options(max_tokens=24, seed=seed, ignore_eos=True, logprobs=0)
-    return engine.intake.request(PROMPT, options, chain=chain, **how)
+    return engine.processor.request(PROMPT, options, chain=chain, **how)
 
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_every_chain_in_one_batch_draws_what_its_formulas_do(engine, offline_folder, overlap):
-    engine.executor.asynchronous = overlap
+    engine.runner.asynchronous = overlap
     found = run_together(engine, [request_of(engine, chain, 1) for chain in CHAINS])
     with torch.inference_mode():
         for chain, [choice] in zip(CHAINS, found, strict=True):

@@ -83,10 +83,10 @@ def test_a_vanishing_temperature_is_greedy(tiny, tiny_folder, temperature):
 
 
 def test_repetition_penalty_and_bad_words_equal_transformers(trained, trained_folder):
-    encode = trained.intake.tokenizer.encode
+    encode = trained.processor.tokenizer.encode
     ids = encode("The river rose all night, and the river rose")
     plain = run(trained, ids, temperature=0)[0]
-    phrase = trained.intake.tokenizer.decode(plain.token_ids[:2]).strip()
+    phrase = trained.processor.tokenizer.decode(plain.token_ids[:2]).strip()
     banned = [encode(form) for word in (phrase, "river") for form in (word, " " + word)]
     for ours, theirs in [
         ({"repetition_penalty": 1.4}, {"repetition_penalty": 1.4}),
@@ -129,15 +129,15 @@ def test_a_padding_row_that_ends_the_text_is_chosen(tiny, tiny_folder, options):
     [stopped], [going] = run_together(tiny, [stopping, other])
     assert (stopped.token_ids, stopped.finish_reason) == ([50257], "stop")
     assert max(going.token_ids) <= 50256
-    card, parts = prepare(EngineSettings(model=tiny_folder, device="cpu", kv_cache_tokens=256))
-    ending = build_engine(replace(card, other_end_tokens=(50257,)), parts)
+    info, parts = prepare(EngineSettings(model=tiny_folder, device="cpu", kv_cache_tokens=256))
+    ending = build_engine(replace(info, other_end_tokens=(50257,)), parts)
     assert run(ending, "Hi", **options)[0].token_ids == [50257]
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 40])
 def test_no_repeat_ngram_size_equals_transformers(trained, trained_folder, size):
     """The prompt repeats itself, so drafts are made and the bans decide what follows."""
-    ids = trained.intake.tokenizer.encode("red, green, blue, " * 3)
+    ids = trained.processor.tokenizer.encode("red, green, blue, " * 3)
     [choice] = run(trained, ids, temperature=0, max_tokens=40, no_repeat_ngram_size=size)
     assert choice.token_ids == reference_greedy(trained_folder, ids, 40, no_repeat_ngram_size=size)
 

@@ -19,7 +19,7 @@ def prompt(number, length=3):
 
 def add_call(engine, requests, name="large"):
     for request in requests:
-        engine.add(replace(request, call=name))
+        engine.add(replace(request, group_id=name))
 
 
 def steps_to_answer(engine, request, most=100):
@@ -33,7 +33,7 @@ def steps_to_answer(engine, request, most=100):
 HOGS = {
     "256 prompts": lambda e: [ask(e, prompt(n), **LONG) for n in range(256)],
     "8 prompts with n=16": lambda e: [ask(e, prompt(n), n=16, **LONG) for n in range(8)],
-    "a long text to score": lambda e: scoring_requests(e.intake, [1, 2, 3] * 3000),
+    "a long text to score": lambda e: scoring_requests(e.processor, [1, 2, 3] * 3000),
     "one long prompt": lambda e: [ask(e, prompt(1, 9000), attention_window=16)],
     "an urgent call": lambda e: [ask(e, prompt(n), priority=-9, **LONG) for n in range(256)],
 }

@@ -102,7 +102,7 @@ def test_any_order_gives_the_lone_result_and_leaks_nothing(
     engine = make_engine(blocks, overlap, max_step_tokens=step_tokens, max_batch_size=seats)
     requests, aborted, events = [], set(), []
     for prompt, options, steps, victim, call in plan:
-        request = replace(ask(engine, prompt, logprobs=0, **options), call=call)
+        request = replace(ask(engine, prompt, logprobs=0, **options), group_id=call)
         with suppress(RequestError):
             engine.add(request)
             requests.append(request)

@@ -89,9 +89,12 @@ def test_with_a_failing_compiler_and_no_onednn(check, compiler_named, monkeypatc
 
 @needs_compiler
 def test_kernels_that_disagree_are_not_used(check, monkeypatch, caplog):
-    multiply, mix = products.CompiledLinear.__call__, CompiledBackend.mix
+    multiply, attend_and_activate = (
+        products.CompiledLinear.__call__,
+        CompiledBackend.attend_and_activate,
+    )
     monkeypatch.setattr(products.CompiledLinear, "__call__", lambda *a: multiply(*a) * torch.nan)
-    monkeypatch.setattr(CompiledBackend, "mix", lambda *a: mix(*a) * 1.01)
+    monkeypatch.setattr(CompiledBackend, "mix", lambda *a: attend_and_activate(*a) * 1.01)
     assert "compiled" not in check()
     assert caplog.text.count("differs from plain torch") >= 2
 

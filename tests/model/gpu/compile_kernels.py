@@ -14,11 +14,11 @@ from triton.runtime import JITFunction, driver
 
 from serve_app.model.batch import to_device
 from serve_app.model.config import GPTJ_6B
+from serve_app.model.dummy_batches import Span, dummy_batch
 from serve_app.model.gpu.fp8 import PRODUCT_DTYPE, Fp8Backend
 from serve_app.model.gpu.fused import FusedBackend
 from serve_app.model.gpu.tuning import FIRST_WITH_FP8, Tuning, tuning_for
 from serve_app.model.kv import BeamOrigins, allocate_kv
-from serve_app.model.samples import Span, sample_batch
 from serve_app.model.weights import Matrix, Norm
 
 
@@ -47,14 +47,18 @@ def launch_everything(architecture, dtype):
             backends.append(Fp8Backend(config, cpu, dtype, 4, **given))
     hidden, norm = torch.zeros(1, config.width), Norm(*torch.zeros(2, config.width))
     backend.norm(hidden, norm)
-    host = sample_batch([Span(40, 1, branches=2, prefix=32, beams=True), Span(0, 20)], 4)
+    host = dummy_batch([Span(40, 1, branches=2, prefix=32, beams=True), Span(0, 20)], 4)
     batch, origins = to_device(host, cpu), BeamOrigins(8, cpu).slots
     for each in backends:
         products = PRODUCT_DTYPE if isinstance(each, Fp8Backend) else dtype
         each.add_and_norm(hidden, hidden.to(products), norm)
         fused = torch.empty(22, 3 * config.width + config.inner, dtype=products)
-        each.mix(fused, allocate_kv(each, 1, 8)[0], batch, each.plan(host, batch, origins))
-    backend.draw(torch.empty(1, config.vocab_size), torch.empty(1, 4), torch.empty(1, 2).int())
+        each.attend_and_activate(
+            fused, allocate_kv(each, 1, 8)[0], batch, each.plan(host, batch, origins)
+        )
+    backend.sample_tokens(
+        torch.empty(1, config.vocab_size), torch.empty(1, 4), torch.empty(1, 2).int()
+    )
     outputs, inputs = config.width, config.width + config.inner
     bias, groups = torch.zeros(outputs), torch.empty(outputs, inputs // 32, dtype=torch.float16)
     int8 = Matrix(torch.empty(outputs, inputs, dtype=torch.int8), bias, bias)

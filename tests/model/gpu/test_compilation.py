@@ -28,7 +28,7 @@ EVERYWHERE = {
     "row_product",
     "tile_product",
     "restore_int4",
-    "draw",
+    "sample_tokens",
 }
 
 

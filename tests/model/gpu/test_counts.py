@@ -68,7 +68,7 @@ def test_the_batch_and_its_graphs_are_sized_from_the_cards_memory(
     monkeypatch.setattr(graphs, "BUCKETS", (256, 576, 1024))
     engine = start(name, **given)
     assert engine.capacity.sequences == batch
-    assert engine.executor.describe() == f"Triton kernels, CUDA graphs up to {largest_graph} tokens"
+    assert engine.runner.describe() == f"Triton kernels, CUDA graphs up to {largest_graph} tokens"
 
 
 def test_the_largest_steps_fit_in_what_a_full_cache_leaves(card, monkeypatch):

@@ -148,7 +148,7 @@ def test_kobolds_samplers_give_the_cpus_text(engine, on_the_cpu):
     stages = {"rep_pen": 1.3, "top_a": 0.1, "tfs": 0.9, "top_k": 50, "top_p": 0.9, "mirostat": 1}
     options, texts = Options(max_tokens=6, seed=0, logprobs=0), []
     for one in (engine, on_the_cpu):
-        request = one.intake.request(TOKENS[:3], options, chain=Chain(stages=stages))
+        request = one.processor.request(TOKENS[:3], options, chain=Chain(stages=stages))
         texts.append(run_together(one, [request])[0][0].token_ids)
     assert texts[0] == texts[1]
 

@@ -11,6 +11,7 @@ from serve_app.errors import SettingsError
 pytest.importorskip("triton")
 
 from serve_app.model.batch import to_device
+from serve_app.model.dummy_batches import Span, dummy_batch
 from serve_app.model.gpu.checks import check_attention, check_norm, check_product, compare
 from serve_app.model.gpu.fp8 import Fp8Backend
 from serve_app.model.gpu.fused import FusedBackend
@@ -19,7 +20,6 @@ from serve_app.model.gpu.plain import PlainBackend
 from serve_app.model.gpu.tuning import Tuning, tuning_for
 from serve_app.model.plain.backend import Backend
 from serve_app.model.quantize import quantize
-from serve_app.model.samples import Span, sample_batch
 from serve_app.model.weights import Matrix, Norm
 from serve_app.settings.engine import EngineSettings
 from tests.support.gpu import SMALL, WIDE_HEADS
@@ -107,12 +107,12 @@ def test_odd_head_size_exact_gelu_and_no_prefill_kernel():
 
 def test_scores_beyond_float16_do_not_overflow():
     fused, plain = backends(WIDE_HEADS, torch.float16, shards=2)
-    host = sample_batch([Span(0, 18), Span(0, 2)], 4)
+    host = dummy_batch([Span(0, 18), Span(0, 2)], 4)
     batch = to_device(host, CUDA)
     projected = torch.full((20, 868), 200.0, dtype=torch.float16, device=CUDA)
     cache = projected.new_zeros(2, 4, 1, 16, 256)
-    found = fused.mix(projected, cache, batch, fused.plan(host, batch))
-    expected = plain.mix(projected, cache, batch, plain.plan(host, batch))
+    found = fused.attend_and_activate(projected, cache, batch, fused.plan(host, batch))
+    expected = plain.attend_and_activate(projected, cache, batch, plain.plan(host, batch))
     compare("attention", found, expected, torch.float16)
 
 
@@ -162,11 +162,13 @@ def test_the_kernels_round_their_results_to_fp8(has_adapters):
 @pytest.mark.parametrize("column", [0, 100], ids=["attention", "MLP"])
 def test_a_nan_survives_rounding_to_fp8_and_stays_in_its_row(column):
     fused, _ = backends(SMALL, torch.float16, kind=Fp8Backend)
-    host = sample_batch([Span(0, 1), Span(0, 1)], 4)
+    host = dummy_batch([Span(0, 1), Span(0, 1)], 4)
     batch, projected = to_device(host, CUDA), torch.ones(2, 144)
     projected[0, column] = torch.nan
     cache = torch.zeros(2, 3, 1, 16, 32, dtype=torch.float16, device=CUDA)
-    found = fused.mix(projected.to(CUDA, torch.bfloat16), cache, batch, fused.plan(host, batch))
+    found = fused.attend_and_activate(
+        projected.to(CUDA, torch.bfloat16), cache, batch, fused.plan(host, batch)
+    )
     assert found.scales.isnan().tolist() == [[True], [False]]
 
 

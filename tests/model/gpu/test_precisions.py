@@ -8,10 +8,10 @@ import torch
 
 from benchmarks.cards import CARDS
 from serve_app.loading import build_engine, prepare
-from serve_app.model.executor import LocalExecutor
 from serve_app.model.gptj import GPTJ
 from serve_app.model.plain.backend import Backend
 from serve_app.model.precision import torch_dtype
+from serve_app.model.runner import LocalRunner
 from serve_app.settings.engine import EngineSettings
 from tests.support import card as simulated
 from tests.support.adapters import save_adapter
@@ -80,7 +80,7 @@ def test_logits(request, monkeypatch, narrow_folder, name, dtype, quantize, kv_d
     engine = build_engine(card, parts)
     kernels = "Triton kernels, FP8 products" if quantize == "fp8" else "Triton kernels"
     paths = {"graphs": f"{kernels}, CUDA graphs up to 2 tokens", "kernels": kernels}
-    assert engine.executor.describe() == paths.get(gpu_path, "plain torch")
+    assert engine.runner.describe() == paths.get(gpu_path, "plain torch")
     assert ("sampling in one kernel" in engine.describe()) == (gpu_path != "plain")
     found = logits(engine)
 
@@ -89,7 +89,7 @@ def test_logits(request, monkeypatch, narrow_folder, name, dtype, quantize, kv_d
     # With the same rounded weights on the CPU, only a value between two levels can differ much.
     int8_cache = kv_dtype == "int8"
     portable = Backend(card.config, torch.device("cpu"), torch_dtype(dtype), int8_cache=int8_cache)
-    same_weights = logits(build_engine(card, (), LocalExecutor(GPTJ(portable, parts), 8)))
+    same_weights = logits(build_engine(card, (), LocalRunner(GPTJ(portable, parts), 8)))
     levels = 0.1 if quantize == "fp8" else 0.01 * int8_cache
     assert error(found, same_weights) < ROUNDING[dtype] + levels
 
@@ -99,7 +99,7 @@ def test_an_adapter_over_fp8_weights(request, monkeypatch, narrow_folder, tmp_pa
     tuned = save_adapter(reference(narrow_folder), tmp_path / "a", r=4, target_modules="all-linear")
     given = {"dtype": "float16", "quantize": "fp8", "adapters": [str(tmp_path / "a")]}
     engine = build_engine(*prepared(request, monkeypatch, "H100", **given))
-    assert engine.executor.describe() == "Triton kernels, FP8 products, CUDA graphs up to 2 tokens"
+    assert engine.runner.describe() == "Triton kernels, FP8 products, CUDA graphs up to 2 tokens"
     expected = expected_from(tuned(torch.tensor([[*PROMPT, FORCED, FORCED]])).logits[0].numpy())
     assert error(logits(engine, adapter="a"), expected) < QUANTISATION["fp8"]
     assert error(logits(engine), expected) > 3 * QUANTISATION["fp8"]

@@ -1,4 +1,4 @@
-"""The dispatcher over real feeds, engine threads and engines, with no Ray between them."""
+"""The dispatcher over real streams, engine threads and engines, with no Ray between them."""
 
 import asyncio
 import pickle
@@ -11,10 +11,11 @@ import pytest
 
 from serve_app.engine.thread import EngineThread
 from serve_app.errors import RequestError, UnavailableError
-from serve_app.protocol.messages import merge_events
-from serve_app.serving.dispatch import feeds
+from serve_app.protocol.messages import merge_outputs
 from serve_app.serving.dispatch.dispatcher import Dispatcher
-from serve_app.serving.dispatch.routing import Router
+from serve_app.serving.dispatch.replica_client import Command, OtherModel
+from serve_app.serving.dispatch.router import Router
+from serve_app.serving.replica import OutputStreams
 from tests.support.digest import make_engine
 from tests.support.engines import ask, run_together
 
@@ -24,7 +25,7 @@ POISON = 666
 
 
 class LocalReplica:
-    """A `Channel`. It dies of a request with the poisonous seed, or after `lifetime` steps."""
+    """A `Transport`. It dies of a request with the poisonous seed, or after `lifetime` steps."""
 
     def __init__(self, blocks=400, lifetime=None, **settings):
         self.engine = make_engine(blocks, speculate=0, **settings)
@@ -45,22 +46,26 @@ class LocalReplica:
 
         self.engine.add, self.engine.step = mortal_add, mortal_step
         self.thread = EngineThread(lambda: self.engine)
-        self.feeds = feeds.Feeds(self.thread, lambda _: None)
+        self.streams = OutputStreams(self.thread, lambda _: None)
         self.taken, self.open, self.answers = [], 0, 0
 
-    async def feed(self, link):
+    async def stream(self, stream_id):
         self.open += 1
         try:
-            async with aclosing(self.feeds.feed(link)) as messages:
+            async with aclosing(self.streams.serve(stream_id)) as messages:
                 async for message in messages:
-                    yield pickle.loads(message)
+                    yield copy(message)
         finally:
             self.open -= 1
 
-    def send(self, link, order):
-        self.taken += order.requests
+    def send(self, stream_id, command):
+        self.taken += command.add
         self.answers += 1
-        self.feeds.submit(link, pickle.dumps([order]))
+        self.streams.submit(stream_id, [copy(command)])
+
+
+def copy(message):
+    return pickle.loads(pickle.dumps(message))
 
 
 class Cluster:
@@ -70,25 +75,25 @@ class Cluster:
 
     async def add(self, **settings):
         replica = self.members[str(time.monotonic_ns())] = LocalReplica(**settings)
-        self.dispatcher.set_members(dict(self.members))
+        self.dispatcher.replicas.set_members(dict(self.members))
         await until(
             lambda: (
                 replica.open
-                and any(own.channel is replica for own in self.dispatcher.ready.values())
+                and any(own.transport is replica for own in self.dispatcher.replicas.ready.values())
             )
         )
         return replica
 
     def remove(self, replica):
         self.members = {name: own for name, own in self.members.items() if own is not replica}
-        self.dispatcher.set_members(dict(self.members))
+        self.dispatcher.replicas.set_members(dict(self.members))
 
     def start(self, *requests):
         """A task for the call's merged events, whose `seen` has those so far."""
         seen = []
 
         async def run():
-            call = [replace(request, call=requests[0].id) for request in requests]
+            call = [replace(request, group_id=requests[0].id) for request in requests]
             async with aclosing(self.dispatcher.run(call)) as batches:
                 async for events in batches:
                     seen.extend(events)
@@ -122,7 +127,7 @@ def request(prompt=(1, 2), **options):
 
 
 def outcome(events):
-    return {(e.request_id, e.index): (e.text, e.token_ids) for e in merge_events(events)}
+    return {(e.request_id, e.index): (e.text, e.token_ids) for e in merge_outputs(events)}
 
 
 def undisturbed(*requests):
@@ -156,7 +161,7 @@ async def test_calls_wait_by_priority_for_a_new_replica_and_count_as_demand(clus
     calls = [cluster.start(request(priority=-n, **ENDLESS)) for n in range(6)]
     await until(lambda: len(first.taken) == 2)
     cluster.dispatcher.heartbeat()
-    assert first.feeds.take_demand() >= 4 * 30000
+    assert first.streams.take_demand() >= 4 * 30000
     second = await cluster.add(max_batch_size=1)
     assert [own.options.priority for own in second.taken] == [-5, -4]
     assert not any(call.done() for call in calls)
@@ -185,12 +190,12 @@ async def test_priority_moves_a_call_only_among_its_own_keys_places(cluster):
 @with_cluster
 async def test_a_call_that_finds_no_replica_asks_for_one(cluster):
     call = cluster.start(one := request())
-    await cluster.dispatcher.stranded.wait()
+    await cluster.dispatcher.needs_replica.wait()
     replica = await cluster.add()
     assert await call == undisturbed(one)
-    assert not cluster.dispatcher.stranded.is_set()
+    assert not cluster.dispatcher.needs_replica.is_set()
     await until(lambda: not replica.thread.stats.running)
-    assert [replica.feeds.take_demand() for _ in range(2)] == [1, 0]
+    assert [replica.streams.take_demand() for _ in range(2)] == [1, 0]
 
 
 @with_cluster
@@ -218,7 +223,7 @@ async def test_a_lost_replicas_streams_resume_exactly(cluster):
 
 
 @with_cluster
-async def test_a_replica_that_leaves_finishes_its_requests_and_then_its_feed(cluster):
+async def test_a_replica_that_leaves_finishes_its_requests_and_then_its_stream(cluster):
     leaving = await cluster.add()
     call = cluster.start(long := request(max_tokens=200, stream=True))
     await until(lambda: call.seen)
@@ -240,7 +245,7 @@ async def test_one_request_never_takes_the_last_replica(cluster):
         innocent = request()
         assert await cluster.start(innocent) == undisturbed(innocent)
         cluster.members[f"new {losses}"] = victim = LocalReplica()
-        cluster.dispatcher.set_members(dict(cluster.members))
+        cluster.dispatcher.replicas.set_members(dict(cluster.members))
     with pytest.raises(UnavailableError, match="lost its replica 3 time"):
         await poison
     assert POISON not in [own.options.seed for own in survivor.taken]
@@ -249,7 +254,7 @@ async def test_one_request_never_takes_the_last_replica(cluster):
 @with_cluster
 async def test_the_first_token_is_timed_from_the_calls_start(cluster):
     started, call = time.monotonic(), cluster.start(request(max_tokens=100))
-    await cluster.dispatcher.stranded.wait()
+    await cluster.dispatcher.needs_replica.wait()
     await asyncio.sleep(0.05)
     await cluster.add()
     await call
@@ -262,30 +267,30 @@ async def test_the_first_token_is_timed_from_the_calls_start(cluster):
 
 
 def test_a_replica_drops_the_requests_of_an_ingress_that_has_gone_silent(monkeypatch):
-    monkeypatch.setattr(feeds, "HEARTBEAT_SECONDS", 0.001)
+    monkeypatch.setattr("serve_app.serving.replica.HEARTBEAT_SECONDS", 0.001)
 
     async def run():
         replica = LocalReplica()
-        feed = replica.feed("link")
-        await anext(feed)
-        replica.send("link", feeds.Order([request(**ENDLESS)]))
-        assert "went silent" in str([news async for news in feed][-1])
+        stream = replica.stream("stream_id")
+        await anext(stream)
+        replica.send("stream_id", Command([request(**ENDLESS)]))
+        assert "went silent" in str([message async for message in stream][-1])
         await until(lambda: not replica.engine.busy)
 
     asyncio.run(asyncio.wait_for(run(), 60))
 
 
 class Stranger:
-    async def feed(self, link):
-        yield feeds.OtherModel()
+    async def stream(self, stream_id):
+        yield OtherModel()
 
 
 @with_cluster
 async def test_a_superseded_ingress_keeps_its_last_replica_and_never_uses_the_new_models(cluster):
     dispatcher, old = cluster.dispatcher, await cluster.add()
-    dispatcher.superseded = True
-    dispatcher.set_members({"new": Stranger()})
-    await until(lambda: dispatcher.foreign)
+    dispatcher.replicas.superseded = True
+    dispatcher.replicas.set_members({"new": Stranger()})
+    await until(lambda: dispatcher.replicas.foreign)
     assert await cluster.start(one := request()) == undisturbed(one)
     call = cluster.start(request(**ENDLESS))
     await until(lambda: len(old.taken) == 2)
@@ -299,12 +304,12 @@ async def test_a_silent_replica_first_gets_no_work_and_then_loses_what_it_has(cl
     dispatcher, frozen = cluster.dispatcher, await cluster.add()
     frozen.send = lambda *_: None
     call = cluster.start(one := request())
-    await until(lambda: next(iter(dispatcher.ready.values())).owners)
+    await until(lambda: next(iter(dispatcher.replicas.ready.values())).in_flight)
     await cluster.add()
     states = []
     for _ in range(5):
         dispatcher.heartbeat()
-        states.append((len(dispatcher.ready), len(cluster.resumes)))
+        states.append((len(dispatcher.replicas.ready), len(cluster.resumes)))
     assert states == [(2, 0), (2, 0), (1, 0), (1, 0), (1, 1)]
     frozen.thread.close()
     assert await call == undisturbed(one)

@@ -12,7 +12,7 @@ from serve_app.errors import RequestError
 from serve_app.protocol.chain import Chain, Stage
 from serve_app.protocol.constraints.forms import constraint_of
 from serve_app.protocol.fields.translate import add_constraint
-from serve_app.protocol.intake import Intake
+from serve_app.protocol.input_processor import InputProcessor
 from serve_app.protocol.messages import Request
 from serve_app.protocol.options import GREEDY_BELOW, Options
 
@@ -90,32 +90,34 @@ BODY = with_options(
 )
 
 
-def translate(call: Call, given: dict[str, Any], intake: Intake) -> tuple[KoboldBody, Request]:
+def translate(
+    call: Call, given: dict[str, Any], processor: InputProcessor
+) -> tuple[KoboldBody, Request]:
     call.field_names |= BODY.own_names
     if add_constraint(given, "grammar", given.pop("grammar", None)):
         call.field_names["structured_outputs"] = "grammar"
     body = call.checked(BODY, given, ignores_unknown=True)
-    body = body.with_defaults(intake.defaults(vars(body)["adapter"]))
+    body = body.with_defaults(processor.defaults(vars(body)["adapter"]))
     options = _options(body)
     constraint = constraint_of(options)
     if (body.use_default_badwordsids or body.ban_eos_token) and not constraint:
-        bans = dict.fromkeys(intake.card.end_tokens, -math.inf)
+        bans = dict.fromkeys(processor.info.end_tokens, -math.inf)
         options = options.but(logit_bias=(options.logit_bias or {}) | bans)
-    context = min(body.max_context_length or intake.card.config.context, intake.room(options))
+    context = min(body.max_context_length or processor.info.config.context, processor.room(options))
     length = body.max_length
     if not options.limits_length and length >= context:
         length = context // 2
     if length >= context:
         problem = f"is {length}, which leaves the prompt no room in a context of {context}"
         raise RequestError("max_length", problem)
-    prompt = _trimmed(body, context - length, intake)
+    prompt = _trimmed(body, context - length, processor)
     if constraint and body.max_context_length and not options.limits_length:
         options = options.but(max_tokens=context - max(len(prompt), 1))
-    return body, intake.request(
+    return body, processor.request(
         prompt,
         options,
         stream=True,
-        chain=_chain(body, intake.card.config.vocab_size),
+        chain=_chain(body, processor.info.config.vocab_size),
         cut="max_length" not in body.model_fields_set,
         default_tokens=length,
     )
@@ -141,10 +143,10 @@ def _options(body: KoboldBody) -> Options:
     )
 
 
-def _trimmed(body: KoboldBody, space: int, intake: Intake) -> list[int]:
+def _trimmed(body: KoboldBody, space: int, processor: InputProcessor) -> list[int]:
     """The prompt loses its front first, and then the memory does."""
-    memory = intake.last_tokens(body.memory, space, "memory")
-    prompt = intake.last_tokens(body.prompt, space)
+    memory = processor.last_tokens(body.memory, space, "memory")
+    prompt = processor.last_tokens(body.prompt, space)
     return memory + prompt[max(len(prompt) + len(memory) - space, 0) :]
 
 

@@ -78,18 +78,18 @@ async def _start(
     http: fastapi.Request, body: KoboldBody, request: Request
 ) -> AsyncIterator[_Piece]:
     call = Call.of(http)
-    watching = call.service.upstream.watchlist.watching(_handle(http, body.genkey))
+    watching = call.service.engine_client.watchlist.watching(_handle(http, body.genkey))
     watched = call.cleanup.enter_context(watching)
     batches = await watched.unless_aborted(call.start([request]))
 
     async def pieces() -> AsyncIterator[_Piece]:
         finished = False
-        while batches and (events := await watched.unless_aborted(anext(batches, None))):
-            for event in events:
-                text = event.text.partition("\n")[0] if body.singleline else event.text
-                if event.index == 0:
-                    watched.text, finished = watched.text + text, bool(event.finish_reason)
-                yield _Piece(event.index, text, event.finish_reason)
+        while batches and (outputs := await watched.unless_aborted(anext(batches, None))):
+            for output in outputs:
+                text = output.text.partition("\n")[0] if body.singleline else output.text
+                if output.index == 0:
+                    watched.text, finished = watched.text + text, bool(output.finish_reason)
+                yield _Piece(output.index, text, output.finish_reason)
         if not finished:
             yield _Piece(0, "", "stop")
 
@@ -100,7 +100,7 @@ async def _look(http: fastapi.Request, abort: bool) -> str | None:
     call = Call.of(http)
     body = call.checked(KeyBody, await call.given() if call.body else {}, ignores_unknown=True)
     handle = _handle(http, body.genkey)
-    return await call.service.upstream.look(handle, abort) if handle else None
+    return await call.service.engine_client.look(handle, abort) if handle else None
 
 
 def _handle(http: fastapi.Request, genkey: str) -> str | None:

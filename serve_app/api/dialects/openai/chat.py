@@ -17,8 +17,8 @@ from serve_app.api.replies import DOCUMENTED_STREAM
 from serve_app.errors import RequestError
 from serve_app.protocol.chat.messages import checked_messages
 from serve_app.protocol.chat.prompt import ReplyText, chat_prompt, with_chat_stops
-from serve_app.protocol.intake import Intake
-from serve_app.protocol.messages import Event, FinishReason, Request
+from serve_app.protocol.input_processor import InputProcessor
+from serve_app.protocol.messages import FinishReason, Output, Request
 
 router = fastapi.APIRouter(tags=["openai"])
 
@@ -102,7 +102,7 @@ async def chat_completions(http: fastapi.Request) -> fastapi.Response:
     return await (await Call.of(http).read(_translate, slow=True)).response()
 
 
-def _translate(call: Call, given: dict[str, Any], intake: Intake) -> ReplyWriter:
+def _translate(call: Call, given: dict[str, Any], processor: InputProcessor) -> ReplyWriter:
     call.field_names["prompt"] = "messages"
     for name, harmless in _UNSUPPORTED.items():
         if given.pop(name, None) not in (None, *harmless):
@@ -111,63 +111,65 @@ def _translate(call: Call, given: dict[str, Any], intake: Intake) -> ReplyWriter
         del given["model"]
     body = _BODY.read(call, given)
     options = body.options()
-    make = intake.maker(
-        with_chat_stops(intake, options),
+    make = processor.maker(
+        with_chat_stops(processor, options),
         stream=body.stream,
         score_from=None if body.prompt_logprobs is None else 1,
         cut=call.service.settings.lenient,
         default_tokens=None,
     )
     prompt = chat_prompt(
-        intake,
-        intake.chat_format(options),
+        processor,
+        processor.chat_format(options),
         checked_messages(body.messages),
         invite=body.add_generation_prompt,
         carry_on=body.continue_final_message,
     )
     [request] = within_limits([make(prompt)])
-    sent = received(body.resume, [request], intake) if body.resume else []
-    if sum(event.finish_reason is not None for event in sent) == options.n:
+    sent = received(body.resume, [request], processor) if body.resume else []
+    if sum(output.finish_reason is not None for output in sent) == options.n:
         raise RequestError("resume", "every choice has already ended")
-    reply = _ChatReply(call, body, [request.after(sent) if sent else request], intake)
-    for event in sent:
-        reply.pass_over(event)
+    reply = _ChatReply(call, body, [request.after(sent) if sent else request], processor)
+    for output in sent:
+        reply.pass_over(output)
     return reply
 
 
 class _ChatReply(ReplyWriter):
     _body: ChatBody
 
-    def __init__(self, call: Call, body: ChatBody, requests: list[Request], intake: Intake) -> None:
+    def __init__(
+        self, call: Call, body: ChatBody, requests: list[Request], processor: InputProcessor
+    ) -> None:
         super().__init__(
             call, body, requests, "chatcmpl", "chat.completion" + ".chunk" * body.stream
         )
         [request] = requests
-        self._tokenizer, self._top = intake.tokenizer, body.alternatives
+        self._tokenizer, self._top = processor.tokenizer, body.alternatives
         self._begun: set[int] = set()
         self._repeated: dict[int, str] = {}
         self._texts = [
             ReplyText(
-                intake.chat_format(request.options),
+                processor.chat_format(request.options),
                 constrained=bool(request.grammar),
                 begun=body.continue_final_message,
             )
             for _ in range(request.options.n)
         ]
 
-    def pass_over(self, sent: Event) -> None:
+    def pass_over(self, sent: Output) -> None:
         """As if it had been written, so that only the whole reply's ends are trimmed."""
         text = self._texts[sent.index].read(sent.text)
         if self._body.resume and self._body.resume.get("repeat_text"):
             self._repeated[sent.index] = text
 
-    def choice(self, event: Event) -> ChatChoice:
-        repeated = self._repeated.pop(event.index, "")
-        said = Said(content=repeated + self._texts[event.index].read(event.text))
-        if event.index not in self._begun:
+    def choice(self, output: Output) -> ChatChoice:
+        repeated = self._repeated.pop(output.index, "")
+        said = Said(content=repeated + self._texts[output.index].read(output.text))
+        if output.index not in self._begun:
             said = Said(role="assistant", content=said["content"])
-            self._begun.add(event.index)
-        choice = ChatChoice(index=event.index, logprobs=None, finish_reason=event.finish_reason)
+            self._begun.add(output.index)
+        choice = ChatChoice(index=output.index, logprobs=None, finish_reason=output.finish_reason)
         if self._body.stream:
             choice["delta"] = said
         else:
@@ -181,16 +183,16 @@ class _ChatReply(ReplyWriter):
                             self._describe(*other) for other in score.top[: self._top]
                         ],
                     }
-                    for score in event.scores
+                    for score in output.scores
                 ]
             }
         if self._body.return_token_ids:
-            choice["token_ids"] = event.token_ids
+            choice["token_ids"] = output.token_ids
         return choice
 
-    def beside_choices(self, event: Event) -> dict[str, Any]:
-        top, scores = self._body.prompt_logprobs, event.prompt_scores
-        if top is None or scores is None or event.index > 0:
+    def beside_choices(self, output: Output) -> dict[str, Any]:
+        top, scores = self._body.prompt_logprobs, output.prompt_scores
+        if top is None or scores is None or output.index > 0:
             return {}
         return {"prompt_logprobs": prompt_logprobs(self._tokenizer, scores, top)}
 

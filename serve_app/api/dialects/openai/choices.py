@@ -7,7 +7,7 @@ from typing_extensions import TypedDict
 
 from serve_app.api.dialects.openai.generating import GeneratingBody
 from serve_app.api.dialects.openai.prompt_logprobs import PromptLogprobs, prompt_logprobs
-from serve_app.protocol.messages import Event, FinishReason, Request, TokenScore
+from serve_app.protocol.messages import FinishReason, Output, Request, TokenScore
 from serve_app.protocol.spelling import Spelling
 from serve_app.protocol.tokenizer import Tokenizer
 
@@ -58,27 +58,27 @@ class ChoiceWriter:
         self._repeated = ""
         self._begun = self._skips_special = False
 
-    def write(self, event: Event) -> ChoiceJson:
+    def write(self, output: Output) -> ChoiceJson:
         echo = None if self._begun else self._echo
         choice: ChoiceJson = {
             "index": self._index,
-            "text": (echo or self._repeated) + event.text,
+            "text": (echo or self._repeated) + output.text,
             "logprobs": None,
-            "finish_reason": event.finish_reason,
+            "finish_reason": output.finish_reason,
         }
         if self._top is not None:
-            choice["logprobs"] = self._logprobs(event, echo)
-        if self._prompt_top is not None and event.prompt_scores is not None:
-            scores = event.prompt_scores
+            choice["logprobs"] = self._logprobs(output, echo)
+        if self._prompt_top is not None and output.prompt_scores is not None:
+            scores = output.prompt_scores
             choice["prompt_logprobs"] = prompt_logprobs(self._tokenizer, scores, self._prompt_top)
         if self._with_ids:
-            choice["token_ids"] = event.token_ids
-        if event.beam_score is not None:
-            choice["beam_score"] = event.beam_score
+            choice["token_ids"] = output.token_ids
+        if output.beam_score is not None:
+            choice["beam_score"] = output.beam_score
         self._begun, self._repeated = True, ""
         return choice
 
-    def pass_over(self, sent: Event, repeat_text: bool) -> None:
+    def pass_over(self, sent: Output, repeat_text: bool) -> None:
         """As if its tokens had been written, so that later offsets count them."""
         if repeat_text:
             self._repeated = (self._echo or "") + sent.text
@@ -88,12 +88,12 @@ class ChoiceWriter:
         for token in sent.token_ids:
             self._advance(token)
 
-    def _logprobs(self, event: Event, echo: str | None) -> Logprobs:
+    def _logprobs(self, output: Output, echo: str | None) -> Logprobs:
         table = Logprobs(tokens=[], token_logprobs=[], top_logprobs=[], text_offset=[])
         prompt = self._request.prompt
         if echo is not None:
             self._add(table, prompt[0], None)
-            for score in event.prompt_scores or ():
+            for score in output.prompt_scores or ():
                 self._add(table, score.token, score)
             # A tokenizer may normalise text, and an empty prompt is one token with none.
             table["text_offset"] = [min(offset, len(echo)) for offset in table["text_offset"]]
@@ -101,7 +101,7 @@ class ChoiceWriter:
         if not self._begun:
             self._spelling = Spelling.before_output(self._request, self._tokenizer)
             self._skips_special = self._request.options.skip_special_tokens
-        for score in event.scores:
+        for score in output.scores:
             self._add(table, score.token, score)
         return table
 

@@ -16,8 +16,8 @@ from serve_app.api.errors import naming_item
 from serve_app.api.limits import check_count, within_limits
 from serve_app.api.replies import DOCUMENTED_STREAM
 from serve_app.errors import RequestError
-from serve_app.protocol.intake import Intake, Prompt
-from serve_app.protocol.messages import Event, Request
+from serve_app.protocol.input_processor import InputProcessor, Prompt
+from serve_app.protocol.messages import Output, Request
 
 router = fastapi.APIRouter(tags=["openai"])
 
@@ -60,7 +60,7 @@ async def completions(http: fastapi.Request) -> fastapi.Response:
     return await (await Call.of(http).read(_translate)).response()
 
 
-def _translate(call: Call, given: dict[str, Any], intake: Intake) -> ReplyWriter:
+def _translate(call: Call, given: dict[str, Any], processor: InputProcessor) -> ReplyWriter:
     # Some clients spell out every OpenAI field; an empty suffix changes nothing.
     if given.pop("suffix", None) not in (None, ""):
         raise RequestError("suffix", "is not supported: GPT-J cannot fill in the middle of a text")
@@ -68,7 +68,7 @@ def _translate(call: Call, given: dict[str, Any], intake: Intake) -> ReplyWriter
     options, prompts = body.options(), body.prompts()
     scores_prompt = body.prompt_logprobs is not None or (body.echo and options.logprobs is not None)
     score_from = 1 if scores_prompt else None
-    make = intake.maker(
+    make = processor.maker(
         options, stream=body.stream, score_from=score_from, cut=call.service.settings.lenient
     )
 
@@ -78,29 +78,32 @@ def _translate(call: Call, given: dict[str, Any], intake: Intake) -> ReplyWriter
 
     requests = within_limits(checked(*numbered) for numbered in enumerate(prompts))
     echoes = [
-        echoed_text(intake.tokenizer, prompt, request) if body.echo else None
+        echoed_text(processor.tokenizer, prompt, request) if body.echo else None
         for prompt, request in zip(prompts, requests, strict=True)
     ]
     writers = [
-        ChoiceWriter(intake.tokenizer, request, number * options.n + choice, echo, body)
+        ChoiceWriter(processor.tokenizer, request, number * options.n + choice, echo, body)
         for number, (request, echo) in enumerate(zip(requests, echoes, strict=True))
         for choice in range(options.n)
     ]
     if body.resume:
-        sent, repeat_text = received(body.resume, requests, intake), body.resume.get("repeat_text")
+        sent, repeat_text = (
+            received(body.resume, requests, processor),
+            body.resume.get("repeat_text"),
+        )
         requests, writers = _remaining(requests, writers, sent, bool(repeat_text))
     return _Completion(call, body, requests, writers)
 
 
 def _remaining(
-    requests: list[Request], writers: list[ChoiceWriter], sent: list[Event], repeat_text: bool
+    requests: list[Request], writers: list[ChoiceWriter], sent: list[Output], repeat_text: bool
 ) -> tuple[list[Request], list[ChoiceWriter]]:
     left, their_writers, n = [], [], requests[0].options.n
     for place, request in enumerate(requests):
-        own = [event for event in sent if event.request_id == request.id]
-        for event in own:
-            writers[place * n + event.index].pass_over(event, repeat_text)
-        if sum(event.finish_reason is not None for event in own) < n:
+        own = [output for output in sent if output.request_id == request.id]
+        for output in own:
+            writers[place * n + output.index].pass_over(output, repeat_text)
+        if sum(output.finish_reason is not None for output in own) < n:
             left.append(request.after(own))
             their_writers += writers[place * n : (place + 1) * n]
     if not left:
@@ -115,7 +118,7 @@ class _Completion(ReplyWriter):
         super().__init__(call, body, requests, "cmpl", "text_completion")
         self._writers, self._n = writers, requests[0].options.n
 
-    def choice(self, event: Event) -> ChoiceJson:
-        return self._writers[self.call.places[event.request_id] * self._n + event.index].write(
-            event
+    def choice(self, output: Output) -> ChoiceJson:
+        return self._writers[self.call.places[output.request_id] * self._n + output.index].write(
+            output
         )

@@ -16,7 +16,7 @@ from serve_app.api.dialects.openai.models import ModelBody
 from serve_app.api.dialects.openai.resuming import Resume, fingerprint
 from serve_app.api.replies import DONE, EventStream, Json, encode, sse
 from serve_app.errors import RequestError
-from serve_app.protocol.messages import Event, Request
+from serve_app.protocol.messages import Output, Request
 from serve_app.protocol.options import MAX_LOGPROBS, Options
 
 _StreamOption = Literal["include_usage", "continuous_usage_stats", "include_obfuscation"]
@@ -93,7 +93,7 @@ class ReplyWriter(ABC):
             "object": kind,
             "created": int(time.time()),
             "model": requests[0].options.adapter or call.service.names.public[0],
-            "system_fingerprint": fingerprint(call.service.card, requests[0]),
+            "system_fingerprint": fingerprint(call.service.info, requests[0]),
             "choices": [],
         }
         if body.stream_options.get("include_usage"):
@@ -101,39 +101,39 @@ class ReplyWriter(ABC):
         self._sent_tokens = 0
 
     @abstractmethod
-    def choice(self, event: Event) -> object:
+    def choice(self, output: Output) -> object:
         """A choice, or the next piece of one."""
 
-    def beside_choices(self, event: Event) -> dict[str, Any]:
+    def beside_choices(self, output: Output) -> dict[str, Any]:
         """What a choice's event adds to the reply itself."""
         return {}
 
     async def response(self) -> fastapi.Response:
         if self._body.stream:
             return EventStream(self._stream(await self.call.start(self._requests)))
-        events = await self.call.finish(self._requests)
-        return Json(await self.call.write(partial(self._whole, events), _size(events)))
+        outputs = await self.call.finish(self._requests)
+        return Json(await self.call.write(partial(self._whole, outputs), _size(outputs)))
 
-    def _whole(self, events: list[Event]) -> bytes:
+    def _whole(self, outputs: list[Output]) -> bytes:
         # A choice at a time, because encoding holds the interpreter lock.
-        choices = b",".join(encode(self.choice(event)) for event in events)
+        choices = b",".join(encode(self.choice(output)) for output in outputs)
         usage = {"usage": self._usage(self.call.new_tokens)}
-        frame = encode(self._frame | usage | self.beside_choices(events[0]))
+        frame = encode(self._frame | usage | self.beside_choices(outputs[0]))
         return frame.replace(b'"choices":[]', b'"choices":[%b]' % choices, 1)
 
-    async def _stream(self, batches: AsyncIterator[list[Event]]) -> AsyncIterator[bytes]:
-        async for events in batches:
-            yield await self.call.write(partial(self._chunks, events), _size(events))
+    async def _stream(self, batches: AsyncIterator[list[Output]]) -> AsyncIterator[bytes]:
+        async for outputs in batches:
+            yield await self.call.write(partial(self._chunks, outputs), _size(outputs))
         if "usage" in self._frame:
             yield sse(self._frame | {"usage": self._usage(self.call.new_tokens)})
         yield DONE
 
-    def _chunks(self, events: list[Event]) -> bytes:
+    def _chunks(self, outputs: list[Output]) -> bytes:
         chunks = []
-        for event in events:
-            chunk = self._frame | {"choices": [self.choice(event)]} | self.beside_choices(event)
+        for output in outputs:
+            chunk = self._frame | {"choices": [self.choice(output)]} | self.beside_choices(output)
             if self._body.stream_options.get("continuous_usage_stats"):
-                self._sent_tokens += len(event.token_ids)
+                self._sent_tokens += len(output.token_ids)
                 chunk["usage"] = self._usage(self._sent_tokens)
             chunks.append(sse(chunk))
         return b"".join(chunks)
@@ -148,5 +148,5 @@ class ReplyWriter(ABC):
         )
 
 
-def _size(events: list[Event]) -> int:
-    return sum(1 + len(event.scores) + len(event.prompt_scores or ()) for event in events)
+def _size(outputs: list[Output]) -> int:
+    return sum(1 + len(output.scores) + len(output.prompt_scores or ()) for output in outputs)

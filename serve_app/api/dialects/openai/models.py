@@ -7,7 +7,6 @@ import fastapi
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from serve_app.api.adapters import AdapterStatus
 from serve_app.api.bodies import Body
 from serve_app.api.call import Call
 from serve_app.api.dialects.openai.errors import DOCUMENTED_ERRORS
@@ -15,7 +14,7 @@ from serve_app.api.errors import HttpError
 from serve_app.api.replies import Json
 from serve_app.api.service import Service
 from serve_app.errors import RequestError
-from serve_app.protocol.card import ModelCard
+from serve_app.protocol.model_info import AdapterStatus, ModelInfo
 
 router = fastapi.APIRouter(tags=["openai"], responses=DOCUMENTED_ERRORS)
 
@@ -64,49 +63,49 @@ class ModelList(TypedDict):
 @router.get("/v1/models", response_model=ModelList)
 async def list_models(http: fastapi.Request) -> fastapi.Response:
     service = Call.of(http).service
-    card = (await service.intake()).card
-    models = [_describe(card, name) for name in service.names.public]
+    info = (await service.processor()).info
+    models = [_describe(info, name) for name in service.names.public]
     return Json({"object": "list", "data": models + await _adapters(service)})
 
 
 @router.get("/v1/models/{name:path}", response_model=Model, openapi_extra={"parameters": [_NAME]})
 async def retrieve_model(http: fastapi.Request) -> fastapi.Response:
     service, name = Call.of(http).service, http.path_params["name"]
-    card, names = (await service.intake()).card, service.names
+    info, names = (await service.processor()).info, service.names
     await service.look_for_adapters([name])
     if names.adapter(name):
         for adapter in await _adapters(service):
             if adapter["id"] == name:
                 return Json(adapter)
         raise HttpError(404, f"model: {name!r:.100} has been removed", "model_not_found", "model")
-    return Json(_describe(card, name if name in names.public else names.public[0]))
+    return Json(_describe(info, name if name in names.public else names.public[0]))
 
 
 async def _adapters(service: Service) -> list[Model]:
-    card, names = service.card, service.names
-    statuses = {name: AdapterStatus(adapter.version) for name, adapter in card.adapters.items()}
-    if card.settings.adapters_dir:
-        for name, status in (await service.upstream.folder_adapters()).items():
+    info, names = service.info, service.names
+    statuses = {name: AdapterStatus(adapter.version) for name, adapter in info.adapters.items()}
+    if info.settings.adapters_dir:
+        for name, status in (await service.engine_client.folder_adapters()).items():
             if not names.answers_to(name):
                 statuses.setdefault(name, status)
     models = []
     for name, (version, error) in statuses.items():
-        model = _describe(card, name, parent=names.public[0])
+        model = _describe(info, name, parent=names.public[0])
         model["version"], model["error"] = version and version[:8], error
         models.append(model)
     return models
 
 
-def _describe(card: ModelCard, name: str, parent: str | None = None) -> Model:
+def _describe(info: ModelInfo, name: str, parent: str | None = None) -> Model:
     return Model(
         id=name,
         object="model",
         created=_STARTED,
         owned_by="gptj-serve",
         parent=parent,
-        max_model_len=card.config.context,
+        max_model_len=info.config.context,
         soft_prompts=[
             SoftPrompt(name=name, task=task, tokens=len(rows))
-            for task, (name, rows) in enumerate(card.soft_prompts.items())
+            for task, (name, rows) in enumerate(info.soft_prompts.items())
         ],
     )

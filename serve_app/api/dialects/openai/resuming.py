@@ -6,11 +6,11 @@ from pydantic import ConfigDict, with_config
 from typing_extensions import TypedDict
 
 from serve_app.api.bodies import ListOf, expected
-from serve_app.engine.decoding.text import TextReader
+from serve_app.engine.decoding.detokenizer import Detokenizer
 from serve_app.errors import RequestError
-from serve_app.protocol.card import ModelCard
-from serve_app.protocol.intake import Intake
-from serve_app.protocol.messages import Event, Request
+from serve_app.protocol.input_processor import InputProcessor
+from serve_app.protocol.messages import Output, Request
+from serve_app.protocol.model_info import ModelInfo
 
 
 @with_config(ConfigDict(extra="forbid", strict=True))
@@ -27,39 +27,39 @@ Resume = Annotated[
 ]
 
 
-def fingerprint(card: ModelCard, request: Request) -> str:
-    return f"fp_{card.fingerprint}{request.adapter.version[:8] if request.adapter else ''}"
+def fingerprint(info: ModelInfo, request: Request) -> str:
+    return f"fp_{info.fingerprint}{request.adapter.version[:8] if request.adapter else ''}"
 
 
-def received(resume: _Resume, requests: list[Request], intake: Intake) -> list[Event]:
+def received(resume: _Resume, requests: list[Request], processor: InputProcessor) -> list[Output]:
     """What the client has of each choice that has begun."""
     first, choices = requests[0], resume["token_ids"]
     if not first.stream:
         raise RequestError("resume", "is only for streams")
-    if resume["system_fingerprint"] != fingerprint(intake.card, first):
+    if resume["system_fingerprint"] != fingerprint(processor.info, first):
         raise RequestError("resume", "the model has changed since this stream began; ask again")
     n = first.options.n
     if len(choices) != n * len(requests):
         raise RequestError("resume", f"needs {n * len(requests)} lists of token_ids, one a choice")
     return [
-        _replayed(requests[place // n], place % n, tokens, intake)
+        _replayed(requests[place // n], place % n, tokens, processor)
         for place, tokens in enumerate(choices)
         if tokens
     ]
 
 
-def _replayed(request: Request, index: int, tokens: list[int], intake: Intake) -> Event:
-    reader = TextReader(request, intake.tokenizer, intake.card.end_tokens)
-    state, size = reader.start(), intake.card.config.vocab_size
+def _replayed(request: Request, index: int, tokens: list[int], processor: InputProcessor) -> Output:
+    detokenizer = Detokenizer(request, processor.tokenizer, processor.info.end_tokens)
+    state, size = detokenizer.start(), processor.info.config.vocab_size
     text = ""
     for token in tokens:
         if state.finish_reason or not request.options.max_tokens:
             raise RequestError("resume", "has tokens beyond the end of a choice")
         if not 0 <= token < size:
             raise RequestError("resume", f"token ids must be from 0 to {size - 1}")
-        state, piece = reader.read(state, token)
+        state, piece = detokenizer.read(state, token)
         text += piece
-    return Event(
+    return Output(
         request_id=request.id,
         index=index,
         token_ids=tokens,

@@ -15,7 +15,7 @@ from serve_app.api.dialects.openai.models import ModelBody
 from serve_app.api.errors import naming_item
 from serve_app.api.limits import check_count, within_limits
 from serve_app.api.replies import Json, encode
-from serve_app.protocol.intake import Intake
+from serve_app.protocol.input_processor import InputProcessor
 from serve_app.protocol.messages import Request
 from serve_app.protocol.scoring import Score, scoring_requests, total_score
 
@@ -47,31 +47,33 @@ async def score(http: fastapi.Request) -> fastapi.Response:
     call.field_names |= {"prompt": "text", "logprobs": "text"}
     requests, windows_per_text = await call.read(_translate, lane="tokenize")
     answers = {event.request_id: event for event in await call.finish(requests)}
-    intake = await call.service.intake()
+    processor = await call.service.processor()
 
     def render() -> bytes:
         windows = iter(call.requests)
-        results = (total_score(intake, list(islice(windows, n)), answers) for n in windows_per_text)
+        results = (
+            total_score(processor, list(islice(windows, n)), answers) for n in windows_per_text
+        )
         return b'{"results":[%b]}' % b",".join(map(encode, results))
 
     return Json(await call.write(render, call.prompt_tokens))
 
 
 def _translate(
-    call: Call, given: dict[str, Any], intake: Intake
+    call: Call, given: dict[str, Any], processor: InputProcessor
 ) -> tuple[list[Request], list[int]]:
     body = _BODY.read(call, given)
     texts = [body.text] if isinstance(body.text, str) else body.text
     check_count("text", texts)
     options = body.options()
     # Tokenised once for all the texts. No window reaches further back than this.
-    context = intake.last_tokens(body.context, intake.room(options), "context")
+    context = processor.last_tokens(body.context, processor.room(options), "context")
     windows_per_text = []
 
     def requests() -> Iterator[Request]:
         for number, text in enumerate(texts):
             with naming_item(number, texts):
-                windows = scoring_requests(intake, text, context, options)
+                windows = scoring_requests(processor, text, context, options)
             windows_per_text.append(len(windows))
             yield from windows
 

@@ -13,7 +13,7 @@ from serve_app.api.dialects.openai.models import ModelBody
 from serve_app.api.limits import MAX_CALL_TOKENS
 from serve_app.api.replies import Json
 from serve_app.errors import RequestError
-from serve_app.protocol.intake import Intake
+from serve_app.protocol.input_processor import InputProcessor
 
 router = fastapi.APIRouter(tags=["tokenizer"], responses=DOCUMENTED_ERRORS)
 
@@ -47,8 +47,8 @@ class Text(TypedDict):
 
 @router.get("/tokenizer_info", response_model=TokenizerInfo)
 async def tokenizer_info(http: fastapi.Request) -> fastapi.Response:
-    intake = await Call.of(http).service.intake()
-    end = intake.tokenizer.decode([intake.card.config.eos_token_id])
+    processor = await Call.of(http).service.processor()
+    end = processor.tokenizer.decode([processor.info.config.eos_token_id])
     return Json(TokenizerInfo(eos_token=end, bos_token=end))
 
 
@@ -62,16 +62,18 @@ async def detokenize(http: fastapi.Request) -> fastapi.Response:
     return await Call.of(http).read(_detokenize, lane="tokenize")
 
 
-def _tokenize(call: Call, given: dict[str, Any], intake: Intake) -> Json:
+def _tokenize(call: Call, given: dict[str, Any], processor: InputProcessor) -> Json:
     body = TokenizeBody.read(call, given)
-    tokens = intake.tokens(body.prompt)
-    return Json(Tokens(tokens=tokens, count=len(tokens), max_model_len=intake.card.config.context))
+    tokens = processor.tokens(body.prompt)
+    return Json(
+        Tokens(tokens=tokens, count=len(tokens), max_model_len=processor.info.config.context)
+    )
 
 
-def _detokenize(call: Call, given: dict[str, Any], intake: Intake) -> Json:
+def _detokenize(call: Call, given: dict[str, Any], processor: InputProcessor) -> Json:
     body = DetokenizeBody.read(call, given)
-    tokens = intake.tokens(body.tokens, "tokens")
-    size = sum(len(intake.tokenizer.token_bytes(token)) for token in tokens)
+    tokens = processor.tokens(body.tokens, "tokens")
+    size = sum(len(processor.tokenizer.token_bytes(token)) for token in tokens)
     if size > MAX_DETOKENIZED_BYTES:
         raise RequestError("tokens", f"spell {size} bytes; the limit is {MAX_DETOKENIZED_BYTES}")
-    return Json(Text(prompt=intake.tokenizer.decode(tokens)))
+    return Json(Text(prompt=processor.tokenizer.decode(tokens)))

@@ -10,7 +10,7 @@ from serve_app.api.bodies import Body, with_options, with_whole_numbers
 from serve_app.api.call import Call
 from serve_app.api.limits import within_limits
 from serve_app.errors import RequestError
-from serve_app.protocol.intake import Intake
+from serve_app.protocol.input_processor import InputProcessor
 from serve_app.protocol.messages import Request
 from serve_app.protocol.options import MAX_CHOICES, MAX_LOGPROBS
 
@@ -77,10 +77,12 @@ class TgiOrder:
     inputs: str
     parameters: Parameters
     request: Request
-    intake: Intake
+    processor: InputProcessor
 
 
-def translate(call: Call, given: dict[str, Any], intake: Intake, stream: bool | None) -> TgiOrder:
+def translate(
+    call: Call, given: dict[str, Any], processor: InputProcessor, stream: bool | None
+) -> TgiOrder:
     """If the route does not say whether to `stream`, the body does."""
     call.field_names |= {"prompt": "inputs", "n": "best_of", **Parameters.own_names}
     for name, value in given.items():
@@ -96,8 +98,8 @@ def translate(call: Call, given: dict[str, Any], intake: Intake, stream: bool | 
         raise RequestError("best_of", "needs sampling, and cannot be streamed")
     if stream and own.decoder_input_details:
         raise RequestError("decoder_input_details", "cannot be streamed")
-    adapter = own.adapter_id if own.adapter_id != "base" or "base" in intake.adapters else None
-    defaults = intake.defaults(adapter)
+    adapter = own.adapter_id if own.adapter_id != "base" or "base" in processor.adapters else None
+    defaults = processor.defaults(adapter)
     left_to_checkpoint = defaults and not {"do_sample", *_NEUTRAL} & own.model_fields_set
     chosen: dict[str, Any] = {} if own.samples or left_to_checkpoint else {"temperature": 0}
     if own.grammar and "structured_outputs" in own.model_fields_set:
@@ -116,7 +118,7 @@ def translate(call: Call, given: dict[str, Any], intake: Intake, stream: bool | 
     )
     if own.do_sample and options.num_beams > 1:
         raise RequestError("num_beams", "cannot be combined with do_sample")
-    request = intake.request(
+    request = processor.request(
         body.inputs,
         options,
         stream=stream,
@@ -124,7 +126,7 @@ def translate(call: Call, given: dict[str, Any], intake: Intake, stream: bool | 
         cut=call.service.settings.lenient,
         default_tokens=None,
     )
-    return TgiOrder(body.inputs, own, within_limits([request])[0], intake)
+    return TgiOrder(body.inputs, own, within_limits([request])[0], processor)
 
 
 def _constraint(grammar: dict[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from serve_app.api.dialects.tgi.parameters import TgiBody, TgiOrder, translate
 from serve_app.api.dialects.tgi.tokens import Generated, TokenWriter
 from serve_app.api.errors import HttpError, documented_errors
 from serve_app.api.replies import EventStream, Json, encode, sse
-from serve_app.protocol.messages import Event
+from serve_app.protocol.messages import Output
 from serve_app.protocol.options import MAX_CHOICES, MAX_STOPS
 
 _ERROR_TYPES = {
@@ -60,13 +60,13 @@ async def generate_stream(http: fastapi.Request) -> fastapi.Response:
 async def info(http: fastapi.Request) -> fastapi.Response:
     """The model and its limits."""
     service = Call.of(http).service
-    context = (await service.intake()).card.config.context
+    context = (await service.processor()).info.config.context
     return Json(
         {
             "model_id": service.names.public[0],
             "model_sha": None,
             "model_pipeline_tag": "text-generation",
-            "max_concurrent_requests": service.upstream.most_prompts(),
+            "max_concurrent_requests": service.engine_client.most_prompts(),
             "max_best_of": MAX_CHOICES,
             "max_stop_sequences": MAX_STOPS,
             "max_input_tokens": context - 1,
@@ -86,7 +86,7 @@ async def _answer(call: Call, stream: bool | None) -> fastapi.Response:
     at_root, full_text = stream is None, order.parameters.return_full_text
     writer = partial(TokenWriter, order, at_root if full_text is None else full_text)
     if order.request.stream:
-        return EventStream(_events(await call.start([order.request]), writer()))
+        return EventStream(_outputs(await call.start([order.request]), writer()))
     choices = await call.finish([order.request])
 
     def render() -> bytes:
@@ -98,12 +98,14 @@ async def _answer(call: Call, stream: bool | None) -> fastapi.Response:
     return Json(await call.write(render, call.new_tokens + len(choices[0].prompt_scores or ())))
 
 
-async def _events(batches: AsyncIterator[list[Event]], writer: TokenWriter) -> AsyncIterator[bytes]:
-    async for events in batches:
-        yield b"".join(sse(piece) for event in events for piece in writer.events(event))
+async def _outputs(
+    batches: AsyncIterator[list[Output]], writer: TokenWriter
+) -> AsyncIterator[bytes]:
+    async for outputs in batches:
+        yield b"".join(sse(piece) for output in outputs for piece in writer.outputs(output))
 
 
-def _ranked(order: TgiOrder, choices: list[Event]) -> list[Event]:
+def _ranked(order: TgiOrder, choices: list[Output]) -> list[Output]:
     if order.parameters.best_of == 1:
         return choices
     return sorted(choices, key=lambda choice: -fmean(score.logprob for score in choice.scores))

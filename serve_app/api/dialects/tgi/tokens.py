@@ -5,7 +5,7 @@ from typing import Any, NotRequired
 from typing_extensions import TypedDict
 
 from serve_app.api.dialects.tgi.parameters import TgiOrder
-from serve_app.protocol.messages import Event, TokenScore
+from serve_app.protocol.messages import Output, TokenScore
 from serve_app.protocol.spelling import Spelling
 
 
@@ -25,34 +25,34 @@ class TokenWriter:
     """Writes one choice, whole or a token at a time."""
 
     def __init__(self, order: TgiOrder, full_text: bool) -> None:
-        self._order, self._tokenizer = order, order.intake.tokenizer
-        self._ends = order.intake.card.end_tokens
+        self._order, self._tokenizer = order, order.processor.tokenizer
+        self._ends = order.processor.info.end_tokens
         self._spelling = Spelling.before_output(order.request, self._tokenizer)
         self._pieces = [order.inputs * full_text]
 
-    def whole(self, event: Event) -> Generated:
+    def whole(self, output: Output) -> Generated:
         own = self._order.parameters
         if not own.detailed:
-            for token in event.token_ids:
+            for token in output.token_ids:
                 self._next(token, None)
             return Generated(generated_text="".join(self._pieces))
-        tokens = [self._next(score.token, score.logprob) for score in event.scores]
-        details = self._ending(event) | {"prefill": self._prefill(event), "tokens": tokens}
+        tokens = [self._next(score.token, score.logprob) for score in output.scores]
+        details = self._ending(output) | {"prefill": self._prefill(output), "tokens": tokens}
         if own.top_n_tokens:
-            details["top_tokens"] = list(map(self._top, event.scores))
+            details["top_tokens"] = list(map(self._top, output.scores))
         return Generated(generated_text="".join(self._pieces), details=details)
 
-    def events(self, event: Event) -> list[dict[str, Any]]:
+    def outputs(self, output: Output) -> list[dict[str, Any]]:
         own, written = self._order.parameters, list[dict[str, Any]]()
-        for score in event.scores:
+        for score in output.scores:
             piece = {"index": len(self._pieces), "token": self._next(score.token, score.logprob)}
             top = {"top_tokens": self._top(score)} if own.top_n_tokens else {}
             written.append(piece | top | {"generated_text": None, "details": None})
-        if event.finish_reason:
+        if output.finish_reason:
             written[-1]["generated_text"] = "".join(self._pieces)
             if own.details:
                 length = len(self._order.request.prompt)
-                written[-1]["details"] = self._ending(event) | {"input_length": length}
+                written[-1]["details"] = self._ending(output) | {"input_length": length}
         return written
 
     def _next(self, token: int, logprob: float | None) -> Token:
@@ -72,18 +72,18 @@ class TokenWriter:
     def _top(self, score: TokenScore) -> list[Token]:
         return [self._describe(*alternative) for alternative in score.top]
 
-    def _prefill(self, event: Event) -> list[Token]:
-        if event.prompt_scores is None:
+    def _prefill(self, output: Output) -> list[Token]:
+        if output.prompt_scores is None:
             return []
-        logprobs = [None, *(score.logprob for score in event.prompt_scores)]
+        logprobs = [None, *(score.logprob for score in output.prompt_scores)]
         return [
             Token(id=token, text=self._tokenizer.decode([token]), logprob=logprob)
             for token, logprob in zip(self._order.request.prompt, logprobs, strict=True)
         ]
 
-    def _ending(self, event: Event) -> dict[str, Any]:
+    def _ending(self, output: Output) -> dict[str, Any]:
         options, reason = self._order.request.options, "length"
-        if event.finish_reason == "stop":
-            reason = "eos_token" if event.token_ids[-1] in self._ends else "stop_sequence"
+        if output.finish_reason == "stop":
+            reason = "eos_token" if output.token_ids[-1] in self._ends else "stop_sequence"
         seed = None if options.greedy else options.seed
         return {"finish_reason": reason, "generated_tokens": len(self._pieces) - 1, "seed": seed}

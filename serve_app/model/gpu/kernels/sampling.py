@@ -39,7 +39,7 @@ def _read(row: tl.tensor, tokens: tl.tensor, lowest: tl.tensor, WIDTH: tl.conste
 
 
 @triton.jit
-def draw(
+def sample_tokens(
     logits: tl.tensor,
     shaping: tl.tensor,
     keys: tl.tensor,
@@ -47,7 +47,7 @@ def draw(
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """Grid: rows. `Draw` describes the arguments."""
+    """Grid: rows. `SamplingKernel` describes the arguments."""
     index, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
     row, own = logits + index * WIDTH, shaping + index * 4
     temperature, tail = tl.load(own), tl.load(own + 1)

@@ -1,0 +1,162 @@
+"""The adapters of `adapters_dir`, as a server and `LLM` both see them.
+
+A folder is prepared when it is first asked for, and again when it has changed. If that fails, its
+last good version keeps serving.
+"""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from serve_app.checkpoints.adapters.places import AdapterFolder
+from serve_app.checkpoints.identity import identify_adapter
+from serve_app.errors import CheckpointError, OutageError
+from serve_app.protocol.model_info import AdapterInfo, AdapterStatus, ModelInfo
+
+logger = logging.getLogger(__name__)
+
+Weights = TypeVar("Weights")
+
+_SECONDS_AFTER_REPLACEMENT = 3600
+"""A request that began under the old weights may yet be resumed, and must find them."""
+_SECONDS_BETWEEN_RENAMES = 2
+"""A folder is replaced by two renames, so one that is missing may be about to return."""
+_SECONDS_BEFORE_RETRY = 30
+_POLL_SECONDS = 0.05
+_ATTEMPTS = 3
+_PREPARED_AT_ONCE = 2
+"""On a server each takes a process that imports torch, so a hundred would take all the memory."""
+
+
+@dataclass
+class _Entry:
+    """A folder that has been asked for."""
+
+    served: AdapterInfo | None = None
+    """Its last good version."""
+    tried: str | None = None
+    """The identity of the files that were last prepared, well or not."""
+    error: str | None = None
+    """Why those failed."""
+    retry_at: float = math.inf
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def is_current(self, identity: str) -> bool:
+        return identity == self.tried and time.monotonic() < self.retry_at
+
+
+class AdapterRegistry(Generic[Weights]):
+    """Which version of each folder serves, and its weights. Any thread may call it."""
+
+    def __init__(
+        self, model: ModelInfo, prepare: Callable[[str, str], tuple[AdapterInfo, Weights]]
+    ) -> None:
+        """`prepare` reads an adapter from its name and folder, or raises OutageError."""
+        self._listed, self._prepare = model.adapters, prepare
+        place = model.settings.adapters_dir
+        self._folder = AdapterFolder(place, model.working_folder) if place else None
+        self._entries: dict[str, _Entry] = {}
+        self._weights: dict[AdapterInfo, Weights] = {}
+        self._replaced_at: dict[AdapterInfo, float] = {}
+        self._logged: set[tuple[str, str]] = set()
+        self._preparing = threading.Semaphore(_PREPARED_AT_ONCE)
+
+    def find(self, name: str) -> AdapterInfo | None:
+        """What now serves that name, once it is prepared. If nothing can, its `fault` says why."""
+        self._drop_old_weights()
+        if name in self._listed or not (source := self._source(name)):
+            if gone := self._entries.pop(name, None):
+                self._retire(gone)
+            return None
+        entry = self._entries.setdefault(name, _Entry())
+        with entry.lock:
+            for _ in range(_ATTEMPTS):  # The files may change again while they are read.
+                identity = _identify(source)
+                if identity is None or entry.is_current(identity):
+                    break
+                self._load(name, source, entry, identity)
+        return entry.served or AdapterInfo(name=name, fault=self._fault(name, entry))
+
+    def refresh(self) -> None:
+        """Prepare again those that have been asked for and have changed since."""
+        for name in list(self._entries):
+            self.find(name)
+
+    def weights(self, adapter: AdapterInfo) -> Weights | None:
+        if adapter not in self._weights:
+            self.find(adapter.name)  # This process may have been started again.
+        return self._weights.get(adapter)
+
+    def statuses(self) -> dict[str, AdapterStatus]:
+        """Of every folder, without preparing any."""
+        if self._folder is None:
+            return {}
+        sources, problems = self._folder.sources(), self._folder.problems()
+        for name in sources.keys() & self._listed.keys():
+            problems[name] = f"the setting adapters lists another {name}, which is served instead"
+        logged, self._logged = self._logged, set(problems.items())
+        for _, problem in sorted(problems.items() - logged):
+            logger.error("In adapters_dir, %s", problem)
+        statuses = {}
+        for name in sorted({*sources, *problems}):
+            entry = self._entries.get(name, _Entry())
+            version = entry.served.version if entry.served else None
+            statuses[name] = AdapterStatus(version, problems.get(name) or entry.error)
+        return statuses
+
+    def _source(self, name: str) -> str | None:
+        deadline = time.monotonic() + _SECONDS_BETWEEN_RENAMES
+        while self._folder:
+            source = self._folder.source_of(name)
+            if source or name not in self._entries or time.monotonic() > deadline:
+                return source
+            time.sleep(_POLL_SECONDS)
+        return None
+
+    def _load(self, name: str, source: str, entry: _Entry, identity: str) -> None:
+        retry_at = math.inf
+        try:
+            with self._preparing:
+                adapter, weights = self._prepare(name, source)
+        except OutageError as error:  # Such as a lack of memory, which may pass.
+            logger.error("The adapter %s could not be prepared: %s", name, error)
+            adapter = AdapterInfo(name=name, fault="the server's log says why")
+            retry_at = time.monotonic() + _SECONDS_BEFORE_RETRY
+        if _identify(source) != identity:
+            return  # What was read may be one version's config with another's weights.
+        entry.tried, entry.error, entry.retry_at = identity, adapter.fault, retry_at
+        if adapter.fault:
+            kept = ", so its last good version keeps serving" if entry.served else ""
+            logger.error("The adapter %s cannot be loaded%s: %s", name, kept, adapter.fault)
+            return
+        self._retire(entry)
+        self._replaced_at.pop(adapter, None)
+        self._weights[adapter] = weights
+        entry.served = adapter
+        logger.info("The adapter %s now serves version %s", name, adapter.version[:8])
+
+    def _fault(self, name: str, entry: _Entry) -> str:
+        problems = self._folder.problems() if self._folder else {}
+        return problems.get(name) or entry.error or "its files are still being written"
+
+    def _retire(self, entry: _Entry) -> None:
+        if entry.served:
+            self._replaced_at[entry.served] = time.monotonic()
+
+    def _drop_old_weights(self) -> None:
+        for adapter, since in list(self._replaced_at.items()):
+            if time.monotonic() - since > _SECONDS_AFTER_REPLACEMENT:
+                self._replaced_at.pop(adapter, None)
+                self._weights.pop(adapter, None)
+
+
+def _identify(source: str) -> str | None:
+    """None if the folder has just been renamed away."""
+    with suppress(CheckpointError, OSError):
+        return identify_adapter(source)
+    return None

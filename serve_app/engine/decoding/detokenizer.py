@@ -1,0 +1,62 @@
+"""Turns tokens into text as they come, holding back half characters and possible stop strings."""
+
+from bisect import bisect_left
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from serve_app.protocol.messages import FinishReason, Request
+from serve_app.protocol.spelling import Spelling
+from serve_app.protocol.tokenizer import Tokenizer
+
+
+@dataclass(slots=True)
+class TextState:
+    """Where one output stands. It is never changed, so beams can share and branch it."""
+
+    tokens: int = 0
+    spelling: Spelling = field(default_factory=Spelling)
+    held: str = ""
+    finish_reason: FinishReason | None = None
+
+
+class Detokenizer:
+    def __init__(self, request: Request, tokenizer: Tokenizer, end_tokens: Iterable[int]) -> None:
+        self.request, self._tokenizer, options = request, tokenizer, request.options
+        self._silent_ends = set(() if options.ignore_eos else end_tokens)
+        self.ends = self._silent_ends.union(options.stop_token_ids)
+        self._stops = sorted(options.stop)
+
+    def start(self) -> TextState:
+        return TextState(spelling=Spelling.before_output(self.request, self._tokenizer))
+
+    def read(self, state: TextState, token: int) -> tuple[TextState, str]:
+        """The state after one more token, and the text that is now certain."""
+        options, count = self.request.options, state.tokens + 1
+        data = self._tokenizer.shown_bytes(token, options.skip_special_tokens)
+        new, spelling = state.spelling.read(data)
+        if token in self.ends:
+            kept = options.include_stop_str_in_output and token not in self._silent_ends
+            return TextState(count, finish_reason="stop"), state.held + new * kept
+        if not self._stops and count < options.max_tokens:
+            return TextState(count, spelling), new
+        text = state.held + new
+        if count > options.min_tokens and (end := self._stop_in(text, len(state.held))) >= 0:
+            return TextState(count, finish_reason="stop"), text[:end]
+        if count >= options.max_tokens:
+            return TextState(count, finish_reason="length"), text
+        certain = self._start_of_possible_stop(text)
+        return TextState(count, spelling, text[certain:]), text[:certain]
+
+    def _stop_in(self, text: str, held: int) -> int:
+        """Where the text ends, or -1. A match must reach past what was held."""
+        kept = self.request.options.include_stop_str_in_output
+        found = ((text.find(stop, max(held - len(stop) + 1, 0)), len(stop)) for stop in self._stops)
+        return min((start + length * kept for start, length in found if start >= 0), default=-1)
+
+    def _start_of_possible_stop(self, text: str) -> int:
+        stops = self._stops
+        for start in range(len(text)):
+            at = bisect_left(stops, text[start:])
+            if at < len(stops) and stops[at].startswith(text[start:]):
+                return start
+        return len(text)

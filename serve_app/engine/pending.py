@@ -1,0 +1,56 @@
+"""Requests that cannot begin until their grammar is compiled, or their adapter has a slot."""
+
+from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any
+
+from serve_app.engine.decoding.grammar import Compiler, Cursor
+from serve_app.engine.request_state import RequestState
+from serve_app.engine.scheduling.adapter_slots import AdapterSlots
+from serve_app.model.adapters.weights import NO_ADAPTER
+from serve_app.protocol.input_processor import InputProcessor
+from serve_app.protocol.messages import Output, Request
+
+_SECONDS_TO_WAIT = 0.005
+
+
+class PendingRequests:
+    def __init__(self, processor: InputProcessor, adapters: AdapterSlots) -> None:
+        self._processor, self._adapters, self._compiler = processor, adapters, Compiler(processor)
+        self.requests: dict[str, Request] = {}
+        self._compiling: dict[str, Future[list[Cursor]]] = {}
+
+    def add(self, request: Request) -> None:
+        self.requests[request.id] = request
+        if request.grammar:
+            self._compiling[request.id] = self._compiler.cursors(request)
+
+    def drop(self, request_id: str) -> None:
+        self.requests.pop(request_id, None)
+        if cursors := self._compiling.pop(request_id, None):
+            cursors.cancel()
+
+    def wait_briefly(self) -> None:
+        coming: list[Future[Any]] = [*self._compiling.values(), *self._adapters.fetching.values()]
+        wait([one for one in coming if not one.done()], _SECONDS_TO_WAIT, FIRST_COMPLETED)
+
+    def leaving(self) -> Iterator[RequestState | Output]:
+        """Those that can begin now, and an error for each that never will."""
+        for request in list(self.requests.values()):
+            if outcome := self._outcome(request):
+                self.drop(request.id)
+                yield outcome
+        self._adapters.settle({request.adapter for request in self.requests.values()})
+
+    def _outcome(self, request: Request) -> RequestState | Output | None:
+        cursors, adapter = self._compiling.get(request.id), request.adapter
+        if cursors and not cursors.done():
+            return None
+        error = cursors.exception() if cursors else None
+        if error := error or (self._adapters.failure(adapter) if adapter else None):
+            return Output(
+                request_id=request.id, finish_reason="error", error=str(error) or repr(error)
+            )
+        if (slot := self._adapters.claim(adapter) if adapter else NO_ADAPTER) is None:
+            return None
+        return RequestState(request, self._processor, cursors.result() if cursors else [], slot)

@@ -1,0 +1,71 @@
+"""Made-up steps, for profiling and for the checks at start."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from serve_app.model.batch import Batch, HostBatch
+from serve_app.model.config import BLOCK_SIZE, PADDING_BLOCK, blocks_for
+
+
+class Span(NamedTuple):
+    """One request's part of a step: `branches` sequences, each with `new` tokens after `cached`."""
+
+    cached: int
+    new: int
+    window: int = 0
+    bidirectional: int = 0
+    branches: int = 1
+    prefix: int = 0
+    beams: bool = False
+    """If true, each branch continues the history of the next."""
+
+
+def fresh_spans(tokens: int, longest: int) -> list[Span]:
+    return [Span(0, min(longest, tokens - done)) for done in range(0, tokens, longest)]
+
+
+def dummy_batch(spans: Sequence[Span], sinks: int) -> HostBatch:
+    """Blocks are numbered from 1, out of order. Those behind a window are given up, as in use."""
+    groups = np.repeat(np.arange(len(spans)), [span.branches for span in spans])
+    columns = np.array(spans, np.int64)[groups].T.copy()
+    cached, new, windows, bidirectional, branches, prefixes, are_beams = columns
+    lengths = cached + new
+    firsts = np.arange(blocks_for(int(lengths.max()))) * BLOCK_SIZE
+    oldest = np.where(windows > 0, cached - windows + 1, 0)[:, None]
+    held = (firsts < lengths[:, None]) & ((firsts + BLOCK_SIZE > oldest) | (firsts < sinks))
+    # A group shares its prefix's whole blocks, and each has a copy of the one in which it ends.
+    sequences, leaders = np.arange(len(groups)), np.searchsorted(groups, groups)
+    borrowed = (firsts + BLOCK_SIZE <= prefixes[:, None]) & (sequences > leaders)[:, None]
+    own = held & ~borrowed
+    tables = np.full(held.shape, PADDING_BLOCK, np.int64)
+    tables[own] = 1 + np.random.default_rng(0).permutation(int(own.sum()))
+    tables = np.where(borrowed, tables[leaders], tables)
+    forks = np.flatnonzero((sequences > leaders) & (prefixes % BLOCK_SIZE > 0))
+    last = prefixes[forks] // BLOCK_SIZE
+    beams = np.flatnonzero(are_beams)
+    following = leaders + (sequences - leaders + 1) % branches
+
+    owners = np.repeat(sequences, new)
+    starts = np.concatenate([[0], np.cumsum(new)])
+    positions = np.arange(starts[-1]) + (cached - starts[:-1])[owners]
+    return Batch(
+        tokens=np.zeros_like(positions),
+        positions=positions,
+        slots=tables[owners, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE,
+        starts=starts,
+        lengths=lengths,
+        bidirectional=bidirectional,
+        windows=windows,
+        groups=groups,
+        prefixes=prefixes,
+        block_tables=tables,
+        output_rows=np.arange(len(positions)),
+        override_rows=np.zeros(0, np.int64),
+        overrides=np.zeros((0, 0), np.float32),
+        adapters=np.zeros(0, np.int64),
+        copies=np.stack([tables[leaders[forks], last], tables[forks, last]], axis=1),
+        beams=beams,
+        beam_parents=np.searchsorted(beams, following[beams]),
+    )

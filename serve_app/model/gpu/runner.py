@@ -1,0 +1,45 @@
+"""Steps on one GPU: through a graph where one fits, and launch by launch otherwise."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from serve_app.model.batch import Carried, HostBatch, to_device
+from serve_app.model.gpu.graphs import DecodeGraphs
+from serve_app.model.gpu.memory import COPY_BYTES
+from serve_app.model.kv import copy_blocks
+from serve_app.model.runner import LocalRunner
+from serve_app.model.transfer import fence, upload
+
+
+class GpuRunner(LocalRunner):
+    asynchronous = True
+    graphs: DecodeGraphs | None = None
+
+    @torch.inference_mode()
+    def run(self, batch: HostBatch, carried: Carried | None = None) -> Tensor:
+        if len(batch.copies):
+            self._copy(upload(batch.copies, self.kv.device))
+        if len(batch.beams):
+            self.origins.reorder(batch, carried)
+        if self.graphs and self.graphs.takes(batch):
+            placed = self.graphs.load(batch)
+            hidden = self.graphs.replay(self._embed(placed, carried))
+            return hidden.index_select(0, placed.output_rows)
+        placed = to_device(batch, self.kv.device)
+        plan = self.model.backend.plan(batch, placed, self.origins.slots)
+        return self._forward(batch, placed, plan, carried)
+
+    def fence(self) -> Callable[[], None]:
+        return fence(self.kv.device)
+
+    def describe(self) -> str:
+        graphs = f", CUDA graphs up to {self.graphs.buckets[-1]} tokens" if self.graphs else ""
+        return super().describe() + graphs
+
+    def _copy(self, copies: Tensor) -> None:
+        """A few layers at a time: many forks in one step would otherwise take a gigabyte."""
+        layer_bytes = len(copies) * self.kv[0, :, 0].nbytes
+        for layers in self.kv.split(max(1, COPY_BYTES // layer_bytes)):
+            copy_blocks(layers, copies)

@@ -1,0 +1,99 @@
+"""Answers the rows of OpenAI's batch files through the HTTP application, with no socket."""
+
+import asyncio
+import json
+import logging
+from collections.abc import AsyncGenerator, Callable, Sequence
+from typing import Any, cast
+
+from starlette.types import Message
+
+from serve_app.api.application import create_app
+from serve_app.api.service import EngineClient
+from serve_app.errors import GptjError, OverloadedError, UnavailableError
+from serve_app.offline.answering.results import Record, Result, failure, records_of
+from serve_app.offline.job import Job
+from serve_app.offline.readers.rows import Row
+from serve_app.protocol.messages import Output, Request
+from serve_app.protocol.model_info import ModelInfo
+from serve_app.protocol.options import SAMPLING_OPTIONS, Options
+from serve_app.settings.api import ApiSettings
+
+Run = Callable[[Sequence[Request]], AsyncGenerator[list[Output], None]]
+_NEVER_SECONDS = 1e9
+
+
+def _refuse(requests: Sequence[Request]) -> AsyncGenerator[list[Output], None]:
+    raise OverloadedError("valid, and not run")
+
+
+class OpenAiCalls:
+    """Make it where no event loop runs. Without `run`, it can only `check`."""
+
+    def __init__(self, job: Job, info: ModelInfo, run: Run = _refuse) -> None:
+        self.run, self._info, self._settings = run, info, job.settings
+        fields = Options.model_fields
+        # Even at its default, one of these that was given overrides the checkpoint's.
+        overriding = job.options.model_fields_set & {*SAMPLING_OPTIONS}
+        self._defaults = {
+            name: value
+            for name, value in job.options
+            if value != fields[name].default or name in overriding
+        }
+        self._defaults["truncate_prompt_tokens"] = job.settings.input_tokens_limit
+        self._app = create_app(
+            cast(EngineClient, self), ApiSettings(request_deadline=_NEVER_SECONDS)
+        )
+        logging.getLogger("serve_app.api").setLevel(logging.WARNING)
+        # Calls come from several event loops, which must not race to load the tokenizer.
+        asyncio.run(self._post("/tokenize", {"prompt": ""}))
+
+    async def info(self) -> ModelInfo:
+        return self._info
+
+    def check(self, row: Row, seed: int) -> None:
+        status, reply = asyncio.run(self._ask(row, seed))
+        if status != 429:
+            raise GptjError(reply["error"]["message"])
+
+    async def result(self, index: int, row: Row, seed: int) -> Result:
+        status, reply = await self._ask(row, seed)
+        if status == 503:
+            raise UnavailableError(reply["error"]["message"])
+        response = {"status_code": status, "request_id": f"req_{index}", "body": reply}
+        whole = {"response": response} if self._settings.openai_output else {}
+        if status != 200:
+            return failure(index, row, reply["error"]["message"], **whole)
+        usage = reply["usage"]
+        records = [whole] if whole else [_record(choice, usage) for choice in reply["choices"]]
+        counts = (usage["prompt_tokens"], usage["completion_tokens"])
+        return Result(index, records_of(index, row, records), *counts)
+
+    async def _ask(self, row: Row, seed: int) -> tuple[int, Any]:
+        assert row.call
+        given = {name: value for name, value in row.call["body"].items() if value is not None}
+        body = self._defaults | {"seed": seed} | given | {"stream": False}
+        if not self._info.adapters:
+            body.pop("model", None)  # The file was likely written for another service's model.
+        if not self._settings.openai_output:
+            body["return_token_ids"] = True
+        return await self._post(row.call["url"], body)
+
+    async def _post(self, path: str, body: dict[str, Any]) -> tuple[int, Any]:
+        inbox: asyncio.Queue[Message] = asyncio.Queue()
+        inbox.put_nowait({"type": "http.request", "body": json.dumps(body).encode()})
+        outbox: asyncio.Queue[Message] = asyncio.Queue()
+        scope = {"type": "http", "method": "POST", "path": path, "headers": []}
+        await self._app(scope, inbox.get, outbox.put)
+        return outbox.get_nowait()["status"], json.loads(outbox.get_nowait()["body"])
+
+
+def _record(choice: dict[str, Any], usage: dict[str, Any]) -> Record:
+    return {
+        "choice": choice["index"],
+        "text": choice["message"]["content"] if "message" in choice else choice["text"],
+        "token_ids": choice["token_ids"],
+        "finish_reason": choice["finish_reason"],
+        "prompt_tokens": usage["prompt_tokens"],
+        "completion_tokens": len(choice["token_ids"]),
+    }

@@ -1,0 +1,62 @@
+"""What becomes of a row: a record for each choice, one score, or one error."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from serve_app.offline.readers.rows import Row
+
+Record = dict[str, Any]
+
+GENERATED = (
+    *("index", "id", "choice", "text", "token_ids", "finish_reason", "prompt_tokens"),
+    *("completion_tokens", "beam_score", "token_logprobs", "top_logprobs", "line", "error"),
+)
+SCORED = (
+    *("index", "id", "perplexity", "logprob", "scored_tokens", "is_greedy", "token_logprobs"),
+    *("line", "error"),
+)
+LABELLED = ("probability", "probabilities")
+LABEL_PREFIX = "probability_"
+"""In a table, each label's probability has a column."""
+_OURS = {*GENERATED, *SCORED, *LABELLED}
+
+
+@dataclass(frozen=True)
+class Result:
+    index: int
+    records: list[Record]
+    prompt_tokens: int = 0
+    new_tokens: int = 0
+    logits: bytes | None = None
+    """An .npz file."""
+
+    @property
+    def failed(self) -> bool:
+        return "error" in self.records[0]
+
+
+def records_of(index: int, row: Row, contents: list[Record]) -> list[Record]:
+    """A kept column never takes the name of one of ours."""
+    kept: Record = {}
+    for written, cell in row.kept.items():
+        name = written
+        while name in _OURS or name in kept or name.startswith(LABEL_PREFIX):
+            name = f"input_{name}"
+        kept[name] = cell
+    return [{"index": index, "id": row.id} | content | kept for content in contents]
+
+
+def failure(index: int, row: Row, problem: str, **more: Any) -> Result:
+    record = {"finish_reason": "error", "line": row.line, "error": problem}
+    return Result(index, records_of(index, row, [record | more]))
+
+
+RowBundle = list[tuple[int, Row]]
+"""Rows that travel to an engine together, each with its index."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    results: list[Result]
+    engine_seconds: float
+    """How long the engine that answered has been ready."""

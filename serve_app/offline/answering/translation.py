@@ -1,0 +1,162 @@
+"""From a row to the engine's requests, and from their events to the row's result."""
+
+import hashlib
+import io
+from typing import Any
+
+import numpy as np
+
+from serve_app.errors import RequestError
+from serve_app.offline.answering.labels import check_label_options, label_records, label_requests
+from serve_app.offline.answering.results import Record, Result, failure, records_of
+from serve_app.offline.job import Job
+from serve_app.offline.readers.rows import Row
+from serve_app.offline.settings import SCORING_OPTIONS
+from serve_app.protocol.chat.prompt import ReplyText, chat_prompt, with_chat_stops
+from serve_app.protocol.input_processor import InputProcessor, Prompt
+from serve_app.protocol.messages import Output, Request
+from serve_app.protocol.model_info import ModelInfo
+from serve_app.protocol.options import Options
+from serve_app.protocol.scoring import scoring_requests, total_score
+
+MAX_LOGIT_BYTES = 2**30
+
+
+def row_seed(job_seed: int | None, index: int) -> int:
+    """Hashed, so that jobs with neighbouring seeds share no draws."""
+    digest = hashlib.blake2b(f"{job_seed} {index}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "big") >> 1
+
+
+class Translator:
+    """Safe to call from any thread."""
+
+    def __init__(self, job: Job, info: ModelInfo) -> None:
+        """Raises RequestError if the job's own options do not suit the model."""
+        self.settings = job.settings
+        self.config = info.config
+        self.processor = InputProcessor(info)
+        self.processor.grammar(self.processor.resolve(job.options))
+        self.processor.adapter(job.options.adapter)
+        if job.settings.choice:
+            check_label_options(job.options)
+        self._seed = job.options.seed
+        limit = job.settings.input_tokens_limit
+        self.defaults = {name: getattr(job.options, name) for name in job.options.model_fields_set}
+        self.defaults["truncate_prompt_tokens"] = limit
+
+    def seed_of(self, index: int) -> int:
+        return row_seed(self._seed, index)
+
+    def requests(self, index: int, row: Row) -> list[Request]:
+        """Raises a GptjError if the row cannot be run."""
+        processor, options = self.processor, self._options(index, row)
+        prompt = self._prompt(row, options)
+        if self.settings.choice:
+            return label_requests(processor, prompt, self.settings.choice, options)
+        if self.settings.score:
+            if keep := options.truncate_prompt_tokens:
+                prompt = processor.last_tokens(prompt, keep)
+            options = Options.of({name: getattr(options, name) for name in SCORING_OPTIONS})
+            return scoring_requests(processor, prompt, row.context, options)
+        if row.messages:
+            options = with_chat_stops(processor, options).but(skip_special_tokens=True)
+        constrained = bool(processor.grammar(options))
+        request = processor.request(
+            prompt, options, return_logits=self.settings.logits, cut=constrained
+        )
+        if request.return_logits:
+            self._check_logits(request)
+        return [request]
+
+    def _options(self, index: int, row: Row) -> Options:
+        own = Options.from_text(row.options)
+        return Options.of(self.defaults | {"seed": self.seed_of(index)} | own)
+
+    def _prompt(self, row: Row, options: Options) -> Prompt:
+        if row.messages:
+            return chat_prompt(self.processor, self.processor.chat_format(options), row.messages)
+        prompt = row.prompt
+        if row.padded and isinstance(prompt, list):
+            prompt = prompt.copy()
+            while prompt and prompt[-1] == self.config.eos_token_id:
+                prompt.pop()
+        return prompt
+
+    def _check_logits(self, request: Request) -> None:
+        positions = len(request.prompt) + request.options.n * request.options.max_tokens
+        size = positions * self.config.vocab_size * 4
+        if size > MAX_LOGIT_BYTES:
+            raise RequestError(
+                "logits", f"would take {size / 2**30:.1f} GiB; the limit is 1 GiB a row"
+            )
+
+    def result(
+        self, index: int, row: Row, requests: list[Request], outputs: list[Output]
+    ) -> Result:
+        """`outputs` are the finishing events of `requests`."""
+        for output in outputs:
+            if output.finish_reason == "error":
+                return failure(index, row, output.error or "the model failed")
+        if self.settings.choice:
+            answers = {output.request_id: output for output in outputs}
+            ordered, length = (
+                [answers[request.id] for request in requests],
+                requests[0].score_from or 0,
+            )
+            labelled = label_records(self.settings.choice, ordered, self._options(index, row))
+            records = [record | {"prompt_tokens": length} for record in labelled]
+            return Result(
+                index, records_of(index, row, records), length, records[0]["completion_tokens"]
+            )
+        prompt_tokens = sum(len(request.prompt) for request in requests)
+        if self.settings.score:
+            score = total_score(self.processor, requests, {e.request_id: e for e in outputs})
+            record = {
+                "perplexity": score.perplexity,
+                "logprob": score.logprob,
+                "scored_tokens": len(score.tokens),
+                "is_greedy": score.is_greedy,
+                "token_logprobs": score.token_logprobs,
+            }
+            return Result(index, records_of(index, row, [record]), prompt_tokens)
+        choices = sorted(outputs, key=lambda output: output.index)
+        for choice in choices if row.messages else ():
+            chat = self.processor.chat_format(requests[0].options)
+            choice.text = ReplyText(chat, constrained=bool(requests[0].grammar)).read(choice.text)
+        return Result(
+            index,
+            records_of(index, row, [_record(requests[0], choice) for choice in choices]),
+            prompt_tokens,
+            sum(len(choice.token_ids) for choice in choices),
+            _pack_logits(choices) if self.settings.logits else None,
+        )
+
+
+def _record(request: Request, choice: Output) -> Record:
+    record: Record = {
+        "choice": choice.index,
+        "text": choice.text,
+        "token_ids": choice.token_ids,
+        "finish_reason": choice.finish_reason,
+        "prompt_tokens": len(request.prompt),
+        "completion_tokens": len(choice.token_ids),
+    }
+    if choice.beam_score is not None:
+        record["beam_score"] = choice.beam_score
+    if request.options.logprobs is not None:
+        record["token_logprobs"] = [score.logprob for score in choice.scores]
+        record["top_logprobs"] = [
+            [{"token_id": token, "logprob": logprob} for token, logprob in score.top]
+            for score in choice.scores
+        ]
+    return record
+
+
+def _pack_logits(choices: list[Output]) -> bytes:
+    arrays: dict[str, Any] = {"prompt_logits": choices[0].prompt_logits}
+    for choice in choices:
+        arrays[f"generation_logits_{choice.index}".removesuffix("_0")] = choice.logits
+    file = io.BytesIO()
+    np.savez(file, **arrays)
+    return file.getvalue()

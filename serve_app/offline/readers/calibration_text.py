@@ -1,0 +1,69 @@
+"""The tokens on which `gptj convert` compensates int4's rounding errors."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+from serve_app.checkpoints.checkpoint import Checkpoint
+from serve_app.checkpoints.sources.progress import ProgressBar
+from serve_app.errors import GenerationError, say
+from serve_app.loading import build_engine, prepare_checkpoint
+from serve_app.offline.job import load_job
+from serve_app.offline.readers import read_rows
+from serve_app.offline.readers.rows import InputError
+from serve_app.protocol.options import Options
+from serve_app.protocol.tokenizer import Tokenizer
+from serve_app.settings.engine import EngineSettings
+
+TEXTS, LENGTH = 64, 256
+FEWEST_TOKENS = 2048
+"""With fewer, the weights fit the sample at the cost of all other text."""
+_AT_ONCE = 16
+
+
+def from_file(path: str, checkpoint: Checkpoint) -> list[list[int]]:
+    """The start of any input of `gptj batch`, with its rows joined end to end."""
+    length = min(LENGTH, checkpoint.config.context)
+    tokens = list(islice(_tokens(path, checkpoint), TEXTS * length))
+    if len(tokens) < FEWEST_TOKENS:
+        raise InputError(
+            f"{path} has {len(tokens):,} tokens, and calibration needs {FEWEST_TOKENS:,}. "
+            "Add text, or leave out --calibration"
+        )
+    return [tokens[start : start + length] for start in range(0, len(tokens), length)]
+
+
+def _tokens(path: str, checkpoint: Checkpoint) -> Iterator[int]:
+    tokenizer = Tokenizer(checkpoint.tokenizer_json, size := checkpoint.config.vocab_size)
+    for row in read_rows(load_job({"input": path, "lines": True, "show_rows": True}), say):
+        prompt = row.prompt or "\n".join(message["content"] for message in row.messages or ())
+        if row.error:
+            raise InputError(f"{path}, line {row.line}: {row.error}")
+        ids = tokenizer.encode(prompt + "\n") if isinstance(prompt, str) else prompt
+        if not all(0 <= token < size for token in ids):
+            raise InputError(f"{path}, line {row.line}: token ids must be from 0 to {size - 1}")
+        yield from ids
+
+
+def self_written(checkpoint: Checkpoint, settings: EngineSettings) -> list[list[int]]:
+    """Sampled from the model in its quickly rounded form, which fits where the whole may not."""
+    length = min(LENGTH, checkpoint.config.context)
+    small = settings.but(
+        kv_dtype="int8", kv_cache_tokens=_AT_ONCE * length, max_batch_size=_AT_ONCE, speculate=0
+    )
+    info, parts = prepare_checkpoint(checkpoint, small)
+    counting = {"total": info.config.layers + 2, "unit": " parts", "unit_scale": False}
+    engine = build_engine(info, ProgressBar(iterable=parts, desc="Loading", **counting))
+    texts: dict[str, list[int]] = {}
+    for seed in range(TEXTS):
+        options = Options(max_tokens=length - 1, temperature=1, seed=seed, ignore_eos=True)
+        request = engine.processor.request([info.config.eos_token_id], options, stream=True)
+        engine.add(request)
+        texts[request.id] = list(request.prompt)
+    with ProgressBar(desc="Writing text", total=TEXTS * (length - 1), unit=" tokens") as bar:
+        while engine.busy:
+            for event in engine.step():
+                if event.error:
+                    raise GenerationError(f"writing calibration text: {event.error}")
+                texts[event.request_id] += event.token_ids
+                bar.update(len(event.token_ids))
+    return list(texts.values())

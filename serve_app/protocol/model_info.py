@@ -1,0 +1,88 @@
+"""All there is to know about a prepared model apart from its weights."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from serve_app.model.config import ModelConfig
+from serve_app.protocol.chat.formats import BUILT_IN, ChatFormat
+from serve_app.protocol.options import Options
+from serve_app.settings.engine import Device, EngineSettings, Precision
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterInfo:
+    """An adapter apart from its weights. Two are equal if their names and weights are."""
+
+    name: str
+    version: str = ""
+    """A hash of the weights."""
+    source: str = field(default="", compare=False)
+    rank: int = field(default=0, compare=False)
+    end_tokens: tuple[int, ...] = field(default=(), compare=False)
+    chat: ChatFormat | None = field(default=None, compare=False)
+    defaults: dict[str, float] | None = field(default=None, compare=False)
+    """In place of the model's, if it has a generation_config.json."""
+    fault: str | None = field(default=None, compare=False)
+    """Why it cannot be served, if it lies broken in `adapters_dir`."""
+
+
+class AdapterStatus(NamedTuple):
+    """What `/v1/models` reports of one folder of `adapters_dir`."""
+
+    version: str | None = None
+    """Of the weights that answer requests, once there are any."""
+    error: str | None = None
+    """Why what the folder holds now is not served."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    name: str
+    config: ModelConfig
+    device: Device
+    dtype: Precision
+    settings: EngineSettings
+    tokenizer_json: str = field(repr=False)
+    soft_prompts: dict[str, NDArray[np.float32]] = field(default_factory=dict, repr=False)
+    """[tokens, width] by name. A prompt's task number is its place in this order."""
+    chat: ChatFormat = BUILT_IN["plain"]
+    other_end_tokens: tuple[int, ...] = ()
+    defaults: dict[str, float] = field(default_factory=dict)
+    """For the options that a request does not give."""
+    adapters: dict[str, AdapterInfo] = field(default_factory=dict)
+    """The listed ones."""
+    folded_norms: NDArray[np.float32] | None = field(default=None, repr=False)
+    """For adapters on a Pythia: [layers, attention | MLP, scale | shift, width]."""
+    sketches: dict[str, NDArray[np.float32]] = field(default_factory=dict, repr=False)
+    """For adapters that bring copies of the embedding and the head: what to compare those with."""
+    source_paths: tuple[str, ...] = ()
+    """If the model is on disk: its absolute path, and the same with links followed."""
+    working_folder: str = "/"
+    fingerprint: str = ""
+    """On a server, it changes whenever the weights or the engine may have."""
+
+    @property
+    def end_tokens(self) -> tuple[int, ...]:
+        return (self.config.eos_token_id, *self.other_end_tokens)
+
+    def describe(self) -> str:
+        count, scheme = self.config.parameters, self.settings.quantize
+        size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M"
+        precision = self.dtype if scheme == "none" else f"{self.dtype} with {scheme} weights"
+        if self.settings.kv_dtype == "int8":
+            precision += ", int8 cache"
+        facts = [f"{size} parameters, {precision}, {self.device}"]
+        if self.settings.prefix_lm:
+            facts.append("bidirectional prompts")
+        if self.defaults:
+            options = ", ".join(f"{name}={value:g}" for name, value in self.defaults.items())
+            facts.append(f"defaults from generation_config.json: {options}")
+        return f"{self.name} ({'; '.join(facts)})"
+
+    def soft_length(self, options: Options) -> int:
+        """The positions taken by the soft prompt that resolved options name."""
+        name = options.soft_prompt
+        return len(self.soft_prompts[name]) if isinstance(name, str) else 0

@@ -1,0 +1,119 @@
+"""The requests of one call while they run, and the queue by which their outputs come back."""
+
+import asyncio
+import threading
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+
+from serve_app.errors import GptjError
+from serve_app.protocol.messages import Output, Request, Unfinished
+
+
+class OutputQueue:
+    """Outputs on their way from any thread to one reader, which is a coroutine or a thread."""
+
+    def __init__(self) -> None:
+        self.failure: GptjError | None = None
+        self._outputs: deque[Output] = deque()
+        self._has_news = False
+        self._wake_reader: Callable[[], None] = lambda: None
+
+    def put(self, outputs: Iterable[Output]) -> None:
+        """The reader wakes even if there are none."""
+        self._outputs.extend(outputs)
+        self._has_news = True
+        self._wake_reader()
+
+    def fail(self, failure: GptjError) -> None:
+        """The reader gets this error once it has taken the outputs so far."""
+        self.failure = self.failure or failure
+        self._wake_reader()
+
+    async def take(self) -> list[Output]:
+        """Whatever has gathered since the last time."""
+        if not self._has_news:
+            woken, loop, thread = asyncio.Event(), asyncio.get_running_loop(), threading.get_ident()
+
+            def wake() -> None:
+                if threading.get_ident() == thread:
+                    woken.set()
+                    return
+                with suppress(RuntimeError):  # The reader's loop has closed.
+                    loop.call_soon_threadsafe(woken.set)
+
+            self._wake_reader = wake
+            while not (self._has_news or self.failure):
+                await woken.wait()
+                woken.clear()
+        return self._take_all()
+
+    def take_blocking(self) -> list[Output]:
+        """As `take`, for a reader with no event loop."""
+        woken = threading.Event()
+        self._wake_reader = woken.set
+        while not (self._has_news or self.failure):
+            woken.wait()
+            woken.clear()
+        return self._take_all()
+
+    def _take_all(self) -> list[Output]:
+        if self.failure and not self._has_news:
+            raise self.failure
+        self._wake_reader = lambda: None
+        self._has_news = False
+        return [self._outputs.popleft() for _ in range(len(self._outputs))]
+
+
+class RequestGroup(OutputQueue):
+    """The requests of one call. It keeps what each has delivered, so that any can be resumed."""
+
+    def __init__(self, requests: Sequence[Request]) -> None:
+        super().__init__()
+        self.requests = {request.id: request for request in requests}
+        self.unfinished = Unfinished(requests)
+        """By the outputs that have been put, of which the reader may have taken fewer."""
+        self.started = time.monotonic()
+        self._unread = Unfinished(requests)
+        self._delivered: dict[str, dict[int, Output]] = {}
+
+    def put(self, outputs: Iterable[Output]) -> None:
+        outputs = list(outputs)
+        for output in outputs:
+            self.unfinished.note(output)
+            if output.request_id in self.unfinished:
+                self._remember(output)
+        super().put(outputs)
+
+    @property
+    def first(self) -> Request:
+        """Its requests share their API key and options."""
+        return next(iter(self.requests.values()))
+
+    def remainder(self, request_id: str) -> Request:
+        """One of its requests, made to carry on from what has been delivered."""
+        return self.requests[request_id].after(self._delivered.get(request_id, {}).values())
+
+    async def stream(self) -> AsyncIterator[list[Output]]:
+        """Its outputs as they come, until every request has ended."""
+        while self._unread:
+            yield self._as_read(await self.take())
+
+    def stream_blocking(self) -> Iterator[Output]:
+        while self._unread:
+            yield from self._as_read(self.take_blocking())
+
+    def _as_read(self, outputs: list[Output]) -> list[Output]:
+        for output in outputs:
+            self._unread.note(output)
+        return outputs
+
+    def _remember(self, output: Output) -> None:
+        choices = self._delivered.setdefault(output.request_id, {})
+        if output.index not in choices:
+            choices[output.index] = Output(request_id=output.request_id, index=output.index)
+        choice = choices[output.index]
+        choice.token_ids += output.token_ids
+        choice.scores += output.scores
+        choice.finish_reason = output.finish_reason

@@ -1,0 +1,97 @@
+"""Keeps an ingress in touch with the replicas that Ray Serve offers it."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import Context
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.serve.exceptions import DeploymentUnavailableError
+from ray.serve.handle import DeploymentHandle
+from ray.serve.request_router import RunningReplica
+
+from serve_app.errors import UnavailableError
+from serve_app.serving.dispatch.dispatcher import Dispatcher
+from serve_app.serving.dispatch.replica_client import HEARTBEAT_SECONDS, RayTransport
+from serve_app.serving.fleet import Fleet
+
+_SECONDS_BETWEEN_WAKINGS = 0.25
+_SECONDS_TO_MEET = 10
+_POLL_SECONDS = 0.05
+_watchers: list[Callable[[list[RunningReplica]], object]] = []
+"""Serve makes the router itself, so the one ingress of a process is found here."""
+
+
+class ReplicaDiscovery:
+    """Passes Serve's list of replicas to the dispatcher, and asks Serve for one if it has none."""
+
+    def __init__(self, dispatcher: Dispatcher, fleet: Fleet, model: str) -> None:
+        self._dispatcher, self._fleet, self._model = dispatcher, fleet, model
+        self._changes: asyncio.Queue[list[RunningReplica]] = asyncio.Queue()
+        self._informed = asyncio.Event()
+
+    async def keep(self, replicas: DeploymentHandle[Any]) -> None:
+        loop, dispatcher = asyncio.get_running_loop(), self._dispatcher
+        tell = self._changes.put_nowait
+        _watchers.append(lambda now: loop.call_soon_threadsafe(tell, now, context=Context()))
+        wake = replicas.options(method_name="wake")  # Which starts the router.
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._follow_members())
+            tasks.create_task(self._wake_when_needed(wake))
+            tasks.create_task(self._acquit_on_dead_nodes())
+            while True:
+                await asyncio.sleep(HEARTBEAT_SECONDS)
+                if dispatcher.replicas.superseded or dispatcher.needs_replica.is_set():
+                    await self._ask_if_superseded()
+                dispatcher.heartbeat()
+
+    async def wait_for_turn(self) -> None:
+        """The earlier model's ingresses go on serving for as long as they have more replicas."""
+        dispatcher = self._dispatcher
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_SECONDS_TO_MEET):
+                await self._informed.wait()
+                while dispatcher.replicas.undecided:
+                    await asyncio.sleep(_POLL_SECONDS)
+        while len(dispatcher.replicas.foreign) > len(dispatcher.replicas.ready):
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _follow_members(self) -> None:
+        while True:
+            running = await self._changes.get()
+            await self._ask_if_superseded()
+            self._dispatcher.replicas.set_members(
+                {one.replica_id.unique_id: RayTransport(one, self._model) for one in running}
+            )
+            self._informed.set()
+
+    async def _ask_if_superseded(self) -> None:
+        if wanted := await self._fleet.wanted_model():
+            self._dispatcher.replicas.superseded = wanted != self._model
+
+    async def _acquit_on_dead_nodes(self) -> None:
+        """Ray learns that a machine is lost only after it has reported its replica's death."""
+        quarantine = self._dispatcher.quarantine
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            if quarantine.suspects:
+                nodes = await asyncio.to_thread(ray.nodes)
+                quarantine.acquit({node["NodeID"] for node in nodes if not node["Alive"]})
+
+    async def _wake_when_needed(self, wake: DeploymentHandle[Any]) -> None:
+        while await self._dispatcher.needs_replica.wait():
+            try:
+                await wake.remote()
+            except DeploymentUnavailableError:
+                problem = "no replica could be started; the server's log says why"
+                self._dispatcher.fail_waiting(UnavailableError(problem))
+            except RayError:
+                pass  # That replica died; the next call waits for another.
+            await asyncio.sleep(_SECONDS_BETWEEN_WAKINGS)
+
+
+def replicas_changed(running: list[RunningReplica]) -> None:
+    for watch in _watchers:
+        watch(running)

@@ -1,0 +1,210 @@
+"""An ingress's client for one replica, and the messages that pass between the two.
+
+The client opens one stream, on which all its outputs come back, and sends commands in batches.
+`serving/replica.py` has the other end.
+"""
+
+import asyncio
+import pickle
+import time
+from collections import Counter
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+from ray import serve
+from ray.exceptions import RayActorError, RayError
+from ray.serve.request_router import RunningReplica
+
+from serve_app.cluster.ray_compat import call_replica
+from serve_app.errors import UnavailableError
+from serve_app.protocol.capacity import Capacity
+from serve_app.protocol.messages import Output, Request
+from serve_app.protocol.request_group import RequestGroup
+
+HEARTBEAT_SECONDS = 2
+MOST_COMMANDS = 512
+"""In one Ray call."""
+
+
+class Command(NamedTuple):
+    """What an ingress tells a replica. One with only a `backlog` is a heartbeat."""
+
+    add: Sequence[Request] = ()
+    abort: Sequence[str] = ()
+    backlog: int | None = None
+    """This replica's share of the tokens that wait in the ingress, which autoscaling counts."""
+
+
+class OtherModel:
+    """All that a replica says to an ingress of another model, as it may meet during an update."""
+
+
+StreamMessage = OtherModel | Capacity | list[Output] | UnavailableError
+"""The first is one of the first two. An error is sent, as Serve logs a traceback for one raised."""
+
+
+class ReplicaLostError(Exception):
+    def __init__(self, reason: str, *, blameless: bool = False, node: str = "") -> None:
+        super().__init__(reason)
+        self.blameless = blameless
+        """Whether it is known that no request caused it."""
+        self.node = node
+
+
+class Transport(Protocol):
+    """The way to one replica."""
+
+    answers: int
+    """Grows whenever the replica has taken commands."""
+
+    def stream(self, stream_id: str) -> AsyncGenerator[StreamMessage, None]:
+        """Ends only by being closed, or with ReplicaLostError."""
+
+    def send(self, stream_id: str, command: Command) -> None:
+        """Commands arrive in order. If one cannot be delivered, the stream fails."""
+
+    async def ask(self, method: str) -> Any:
+        """Call another of the replica's methods."""
+
+
+class _InFlight(NamedTuple):
+    group: RequestGroup
+    waited: float
+    """In the ingress, in seconds."""
+
+
+class ReplicaClient:
+    """The requests that this ingress has on one replica, for as long as one stream lasts."""
+
+    def __init__(self, stream_id: str, transport: Transport, capacity: Capacity) -> None:
+        self._stream_id, self.transport, self.capacity = stream_id, transport, capacity
+        self.in_flight: dict[str, _InFlight] = {}
+        """By request id."""
+        self.groups: Counter[RequestGroup] = Counter()
+        """How many of those each group has."""
+        self.missed_heartbeats = 0
+        self._answers = -1
+        self._unsent: list[Request] = []
+
+    def has_room(self, group: RequestGroup) -> bool:
+        """Enough to keep the batch full. The rest wait for whichever replica is free first."""
+        if own := self.groups[group]:
+            return own < self.capacity.sequences
+        return len(self.groups) < 2 * self.capacity.sequences
+
+    def add(self, group: RequestGroup, request: Request) -> None:
+        """It goes out at the next `flush`."""
+        self.in_flight[request.id] = _InFlight(group, time.monotonic() - group.started)
+        self.groups[group] += 1
+        self._unsent.append(request)
+
+    def flush(self) -> None:
+        if self._unsent:
+            self.transport.send(self._stream_id, Command(add=self._unsent))
+            self._unsent = []
+
+    def abort(self, group: RequestGroup) -> None:
+        if group in self.groups:
+            own = [request_id for request_id in group.unfinished if request_id in self.in_flight]
+            for request_id in own:
+                self._forget(request_id)
+            self.transport.send(self._stream_id, Command(abort=own))
+
+    def deliver(self, outputs: list[Output]) -> None:
+        """Give each output to its group, with the wait in this ingress added to its times."""
+        for output in outputs:
+            if output.request_id not in self.in_flight:  # It has been aborted.
+                continue
+            group, waited = self.in_flight[output.request_id]
+            if output.first_token_seconds is not None:
+                output.first_token_seconds += waited
+            if output.queue_seconds is not None:
+                output.queue_seconds += waited
+            group.put([output])
+            if output.request_id not in group.unfinished:
+                self._forget(output.request_id)
+
+    def heartbeat(self, backlog: int) -> None:
+        """Misses are counted and not timed, so that a pause of our own is not held against it."""
+        is_silent = self.transport.answers == self._answers
+        self.missed_heartbeats = self.missed_heartbeats + 1 if is_silent else 0
+        self._answers = self.transport.answers
+        self.transport.send(self._stream_id, Command(backlog=backlog))
+
+    def _forget(self, request_id: str) -> None:
+        group = self.in_flight.pop(request_id).group
+        self.groups[group] -= 1
+        if not self.groups[group]:
+            del self.groups[group]
+
+
+_Batcher = Callable[[tuple["RayTransport", str, Command]], Awaitable[None]]
+
+
+class RayTransport:
+    """A `Transport` over Ray's calls, in which `@serve.batch` gathers the commands."""
+
+    # Serve never ends a batched function's task, so a closed stream's serves the next.
+    _spare: ClassVar[list[_Batcher]] = []
+
+    def __init__(self, replica: RunningReplica, fingerprint: str) -> None:
+        self._replica, self._fingerprint = replica, fingerprint
+        self.answers = 0
+        self._sending: set[asyncio.Future[None]] = set()
+        self._batchers: dict[str, _Batcher] = {}
+        self._interruptions: dict[str, asyncio.Timeout] = {}
+
+    async def stream(self, stream_id: str) -> AsyncGenerator[StreamMessage, None]:
+        batcher = self._spare.pop() if self._spare else _new_batcher()
+        node = self._replica.node_id
+        messages = call_replica(self._replica, "stream", stream_id, self._fingerprint, stream=True)
+        try:
+            async with asyncio.timeout(None) as interruption:
+                self._batchers[stream_id] = batcher
+                self._interruptions[stream_id] = interruption
+                while message := await anext(messages, None):
+                    yield pickle.loads(message)
+            raise ReplicaLostError("its stream of outputs ended")
+        except TimeoutError:
+            raise ReplicaLostError("its replica could not be reached", node=node) from None
+        except RayError as error:
+            preempted = isinstance(error, RayActorError) and error.preempted
+            raise ReplicaLostError("its replica died", blameless=preempted, node=node) from None
+        finally:
+            del self._batchers[stream_id], self._interruptions[stream_id]
+            messages.cancel()
+            unsent = asyncio.gather(*self._sending, return_exceptions=True)
+            unsent.add_done_callback(lambda _: self._spare.append(batcher))
+
+    def send(self, stream_id: str, command: Command) -> None:
+        if batcher := self._batchers.get(stream_id):
+            sending = asyncio.ensure_future(batcher((self, stream_id, command)))
+            self._sending.add(sending)
+            sending.add_done_callback(self._sending.discard)
+
+    async def ask(self, method: str) -> Any:
+        return await call_replica(self._replica, method).get_async()
+
+    async def send_batch(self, stream_id: str, commands: list[Command]) -> None:
+        try:
+            await call_replica(
+                self._replica, "submit", stream_id, pickle.dumps(commands)
+            ).get_async()
+            self.answers += 1
+        except RayError:
+            interruption = self._interruptions.get(stream_id)
+            if interruption and not interruption.expired():
+                # The stream has a second in which to tell the cause.
+                interruption.reschedule(asyncio.get_running_loop().time() + 1)
+
+
+def _new_batcher() -> _Batcher:
+    """Whatever arrives while one call to the replica is under way goes in the next."""
+
+    @serve.batch(max_batch_size=MOST_COMMANDS, batch_wait_timeout_s=0)
+    async def commands(items: list[tuple[RayTransport, str, Command]]) -> list[None]:
+        transport, stream_id, _ = items[0]
+        await transport.send_batch(stream_id, [command for _, _, command in items])
+        return [None] * len(items)
+
+    return commands

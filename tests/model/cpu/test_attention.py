@@ -1,0 +1,156 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from serve_app.model.batch import Batch, to_device
+from serve_app.model.config import BLOCK_SIZE, ModelConfig, blocks_for
+from serve_app.model.cpu.backend import CompiledBackend
+from serve_app.model.gptj import GPTJ
+from serve_app.model.kv import allocate_kv
+from serve_app.model.plain.backend import Backend
+from serve_app.model.weights import Norm
+from tests.support.gpu import random_parts
+
+CPU = torch.device("cpu")
+CONFIG = ModelConfig(
+    vocab_size=8, width=32, layers=1, heads=2, inner=48, rotary_dim=8, context=100, eos_token_id=0
+)
+
+
+def step(spans, tables, windows, bidirectional, sinks):
+    """`spans` holds each sequence's first and last new position. Unseen blocks become padding."""
+    positions = [np.arange(*span) for span in spans]
+    slots = [
+        t[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE
+        for t, p in zip(tables, positions, strict=True)
+    ]
+    tables = tables.copy()
+    for table, (first, last), window in zip(tables, spans, windows, strict=True):
+        table[blocks_for(last) :] = 0
+        if window:
+            table[blocks_for(sinks) : max(0, first - window + 1) // BLOCK_SIZE] = 0
+    nothing = np.zeros(0, np.int64)
+    return Batch(
+        tokens=np.concatenate(positions),
+        positions=np.concatenate(positions),
+        slots=np.concatenate(slots),
+        starts=np.cumsum([0, *map(len, positions)]),
+        lengths=np.array([last for _, last in spans]),
+        bidirectional=np.array(bidirectional),
+        windows=np.array(windows),
+        block_tables=tables,
+        output_rows=nothing,
+        override_rows=nothing,
+        overrides=nothing,
+        adapters=np.zeros(0, np.int64),
+        copies=nothing,
+        groups=np.arange(len(spans)),
+        prefixes=np.zeros(len(spans), np.int64),
+        beams=nothing,
+        beam_parents=nothing,
+    )
+
+
+def both(library, config, dtype, sinks=0):
+    int8 = dtype == torch.int8
+    common = (config, CPU, torch.float32 if int8 else dtype, sinks)
+    return [
+        CompiledBackend(*common, library=library, int8_cache=int8),
+        Backend(*common, int8_cache=int8),
+    ]
+
+
+def poisoned_cache(backend, blocks):
+    poison = -1 if backend.int8_cache else torch.nan  # Four such bytes are a NaN scale.
+    return torch.full((2, blocks, *backend.block_shape), poison, dtype=backend.kv_dtype)
+
+
+def attend_and_activate(backend, fused, cache, host):
+    batch = to_device(host, CPU)
+    return backend.attend_and_activate(fused, cache, batch, backend.plan(host, batch))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "limit"),
+    [(torch.float32, 2e-5), (torch.bfloat16, 1e-2), (torch.float16, 2e-3), (torch.int8, 2e-2)],
+)
+@pytest.mark.parametrize(
+    ("head_size", "rotary", "sinks"), [(16, 16, 0), (80, 20, 16), (256, 64, 4)]
+)
+def test_chunks_and_decodes_match_plain_torch(library, dtype, limit, head_size, rotary, sinks):
+    config = replace(CONFIG, width=2 * head_size, rotary_dim=rotary)
+    backends = both(library, config, dtype, sinks)
+    random = np.random.default_rng(head_size)
+    torch.manual_seed(0)
+    windows, bidirectional = [0, 16, 70, 0, 33], [0, 0, 0, 70, 0]
+    tables = 1 + random.permutation(5 * 40).reshape(5, 40)
+    caches = [poisoned_cache(backend, 1 + tables.size) for backend in backends]
+    done, new = np.zeros(5, int), np.array([1, 2, 64, 75, 110])
+    for _ in range(8):
+        host = step(list(zip(done, done + new, strict=True)), tables, windows, bidirectional, sinks)
+        fused = torch.randn(new.sum(), 3 * config.width + config.inner)
+        got, expected = (
+            attend_and_activate(b, fused, c, host) for b, c in zip(backends, caches, strict=True)
+        )
+        torch.testing.assert_close(got, expected, atol=limit, rtol=0)
+        done, new = done + new, random.choice([1, 1, 1, 2, 3, 4, 5, 6, 7, 50, 65], 5)
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh"])
+def test_gelu_over_its_whole_range(library, activation):
+    backend, _ = both(library, replace(CONFIG, inner=4096, activation=activation), torch.float32)
+    values = torch.cat([torch.linspace(-12, 12, 4092), torch.tensor([-1e20, -300, 300, 1e20])])
+    fused = torch.cat([torch.zeros(96), values])[None]
+    host = step([(0, 1)], np.array([[1]]), [0], [0], 0)
+    got = attend_and_activate(backend, fused, poisoned_cache(backend, 2), host)[0, 32:]
+    form = "tanh" if activation == "gelu_tanh" else "none"
+    expected = torch.nn.functional.gelu(values.double(), approximate=form)
+    torch.testing.assert_close(got.double(), expected, atol=5e-7, rtol=3e-7)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_cache_rounds_as_torch_does(library, dtype):
+    backend, _ = both(library, replace(CONFIG, width=8192, heads=32), dtype)
+    torch.manual_seed(0)
+    values = torch.randn(8192) * 2.0 ** torch.randint(-28, 14, (8192,))
+    values[:4] = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11, 1 + 3 * 2**-11])
+    values[4:7] = torch.tensor([65519, torch.nan, 2**-14 - 2**-26])
+    fused = torch.cat([torch.zeros(2 * 8192), values, torch.zeros(48)])[None]
+    host = step([(0, 1)], np.array([[1]]), [0], [0], 0)
+    got = attend_and_activate(backend, fused, poisoned_cache(backend, 2), host)[0, :8192]
+    torch.testing.assert_close(got, values.to(dtype).float(), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
+def test_a_nan_score_stays_in_its_own_sequence(library, dtype):
+    backend, _ = both(library, CONFIG, dtype)
+    fused = torch.ones(6, 144)
+    fused[0, 32:64] = torch.nan
+    host = step([(0, 3), (0, 3)], np.array([[1], [2]]), [0, 0], [0, 0], 0)
+    got = attend_and_activate(backend, fused, poisoned_cache(backend, 3), host)
+    assert got[:3, :32].isnan().all()
+    assert got[3:].isfinite().all()
+
+
+@pytest.mark.parametrize("rows", [1, 30])
+def test_norm_matches_torch_far_from_zero(library, rows):
+    fast, plain = both(library, replace(CONFIG, width=512), torch.float32)
+    torch.manual_seed(0)
+    hidden, norm = torch.randn(rows, 512) + 50, Norm(torch.randn(512), torch.randn(512))
+    torch.testing.assert_close(fast.norm(hidden, norm), plain.norm(hidden, norm), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("scheme", ["none", "int8", "int4"])
+def test_all_layers_in_one_call_equal_one_operation_at_a_time(library, scheme):
+    config = replace(CONFIG, layers=3, inner=96)
+    backend, _ = both(library, config, torch.float32)
+    model = GPTJ(backend, random_parts(config, scheme=scheme, device="cpu"))
+    host = step([(0, 20), (0, 1)], np.array([[1, 2], [3, 0]]), [0, 0], [0, 0], 0)
+    batch, hidden, results = to_device(host, CPU), torch.randn(21, 32), []
+    assert model.joined
+    for model.joined in (model.joined, None):  # noqa: B020
+        kv = allocate_kv(backend, 3, 4)
+        results.append((model.transform(hidden.clone(), kv, batch, backend.plan(host, batch)), kv))
+    assert all(map(torch.equal, *results))
