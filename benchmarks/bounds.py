@@ -9,9 +9,9 @@ import torch
 
 from benchmarks.workloads import Workload
 from serve_app.model.config import QUANTISED_BYTES, ModelConfig
-from serve_app.model.cpu import cpu_backend
+from serve_app.model.cpu.backend import cpu_backend
 from serve_app.model.cpu.native import allocate
-from serve_app.model.cpu.products import OneDnnProducts
+from serve_app.model.cpu.products import onednn_product
 from serve_app.model.weights import Matrix
 
 DTYPES = {"bfloat16": torch.bfloat16, "int8": torch.int8}
@@ -53,7 +53,7 @@ class Bounds:
             ],
         }
         if torch.ops.mkldnn._is_mkldnn_bf16_supported():
-            products["bfloat16"].append(partial(OneDnnProducts().place(half, False), x.bfloat16()))
+            products["bfloat16"].append(partial(onednn_product(half), x.bfloat16()))
         for name, ways in products.items():
             rates = [_best_rate(2 * len(x) * weight.numel(), way) for way in ways]
             self.operations[name] = max(self.operations[name], *rates)

@@ -11,12 +11,13 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from contextlib import ExitStack
+from operator import attrgetter
 from pathlib import Path
 from statistics import median
 
+from benchmarks.harness.commits import package_at
 from benchmarks.workloads import print_table
 
 ROOT = Path(__file__).parents[1]
@@ -33,10 +34,7 @@ ROUNDS, STEPS = 5, 32
 
 def compare(commit: str) -> None:
     with ExitStack() as stack:
-        other = stack.enter_context(tempfile.TemporaryDirectory())
-        archive = ["git", "archive", commit, "serve_app"]
-        source = subprocess.run(archive, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout
-        subprocess.run(["tar", "-x"], cwd=other, input=source, check=True)
+        other = stack.enter_context(package_at(commit))
         workers = [stack.enter_context(_worker(folder)) for folder in (ROOT, other)]
         rows = []
         for case in CASES:
@@ -72,11 +70,25 @@ def _ask(worker: subprocess.Popen, case: str) -> float:
     return json.loads(worker.stdout.readline())
 
 
+def _rename_as_today() -> None:
+    """Give the release's package the names that the harness uses."""
+    if not Path("serve_app/protocol/card.py").exists():
+        return
+    from serve_app.engine.engine import Engine
+    from serve_app.protocol import card, messages
+
+    sys.modules["serve_app.protocol.model_info"] = card
+    card.ModelInfo, card.AdapterInfo = card.ModelCard, card.AdapterCard
+    messages.Output = messages.Event
+    Engine.info, Engine.processor = property(attrgetter("card")), property(attrgetter("intake"))
+
+
 def answer() -> None:
     """For each case named on standard input, print the mean seconds of a step."""
     from tests.support import card as simulated
 
     simulated.install()
+    _rename_as_today()
     from benchmarks.gpu_loads import add_requests, steps
     from benchmarks.harness.shapes_only import engine_of_shapes
     from serve_app.cluster.process import calm_garbage_collector

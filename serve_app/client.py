@@ -65,7 +65,8 @@ class Client:
             raise errors.SettingsError(f"timeout: must be more than 0, not {timeout}")
         self._url = url.rstrip("/").removesuffix("/v1")
         self._key = ApiSettings(api_key=api_key or os.environ.get("GPTJ_API_KEY") or None).api_key
-        self._timeout, self._retries = timeout, retries
+        self._timeout = timeout
+        self._retries = retries
         retry = Retry(
             total=retries,
             read=False,
@@ -150,11 +151,13 @@ class Client:
         several = isinstance(prompts, list) and not isinstance(prompts[0], int)
         tokens: list[list[int]] = [[] for _ in range(n * len(prompts) if several else n)]
         ended: set[int] = set()
-        fingerprint, failures = None, 0
+        fingerprint = None
+        failures = 0
         with self._transport():
             while True:
                 for event in _events(reply):
-                    fingerprint, failures = event.get("system_fingerprint"), 0
+                    fingerprint = event.get("system_fingerprint")
+                    failures = 0
                     for piece in _completions(event, options):
                         if (place := piece.prompt_index * n + piece.index) not in ended:
                             tokens[place] += piece.token_ids

@@ -60,7 +60,9 @@ def prepare_checkpoint(
 
     With `texts`, int4 takes the time to compensate its errors on them.
     """
-    config, source, asked = checkpoint.config, str(settings.model), settings.quantize
+    config = checkpoint.config
+    source = str(settings.model)
+    asked = settings.quantize
     if asked == "none":
         settings = settings.but(quantize=checkpoint.weights.quantized)
         _mention_restoring(checkpoint)
@@ -110,7 +112,7 @@ def read_adapter(info: ModelInfo, adapter: AdapterInfo) -> AdapterWeights:
 
 
 def pack_for_sharing(info: ModelInfo, parts: Iterator[Part]) -> tuple[ModelInfo, Iterator[Part]]:
-    """Parts in the CPU kernels' order, and a card that has replicas use them where they lie."""
+    """Parts in the CPU kernels' order, and model info that has replicas use them where they lie."""
     products = packer(info.config, torch_dtype(info.dtype), info.settings.quantize)
     if products is None:
         return info, parts
@@ -126,7 +128,7 @@ def build_engine(
     replicas_here: int = 1,
     fetch_adapter: Fetch | None = None,
 ) -> Engine:
-    """An engine that has generated once. The parts are not needed if an executor holds them.
+    """An engine that has generated once. The parts are not needed if a runner holds them.
 
     On a GPU, call it on the thread that will step the engine: CUDA graphs are recorded here.
     """
@@ -147,7 +149,9 @@ def _with_adapters(info: ModelInfo, checkpoint: Checkpoint) -> ModelInfo:
     info = replace(info, sketches=checkpoint.sketches())
     sources = listed_adapters(settings)
     adapters = {name: read_unmerged(info, name, sources[name])[0] for name in sources}
-    ranks = [_USUAL_RANK * bool(settings.adapters_dir), *(one.rank for one in adapters.values())]
+    ranks = [one.rank for one in adapters.values()]
+    if settings.adapters_dir:
+        ranks.append(_USUAL_RANK)
     settings = settings.but(max_adapter_rank=settings.max_adapter_rank or max(ranks))
     return replace(info, adapters=adapters, settings=settings)
 

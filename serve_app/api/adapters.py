@@ -1,4 +1,4 @@
-"""Keeps an intake up to date with `adapters_dir`, for the names that requests use."""
+"""Keeps an input processor up to date with `adapters_dir`, for the names that requests use."""
 
 import asyncio
 import time
@@ -21,7 +21,8 @@ class AdapterCache:
     def __init__(
         self, processor: InputProcessor, find: Callable[[str], Awaitable[AdapterInfo | None]]
     ) -> None:
-        self._known, self._find = processor.adapters, find
+        self._known = processor.adapters
+        self._find = find
         self._asking: dict[str, tuple[asyncio.Task[None], float]] = {}
         self._seen: dict[str, float] = {}
 
@@ -40,7 +41,8 @@ class AdapterCache:
     async def _ask(self, name: str) -> None:
         try:
             if adapter := await self._find(name):
-                self._known[name], self._seen[name] = adapter, time.monotonic() + _FRESH_SECONDS
+                self._known[name] = adapter
+                self._seen[name] = time.monotonic() + _FRESH_SECONDS
             else:
                 self._known.pop(name, None)
                 self._seen.pop(name, None)

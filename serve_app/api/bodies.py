@@ -32,7 +32,8 @@ def expected(words: str) -> pydantic.WrapValidator:
 
 class Body(Declared):
     model_config = pydantic.ConfigDict(extra="forbid", defer_build=False)
-    noun, of_a_request = "a supported field", True
+    noun = "a supported field"
+    of_a_request = True
     runs_model: ClassVar[bool] = False
     """If so, other servers' fields could change the result, and are honoured or refused."""
     own_names: ClassVar[Mapping[str, str]] = {}

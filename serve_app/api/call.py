@@ -1,4 +1,4 @@
-"""One HTTP request on its way through the upstream, with the counts for its reply and log line."""
+"""One HTTP request: reading its body, running its prompts, and the counts for its log line."""
 
 import math
 import secrets
@@ -24,6 +24,8 @@ from serve_app.settings.declared import misspelt
 T = TypeVar("T")
 
 SCOPE_KEY = "gptj.call"
+ROUTE_KEY = "gptj.route"
+"""In a scope, its route's path as declared, which holds nothing that a client chose."""
 HUNG_UP = 499
 _TRIVIAL_BODY_BYTES = 2048
 _TRIVIAL_TOKENS = 64
@@ -33,6 +35,8 @@ _MOST_IGNORED = 100
 
 @dataclass
 class Call:
+    """What the middleware and a route share about one HTTP request."""
+
     service: Service
     id: str
     dialect: Dialect
@@ -82,7 +86,8 @@ class Call:
         lane: Kind = "read",
     ) -> T:
         """Parse, check and tokenise the body without holding up other calls' streams."""
-        processor, given = await self.service.processor(), await self.given()
+        processor = await self.service.processor()
+        given = await self.given()
         if processor.info.settings.adapters_dir:
             await self.service.look_for_adapters(names_in(given))
         while True:
@@ -130,7 +135,7 @@ class Call:
         return await self.service.lanes.run(render, "write", tokens * _REPLY_BYTES_A_TOKEN)
 
     async def start(self, requests: Sequence[Request]) -> AsyncIterator[list[Output]]:
-        """Returns once the upstream has accepted them, so a refusal comes before any 200.
+        """Returns once they have been accepted, so a refusal comes before any 200.
 
         They are renamed after this call, and kept in order in `self.requests`.
         """
@@ -156,7 +161,7 @@ class Call:
         return outputs()
 
     async def finish(self, requests: Sequence[Request]) -> list[Output]:
-        """One whole event for each choice, ordered by request and then by choice."""
+        """One whole output for each choice, ordered by request and then by choice."""
         outputs = [output async for batch in await self.start(requests) for output in batch]
         return sorted(merge_outputs(outputs), key=lambda e: (self.places[e.request_id], e.index))
 

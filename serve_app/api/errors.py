@@ -36,7 +36,7 @@ def as_http_error(error: Exception, names: Mapping[str, str]) -> HttpError | Non
             return error
         case RequestError():
             name = names.get(error.field, error.field)
-            hint = LENIENT_HINT * isinstance(error, StrictnessError)
+            hint = LENIENT_HINT if isinstance(error, StrictnessError) else ""
             return HttpError(400, f"{name}: {error.problem}{hint}", param=name)
         case OverloadedError():
             return HttpError(429, str(error), "overloaded", headers={"Retry-After": "1"})

@@ -25,7 +25,8 @@ class Keys:
     def identify(self, token: str) -> str | None:
         """The id of a valid key: a one-way hash, and so the same in every ingress."""
         if self._path and (stamp := self._stamp_now()) != self._stamp:
-            self._stamp, self._listed = stamp, set()
+            self._stamp = stamp
+            self._listed = set()
             try:
                 self._listed = read_keys(self._path)
             except SettingsError as error:

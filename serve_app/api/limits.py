@@ -25,7 +25,8 @@ def within_limits(requests: Iterable[Request]) -> list[Request]:
     accepted = []
     sequences = tokens = logprobs = logprobs_a_step = 0
     for request in requests:
-        options, prompt = request.options, len(request.prompt)
+        options = request.options
+        prompt = len(request.prompt)
         new = _least_tokens(request)
         sequences += options.branches
         tokens += prompt + options.branches * new

@@ -2,14 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Iterable, Sequence
+import os
+from collections.abc import AsyncGenerator, Container, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import PurePath
 from typing import Protocol
 
 from serve_app.api.adapters import AdapterCache
+from serve_app.api.errors import LENIENT_HINT, HttpError
 from serve_app.api.keys import Keys
 from serve_app.api.lanes import Lanes
-from serve_app.api.names import ModelNames
 from serve_app.api.watching import Watchlist
 from serve_app.protocol.constraints.forms import Constraint
 from serve_app.protocol.input_processor import InputProcessor
@@ -23,7 +25,7 @@ _MOST_NOTED = 1000
 
 
 class EngineClient(Protocol):
-    """Whatever runs the engines."""
+    """Whatever runs the engines: an ingress with its replicas, or one engine's thread."""
 
     watchlist: Watchlist
 
@@ -49,7 +51,7 @@ class EngineClient(Protocol):
         """How many may be in flight before calls are refused."""
 
     def run(self, requests: Sequence[Request]) -> AsyncGenerator[list[Output], None]:
-        """The events of one HTTP call's requests, as they come, until all have ended.
+        """The outputs of one HTTP call's requests, as they come, until all have ended.
 
         The first item, which may be empty, means that every request was accepted. Before it, this
         raises RequestError or OverloadedError; at any time, UnavailableError. Closing or
@@ -58,6 +60,8 @@ class EngineClient(Protocol):
 
 
 class Service:
+    """The settings, keys, input processor and threads that every call of an ingress uses."""
+
     def __init__(
         self, engine_client: EngineClient, settings: ApiSettings, reader_timeout: float | None
     ) -> None:
@@ -105,3 +109,36 @@ class Service:
         if new := new[: _MOST_NOTED - len(self._noted)]:
             self._noted.update(new)
             logger.warning("Ignoring unknown fields, now and from here on: %s", ", ".join(new))
+
+
+class ModelNames:
+    """The names that the served model answers to."""
+
+    def __init__(
+        self, info: ModelInfo, settings: ApiSettings, adapters: Container[str] = ()
+    ) -> None:
+        self._info = info
+        self._settings = settings
+        self._adapters = adapters
+        self.public = settings.served_names or (info.name,)
+        """Replies give the first."""
+
+    def adapter(self, name: str | None) -> str | None:
+        """The adapter that a request's `model` names, or None for the model itself."""
+        if name is not None and name in self._adapters:
+            return name
+        if name is not None and not (self._settings.lenient or self.answers_to(name)):
+            message = f"model: {name!r:.100} is not served here; {self.public[0]!r} is"
+            raise HttpError(404, message + LENIENT_HINT, "model_not_found", "model")
+        return None
+
+    def answers_to(self, name: str) -> bool:
+        info = self._info
+        if name in self.public or self._settings.served_names:
+            return name in self.public
+        if not info.source_paths:
+            return name.casefold() == info.name.casefold()
+        # By its spelling alone: a client must not make us look at the disk.
+        path = os.path.expanduser("~") + name[1:] if name.startswith("~/") else name  # noqa: PTH111
+        whole = os.path.normpath(PurePath(info.working_folder, path))
+        return whole in info.source_paths or name == PurePath(info.source_paths[0]).name

@@ -12,7 +12,9 @@ from serve_app.api.replies import Json
 
 HEALTH_PATH = "/health"
 
-page_router, health_router, metrics_router = APIRouter(), APIRouter(), APIRouter()
+page_router = APIRouter()
+health_router = APIRouter()
+metrics_router = APIRouter()
 
 # The page may run its own script and call its own server, and nothing else.
 _PAGE_POLICY = (

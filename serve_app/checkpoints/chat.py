@@ -92,11 +92,14 @@ def _own_format(
     if notes.template:
         return ChatFormat("the checkpoint's own template", notes.template)
     if fine_tune:
-        name, why = fine_tune.format, f"as the checkpoint is named {fine_tune.name!r:.80}"
+        name = fine_tune.format
+        why = f"as the checkpoint is named {fine_tune.name!r:.80}"
     elif DOLLY_END in added_tokens:
-        name, why = "dolly", f"as the checkpoint has the token {DOLLY_END}"
+        name = "dolly"
+        why = f"as the checkpoint has the token {DOLLY_END}"
     else:
-        name, why = "plain", "as the checkpoint has no template"
+        name = "plain"
+        why = "as the checkpoint has no template"
     chat = BUILT_IN[name]
     return replace(chat, description=f"{chat.description}, {why} (chat_template names another)")
 

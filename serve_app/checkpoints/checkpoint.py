@@ -12,7 +12,8 @@ from serve_app.checkpoints.formats.stored import CheckedTensors, dtype_name, mai
 from serve_app.checkpoints.generation import GenerationConfig, read_first, read_generation
 from serve_app.checkpoints.layouts.configs import QUANTISED
 from serve_app.checkpoints.layouts.detect import find_source, read_source
-from serve_app.checkpoints.sources.folders import Folder, open_folder
+from serve_app.checkpoints.sources.folders import Folder
+from serve_app.checkpoints.sources.locating import open_folder
 from serve_app.checkpoints.tokenizer import (
     TOKENIZER_FILES,
     added_tokens,
@@ -63,14 +64,16 @@ def open_checkpoint(
     """Download what is not at hand, and check every name and shape without reading a tensor."""
     adapter = Adapter(open_folder(lora)) if lora else None
     weights, folder = read_source(find_source(source, revision), training_config)
-    folders, tokenizer_folder = [folder], folder
+    folders = [folder]
+    tokenizer_folder = folder
     if adapter:
         weights = merged(weights, adapter)
         folders.insert(0, adapter.folder)
         if not tokenizer and adapter.folder.find_optional(*TOKENIZER_FILES):
             tokenizer_folder = adapter.folder
     found = read_tokenizer(weights, tokenizer_folder, tokenizer or None)
-    notes, added = read_notes(found.folder), added_tokens(found.json)
+    notes = read_notes(found.folder)
+    added = added_tokens(found.json)
     origin = read_first([folder], "config.json").get("_name_or_path")
     fine_tune = recognise(name for name in (lora, source, origin) if name and isinstance(name, str))
     chat = chat_format(chat_template, notes, fine_tune, found.end_name, added)

@@ -13,15 +13,8 @@ from serve_app.checkpoints.adapters.places import CONFIG_FILE, WEIGHT_FILES, lis
 from serve_app.checkpoints.digests import file_digest
 from serve_app.checkpoints.layouts import configs
 from serve_app.checkpoints.layouts.mesh_steps import find_step
-from serve_app.checkpoints.sources.folders import (
-    ARCHIVE,
-    BUCKET,
-    URL,
-    Folder,
-    on_disk,
-    open_folder,
-    peek,
-)
+from serve_app.checkpoints.sources.folders import ARCHIVE, BUCKET, URL, Folder, on_disk
+from serve_app.checkpoints.sources.locating import open_folder, peek
 from serve_app.settings.engine import EngineSettings
 
 Identity = dict[str, str]

@@ -54,7 +54,8 @@ def summarise(source: str, revision: str | None, training_config: str | None) ->
     if hub and not weights_at_hand(hub) and hub.find("config.json"):
         layout, config, fields, quantized, gptq = read_config(hub)
         declared = "GPTQ" if gptq else fields.get("dtype", fields.get("torch_dtype", "unknown"))
-        return Summary(layout, config, quantized if layout == QUANTISED else str(declared), False)
+        dtype = quantized if layout == QUANTISED else str(declared)
+        return Summary(layout, config, dtype, checked=False)
     weights, _ = read_source(place, training_config)
     dtype = weights.quantized if weights.layout == QUANTISED else main_form(weights.tensors)
     return Summary(weights.layout, weights.config, dtype, checked=True, prefix_lm=weights.prefix_lm)

@@ -7,16 +7,8 @@ from pathlib import Path
 from serve_app.checkpoints.adapters.places import CONFIG_FILE, AdapterFolder, listed_adapters
 from serve_app.checkpoints.formats.ggml_header import is_ggml, read_ggml_header
 from serve_app.checkpoints.layouts import configs
-from serve_app.checkpoints.sources.folders import (
-    ARCHIVE,
-    BUCKET,
-    URL,
-    Folder,
-    locate,
-    on_disk,
-    open_folder,
-    peek,
-)
+from serve_app.checkpoints.sources.folders import ARCHIVE, BUCKET, URL, Folder, on_disk
+from serve_app.checkpoints.sources.locating import locate, open_folder, peek
 from serve_app.errors import CheckpointError
 from serve_app.model.config import ModelConfig
 from serve_app.settings.engine import EngineSettings, Quantization

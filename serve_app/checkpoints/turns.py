@@ -7,7 +7,8 @@ from serve_app.errors import RequestError
 from serve_app.protocol.chat.formats import ChatFormat
 from serve_app.protocol.chat.prompt import render
 
-_REPLY, _NEXT_QUESTION = "sample-reply", "sample-second-question"
+_REPLY = "sample-reply"
+_NEXT_QUESTION = "sample-second-question"
 _TALK = [
     {"role": "user", "content": "sample-first-question"},
     {"role": "assistant", "content": _REPLY},

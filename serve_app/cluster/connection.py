@@ -111,7 +111,8 @@ def possible_nodes() -> list[dict[str, float]]:
 
 def planned_nodes(config: dict[str, Any]) -> list[dict[str, float]]:
     """The head of a cluster file, and as many of its largest workers as it allows."""
-    kinds, head = config.get("available_node_types", {}), config.get("head_node_type")
+    kinds = config.get("available_node_types", {})
+    head = config.get("head_node_type")
     most = min(config.get("max_workers", _DEFAULT_WORKERS), _MOST_WORKERS)
     workers = [
         _labelled(kind.get("resources", {}), kind.get("labels", {}))

@@ -44,7 +44,8 @@ class Outlook(NamedTuple):
     """The checkpoint's own, if it is to be served as it is."""
 
     def weight_bytes(self) -> int:
-        config, settings = self.config or GPTJ_6B, self.settings
+        config = self.config or GPTJ_6B
+        settings = self.settings
         value_bytes = 4 if choose_precision(settings, config.width) == "float32" else 2
         return config.weight_bytes(value_bytes, self.scheme)
 
@@ -77,7 +78,8 @@ def check_start(settings: EngineSettings) -> Outlook:
 
 def plan_store(outlook: Outlook, replicas: int) -> StorePlan:
     """Keep the weights off the disk if memory allows. A store takes its pages only as it fills."""
-    settings, weights = outlook.settings, outlook.weight_bytes()
+    settings = outlook.settings
+    weights = outlook.weight_bytes()
     size = (
         int(weights * (_MOST_IMPORTED if outlook.stored == "int4" else 1.01)) + _SPARE_STORE_BYTES
     )

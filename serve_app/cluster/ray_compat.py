@@ -94,7 +94,8 @@ def starting_on_loopback() -> Iterator[None]:
     os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     ray_constants.ENABLE_RAY_CLUSTER = False
-    start_dashboard, start_monitor = services.start_api_server, node.Node.start_monitor
+    start_dashboard = services.start_api_server
+    start_monitor = node.Node.start_monitor
     start_process = services.start_ray_process
     services.start_api_server = lambda *_, **__: ("", None)
     node.Node.start_monitor = lambda self: None  # type: ignore[method-assign]
@@ -104,7 +105,8 @@ def starting_on_loopback() -> Iterator[None]:
     try:
         yield
     finally:
-        services.start_api_server, services.start_ray_process = start_dashboard, start_process
+        services.start_api_server = start_dashboard
+        services.start_ray_process = start_process
         node.Node.start_monitor = start_monitor  # type: ignore[method-assign]
 
 
@@ -240,7 +242,9 @@ def call_replica(replica: Any, method: str, *arguments: object, stream: bool = F
 
     name = secrets.token_hex(8)
     metadata = RequestMetadata(name, name, call_method=method, is_streaming=stream)
-    return replica.try_send_request(PendingRequest(list(arguments), {}, metadata), False)
+    return replica.try_send_request(
+        PendingRequest(list(arguments), {}, metadata), with_rejection=False
+    )
 
 
 def keep_every_log_line() -> None:
@@ -257,7 +261,8 @@ def autoscaling_config_file() -> Path | None:
 
     Ray publishes nothing about the nodes that it could add, so its command line has to tell.
     """
-    session, flag = ray.get_runtime_context().get_session_name(), "--autoscaling-config="
+    session = ray.get_runtime_context().get_session_name()
+    flag = "--autoscaling-config="
     for process in psutil.process_iter(["cmdline"]):
         arguments = process.info["cmdline"] or []
         if any(word.startswith("--logs-dir=") and session in word for word in arguments):

@@ -39,7 +39,8 @@ def size_replicas(
 
 def left_free(nodes: list[dict[str, float]], in_use: list[InUse]) -> list[dict[str, float]]:
     """Nodes that are only planned have no ids, so each present one is matched by its size."""
-    untouched, reduced = list(nodes), []
+    untouched = list(nodes)
+    reduced = []
     for use in (use for use in in_use if any(held > 0 for _, held in use.values())):
         alike = (n for n in untouched if all(n.get(kind, 0) == use[kind][0] for kind in use))
         if (node := next(alike, None)) is not None:
@@ -75,7 +76,7 @@ def with_nodes_to_come(
     ranks = engine.ranks
     kind = "GPU" if engine.device == "cuda" else "CPU"
     present = [node for node in nodes if node.get(kind)]
-    coming = {"CPU": (settings.cpus_per_replica or 1) * ranks, "GPU": ranks * (kind == "GPU")}
+    coming = {"CPU": (settings.cpus_per_replica or 1) * ranks, "GPU": ranks if kind == "GPU" else 0}
     room = sum(node["GPU"] for node in present) // ranks if kind == "GPU" else len(present)
     return present + [coming] * (max(settings.min_replicas, 1) - int(room))
 

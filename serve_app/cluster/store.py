@@ -136,7 +136,7 @@ def _convert(
     variables: Mapping[str, str],
     identity: Identity | None,
 ) -> Iterator[Any]:
-    """Yields the parts, the adapters and the card, or an error: raising prints a traceback."""
+    """Yields the parts, the adapters and the info, or an error: raising prints a traceback."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Page faults are most of the work.
     act_as_deployer(folder, variables)
     import_engine()
@@ -184,7 +184,8 @@ def _one_ahead(parts: Iterator["Part"]) -> Iterator["Part"]:
 
 def with_progress(verb: str, parts: Iterator["Part"], info: ModelInfo) -> Iterator["Part"]:
     """Whole lines, because Ray forwards a worker's output by the line."""
-    total, reported = info.config.layers + 2, 0.0
+    total = info.config.layers + 2
+    reported = 0.0
     for done in range(total + 1):
         if done in (0, total) or time.monotonic() - reported >= _SECONDS_BETWEEN_REPORTS:
             reported = time.monotonic()

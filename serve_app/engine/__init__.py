@@ -1,1 +1,1 @@
-"""Requests in, events out: continuous batching over a paged KV cache."""
+"""Requests in, outputs out: continuous batching over a paged KV cache."""

@@ -1,4 +1,4 @@
-"""The engine: add requests, call `step`, get events."""
+"""The engine: add requests, call `step`, get outputs."""
 
 import logging
 from collections import Counter
@@ -33,7 +33,10 @@ OUT_OF_MEMORY = "the device ran out of memory; a smaller kv_cache_tokens leaves 
 
 
 class Engine:
-    """One thread calls everything except `check`. An exception from `step` is fatal."""
+    """Computes requests a step at a time: schedule, run the model, sample, process the outputs.
+
+    One thread calls everything except `check`. An exception from `step` is fatal.
+    """
 
     def __init__(self, info: ModelInfo, runner: ModelRunner, fetch_adapter: Fetch) -> None:
         settings = info.settings
@@ -105,7 +108,7 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> list[Output]:
-        """The events of one step. On a GPU, the next is under way by the time that they come."""
+        """The outputs of one step. On a GPU, the next is under way by the time that they come."""
         outputs = self._begin_pending() if self._pending.requests else []
         for state, error in self._masks.release_ready().items():
             outputs += self._output_processor.fail([state], error, limiting_option(state.options))
@@ -154,7 +157,8 @@ class Engine:
 
     def _step(self) -> list[Output]:
         """Schedule and launch a step, collect the one before it, and queue this one's sampling."""
-        before, self._on_device = self._on_device, None
+        before = self._on_device
+        self._on_device = None
         if before and (self._scheduler.owes_preemption or before.needs_the_host):
             return self._collect(before)
         schedule = self._scheduler.schedule(before.schedule if before else None)

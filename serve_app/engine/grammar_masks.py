@@ -17,8 +17,9 @@ from serve_app.settings.engine import Device
 
 PATIENCE_SECONDS: dict[Device, float] = {"cpu": 0.02, "cuda": 0.003}
 """The longest that a step waits for masks."""
-BUDGET_SECONDS, BUDGET_SECONDS_A_MASK = 2.0, 0.05
-"""A request's masks may take this much processor time, and this much more for each of them."""
+BUDGET_SECONDS = 2.0
+BUDGET_SECONDS_A_MASK = 0.05
+"""A request's masks may take the first of these in processor time, plus the second for each."""
 _SLOW_MASK_SECONDS = 0.01
 _IDLE_SECONDS = 0.005
 
@@ -39,7 +40,8 @@ class _Job:
     def __init__(
         self, state: RequestState, outputs: dict[MaskKey, list[int]], spending: _Spending
     ) -> None:
-        self.cursors, self.spending = state.cursors, spending
+        self.cursors = state.cursors
+        self.spending = spending
         self.todo = list(outputs.items())[::-1]
         self.masks: Masks = {}
         self.future: Future[None] = Future()
@@ -48,7 +50,9 @@ class _Job:
 
     def compute_one(self) -> None:
         key, output = self.todo.pop()
-        cursor, spending, start = self.cursors[key.branch], self.spending, time.thread_time()
+        cursor = self.cursors[key.branch]
+        spending = self.spending
+        start = time.thread_time()
         self.masks[key] = cursor.mask_after(output)
         seconds = time.thread_time() - start
         spending.seconds += seconds

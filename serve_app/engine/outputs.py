@@ -1,4 +1,4 @@
-"""Hands a collected step's tokens to their sequences, and makes the events that callers get."""
+"""Hands a collected step's tokens to their sequences, and makes the outputs that callers get."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -17,17 +17,23 @@ DEAD_END = "the request's grammar, allowed tokens and bans leave no token that m
 
 
 class OutputProcessor:
-    """A step may have been launched before its sequences ended. Their rows are passed over."""
+    """Turns a step's samples into outputs, and ends the requests that they finish.
+
+    A step may have been launched before its sequences ended. Their rows are passed over.
+    """
 
     def __init__(
         self, scheduler: Scheduler, totals: Counter[str], forget: Callable[[RequestState], None]
     ) -> None:
-        self._scheduler, self._totals, self._forget = scheduler, totals, forget
+        self._scheduler = scheduler
+        self._totals = totals
+        self._forget = forget
 
     def process(self, step: Step) -> list[Output]:
         samples, broken = step.collect()
         outputs = self.fail(broken, NOT_FINITE)
-        cache, rows = self._scheduler.cache, step.packed.sampled
+        cache = self._scheduler.cache
+        rows = step.packed.sampled
         for sequence, end in step.packed.filled_blocks():
             if not sequence.finished and sequence.state not in step.late:
                 cache.confirm(sequence, end)
@@ -82,8 +88,10 @@ class OutputProcessor:
         self, rows: LogitRows, samples: Samples, late: set[RequestState], outputs: list[Output]
     ) -> list[Sequence]:
         """Returns the sequences that grew. This loop is most of what a large batch costs."""
-        grown, accepted = [], 0
-        drafts, has_details = rows.drafts, bool(samples.scores or samples.logits)
+        grown = []
+        accepted = 0
+        drafts = rows.drafts
+        has_details = bool(samples.scores or samples.logits)
         for place, (sequence, token) in enumerate(zip(rows.sequences, samples.tokens, strict=True)):
             choice = sequence.choice
             if sequence.finished or choice is None or (late and sequence.state in late):
@@ -110,7 +118,8 @@ class OutputProcessor:
     def _take_outputs(self, grown: list[Sequence]) -> list[Output]:
         outputs = []
         for sequence in grown:
-            state, choice = sequence.state, sequence.choice
+            state = sequence.state
+            choice = sequence.choice
             if (
                 state.scheduling.finished or choice is None
             ):  # Another of its choices met a dead end.

@@ -18,7 +18,9 @@ Ints = NDArray[np.int64]
 
 
 class PackedStep:
-    """The output rows are those that are sampled, then those scored, then those probed.
+    """A schedule as arrays, with a record of which request each output row belongs to.
+
+    The output rows are those that are sampled, then those scored, then those probed.
 
     A chunk that is not sampled is probed by its last row, so that a NaN is noticed before its KV
     goes into the prefix cache.
@@ -30,11 +32,14 @@ class PackedStep:
     def __init__(
         self, schedule: Schedule, table: SequenceTable, info: ModelInfo, before: "PackedStep | None"
     ) -> None:
-        self._table, self._info = table, info
+        self._table = table
+        self._info = info
         rows, self._is_decode = _ordered_rows(schedule, table, info)
         # The table's rows may be another sequence's by the time that this step is collected.
-        self._rows, self._sequences = rows, table.sequences[rows]
-        self._constants, self._computed = table.constants_of(rows), table.computed[rows]
+        self._rows = rows
+        self._sequences = table.sequences[rows]
+        self._constants = table.constants_of(rows)
+        self._computed = table.computed[rows]
         self._ends = self._computed + 1
         self._lengths = self._ends
         """With the drafts, which `_ends` leaves out."""
@@ -73,14 +78,16 @@ class PackedStep:
     def _add_prefills_and_drafts(self, schedule: Schedule) -> None:
         index_of = {sequence: index for index, sequence in enumerate(self._sequences.tolist())}
         chunks = [(own, chunk) for own in schedule.prefills for chunk in own.chunks]
-        drafted, is_sampled = np.zeros_like(self._ends), self._is_decode.copy()
+        drafted = np.zeros_like(self._ends)
+        is_sampled = self._is_decode.copy()
         for prefill, chunk in chunks:
             self._ends[index_of[chunk.sequence]] = chunk.end
             is_sampled[index_of[chunk.sequence]] = prefill.sampled
         for sequence, draft in schedule.drafts.items():
             drafted[index_of[sequence]] = len(draft)
         self._lengths = self._ends + drafted
-        indices, counts = self._starts[:-1], self._lengths - self._computed
+        indices = self._starts[:-1]
+        counts = self._lengths - self._computed
         self._starts = np.concatenate([[0], counts.cumsum()])
         self._token_owners = indices.repeat(counts)
         self._tokens = np.zeros(self._starts[-1], np.int64)
@@ -89,20 +96,22 @@ class PackedStep:
             self._add_chunk(chunk, first_row, sampled=prefill.sampled)
 
         # A sampled sequence has a row for its last token, and one for each of its draft's.
-        samples = (1 + drafted) * is_sampled
+        samples = np.where(is_sampled, 1 + drafted, 0)
         self._sample_owners = owners = indices.repeat(samples)
         first_places = samples.cumsum() - samples
         accepted = np.arange(len(owners)) - first_places[owners]
         self._sample_rows = (self._starts[1:] - 1 - drafted)[owners] + accepted
         self._generated = (self._ends - self._constants.prompt_end)[owners] + accepted
         for sequence, draft in schedule.drafts.items():
-            end, place = self._starts[index_of[sequence] + 1], first_places[index_of[sequence]]
+            end = self._starts[index_of[sequence] + 1]
+            place = first_places[index_of[sequence]]
             self._tokens[end - len(draft) : end] = draft
             self._drafts |= {int(place) + n: draft[:n] for n in range(1, len(draft) + 1)}
 
     def _add_chunk(self, chunk: ScheduledTokens, first_row: int, *, sampled: bool) -> None:
         sequence, start, end = chunk
-        state, shift = sequence.state, first_row - start  # From a position to its row.
+        state = sequence.state
+        shift = first_row - start  # From a position to its row.
         self._tokens[shift + start : shift + end] = sequence.tokens[start:end]
         if not sampled:
             self.probed.append(state)
@@ -125,9 +134,11 @@ class PackedStep:
         return np.where(self._is_decode, places[self._rows], -1)
 
     def _batch(self, schedule: Schedule) -> HostBatch:
-        table, constants, starts = self._table, self._constants, self._starts
+        table = self._table
+        constants = self._constants
+        starts = self._starts
         # A beam that has only the shared part of its prompt so far has nothing to reorder.
-        (beams,) = (constants.beams * (self._ends > constants.prefix)).nonzero()
+        (beams,) = ((constants.beams > 0) & (self._ends > constants.prefix)).nonzero()
         parents = np.arange(len(beams))
         if self.sources is not None:
             on_host = self._is_decode & (self.sources < 0)
@@ -137,11 +148,13 @@ class PackedStep:
             known = self._sequences[beams[on_host[beams]]]
             parents[on_host[beams]] += _ints([one.parent - one.index for one in known])
 
-        owners, positions = self._token_owners, self._computed
+        owners = self._token_owners
+        positions = self._computed
         if len(owners) > len(positions):
             positions = np.arange(len(owners)) + (self._computed - starts[:-1])[owners]
         tables = table.block_tables[self._rows, : blocks_for(int(self._lengths.max()))]
-        outputs, adapters = self._sample_rows, constants.adapter_slot
+        outputs = self._sample_rows
+        adapters = constants.adapter_slot
         if others := self._scored_rows + self._probed_rows:
             outputs = np.concatenate([outputs, others])
         return Batch(

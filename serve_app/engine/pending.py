@@ -16,7 +16,9 @@ _SECONDS_TO_WAIT = 0.005
 
 class PendingRequests:
     def __init__(self, processor: InputProcessor, adapters: AdapterSlots) -> None:
-        self._processor, self._adapters, self._compiler = processor, adapters, Compiler(processor)
+        self._processor = processor
+        self._adapters = adapters
+        self._compiler = Compiler(processor)
         self.requests: dict[str, Request] = {}
         self._compiling: dict[str, Future[list[Cursor]]] = {}
 
@@ -43,7 +45,8 @@ class PendingRequests:
         self._adapters.settle({request.adapter for request in self.requests.values()})
 
     def _outcome(self, request: Request) -> RequestState | Output | None:
-        cursors, adapter = self._compiling.get(request.id), request.adapter
+        cursors = self._compiling.get(request.id)
+        adapter = request.adapter
         if cursors and not cursors.done():
             return None
         error = cursors.exception() if cursors else None

@@ -35,7 +35,8 @@ class PromptScores:
     """The scores and logits that a request asks of its own prompt."""
 
     def __init__(self, request: Request, vocab_size: int) -> None:
-        self._request, offset = request, request.soft_tokens
+        self._request = request
+        offset = request.soft_tokens
         self.scores: list[TokenScore] = []
         self.logits: NDArray[np.float32] | None = None
         self.unread = range(0)
@@ -49,7 +50,8 @@ class PromptScores:
     def take_until(self, end: int) -> range:
         """The unread positions below `end`, which a step will now read."""
         count = max(end - self.unread.start, 0)
-        taken, self.unread = self.unread[:count], self.unread[count:]
+        taken = self.unread[:count]
+        self.unread = self.unread[count:]
         return taken
 
     def target(self, position: int) -> int:
@@ -194,7 +196,7 @@ class RequestState:
         return sum(map(bool, {block for sequence in self.sequences for block in sequence.blocks}))
 
     def final_outputs(self) -> list[Output]:
-        """All the events of a finished request that does not stream."""
+        """All the outputs of a finished request that does not stream."""
         choices = self._choices
         if self.beam_search:
             choices = self.beam_search.best_choices()
@@ -207,8 +209,9 @@ class RequestState:
         return [self.take_output(choice) for choice in choices]
 
     def take_output(self, choice: Choice) -> Output:
-        """What a choice has gained since its last event."""
-        is_first, output = not choice.begun, choice.take_output()
+        """What a choice has gained since its last output."""
+        is_first = not choice.begun
+        output = choice.take_output()
         if is_first and self.request.score_from is not None:
             output.prompt_scores = self.prompt_scores.scores
         if output.finish_reason:

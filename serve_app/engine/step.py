@@ -34,14 +34,16 @@ class _PromptSlice(NamedTuple):
 
 
 class Step:
-    """`launch`, `sample` and `collect`, in that order. The first two do not wait for the device.
+    """One step of the model: `launch`, `sample` and `collect`. Only the last waits for the device.
 
     The step before may be collected between the first two. So whatever shapes the logits, be it a
     penalty or a mask, sees every earlier token, while the device already runs this step's layers.
     """
 
     def __init__(self, schedule: Schedule, packed: PackedStep, runner: ModelRunner) -> None:
-        self.schedule, self.packed, self._runner = schedule, packed, runner
+        self.schedule = schedule
+        self.packed = packed
+        self._runner = runner
         self.late: set[RequestState] = set()
         """Those whose grammar's masks were not ready, so that their samples count for nothing."""
         self._samples: PendingSamples | None = None
@@ -62,7 +64,8 @@ class Step:
 
     def sample(self, sampler: Sampler) -> None:
         packed = self.packed
-        sampled, scored = len(packed.sampled), len(packed.scored)
+        sampled = len(packed.sampled)
+        scored = len(packed.scored)
         if sampled:
             self._samples = sampler.sample(self._hidden, packed.sampled)
         for start in range(0, scored, LOGIT_ROWS):
@@ -103,7 +106,8 @@ class Step:
 
 def _carry(samples: PendingSamples, packed: PackedStep) -> Carried | None:
     """What the step takes from samples that are still on the device."""
-    batch, sources = packed.batch, packed.sources
+    batch = packed.batch
+    sources = packed.sources
     if sources is None:
         if len(batch.beams) in (0, len(batch.tokens)):
             return Carried(samples.tokens, samples.parent_offsets)

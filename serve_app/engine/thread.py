@@ -41,7 +41,8 @@ class EngineThread:
 
         CUDA graphs are so recorded where they are replayed, and there is one team of CPU threads.
         """
-        self.stall_timeout, self.stream_rate = stall_timeout, stream_rate
+        self.stall_timeout = stall_timeout
+        self.stream_rate = stream_rate
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._lock = threading.Lock()
         self._open: set[OutputQueue] = set()
@@ -101,7 +102,8 @@ class EngineThread:
 
     def check(self) -> None:
         """Raise if the engine has died or stalled, either of which is final."""
-        now, started = time.monotonic(), self._step_started
+        now = time.monotonic()
+        started = self._step_started
         if (layers := self.engine.runner.progress()) != self._progress[0]:
             self._progress = (layers, now)
         allowed = self.stall_timeout * max(self.engine.step_size, 1)
@@ -114,7 +116,8 @@ class EngineThread:
         """Fail every open queue and let the thread end after its current step."""
         with self._lock:
             self._failure = self._failure or reason
-            queues, self._open = self._open, set()
+            queues = self._open
+            self._open = set()
         for queue in list(queues):
             queue.fail(UnavailableError(self._failure))
         self._commands.put(lambda: None)
@@ -144,7 +147,8 @@ class EngineThread:
                     self._step()
                 now = time.monotonic()
                 if not self.engine.busy or now - self._stats_taken > _SECONDS_BETWEEN_STATS:
-                    self.stats, self._stats_taken = self.engine.stats(), now
+                    self.stats = self.engine.stats()
+                    self._stats_taken = now
         except BaseException as error:
             logger.exception("The engine died")
             self.close(f"the engine died of {type(error).__name__}")
@@ -156,7 +160,8 @@ class EngineThread:
         due = self._hold(outputs)
         now = time.monotonic()
         if now - self._flushed >= min(len(self._held) / self.stream_rate, _LONGEST_HOLD_SECONDS):
-            due, self._flushed = list(self._held), now
+            due = list(self._held)
+            self._flushed = now
         shares: dict[OutputQueue, list[Output]] = {}
         for request_id in due:
             if pieces := self._held.pop(request_id, None):

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 import torch
 
 from serve_app.model.config import ModelConfig
-from serve_app.model.cpu import cpu_backend
 from serve_app.model.cpu.adapters import cpu_slots
+from serve_app.model.cpu.backend import cpu_backend
 from serve_app.model.gptj import GPTJ
 from serve_app.model.kv import block_bytes
 from serve_app.model.machine import host_memory
@@ -33,7 +33,8 @@ def build_runner(
         from serve_app.model.gpu import gpu_runner
 
         return gpu_runner(config, parts, dtype, settings, assemble=assemble)
-    shards, pack = settings.tensor_parallel, settings.pack_weights
+    shards = settings.tensor_parallel
+    pack = settings.pack_weights
     if pack or shards > 1:
         needed = config.weight_bytes(dtype.itemsize, settings.quantize) // settings.ranks
         host_memory.check_weights_fit(needed, host_memory.free_host_memory())
@@ -49,7 +50,8 @@ def build_runner(
     )
     model = assemble(backend, parts)
     model.adapters = cpu_slots(backend)
-    size, tenants = block_bytes(backend, len(model.blocks)), replicas_here * settings.ranks
+    size = block_bytes(backend, len(model.blocks))
+    tenants = replicas_here * settings.ranks
     runner = LocalRunner(model, host_memory.kv_blocks(config, size, settings, tenants))
     if settings.kv_cache_tokens:
         # A stated size is claimed now: it cannot fail later, and no request pays for page faults.

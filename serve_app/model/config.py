@@ -1,5 +1,6 @@
 """The shape of a GPT-J model, and whether settings suit it."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -50,15 +51,13 @@ class ModelConfig:
         return self.layers * layer + self.vocab_size * (2 * self.width + 1) + 2 * self.width
 
     def weight_bytes(self, value_bytes: int, quantize: Quantization) -> int:
-        embedding, matrices = (
-            self.vocab_size * self.width,
-            QUANTISED_BYTES.get(quantize, value_bytes),
-        )
+        embedding = self.vocab_size * self.width
+        matrices = QUANTISED_BYTES.get(quantize, value_bytes)
         looked_up = matrices if quantize == "int4" else value_bytes
         return int((self.parameters - embedding) * matrices + embedding * looked_up)
 
     def kv_bytes_per_token(self, bytes_per_value: int) -> int:
-        scales = self.heads * KV_SCALE_BYTES * (bytes_per_value == 1)
+        scales = self.heads * KV_SCALE_BYTES if bytes_per_value == 1 else 0
         return 2 * self.layers * (self.width * bytes_per_value + scales)
 
 
@@ -79,8 +78,10 @@ def blocks_for(tokens: int) -> int:
 
 
 def check_fit(config: ModelConfig, settings: EngineSettings) -> None:
-    shards, stages = settings.tensor_parallel, settings.pipeline_parallel
-    possible = [n for n in range(1, config.heads + 1) if config.heads % n == config.inner % n == 0]
+    shards = settings.tensor_parallel
+    stages = settings.pipeline_parallel
+    most = math.gcd(config.heads, config.inner)
+    possible = [n for n in range(1, most + 1) if most % n == 0]
     if shards not in possible:
         raise SettingsError(
             f"tensor_parallel: {shards} does not divide this model's {config.heads} heads and "

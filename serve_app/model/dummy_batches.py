@@ -36,7 +36,8 @@ def dummy_batch(spans: Sequence[Span], sinks: int) -> HostBatch:
     oldest = np.where(windows > 0, cached - windows + 1, 0)[:, None]
     held = (firsts < lengths[:, None]) & ((firsts + BLOCK_SIZE > oldest) | (firsts < sinks))
     # A group shares its prefix's whole blocks, and each has a copy of the one in which it ends.
-    sequences, leaders = np.arange(len(groups)), np.searchsorted(groups, groups)
+    sequences = np.arange(len(groups))
+    leaders = np.searchsorted(groups, groups)
     borrowed = (firsts + BLOCK_SIZE <= prefixes[:, None]) & (sequences > leaders)[:, None]
     own = held & ~borrowed
     tables = np.full(held.shape, PADDING_BLOCK, np.int64)

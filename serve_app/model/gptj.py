@@ -33,7 +33,8 @@ class GPTJ:
                     t.to(backend.device) for t in vars(part).values() if t is not None
                 ]
             elif isinstance(part, Layer):
-                expand, contract = backend.linear(part.expand), backend.linear(part.contract)
+                expand = backend.linear(part.expand)
+                contract = backend.linear(part.contract)
                 self.blocks.append(Block(self._place(part.norm), expand, contract))
             else:
                 self.final_norm = self._place(part.norm)
@@ -57,7 +58,8 @@ class GPTJ:
         if self.joined and not adapt and self.joined(hidden, kv, plan):
             self.layers_run += len(self.blocks)
             return hidden
-        backend, update = self.backend, None
+        backend = self.backend
+        update = None
         for layer, (block, cache) in enumerate(zip(self.blocks, kv, strict=True)):
             normed = backend.add_and_norm(hidden, update, block.norm)
             fused = block.expand(normed)

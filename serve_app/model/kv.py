@@ -22,7 +22,8 @@ def allocate_kv(backend: Backend, layers: int, blocks: int) -> Tensor:
     if backend.device.type != "cpu":
         return torch.zeros(shape, dtype=backend.kv_dtype, device=backend.device)
     # numpy leaves the zeroing to the kernel, so a block costs memory only once it is used.
-    size, cache_line = blocks * block_bytes(backend, layers), 64
+    size = blocks * block_bytes(backend, layers)
+    cache_line = 64
     pages = torch.from_numpy(np.zeros(size + cache_line, np.uint8))
     start = -pages.data_ptr() % cache_line
     return pages[start : start + size].view(backend.kv_dtype).view(shape)
@@ -60,7 +61,8 @@ class BeamOrigins:
 def _own_blocks(batch: HostBatch) -> np.ndarray:
     """[beams, blocks]: each beam's blocks from the one in which its prefix ends, then padding."""
     beams = batch.beams[:, None]
-    first, last = batch.prefixes[beams] // BLOCK_SIZE, (batch.lengths[beams] - 1) // BLOCK_SIZE
+    first = batch.prefixes[beams] // BLOCK_SIZE
+    last = (batch.lengths[beams] - 1) // BLOCK_SIZE
     columns = first + np.arange((last - first).max() + 1)
     blocks = batch.block_tables[beams, np.minimum(columns, last)]
     return np.where(columns <= last, blocks, PADDING_BLOCK)

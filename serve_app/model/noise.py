@@ -14,7 +14,9 @@ import torch
 from torch import Tensor
 
 # Odd multipliers, as signed 32-bit numbers: the golden ratio's and MurmurHash3's two.
-SPREAD, FIRST, SECOND = -0x61C88647, -0x7A143595, -0x3D4D51CB
+SPREAD = -0x61C88647
+FIRST = -0x7A143595
+SECOND = -0x3D4D51CB
 
 
 def noise_keys(draws: Iterable[tuple[int, int, int]]) -> Tensor:

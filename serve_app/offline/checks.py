@@ -49,7 +49,8 @@ def validate(job: Job, notify: Notify) -> int:
         resolve(job.engine, gpu=job.engine.device == "auto" and use_gpu(job.engine))
     )
     translator = Translator(job, info)
-    calls, bad = OpenAiCalls(job, info), 0
+    calls = OpenAiCalls(job, info)
+    bad = 0
     for index, row in enumerate(read_rows(job, lambda _: None)):
         try:
             if row.error:

@@ -98,7 +98,9 @@ class _ParamsLoader(yaml.SafeLoader):
     def construct_document(self, node: yaml.Node) -> Any:
         """No option's type reads the inside of a schema, so there YAML's own types hold."""
         document = super().construct_document(node)
-        for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
+        if not isinstance(node, yaml.MappingNode):
+            return document
+        for key, value in node.value:
             if field_name(str(key.value)) in CONSTRAINT_OPTIONS:
                 document[key.value] = yaml.safe_load(yaml.serialize(value, Dumper=_ParamsDumper))
         return document

@@ -42,7 +42,10 @@ class Progress:
         notify: Notify,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.settings, self.counts, self.notify, self.clock = settings, counts, notify, clock
+        self.settings = settings
+        self.counts = counts
+        self.notify = notify
+        self.clock = clock
         self._start = Totals(clock())
         self._recent = deque([self._start])
         self._step = counts.finished // settings.batch_size
@@ -74,7 +77,8 @@ class Progress:
 
     def add(self, results: list[Result], engine_seconds: float) -> None:
         """`engine_seconds` is how long the engine that made `results` has been ready."""
-        now, last = self.clock(), self._recent[-1]
+        now = self.clock()
+        last = self._recent[-1]
         if not last.rows:
             self._recent[0] = self._start = Totals(now - engine_seconds)
         totals = Totals(
@@ -86,7 +90,8 @@ class Progress:
         self._recent.append(totals)
         while self._recent[1].time < now - _RECENT_SECONDS:
             self._recent.popleft()
-        current, overall = totals.rates(self._recent[0]), totals.rates(self._start)
+        current = totals.rates(self._recent[0])
+        overall = totals.rates(self._start)
         rates = f"{current['requests/s']:.2f} rows/s now, {overall['requests/s']:.2f} overall"
         finished = self.counts.finished + totals.rows
         self._bar.update(self._task, completed=finished, description=rates)
@@ -101,10 +106,12 @@ class Progress:
                     self._board.add_scalar(f"{span}/{tag}", value, step)
 
     def _step_to_report(self, finished: int) -> int | None:
-        size, every = self.settings.batch_size, self.settings.log_steps or 1
+        size = self.settings.batch_size
+        every = self.settings.log_steps or 1
         if finished == self.counts.rows:
             return math.ceil(finished / size)
-        previous, self._step = self._step, finished // size
+        previous = self._step
+        self._step = finished // size
         return self._step if self._step // every > previous // every else None
 
     def summary(self) -> str:

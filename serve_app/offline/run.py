@@ -58,12 +58,15 @@ def run_job(job: Job, notify: Notify, start: Start) -> int:
 
 class _Run:
     def __init__(self, job: Job, output: str, notify: Notify, start: Start) -> None:
-        self.job, self.notify, self.start = job, notify, start
+        self.job = job
+        self.notify = notify
+        self.start = start
         self.destination = Destination(job, output)
         self.journal = Journal(self.destination.work)
 
     def finish(self) -> int:
-        journal, destination = self.journal, self.destination
+        journal = self.journal
+        destination = self.destination
         done = False
         try:
             destination.check_free(destination.may_replace(journal))
@@ -114,14 +117,16 @@ class _Run:
         self.job = replace(self.job, options=self.job.options.but(seed=seed))
 
     def _compute(self) -> None:
-        journal, counts = self.journal, self.journal.counts()
+        journal = self.journal
+        counts = self.journal.counts()
         progress = Progress(self.job.settings, counts, self.notify)
         files_before = identify(self.job.engine)
         with self.start(self.job, counts.rows - counts.finished) as engines:
             info = engines.info
             Translator(self.job, info)
             # Only now is the default model known.
-            files, model = identify(info.settings), model_identity(self.job, info)
+            files = identify(info.settings)
+            model = model_identity(self.job, info)
             if changed := differences(files_before, files):
                 raise GptjError(
                     f"{', '.join(changed)} changed while loading; run the command again"
@@ -148,7 +153,8 @@ class _Run:
         self.notify(progress.summary())
 
     def _deliver(self) -> int:
-        journal, destination = self.journal, self.destination
+        journal = self.journal
+        destination = self.destination
         counts = journal.counts()
         if self.job.settings.output is None:
             for record in (record for row in journal for record in row if "error" not in record):

@@ -66,10 +66,8 @@ class JobSettings(Declared):
             if len(used := [name for name in exclusive if getattr(self, name)]) > 1:
                 first, second = (f"--{name.replace('_', '-')}" for name in used[:2])
                 raise SettingsError(f"{first} cannot be combined with {second}")
-        if (
-            self.choice
-            and not 1 < len({*map(str.strip, self.choice)} - {""}) == len(self.choice) <= MAX_LABELS
-        ):
+        labels = {label.strip() for label in self.choice if label.strip()}
+        if self.choice and not (len(labels) == len(self.choice) and 2 <= len(labels) <= MAX_LABELS):
             raise SettingsError(
                 f"choice: give 2 to {MAX_LABELS} different labels, none of them blank"
             )

@@ -35,7 +35,8 @@ class Capacity:
 
     def refusal(self, request: Request) -> RequestError | None:
         """Why it could not run, once fitted, even with the engine to itself."""
-        options, prompt = self.fitted(request).options, request.soft_tokens + len(request.prompt)
+        options = self.fitted(request).options
+        prompt = request.soft_tokens + len(request.prompt)
         if (branches := options.branches) > self.sequences:
             widest = "num_beams" if options.num_beams > 1 else "best_of" if options.ranked else "n"
             return RequestError(widest, f"is {branches}, but max_batch_size is {self.sequences}")
@@ -54,6 +55,7 @@ class Capacity:
         )
 
     def _needed(self, request: Request, new_tokens: int) -> int:
-        options, prompt = request.options, request.soft_tokens + len(request.prompt)
+        options = request.options
+        prompt = request.soft_tokens + len(request.prompt)
         length = prompt + max(new_tokens - 1, 0)  # The last token generated is never read.
         return self.blocks_needed(prompt, length, options.branches, options.attention_window or 0)

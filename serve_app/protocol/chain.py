@@ -5,7 +5,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 Stage = Literal[
-    "top_k", "top_a", "top_p", "min_p", "tfs", "typical", "temperature", "rep_pen", "mirostat"
+    "top_k",
+    "top_a",
+    "top_p",
+    "min_p",
+    "tfs",
+    "typical_p",
+    "temperature",
+    "repetition_penalty",
+    "mirostat",
 ]
 
 

@@ -27,7 +27,10 @@ _TOKENS_AT_A_CUT = 256
 
 
 class InputProcessor:
-    """Safe to call from any thread. Every refusal is a RequestError, but for a broken adapter."""
+    """Tokenises prompts, and checks them and their options against one model.
+
+    It is safe to call from any thread. Every refusal is a RequestError, but for a broken adapter.
+    """
 
     def __init__(self, info: ModelInfo, *, waits_for_grammars: bool = True) -> None:
         self.info = info
@@ -58,8 +61,10 @@ class InputProcessor:
         So is `default_tokens`, which stands in if none was given. If that is None, or there is a
         constraint, the text may fill the context.
         """
-        constraint, open_ended = constraint_of(options), not options.limits_length
-        options, cut = self.resolve(options), cut or open_ended
+        constraint = constraint_of(options)
+        open_ended = not options.limits_length
+        options = self.resolve(options)
+        cut = cut or open_ended
         if open_ended and (constraint or default_tokens is None):
             default_tokens = self.info.config.context
         if open_ended:
@@ -70,11 +75,13 @@ class InputProcessor:
         if grammar:
             # Only the grammar may end the text, or what finishes with "stop" could be invalid.
             options = options.but(stop=(), stop_token_ids=(), min_tokens=0, ignore_eos=False)
-        allowed, size = options.allowed_token_ids, self.info.config.vocab_size
+        allowed = options.allowed_token_ids
+        size = self.info.config.vocab_size
         if stream and options.ranked:
             cause = "num_beams" if options.num_beams > 1 else "best_of above n"
             raise RequestError("stream", f"cannot be combined with {cause}")
-        keep, room = options.truncate_prompt_tokens, self._room(options)
+        keep = options.truncate_prompt_tokens
+        room = self._room(options)
         finish = partial(
             Request,
             soft_tokens=self.info.soft_length(options),
@@ -176,7 +183,8 @@ class InputProcessor:
 
     def resolve(self, options: Options) -> Options:
         """Check the options against this model and fill in what the settings decide."""
-        settings, context = self.info.settings, self.info.config.context
+        settings = self.info.settings
+        context = self.info.config.context
         window = options.attention_window or settings.attention_window
         prefix_lm = options.prefix_lm
         if prefix_lm is None:  # A window reads left to right.

@@ -1,4 +1,4 @@
-"""The requests that go into an engine, and the events and figures that come out."""
+"""The requests that go into an engine, and the outputs and figures that come out."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -30,7 +30,7 @@ class TokenScore(NamedTuple):
 
 @dataclass(kw_only=True)
 class Output:
-    """What one choice gained since its last event. Merged together, they are the whole choice."""
+    """What one choice gained since its last output. Merged together, they are the whole choice."""
 
     request_id: str
     index: int = 0
@@ -40,7 +40,7 @@ class Output:
     scores: list[TokenScore] = field(default_factory=list)
     """One for each of `token_ids`, if `logprobs` was given."""
     prompt_scores: list[TokenScore] | None = None
-    """For the prompt from `score_from` on, in each choice's first event."""
+    """For the prompt from `score_from` on, in each choice's first output."""
     finish_reason: FinishReason | None = None
     error: str | None = None
     """With the finish reason "error", which ends every choice of the request."""
@@ -48,16 +48,16 @@ class Output:
     """The option that caused the error, if the request is at fault and not the server."""
     beam_score: float | None = None
     cached_tokens: int = 0
-    """Prompt tokens that were not computed again, in a choice's last event."""
+    """Prompt tokens that were not computed again, in a choice's last output."""
     first_token_seconds: float | None = None
-    """From when the request was submitted, in a choice's last event."""
+    """From when the request was submitted, in a choice's last output."""
     queue_seconds: float | None = None
     """The part of that before its first step."""
     token_seconds: float | None = None
     """Likewise the mean time between its later tokens."""
     prompt_logits: NDArray[np.float32] | None = None
     logits: NDArray[np.float32] | None = None
-    """With `prompt_logits`, in a choice's last event, if the request asked."""
+    """With `prompt_logits`, in a choice's last output, if the request asked."""
 
     def absorb(self, later: "Output") -> None:
         self.token_ids += later.token_ids
@@ -65,16 +65,20 @@ class Output:
         self.scores += later.scores
         if self.prompt_scores is None:
             self.prompt_scores = later.prompt_scores
-        self.finish_reason, self.error = later.finish_reason, later.error
+        self.finish_reason = later.finish_reason
+        self.error = later.error
         self.error_field = later.error_field
-        self.beam_score, self.cached_tokens = later.beam_score, later.cached_tokens
+        self.beam_score = later.beam_score
+        self.cached_tokens = later.cached_tokens
         self.first_token_seconds = later.first_token_seconds
-        self.queue_seconds, self.token_seconds = later.queue_seconds, later.token_seconds
-        self.prompt_logits, self.logits = later.prompt_logits, later.logits
+        self.queue_seconds = later.queue_seconds
+        self.token_seconds = later.token_seconds
+        self.prompt_logits = later.prompt_logits
+        self.logits = later.logits
 
 
 def merge_outputs(outputs: Iterable[Output]) -> list[Output]:
-    """One new event for each choice, in order of first appearance."""
+    """One new output for each choice, in order of first appearance."""
     merged: dict[tuple[str, int], Output] = {}
     for output in outputs:
         key = (output.request_id, output.index)
@@ -96,8 +100,8 @@ class Delivered(NamedTuple):
 class Request:
     """One checked prompt, as `InputProcessor` makes it.
 
-    It ends with a finishing event for each of its `options.n` choices, or with one error event.
-    Unless it streams, those are its only events, and they come in the same step.
+    It ends with a finishing output for each of its `options.n` choices, or with one error output.
+    Unless it streams, those are its only outputs, and they come in the same step.
     """
 
     id: str
@@ -113,7 +117,7 @@ class Request:
     grammar: Grammar | None = None
     chain: Chain | None = None
     group_id: str | None = None
-    """The same for all the requests of one call, which have one share of the engine between them."""
+    """The same for the requests of one call, which have one share of the engine between them."""
     key_id: str = ""
     """Which API key sent it. Each key has its own prefix cache and its own order of priority."""
     stream: bool = False
@@ -138,10 +142,10 @@ class Request:
         return len(self.prompt) + self.options.branches * self.expected_tokens()
 
     def after(self, delivered: Iterable[Output]) -> Self:
-        """The request that makes any engine carry on from these events, with no gap or repeat."""
+        """The request that makes any engine carry on from these outputs, with no gap or repeat."""
         progress = dict(self.progress)
         for output in merge_outputs(delivered):
-            earlier = progress.get(output.index, Delivered((), False))
+            earlier = progress.get(output.index, Delivered((), finished=False))
             progress[output.index] = Delivered(
                 (*earlier.token_ids, *output.token_ids),
                 output.finish_reason is not None,

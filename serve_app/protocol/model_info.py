@@ -69,7 +69,8 @@ class ModelInfo:
         return (self.config.eos_token_id, *self.other_end_tokens)
 
     def describe(self) -> str:
-        count, scheme = self.config.parameters, self.settings.quantize
+        count = self.config.parameters
+        scheme = self.settings.quantize
         size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M"
         precision = self.dtype if scheme == "none" else f"{self.dtype} with {scheme} weights"
         if self.settings.kv_dtype == "int8":

@@ -18,10 +18,9 @@ MAX_PHRASE_LENGTH = 256
 MAX_BIASES = 1024
 MAX_BIAS = 100
 GREEDY_BELOW = 1e-5
-SAMPLING_OPTIONS = (
-    *("temperature", "top_k", "top_p", "min_p", "typical_p"),
-    *("repetition_penalty", "no_repeat_ngram_size"),
-)
+FILTER_OPTIONS = ("top_k", "top_p", "min_p", "typical_p")
+"""Those that rule tokens out after the temperature, in order. Each is off at its default."""
+SAMPLING_OPTIONS = ("temperature", *FILTER_OPTIONS, "repetition_penalty", "no_repeat_ngram_size")
 """Those whose defaults a checkpoint may give."""
 CONSTRAINT_OPTIONS = ("response_format", "structured_outputs")
 
@@ -113,7 +112,8 @@ class Options(Declared):
     )
     stream_interval: int = described(1, "Tokens to gather before each streamed piece.", ge=1)
 
-    noun, of_a_request = "an option", True
+    noun = "an option"
+    of_a_request = True
 
     @field_validator("seed")
     @classmethod
@@ -181,3 +181,7 @@ def _check_phrases(field: str, phrases: tuple[str, ...], limit: int) -> None:
         if not 0 < len(phrase) <= MAX_PHRASE_LENGTH:
             raise RequestError(field, f"strings must have 1 to {MAX_PHRASE_LENGTH} characters")
         check_unicode(field, phrase)
+
+
+def default_of(option: str) -> Any:
+    return Options.model_fields[option].default

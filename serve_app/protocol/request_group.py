@@ -34,7 +34,9 @@ class OutputQueue:
     async def take(self) -> list[Output]:
         """Whatever has gathered since the last time."""
         if not self._has_news:
-            woken, loop, thread = asyncio.Event(), asyncio.get_running_loop(), threading.get_ident()
+            woken = asyncio.Event()
+            loop = asyncio.get_running_loop()
+            thread = threading.get_ident()
 
             def wake() -> None:
                 if threading.get_ident() == thread:

@@ -54,7 +54,7 @@ def scoring_requests(
 def total_score(
     processor: InputProcessor, requests: list[Request], answers: Mapping[str, Output]
 ) -> Score:
-    """Join the finishing events, by request id, of one text's `scoring_requests`."""
+    """Join the finishing outputs, by request id, of one text's `scoring_requests`."""
     scores = []
     for request in requests:
         answer = answers[request.id]

@@ -47,7 +47,8 @@ def build(arguments: Mapping[str, Any], command: start.Command | None) -> serve.
     if ray_compat.application_being_built() and not head.is_head():
         os.environ.update(head.head_settings() | os.environ)
     engine, api, settings = load_settings(arguments)
-    local, store = connection.starts_local_ray(command.address if command else None), StorePlan()
+    local = connection.starts_local_ray(command.address if command else None)
+    store = StorePlan()
     if command:
         start.take_over_output()
     if local:
@@ -84,7 +85,11 @@ def build(arguments: Mapping[str, Any], command: start.Command | None) -> serve.
         start.start_serve(settings, command, owns_ray=local)
     replicas = deployments.replicas_of(weights, engine, settings, placement, notes)
     return deployments.ingress_of(
-        *(weights, replicas, api, settings, notes),
+        weights,
+        replicas,
+        api,
+        settings,
+        notes,
         most_replicas=placement.size.max_replicas,
         listens=start.listening_application() == tenancy.name,
     )

@@ -44,7 +44,8 @@ class Placement(NamedTuple):
 
 
 def place(engine: EngineSettings, settings: DeploymentSettings, tenancy: Tenancy) -> Placement:
-    earlier, unseen = tenancy.earlier, connection.autoscaler_is_out_of_sight()
+    earlier = tenancy.earlier
+    unseen = connection.autoscaler_is_out_of_sight()
     others_use = [] if tenancy.updating else connection.resources_in_use()
     others_use = earlier["others_use"] if earlier else others_use
     nodes = sizing.left_free(connection.possible_nodes(), others_use)
@@ -94,7 +95,7 @@ def replicas_of(
         health_check_timeout_s=settings.silence_timeout / _FAILED_CHECKS,
         graceful_shutdown_timeout_s=settings.drain_timeout,
         # A surge that finds no room would wait for ever.
-        max_surge_percent=20 * placement.has_spare_room,
+        max_surge_percent=20 if placement.has_spare_room else 0,
         **_resources(engine, settings, size),
         **_COMMON,
     )

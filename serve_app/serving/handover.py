@@ -19,8 +19,16 @@ from serve_app.errors import UnavailableError
 
 _RETRY_SECONDS = 0.25
 _PASSED_ON = (
-    *("type", "http_version", "scheme", "method", "path", "raw_path", "root_path"),
-    *("query_string", "client", "server"),
+    "type",
+    "http_version",
+    "scheme",
+    "method",
+    "path",
+    "raw_path",
+    "root_path",
+    "query_string",
+    "client",
+    "server",
 )
 
 

@@ -34,7 +34,7 @@ _SECONDS_BETWEEN_ADAPTER_CHECKS = 5
 
 
 class Ingress:
-    """Runs the HTTP application, and is its `EngineClient`: it sends requests on to the replicas."""
+    """Runs the HTTP application, and is its `EngineClient` for the replicas."""
 
     async def __init__(  # type: ignore[misc]
         self,
@@ -47,7 +47,9 @@ class Ingress:
     ) -> None:
         """With `own_connections`, it listens itself, and takes up to that many."""
         async with notes.constructing():
-            self._settings, self._weights, self._notes = settings, weights, notes
+            self._settings = settings
+            self._weights = weights
+            self._notes = notes
             self._fleet = Fleet(serve.get_replica_context().app_name)
             self._metrics = IngressMetrics()
             self._dispatcher = Dispatcher(

@@ -7,6 +7,7 @@ import socket
 import uvicorn
 from starlette.types import ASGIApp
 
+from serve_app.api.stalled_readers import close_when_stalled
 from serve_app.errors import SettingsError
 from serve_app.settings.deployment import DeploymentSettings
 
@@ -26,10 +27,7 @@ def open_port(name: str, host: str, port: int, *, shared: bool = False) -> socke
 class Listener:
     def __init__(self, app: ASGIApp, settings: DeploymentSettings, most_connections: int) -> None:
         port = open_port("port", settings.host, settings.port, shared=True)
-        if hasattr(socket, "TCP_USER_TIMEOUT"):
-            # Closing a connection waits for its client to read, and a stalled one never does.
-            milliseconds = min(int(settings.reader_timeout * 1000) + 30_000, 2**31 - 1)
-            port.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+        close_when_stalled(port, settings.reader_timeout)
         config = uvicorn.Config(
             app,
             lifespan="off",

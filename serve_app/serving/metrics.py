@@ -31,23 +31,23 @@ _LEVELS = {
 _SECONDS = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 2.5, 5)]
 
 
-class _Twice:
-    """One metric, for our own page and for Ray's."""
+class _Metric:
+    """Records for /metrics, and also for Ray's metrics port, where users' scrapers may read it."""
 
-    def __init__(self, ours: Any, rays: Any) -> None:
-        self._both = (ours, rays)
+    def __init__(self, *sinks: Any) -> None:
+        self._sinks = sinks
 
     def inc(self, amount: float = 1) -> None:
-        for metric in self._both:
-            metric.inc(amount)
+        for sink in self._sinks:
+            sink.inc(amount)
 
     def set(self, value: float) -> None:
-        for metric in self._both:
-            metric.set(value)
+        for sink in self._sinks:
+            sink.set(value)
 
     def observe(self, value: float) -> None:
-        for metric in self._both:
-            metric.observe(value)
+        for sink in self._sinks:
+            sink.observe(value)
 
 
 class _Metrics:
@@ -66,27 +66,27 @@ class _Metrics:
             ]
         return families
 
-    def _ours(self, kind: str, name: str, text: str, **options: Any) -> Any:
+    def _only_ours(self, kind: str, name: str, text: str, **options: Any) -> Any:
         options |= {"buckets": _SECONDS} if kind == "Histogram" else {}
         make = getattr(prometheus_client, kind)
         return make(f"gptj_{name}", text, registry=self._registry, **options)
 
-    def _twice(self, kind: str, name: str, text: str) -> _Twice:
+    def _metric(self, kind: str, name: str, text: str) -> _Metric:
         options = {"boundaries": _SECONDS} if kind == "Histogram" else {}
         rays = getattr(ray_metrics, kind)(f"gptj_{name}", text, **options)
-        return _Twice(self._ours(kind, name, text), rays)
+        return _Metric(self._only_ours(kind, name, text), rays)
 
 
 class EngineMetrics(_Metrics):
     def __init__(self) -> None:
         super().__init__()
-        self._totals = {name: self._twice("Counter", name, text) for name, text in _TOTALS.items()}
-        self._levels = {name: self._twice("Gauge", name, text) for name, text in _LEVELS.items()}
+        self._totals = {name: self._metric("Counter", name, text) for name, text in _TOTALS.items()}
+        self._levels = {name: self._metric("Gauge", name, text) for name, text in _LEVELS.items()}
         self._counted = dict.fromkeys(_TOTALS, 0)
-        self._first_token = self._twice(
+        self._first_token = self._metric(
             "Histogram", "first_token_seconds", "From admission to the first token."
         )
-        self._per_token = self._twice(
+        self._per_token = self._metric(
             "Histogram", "token_seconds", "A choice's mean time between tokens."
         )
 
@@ -110,19 +110,21 @@ class EngineMetrics(_Metrics):
 class IngressMetrics(_Metrics):
     def __init__(self) -> None:
         super().__init__()
-        self.in_flight = self._twice(
+        self.in_flight = self._metric(
             "Gauge", "prompts_in_flight", "Prompts accepted and not yet finished."
         )
-        self.resumes = self._twice(
+        self.resumes = self._metric(
             "Counter", "resumes", "Requests resumed after losing their replica."
         )
-        self.rejections = self._twice("Counter", "rejections", "Requests refused with 429.")
-        self.failing_adapters = self._twice(
+        self.rejections = self._metric("Counter", "rejections", "Requests refused with 429.")
+        self.failing_adapters = self._metric(
             "Gauge", "adapters_failing", "Folders of adapters_dir that are not served as they are."
         )
-        self.replicas = self._ours("Gauge", "replicas_ready", "Replicas that take requests.")
-        self._queue = self._ours("Histogram", "queue_seconds", "From arrival to the first step.")
-        self._requests = self._ours(
+        self.replicas = self._only_ours("Gauge", "replicas_ready", "Replicas that take requests.")
+        self._queue = self._only_ours(
+            "Histogram", "queue_seconds", "From arrival to the first step."
+        )
+        self._requests = self._only_ours(
             "Counter", "requests", "Finished HTTP requests.", labelnames=["route", "status"]
         )
 

@@ -52,7 +52,8 @@ class Replica:
         notes: StartNotes,
     ) -> None:
         loop = asyncio.get_running_loop()
-        self._model, self._device = weights.fingerprint, device
+        self._model = weights.fingerprint
+        self._device = device
         self._lease = asyncio.create_task(weights.keep())
 
         def fetch(adapter: AdapterInfo) -> AdapterWeights:
@@ -127,7 +128,8 @@ class OutputStreams:
     """The replica's end of each ingress's `ReplicaClient`."""
 
     def __init__(self, thread: EngineThread, observe: Callable[[list[Output]], None]) -> None:
-        self._thread, self._observe = thread, observe
+        self._thread = thread
+        self._observe = observe
         self._streams: dict[str, _Stream] = {}
         self._had_request = False
 

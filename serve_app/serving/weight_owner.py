@@ -24,9 +24,11 @@ from serve_app.settings.engine import EngineSettings
 logger = logging.getLogger(__name__)
 
 RENEWAL_SECONDS = 10
-_LEASE, _FIRST_LEASE = 6, 60
-"""In renewals that may be missed. The first has to last until an ingress has started."""
-_FIRST_PAUSE, _LONGEST_PAUSE = 1, 60
+_LEASE = 6
+_FIRST_LEASE = 60
+"""Both are in renewals that may be missed. The first lease has to last until an ingress has started."""
+_FIRST_PAUSE = 1
+_LONGEST_PAUSE = 60
 _SECONDS_A_FAILURE_STANDS = 30
 _ADAPTER_THREADS = 256
 """Each question about an adapter that is being prepared holds one while it waits."""
@@ -52,7 +54,9 @@ class WeightOwner:
 
     def __init__(self, recipe: Recipe) -> None:
         show_logs()
-        self._recipe, self._lease, self._failed_at = recipe, _FIRST_LEASE, math.inf
+        self._recipe = recipe
+        self._lease = _FIRST_LEASE
+        self._failed_at = math.inf
         self._adapter_threads = ThreadPoolExecutor(_ADAPTER_THREADS, "gptj-adapters")
         self._refreshing: Future[None] | None = None
         loop = asyncio.get_event_loop()
@@ -61,7 +65,8 @@ class WeightOwner:
 
     async def adopt(self, recipe: Recipe) -> None:
         """For a new deployment, which may bring the credentials that the last one lacked."""
-        self._recipe, self._lease = recipe, _FIRST_LEASE
+        self._recipe = recipe
+        self._lease = _FIRST_LEASE
         self._retry_failure(0)
 
     async def renew(self) -> None:
@@ -100,7 +105,8 @@ class WeightOwner:
 
     def _retry_failure(self, older_than: float) -> None:
         if time.monotonic() - self._failed_at >= older_than:
-            self._model, self._failed_at = asyncio.create_task(self._convert()), math.inf
+            self._model = asyncio.create_task(self._convert())
+            self._failed_at = math.inf
 
     async def _convert(self) -> StoredModel | GptjError:
         pause = _FIRST_PAUSE

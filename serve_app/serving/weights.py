@@ -28,7 +28,8 @@ _FINGERPRINT_LENGTH = 12
 
 def make_recipe(settings: EngineSettings, pack: bool, *, on_head: bool) -> Recipe:
     """For resolved settings, whose files are on the head."""
-    folder, variables = Path.cwd(), download_variables()
+    folder = Path.cwd()
+    variables = download_variables()
     if on_head:
         mark, identity = fingerprint_of(settings)
     else:
@@ -68,7 +69,8 @@ class Weights:
     """Applications with one fingerprint share one owner."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self._recipe, self.fingerprint = recipe, recipe.fingerprint
+        self._recipe = recipe
+        self.fingerprint = recipe.fingerprint
         self._owner: Any = None
 
     def order(self, *, wait: bool) -> None:

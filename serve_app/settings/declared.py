@@ -80,7 +80,8 @@ class Declared(pydantic.BaseModel):
                 named = ", ".join(name + _suggestion(name, known, " ({})") for name in others)
                 more = len(unknown) - _MOST_NAMED
                 problem += f"; neither {'are' if others[1:] else 'is'} {named}"
-                problem += f" and {more} more" * (more > 0)
+                if more > 0:
+                    problem += f" and {more} more"
             raise cls.refusal(first, problem)
 
     @classmethod

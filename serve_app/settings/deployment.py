@@ -6,7 +6,8 @@ from typing import Any
 from serve_app.errors import SettingsError
 from serve_app.settings.declared import Declared, Texts, described
 
-_SHORTEST_SILENCE, _LONGEST_SILENCE = 9, 30
+_SHORTEST_SILENCE = 9
+_LONGEST_SILENCE = 30
 _SHORTEST_QUEUE = 512
 _PAIRS = {
     "node_labels": ("KEY=VALUE", r"[\w./-]+=[\w.-]+"),

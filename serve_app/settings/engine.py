@@ -9,7 +9,8 @@ Device = Literal["cpu", "cuda"]
 Precision = Literal["float32", "bfloat16", "float16"]
 Quantization = Literal["none", "int8", "int4", "fp8"]
 MIN_WINDOW = 16
-USUAL_BATCH_SIZE, LARGEST_BATCH_SIZE = 128, 1024
+USUAL_BATCH_SIZE = 128
+LARGEST_BATCH_SIZE = 1024
 
 
 class EngineSettings(Declared):

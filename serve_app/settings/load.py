@@ -28,7 +28,8 @@ def load_group(group: type[Group], given: Mapping[str, Any]) -> Group:
     """From `given`, else the environment, else the defaults."""
     ours = [name for name in os.environ if name.startswith(PREFIX) and not _set_by_kubernetes(name)]
     Declared.refuse_unknown(ours, [PREFIX + n.upper() for g in GROUPS for n in g.model_fields])
-    fields, source = group.model_fields, _Variables(group, env_prefix=PREFIX)  # type: ignore[arg-type]
+    fields = group.model_fields
+    source = _Variables(group, env_prefix=PREFIX)  # type: ignore[arg-type]
     # An empty variable counts as unset, but an empty secret is a mistake that must not pass.
     values = {
         name: text
@@ -51,9 +52,10 @@ class _Variables(EnvSettingsSource):
 def _listed(value: Any) -> Any:
     """A JSON list or comma-separated text, or several of them from a repeated flag."""
     if isinstance(value, list | tuple):
-        return [
-            item for part in value for item in (_listed(part) if isinstance(part, str) else [part])
-        ]
+        items: list[Any] = []
+        for part in value:
+            items += _listed(part) if isinstance(part, str) else [part]
+        return items
     if not isinstance(value, str):
         return value
     with suppress(ValueError):

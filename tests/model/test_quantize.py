@@ -7,7 +7,7 @@ import torch
 from serve_app import LLM
 from serve_app.errors import CheckpointError
 from serve_app.model.config import GPTJ_6B, ModelConfig
-from serve_app.model.cpu import cpu_backend
+from serve_app.model.cpu.backend import cpu_backend
 from serve_app.model.plain.backend import Backend
 from serve_app.model.quantize import fitting, int4, quantize, widened
 from serve_app.model.quantize.int8 import hadamard

@@ -127,7 +127,8 @@ def _translate(
     body = body.with_defaults(processor.defaults(vars(body)["adapter"]))
     call.field_names["prompt"] = variant.prompt_key
     prompt = getattr(body, variant.prompt_key)
-    length, has_length = getattr(body, variant.length_key), variant.length_key in given
+    length = getattr(body, variant.length_key)
+    has_length = variant.length_key in given
     options = body.options()
     if options.limits_length and has_length:
         raise RequestError("max_tokens", f"cannot be combined with {variant.length_key}")

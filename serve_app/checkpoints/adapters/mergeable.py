@@ -43,7 +43,8 @@ def _reason_to_merge(adapter: Adapter, model: ModelInfo, notes: TokenizerNotes) 
 
 
 def _is_the_models(name: str, stored: Stored, model: ModelInfo) -> bool:
-    ours, size = model.sketches[name], model.config.vocab_size
+    ours = model.sketches[name]
+    size = model.config.vocab_size
     row_shape = () if name.endswith(".bias") else (model.config.width,)
     rows = stored.shape[0] if stored.shape else 0
     if not 0 < rows <= len(ours) or stored.shape[1:] != row_shape or stored.dtype not in FLOATS:

@@ -84,7 +84,8 @@ def _with_rows(base: Stored, tokens: list[int], rows: Stored) -> Tensor:
 
 
 def _merge(base: Stored, factors: StoredFactors, embedding: bool) -> Tensor:
-    up, down = factors.up.read().float(), factors.down.read().float()
+    up = factors.up.read().float()
+    down = factors.down.read().float()
     weight = base.read().to(torch.float32, copy=True)
     weight.addmm_(*((down.T, up.T) if embedding else (up, down)), alpha=factors.scale)
     if factors.norms:

@@ -22,7 +22,8 @@ def listed_adapters(settings: EngineSettings) -> dict[str, str]:
         if (named := _NAMED.fullmatch(entry)) and not on_disk(entry):
             name, source = named.groups()
         else:
-            name, source = PurePath(os.path.normpath(on_disk(entry) or entry)).name, entry
+            name = PurePath(os.path.normpath(on_disk(entry) or entry)).name
+            source = entry
         if not (name and name.isprintable()) or name in sources:
             problem = (
                 f"two are named {name}" if name in sources else f"{entry!r} has no usable name"

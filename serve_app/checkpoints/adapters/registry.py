@@ -57,7 +57,8 @@ class AdapterRegistry(Generic[Weights]):
         self, model: ModelInfo, prepare: Callable[[str, str], tuple[AdapterInfo, Weights]]
     ) -> None:
         """`prepare` reads an adapter from its name and folder, or raises OutageError."""
-        self._listed, self._prepare = model.adapters, prepare
+        self._listed = model.adapters
+        self._prepare = prepare
         place = model.settings.adapters_dir
         self._folder = AdapterFolder(place, model.working_folder) if place else None
         self._entries: dict[str, _Entry] = {}
@@ -96,10 +97,12 @@ class AdapterRegistry(Generic[Weights]):
         """Of every folder, without preparing any."""
         if self._folder is None:
             return {}
-        sources, problems = self._folder.sources(), self._folder.problems()
+        sources = self._folder.sources()
+        problems = self._folder.problems()
         for name in sources.keys() & self._listed.keys():
             problems[name] = f"the setting adapters lists another {name}, which is served instead"
-        logged, self._logged = self._logged, set(problems.items())
+        logged = self._logged
+        self._logged = set(problems.items())
         for _, problem in sorted(problems.items() - logged):
             logger.error("In adapters_dir, %s", problem)
         statuses = {}
@@ -129,7 +132,9 @@ class AdapterRegistry(Generic[Weights]):
             retry_at = time.monotonic() + _SECONDS_BEFORE_RETRY
         if _identify(source) != identity:
             return  # What was read may be one version's config with another's weights.
-        entry.tried, entry.error, entry.retry_at = identity, adapter.fault, retry_at
+        entry.tried = identity
+        entry.error = adapter.fault
+        entry.retry_at = retry_at
         if adapter.fault:
             kept = ", so its last good version keeps serving" if entry.served else ""
             logger.error("The adapter %s cannot be loaded%s: %s", name, kept, adapter.fault)

@@ -15,7 +15,7 @@ from serve_app.checkpoints.chat import TokenizerNotes, chat_format, end_tokens, 
 from serve_app.checkpoints.fine_tunes import recognise
 from serve_app.checkpoints.generation import read_generation
 from serve_app.checkpoints.layouts.pythia import qkv_order
-from serve_app.checkpoints.sources.folders import open_folder
+from serve_app.checkpoints.sources.locating import open_folder
 from serve_app.checkpoints.tokenizer import added_tokens
 from serve_app.errors import CheckpointError
 from serve_app.model.adapters.weights import EXPANDING, AdapterWeights, Factors, Target
@@ -44,7 +44,8 @@ def read_unmerged(model: ModelInfo, name: str, source: str) -> tuple[AdapterInfo
     notes = read_notes(adapter.folder)
     refuse_if_only_mergeable(adapter, model, notes)
     kept_as = torch.float16 if model.dtype == "float16" else torch.float32
-    weights, digest = AdapterWeights(), hashlib.sha256()
+    weights = AdapterWeights()
+    digest = hashlib.sha256()
     for module in sorted(adapter.factors):
         for place, factors in _factors(adapter, module, model):
             arrays = [cast(tensor, kept_as, f"{module} in {source}").numpy() for tensor in factors]
@@ -52,10 +53,8 @@ def read_unmerged(model: ModelInfo, name: str, source: str) -> tuple[AdapterInfo
             digest.update(repr(place).encode())
             for array in arrays:
                 digest.update(array.data)
-    rank, most = (
-        max(len(factors.shift) for factors in weights.values()),
-        model.settings.max_adapter_rank,
-    )
+    rank = max(len(factors.shift) for factors in weights.values())
+    most = model.settings.max_adapter_rank
     if most and rank > most:
         raise CheckpointError(f"{source} has rank {rank}, but max_adapter_rank is {most}")
     info = AdapterInfo(name=name, version=digest.hexdigest(), source=source, rank=rank)
@@ -65,7 +64,7 @@ def read_unmerged(model: ModelInfo, name: str, source: str) -> tuple[AdapterInfo
 def read_from_folder(
     model: ModelInfo, name: str, source: str
 ) -> tuple[AdapterInfo, AdapterWeights]:
-    """One of `adapters_dir`. If it is broken its card says why, with no path of the server's."""
+    """One of `adapters_dir`. If it is broken its `fault` says why, with no path of the server's."""
     try:
         return read_unmerged(model, name, source)
     except CheckpointError as error:
@@ -77,7 +76,8 @@ def _with_generation(
     info: AdapterInfo, adapter: Adapter, notes: TokenizerNotes, model: ModelInfo
 ) -> AdapterInfo:
     """Its own chat format, end tokens and sampling defaults, where it has them."""
-    added, fine_tune = added_tokens(model.tokenizer_json), recognise([info.source])
+    added = added_tokens(model.tokenizer_json)
+    fine_tune = recognise([info.source])
     generation = read_generation([adapter.folder], added.values(), model.config.vocab_size)
     chat = None
     if (notes.template or fine_tune) and not model.settings.chat_template:
@@ -96,7 +96,8 @@ def _with_generation(
 def _factors(
     adapter: Adapter, module: str, model: ModelInfo
 ) -> Iterator[tuple[tuple[int, Target], tuple[Tensor, ...]]]:
-    config, norms = model.config, model.folded_norms
+    config = model.config
+    norms = model.folded_norms
     found = _IN_A_LAYER.fullmatch(base_name(f"{module}.weight"))
     targets = found and (_GPTJ if norms is None else _PYTHIA).get(found[2])
     if not (found and targets) or (layer := int(found[1])) >= config.layers:
@@ -105,14 +106,16 @@ def _factors(
     stored = adapter.factors_of(
         module, outputs, config.inner if "fc_out" in targets else config.width
     )
-    down, up = stored.down.read().float().clone(), stored.up.read().float().T
+    down = stored.down.read().float().clone()
+    up = stored.up.read().float().T
     shift = torch.zeros(len(down))
     if norms is not None and targets[0] in EXPANDING:
         scale, offset = torch.tensor(norms[layer, int("fc_in" in targets)])
         down, shift = down * scale, down @ offset
     if stored.bias:  # One more rank, whose input is always 1.
         down = torch.cat([down, torch.zeros_like(down[:1])])
-        shift, up = torch.cat([shift, torch.ones(1)]), torch.cat([up, stored.bias.read()[None]])
+        shift = torch.cat([shift, torch.ones(1)])
+        up = torch.cat([up, stored.bias.read()[None]])
     up = up * stored.scale
     if len(targets) > 1:
         up = up[:, qkv_order(config)]

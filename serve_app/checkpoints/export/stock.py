@@ -49,7 +49,8 @@ def stock_tensors(config: ModelConfig, parts: Iterable[Part]) -> Iterator[tuple[
 
 def _layer(config: ModelConfig, layer: Layer) -> dict[str, Tensor]:
     width = config.width
-    norm, expand = layer.norm, restored(layer.expand)
+    norm = layer.norm
+    expand = restored(layer.expand)
     if expand.bias[: 3 * width].any():
         norm, expand = _without_attention_bias(norm, expand, width)
     q, k, v, fc_in = expand.weight.split([width, width, width, config.inner])

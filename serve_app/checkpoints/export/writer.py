@@ -199,7 +199,8 @@ def _special_tokens(checkpoint: Checkpoint, tokenizer: tokenizers.Tokenizer) -> 
 
 
 def _write_configs(checkpoint: Checkpoint, folder: Path, weights: WeightsToWrite) -> None:
-    generation, end = checkpoint.generation, checkpoint.config.eos_token_id
+    generation = checkpoint.generation
+    end = checkpoint.config.eos_token_id
     if values := generation.values:
         emptied = values.get("eos_token_id") == []
         _write_json(folder / GENERATION_FILE, values | {"eos_token_id": end} if emptied else values)

@@ -14,7 +14,8 @@ BLOCK = 32
 TYPES = {0: "f32", 1: "f16", 2: "q4_0", 3: "q4_1", 6: "q5_0", 7: "q5_1", 8: "q8_0"}
 UNSUPPORTED = {4: "q4_2", 5: "q4_3", 9: "q8_1", **{10 + n: f"q{2 + n}_K" for n in range(5)}}
 Blocks = NDArray[Any]
-_LEAST_SCALE, _GREATEST_SCALE = 1e-12, 1e4
+_LEAST_SCALE = 1e-12
+_GREATEST_SCALE = 1e4
 
 
 class BlockType(NamedTuple):
@@ -30,8 +31,11 @@ class BlockType(NamedTuple):
     @property
     def layout(self) -> np.dtype[Any]:
         real = "<f2" if self.version == 2 or self.bits == 5 else "<f4"
-        fields: list[Any] = [("scale", real), *[("least", real)] * self.name.endswith("_1")]
-        fields += [("fifths", "u1", 4)] * (self.bits == 5)
+        fields: list[Any] = [("scale", real)]
+        if self.name.endswith("_1"):
+            fields.append(("least", real))
+        if self.bits == 5:
+            fields.append(("fifths", "u1", 4))
         return np.dtype([*fields, ("levels", "i1", 32) if self.bits == 8 else ("levels", "u1", 16)])
 
     def interleaved(self, blocks: Blocks) -> Blocks:
@@ -62,7 +66,8 @@ class BlockType(NamedTuple):
         return values.flatten(1)
 
     def as_int4(self, blocks: Blocks) -> Matrix:
-        scale, offset = _field(blocks, "scale").float(), None
+        scale = _field(blocks, "scale").float()
+        offset = None
         if self.name == "q4_1":
             offset = (_field(blocks, "least") + int4.ZERO * scale).half()
         levels = int4.pack(self._levels(blocks).flatten(1))

@@ -66,7 +66,8 @@ class TensorFiles:
             self._path = self._content = None
             self._mapped = read_magic(path).startswith(b"PK")
             self._content = _unpickle(path, self._mapped)
-            self._path, self._touched = path, 0
+            self._path = path
+            self._touched = 0
         return self._content
 
     def _find(self, path: Path, key: object) -> Any:

@@ -18,9 +18,13 @@ from serve_app.errors import CheckpointError
 from serve_app.model.config import GPTJ_6B, ROTARY_BASE, ModelConfig
 from serve_app.settings.engine import Quantization
 
-GPTJ, PYTHIA, FINETUNEANON = "Hugging Face GPT-J", "Pythia", "finetuneanon"
-GGML, QUANTISED = "ggml GPT-J", "quantised by gptj convert"
-OWN_TYPE, OWN_VERSION = "gptj-serve", 1
+GPTJ = "Hugging Face GPT-J"
+PYTHIA = "Pythia"
+FINETUNEANON = "finetuneanon"
+GGML = "ggml GPT-J"
+QUANTISED = "quantised by gptj convert"
+OWN_TYPE = "gptj-serve"
+OWN_VERSION = 1
 """Under GPT-J's own type, transformers would load such a folder as a random model."""
 SPLIT_INDEX = "m.pt"
 WEIGHT_FILES = (
@@ -180,7 +184,8 @@ def _pythia(fields: Fields) -> ModelConfig:
     fields.require("rope_theta", ROTARY_BASE)
     rope.require("rope_theta", ROTARY_BASE)
     rope.require("rope_type", "default")
-    width, heads = fields.count("hidden_size"), fields.count("num_attention_heads")
+    width = fields.count("hidden_size")
+    heads = fields.count("num_attention_heads")
     rotary_share = rope.number("partial_rotary_factor", fields.number("rotary_pct", 0.25))
     config = ModelConfig(
         vocab_size=fields.count("vocab_size"),
@@ -200,7 +205,8 @@ def _pythia(fields: Fields) -> ModelConfig:
 def _finetuneanon(fields: Fields) -> ModelConfig:
     if "local" in str([fields.get("attention_layers"), fields.get("attention_types")]):
         raise CheckpointError(f"{fields.where} asks for local attention, which GPT-J does not have")
-    width, heads = fields.count("hidden_size"), fields.count("num_heads")
+    width = fields.count("hidden_size")
+    heads = fields.count("num_heads")
     config = ModelConfig(
         vocab_size=fields.count("vocab_size", GPTJ_6B.vocab_size),
         width=width,

@@ -20,7 +20,8 @@ from serve_app.checkpoints.layouts import (
 from serve_app.checkpoints.layouts.mesh_steps import find_step
 from serve_app.checkpoints.layouts.wrappers import language_model
 from serve_app.checkpoints.sources.archives import unpacked
-from serve_app.checkpoints.sources.folders import ARCHIVE, URL, Folder, locate, peek
+from serve_app.checkpoints.sources.folders import ARCHIVE, URL, Folder
+from serve_app.checkpoints.sources.locating import locate, peek
 from serve_app.errors import CheckpointError
 
 _READERS = {

@@ -56,7 +56,8 @@ def _next_tensor(file: BinaryIO, path: Path, version: int) -> tuple[str, Stored]
     if rank not in (1, 2) or min(shape := _integers(file, rank)[::-1]) <= 0:
         raise ValueError("a tensor has an impossible shape")
     name = _text(file, length).decode("ascii")
-    origin, start = f"{name!r:.200}"[1:-1] + f" in {path}", file.tell()
+    origin = f"{name!r:.200}"[1:-1] + f" in {path}"
+    start = file.tell()
     if (kind := TYPES.get(number)) is None:
         shown = UNSUPPORTED.get(number, f"type {number}")
         raise CheckpointError(

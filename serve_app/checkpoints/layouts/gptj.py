@@ -28,7 +28,9 @@ _BUFFER = re.compile(r"\.attn\.(bias|masked_bias|embed_positions)$")
 
 
 def shapes(config: ModelConfig) -> dict[str, Shape]:
-    width, inner, rows = config.width, config.inner, config.vocab_size
+    width = config.width
+    inner = config.inner
+    rows = config.vocab_size
     layer: dict[str, Shape] = {
         "ln_1.weight": (width,),
         "ln_1.bias": (width,),
@@ -86,7 +88,10 @@ def with_stored_rows(config: ModelConfig, tensors: Tensors, embedding: str) -> M
     rows = stored.shape[0]
     logger.warning(
         "The config gives a vocabulary of %d, but %s has %d rows: using %d",
-        *(config.vocab_size, stored.origin, rows, rows),
+        config.vocab_size,
+        stored.origin,
+        rows,
+        rows,
     )
     return replace(config, vocab_size=rows)
 

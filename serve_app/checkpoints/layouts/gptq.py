@@ -21,7 +21,8 @@ _WORD = 32
 
 def unpacked(declared: Declaration, tensors: Tensors, where: object) -> Tensors:
     """With a `weight` in place of each packed layer's tensors."""
-    tensors, config = dict(tensors), declared.config
+    tensors = dict(tensors)
+    config = declared.config
     second_version = declared.gptq is not None and declared.gptq.format == "gptq_v2"
     for module in [name.removesuffix(".qweight") for name in tensors if name.endswith(".qweight")]:
         if f"{module}.zeros" in tensors:
@@ -52,7 +53,8 @@ class _Packed:
                 f"{weight.origin} is not GPTQ of 2, 4 or 8 bits (it may be of 3 bits, AWQ or "
                 f"Marlin), which is not supported. {UNQUANTISED_ADVICE}"
             )
-        outputs, scales = weight.shape[1], self.pieces.get("scales")
+        outputs = weight.shape[1]
+        scales = self.pieces.get("scales")
         groups = max(scales.shape[0], 1) if scales and scales.shape else 1
         expected: dict[str, Shape] = {
             "qweight": (self.inputs * self.bits // _WORD, outputs),
@@ -65,7 +67,9 @@ class _Packed:
             raise CheckpointError(f"{weight.origin} has damaged zeros or groups. Copy it again")
         runs = self._groups.unfold(0, min(INT4_GROUP, self.inputs), INT4_GROUP)
         in_order = not self.inputs % INT4_GROUP and bool((runs == runs[:, :1]).all())
-        form = f"GPTQ, {self.bits} bits" + ", act-order" * bool((self._groups.diff() < 0).any())
+        form = f"GPTQ, {self.bits} bits"
+        if (self._groups.diff() < 0).any():
+            form += ", act-order"
         as_int4 = self._as_int4 if self.bits == 4 and in_order else None
         shape = (outputs, self.inputs)
         return Stored(weight.origin, shape, torch.float16, self._values, form, as_int4)

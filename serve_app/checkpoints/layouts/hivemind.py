@@ -35,7 +35,8 @@ def unpacked(tensors: Tensors) -> Tensors:
 def _shapes(shape: Shape, pieces: Tensors, looked_up: bool) -> dict[str, Shape]:
     shapes: dict[str, Shape] = {"code": (256,), "absmax": (-(-math.prod(shape) // _BLOCK),)}
     if "up" in pieces:
-        (rows, columns), rank = shape, math.prod(pieces["up"].shape[1:])
+        (rows, columns) = shape
+        rank = math.prod(pieces["up"].shape[1:])
         shapes["down"] = (rows, rank) if looked_up else (rank, columns)
         shapes["up"] = (columns if looked_up else rows, rank)
     return shapes

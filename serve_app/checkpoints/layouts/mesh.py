@@ -81,7 +81,8 @@ def _roles(layers: int) -> dict[str, Role]:
 
 def _measure(leaves: dict[str, tuple[Leaf, ...]], layers: int, step: Path) -> ModelConfig:
     """All that the arrays tell, with GPT-J-6B's values for the rest."""
-    embedding, q = leaves[gptj.EMBEDDING], leaves["transformer.h.0.attn.q_proj.weight"][0]
+    embedding = leaves[gptj.EMBEDDING]
+    q = leaves["transformer.h.0.attn.q_proj.weight"][0]
     for leaf in (embedding[0], q):
         if len(leaf.shape) != 2 or 0 in leaf.shape:
             raise CheckpointError(f"{leaf} should be a matrix. Check that the model is a GPT-J")

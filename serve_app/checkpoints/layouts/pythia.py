@@ -35,7 +35,8 @@ def read_weights(declared: Declaration, tensors: Tensors, where: object) -> Chec
 
 
 def _shapes(config: ModelConfig) -> dict[str, Shape]:
-    width, inner = config.width, config.inner
+    width = config.width
+    inner = config.inner
     layer: dict[str, Shape] = {
         "input_layernorm": (width,),
         "post_attention_layernorm": (width,),
@@ -80,13 +81,15 @@ def _layer(config: ModelConfig, tensors: Tensors, prefix: str) -> Layer:
 
     def folded(norm: str, linear: str) -> tuple[Tensor, Tensor]:
         """Both norms see the same input, so with their scales and shifts folded they are one."""
-        (scale, shift), (weight, bias) = module(norm), module(linear)
+        (scale, shift) = module(norm)
+        (weight, bias) = module(linear)
         return weight * scale, bias + weight @ shift
 
     order = qkv_order(config)
     qkv, qkv_bias = folded("input_layernorm", "attention.query_key_value")
     up, up_bias = folded("post_attention_layernorm", "mlp.dense_h_to_4h")
-    (out, out_bias), (down, down_bias) = module("attention.dense"), module("mlp.dense_4h_to_h")
+    (out, out_bias) = module("attention.dense")
+    (down, down_bias) = module("mlp.dense_4h_to_h")
     return Layer(
         Norm(torch.ones(config.width), torch.zeros(config.width)),
         Matrix(torch.cat([qkv[order], up]), torch.cat([qkv_bias[order], up_bias])),
@@ -96,7 +99,8 @@ def _layer(config: ModelConfig, tensors: Tensors, prefix: str) -> Layer:
 
 def qkv_order(config: ModelConfig) -> Tensor:
     """Pythia keeps q, k and v together by head, and rotates dimension i with i + rotary / 2."""
-    rotary, size = config.rotary_dim, config.head_size
+    rotary = config.rotary_dim
+    size = config.head_size
     neighbours = torch.arange(rotary).view(2, -1).T.flatten()
     within_head = torch.cat([neighbours, torch.arange(rotary, size)])
     q, k, v = torch.arange(3 * config.width).view(config.heads, 3, size).unbind(1)

@@ -37,8 +37,10 @@ def named_tensors(config: ModelConfig, parts: Iterable[Part]) -> Iterator[tuple[
 
 
 def read_weights(declared: Declaration, tensors: Tensors, where: object) -> CheckedTensors:
-    config, scheme = declared.config, declared.quantized
-    width, inner = config.width, config.inner
+    config = declared.config
+    scheme = declared.quantized
+    width = config.width
+    inner = config.inner
     matrices = {"embedding": (config.vocab_size, width), "head.output": (config.vocab_size, width)}
     norms = ["head"]
     for layer in (f"layers.{n}" for n in range(config.layers)):
@@ -91,7 +93,8 @@ def _fuse(scheme: Quantization, config: ModelConfig, tensors: Tensors) -> Iterat
     def matrix(name: str) -> Matrix:
         weight, bias = (tensors[f"{name}.{kind}"].read().clone() for kind in ("weight", "bias"))
         rotation = int8.rotation(weight.shape[1], config) if scheme == "int8" else 0
-        scale, offset = optional(f"{name}.scale"), optional(f"{name}.offset")
+        scale = optional(f"{name}.scale")
+        offset = optional(f"{name}.offset")
         return Matrix(weight, bias, scale, rotation, offset=offset)
 
     table = tensors["embedding.weight"].read().clone()

@@ -26,9 +26,11 @@ def unpacked(source: str | Path) -> Path:
     """The folder that an archive holds, given its path or, as a string, its URL."""
     if isinstance(source, Path):
         status = source.stat()
-        name, key = str(source), f"{source.resolve()} {status.st_size} {status.st_mtime_ns}"
+        name = str(source)
+        key = f"{source.resolve()} {status.st_size} {status.st_mtime_ns}"
     else:
-        name, key = public_name(source), url_version(source)
+        name = public_name(source)
+        key = url_version(source)
     folder = cache_path("archives", key)
     if not folder.exists():
         with storing(name), locked(folder):

@@ -15,7 +15,8 @@ from serve_app.errors import CheckpointError
 def atomic_folder(target: Path, *, overwrite: bool = False) -> Iterator[Path]:
     """Yields an empty folder that becomes `target`. The next run clears what a killed one left."""
     workshop = target.with_name(f".{target.name}.partial")
-    new, old = workshop / "new", workshop / "old"
+    new = workshop / "new"
+    old = workshop / "old"
     workshop.mkdir(parents=True, exist_ok=True)
     try:
         lock = filelock.FileLock(workshop / "lock").acquire(blocking=False)

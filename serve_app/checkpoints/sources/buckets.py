@@ -54,7 +54,8 @@ class BucketFolder(Folder):
     """Each upload of a file is cached apart, so that none changes under a process reading it."""
 
     def __init__(self, url: str, store: fs.FileSystem, listed: list[fs.FileInfo]) -> None:
-        self._url, self._store = url, store
+        self._url = url
+        self._store = store
         prefix = url.partition("://")[2] + "/"
         files = {entry.path.removeprefix(prefix): entry for entry in listed if entry.is_file}
         self._files = {name: files[name] for name in files if not escapes(name)}

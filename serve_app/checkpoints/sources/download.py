@@ -100,7 +100,8 @@ def _check_status(url: str, response: requests.Response) -> None:
 
 
 def _resume(url: str, partial: Path, version: Path) -> None:
-    have, known = partial.stat().st_size, version.read_text()
+    have = partial.stat().st_size
+    known = version.read_text()
     headers = {"Accept-Encoding": "identity"}
     if have and known:
         headers |= {"Range": f"bytes={have}-", "If-Range": known}

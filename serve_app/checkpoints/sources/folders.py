@@ -4,16 +4,12 @@ import os
 import re
 from pathlib import Path
 
-from serve_app.checkpoints.formats.files import escapes
 from serve_app.errors import CheckpointError
 
 URL = re.compile(r"https?://", re.IGNORECASE)
 BUCKET = re.compile(r"(s3|gs)://", re.IGNORECASE)
 ARCHIVE = re.compile(r"\.(tar|tgz|tar\.gz|zstd?)$", re.IGNORECASE)
 WEIGHTS = re.compile(r"\.(bin|pt|safetensors|gguf|index\.json)$", re.IGNORECASE)
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-_HUB_FILE = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)/(.+)")
-_FILE_NAME = re.compile(r"\.(bin|pt|safetensors|gguf|json|npy|zip)$", re.IGNORECASE)
 
 
 class Folder:
@@ -64,75 +60,3 @@ def on_disk(source: str) -> Path | None:
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib's raises for an unknown user)
     found = source and os.path.exists(path)  # noqa: PTH110 (pathlib's raises for an overlong name)
     return path if found else None
-
-
-def peek(source: str, revision: str | None = None) -> tuple[Folder, str | None]:
-    """A source's folder, and the name of the file if it names one. Nothing is downloaded.
-
-    A path that exists wins over a hub id with the same spelling.
-    """
-    if path := on_disk(source):
-        _refuse_revision(revision, f"{source} is on disk")
-        return (Folder(path), None) if path.is_dir() else (Folder(path.parent), path.name)
-    # Each of these clients is slow to import.
-    if BUCKET.match(source):
-        from serve_app.checkpoints.sources.buckets import list_bucket
-
-        _refuse_revision(revision, f"{source} is in a bucket")
-        folder, name = list_bucket(source)
-    elif URL.match(source):
-        _refuse_revision(revision, "The model is at a URL")
-        folder, name = _at_url(source)
-    else:
-        folder, name = _on_the_hub(source, revision)
-    if name and WEIGHTS.search(name):
-        folder.chosen = name
-    return folder, name
-
-
-def locate(source: str, revision: str | None = None) -> Path | Folder:
-    """A path, or a remote folder. A remote archive or mesh checkpoint is fetched at once."""
-    if URL.match(source):
-        raise CheckpointError("Only a model can be given by URL. Give a folder or a hub id")
-    folder, name = peek(source, revision)
-    if path := on_disk(source):
-        return path
-    if name and ARCHIVE.search(name):
-        return folder.require(name)
-    return folder.as_whole() or folder
-
-
-def open_folder(source: str) -> Folder:
-    """The folder or repository `source`, or the folder that holds the file `source`."""
-    place = locate(source)
-    if isinstance(place, Folder):
-        return place
-    return Folder(place if place.is_dir() else place.parent)
-
-
-def _refuse_revision(revision: str | None, reason: str) -> None:
-    if revision:
-        raise CheckpointError(f"{reason}, and only a hub model has revisions")
-
-
-def _at_url(source: str) -> tuple[Folder, str | None]:
-    from serve_app.checkpoints.sources.urls import UrlFolder
-
-    try:
-        folder = UrlFolder(source)
-    except ValueError:
-        raise CheckpointError("The model's URL is malformed. Check its host name") from None
-    return folder, folder.names()[0]
-
-
-def _on_the_hub(source: str, revision: str | None) -> tuple[Folder, str | None]:
-    from serve_app.checkpoints.sources.hub import HubFolder
-
-    if not (_FILE_NAME.search(source) or ARCHIVE.search(source)):
-        if _HUB_ID.fullmatch(source):
-            return HubFolder(source, revision), None
-    # A path that starts in a folder here is mistyped, and not the hub's.
-    elif (named := _HUB_FILE.fullmatch(source)) and not (on_disk(named[1]) or escapes(named[3])):
-        subfolder, _, name = named[3].rpartition("/")
-        return HubFolder(f"{named[1]}/{named[2]}", revision, subfolder), name
-    raise CheckpointError(f"'{source}' does not exist. Give a folder, a file or a hub id")

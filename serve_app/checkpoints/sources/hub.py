@@ -22,8 +22,12 @@ _DEFAULT_REVISIONS = {"eleutherai/gpt-j-6b": "float16"}
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
 _WEIGHTS = (".safetensors", ".bin", ".pt")
 _OPTIONAL = (
-    *("generation_config.json", "chat_template.jinja", "quantize_config.json"),
-    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    "generation_config.json",
+    "chat_template.jinja",
+    "quantize_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
 )
 
 
@@ -61,8 +65,9 @@ class HubFolder(Folder):
     def fetch(self, name: str) -> Path | None:
         if self._may_have(name):
             # Once the weights are cached, an outage would pass for the lack of these.
-            for optional in _OPTIONAL if name.endswith(_WEIGHTS) else ():
-                self.find(optional)
+            if name.endswith(_WEIGHTS):
+                for optional in _OPTIONAL:
+                    self.find(optional)
             self._ask(name, partial(self._download, name))
         return self.local(name)
 

@@ -51,7 +51,8 @@ class UrlFolder(Folder):
     """The file at a URL, and those beside it, which are asked for with the same query."""
 
     def __init__(self, url: str) -> None:
-        self._url, self._address = url, urlsplit(url)
+        self._url = url
+        self._address = urlsplit(url)
         self._directory, _, name = self._address.path.rpartition("/")
         self._name = Path(unquote(name)).name
         self._versions: dict[str, str] = {}

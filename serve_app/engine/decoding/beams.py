@@ -32,7 +32,8 @@ class Beam:
 
 class BeamSearch:
     def __init__(self, detokenizer: Detokenizer) -> None:
-        self._detokenizer, self._options = detokenizer, detokenizer.request.options
+        self._detokenizer = detokenizer
+        self._options = detokenizer.request.options
         self.end_tokens = sorted(detokenizer.ends)
         self._running = [Beam(text=detokenizer.start() if self._options.stop else None)]
         self._finished: list[Beam] = []
@@ -45,17 +46,21 @@ class BeamSearch:
 
     def advance(self, candidates: BeamCandidates, samples: Samples) -> list[tuple[int, int]]:
         """The parent and new token of each beam that goes on. None does once the search is over."""
-        width, ends = self._options.num_beams, self._detokenizer.ends
+        width = self._options.num_beams
+        ends = self._detokenizer.ends
         length = self._running[0].length + 1
         is_last = length >= self._options.max_tokens
         running: list[Beam] = []
-        steps, finished = [], len(self._finished)
+        steps = []
+        finished = len(self._finished)
         for rank, score in enumerate(candidates.scores):
             if score == -math.inf or len(running) == width:
                 break
-            parent, token = candidates.parents[rank], candidates.tokens[rank]
+            parent = candidates.parents[rank]
+            token = candidates.tokens[rank]
             before = self._running[parent]
-            beam, ended = Beam(score, length, before, token), is_last or token in ends
+            beam = Beam(score, length, before, token)
+            ended = is_last or token in ends
             if before.text:
                 beam.text, _ = self._detokenizer.read(before.text, token)
                 ended = beam.text.finish_reason is not None
@@ -78,7 +83,8 @@ class BeamSearch:
         return list(map(self._as_choice, islice(cycle(self._finished), self._options.n)))
 
     def _as_choice(self, beam: Beam) -> Choice:
-        choice, path = Choice(self._detokenizer, 0), []
+        choice = Choice(self._detokenizer, 0)
+        path = []
         choice.beam_score = self._normalised(beam)
         while beam.before:
             path.append(beam)

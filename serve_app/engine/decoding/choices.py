@@ -15,10 +15,11 @@ class Choice:
     def __init__(
         self, detokenizer: Detokenizer, index: int, resumed: Delivered | None = None
     ) -> None:
-        self.index, self._detokenizer = index, detokenizer
+        self.index = index
+        self._detokenizer = detokenizer
         self.text_state = detokenizer.start()
         self.begun = resumed is not None
-        """Whether the caller has had an event of it."""
+        """Whether the caller has had an output of it."""
         self.delivered = resumed.token_ids if resumed else ()
         """What it had generated before this engine got the request."""
         self.logprob = resumed.logprob if resumed else 0.0
@@ -58,7 +59,10 @@ class Choice:
             finish_reason=self.text_state.finish_reason,
             beam_score=self.beam_score,
         )
-        self.unsent, self._text, self._scores, self.begun = [], "", [], True
+        self.unsent = []
+        self._text = ""
+        self._scores = []
+        self.begun = True
         if output.finish_reason and self._logits:
             output.logits = np.stack(self._logits)
         return output

@@ -21,7 +21,9 @@ class TextState:
 
 class Detokenizer:
     def __init__(self, request: Request, tokenizer: Tokenizer, end_tokens: Iterable[int]) -> None:
-        self.request, self._tokenizer, options = request, tokenizer, request.options
+        self.request = request
+        self._tokenizer = tokenizer
+        options = request.options
         self._silent_ends = set(() if options.ignore_eos else end_tokens)
         self.ends = self._silent_ends.union(options.stop_token_ids)
         self._stops = sorted(options.stop)
@@ -31,12 +33,13 @@ class Detokenizer:
 
     def read(self, state: TextState, token: int) -> tuple[TextState, str]:
         """The state after one more token, and the text that is now certain."""
-        options, count = self.request.options, state.tokens + 1
+        options = self.request.options
+        count = state.tokens + 1
         data = self._tokenizer.shown_bytes(token, options.skip_special_tokens)
         new, spelling = state.spelling.read(data)
         if token in self.ends:
             kept = options.include_stop_str_in_output and token not in self._silent_ends
-            return TextState(count, finish_reason="stop"), state.held + new * kept
+            return TextState(count, finish_reason="stop"), state.held + (new if kept else "")
         if not self._stops and count < options.max_tokens:
             return TextState(count, spelling), new
         text = state.held + new
@@ -49,9 +52,12 @@ class Detokenizer:
 
     def _stop_in(self, text: str, held: int) -> int:
         """Where the text ends, or -1. A match must reach past what was held."""
-        kept = self.request.options.include_stop_str_in_output
-        found = ((text.find(stop, max(held - len(stop) + 1, 0)), len(stop)) for stop in self._stops)
-        return min((start + length * kept for start, length in found if start >= 0), default=-1)
+        ends = []
+        for stop in self._stops:
+            if (start := text.find(stop, max(held - len(stop) + 1, 0))) >= 0:
+                kept = self.request.options.include_stop_str_in_output
+                ends.append(start + len(stop) if kept else start)
+        return min(ends, default=-1)
 
     def _start_of_possible_stop(self, text: str) -> int:
         stops = self._stops

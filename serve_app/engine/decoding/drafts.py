@@ -29,7 +29,9 @@ class _Lookup:
 
 class Drafter:
     def __init__(self, cache: KVCacheManager, length: int, rows: int, *, overlaps: bool) -> None:
-        self._cache, self._length, self._rows = cache, length, rows
+        self._cache = cache
+        self._length = length
+        self._rows = rows
         self._least_share = _WORTH_A_WAIT if overlaps else 0
         self._lookups: WeakKeyDictionary[Sequence, _Lookup] = WeakKeyDictionary()
 
@@ -50,7 +52,8 @@ class Drafter:
         if len(guesses) < self._least_share * len(ends):
             return
         for sequence, guess in guesses.items():
-            draft, end = guess[:spare], ends[sequence]
+            draft = guess[:spare]
+            end = ends[sequence]
             if draft and self._cache.reserve([(sequence, end + len(draft))], schedule.copies):
                 schedule.drafts[sequence] = draft
                 spare -= len(draft)
@@ -58,7 +61,8 @@ class Drafter:
 
     def _guess(self, sequence: Sequence, end: int) -> list[int]:
         """What may follow its first `end` tokens, of which the last may still be on the device."""
-        state, tokens = sequence.state, sequence.tokens
+        state = sequence.state
+        tokens = sequence.tokens
         chain = state.request.chain
         # Mirostat's next draw depends on how likely its last one was.
         if state.beam_search or (chain and "mirostat" in chain.stages):
@@ -70,7 +74,8 @@ class Drafter:
         if lookup.expected_length:
             failed = end < lookup.expected_length
             lookup.rest = min(2 * lookup.rest + 1, LONGEST_REST) if failed else 0
-            lookup.resume_at, lookup.expected_length = end + lookup.rest - 1, 0
+            lookup.resume_at = end + lookup.rest - 1
+            lookup.expected_length = 0
         count = min(self._length, state.max_length - end - 1)
         if count <= 0 or end < lookup.resume_at:
             return []

@@ -43,7 +43,9 @@ class LabelCursor:
     fault = ""
 
     def __init__(self, labels: list[list[int]], ends: Sequence[int], vocab_size: int) -> None:
-        self._labels, self._ends, self._vocab_size = labels, ends, vocab_size
+        self._labels = labels
+        self._ends = ends
+        self._vocab_size = vocab_size
 
     def mask_after(self, tokens: list[int]) -> bytes | None:
         allowed: list[int] = []
@@ -57,7 +59,8 @@ class MatcherCursor:
     """Follows a grammar with llguidance."""
 
     def __init__(self, matcher: "LLMatcher", end_tokens: Sequence[int]) -> None:
-        self._matcher, self._ends = matcher, set(end_tokens)
+        self._matcher = matcher
+        self._ends = set(end_tokens)
         self._end, *self._other_ends = end_tokens
         self._read: list[int] = []
 
@@ -66,7 +69,8 @@ class MatcherCursor:
         return explained(self._matcher.get_error()).partition("\n")[0]
 
     def mask_after(self, tokens: list[int]) -> bytes | None:
-        read, matcher = self._read, self._matcher
+        read = self._read
+        matcher = self._matcher
         shared = min(len(read), len(tokens))
         if read[:shared] != tokens[:shared]:
             shared = next(place for place in range(shared) if read[place] != tokens[place])
@@ -103,7 +107,8 @@ class Compiler:
         return self._threads.submit(self._cursors, request)
 
     def _cursors(self, request: Request) -> list[Cursor]:
-        info, branches = self._processor.info, range(request.options.branches)
+        info = self._processor.info
+        branches = range(request.options.branches)
         cursors: list[Cursor]
         if isinstance(request.grammar, tuple):
             labels = list(map(self._spellings, request.grammar))
@@ -161,7 +166,8 @@ class _Spellings:
         return tokens if exact and self._textless.isdisjoint(tokens) else self._greedily(text)
 
     def _greedily(self, text: str) -> list[int]:
-        data, tokens = text.encode(), []
+        data = text.encode()
+        tokens = []
         while data:
             starts = (data[:length] for length in range(min(len(data), _LONGEST_TOKEN), 0, -1))
             if (start := next(filter(self._ids.__contains__, starts), None)) is None:

@@ -26,7 +26,8 @@ class BeamStep:
 
     def __init__(self, searches: list[BeamSearch], places: list[int], best: BestTokens) -> None:
         """`places` has the place of each search's first beam."""
-        self._places, device = places, best.tokens.device
+        self._places = places
+        device = best.tokens.device
         width = len(best.tokens) // len(searches)
         # Twice the width, so that enough go on even if every beam's best token ends it.
         self._count = count = min(2 * width, best.tokens.shape[1])

@@ -1,14 +1,17 @@
-"""KoboldAI's samplers, each row's in its own order. Rows with one order go together."""
+"""Runs the samplers in the order that a KoboldAI request chooses.
+
+The filters and the penalty are those of every other request. Only mirostat is Kobold's alone.
+"""
 
 import math
 from collections import defaultdict
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from serve_app.engine.sampling import filters
-from serve_app.engine.sampling.filters import FILTERED_ROWS, Filter, column
+from serve_app.engine.sampling.filters import FILTERED_ROWS, FILTERS, column
+from serve_app.engine.sampling.penalties import LogitEntries, penalise_repeats, recent_repeats
 from serve_app.engine.sampling.rows import LogitRow
 from serve_app.model.transfer import upload
 from serve_app.protocol.chain import Chain, Stage
@@ -39,47 +42,22 @@ def _apply(stage: Stage, logits: Tensor, chained: _Chained) -> None:
     values = [chain.stages[stage] for _, chain in chained]
     if stage == "temperature":
         logits /= column(values, logits)
-    elif stage == "rep_pen":
-        _penalise_repeats(logits, chained)
+    elif stage == "repetition_penalty":
+        repeats = LogitEntries()
+        for index, (row, chain) in enumerate(chained):
+            penalties = recent_repeats(row, values[index], chain.penalty_range, chain.penalty_slope)
+            repeats.add(index * logits.shape[1], *penalties)
+        penalise_repeats(logits.view(-1), repeats)
     elif stage == "mirostat":
         logits.masked_fill_(_outside_mirostat(logits, chained), -torch.inf)
     else:
-        logits.masked_fill_(_FILTERS[stage](logits, values), -torch.inf)
-
-
-def _penalise_repeats(logits: Tensor, chained: _Chained) -> None:
-    """Within the range, the slope eases the penalty from all of it for the newest token to none."""
-    places, penalties = [], []
-    for index, (row, chain) in enumerate(chained):
-        text = row.sequence.tokens[row.state.request.soft_tokens :] + row.draft
-        tokens, ages = np.unique(text[-chain.penalty_range :][::-1], return_index=True)
-        shares, slope = np.ones(len(tokens)), chain.penalty_slope
-        if chain.penalty_range > 1 and slope:
-            x = 1 - 2 * ages / (chain.penalty_range - 1)
-            shares = (slope * x / (1 + abs(x) * (slope - 1)) + 1) / 2
-        places.append(tokens + index * logits.shape[1])
-        penalties.append(1 + (chain.stages["rep_pen"] - 1) * shares)
-    flat, where = logits.view(-1), upload(np.concatenate(places), logits.device)
-    seen, penalty = flat[where], upload(np.concatenate(penalties), logits.device, torch.float32)
-    flat[where] = torch.where(seen < 0, seen * penalty, seen / penalty)
-
-
-def _outside_top_a(logits: Tensor, factors: list[float]) -> Tensor:
-    probabilities = logits.softmax(1)
-    best = probabilities.amax(1, keepdim=True)
-    return probabilities < torch.minimum(column(factors, logits) * best * best, best)
-
-
-def _outside_tail_free(logits: Tensor, shares: list[float]) -> Tensor:
-    descending = filters.ascending(logits).flip(1)
-    bends = descending.softmax(1).diff(n=2).abs_().cumsum(1)
-    kept = (bends <= column(shares, logits) * bends[:, -1:]).sum(1, keepdim=True)
-    return logits < descending.gather(1, kept)
+        logits.masked_fill_(FILTERS[stage](logits, values), -torch.inf)
 
 
 def _outside_mirostat(logits: Tensor, chained: _Chained) -> Tensor:
     limits = [chain.most_surprise(row.generated, row.logprob) for row, chain in chained]
-    nats, size = column(limits, logits) * math.log(2), logits.shape[1]
+    nats = column(limits, logits) * math.log(2)
+    size = logits.shape[1]
     descending = filters.ascending(logits).flip(1)
     # Version 2 drops what would surprise more than the limit.
     kept = (descending.log_softmax(1) >= -nats).sum(1, keepdim=True)
@@ -91,13 +69,3 @@ def _outside_mirostat(logits: Tensor, chained: _Chained) -> Tensor:
     versions = column([chain.stages["mirostat"] for _, chain in chained], logits)
     kept = torch.where(versions == 1, count.nan_to_num(size).clamp_(max=size).long(), kept)
     return logits < descending.gather(1, (kept - 1).clamp_(min=0))
-
-
-_FILTERS: dict[Stage, Filter] = {
-    "top_k": filters.outside_top_k,
-    "top_a": _outside_top_a,
-    "top_p": filters.outside_top_p,
-    "min_p": filters.outside_min_p,
-    "tfs": _outside_tail_free,
-    "typical": filters.outside_typical,
-}

@@ -44,15 +44,15 @@ def _best(logits: Tensor) -> Tensor:
 def choose_in_kernel(
     sample_tokens: SamplingKernel, logits: Tensor, params: Params, keys: Tensor | None
 ) -> Tensor:
-    """As `choose_plainly`. Only typical_p, which is no threshold, still needs its sort."""
+    """As `choose_plainly`. Rows with a filter that the kernel lacks are filtered first."""
     if keys is None:
         return _best(logits)
-    typical = params["random"] & (params["typical_p"] < 1)
-    if typical.any():
-        filtered = filter_logits(some_rows(logits, typical), params[typical])
-        logits = set_rows(logits, typical, filtered)
+    prefiltered = params["prefiltered"]
+    if prefiltered.any():
+        filtered = filter_logits(some_rows(logits, prefiltered), params[prefiltered])
+        logits = set_rows(logits, prefiltered, filtered)
     shaping = upload(params["shaping"].copy(), logits.device)
-    top_k = np.where(params["random"] & ~typical, kept_by_top_k(params, logits.shape[1]), 0)
+    top_k = np.where(params["random"] & ~prefiltered, kept_by_top_k(params, logits.shape[1]), 0)
     if top_k.any():
         kept = upload(top_k, logits.device)[:, None]
         lowest = logits.topk(int(top_k.max())).values.gather(1, (kept - 1).clamp_(min=0))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from serve_app.engine.sampling.params import Params
 from serve_app.model.transfer import upload
+from serve_app.protocol.options import FILTER_OPTIONS, default_of
 
 FILTERED_ROWS = 32
 """Rows that are filtered at a time. A sort holds over ten copies of what it is given."""
@@ -22,17 +23,15 @@ def filter_logits(logits: Tensor, params: Params) -> Tensor:
     logits = logits - logits.amax(1, keepdim=True)
     if (params["temperature"] != 1).any():
         logits /= column(params["temperature"].tolist(), logits)
-    top_k = kept_by_top_k(params, logits.shape[1])
-    _apply(outside_top_k, logits, top_k, top_k > 0)
-    _apply(outside_top_p, logits, params["top_p"], params["top_p"] < 1)
-    _apply(outside_min_p, logits, params["min_p"], params["min_p"] > 0)
-    _apply(outside_typical, logits, params["typical_p"], params["typical_p"] < 1)
+    for name in FILTER_OPTIONS:
+        values = kept_by_top_k(params, logits.shape[1]) if name == "top_k" else params[name]
+        _apply(FILTERS[name], logits, values, values != default_of(name))
     return logits
 
 
 def kept_by_top_k(params: Params, vocabulary: int) -> NDArray[np.int64]:
     """0 where it keeps all."""
-    return np.where(params["top_k"] < vocabulary, params["top_k"], 0)
+    return np.where(params["top_k"] < vocabulary, params["top_k"], 0).astype(np.int64)
 
 
 def _apply(excluded: Filter, logits: Tensor, values: np.ndarray, used: NDArray[np.bool_]) -> None:
@@ -59,7 +58,8 @@ def ascending(logits: Tensor) -> Tensor:
 
 
 def outside_top_p(logits: Tensor, masses: list[float]) -> Tensor:
-    ranked, tails = ascending(logits), column([1 - mass for mass in masses], logits)
+    ranked = ascending(logits)
+    tails = column([1 - mass for mass in masses], logits)
     dropped = (ranked.softmax(1).cumsum(1) <= tails).sum(1, keepdim=True)
     return logits < ranked.gather(1, dropped.clamp_(max=logits.shape[1] - 1))
 
@@ -76,3 +76,27 @@ def outside_typical(logits: Tensor, masses: list[float]) -> Tensor:
     nearest, order = distance.sort()
     kept = (probabilities.gather(1, order).cumsum(1) < column(masses, logits)).sum(1, keepdim=True)
     return distance > nearest.gather(1, kept.clamp_(max=logits.shape[1] - 1))
+
+
+def outside_top_a(logits: Tensor, factors: list[float]) -> Tensor:
+    probabilities = logits.softmax(1)
+    best = probabilities.amax(1, keepdim=True)
+    return probabilities < torch.minimum(column(factors, logits) * best * best, best)
+
+
+def outside_tail_free(logits: Tensor, shares: list[float]) -> Tensor:
+    descending = ascending(logits).flip(1)
+    bends = descending.softmax(1).diff(n=2).abs_().cumsum(1)
+    kept = (bends <= column(shares, logits) * bends[:, -1:]).sum(1, keepdim=True)
+    return logits < descending.gather(1, kept)
+
+
+FILTERS: dict[str, Filter] = {
+    "top_k": outside_top_k,
+    "top_p": outside_top_p,
+    "min_p": outside_min_p,
+    "typical_p": outside_typical,
+    "top_a": outside_top_a,
+    "tfs": outside_tail_free,
+}
+"""By option. Those that are not among FILTER_OPTIONS are offered only by Kobold's routes."""

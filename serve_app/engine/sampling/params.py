@@ -7,19 +7,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from serve_app.protocol.messages import Request
-from serve_app.protocol.options import Options
+from serve_app.protocol.options import FILTER_OPTIONS, Options, default_of
 
 SAMPLING_PARAMS = np.dtype(
     [
         ("temperature", np.float64),
-        ("top_k", np.int64),
-        ("top_p", np.float64),
-        ("min_p", np.float64),
-        ("typical_p", np.float64),
+        *((name, np.float64) for name in FILTER_OPTIONS),
         ("shaping", np.float32, 4),  # The same options as the sampling kernel takes them.
         ("beams", np.int64),  # 0 unless it is a beam search.
         ("alternatives", np.int64),  # How many of the likeliest tokens to report.
         ("random", np.bool_),
+        ("prefiltered", np.bool_),  # Whether it has a filter that the sampling kernel lacks.
         ("scored", np.bool_),  # Whether the chosen token's log-probability is needed.
         ("processed", np.bool_),  # Whether it has a penalty, mask or chain, which go row by row.
         ("keeps_logits", np.bool_),
@@ -30,41 +28,46 @@ SAMPLING_PARAMS = np.dtype(
 Params = NDArray[Any]
 """An array of SAMPLING_PARAMS, one for each row of logits."""
 
+_KERNEL_FILTERS = ("top_k", "top_p", "min_p")
+"""Those that come down to a threshold on the logits, and so need no sort."""
 _LARGEST_TOP_K = 2**31
 
 
 def sampling_params(
     options: Options, request: Request | None = None, *, unmasks: bool = False
 ) -> tuple[Any, ...]:
-    """`unmasks` says that it may generate some of the vocabulary's padding rows."""
+    """One row of SAMPLING_PARAMS. With `unmasks`, it may generate some padding rows."""
     beams = options.num_beams if options.num_beams > 1 else 0
     random = not (options.greedy or beams)
-    return (
-        options.temperature,
-        min(max(options.top_k, 0), _LARGEST_TOP_K),
-        options.top_p,
-        options.min_p,
-        options.typical_p,
-        _shaping(options, random),
-        beams,
-        options.logprobs or 0,
-        random,
-        options.logprobs is not None or (options.ranked and not beams),
-        unmasks or (request is not None and _is_processed(request)),
-        request is not None and request.return_logits,
-        bool(beams and options.stop),
+    row = {name: getattr(options, name) for name in FILTER_OPTIONS}
+    row["top_k"] = min(max(options.top_k, 0), _LARGEST_TOP_K)
+    prefiltered = random and any(
+        row[name] != default_of(name) for name in FILTER_OPTIONS if name not in _KERNEL_FILTERS
     )
+    row |= {
+        "temperature": options.temperature,
+        "shaping": _shaping(options, random=random, prefiltered=prefiltered),
+        "beams": beams,
+        "alternatives": options.logprobs or 0,
+        "random": random,
+        "prefiltered": prefiltered,
+        "scored": options.logprobs is not None or (options.ranked and not beams),
+        "processed": unmasks or (request is not None and _is_processed(request)),
+        "keeps_logits": request is not None and request.return_logits,
+        "beams_may_stop": bool(beams and options.stop),
+    }
+    return tuple(row[name] for name in SAMPLING_PARAMS.names or ())
 
 
 def params_of(options: list[Options]) -> Params:
     return np.array([sampling_params(own) for own in options], SAMPLING_PARAMS)
 
 
-def _shaping(options: Options, random: bool) -> tuple[float, ...]:
-    """`SamplingKernel` describes it. The lowest logit that top_k keeps is filled in at each step."""
+def _shaping(options: Options, *, random: bool, prefiltered: bool) -> tuple[float, ...]:
+    """As `SamplingKernel` takes it. The lowest logit that top_k keeps is filled in at each step."""
     if not random:
         return (0, 0, -math.inf, -math.inf)
-    if options.typical_p < 1:  # Such a row is filtered before it reaches the kernel.
+    if prefiltered:
         return (1, 0, -math.inf, -math.inf)
     log_share = math.log(options.min_p) if options.min_p else -math.inf
     return (options.temperature, 1 - options.top_p, log_share, -math.inf)

@@ -12,7 +12,7 @@ from serve_app.engine.sampling.rows import LogitRow
 from serve_app.model.transfer import upload
 
 
-class _Entries:
+class LogitEntries:
     """Places in the flattened logits, each with an amount."""
 
     def __init__(self) -> None:
@@ -24,16 +24,21 @@ class _Entries:
         self.amounts.append(np.full(len(self.places[-1]), amounts, np.float32))
 
     def placed(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        places, amounts = np.concatenate(self.places), np.concatenate(self.amounts)
+        places = np.concatenate(self.places)
+        amounts = np.concatenate(self.amounts)
         return upload(places, like.device), upload(amounts, like.device)
 
 
 def penalise(logits: Tensor, rows: list[LogitRow], end_tokens: tuple[int, ...]) -> None:
     """In place and in transformers' order: bias, then repetition, then the rest."""
-    biases, repeats, shifts = _Entries(), _Entries(), _Entries()
+    biases = LogitEntries()
+    repeats = LogitEntries()
+    shifts = LogitEntries()
     for row in rows:
-        tokens, start = row.sequence.tokens, row.place * logits.shape[1]
-        request, options = row.state.request, row.state.options
+        tokens = row.sequence.tokens
+        start = row.place * logits.shape[1]
+        request = row.state.request
+        options = row.state.options
         if request.biases:
             biases.add(start, request.biases.tokens, request.biases.amounts)
         if options.repetition_penalty != 1:
@@ -58,22 +63,44 @@ def penalise(logits: Tensor, rows: list[LogitRow], end_tokens: tuple[int, ...]) 
         _apply(logits.view(-1), biases, repeats, shifts)
 
 
+def penalise_repeats(flat: Tensor, repeats: LogitEntries) -> None:
+    """Divide the positive logits by their penalties, and multiply the negative ones."""
+    where, penalty = repeats.placed(flat)
+    seen = flat[where]
+    flat[where] = torch.where(seen < 0, seen * penalty, seen / penalty)
+
+
+def recent_repeats(
+    row: LogitRow, penalty: float, reach: int, slope: float
+) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """The distinct tokens among the last `reach`, or all for 0, and the penalty of each.
+
+    A slope eases it from the whole penalty for the newest token to none for the oldest.
+    """
+    text = row.sequence.tokens[row.state.request.soft_tokens :] + row.draft
+    tokens, ages = np.unique(text[-reach:][::-1], return_index=True)
+    shares = np.ones(len(tokens))
+    if reach > 1 and slope:
+        x = 1 - 2 * ages / (reach - 1)
+        shares = (slope * x / (1 + abs(x) * (slope - 1)) + 1) / 2
+    return tokens, 1 + (penalty - 1) * shares
+
+
 def _ngram_endings(tokens: list[int], size: int) -> NDArray[np.int64]:
     """The tokens that would repeat a run of `size` tokens, if they came next."""
     if len(tokens) < size:
         return np.zeros(0, np.int64)
     text = np.array(tokens, np.int64)
-    ngrams, start = sliding_window_view(text, size), text[len(text) - size + 1 :]
+    ngrams = sliding_window_view(text, size)
+    start = text[len(text) - size + 1 :]
     endings: NDArray[np.int64] = ngrams[(ngrams[:, :-1] == start).all(1), -1]
     return endings
 
 
-def _apply(flat: Tensor, biases: _Entries, repeats: _Entries, shifts: _Entries) -> None:
+def _apply(flat: Tensor, biases: LogitEntries, repeats: LogitEntries, shifts: LogitEntries) -> None:
     if biases.places:
         flat.index_add_(0, *biases.placed(flat))
     if repeats.places:
-        where, penalty = repeats.placed(flat)
-        seen = flat[where]
-        flat[where] = torch.where(seen < 0, seen * penalty, seen / penalty)
+        penalise_repeats(flat, repeats)
     if shifts.places:
         flat.index_add_(0, *shifts.placed(flat))

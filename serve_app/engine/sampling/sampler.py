@@ -85,7 +85,8 @@ class PendingSamples:
         joined = BestTokens(*map(_joined, zip(*best, strict=True)))
         if (widths == widths[0]).all():
             step = self._choose_beams(joined, rows, widths > 0)
-            self.tokens, self.parent_offsets = step.tokens, step.parent_offsets
+            self.tokens = step.tokens
+            self.parent_offsets = step.parent_offsets
             return
         blank = joined.tokens.new_zeros
         self.tokens = torch.cat(
@@ -103,7 +104,8 @@ class PendingSamples:
         """Once the downloads have been waited for."""
         samples = Samples()
         for own in self._slices:
-            start, tokens = len(samples.tokens), own.host_tokens
+            start = len(samples.tokens)
+            tokens = own.host_tokens
             samples.tokens += [NO_TOKEN] * len(own.scored) if tokens is None else tokens.tolist()
             (not_finite,) = (~np.isfinite(own.host_sums.numpy())).nonzero()
             samples.not_finite += (start + not_finite).tolist()
@@ -131,7 +133,8 @@ class Sampler:
     def __init__(
         self, runner: ModelRunner, padding_rows: list[int], end_tokens: tuple[int, ...]
     ) -> None:
-        self._runner, self._end_tokens = runner, end_tokens
+        self._runner = runner
+        self._end_tokens = end_tokens
         # Some fine-tunes end their text with a row that the tokenizer has no text for.
         never_sampled = sorted(set(padding_rows) - set(end_tokens))
         self._padding_rows = torch.tensor(never_sampled, dtype=torch.int64)
@@ -154,8 +157,11 @@ class Sampler:
         if self._padding_rows.device != logits.device or self._unchecked:
             self._settle(logits)
         params = rows.params
-        beams, scored, wanted = params["beams"] > 0, params["scored"], params["keeps_logits"]
-        has_beams, has_scores = beams.any(), scored.any()
+        beams = params["beams"] > 0
+        scored = params["scored"]
+        wanted = params["keeps_logits"]
+        has_beams = beams.any()
+        has_scores = scored.any()
         result = _Slice(download(logits.sum(1)), scored)
         if wanted.any():
             result.logits = PendingLogits(logits, wanted)
@@ -197,7 +203,8 @@ class Sampler:
         """Rule out the rows of the vocabulary that are no token, unless a request stops at one."""
         if not len(self._padding_rows):
             return
-        width, flat = logits.shape[1], logits.view(-1)
+        width = logits.shape[1]
+        flat = logits.view(-1)
         stops = [row.place * width + token for row in rows for token in row.state.padding_stops]
         if not stops:
             logits.index_fill_(1, self._padding_rows, -torch.inf)
@@ -211,7 +218,8 @@ class Sampler:
         """The first logits, which are the warm-up's, tell the device and the width."""
         self._padding_rows = self._padding_rows.to(logits.device)
         if self._unchecked and (sample_tokens := choosing.checked(self._unchecked, logits)):
-            self._choose, self.in_kernel = partial(choosing.choose_in_kernel, sample_tokens), True
+            self._choose = partial(choosing.choose_in_kernel, sample_tokens)
+            self.in_kernel = True
         self._unchecked = None
 
 

@@ -14,10 +14,15 @@ Load = Callable[[int], None]
 
 
 class AdapterSlots:
-    """Waiting requests `claim` in rounds, oldest first, and each round ends with `settle`."""
+    """The model runner's places for adapters, and who is using each.
+
+    Waiting requests `claim` in rounds, oldest first, and each round ends with `settle`.
+    """
 
     def __init__(self, slots: int, fetch: Fetch, stage: Callable[[AdapterWeights], Load]) -> None:
-        self._slots, self._fetch, self._stage = slots, fetch, stage
+        self._slots = slots
+        self._fetch = fetch
+        self._stage = stage
         self._threads = ThreadPoolExecutor(max(min(slots, 4), 1), "gptj-adapter")
         self.loaded: OrderedDict[AdapterInfo, int] = OrderedDict()
         self.fetching: dict[AdapterInfo, Future[Load]] = {}
@@ -43,7 +48,8 @@ class AdapterSlots:
         return coming.exception() if coming and coming.done() else None
 
     def settle(self, wanted: Collection[AdapterInfo | None]) -> None:
-        self._fresh, self._draining = set(), None
+        self._fresh = set()
+        self._draining = None
         for unwanted in [adapter for adapter in self.fetching if adapter not in wanted]:
             self.fetching.pop(unwanted).cancel()
 

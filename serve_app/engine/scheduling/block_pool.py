@@ -6,7 +6,7 @@ from serve_app.model.config import PADDING_BLOCK
 
 
 class BlockPool:
-    """A block is held (counted references), cached (idle, but findable by its key) or empty."""
+    """The KV cache's blocks. Each is held (and counted), cached (idle, but findable) or empty."""
 
     def __init__(self, blocks: int) -> None:
         self._empty = [block for block in reversed(range(blocks)) if block != PADDING_BLOCK]
@@ -48,7 +48,8 @@ class BlockPool:
 
     def publish(self, block: int, key: bytes) -> None:
         if key not in self._block_of:
-            self._block_of[key], self._key_of[block] = block, key
+            self._block_of[key] = block
+            self._key_of[block] = key
 
     def find(self, key: bytes) -> int | None:
         return self._block_of.get(key)

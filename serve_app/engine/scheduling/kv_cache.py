@@ -26,7 +26,8 @@ class KVCacheManager:
         """Skip over whatever is cached of its first `limit` tokens."""
         if self.next_hash(sequence, limit) is None:
             return
-        start, cached = sequence.published, []
+        start = sequence.published
+        cached = []
         for index in range(start, limit // BLOCK_SIZE):
             if (block := self.pool.find(sequence.block_hash(index))) is None:
                 break
@@ -55,10 +56,12 @@ class KVCacheManager:
 
         A shared block is copied on writing: the source and destination are added to `copies`.
         """
-        pool, missing = self.pool, 0
+        pool = self.pool
+        missing = 0
         writers: Counter[int] = Counter()
         for sequence, end in spans:
-            blocks, current = sequence.blocks, sequence.computed // BLOCK_SIZE
+            blocks = sequence.blocks
+            current = sequence.computed // BLOCK_SIZE
             missing += max(blocks_for(end) - len(blocks), 0)
             writers.update(blocks[current : current + 1])
         # The last holder of a shared block keeps it.
@@ -78,7 +81,8 @@ class KVCacheManager:
 
     def confirm(self, sequence: Sequence, sound: int) -> None:
         """Its first `sound` tokens have proved finite: publish blocks, and drop the unseen."""
-        state, blocks = sequence.state, self.table.block_tables[sequence.row]
+        state = sequence.state
+        blocks = self.table.block_tables[sequence.row]
         while sequence.published < min(sound, state.cacheable) // BLOCK_SIZE:
             index = sequence.published
             self.pool.publish(int(blocks[index]), sequence.block_hash(index))
@@ -105,7 +109,8 @@ class KVCacheManager:
                 self.pool.share(block)
             self.table.set_blocks(child.row, 0, blocks)
             self.table.computed[child.row] = position
-            child.published, child.forgotten = parent.published, parent.forgotten
+            child.published = parent.published
+            child.forgotten = parent.forgotten
             child.hashes = parent.hashes[: position // BLOCK_SIZE]
 
     def free(self, sequence: Sequence) -> None:

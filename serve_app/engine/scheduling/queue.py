@@ -24,7 +24,9 @@ class _Group:
 
 
 class RequestQueue:
-    """Every call's first request comes before any call's second, and then the calls take turns.
+    """All of an engine's unfinished requests, running or not, in order of precedence.
+
+    Every call's first request comes before any call's second, and then the calls take turns.
 
     A call joins at the back, and does so again each time that its first request ends. That gives
     each API key its places, and `priority` decides only which of the key's own calls holds which.

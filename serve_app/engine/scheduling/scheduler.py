@@ -28,7 +28,8 @@ class Prefill:
     """A request's chunks of tokens that the host has: its prompt, or all after a preemption."""
 
     def __init__(self, state: RequestState, chunks: list[ScheduledTokens]) -> None:
-        self.state, self.chunks = state, chunks
+        self.state = state
+        self.chunks = chunks
         self.tokens = sum(chunk.end - chunk.start for chunk in chunks)
         reaching = sum(chunk.end == len(chunk.sequence.tokens) for chunk in chunks)
         self.complete = reaching == len(state.sequences)
@@ -73,7 +74,9 @@ class Scheduler:
     """
 
     def __init__(self, cache: KVCacheManager, capacity: Capacity) -> None:
-        self.cache, self.capacity, self._table = cache, capacity, cache.table
+        self.cache = cache
+        self.capacity = capacity
+        self._table = cache.table
         self.running: dict[RequestState, None] = {}
         """Those that have rows in the table, and so may hold blocks."""
         self.preemptions = 0
@@ -105,7 +108,8 @@ class Scheduler:
 
     def schedule(self, in_flight: Schedule | None) -> Schedule:
         """The step after the one that is still on the device, if any. Decodes go first."""
-        self._overlapping, self.owes_preemption = in_flight is not None, False
+        self._overlapping = in_flight is not None
+        self.owes_preemption = False
         rows, prompts = self._fill_slots()
         schedule = self._schedule_decodes(rows)
         # Every other step, so that neither a long prompt nor a run of short ones shuts others out.
@@ -130,7 +134,8 @@ class Scheduler:
         self._active = active = []
         rows: list[int] = []
         prompts = []
-        slots, refusals = self.capacity.sequences, 0
+        slots = self.capacity.sequences
+        refusals = 0
         promised = 0  # Blocks that the prompts so far have yet to take.
         for state in self._queue.front():
             if state.masking.sits_out:
@@ -167,7 +172,8 @@ class Scheduler:
     def _admit(self, state: RequestState, promised: int) -> bool:
         self._table.add(state)
         self.cache.reuse_prefix(state.sequences[0], state.reusable)
-        wanted, pool = self._missing_blocks(state) + promised, self.cache.pool
+        wanted = self._missing_blocks(state) + promised
+        pool = self.cache.pool
         if wanted > pool.available and len(self.running) > len(self._active):
             victims = self._victims(self._active)
             if wanted <= pool.available + sum(victim.blocks_held for victim in victims):
@@ -188,7 +194,8 @@ class Scheduler:
         return max(needed - sum(map(bool, sequences[0].blocks)), 0)
 
     def _schedule_decodes(self, rows: Rows) -> Schedule:
-        table, budget = self._table, self.capacity.step_tokens
+        table = self._table
+        budget = self.capacity.step_tokens
         # A sequence whose last token is being sampled needs no further step.
         rows = rows[table.computed[rows] + 1 < table.constants.max_length[rows]]
         if len(rows) > budget:
@@ -289,7 +296,8 @@ class Scheduler:
 
     def _release(self, state: RequestState) -> None:
         self.running.pop(state, None)
-        state.scheduling.forked, state.scheduling.decode_rows = False, []
+        state.scheduling.forked = False
+        state.scheduling.decode_rows = []
         for sequence in state.sequences:
             self.cache.free(sequence)
 

@@ -40,8 +40,9 @@ class Sequence:
     def __init__(
         self, state: "RequestState", index: int, tokens: list[int], choice: "Choice | None"
     ) -> None:
-        self.state, self.index = state, index
-        """`state` is that of the request which it belongs to."""
+        self.state = state
+        """That of the request which it belongs to."""
+        self.index = index
         self.tokens = tokens
         """Those that the host knows. The next may be on the device, and already computed."""
         self.choice = choice
@@ -106,7 +107,8 @@ class SequenceTable:
         for sequence in state.sequences:
             if not self._free_rows:
                 self._add_rows()
-            sequence.table, sequence.row = self, self._free_rows.pop()
+            sequence.table = self
+            sequence.row = self._free_rows.pop()
             self.sequences[sequence.row] = sequence
             self._constants[:, sequence.row] = constants
             self.sampling[sequence.row] = state.sampling_params

@@ -58,7 +58,8 @@ class SeparateSlots(Slots):
         def adapt(layer: int, targets: tuple[Target, ...], x: Tensor, out: Tensor) -> None:
             x = x.float()
             for target in targets:
-                given, made = x[:, self.columns[target][0]], out[:, self.columns[target][1]]
+                given = x[:, self.columns[target][0]]
+                made = out[:, self.columns[target][1]]
                 for rows, held in runs:
                     if factors := held.get((layer, target)):
                         down, shift, up = factors
@@ -114,10 +115,8 @@ class StackedSlots(Slots):
 
         def adapt(layer: int, targets: tuple[Target, ...], x: Tensor, out: Tensor) -> None:
             for target in targets:
-                (inputs, outputs), (down, shift, up) = (
-                    self.columns[target],
-                    self.stacks[layer, target],
-                )
+                (inputs, outputs) = self.columns[target]
+                (down, shift, up) = self.stacks[layer, target]
                 reduced = functional.linear(x[:, inputs].to(down.dtype), down, shift)
                 _add_product(out[:, outputs], reduced.masked_fill_(foreign, 0), up)
 

@@ -24,7 +24,8 @@ AdapterWeights = dict[tuple[int, Target], Factors]
 
 def target_columns(width: int, attention: int, inner: int) -> dict[Target, tuple[slice, slice]]:
     """Each target's columns of its product's input and output. A shard has part of `attention`."""
-    whole, mlp = slice(0, width), 3 * attention
+    whole = slice(0, width)
+    mlp = 3 * attention
     return {
         "q": (whole, slice(0, attention)),
         "k": (whole, slice(attention, 2 * attention)),

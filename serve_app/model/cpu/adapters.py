@@ -37,21 +37,29 @@ def cpu_slots(backend: CpuBackend) -> Slots:
 class CompiledSlots(SeparateSlots):
     def __init__(self, backend: CompiledBackend) -> None:
         super().__init__(backend)
-        assert backend.library is not None
-        self._adapt, self._layers = backend.library.adapt, backend.config.layers
+        self._adapt = backend.library.adapt
+        self._layers = backend.config.layers
         self._tables: dict[int, ctypes.Array[FactorFields]] = {}
 
     def load(self, slot: int, weights: AdapterWeights) -> None:
         super().load(slot, weights)
         self._tables[slot] = table = (FactorFields * (self._layers * len(_TARGETS)))()
         for (layer, target), (down, shift, up) in self._held[slot].items():
-            (given, made), rank = self.columns[target], len(shift)
-            inputs, outputs = given.stop - given.start, made.stop - made.start
+            (given, made) = self.columns[target]
+            rank = len(shift)
+            inputs = given.stop - given.start
+            outputs = made.stop - made.start
             if (down.shape, up.shape) != ((rank, inputs), (rank, outputs)):
                 raise ValueError(f"the adapter's {target} was not made for this back end")
             table[_place(layer, target)] = FactorFields(
-                *(down.data_ptr(), shift.data_ptr(), up.data_ptr()),
-                *(rank, given.start, inputs, made.start, outputs),
+                down.data_ptr(),
+                shift.data_ptr(),
+                up.data_ptr(),
+                rank,
+                given.start,
+                inputs,
+                made.start,
+                outputs,
             )
 
     def select(self, host: NDArray[Any], placed: Tensor) -> Adapt:
@@ -69,9 +77,16 @@ class CompiledSlots(SeparateSlots):
                 raise ValueError("the product does not belong to this step")
             x = dense(x, inputs)
             self._adapt(
-                *(rows.data_ptr(), tables.data_ptr(), len(order)),
-                *(_place(layer, targets[0]), len(targets)),
-                *(x.data_ptr(), inputs, out.data_ptr(), outputs, torch.get_num_threads()),
+                rows.data_ptr(),
+                tables.data_ptr(),
+                len(order),
+                _place(layer, targets[0]),
+                len(targets),
+                x.data_ptr(),
+                inputs,
+                out.data_ptr(),
+                outputs,
+                torch.get_num_threads(),
             )
 
         return adapt

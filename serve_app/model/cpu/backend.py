@@ -1,10 +1,10 @@
-"""The forward pass's operations on a CPU, each by the best path that passes its probe."""
+"""The forward pass's operations on a CPU: our compiled kernels, or else torch's."""
 
 import ctypes
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,103 +12,147 @@ from torch import Tensor
 
 from serve_app.errors import SettingsError
 from serve_app.model.batch import DeviceBatch, HostBatch
-from serve_app.model.cpu import probes
+from serve_app.model.config import ModelConfig
+from serve_app.model.cpu import native, probes
+from serve_app.model.cpu.compiler import BuildError
 from serve_app.model.cpu.layers import CompiledLayers
 from serve_app.model.cpu.native import FORMATS, Scratch, StepFields, dense
-from serve_app.model.cpu.products import CompiledLinear, CompiledProducts, OneDnnProducts
+from serve_app.model.cpu.products import CompiledLinear, CompiledProducts, onednn_product
 from serve_app.model.plain.backend import Backend, Block, Layers, Linear
 from serve_app.model.torch_compat import has_amx
 from serve_app.model.weights import Matrix, Norm
 
 logger = logging.getLogger(__name__)
 
-Products = CompiledProducts | OneDnnProducts
+_COMPILED_WEIGHTS = (torch.float32, torch.bfloat16, torch.int8, torch.uint8)
+"""The last is int4, two to a byte."""
+
+
+def cpu_backend(
+    config: ModelConfig,
+    dtype: torch.dtype,
+    *,
+    sinks: int,
+    shards: int = 1,
+    pack: bool = True,
+    int8_cache: bool = False,
+) -> "CpuBackend":
+    """The fastest that works here. Without `pack`, its weights are used where they lie."""
+    common = (config, torch.device("cpu"), dtype, sinks, shards, pack)
+    try:
+        compiled = CompiledBackend(*common, library=native.kernels(), int8_cache=int8_cache)
+    except BuildError as error:
+        logger.warning("Running on slower CPU paths. The fast ones need GCC or Clang: %s", error)
+    else:
+        if not (fault := compiled.fault()):
+            return compiled
+        logger.warning("Running on slower CPU paths, and not the compiled kernels: %s", fault)
+    return CpuBackend(*common, int8_cache=int8_cache)
 
 
 @dataclass
 class CpuBackend(Backend):
-    """Fast products, with plain torch between them."""
+    """Plain torch, but with float weights in oneDNN's order, where they multiply faster."""
 
     pack: bool = True
-    library: ctypes.CDLL | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._chosen: dict[tuple[torch.dtype, bool], Products | None] = {}
-        self._compiled = self.library and CompiledProducts(self.library, self.dtype, self.pack)
+        self._products_in_use: dict[str, None] = {}
 
     def describe(self) -> str:
-        paths = dict.fromkeys(
-            products.describe(dtype) if products else "plain torch"
-            for (dtype, _), products in self._chosen.items()
-        )
-        return f"products: {', '.join(paths) or 'none yet'}; attention: {self._attention()}"
+        return f"products: {', '.join(self._products_in_use)}; attention: {self._attention()}"
 
     def _attention(self) -> str:
         return "plain torch"
 
     def linear(self, matrix: Matrix, *, exact_output: bool = False) -> Linear:
-        products = self.products(matrix.weight.dtype, exact_output)
-        if matrix.packed_from and not isinstance(products, CompiledProducts):
+        if matrix.packed_from:
             raise SettingsError("the weights are packed for kernels that this process cannot use")
-        if products:
-            return products.place(matrix, exact_output)
+        if self._takes_onednn(matrix.weight.dtype, exact_output=exact_output):
+            self._products_in_use["oneDNN on packed weights"] = None
+            return onednn_product(matrix)
+        self._products_in_use["plain torch"] = None
         return super().linear(matrix, exact_output=exact_output)
 
-    def products(self, dtype: torch.dtype, exact_output: bool = False) -> Products | None:
-        if (dtype, exact_output) not in self._chosen:
-            self._chosen[dtype, exact_output] = self._choose(dtype, exact_output)
-        return self._chosen[dtype, exact_output]
+    def _takes_onednn(self, dtype: torch.dtype, *, exact_output: bool) -> bool:
+        if not self.pack or dtype.itemsize == 1:
+            return False
+        if exact_output and dtype != torch.float32:  # Its results have the weights' type.
+            return False
+        return _onednn_multiplies(dtype)
 
-    def _choose(self, dtype: torch.dtype, exact_output: bool) -> Products | None:
-        for products in self._candidates(dtype, exact_output):
-            place = partial(products.place, exact_output=exact_output)
-            if not (fault := probes.product_fault(place, dtype)):
-                return products
-            # oneDNN has no 16-bit products on many processors, which is nothing to warn of.
-            level = logging.WARNING if products is self._compiled else logging.INFO
-            logger.log(level, "Not using the %s: %s", products.describe(dtype), fault)
-        return None
 
-    def _candidates(self, dtype: torch.dtype, exact_output: bool) -> list[Products]:
-        found: list[Products] = []
-        if self._compiled and dtype in FORMATS and dtype != torch.float16:
-            found.append(self._compiled)
-        if self.pack and dtype.itemsize > 1 and (dtype == torch.float32 or not exact_output):
-            # AMX multiplies bfloat16 several times faster than any vector instruction.
-            first = dtype == torch.bfloat16 and has_amx()
-            found.insert(0 if first else len(found), OneDnnProducts())
-        return found
+@cache
+def _onednn_multiplies(dtype: torch.dtype) -> bool:
+    """On many processors it has no 16-bit products, which is nothing to warn of."""
+    return probes.product_fault(onednn_product, dtype) is None
 
 
 @dataclass
 class CompiledBackend(CpuBackend):
-    """Compiled kernels between the products as well."""
+    """Our own kernels. It leaves to oneDNN only float16, and bfloat16 where there is AMX."""
+
+    library: ctypes.CDLL = field(kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        assert self.library is not None
-        self._layer_norm, self._attend_and_activate = (
-            self.library.layer_norm,
-            self.library.attend_and_activate,
-        )
+        self.products = CompiledProducts(self.library, self.dtype, self.pack)
+        self._layer_norm = self.library.layer_norm
+        self._attend_and_activate = self.library.attend_and_activate
         self._sample_tokens = self.library.sample_tokens
-        self._normed, self._attended = Scratch(), Scratch()
+        self._normed = Scratch()
+        self._attended = Scratch()
+
+    def fault(self) -> str | None:
+        """Why it cannot be used for this model on this processor."""
+        head_size = self.config.head_size
+        vector = native.WIDEST_VECTOR
+        if head_size % vector or self.inner % vector or head_size > native.MOST_HEAD_SIZE:
+            return (
+                f"they need heads of at most {native.MOST_HEAD_SIZE} values, and those and the "
+                f"MLP in multiples of {vector}"
+            )
+        for dtype in _COMPILED_WEIGHTS:
+            if fault := probes.product_fault(self.products.place, dtype):
+                return fault
+        return probes.between_products_fault(self)
 
     def _attention(self) -> str:
         return "compiled paged kernel"
 
+    def multiplies(self, dtype: torch.dtype, *, exact_output: bool = False) -> bool:
+        """Whether weights of this type go to the compiled product."""
+        if dtype == torch.bfloat16 and has_amx():  # It is faster than any vector instruction.
+            return not self._takes_onednn(dtype, exact_output=exact_output)
+        return dtype in _COMPILED_WEIGHTS
+
+    def linear(self, matrix: Matrix, *, exact_output: bool = False) -> Linear:
+        dtype = matrix.weight.dtype
+        if not self.multiplies(dtype, exact_output=exact_output):
+            return super().linear(matrix, exact_output=exact_output)
+        self._products_in_use[self.products.describe(dtype)] = None
+        return self.products.place(matrix, exact_output=exact_output)
+
     def norm(self, hidden: Tensor, norm: Norm) -> Tensor:
-        rows, width = hidden.shape[0], self.config.width
-        hidden, result = dense(hidden, width), self._normed.take(rows, width)
+        rows = hidden.shape[0]
+        width = self.config.width
+        hidden = dense(hidden, width)
+        result = self._normed.take(rows, width)
         self._layer_norm(
-            *(hidden.data_ptr(), norm.weight.data_ptr(), norm.bias.data_ptr()),
-            *(rows, width, self.config.norm_eps, result.data_ptr(), torch.get_num_threads()),
+            hidden.data_ptr(),
+            norm.weight.data_ptr(),
+            norm.bias.data_ptr(),
+            rows,
+            width,
+            self.config.norm_eps,
+            result.data_ptr(),
+            torch.get_num_threads(),
         )
         return result
 
     def plan(self, host: HostBatch, batch: DeviceBatch, origins: Tensor | None = None) -> Any:
-        """Addresses within `batch`, which `attend_and_activate` is given too and so is still alive."""
+        """Addresses within `batch`, which the caller keeps alive for the whole step."""
         assert origins is None, "the kernel reads whole blocks, so beams must be copied"
         names = "positions slots starts lengths bidirectional windows block_tables"
         arrays: dict[str, Tensor] = {name: getattr(batch, name) for name in names.split()}
@@ -150,15 +194,21 @@ class CompiledBackend(CpuBackend):
         products = [product for block in blocks for product in (block.expand, block.contract)]
         if self.shards > 1 or set(map(type, products)) != {CompiledLinear}:
             return None
-        assert self.library is not None
         return CompiledLayers(self.library, self.config, blocks)
 
     def sample_tokens(self, logits: Tensor, shaping: Tensor, keys: Tensor) -> Tensor:
         rows, width = logits.shape
-        logits, shaping, keys = dense(logits, width), dense(shaping, 4), keys.contiguous()
+        logits = dense(logits, width)
+        shaping = dense(shaping, 4)
+        keys = keys.contiguous()
         tokens = torch.empty((rows, 1), dtype=torch.int64)
         self._sample_tokens(
-            *(logits.data_ptr(), shaping.data_ptr(), keys.data_ptr()),
-            *(rows, width, tokens.data_ptr(), torch.get_num_threads()),
+            logits.data_ptr(),
+            shaping.data_ptr(),
+            keys.data_ptr(),
+            rows,
+            width,
+            tokens.data_ptr(),
+            torch.get_num_threads(),
         )
         return tokens

@@ -18,7 +18,9 @@ MOST_TOKENS = 32
 
 class CompiledLayers:
     def __init__(self, library: ctypes.CDLL, config: ModelConfig, blocks: Sequence[Block]) -> None:
-        self._run, self._config, self._blocks = library.run_layers, config, blocks
+        self._run = library.run_layers
+        self._config = config
+        self._blocks = blocks
         products = [cast(CompiledLinear, one) for b in blocks for one in (b.expand, b.contract)]
         fields = [ctypes.addressof(product.fields) for product in products]
         self._fields = (BlockFields * len(blocks))(
@@ -28,18 +30,26 @@ class CompiledLayers:
             )
         )
         self._row_floats = max(product.row_floats for product in products)
-        self._thread_floats, self._operands = products[0].thread_floats, products[0].operands
+        self._thread_floats = products[0].thread_floats
+        self._operands = products[0].operands
         self._spare = Scratch()
 
     def __call__(self, hidden: Tensor, kv: Tensor, plan: StepFields) -> bool:
-        config, rows, threads = self._config, len(hidden), torch.get_num_threads()
+        config = self._config
+        rows = len(hidden)
+        threads = torch.get_num_threads()
         if rows > MOST_TOKENS or not (hidden.is_contiguous() and kv.is_contiguous()):
             return False
         if (hidden.dtype, rows, len(kv)) != (torch.float32, plan.tokens, len(self._blocks)):
             raise ValueError("the hidden states or the KV cache do not belong to this step")
         self._run(
-            *(plan, self._fields, len(kv), hidden.data_ptr(), config.norm_eps),
-            *(kv.data_ptr(), kv.nbytes // len(kv)),
+            plan,
+            self._fields,
+            len(kv),
+            hidden.data_ptr(),
+            config.norm_eps,
+            kv.data_ptr(),
+            kv.nbytes // len(kv),
             self._spare.address(rows * (6 * config.width + 2 * config.inner)),
             self._operands.address(threads * self._thread_floats + rows * self._row_floats),
             threads,

@@ -36,7 +36,8 @@ class StepFields(ctypes.Structure):
     )
 
 
-_MATRIX, _STEP = ctypes.POINTER(MatrixFields), ctypes.POINTER(StepFields)
+_MATRIX = ctypes.POINTER(MatrixFields)
+_STEP = ctypes.POINTER(StepFields)
 
 
 class BlockFields(ctypes.Structure):
@@ -58,12 +59,28 @@ _ARGUMENTS: dict[str, list[type]] = {
     "layer_norm": [c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_double, c_void_p, c_int64],
     "sample_tokens": [c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_void_p, c_int64],
     "run_layers": [
-        *(_STEP, c_void_p, c_int64, c_void_p, c_double),
-        *(c_void_p, c_int64, c_void_p, c_void_p, c_int64),
+        _STEP,
+        c_void_p,
+        c_int64,
+        c_void_p,
+        c_double,
+        c_void_p,
+        c_int64,
+        c_void_p,
+        c_void_p,
+        c_int64,
     ],
     "adapt": [
-        *(c_void_p, c_void_p, c_int64, c_int64, c_int64),
-        *(c_void_p, c_int64, c_void_p, c_int64, c_int64),
+        c_void_p,
+        c_void_p,
+        c_int64,
+        c_int64,
+        c_int64,
+        c_void_p,
+        c_int64,
+        c_void_p,
+        c_int64,
+        c_int64,
     ],
     "attend_and_activate": [_STEP, c_void_p, c_void_p, c_void_p, c_void_p, c_int64],
 }
@@ -74,7 +91,8 @@ def kernels(target: str | None = None) -> ctypes.CDLL:
     library = load_library(target)
     for name, arguments in _ARGUMENTS.items():
         function = getattr(library, name)
-        function.argtypes, function.restype = arguments, c_int64
+        function.argtypes = arguments
+        function.restype = c_int64
     return library
 
 

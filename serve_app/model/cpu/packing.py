@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from serve_app.model.config import ModelConfig
-from serve_app.model.cpu import cpu_backend
+from serve_app.model.cpu.backend import CompiledBackend, cpu_backend
 from serve_app.model.cpu.products import CompiledProducts
 from serve_app.model.quantize import STORED_AS
 from serve_app.model.weights import Matrix, Part
@@ -17,8 +17,10 @@ def packer(
     config: ModelConfig, dtype: torch.dtype, scheme: Quantization
 ) -> CompiledProducts | None:
     """None where replicas would use other products, whose order only their own process knows."""
-    products = cpu_backend(config, dtype, sinks=0).products(STORED_AS.get(scheme, dtype))
-    return products if isinstance(products, CompiledProducts) else None
+    backend = cpu_backend(config, dtype, sinks=0)
+    if isinstance(backend, CompiledBackend) and backend.multiplies(STORED_AS.get(scheme, dtype)):
+        return backend.products
+    return None
 
 
 def pack_part(part: Part, products: CompiledProducts) -> Part:

@@ -52,7 +52,8 @@ def between_products_fault(fast: Backend) -> str | None:
     plain = Backend(
         fast.config, fast.device, fast.dtype, fast.sinks, fast.shards, int8_cache=fast.int8_cache
     )
-    config, random = fast.config, torch.Generator().manual_seed(0)
+    config = fast.config
+    random = torch.Generator().manual_seed(0)
     host = dummy_batch([Span(0, 80, window=20), Span(0, 80, bidirectional=7)], fast.sinks)
     batch = to_device(host, fast.device)
     hidden = torch.randn(3, config.width, generator=random)
@@ -69,7 +70,8 @@ def between_products_fault(fast: Backend) -> str | None:
 
 
 def adapters_fault(fast: Slots, plain: Slots) -> str | None:
-    random, host = np.random.default_rng(0), np.array([0, NO_ADAPTER, *[0] * 7])
+    random = np.random.default_rng(0)
+    host = np.array([0, NO_ADAPTER, *[0] * 7])
     inputs, outputs = plain.columns["fc_out"]
     shapes = [(5, inputs.stop - inputs.start), (5,), (5, outputs.stop)]
     weights: AdapterWeights = {(0, "fc_out"): Factors(*map(random.standard_normal, shapes))}

@@ -25,7 +25,7 @@ class CompiledProducts:
         self.operands = Scratch()
         self.results: defaultdict[int, Scratch] = defaultdict(Scratch)
 
-    def place(self, matrix: Matrix, exact_output: bool) -> Linear:
+    def place(self, matrix: Matrix, exact_output: bool = False) -> Linear:
         if self.pack and not matrix.packed_from:
             matrix = self.packed(matrix)
         return CompiledLinear(self, matrix, exact_output)
@@ -71,7 +71,8 @@ class CompiledLinear:
         self.fields = _weight_fields(self.matrix)
         padding = (0, -self.outputs % library.panel_width())
         self.bias = functional.pad(matrix.bias.float(), padding)
-        self.fields.bias, self.fields.terms = self.bias.data_ptr(), products.terms
+        self.fields.bias = self.bias.data_ptr()
+        self.fields.terms = products.terms
         if matrix.scale is not None and matrix.scale.ndim == 1:
             self.scale = functional.pad(matrix.scale.float(), padding)
             self.fields.scale = self.scale.data_ptr()
@@ -89,13 +90,9 @@ class CompiledLinear:
         return result
 
 
-class OneDnnProducts:
-    """Products over weights in oneDNN's own order. Results keep their type."""
-
-    def place(self, matrix: Matrix, exact_output: bool) -> Linear:
-        dtype = matrix.weight.dtype
-        weight, bias = onednn_pack(matrix.weight), matrix.bias.to(dtype)
-        return lambda x: onednn_linear(x.to(dtype), weight, bias)
-
-    def describe(self, dtype: torch.dtype) -> str:
-        return "oneDNN on packed weights"
+def onednn_product(matrix: Matrix) -> Linear:
+    """A product over weights in oneDNN's own order. Its results have their type."""
+    dtype = matrix.weight.dtype
+    weight = onednn_pack(matrix.weight)
+    bias = matrix.bias.to(dtype)
+    return lambda x: onednn_linear(x.to(dtype), weight, bias)

@@ -116,7 +116,8 @@ def _fused_backend(
 
 
 def _checked_graphs(gpu: Gpu, runner: GpuRunner, rows: int) -> DecodeGraphs | None:
-    model, kv = runner.model, runner.kv
+    model = runner.model
+    kv = runner.kv
     try:
         graphs = DecodeGraphs(model, kv, runner.origins.slots, rows, gpu.capture)
         check_graphs(graphs, model, runner.blocks)

@@ -71,17 +71,21 @@ def check_kernels(fused: "FusedBackend", plain: Backend, scheme: Quantization) -
 
 
 def check_norm(fused: Backend, plain: Backend) -> None:
-    width, noise = plain.config.width, _Noise(plain.device)
-    hidden, norm = noise(3, width) + 1, Norm(noise(width), noise(width))
+    width = plain.config.width
+    noise = _Noise(plain.device)
+    hidden = noise(3, width) + 1
+    norm = Norm(noise(width), noise(width))
     compare("LayerNorm", fused.norm(hidden, norm), plain.norm(hidden, norm), plain.dtype)
-    update, stream = noise(3, width).to(plain.dtype), hidden.clone()
+    update = noise(3, width).to(plain.dtype)
+    stream = hidden.clone()
     found = fused.add_and_norm(stream, update, norm)
     _compare_input("LayerNorm", found, plain.add_and_norm(hidden, update, norm), plain.dtype)
     compare("the residual stream", stream, hidden, torch.float32)
 
 
 def check_attention(fused: Backend, plain: Backend, spans: Sequence[Span]) -> None:
-    host, noise = dummy_batch(spans, plain.sinks), _Noise(plain.device)
+    host = dummy_batch(spans, plain.sinks)
+    noise = _Noise(plain.device)
     batch = to_device(host, plain.device)
     attended = plain.heads * plain.config.head_size
     projected = noise(len(host.tokens), 3 * attended + plain.inner).to(plain.dtype)
@@ -114,7 +118,8 @@ def check_product(
     exact_output: bool = False,
 ) -> None:
     """With each number of rows that takes another way."""
-    noise, tuning = _Noise(plain.device), fused.tuning
+    noise = _Noise(plain.device)
+    tuning = fused.tuning
     # FP8's product is rounded to bfloat16.
     rounding = torch.bfloat16 if scheme == "fp8" else plain.dtype
     for matrix in _random_matrices(scheme, outputs, inputs, noise):
@@ -134,11 +139,13 @@ def check_graphs(graphs: DecodeGraphs, model: GPTJ, blocks: int) -> None:
     Other kernels would round differently, and 28 layers in FP8 amplify that past any useful limit.
     It writes to the cache's first blocks, so it must run before any request.
     """
-    backend, noise = model.backend, _Noise(model.backend.device)
+    backend = model.backend
+    noise = _Noise(model.backend.device)
     if isinstance(model.adapters, StackedSlots):
         # Any slot is overwritten when an adapter is loaded into it.
         for down, _, up in model.adapters.stacks.values():
-            down[0], up[0] = noise(down.shape[1]) * down.shape[1] ** -0.5, noise(up.shape[1])
+            down[0] = noise(down.shape[1]) * down.shape[1] ** -0.5
+            up[0] = noise(up.shape[1])
     for variant in graphs.variants:
         # Two choices of one prompt take three blocks.
         group = [Span(BLOCK_SIZE, 1, branches=2, prefix=BLOCK_SIZE)] if variant.prefixes else []
@@ -189,7 +196,8 @@ class _Noise:
 def _random_matrices(
     scheme: Quantization, outputs: int, inputs: int, noise: _Noise
 ) -> list[Matrix]:
-    bias, size = noise(outputs), inputs**-0.5
+    bias = noise(outputs)
+    size = inputs**-0.5
     stored = inputs // 2 if scheme == "int4" else inputs
     weight = torch.empty(outputs, stored, dtype=torch.int8, device=bias.device)
     weight.random_(-127, 128, generator=noise.generator)

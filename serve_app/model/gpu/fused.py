@@ -68,13 +68,16 @@ class FusedBackend(PlainBackend):
         return ProductInput(torch.empty(rows, width, dtype=self.dtype, device=self.device))
 
     def multiply(self, matrix: Matrix, x: Tensor) -> Tensor:
-        rows, tuning, (outputs, inputs) = len(x), self.tuning, matrix.shape
+        rows = len(x)
+        tuning = self.tuning
+        (outputs, inputs) = matrix.shape
         x = x.to(self.dtype).contiguous()
         if matrix.weight.dtype == fp8.DTYPE:
             return super().multiply(matrix, x)
         if matrix.scale is None or rows > max(tuning.by_row, tuning.by_tile):
             return super().multiply(matrix, x)
-        out, stored = matrix.bias.new_empty(rows, outputs), matrix.weight.shape[1]
+        out = matrix.bias.new_empty(rows, outputs)
+        stored = matrix.weight.shape[1]
         tensors = (x, matrix.weight, matrix.scale, matrix.offset, matrix.bias, out)
         shape = (outputs, stored, parts := inputs // stored)
         if rows <= tuning.by_row:
@@ -113,12 +116,17 @@ class FusedBackend(PlainBackend):
     def attend_and_activate(
         self, fused: Tensor, cache: Tensor, batch: DeviceBatch, plan: Plan
     ) -> Activations:
-        tokens, config = len(fused), self.config
+        tokens = len(fused)
+        config = self.config
         target = self.new_input(tokens, self.heads * config.head_size + self.inner)
         queries = target.out.new_empty(tokens, self.heads, 2, config.head_size)
         qkv = (queries, *cache.unbind())
         pointwise.rotate_and_store[tokens, self.heads](
-            *(fused, self.rotary, batch.positions, batch.slots, *qkv),
+            fused,
+            self.rotary,
+            batch.positions,
+            batch.slots,
+            *qkv,
             **self._heads,
             INNER=self.inner,
             ROTARY=config.rotary_dim,
@@ -133,7 +141,13 @@ class FusedBackend(PlainBackend):
         self, hidden: Tensor, update: Tensor | None, norm: Norm, target: ProductInput
     ) -> None:
         pointwise.add_and_norm[(len(hidden),)](
-            *(hidden, update, norm.weight, norm.bias, target.out, target.rounded, target.scales),
+            hidden,
+            update,
+            norm.weight,
+            norm.bias,
+            target.out,
+            target.rounded,
+            target.scales,
             EPS=self.config.norm_eps,
             WIDTH=self.config.width,
             LANES=next_power_of_2(self.config.width),
@@ -143,7 +157,10 @@ class FusedBackend(PlainBackend):
 
     def _prefill(self, qkv: tuple[Tensor, ...], plan: Plan, out: Tensor) -> None:
         attention.prefill[len(plan.prefill), self.heads](
-            *(*qkv, plan.prefill, plan.tables, out),
+            *qkv,
+            plan.prefill,
+            plan.tables,
+            out,
             **self._heads,
             **self._scoring,
             INNER=self.inner,
@@ -161,7 +178,12 @@ class FusedBackend(PlainBackend):
         partials = torch.empty(max(singles, 1), self.heads, 2, splits, state, device=self.device)
         if singles:
             attention.decode[len(plan.decode) * self.heads, splits](
-                *(*qkv, plan.decode, plan.tables, plan.origins, plan.merges, partials),
+                *qkv,
+                plan.decode,
+                plan.tables,
+                plan.origins,
+                plan.merges,
+                partials,
                 plan.prefix_tiles,
                 **self._heads,
                 **self._scoring,
@@ -180,7 +202,12 @@ class FusedBackend(PlainBackend):
         whole_rows = target.rounded is not None
         shares = 1 if whole_rows else self.heads
         pointwise.merge_and_activate[len(fused), shares](
-            *(fused, partials, plan.merges, target.out, target.rounded, target.scales),
+            fused,
+            partials,
+            plan.merges,
+            target.out,
+            target.rounded,
+            target.scales,
             splits=partials.shape[3],
             **self._heads,
             INNER=self.inner,

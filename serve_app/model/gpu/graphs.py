@@ -8,7 +8,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import fields, replace
 from functools import cache, partial
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import NamedTuple
 
 import numpy as np
@@ -69,15 +69,19 @@ class DecodeGraphs:
         most_rows: int,
         capture: Callable[[Action], Action],
     ) -> None:
-        self._model, self._kv, self._origins = model, kv, origins
+        self._model = model
+        self._kv = kv
+        self._origins = origins
         self._share_prefixes: bool = getattr(model.backend, "shares_prefixes", False)
         self.buckets = BUCKETS[: bisect_left(BUCKETS, most_rows) + 1]
         # The largest goes first, so that the others fit in the memory that it leaves.
         self.variants = [
             Variant(rows, adapters, prefixes)
-            for rows in reversed(self.buckets)
-            for adapters in ((True, False) if model.adapters else (False,))
-            for prefixes in ((True, False) if self._share_prefixes and rows > 1 else (False,))
+            for rows, adapters, prefixes in product(
+                self.buckets[::-1], (True, False), (True, False)
+            )
+            if (model.adapters or not adapters)
+            and ((self._share_prefixes and rows > 1) or not prefixes)
         ]
         self.loaded = largest = self.variants[0]
         # A row may be an output twice: once to be sampled, and once to be scored.
@@ -100,7 +104,8 @@ class DecodeGraphs:
 
     def load(self, batch: HostBatch) -> DeviceBatch:
         """Send a step to the device in one copy. The result has its tokens and output rows."""
-        tokens, tiles = len(batch.tokens), cut_tiles(batch, 0, share_prefixes=self._share_prefixes)
+        tokens = len(batch.tokens)
+        tiles = cut_tiles(batch, 0, share_prefixes=self._share_prefixes)
         rows = self.buckets[bisect_left(self.buckets, tokens)]
         self.loaded = Variant(rows, len(batch.adapters) > 0, len(tiles.prefix) > 0)
         layout = _layout(self.loaded)
@@ -135,7 +140,8 @@ class DecodeGraphs:
         return result
 
     def _run_layers(self, variant: Variant) -> None:
-        rows, tiles = variant.rows, variant.prefix_tiles + variant.rows
+        rows = variant.rows
+        tiles = variant.prefix_tiles + variant.rows
         inputs = {name: self._inputs[start:] for name, start in _layout(variant).items()}
         batch = replace(self._no_batch, **{name: inputs[name][:rows] for name in _COLUMNS})
         plan = Plan(

@@ -68,10 +68,12 @@ def cut_tiles(batch: HostBatch, prefill_queries: int, *, share_prefixes: bool) -
             firsts = rows[in_prompt & ((rows - batch.starts[owners]) % prefill_queries == 0)][::-1]
             counts = np.minimum(batch.starts[owners[firsts] + 1] - firsts, prefill_queries)
             prefill = _tiles(batch, firsts, owners[firsts], counts)
-            rows, owners = rows[~in_prompt], owners[~in_prompt]
+            rows = rows[~in_prompt]
+            owners = owners[~in_prompt]
     single = _tiles(batch, rows, owners, 1)
     merges = np.zeros((len(batch.tokens), 2), np.int64)
-    merges[rows, 0], merges[rows, 1] = np.arange(len(rows)), 1
+    merges[rows, 0] = np.arange(len(rows))
+    merges[rows, 1] = 1
     if share_prefixes and len(rows) > 1 and batch.prefixes.max() >= BLOCK_SIZE:
         prefix = _take_prefixes(single, batch.groups[owners], batch.prefixes[owners])
         merges[rows, 1] = 1 + (single[:, FIRST] > 0)
@@ -81,7 +83,8 @@ def cut_tiles(batch: HostBatch, prefill_queries: int, *, share_prefixes: bool) -
 def _tiles(batch: HostBatch, rows: Ints, owners: Ints, counts: Ints | int) -> Ints:
     """Tiles that start at these rows, which are of these sequences."""
     tiles = np.zeros((len(rows), FIELDS), np.int64)
-    tiles[:, ROW], tiles[:, COUNT] = rows, counts
+    tiles[:, ROW] = rows
+    tiles[:, COUNT] = counts
     tiles[:, POSITION] = positions = batch.positions[rows]
     tiles[:, BIDIRECTIONAL] = both_ways = batch.bidirectional[owners]
     tiles[:, END] = np.maximum(positions + counts, np.minimum(both_ways, batch.lengths[owners]))
@@ -112,7 +115,8 @@ def _take_prefixes(single: Ints, groups: Ints, prefixes: Ints) -> Ints:
     tile_of = is_first.cumsum() - 1
     counts = np.bincount(tile_of)
     tiles = single[is_first]
-    tiles[:, COUNT], tiles[:, END] = counts, prefixes[is_first]
+    tiles[:, COUNT] = counts
+    tiles[:, END] = prefixes[is_first]
     single[:, FIRST] = prefixes * (counts > 1)[tile_of]
     shared: Ints = tiles[counts > 1]
     return shared

@@ -28,7 +28,8 @@ def kv_blocks(config: ModelConfig, block_bytes: int, settings: EngineSettings, t
 
     A cache takes its pages only as it fills, so free memory does not show what others will take.
     """
-    free, one_sequence = free_host_memory(), blocks_for(config.context)
+    free = free_host_memory()
+    one_sequence = blocks_for(config.context)
     if settings.kv_cache_tokens:
         blocks = blocks_for(settings.kv_cache_tokens)
     else:

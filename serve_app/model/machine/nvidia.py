@@ -15,7 +15,8 @@ from serve_app.settings.resolve import CPU_MODEL
 logger = logging.getLogger(__name__)
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
-_NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
+_NVIDIA = "0x10de"
+_DISPLAY_CLASS = "0x03"
 _OLDEST_DRIVERS = {"12": 525, "13": 580}
 _OTHER_BUILD = "install PyTorch's CUDA 12 build (docs/guides/install.md)"
 

@@ -56,7 +56,8 @@ class Rank:
         settings: EngineSettings,
         replicas_here: int = 1,
     ) -> None:
-        self.links, self._config = Links(layout), config
+        self.links = Links(layout)
+        self._config = config
         shares = (shard_part(part, config, layout.shard, layout.shards) for part in parts)
         assemble = partial(Stage, links=self.links)
         self.runner = build_runner(
@@ -88,7 +89,9 @@ class LeadingRunner(ModelRunner):
     """
 
     def __init__(self, leader: Rank, follower_blocks: Iterable[int]) -> None:
-        self._leader, self._links, self._local = leader, leader.links, leader.runner
+        self._leader = leader
+        self._links = leader.links
+        self._local = leader.runner
         self.blocks = min(self._local.blocks, *follower_blocks)
         self.default_batch_size = self._local.default_batch_size
         self.sample_tokens = self._local.sample_tokens

@@ -27,7 +27,8 @@ def shard_part(part: Part, config: ModelConfig, shard: int, shards: int) -> Part
             [piece.chunk(shards, dim)[shard] for piece in tensor.split(stored, dim)], dim
         )
 
-    outputs, inputs = [config.width] * 3 + [config.inner], [config.width, config.inner]
+    outputs = [config.width] * 3 + [config.inner]
+    inputs = [config.width, config.inner]
     contract = part.contract.map(lambda own: share(own, inputs, 1) if own.ndim == 2 else own)
     return Layer(
         part.norm,
@@ -39,13 +40,16 @@ def shard_part(part: Part, config: ModelConfig, shard: int, shards: int) -> Part
 def shard_adapter(
     weights: AdapterWeights, config: ModelConfig, layout: RankLayout
 ) -> AdapterWeights:
-    """As `shard_part`, for the seat's own layers, which it counts from 0."""
-    layers, own = layout.layers(config), AdapterWeights()
+    """As `shard_part`, for the rank's own layers, which it counts from 0."""
+    layers = layout.layers(config)
+    own = AdapterWeights()
     for (layer, target), (down, shift, up) in weights.items():
         if target in EXPANDING:
             up = np.hsplit(up, layout.shards)[layout.shard]
         else:
-            down, shift = np.hsplit(down, layout.shards)[layout.shard], shift * (layout.shard == 0)
+            down = np.hsplit(down, layout.shards)[layout.shard]
+            if layout.shard > 0:  # The shards' results are summed, so only one adds it.
+                shift = np.zeros_like(shift)
         if layer in layers:
             own[layer - layers.start, target] = Factors(down, shift, up)
     return own

@@ -34,7 +34,8 @@ def plan_attention(
     keys = [_visible_keys(batch, index, sinks) for index in sequences]
     slots = _locate(batch, keys, device, origins)
     counts = [len(own) for own in keys]
-    blocks, offsets = (slots // BLOCK_SIZE).split(counts), (slots % BLOCK_SIZE).split(counts)
+    blocks = (slots // BLOCK_SIZE).split(counts)
+    offsets = (slots % BLOCK_SIZE).split(counts)
     return [
         SequenceView(
             rows=slice(int(batch.starts[index]), int(batch.starts[index + 1])),

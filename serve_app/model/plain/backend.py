@@ -51,7 +51,7 @@ class Backend:
         self.heads = self.config.heads // self.shards
         self.inner = self.config.inner // self.shards
         self.kv_dtype = torch.int8 if self.int8_cache else self.dtype
-        slot = self.config.head_size + KV_SCALE_BYTES * self.int8_cache
+        slot = self.config.head_size + (KV_SCALE_BYTES if self.int8_cache else 0)
         self.block_shape = (self.heads, BLOCK_SIZE, slot)
         self.rotary = rotary_table(self.config.rotary_dim).to(self.device)
 
@@ -105,11 +105,13 @@ class Backend:
         `cache` is [2, blocks, *block_shape]; the order within one block is the
         back end's own. Slots that a query cannot see may hold anything, even NaN.
         """
-        tokens, head_size = len(fused), self.config.head_size
+        tokens = len(fused)
+        head_size = self.config.head_size
         qkv, mlp = fused.split([3 * self.heads * head_size, self.inner], dim=1)
         query, key, value = qkv.float().view(tokens, 3, self.heads, head_size).unbind(1)
         angles = self.rotary[batch.positions]
-        blocks, offsets = batch.slots // BLOCK_SIZE, batch.slots % BLOCK_SIZE
+        blocks = batch.slots // BLOCK_SIZE
+        offsets = batch.slots % BLOCK_SIZE
         write(cache[0], blocks, offsets, rotate(key, angles))
         write(cache[1], blocks, offsets, value)
         # The model has never seen a key further away than its context, so the sinks stay there.

@@ -17,6 +17,7 @@ def rotate(heads: Tensor, angles: Tensor) -> Tensor:
     """Turn [tokens, heads, head_size] by each token's row of the table."""
     cos, sin = angles[:, None].unbind(2)
     span = 2 * cos.shape[-1]
-    even, odd = heads[..., 0:span:2], heads[..., 1:span:2]
+    even = heads[..., 0:span:2]
+    odd = heads[..., 1:span:2]
     turned = torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1)
     return torch.cat([turned.flatten(-2), heads[..., span:]], dim=-1)

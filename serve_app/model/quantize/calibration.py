@@ -7,7 +7,7 @@ from torch import Tensor
 
 from serve_app.model.batch import to_device
 from serve_app.model.config import ModelConfig, blocks_for
-from serve_app.model.cpu import cpu_backend
+from serve_app.model.cpu.backend import cpu_backend
 from serve_app.model.dummy_batches import Span, dummy_batch
 from serve_app.model.kv import allocate_kv
 from serve_app.model.quantize import restored, widened
@@ -55,7 +55,9 @@ def calibrated(
 
 class _Calibration:
     def __init__(self, config: ModelConfig, texts: Sequence[Sequence[int]], fit: Fit) -> None:
-        self.config, self.texts, self.fit = config, texts, fit
+        self.config = config
+        self.texts = texts
+        self.fit = fit
         self.backend = cpu_backend(config, torch.float32, sinks=0)
         self.cache = allocate_kv(self.backend, 1, 1 + blocks_for(max(map(len, texts))))[0]
         self.hidden: list[Tensor] = []
@@ -100,7 +102,8 @@ class _Calibration:
         """Attention's outputs and the MLP's differ in size, so each is damped by its own."""
         if matrix.weight.dtype == torch.uint8:
             return matrix
-        whole, width = restored(matrix), self.config.width
+        whole = restored(matrix)
+        width = self.config.width
         halves = [(slice(width), whole.bias), (slice(width, None), torch.zeros(width))]
         fitted = [
             self._fitted(Matrix(whole.weight[:, own], bias), [rows[:, own] for rows in inputs])

@@ -78,8 +78,11 @@ class _Rounding:
     """Of [inputs, outputs], last input first. Each weight is replaced by its error."""
 
     def __init__(self, weights: Tensor, scales: Tensor, groups: Tensor, feedback: Tensor) -> None:
-        self.errors, self.targets = weights, weights.clone()
-        self.scales, self.inverses, self.groups = scales, int4.inverse(scales), groups.tolist()
+        self.errors = weights
+        self.targets = weights.clone()
+        self.scales = scales
+        self.inverses = int4.inverse(scales)
+        self.groups = groups.tolist()
         self.feedback = feedback
         self.levels = torch.empty(weights.shape, dtype=torch.int8)
 

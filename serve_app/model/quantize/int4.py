@@ -12,7 +12,8 @@ from serve_app.model.config import INT4_GROUP
 from serve_app.model.weights import Matrix
 
 ZERO = 8
-LOWEST, HIGHEST = -ZERO, ZERO - 1
+LOWEST = -ZERO
+HIGHEST = ZERO - 1
 _PEAK_LEVELS = (-8.0, -7.5, -8.5, -7.0)
 """Where a group's largest value may be put. The first is ggml's rule."""
 
@@ -41,18 +42,22 @@ def rounded(matrix: Matrix, importance: Tensor | None = None) -> Matrix:
 def best_scales(weight: Tensor, importance: Tensor | None) -> Tensor:
     """Tries a few ways to give out the levels, each with its least-squares scale."""
     groups = weight.float().unflatten(1, (-1, INT4_GROUP))
-    low, high = groups.amin(2), groups.amax(2)
+    low = groups.amin(2)
+    high = groups.amax(2)
     peak = torch.where(high > -low, high, low)
     best = peak / LOWEST
     if importance is not None:
-        weights, best_gain = importance.view(-1, INT4_GROUP), torch.zeros_like(peak)
-        weighted, unit = groups * weights, inverse(peak)
+        weights = importance.view(-1, INT4_GROUP)
+        best_gain = torch.zeros_like(peak)
+        weighted = groups * weights
+        unit = inverse(peak)
         for level in _PEAK_LEVELS:
             levels = nearest(groups, (unit * level)[..., None])
             along = (levels * weighted).sum(2)
             scale = along / levels.square_().mul_(weights).sum(2)
             better = scale * along > best_gain
-            best, best_gain = scale.where(better, best), (scale * along).where(better, best_gain)
+            best = scale.where(better, best)
+            best_gain = (scale * along).where(better, best_gain)
     if not best.half().isfinite().all():
         raise CheckpointError(f"a weight of {peak.abs().max():.3g} does not fit int4: use int8")
     return best.half()

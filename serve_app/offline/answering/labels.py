@@ -9,21 +9,28 @@ from serve_app.offline.settings import SCORING_OPTIONS
 from serve_app.protocol.constraints.labels import spaced, wants_space, without_final_space
 from serve_app.protocol.input_processor import InputProcessor, Prompt
 from serve_app.protocol.messages import Output, Request
-from serve_app.protocol.options import Options
+from serve_app.protocol.options import FILTER_OPTIONS, Options, default_of
 
 _NEED_GENERATING = (
-    *("logit_bias", "bad_words", "allowed_token_ids", "response_format", "structured_outputs"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty", "no_repeat_ngram_size"),
+    "logit_bias",
+    "bad_words",
+    "allowed_token_ids",
+    "response_format",
+    "structured_outputs",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "no_repeat_ngram_size",
 )
 """Options that would change which label is given, and act only on tokens as they are generated."""
-_TRUNCATIONS = ("top_k", "top_p", "min_p", "typical_p", "best_of")
+_TRUNCATIONS = (*FILTER_OPTIONS, "best_of")
 """The same, if the label is drawn."""
 
 
 def check_label_options(options: Options) -> None:
     names = _NEED_GENERATING if options.greedy else (*_NEED_GENERATING, *_TRUNCATIONS)
     for name in names:
-        if getattr(options, name) != Options.model_fields[name].default:
+        if getattr(options, name) != default_of(name):
             raise RequestError(name, "does not apply to --choice, which scores each label whole")
 
 

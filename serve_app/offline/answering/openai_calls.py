@@ -31,7 +31,9 @@ class OpenAiCalls:
     """Make it where no event loop runs. Without `run`, it can only `check`."""
 
     def __init__(self, job: Job, info: ModelInfo, run: Run = _refuse) -> None:
-        self.run, self._info, self._settings = run, info, job.settings
+        self.run = run
+        self._info = info
+        self._settings = job.settings
         fields = Options.model_fields
         # Even at its default, one of these that was given overrides the checkpoint's.
         overriding = job.options.model_fields_set & {*SAMPLING_OPTIONS}

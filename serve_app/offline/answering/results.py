@@ -8,12 +8,30 @@ from serve_app.offline.readers.rows import Row
 Record = dict[str, Any]
 
 GENERATED = (
-    *("index", "id", "choice", "text", "token_ids", "finish_reason", "prompt_tokens"),
-    *("completion_tokens", "beam_score", "token_logprobs", "top_logprobs", "line", "error"),
+    "index",
+    "id",
+    "choice",
+    "text",
+    "token_ids",
+    "finish_reason",
+    "prompt_tokens",
+    "completion_tokens",
+    "beam_score",
+    "token_logprobs",
+    "top_logprobs",
+    "line",
+    "error",
 )
 SCORED = (
-    *("index", "id", "perplexity", "logprob", "scored_tokens", "is_greedy", "token_logprobs"),
-    *("line", "error"),
+    "index",
+    "id",
+    "perplexity",
+    "logprob",
+    "scored_tokens",
+    "is_greedy",
+    "token_logprobs",
+    "line",
+    "error",
 )
 LABELLED = ("probability", "probabilities")
 LABEL_PREFIX = "probability_"

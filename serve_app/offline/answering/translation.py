@@ -1,4 +1,4 @@
-"""From a row to the engine's requests, and from their events to the row's result."""
+"""From a row to the engine's requests, and from their outputs to the row's result."""
 
 import hashlib
 import io
@@ -50,7 +50,8 @@ class Translator:
 
     def requests(self, index: int, row: Row) -> list[Request]:
         """Raises a GptjError if the row cannot be run."""
-        processor, options = self.processor, self._options(index, row)
+        processor = self.processor
+        options = self._options(index, row)
         prompt = self._prompt(row, options)
         if self.settings.choice:
             return label_requests(processor, prompt, self.settings.choice, options)
@@ -94,16 +95,14 @@ class Translator:
     def result(
         self, index: int, row: Row, requests: list[Request], outputs: list[Output]
     ) -> Result:
-        """`outputs` are the finishing events of `requests`."""
+        """`outputs` are the finishing outputs of `requests`."""
         for output in outputs:
             if output.finish_reason == "error":
                 return failure(index, row, output.error or "the model failed")
         if self.settings.choice:
             answers = {output.request_id: output for output in outputs}
-            ordered, length = (
-                [answers[request.id] for request in requests],
-                requests[0].score_from or 0,
-            )
+            ordered = [answers[request.id] for request in requests]
+            length = requests[0].score_from or 0
             labelled = label_records(self.settings.choice, ordered, self._options(index, row))
             records = [record | {"prompt_tokens": length} for record in labelled]
             return Result(
@@ -121,9 +120,11 @@ class Translator:
             }
             return Result(index, records_of(index, row, [record]), prompt_tokens)
         choices = sorted(outputs, key=lambda output: output.index)
-        for choice in choices if row.messages else ():
+        if row.messages:
             chat = self.processor.chat_format(requests[0].options)
-            choice.text = ReplyText(chat, constrained=bool(requests[0].grammar)).read(choice.text)
+            constrained = bool(requests[0].grammar)
+            for choice in choices:
+                choice.text = ReplyText(chat, constrained=constrained).read(choice.text)
         return Result(
             index,
             records_of(index, row, [_record(requests[0], choice) for choice in choices]),

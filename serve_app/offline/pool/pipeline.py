@@ -62,7 +62,10 @@ def start_engines(job: Job, rows: int) -> Iterator["EnginePool"]:
 
 class EnginePool:
     def __init__(self, job: Job, model: StoredModel, size: Size, rows: int) -> None:
-        self.job, self.model, self.size, self.info = job, model, size, model.info
+        self.job = job
+        self.model = model
+        self.size = size
+        self.info = model.info
         logits = job.settings.logits
         batch_size = job.engine.max_batch_size or USUAL_BATCH_SIZE
         self.bundle_rows = 1 if logits else math.ceil(batch_size / _BUNDLES_A_BATCH)

@@ -23,7 +23,8 @@ class Worker:
     def __init__(self, job: Job, build: Callable[[], "Engine"]) -> None:
         self.thread = EngineThread(build)
         self.translator = Translator(job, self.thread.engine.info)
-        self._job, self._lock = job, threading.Lock()
+        self._job = job
+        self._lock = threading.Lock()
         self._ready = time.monotonic()
 
     def answer(self, bundle: RowBundle) -> Reply:

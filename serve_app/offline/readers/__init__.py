@@ -48,7 +48,8 @@ def input_path(name: str) -> Path:
 
 
 def _read_file(path: Path, job: Job, maker: RowMaker) -> Iterator[Row]:
-    settings, extension = job.settings, path.suffix.lower()
+    settings = job.settings
+    extension = path.suffix.lower()
     if extension == ".txt":
         if settings.lines:
             return read_lines(path, settings.encoding)

@@ -14,7 +14,8 @@ from serve_app.protocol.options import Options
 from serve_app.protocol.tokenizer import Tokenizer
 from serve_app.settings.engine import EngineSettings
 
-TEXTS, LENGTH = 64, 256
+TEXTS = 64
+LENGTH = 256
 FEWEST_TOKENS = 2048
 """With fewer, the weights fit the sample at the cost of all other text."""
 _AT_ONCE = 16

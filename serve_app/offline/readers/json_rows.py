@@ -61,10 +61,12 @@ def _read_document(path: Path, encoding: str | None, maker: RowMaker) -> Iterato
         raise InputError(f"{path} is past the limit of 1 GiB for a JSON list; use JSON Lines")
     with open_text(path, encoding) as file:
         text = file.read()
-    line, counted = 1, 0
+    line = 1
+    counted = 0
     try:
         for start, value in _items(text):
-            line, counted = line + text.count("\n", counted, start), start
+            line = line + text.count("\n", counted, start)
+            counted = start
             yield _row(line, value, maker)
     except _FAULTS as error:
         where = f"line {error.lineno}" if hasattr(error, "lineno") else f"after line {line}"

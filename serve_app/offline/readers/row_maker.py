@@ -40,7 +40,8 @@ class RowMaker:
         self._template = Template(settings.template) if settings.template else None
         columns = self._template.columns if self._template else []
         self._asked = {field_name(name): name for name in (*columns, *settings.keep)}
-        self.keeps_all, self.names_columns = settings.keep_all, bool(columns)
+        self.keeps_all = settings.keep_all
+        self.names_columns = bool(columns)
         self._kept = set(map(field_name, settings.keep))
         self.prompt_fields = tuple(map(field_name, columns)) or TEXT_FIELDS + TOKEN_FIELDS
         if settings.prompt_field:
@@ -59,7 +60,9 @@ class RowMaker:
 
     def has_prompt(self, names: Iterable[str]) -> bool:
         """Among our names for a table's columns."""
-        sources = {*self.prompt_fields, *["messages"] * self._takes_messages}
+        sources = set(self.prompt_fields)
+        if self._takes_messages:
+            sources.add("messages")
         return not sources.isdisjoint(names)
 
     def wanted(self, names: Iterable[str]) -> dict[str, str]:
@@ -85,7 +88,7 @@ class RowMaker:
         """Once a header, or else every row, has been seen."""
         if unknown := [written for name, written in self._asked.items() if name not in self._seen]:
             present = ", ".join(f"{name!r:.40}" for name in self._seen.values()) or "none"
-            advice = f"; {BRACES_ADVICE}" * any(":" in name for name in unknown)
+            advice = f"; {BRACES_ADVICE}" if any(":" in name for name in unknown) else ""
             names = ", ".join(f"{name!r:.40}" for name in unknown)
             raise InputError(f"{where} has no column {names}. It has {present}{advice}")
 

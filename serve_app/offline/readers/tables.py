@@ -95,7 +95,8 @@ def _table_around(header: _Header, top: list[str]) -> int | None:
     """The line where a table starts, if `header` may be one of its rows with a cell like "text"."""
     above = {n: line for n, line in enumerate(top[: header.line - 1], 1) if _has_data(line)}
     width = sum(bool(name.strip()) for name in header.names)
-    if not above or header.known == width > 1:
+    names_only_fields = width > 1 and header.known == width
+    if not above or names_only_fields:
         return None
     if _ends_inside_quotes(top[: header.line - 1]):
         return min(above)

@@ -13,12 +13,32 @@ from serve_app.offline.readers import input_path
 from serve_app.protocol.model_info import ModelInfo
 
 _JOB = (
-    *("text", "lines", "prompt_field", "encoding", "input_tokens_limit", "score", "logits"),
-    *("template", "keep", "keep_all", "choice", "openai_output"),
+    "text",
+    "lines",
+    "prompt_field",
+    "encoding",
+    "input_tokens_limit",
+    "score",
+    "logits",
+    "template",
+    "keep",
+    "keep_all",
+    "choice",
+    "openai_output",
 )
 _ENGINE = (
-    *("tokenizer", "lora", "training_config", "soft_prompts", "adapters", "generation_defaults"),
-    *("dtype", "quantize", "kv_dtype", "attention_window", "attention_sinks", "prefix_lm"),
+    "tokenizer",
+    "lora",
+    "training_config",
+    "soft_prompts",
+    "adapters",
+    "generation_defaults",
+    "dtype",
+    "quantize",
+    "kv_dtype",
+    "attention_window",
+    "attention_sinks",
+    "prefix_lm",
 )
 
 

@@ -14,7 +14,8 @@ from serve_app.protocol.chat.formats import BUILT_IN
 
 _SAMPLED = "the weights"
 _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "shard_*/*.npz", "step_*/shard_*/*.npz")
-_SAMPLES, _SAMPLE_BYTES = 16, 4096
+_SAMPLES = 16
+_SAMPLE_BYTES = 4096
 _DEFAULT_MAX_TOKENS = (16, 512)
 """Without a constraint, and with one."""
 
@@ -25,7 +26,8 @@ def as_begun(
     """The job under the defaults of a journal with these facts, and its identity to compare."""
     if _SAMPLED not in identity:
         return job, job_identity(job)
-    engine, options = job.engine, job.options
+    engine = job.engine
+    options = job.options
     if "generation_defaults" not in engine.model_fields_set:
         engine = engine.but(generation_defaults=False)
     if engine.prefix_lm is None:

@@ -56,7 +56,8 @@ class Destination:
 
     def publish(self, journal: Journal, params: str) -> None:
         """Safe to repeat after a kill at any point."""
-        settings, staged = self.settings, self.work / "finished"
+        settings = self.settings
+        staged = self.work / "finished"
         _remove(staged)
         staged.mkdir()
         end_token = journal.fact("model")["the shape"]["eos_token_id"]

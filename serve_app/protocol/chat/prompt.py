@@ -62,12 +62,15 @@ class ReplyText:
     """A reply's pieces, without the whitespace that a format of plain words puts around it."""
 
     def __init__(self, chat: ChatFormat, *, constrained: bool, begun: bool = False) -> None:
-        self._trims, self._begun, self._held = bool(chat.stop) and not constrained, begun, ""
+        self._trims = bool(chat.stop) and not constrained
+        self._begun = begun
+        self._held = ""
 
     def read(self, piece: str) -> str:
         if not self._trims:
             return piece
         text = self._held + piece if self._begun else piece.lstrip()
         certain = text.rstrip()
-        self._begun, self._held = self._begun or bool(certain), text[len(certain) :]
+        self._begun = self._begun or bool(certain)
+        self._held = text[len(certain) :]
         return certain

@@ -37,7 +37,9 @@ def constraint_of(options: Options) -> Constraint | None:
 
 
 def _from_response_format(given: Mapping[str, Any]) -> Constraint | None:
-    field, kind, described = "response_format", given.get("type"), given.get("json_schema")
+    field = "response_format"
+    kind = given.get("type")
+    described = given.get("json_schema")
     _known(field, given, ("type", "json_schema", "schema", "value"))
     if kind not in ("text", "json_object", "json_schema"):
         problem = f"type must be text, json_object or json_schema, not {kind!a:.40}"
@@ -58,7 +60,8 @@ def _from_response_format(given: Mapping[str, Any]) -> Constraint | None:
 
 
 def _from_structured(given: Mapping[str, Any]) -> Constraint:
-    field, whitespace = "structured_outputs", given.get("whitespace_pattern")
+    field = "structured_outputs"
+    whitespace = given.get("whitespace_pattern")
     _known(field, given, (*_KINDS, "whitespace_pattern"))
     if not isinstance(whitespace, str | None):
         raise RequestError(field, "whitespace_pattern must be text")

@@ -30,7 +30,7 @@ class UncheckedError(Exception):
 
 
 class Grammars:
-    """Safe to call from any thread. Refusals are remembered too."""
+    """The verdicts on recent constraints, refusals too. It is safe to call from any thread."""
 
     def __init__(self, *, waits: bool) -> None:
         self._waits = waits

@@ -59,7 +59,8 @@ def _spell_out_patterns(schema: dict[str, Any]) -> None:
     """
     for _, part in parts(schema):
         _spell_out_patterns(part)
-    patterns, properties = schema.get("patternProperties"), schema.get("properties", {})
+    patterns = schema.get("patternProperties")
+    properties = schema.get("properties", {})
     if not (isinstance(patterns, dict) and isinstance(properties, dict)):
         return
     for pattern, part in list(patterns.items()):

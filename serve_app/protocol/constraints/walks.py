@@ -28,10 +28,12 @@ def first_fault(grammar: str) -> str:
 
 def later_fault(grammar: str) -> str:
     """What some random texts run into, which would otherwise break a reply after its start."""
-    start, chance = _matcher(grammar), random.Random(0)
+    start = _matcher(grammar)
+    chance = random.Random(0)
     deadline = time.process_time() + _WALKING_SECONDS
     for walk in range(_WALKS):
-        matcher, text = start.deep_copy(), bytearray()
+        matcher = start.deep_copy()
+        text = bytearray()
         while len(text) < _STEPS and time.process_time() < deadline:
             if not (allowed := _next_bytes(matcher)):
                 break
@@ -52,7 +54,8 @@ def later_fault(grammar: str) -> str:
 
 def all_texts(grammar: str, most: int) -> list[str] | None:
     """Every text that it allows, or None if there are more than `most`, or they are long."""
-    texts, branches = [], [(_matcher(grammar), b"")]
+    texts = []
+    branches = [(_matcher(grammar), b"")]
     while branches:
         matcher, text = branches.pop()
         if matcher.is_accepting():

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from itertools import combinations
 from typing import Any
 
-from serve_app.protocol.options import Options
+from serve_app.protocol.options import FILTER_OPTIONS, Options, default_of
 
 
 def _names(text: str) -> frozenset[str]:
@@ -46,7 +46,7 @@ _WITHOUT_EFFECT = _names("""
 
 _REPETITION_FIELDS = ("rep_pen_range", "rep_pen_slope")
 _ORDER_FIELDS = ("temperature_last", "sampler_order", "samplers", "sampler_priority")
-_OUR_ORDER = ("temperature", "top_k", "top_p", "min_p", "typical_p")
+_OUR_ORDER = ("temperature", *FILTER_OPTIONS)
 _COMMUTING = (("temperature", "top_k"), ("top_k", "min_p"))
 _ORDER_ITEMS = {"0": "top_k", "2": "top_p", "4": "typical_p", "5": "temperature"}
 _ORDER_ITEMS |= {"typ_p": "typical_p"}
@@ -77,7 +77,7 @@ def objection(name: str, value: Any, honoured: Mapping[str, Any]) -> str | None:
     elif name in SAMPLERS_OFF_AT_ONE or name == "best_of":
         is_off = value == 1
     else:
-        is_off = value == Options.model_fields[name].default or (name, value) in (
+        is_off = value == default_of(name) or (name, value) in (
             ("top_k", -1),
             ("seed", -1),
             ("logprobs", False),
@@ -109,8 +109,7 @@ def _keeps_our_order(name: str, value: Any, honoured: Mapping[str, Any]) -> bool
     used = [
         sampler
         for sampler in _OUR_ORDER
-        if sampler in order
-        and honoured.get(sampler) not in (None, -1, Options.model_fields[sampler].default)
+        if sampler in order and honoured.get(sampler) not in (None, -1, default_of(sampler))
     ]
     return all(
         order.index(first) < order.index(second) or (first, second) in _COMMUTING

@@ -6,7 +6,7 @@ from typing import Any
 from serve_app.errors import RequestError
 from serve_app.protocol.fields import neutral
 from serve_app.protocol.fields.synonyms import CONSTRAINT_KINDS, SYNONYMS, UNSET
-from serve_app.protocol.options import MAX_CHOICES, Options
+from serve_app.protocol.options import MAX_CHOICES, default_of
 
 _STYLE = "guided_whitespace_pattern"
 _LISTS = ("stop", "stop_token_ids", "bad_words")
@@ -33,7 +33,8 @@ def in_our_fields(
     """
     sent_as = {} if sent_as is None else sent_as
     ours = {name: value for name, value in given.items() if name in fields}
-    unknown, unhonoured = {}, {}
+    unknown = {}
+    unhonoured = {}
     for name, value in given.items():
         if name in fields:
             continue
@@ -79,7 +80,8 @@ def _merge(ours: dict[str, Any], field: str, name: str, value: Any, *, as_list: 
     """Some clients send one thing under every name that they know for it."""
     before = ours.get(field)
     if as_list:
-        before, value = _listed(before), _listed(value)
+        before = _listed(before)
+        value = _listed(value)
         ours[field] = before if value == before else before + value
     elif before in (None, value):
         ours[field] = value
@@ -113,7 +115,7 @@ def _honour_switches(
         ours["temperature"] = 0
     length = others.get("truncation_length")
     if type(length) is int and length > 0 and "truncate_prompt_tokens" in fields:
-        new_tokens = ours.get("max_tokens") or Options.model_fields["max_tokens"].default
+        new_tokens = ours.get("max_tokens") or default_of("max_tokens")
         if type(new_tokens) is int and new_tokens < length:
             del others["truncation_length"]
             keep = length - new_tokens

@@ -28,12 +28,15 @@ class ReplicaDiscovery:
     """Passes Serve's list of replicas to the dispatcher, and asks Serve for one if it has none."""
 
     def __init__(self, dispatcher: Dispatcher, fleet: Fleet, model: str) -> None:
-        self._dispatcher, self._fleet, self._model = dispatcher, fleet, model
+        self._dispatcher = dispatcher
+        self._fleet = fleet
+        self._model = model
         self._changes: asyncio.Queue[list[RunningReplica]] = asyncio.Queue()
         self._informed = asyncio.Event()
 
     async def keep(self, replicas: DeploymentHandle[Any]) -> None:
-        loop, dispatcher = asyncio.get_running_loop(), self._dispatcher
+        loop = asyncio.get_running_loop()
+        dispatcher = self._dispatcher
         tell = self._changes.put_nowait
         _watchers.append(lambda now: loop.call_soon_threadsafe(tell, now, context=Context()))
         wake = replicas.options(method_name="wake")  # Which starts the router.

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 class Dispatcher:
-    """An ingress's queue: requests wait here until a replica has room. It runs on the event loop."""
+    """An ingress's queue: requests wait here until a replica has room."""
 
     def __init__(
         self,
@@ -27,7 +27,8 @@ class Dispatcher:
         on_resume: Callable[[], None],
         silence_timeout: float = math.inf,
     ) -> None:
-        self._router, self._on_resume = router, on_resume
+        self._router = router
+        self._on_resume = on_resume
         self.replicas = ReplicaSet(self._place_waiting, self._resume, silence_timeout)
         self.quarantine = Quarantine(max_resumes)
         self.needs_replica = asyncio.Event()
@@ -81,7 +82,8 @@ class Dispatcher:
 
     def _place_group(self, group: RequestGroup) -> None:
         """As many of its requests as there is room for."""
-        ready, waiting = self.replicas.ready, self._waiting[group]
+        ready = self.replicas.ready
+        waiting = self._waiting[group]
         allowed = self.quarantine.allowed(group, list(ready))
         while waiting and (free := [name for name in allowed if ready[name].has_room(group)]):
             request = waiting[0]

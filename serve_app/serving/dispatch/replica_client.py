@@ -77,7 +77,9 @@ class ReplicaClient:
     """The requests that this ingress has on one replica, for as long as one stream lasts."""
 
     def __init__(self, stream_id: str, transport: Transport, capacity: Capacity) -> None:
-        self._stream_id, self.transport, self.capacity = stream_id, transport, capacity
+        self._stream_id = stream_id
+        self.transport = transport
+        self.capacity = capacity
         self.in_flight: dict[str, _InFlight] = {}
         """By request id."""
         self.groups: Counter[RequestGroup] = Counter()
@@ -148,7 +150,8 @@ class RayTransport:
     _spare: ClassVar[list[_Batcher]] = []
 
     def __init__(self, replica: RunningReplica, fingerprint: str) -> None:
-        self._replica, self._fingerprint = replica, fingerprint
+        self._replica = replica
+        self._fingerprint = fingerprint
         self.answers = 0
         self._sending: set[asyncio.Future[None]] = set()
         self._batchers: dict[str, _Batcher] = {}

@@ -39,7 +39,8 @@ class ReplicaSet:
         silence_timeout: float = math.inf,
     ) -> None:
         """`on_change` follows whatever may have made room. `on_loss` gets the fleet's size too."""
-        self._on_change, self._on_loss = on_change, on_loss
+        self._on_change = on_change
+        self._on_loss = on_loss
         self._silence_timeout = silence_timeout
         self.members: Mapping[str, Transport] = {}
         """The replicas that Serve offers, by name."""

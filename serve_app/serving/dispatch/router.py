@@ -50,7 +50,9 @@ def _keys(request: Request, by_prefix: bool) -> list[int]:
     if request.adapter:
         keys.append(int(request.adapter.version[:15], 16))
         key ^= keys[0]
-    for end in range(_STRIDE, len(request.prompt) * by_prefix + 1, _STRIDE):
+    if not by_prefix:
+        return keys
+    for end in range(_STRIDE, len(request.prompt) + 1, _STRIDE):
         key = hash((key, request.prompt[end - _STRIDE : end]))
         keys.append(key)
     return keys

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from serve_app.api.access import is_loopback
 from serve_app.api.keys import Keys
-from serve_app.api.middleware.access import is_loopback
 from serve_app.errors import SettingsError, say
 from serve_app.settings.api import WAYS_TO_OPEN, ApiSettings
 from serve_app.settings.deployment import DeploymentSettings

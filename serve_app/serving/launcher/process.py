@@ -30,7 +30,9 @@ class Launcher:
     def __init__(
         self, tenancy: Tenancy, notes: StartNotes, settings: DeploymentSettings, *, owns_ray: bool
     ) -> None:
-        self._tenancy, self._notes, self._settings = tenancy, notes, settings
+        self._tenancy = tenancy
+        self._notes = notes
+        self._settings = settings
         self._owns_ray = owns_ray
         self._failure: str | None = None
         self._serving = self._stopping = self._draining = self._dropping = False
@@ -80,7 +82,8 @@ class Launcher:
         if self._draining:
             self._dropping = True  # An exception would land in the drain's event loop.
             return
-        again, self._stopping = self._stopping, True
+        again = self._stopping
+        self._stopping = True
         if self._failure:
             # Said here, since a SystemExit loses its text if it interrupts one of Ray's calls.
             say(f"error: {self._failure}")

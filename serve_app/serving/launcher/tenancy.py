@@ -30,7 +30,8 @@ class Tenancy:
         )
         self.key = uuid.uuid4().hex
         """Tells this deployment from the application's others, as the ingress's `user_config`."""
-        self._is_new, self._taken_over = not before, False
+        self._is_new = not before
+        self._taken_over = False
         asked = ray_compat.ask_for_deployment(self.name, REPLICA)
         replicas = asked and ray.get(asked)
         self.updating = bool(replicas)
@@ -38,7 +39,8 @@ class Tenancy:
 
     def claim(self, command: Command) -> None:
         """Refuse to replace anything but an earlier deployment of gptj-serve."""
-        for name, other in self.details["applications"].items() if self.details else ():
+        applications = self.details["applications"] if self.details else {}
+        for name, other in applications.items():
             if name != self.name and other["route_prefix"] == self.route_prefix:
                 raise SettingsError(f"the application {name} has {self.route_prefix}. {_OWN_PLACE}")
         before = self._application(self.details)

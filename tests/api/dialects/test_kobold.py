@@ -99,12 +99,13 @@ def test_the_fields_become_stages_in_the_order_asked(api, seen):
     api.ask(GENERATE, prompt="a", **given, sampler_order=[4, 3, 2, 1, 0, 5])
     api.ask(GENERATE, prompt="a", **given, mirostat=2, mirostat_tau=3)
     assert [" ".join(request.chain.stages) for request in seen] == [
-        "temperature tfs top_p min_p top_k rep_pen typical top_a",
-        "rep_pen typical tfs top_p min_p top_a top_k temperature",
-        "rep_pen temperature mirostat",
+        "temperature tfs top_p min_p top_k repetition_penalty typical_p top_a",
+        "repetition_penalty typical_p tfs top_p min_p top_a top_k temperature",
+        "repetition_penalty temperature mirostat",
     ]
     del given["max_length"]
-    stages = given | {"temperature": 0.5, "top_p": 0.9, "rep_pen": 1.1}
+    given["typical_p"] = given.pop("typical")
+    stages = given | {"temperature": 0.5, "top_p": 0.9, "repetition_penalty": 1.1}
     assert seen[0].chain == Chain(stages=stages, penalty_range=7, penalty_slope=1)
     for name in ("temperature", "top_k", "top_p", "min_p"):
         assert getattr(seen[0].options, name) == getattr(Options(), name)

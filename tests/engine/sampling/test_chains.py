@@ -34,7 +34,7 @@ def kept_by(stage, value, p):
             ranked[0],
             *(t for t, total in zip(ranked[1:], running, strict=False) if total <= value),
         ]
-    if stage == "typical":
+    if stage == "typical_p":
         entropy = -sum(x * math.log(x) for x in p.values())
         ranked.sort(key=lambda t: abs(-math.log(p[t]) - entropy))
     before = accumulate((p[t] for t in ranked), initial=0)
@@ -53,7 +53,7 @@ def kept_by_mirostat(version, mu, p):
 def penalised(logits, text, chain):
     reach, slope, changed = chain.penalty_range or len(text), chain.penalty_slope, dict(logits)
     for place, token in enumerate(text[-reach:], max(reach - len(text), 0)):
-        penalty = chain.stages["rep_pen"]
+        penalty = chain.stages["repetition_penalty"]
         if slope and chain.penalty_range:
             x = 2 * place / (reach - 1) - 1
             penalty = 1 + (penalty - 1) * (slope * x / (1 + abs(x) * (slope - 1)) + 1) / 2
@@ -72,7 +72,7 @@ def expected_tokens(folder, chain, seed, count):
         for stage, value in chain.stages.items():
             if stage == "temperature":
                 logits = {token: x / value for token, x in logits.items()}
-            elif stage == "rep_pen":
+            elif stage == "repetition_penalty":
                 logits = penalised(logits, text, chain)
             elif stage == "mirostat":
                 logits = {t: logits[t] for t in kept_by_mirostat(value, mu, likelihoods(logits))}
@@ -89,15 +89,15 @@ CHAINS = [
     Chain(stages={"top_a": 0.9}),
     Chain(stages={"tfs": 0.7}),
     Chain(stages={"tfs": 0.95}),
-    Chain(stages={"temperature": 0.1, "rep_pen": 1.5}),
-    Chain(stages={"rep_pen": 0.5}, penalty_range=4),
-    Chain(stages={"rep_pen": 0.1}, penalty_range=8, penalty_slope=1),
-    Chain(stages={"rep_pen": 0.4}, penalty_range=40, penalty_slope=6.5),
-    Chain(stages={"rep_pen": 0.4}, penalty_range=24, penalty_slope=0.2),
+    Chain(stages={"temperature": 0.1, "repetition_penalty": 1.5}),
+    Chain(stages={"repetition_penalty": 0.5}, penalty_range=4),
+    Chain(stages={"repetition_penalty": 0.1}, penalty_range=8, penalty_slope=1),
+    Chain(stages={"repetition_penalty": 0.4}, penalty_range=40, penalty_slope=6.5),
+    Chain(stages={"repetition_penalty": 0.4}, penalty_range=24, penalty_slope=0.2),
     Chain(stages={"temperature": 4, "top_p": 0.6}),
     Chain(stages={"top_p": 0.6, "temperature": 4}),
-    Chain(stages={"top_k": 3, "rep_pen": 3}),
-    Chain(stages={"temperature": 2, "typical": 0.7, "top_k": 20, "tfs": 0.9, "min_p": 0.1}),
+    Chain(stages={"top_k": 3, "repetition_penalty": 3}),
+    Chain(stages={"temperature": 2, "typical_p": 0.7, "top_k": 20, "tfs": 0.9, "min_p": 0.1}),
     Chain(stages={"temperature": 1.5, "mirostat": 1}, mirostat_tau=2, mirostat_eta=0.5),
     Chain(stages={"temperature": 1.5, "mirostat": 2}, mirostat_tau=2, mirostat_eta=0.5),
 ]

@@ -9,10 +9,9 @@ import pytest
 import torch
 
 from serve_app import LLM
-from serve_app.model import cpu
 from serve_app.model.config import ModelConfig
-from serve_app.model.cpu import compiler, cpu_backend, native, products
-from serve_app.model.cpu.backend import CompiledBackend
+from serve_app.model.cpu import backend, compiler, native, products
+from serve_app.model.cpu.backend import CompiledBackend, cpu_backend
 from serve_app.model.weights import Matrix
 
 pytestmark = pytest.mark.slow
@@ -46,7 +45,7 @@ def check(tiny_folder, expected):
 
 @pytest.fixture
 def compiler_named(monkeypatch):
-    monkeypatch.setattr(cpu.native, "kernels", native.kernels.__wrapped__)
+    monkeypatch.setattr(native, "kernels", native.kernels.__wrapped__)
     return lambda name: monkeypatch.setenv("CC", name)
 
 
@@ -78,25 +77,25 @@ def test_without_a_compiler(check, limit, settings, compiler_named, caplog):
 
 
 def test_with_a_failing_compiler_and_no_onednn(check, compiler_named, monkeypatch, caplog):
-    def missing(*_, **__):
-        raise AttributeError("no such operator")
-
     compiler_named("false")
-    monkeypatch.setattr(products.OneDnnProducts, "place", missing)
+    monkeypatch.setattr(backend, "_onednn_multiplies", lambda _: False)
     assert "products: plain torch; attention: plain torch" in check()
     assert "false failed" in caplog.text
 
 
 @needs_compiler
-def test_kernels_that_disagree_are_not_used(check, monkeypatch, caplog):
-    multiply, attend_and_activate = (
-        products.CompiledLinear.__call__,
-        CompiledBackend.attend_and_activate,
-    )
-    monkeypatch.setattr(products.CompiledLinear, "__call__", lambda *a: multiply(*a) * torch.nan)
-    monkeypatch.setattr(CompiledBackend, "mix", lambda *a: attend_and_activate(*a) * 1.01)
+@pytest.mark.parametrize(
+    ("owner", "method", "factor"),
+    [
+        (products.CompiledLinear, "__call__", torch.nan),
+        (CompiledBackend, "attend_and_activate", 1.01),
+    ],
+)
+def test_kernels_that_disagree_are_not_used(check, monkeypatch, caplog, owner, method, factor):
+    right = getattr(owner, method)
+    monkeypatch.setattr(owner, method, lambda *arguments: right(*arguments) * factor)
     assert "compiled" not in check()
-    assert caplog.text.count("differs from plain torch") >= 2
+    assert "differs from plain torch" in caplog.text
 
 
 @needs_compiler

@@ -145,7 +145,14 @@ def test_each_way_to_decode_gives_the_cpus_text_and_scores(engine, on_the_cpu, o
 
 
 def test_kobolds_samplers_give_the_cpus_text(engine, on_the_cpu):
-    stages = {"rep_pen": 1.3, "top_a": 0.1, "tfs": 0.9, "top_k": 50, "top_p": 0.9, "mirostat": 1}
+    stages = {
+        "repetition_penalty": 1.3,
+        "top_a": 0.1,
+        "tfs": 0.9,
+        "top_k": 50,
+        "top_p": 0.9,
+        "mirostat": 1,
+    }
     options, texts = Options(max_tokens=6, seed=0, logprobs=0), []
     for one in (engine, on_the_cpu):
         request = one.processor.request(TOKENS[:3], options, chain=Chain(stages=stages))

@@ -81,7 +81,7 @@ def test_passes_over_the_vocabulary_and_waits(card, engine, options, expected):
         ({"typical_p": 0.5, "top_p": 0.9, "top_k": 500, "logprobs": 5}, None),
         ({"num_beams": 4, "logprobs": 5}, None),
         ({"allowed_token_ids": [1, 2], "logprobs": 1}, None),
-        ({"logprobs": 0}, {"typical": 0.5, "tfs": 0.9, "top_a": 0.1, "mirostat": 1}),
+        ({"logprobs": 0}, {"typical_p": 0.5, "tfs": 0.9, "top_a": 0.1, "mirostat": 1}),
     ],
     ids=["typical_p", "beams", "masks", "Kobold"],
 )

@@ -14,7 +14,7 @@ from serve_app.protocol.constraints.forms import constraint_of
 from serve_app.protocol.fields.translate import add_constraint
 from serve_app.protocol.input_processor import InputProcessor
 from serve_app.protocol.messages import Request
-from serve_app.protocol.options import GREEDY_BELOW, Options
+from serve_app.protocol.options import FILTER_OPTIONS, GREEDY_BELOW, Options, default_of
 
 DEFAULT_LENGTH = 200
 _NUMBERED: tuple[Stage, ...] = (
@@ -22,16 +22,15 @@ _NUMBERED: tuple[Stage, ...] = (
     "top_a",
     "top_p",
     "tfs",
-    "typical",
+    "typical_p",
     "temperature",
-    "rep_pen",
+    "repetition_penalty",
 )
 _USUAL_ORDER = [6, 0, 1, 2, 3, 4, 5]
 _NEUTRAL = {"top_k": 0, "top_a": 0, "min_p": 0}
 """For every other stage it is 1."""
 _LEFT_TO_THE_CHAIN = {
-    name: Options.model_fields[name].default
-    for name in ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
+    name: default_of(name) for name in ("temperature", *FILTER_OPTIONS, "repetition_penalty")
 }
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -81,11 +80,24 @@ class KoboldBody(Body):
 BODY = with_options(
     KoboldBody,
     only=[
-        *("n", "min_tokens", "presence_penalty", "frequency_penalty", "logit_bias", "bad_words"),
-        *("no_repeat_ngram_size", "allowed_token_ids", "stop_token_ids"),
-        *("response_format", "structured_outputs"),
-        *("skip_special_tokens", "include_stop_str_in_output"),
-        *("adapter", "soft_prompt", "attention_window", "prefix_lm", "priority"),
+        "n",
+        "min_tokens",
+        "presence_penalty",
+        "frequency_penalty",
+        "logit_bias",
+        "bad_words",
+        "no_repeat_ngram_size",
+        "allowed_token_ids",
+        "stop_token_ids",
+        "response_format",
+        "structured_outputs",
+        "skip_special_tokens",
+        "include_stop_str_in_output",
+        "adapter",
+        "soft_prompt",
+        "attention_window",
+        "prefix_lm",
+        "priority",
     ],
 )
 
@@ -157,8 +169,10 @@ def _chain(body: KoboldBody, vocab_size: int) -> Chain:
     names = [_NUMBERED[n] for n in [*(n for n in _USUAL_ORDER if n not in order), *order]]
     names.insert(names.index("top_p") + 1, "min_p")
     if body.mirostat:
-        names = ["rep_pen", "temperature"]
-    values: dict[Stage, float] = {name: getattr(body, name) for name in names}
+        names = ["repetition_penalty", "temperature"]
+    values: dict[Stage, float] = {
+        name: getattr(body, body.own_names.get(name, name)) for name in names
+    }
     if not 0 < values.get("top_k", 1) < vocab_size:
         del values["top_k"]
     stages = {name: value for name, value in values.items() if value != _NEUTRAL.get(name, 1)}

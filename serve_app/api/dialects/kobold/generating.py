@@ -88,7 +88,8 @@ async def _start(
             for output in outputs:
                 text = output.text.partition("\n")[0] if body.singleline else output.text
                 if output.index == 0:
-                    watched.text, finished = watched.text + text, bool(output.finish_reason)
+                    watched.text = watched.text + text
+                    finished = bool(output.finish_reason)
                 yield _Piece(output.index, text, output.finish_reason)
         if not finished:
             yield _Piece(0, "", "stop")

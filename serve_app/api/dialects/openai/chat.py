@@ -141,11 +141,11 @@ class _ChatReply(ReplyWriter):
     def __init__(
         self, call: Call, body: ChatBody, requests: list[Request], processor: InputProcessor
     ) -> None:
-        super().__init__(
-            call, body, requests, "chatcmpl", "chat.completion" + ".chunk" * body.stream
-        )
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        super().__init__(call, body, requests, "chatcmpl", kind)
         [request] = requests
-        self._tokenizer, self._top = processor.tokenizer, body.alternatives
+        self._tokenizer = processor.tokenizer
+        self._top = body.alternatives
         self._begun: set[int] = set()
         self._repeated: dict[int, str] = {}
         self._texts = [
@@ -191,11 +191,13 @@ class _ChatReply(ReplyWriter):
         return choice
 
     def beside_choices(self, output: Output) -> dict[str, Any]:
-        top, scores = self._body.prompt_logprobs, output.prompt_scores
+        top = self._body.prompt_logprobs
+        scores = output.prompt_scores
         if top is None or scores is None or output.index > 0:
             return {}
         return {"prompt_logprobs": prompt_logprobs(self._tokenizer, scores, top)}
 
     def _describe(self, token: int, logprob: float) -> Alternative:
-        label, data = self._tokenizer.label(token), self._tokenizer.token_bytes(token)
+        label = self._tokenizer.label(token)
+        data = self._tokenizer.token_bytes(token)
         return Alternative(token=label, logprob=logprob, bytes=list(data))

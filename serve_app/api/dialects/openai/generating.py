@@ -82,12 +82,14 @@ class Usage(TypedDict):
 
 
 class ReplyWriter(ABC):
-    """Runs a call's requests, and writes their events whole or as a stream."""
+    """Runs a call's requests, and writes their outputs whole or as a stream."""
 
     def __init__(
         self, call: Call, body: GeneratingBody, requests: list[Request], prefix: str, kind: str
     ) -> None:
-        self.call, self._body, self._requests = call, body, requests
+        self.call = call
+        self._body = body
+        self._requests = requests
         self._frame: dict[str, Any] = {
             "id": f"{prefix}-{call.id}",
             "object": kind,
@@ -105,7 +107,7 @@ class ReplyWriter(ABC):
         """A choice, or the next piece of one."""
 
     def beside_choices(self, output: Output) -> dict[str, Any]:
-        """What a choice's event adds to the reply itself."""
+        """What a choice's output adds to the reply itself."""
         return {}
 
     async def response(self) -> fastapi.Response:

@@ -70,8 +70,10 @@ async def list_models(http: fastapi.Request) -> fastapi.Response:
 
 @router.get("/v1/models/{name:path}", response_model=Model, openapi_extra={"parameters": [_NAME]})
 async def retrieve_model(http: fastapi.Request) -> fastapi.Response:
-    service, name = Call.of(http).service, http.path_params["name"]
-    info, names = (await service.processor()).info, service.names
+    service = Call.of(http).service
+    name = http.path_params["name"]
+    info = (await service.processor()).info
+    names = service.names
     await service.look_for_adapters([name])
     if names.adapter(name):
         for adapter in await _adapters(service):
@@ -82,7 +84,8 @@ async def retrieve_model(http: fastapi.Request) -> fastapi.Response:
 
 
 async def _adapters(service: Service) -> list[Model]:
-    info, names = service.info, service.names
+    info = service.info
+    names = service.names
     statuses = {name: AdapterStatus(adapter.version) for name, adapter in info.adapters.items()}
     if info.settings.adapters_dir:
         for name, status in (await service.engine_client.folder_adapters()).items():
@@ -91,7 +94,8 @@ async def _adapters(service: Service) -> list[Model]:
     models = []
     for name, (version, error) in statuses.items():
         model = _describe(info, name, parent=names.public[0])
-        model["version"], model["error"] = version and version[:8], error
+        model["version"] = version and version[:8]
+        model["error"] = error
         models.append(model)
     return models
 

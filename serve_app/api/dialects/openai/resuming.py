@@ -33,7 +33,8 @@ def fingerprint(info: ModelInfo, request: Request) -> str:
 
 def received(resume: _Resume, requests: list[Request], processor: InputProcessor) -> list[Output]:
     """What the client has of each choice that has begun."""
-    first, choices = requests[0], resume["token_ids"]
+    first = requests[0]
+    choices = resume["token_ids"]
     if not first.stream:
         raise RequestError("resume", "is only for streams")
     if resume["system_fingerprint"] != fingerprint(processor.info, first):
@@ -50,7 +51,8 @@ def received(resume: _Resume, requests: list[Request], processor: InputProcessor
 
 def _replayed(request: Request, index: int, tokens: list[int], processor: InputProcessor) -> Output:
     detokenizer = Detokenizer(request, processor.tokenizer, processor.info.end_tokens)
-    state, size = detokenizer.start(), processor.info.config.vocab_size
+    state = detokenizer.start()
+    size = processor.info.config.vocab_size
     text = ""
     for token in tokens:
         if state.finish_reason or not request.options.max_tokens:

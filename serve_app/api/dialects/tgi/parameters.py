@@ -12,16 +12,32 @@ from serve_app.api.limits import within_limits
 from serve_app.errors import RequestError
 from serve_app.protocol.input_processor import InputProcessor
 from serve_app.protocol.messages import Request
-from serve_app.protocol.options import MAX_CHOICES, MAX_LOGPROBS
+from serve_app.protocol.options import FILTER_OPTIONS, MAX_CHOICES, MAX_LOGPROBS, default_of
 
-_NEUTRAL = {"temperature": 1, "top_k": 0, "top_p": 1, "typical_p": 1, "min_p": 0}
+_NEUTRAL = {name: default_of(name) for name in ("temperature", *FILTER_OPTIONS)}
 _OUR_OPTIONS = (
     *_NEUTRAL,
-    *("seed", "stop", "stop_token_ids", "min_tokens", "ignore_eos", "priority"),
-    *("repetition_penalty", "frequency_penalty", "presence_penalty", "no_repeat_ngram_size"),
-    *("num_beams", "length_penalty", "early_stopping"),
-    *("logit_bias", "bad_words", "allowed_token_ids", "structured_outputs", "response_format"),
-    *("soft_prompt", "attention_window", "prefix_lm"),
+    "seed",
+    "stop",
+    "stop_token_ids",
+    "min_tokens",
+    "ignore_eos",
+    "priority",
+    "repetition_penalty",
+    "frequency_penalty",
+    "presence_penalty",
+    "no_repeat_ngram_size",
+    "num_beams",
+    "length_penalty",
+    "early_stopping",
+    "logit_bias",
+    "bad_words",
+    "allowed_token_ids",
+    "structured_outputs",
+    "response_format",
+    "soft_prompt",
+    "attention_window",
+    "prefix_lm",
 )
 
 

@@ -83,7 +83,8 @@ async def info(http: fastapi.Request) -> fastapi.Response:
 
 async def _answer(call: Call, stream: bool | None) -> fastapi.Response:
     order = await call.read(partial(translate, stream=stream))
-    at_root, full_text = stream is None, order.parameters.return_full_text
+    at_root = stream is None
+    full_text = order.parameters.return_full_text
     writer = partial(TokenWriter, order, at_root if full_text is None else full_text)
     if order.request.stream:
         return EventStream(_outputs(await call.start([order.request]), writer()))

@@ -25,10 +25,11 @@ class TokenWriter:
     """Writes one choice, whole or a token at a time."""
 
     def __init__(self, order: TgiOrder, full_text: bool) -> None:
-        self._order, self._tokenizer = order, order.processor.tokenizer
+        self._order = order
+        self._tokenizer = order.processor.tokenizer
         self._ends = order.processor.info.end_tokens
         self._spelling = Spelling.before_output(order.request, self._tokenizer)
-        self._pieces = [order.inputs * full_text]
+        self._pieces = [order.inputs] if full_text else []
 
     def whole(self, output: Output) -> Generated:
         own = self._order.parameters
@@ -43,7 +44,8 @@ class TokenWriter:
         return Generated(generated_text="".join(self._pieces), details=details)
 
     def outputs(self, output: Output) -> list[dict[str, Any]]:
-        own, written = self._order.parameters, list[dict[str, Any]]()
+        own = self._order.parameters
+        written = list[dict[str, Any]]()
         for score in output.scores:
             piece = {"index": len(self._pieces), "token": self._next(score.token, score.logprob)}
             top = {"top_tokens": self._top(score)} if own.top_n_tokens else {}
@@ -82,7 +84,8 @@ class TokenWriter:
         ]
 
     def _ending(self, output: Output) -> dict[str, Any]:
-        options, reason = self._order.request.options, "length"
+        options = self._order.request.options
+        reason = "length"
         if output.finish_reason == "stop":
             reason = "eos_token" if output.token_ids[-1] in self._ends else "stop_sequence"
         seed = None if options.greedy else options.seed

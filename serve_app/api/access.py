@@ -9,10 +9,9 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from serve_app.api.call import Call
+from serve_app.api.call import ROUTE_KEY, Call
 from serve_app.api.errors import HttpError
 from serve_app.api.keys import Keys
-from serve_app.api.routes import TEMPLATE
 from serve_app.api.site import HEALTH_PATH
 from serve_app.settings.api import WAYS_TO_OPEN, ApiSettings
 
@@ -23,12 +22,13 @@ _FORWARDED_FOR = re.compile(r'\bfor="?([^",;]*)', re.IGNORECASE)
 
 
 async def check_access(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-    call, headers = Call.of(scope), Headers(scope=scope)
+    call = Call.of(scope)
+    headers = Headers(scope=scope)
     settings = call.service.settings
     if settings.guarded:
         if call.dialect.needs_key:
             call.key_id = _require_key(call.service.keys, headers)
-    elif scope.get(TEMPLATE) != HEALTH_PATH:  # Probes come from other machines, under any name.
+    elif scope.get(ROUTE_KEY) != HEALTH_PATH:  # Probes come from other machines, under any name.
         _require_local_caller(settings, scope, headers)
         _require_own_host(settings, headers)
         _require_own_origin(settings, headers)
