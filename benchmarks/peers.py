@@ -59,6 +59,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--vllm", type=Path, help="a virtual environment with vLLM's CPU build")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--precisions", nargs="+", choices=OURS, default=list(OURS))
+    parser.add_argument("--against", help="another commit of this server, in each precision")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--transformers-rounds", type=int, default=1)
     parser.add_argument("--engine-rounds", type=int, default=3, help="against the engine alone")
@@ -78,6 +79,10 @@ def compete(arguments: argparse.Namespace, prompts: Prompts, bounds: Bounds) -> 
         for name in arguments.precisions:
             servers[name] = ours.enter_context(contenders.ours(model, **SETTINGS, **OURS[name]))
             servers[name].run(prompts.asks(WARM_UP))
+            if commit := arguments.against:
+                earlier = contenders.ours_at(commit, model, **SETTINGS, **OURS[name])
+                servers[f"{name} at {commit}"] = server = peers.enter_context(earlier)
+                server.run(prompts.asks(WARM_UP))
         if arguments.vllm:
             dtype = arguments.peer_dtype
             gib = math.ceil(KV_TOKENS * bounds.config.kv_bytes_per_token(BYTES[dtype]) / 2**30)
@@ -137,16 +142,19 @@ def _percentiles(rounds: list[list[float]], unit: float, digits: int) -> str:
     return f"{p50:.{digits}f} / {p99:.{digits}f}"
 
 
-def report(results: Results, bounds: Bounds) -> None:
+def report(results: Results, bounds: Bounds, commit: str | None) -> None:
     print_table(
         {
             "Workload": workload,
             "Server": f"ours, {name}" if name in OURS else name,
             "Tokens/s": f"{results.rate(workload, name):.1f}",
             "Against vLLM": spread(results.ratios(workload, name, "vLLM")) if name in OURS else "",
+            "Against the commit": spread(results.ratios(workload, name, f"{name} at {commit}")),
             "Of the bound": format(
                 results.rate(workload, name)
-                / bounds.rate(WORKLOADS[workload], name if name in OURS else "bfloat16"),
+                / bounds.rate(
+                    WORKLOADS[workload], "int8" if name.startswith("int8") else "bfloat16"
+                ),
                 ".0%",
             ),
             "First token, s (p50 / p99)": _percentiles([t.first_token for t in timings], 1, 2),
@@ -184,7 +192,7 @@ def main() -> None:
         if arguments.transformers_rounds:
             add_transformers(arguments, prompts, results)
     finally:
-        report(results, bounds)
+        report(results, bounds, arguments.against)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """What HTTP, Ray and the engine's host work cost, on a model that is nearly free. Needs Linux.
 
-python -m benchmarks.serving_path [--vllm VENV] [--ingresses 2]
+python -m benchmarks.serving_path [--vllm VENV] [--against COMMIT ...] [--ingresses 2]
 """
 
 import argparse
@@ -16,6 +16,7 @@ import psutil
 from benchmarks.free_model import write_free_model
 from benchmarks.harness import contenders
 from benchmarks.harness.closed_loop import Load, Tally, run_closed_loop
+from benchmarks.peers import spread
 from benchmarks.workloads import print_table
 
 LOADS = {
@@ -54,12 +55,12 @@ def report(results: dict[str, dict[str, list[tuple[Tally, Counter]]]]) -> None:
     rates, costs = [], []
     for name, servers in results.items():
         speeds = {who: [t.tokens / t.seconds for t, _ in rounds] for who, rounds in servers.items()}
-        ratios = [a / b for a, b in zip(speeds["ours"], speeds.get("vLLM", []), strict=False)]
         row = {"Load": name} | {
             f"{who}, tokens/s": round(median(own)) for who, own in speeds.items()
         }
-        if ratios:
-            row["Ratio (range)"] = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        for peer in list(speeds)[1:]:
+            ratios = [a / b for a, b in zip(speeds["ours"], speeds[peer], strict=True)]
+            row[f"Against {peer} (range)"] = spread(ratios)
         rates.append(row)
         for who, rounds in servers.items():
             for role in rounds[0][1]:
@@ -76,6 +77,7 @@ def report(results: dict[str, dict[str, list[tuple[Tally, Counter]]]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--vllm", type=Path, help="a virtual environment with vLLM's CPU build")
+    parser.add_argument("--against", nargs="+", default=[], help="other commits of this server")
     parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
     parser.add_argument("--ingresses", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=3)
@@ -88,6 +90,10 @@ def main() -> None:
         ours = contenders.ours(model, **SETTINGS, ingress_replicas=args.ingresses)
         servers = {"ours": stack.enter_context(ours)}
         measure(servers["ours"], LOADS["streamed"], 1)
+        for commit in args.against:
+            peer = contenders.ours_at(commit, model, **SETTINGS, ingress_replicas=args.ingresses)
+            servers[commit] = stack.enter_context(peer)
+            measure(servers[commit], LOADS["streamed"], 1)
         if args.vllm:
             peer = contenders.vllm(model, args.vllm, "float32", 1, host_bound=True)
             servers["vLLM"] = stack.enter_context(peer)

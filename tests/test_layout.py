@@ -1,8 +1,10 @@
 """Rules of the source tree that import-linter cannot state."""
 
 import re
+from graphlib import TopologicalSorter
 from pathlib import Path
 
+import grimp
 import pytest
 
 SOURCES = {
@@ -23,3 +25,19 @@ SOURCES = {
 )
 def test_private_parts_are_used_in_one_module(home, private):
     assert [path.name for path, text in SOURCES.items() if re.search(private, text)] == [home]
+
+
+def test_the_tests_folders_are_the_sources():
+    tests = Path(__file__).parent
+    folders = {path.parent.relative_to(tests) for path in tests.rglob("test_*.py")}
+    strays = {
+        str(folder) for folder in folders if not (tests.parent / "serve_app" / folder).is_dir()
+    }
+    assert strays == {"compatibility"}
+
+
+def test_no_modules_import_each_other():
+    graph = grimp.build_graph("serve_app", exclude_type_checking_imports=True, cache_dir=None)
+    imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+    imports["serve_app"] = set()  # It imports what it offers only once that is asked for.
+    TopologicalSorter(imports).prepare()

@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import requests
 
+from benchmarks.harness.commits import package_at
 from benchmarks.harness.load import run_over_http
 from benchmarks.harness.private_ray import free_port, private_processes, private_ray
 from benchmarks.harness.server import PATIENCE, running_server, wait_for
@@ -81,6 +82,17 @@ def _started(url: str, processes: Callable[[], list[psutil.Process]]) -> Contend
 def ours(model: str, **settings) -> Iterator[Contender]:
     with running_server(model=model, **settings) as server:
         yield _started(server.url, server.processes)
+
+
+@contextmanager
+def ours_at(commit: str, model: str, **settings) -> Iterator[Contender]:
+    """This server as it was at another commit."""
+    model = str(Path(model).absolute()) if Path(model).exists() else model
+    with (
+        package_at(commit) as folder,
+        ours(model, cwd=Path(folder), env={"PYTHONPATH": folder}, **settings) as server,
+    ):
+        yield server
 
 
 @contextmanager

@@ -14,7 +14,13 @@ from serve_app.checkpoints.identity import identify
 from serve_app.errors import GptjError, UnavailableError
 from serve_app.offline.answering.results import Reply, RowBundle
 from serve_app.offline.answering.translation import Translator
-from serve_app.offline.checks import print_exactly, report_failures, show_rows, validate
+from serve_app.offline.checks import (
+    print_exactly,
+    report_failures,
+    requiring_use,
+    show_rows,
+    validate,
+)
 from serve_app.offline.job import Job
 from serve_app.offline.progress import Progress
 from serve_app.offline.readers import read_rows
@@ -22,7 +28,6 @@ from serve_app.offline.readers.rows import InputError, Notify
 from serve_app.offline.resuming.identity import differences, job_identity, model_identity
 from serve_app.offline.resuming.journal import Journal, JournalError
 from serve_app.offline.resuming.migration import as_begun
-from serve_app.offline.tuning import requiring_use
 from serve_app.offline.writers.destination import Destination
 from serve_app.protocol.model_info import ModelInfo
 

@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 RENEWAL_SECONDS = 10
 _LEASE = 6
 _FIRST_LEASE = 60
-"""Both are in renewals that may be missed. The first lease has to last until an ingress has started."""
+"""Both are in renewals that may be missed. The first must last until an ingress has started."""
 _FIRST_PAUSE = 1
 _LONGEST_PAUSE = 60
 _SECONDS_A_FAILURE_STANDS = 30

@@ -1,14 +1,24 @@
-"""Fails by name when an upgrade of Ray moves something that `ray_compat` relies on."""
+"""Fails when an upgrade of Ray moves or changes something that `ray_compat` relies on.
+
+docs/design.md names the tests of whole deployments that cover the rest.
+"""
 
 import inspect
+import json
+import os
 import pkgutil
-import re
-from pathlib import Path
+import subprocess
+import sys
 
 import pytest
-import ray
 
-from serve_app.cluster import ray_compat
+from benchmarks.harness.private_ray import private_ray
+from serve_app.cluster.ray_compat import (
+    HAPROXY_VARIABLES,
+    LOCAL_SERVE_VARIABLES,
+    LOCAL_VARIABLES,
+    SERVE_VARIABLES,
+)
 
 PARAMETERS = {
     "ray._private.services:get_ray_address_from_environment": ["addr", "temp_dir"],
@@ -61,15 +71,79 @@ def test_a_private_name_is_still_there(name):
         assert set(PARAMETERS[name]) <= inspect.signature(found).parameters.keys()
 
 
-def test_ray_still_knows_each_variable_and_option():
-    root = Path(ray.__file__).parent
-    files = [
-        *root.glob("_[pc]*/**/*.py"),
-        *root.glob("serve/_private/*.py"),
-        *root.glob("_raylet.*so"),
-    ]
-    text = b"".join(path.read_bytes() for path in files)
-    variables = re.findall(r'"RAY_(\w+)"', inspect.getsource(ray_compat))
-    assert len(variables) > 10
-    words = [*variables, ray_compat.METRICS_PORT, ray_compat.HEAD_RESOURCE.removeprefix("node:")]
-    assert [word for word in words if word.encode() not in text] == []
+ALL_VARIABLES = LOCAL_VARIABLES | LOCAL_SERVE_VARIABLES | SERVE_VARIABLES | HAPROXY_VARIABLES
+READ_SERVES_CONSTANTS = """
+import json
+from ray.serve._private import constants
+print(json.dumps({name: repr(value) for name, value in vars(constants).items() if name.isupper()}))
+"""
+SET_CORE_CONFIG = "import ray, sys; ray._config.initialize(sys.argv[1].encode())"
+
+
+def python(script, *arguments, **variables):
+    """In a new process, as Ray reads its variables on import. It starts no Ray."""
+    command = [sys.executable, "-c", script, *arguments]
+    return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+
+
+@pytest.mark.slow
+def test_each_of_serves_variables_changes_its_setting():
+    ours = {name: text for name, text in ALL_VARIABLES.items() if name.startswith("RAY_SERVE_")}
+    usual, changed = (json.loads(python(READ_SERVES_CONSTANTS, **env).stdout) for env in ({}, ours))
+    names = {name if name in usual else name.removeprefix("RAY_SERVE_") for name in ours}
+    assert [name for name in names if usual[name] == changed[name]] == []
+
+
+@pytest.mark.slow
+def test_rays_core_has_each_setting_that_a_variable_names():
+    """Given as JSON, an unknown setting is fatal, where its variable would be passed over."""
+    ours = {
+        name.removeprefix("RAY_"): int(text)
+        for name, text in ALL_VARIABLES.items()
+        if not name.isupper()
+    }
+    switches = ("event_stats", "prestart_worker_first_driver", "enable_worker_prestart")
+    ours |= {name: bool(ours[name]) for name in switches}
+    assert python(SET_CORE_CONFIG, json.dumps(ours)).returncode == 0
+    assert python(SET_CORE_CONFIG, json.dumps(ours | {"no_such_setting": 1})).returncode != 0
+
+
+PROBE_A_LOCAL_RAY = """
+import json, os, psutil, ray
+from serve_app.cluster import head, ray_compat
+from serve_app.cluster.connection import connect
+
+connect("local", num_cpus=1)
+ray_compat.put_note("key", "text")
+here = ray.get_runtime_context()
+titles = [" ".join(child.cmdline()[:3]) for child in psutil.Process().children(recursive=True)]
+node = ray._private.worker._global_node
+print(json.dumps({
+    "niceness": head.run_on_head(os.nice, 0) - os.nice(0),
+    "note in a worker": head.run_on_head(ray_compat.get_note, "key"),
+    "is a driver": [ray_compat.is_driver(), head.run_on_head(ray_compat.is_driver)],
+    "jobs": [ray_compat.job_is_running(here.get_job_id()), ray_compat.job_is_running("ffffffff")],
+    "free cores": ray_compat.free_resources()[here.get_node_id()]["CPU"],
+    "address": ray.util.get_node_ip_address(),
+    "dashboard or autoscaler": [t for t in titles if "dashboard.py" in t or "/monitor.py" in t],
+    "log rotation": [node.max_bytes, node.backup_count],
+    "memory kills": [ray_compat.memory_kills(anyones=True), ray_compat.memory_kills(anyones=False)],
+}))
+"""
+
+
+@pytest.mark.ray
+def test_a_local_ray_does_what_the_patches_and_variables_ask():
+    with private_ray() as env:
+        printed = subprocess.check_output([sys.executable, "-c", PROBE_A_LOCAL_RAY], env=env)
+    assert json.loads(printed.splitlines()[-1]) == {
+        "niceness": 0,
+        "note in a worker": "text",
+        "is a driver": [True, False],
+        "jobs": [True, False],
+        "free cores": 1,
+        "address": "127.0.0.1",
+        "dashboard or autoscaler": [],
+        "log rotation": [20_000_000, 2],
+        "memory kills": [0, 0],
+    }

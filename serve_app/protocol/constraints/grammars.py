@@ -6,8 +6,9 @@ import signal
 import subprocess
 import sys
 import threading
-from collections import OrderedDict
 from pathlib import Path
+
+from cachetools import LRUCache
 
 from serve_app.errors import OverloadedError, RequestError
 from serve_app.protocol.constraints.forms import Constraint
@@ -35,7 +36,7 @@ class Grammars:
     def __init__(self, *, waits: bool) -> None:
         self._waits = waits
         self._lock = threading.Lock()
-        self._verdicts: OrderedDict[Constraint, dict[str, str]] = OrderedDict()
+        self._verdicts: LRUCache[Constraint, dict[str, str]] = LRUCache(_REMEMBERED)
 
     def grammar(self, constraint: Constraint) -> Grammar:
         if constraint.kind == "choice":
@@ -51,14 +52,10 @@ class Grammars:
         verdict = self._recall(constraint) or _try(constraint)
         with self._lock:
             self._verdicts[constraint] = verdict
-            if len(self._verdicts) > _REMEMBERED:
-                self._verdicts.popitem(last=False)
         return verdict
 
     def _recall(self, constraint: Constraint) -> dict[str, str] | None:
         with self._lock:
-            if constraint in self._verdicts:
-                self._verdicts.move_to_end(constraint)
             return self._verdicts.get(constraint)
 
 

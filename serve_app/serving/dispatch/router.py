@@ -2,8 +2,9 @@
 
 import hashlib
 import zlib
-from collections import OrderedDict
 from collections.abc import Mapping
+
+from cachetools import LRUCache
 
 from serve_app.protocol.messages import Request
 
@@ -15,9 +16,12 @@ _SPARE_SHARE = 0.25
 
 
 class Router:
+    """Picks a replica for each request, from those that have room."""
+
     def __init__(self, by_prefix: bool) -> None:
         self._by_prefix = by_prefix
-        self._homes: OrderedDict[int, str] = OrderedDict()
+        self._homes: LRUCache[int, str] = LRUCache(_REMEMBERED)
+        """Which replica last had each prefix or adapter."""
 
     def choose(self, request: Request, loads: Mapping[str, int]) -> str:
         """One of the replicas that have room, given how many requests each has."""
@@ -34,9 +38,6 @@ class Router:
             chosen = home
         for key in keys:
             self._homes[key] = chosen
-            self._homes.move_to_end(key)
-        while len(self._homes) > _REMEMBERED:
-            self._homes.popitem(last=False)
         return chosen
 
 

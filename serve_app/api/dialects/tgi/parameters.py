@@ -89,7 +89,7 @@ _PARAMETERS = with_options(Parameters, only=_OUR_OPTIONS)
 
 
 @dataclass(frozen=True)
-class TgiOrder:
+class TgiRequest:
     inputs: str
     parameters: Parameters
     request: Request
@@ -98,7 +98,7 @@ class TgiOrder:
 
 def translate(
     call: Call, given: dict[str, Any], processor: InputProcessor, stream: bool | None
-) -> TgiOrder:
+) -> TgiRequest:
     """If the route does not say whether to `stream`, the body does."""
     call.field_names |= {"prompt": "inputs", "n": "best_of", **Parameters.own_names}
     for name, value in given.items():
@@ -142,7 +142,7 @@ def translate(
         cut=call.service.settings.lenient,
         default_tokens=None,
     )
-    return TgiOrder(body.inputs, own, within_limits([request])[0], processor)
+    return TgiRequest(body.inputs, own, within_limits([request])[0], processor)
 
 
 def _constraint(grammar: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing_extensions import TypedDict
 from serve_app import __version__
 from serve_app.api.bodies import documented_body
 from serve_app.api.call import Call
-from serve_app.api.dialects.tgi.parameters import TgiBody, TgiOrder, translate
+from serve_app.api.dialects.tgi.parameters import TgiBody, TgiRequest, translate
 from serve_app.api.dialects.tgi.tokens import Generated, TokenWriter
 from serve_app.api.errors import HttpError, documented_errors
 from serve_app.api.replies import EventStream, Json, encode, sse
@@ -82,16 +82,16 @@ async def info(http: fastapi.Request) -> fastapi.Response:
 
 
 async def _answer(call: Call, stream: bool | None) -> fastapi.Response:
-    order = await call.read(partial(translate, stream=stream))
+    asked = await call.read(partial(translate, stream=stream))
     at_root = stream is None
-    full_text = order.parameters.return_full_text
-    writer = partial(TokenWriter, order, at_root if full_text is None else full_text)
-    if order.request.stream:
-        return EventStream(_outputs(await call.start([order.request]), writer()))
-    choices = await call.finish([order.request])
+    full_text = asked.parameters.return_full_text
+    writer = partial(TokenWriter, asked, at_root if full_text is None else full_text)
+    if asked.request.stream:
+        return EventStream(_outputs(await call.start([asked.request]), writer()))
+    choices = await call.finish([asked.request])
 
     def render() -> bytes:
-        best, *others = (writer().whole(choice) for choice in _ranked(order, choices))
+        best, *others = (writer().whole(choice) for choice in _ranked(asked, choices))
         if others and "details" in best:
             best["details"]["best_of_sequences"] = list(map(_flattened, others))
         return encode([best] if at_root else best)
@@ -106,8 +106,8 @@ async def _outputs(
         yield b"".join(sse(piece) for output in outputs for piece in writer.outputs(output))
 
 
-def _ranked(order: TgiOrder, choices: list[Output]) -> list[Output]:
-    if order.parameters.best_of == 1:
+def _ranked(asked: TgiRequest, choices: list[Output]) -> list[Output]:
+    if asked.parameters.best_of == 1:
         return choices
     return sorted(choices, key=lambda choice: -fmean(score.logprob for score in choice.scores))
 

@@ -4,7 +4,7 @@ from typing import Any, NotRequired
 
 from typing_extensions import TypedDict
 
-from serve_app.api.dialects.tgi.parameters import TgiOrder
+from serve_app.api.dialects.tgi.parameters import TgiRequest
 from serve_app.protocol.messages import Output, TokenScore
 from serve_app.protocol.spelling import Spelling
 
@@ -24,15 +24,15 @@ class Generated(TypedDict):
 class TokenWriter:
     """Writes one choice, whole or a token at a time."""
 
-    def __init__(self, order: TgiOrder, full_text: bool) -> None:
-        self._order = order
-        self._tokenizer = order.processor.tokenizer
-        self._ends = order.processor.info.end_tokens
-        self._spelling = Spelling.before_output(order.request, self._tokenizer)
-        self._pieces = [order.inputs] if full_text else []
+    def __init__(self, asked: TgiRequest, full_text: bool) -> None:
+        self._asked = asked
+        self._tokenizer = asked.processor.tokenizer
+        self._ends = asked.processor.info.end_tokens
+        self._spelling = Spelling.before_output(asked.request, self._tokenizer)
+        self._pieces = [asked.inputs] if full_text else []
 
     def whole(self, output: Output) -> Generated:
-        own = self._order.parameters
+        own = self._asked.parameters
         if not own.detailed:
             for token in output.token_ids:
                 self._next(token, None)
@@ -44,7 +44,7 @@ class TokenWriter:
         return Generated(generated_text="".join(self._pieces), details=details)
 
     def outputs(self, output: Output) -> list[dict[str, Any]]:
-        own = self._order.parameters
+        own = self._asked.parameters
         written = list[dict[str, Any]]()
         for score in output.scores:
             piece = {"index": len(self._pieces), "token": self._next(score.token, score.logprob)}
@@ -53,7 +53,7 @@ class TokenWriter:
         if output.finish_reason:
             written[-1]["generated_text"] = "".join(self._pieces)
             if own.details:
-                length = len(self._order.request.prompt)
+                length = len(self._asked.request.prompt)
                 written[-1]["details"] = self._ending(output) | {"input_length": length}
         return written
 
@@ -80,11 +80,11 @@ class TokenWriter:
         logprobs = [None, *(score.logprob for score in output.prompt_scores)]
         return [
             Token(id=token, text=self._tokenizer.decode([token]), logprob=logprob)
-            for token, logprob in zip(self._order.request.prompt, logprobs, strict=True)
+            for token, logprob in zip(self._asked.request.prompt, logprobs, strict=True)
         ]
 
     def _ending(self, output: Output) -> dict[str, Any]:
-        options = self._order.request.options
+        options = self._asked.request.options
         reason = "length"
         if output.finish_reason == "stop":
             reason = "eos_token" if output.token_ids[-1] in self._ends else "stop_sequence"
