@@ -9,6 +9,8 @@ T = TypeVar("T")
 
 
 class Watched:
+    """A running generation, with the text so far, that other calls can find by its key."""
+
     def __init__(self) -> None:
         self.text = ""
         self._aborted = False

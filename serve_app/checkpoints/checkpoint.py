@@ -27,6 +27,8 @@ from serve_app.protocol.chat.formats import ChatFormat
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """An opened checkpoint: its config, its tokenizer and a reader of its weights."""
+
     layout: str
     config: ModelConfig
     dtype: str

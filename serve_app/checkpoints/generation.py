@@ -15,6 +15,8 @@ GENERATION_FILE = "generation_config.json"
 
 @dataclass(frozen=True)
 class GenerationConfig:
+    """A checkpoint's end tokens and its defaults for sampling."""
+
     values: dict[str, Any] = field(default_factory=dict)
     """The file, less any end token that cannot be meant."""
     end_tokens: tuple[int, ...] = ()

@@ -36,6 +36,8 @@ class StorePlan(NamedTuple):
 
 
 class Outlook(NamedTuple):
+    """What a start on this machine would choose and need."""
+
     settings: EngineSettings
     """Resolved for this machine."""
     config: ModelConfig | None

@@ -87,6 +87,8 @@ def start_ranks(
 
 
 class Follower:
+    """The Ray actor that runs one of the other ranks."""
+
     def load(
         self, rank: int, info: ModelInfo, parts: list[Any], threads: int, replicas_here: int
     ) -> int | GptjError:

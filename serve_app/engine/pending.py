@@ -15,6 +15,8 @@ _SECONDS_TO_WAIT = 0.005
 
 
 class PendingRequests:
+    """The requests that wait for something before the scheduler sees them."""
+
     def __init__(self, processor: InputProcessor, adapters: AdapterSlots) -> None:
         self._processor = processor
         self._adapters = adapters

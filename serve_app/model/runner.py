@@ -23,6 +23,8 @@ that top_k keeps.
 
 
 class ModelRunner(ABC):
+    """Runs the model on a step's batch, and owns its weights and KV cache."""
+
     blocks: int
     """Blocks in the KV cache, the padding block included."""
     default_batch_size = USUAL_BATCH_SIZE

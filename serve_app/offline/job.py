@@ -33,6 +33,8 @@ _THIS_RUN_ONLY = ("overwrite", "validate_only", "show_rows")
 
 @dataclass(frozen=True)
 class Job:
+    """A batch job's inputs, output and settings."""
+
     settings: JobSettings
     options: Options
     """What a row's own options are laid over."""

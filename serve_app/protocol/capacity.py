@@ -10,6 +10,8 @@ from serve_app.protocol.messages import Request
 
 @dataclass(frozen=True, order=True)
 class Capacity:
+    """The limits of an engine's batch and KV cache."""
+
     blocks: int
     sequences: int
     step_tokens: int

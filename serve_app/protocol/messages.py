@@ -172,6 +172,8 @@ class Unfinished(dict[str, int]):
 
 @dataclass(frozen=True, kw_only=True)
 class EngineStats:
+    """An engine's gauges and counters, for the metrics and the autoscaler."""
+
     waiting: int
     running: int
     outstanding_tokens: int

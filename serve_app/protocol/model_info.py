@@ -40,6 +40,8 @@ class AdapterStatus(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelInfo:
+    """A prepared model's shape, tokenizer and defaults."""
+
     name: str
     config: ModelConfig
     device: Device

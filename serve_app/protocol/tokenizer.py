@@ -22,6 +22,8 @@ _BYTES = _byte_of_symbol()
 
 
 class Tokenizer:
+    """A checkpoint's tokenizer, with the bytes of each token."""
+
     def __init__(self, tokenizer_json: str, vocab_size: int) -> None:
         self._inner = tokenizers.Tokenizer.from_str(tokenizer_json)
         self._inner.no_padding()

@@ -31,6 +31,8 @@ class ReplicaConfig(TypedDict):
 
 
 class Fleet:
+    """Asks the application's other ingresses and its replicas."""
+
     def __init__(self, app_name: str) -> None:
         self._app_name = app_name
         self._taken = 0.0

@@ -25,6 +25,8 @@ def open_port(name: str, host: str, port: int, *, shared: bool = False) -> socke
 
 
 class Listener:
+    """An HTTP server that runs inside an ingress, in place of Serve's proxy."""
+
     def __init__(self, app: ASGIApp, settings: DeploymentSettings, most_connections: int) -> None:
         port = open_port("port", settings.host, settings.port, shared=True)
         close_when_stalled(port, settings.reader_timeout)

@@ -78,6 +78,8 @@ class _Metrics:
 
 
 class EngineMetrics(_Metrics):
+    """The metrics that a replica keeps about its engine."""
+
     def __init__(self) -> None:
         super().__init__()
         self._totals = {name: self._metric("Counter", name, text) for name, text in _TOTALS.items()}
@@ -108,6 +110,8 @@ class EngineMetrics(_Metrics):
 
 
 class IngressMetrics(_Metrics):
+    """The metrics that an ingress keeps about its HTTP requests."""
+
     def __init__(self) -> None:
         super().__init__()
         self.in_flight = self._metric(

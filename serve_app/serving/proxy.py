@@ -19,6 +19,8 @@ def middlewares() -> list[Middleware]:
 
 
 class DropStalledReaders:
+    """Gives every request through the proxy a `TimedReader`."""
+
     def __init__(self, app: ASGIApp, timeout: float) -> None:
         self._app = app
         self._timeout = timeout

@@ -36,6 +36,8 @@ _ADAPTER_THREADS = 256
 
 @dataclass(frozen=True)
 class Recipe:
+    """What the owner needs to prepare the weights, or to prepare them again."""
+
     fingerprint: str
     settings: EngineSettings
     folder: Path

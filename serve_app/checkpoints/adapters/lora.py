@@ -34,6 +34,8 @@ class StoredFactors(NamedTuple):
 
 
 class Adapter:
+    """A LoRA adapter as it was saved: its factors, by the module that each changes."""
+
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self.fields, tensors = read_adapter(folder, "LORA")

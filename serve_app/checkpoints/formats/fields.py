@@ -16,6 +16,8 @@ _TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh")
 
 
 class Fields:
+    """A JSON config whose getters name the file and field when a value is wrong."""
+
     def __init__(self, values: dict[str, Any], where: object) -> None:
         self.values = values
         self.where = where

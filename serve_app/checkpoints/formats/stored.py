@@ -20,6 +20,8 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 @dataclass(frozen=True)
 class Stored:
+    """One tensor in a file, whose shape and type are known before it is read."""
+
     origin: str
     """Where the tensor is, as an error message should say it."""
     shape: Shape

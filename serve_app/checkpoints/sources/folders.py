@@ -13,6 +13,8 @@ WEIGHTS = re.compile(r"\.(bin|pt|safetensors|gguf|index\.json)$", re.IGNORECASE)
 
 
 class Folder:
+    """A model's files by name, wherever they are kept."""
+
     chosen: str | None = None
     """The weights file that a remote source names, in place of the usual one."""
 

@@ -31,6 +31,8 @@ class Beam:
 
 
 class BeamSearch:
+    """One request's beam search: its finished hypotheses, and when it is over."""
+
     def __init__(self, detokenizer: Detokenizer) -> None:
         self._detokenizer = detokenizer
         self._options = detokenizer.request.options

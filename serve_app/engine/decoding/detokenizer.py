@@ -20,6 +20,8 @@ class TextState:
 
 
 class Detokenizer:
+    """One sequence's text, released as soon as it can no longer change."""
+
     def __init__(self, request: Request, tokenizer: Tokenizer, end_tokens: Iterable[int]) -> None:
         self.request = request
         self._tokenizer = tokenizer

@@ -28,6 +28,8 @@ class _Lookup:
 
 
 class Drafter:
+    """Proposes draft tokens for a step by prompt lookup."""
+
     def __init__(self, cache: KVCacheManager, length: int, rows: int, *, overlaps: bool) -> None:
         self._cache = cache
         self._length = length

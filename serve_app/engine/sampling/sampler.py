@@ -130,6 +130,8 @@ class PendingSamples:
 
 
 class Sampler:
+    """Chooses a step's next tokens and computes the log-probabilities that were asked for."""
+
     def __init__(
         self, runner: ModelRunner, padding_rows: list[int], end_tokens: tuple[int, ...]
     ) -> None:

@@ -8,6 +8,8 @@ from serve_app.model.config import BLOCK_SIZE, PADDING_BLOCK, blocks_for
 
 
 class KVCacheManager:
+    """Allocates, shares and frees the KV blocks of sequences."""
+
     def __init__(self, blocks: int, sinks: int) -> None:
         self.pool = BlockPool(blocks)
         self.table = SequenceTable()

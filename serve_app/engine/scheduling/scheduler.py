@@ -39,6 +39,8 @@ class Prefill:
 
 @dataclass
 class Schedule:
+    """The work that the scheduler has chosen for one step."""
+
     decode_rows: Rows
     """The table's rows that compute one token, the one that they sampled last."""
     decodes: list[Sequence] = field(default_factory=list)

@@ -22,6 +22,8 @@ _ALIGNED_RANKS = 8
 
 
 class Slots(ABC):
+    """A fixed number of places for adapters' weights on the model's device."""
+
     def __init__(self, backend: Backend) -> None:
         attention = backend.heads * backend.config.head_size
         self.columns = target_columns(backend.config.width, attention, backend.inner)

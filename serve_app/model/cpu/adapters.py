@@ -35,6 +35,8 @@ def cpu_slots(backend: CpuBackend) -> Slots:
 
 
 class CompiledSlots(SeparateSlots):
+    """Adapter slots that the compiled kernel applies."""
+
     def __init__(self, backend: CompiledBackend) -> None:
         super().__init__(backend)
         self._adapt = backend.library.adapt

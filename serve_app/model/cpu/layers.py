@@ -17,6 +17,8 @@ MOST_TOKENS = 32
 
 
 class CompiledLayers:
+    """A model's layers, described to the compiled kernel that runs them all."""
+
     def __init__(self, library: ctypes.CDLL, config: ModelConfig, blocks: Sequence[Block]) -> None:
         self._run = library.run_layers
         self._config = config

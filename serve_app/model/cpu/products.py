@@ -64,6 +64,8 @@ def _weight_fields(matrix: Matrix) -> MatrixFields:
 
 
 class CompiledLinear:
+    """A linear layer whose weights are packed for the compiled kernel."""
+
     def __init__(self, products: CompiledProducts, matrix: Matrix, keep_results: bool) -> None:
         library = products.library
         self.outputs, self.inputs = matrix.shape

@@ -40,6 +40,8 @@ class ProductInput(NamedTuple):
 
 @dataclass(kw_only=True)
 class FusedBackend(PlainBackend):
+    """The operations of the forward pass as Triton kernels."""
+
     processors: int
     tuning: Tuning
 

@@ -20,6 +20,8 @@ RESTORED_VALUES = 2**25
 
 @dataclass
 class PlainBackend(Backend):
+    """The operations of the forward pass on a GPU, in plain torch."""
+
     def describe(self) -> str:
         return "plain torch"
 

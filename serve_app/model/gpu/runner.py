@@ -14,6 +14,8 @@ from serve_app.model.transfer import fence, upload
 
 
 class GpuRunner(LocalRunner):
+    """The model runner for one GPU."""
+
     asynchronous = True
     graphs: DecodeGraphs | None = None
 

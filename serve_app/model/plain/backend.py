@@ -27,6 +27,8 @@ Layers = Callable[[Tensor, Tensor, Any], bool]
 
 @dataclass(frozen=True)
 class Block:
+    """One decoder layer's weights, in the form that its back end computes with."""
+
     norm: Norm
     expand: Linear
     contract: Linear

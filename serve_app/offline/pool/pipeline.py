@@ -61,6 +61,8 @@ def start_engines(job: Job, rows: int) -> Iterator["EnginePool"]:
 
 
 class EnginePool:
+    """Runs a job's rows on several engines, each in a Ray Data actor."""
+
     def __init__(self, job: Job, model: StoredModel, size: Size, rows: int) -> None:
         self.job = job
         self.model = model

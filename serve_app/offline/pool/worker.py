@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 
 class Worker:
+    """Answers bundles of rows on one engine."""
+
     def __init__(self, job: Job, build: Callable[[], "Engine"]) -> None:
         self.thread = EngineThread(build)
         self.translator = Translator(job, self.thread.engine.info)

@@ -29,6 +29,8 @@ _OUR_WORK = re.compile(r"journal\.sqlite.*|logits|finished")
 
 
 class Destination:
+    """The place of a job's output, and of the files that are kept beside it."""
+
     def __init__(self, job: Job, name: str) -> None:
         self.settings = job.settings
         given = Path(name).expanduser()

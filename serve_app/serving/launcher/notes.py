@@ -18,6 +18,8 @@ _SECONDS_FOR_LAUNCHER = 30
 
 @dataclass(frozen=True)
 class StartNotes:
+    """The messages that deployments leave for the launching process."""
+
     url: str
     updating: bool
     """Whether an earlier deployment of the application is serving."""

@@ -27,6 +27,8 @@ _OUT_OF_MEMORY = (
 
 
 class Launcher:
+    """Watches one application from the process that started it."""
+
     def __init__(
         self, tenancy: Tenancy, notes: StartNotes, settings: DeploymentSettings, *, owns_ray: bool
     ) -> None:

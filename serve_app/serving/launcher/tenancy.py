@@ -17,6 +17,8 @@ _shut_serve_down: Callable[[], None] = serve.shutdown
 
 
 class Tenancy:
+    """One application's name and route on a Serve, and who else is there."""
+
     def __init__(self, command: Command | None) -> None:
         self.details = ray_compat.serve_details()
         self._started_serve = self.details is None
