@@ -1,7 +1,7 @@
 import struct
 
 import pytest
-from tensorboardX.proto.event_pb2 import Output
+from tensorboardX.proto.event_pb2 import Event
 
 from serve_app.offline.answering.results import Result
 from serve_app.offline.progress import Progress
@@ -15,7 +15,7 @@ def scalars(folder):
     found = {}
     while data:
         (size,) = struct.unpack("<Q", data[:8])
-        event, data = Output.FromString(data[12 : 12 + size]), data[16 + size :]
+        event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
         found |= {(value.tag, event.step): value.simple_value for value in event.summary.value}
     return found
 

@@ -60,6 +60,16 @@ def served(front, **settings):
                 holder.kill()
 
 
+def wait_for_both_ingresses(server):
+    """HAProxy hears of an ingress a second or so after Serve calls it running."""
+
+    def both_have_answered():
+        Api(server.url).ask("/tokenize", prompt="a")
+        return len(set(re.findall(r"Ingress pid=(\d+)\).* POST /tokenize 200", server.log()))) == 2
+
+    wait_for(both_have_answered, "both ingresses")
+
+
 def assert_aborts_find_their_generations(server):
     """Each call has a connection of its own, and so either ingress."""
     api, keys = Api(server.url), [f"KCPP{n}" for n in range(8)]
@@ -85,6 +95,7 @@ def test_the_work_divides_stalled_readers_go_and_a_stop_drains_both(tiny_folder,
         assert bool(server.fronts("haproxy -")) == (front == "haproxy")
         assert front != "none" or not server.fronts("ProxyActor")
 
+        wait_for_both_ingresses(server)
         with ThreadPoolExecutor(16) as pool:
             answers = list(pool.map(lambda _: complete(server, seed=1), range(60)))
         assert answers == answers[:1] * 60

@@ -22,6 +22,7 @@ from serve_app.model.plain.backend import Backend
 from serve_app.model.quantize import quantize
 from serve_app.model.weights import Matrix, Norm
 from serve_app.settings.engine import EngineSettings
+from tests.support import card as simulated
 from tests.support.gpu import SMALL, WIDE_HEADS
 
 pytestmark = pytest.mark.gpu
@@ -63,6 +64,8 @@ def test_prefill_at_head_size_256(dtype):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("queries", [300, 2048])
 def test_long_prefills_at_head_size_256(dtype, queries):
+    if queries > 300 and simulated.installed():
+        pytest.skip("Triton's interpreter needs five minutes for a whole context")
     check_attention(
         *backends(WIDE_HEADS, dtype, tuning_for(torch.cuda.get_device_capability(), dtype)),
         [Span(0, queries)],

@@ -10,9 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from serve_app.offline import text_files
 from serve_app.offline.job import load_job
-from serve_app.offline.readers import read_rows
+from serve_app.offline.readers import read_rows, text_files
 from serve_app.offline.readers.rows import InputError
 
 PROMPTS = ["007", " café, «oui»; 日本 ", 'two\n\nlines, "quoted"', "null", "=1+1"]
