@@ -11,6 +11,8 @@ import torch
 from serve_app import LLM, GptjError, RequestError
 from tests.support.engines import random_ids, reference, reference_greedy, reference_logits
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def llm(tiny_folder):

@@ -19,6 +19,8 @@ from serve_app.errors import (
 )
 from tests.support.http import ENDLESS, PATIENCE, POISON, Troubled, serving
 
+pytestmark = pytest.mark.slow
+
 PROMPT = "The meaning of life is"
 GREEDY = ("--temperature", "0", "--max-tokens", "6")
 

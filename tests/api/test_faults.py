@@ -136,6 +136,7 @@ def test_a_token_that_a_fine_tune_added_is_usable(api):
     assert api.choice(PROMPT, logit_bias={50257: 100}, max_tokens=1)["text"] == ADDED_TOKEN
 
 
+@pytest.mark.slow
 def test_a_full_prompt_is_finite_in_float16(float16_api, reference):
     ids = long_prompt(2047)
     choice = float16_api.choice(ids, max_tokens=1, logprobs=0, return_token_ids=True, seed=0)
@@ -155,6 +156,7 @@ def test_nan_logits_fail_only_their_own_request(api, reference):
     assert [neighbour.result()["text"] for neighbour in neighbours] == [wanted] * 3
 
 
+@pytest.mark.slow
 def test_more_scored_prompts_than_the_cache_holds_take_turns(api):
     prompts = [long_prompt(2047, start) for start in (1, 2, 3, 1)]
     assert sum(map(len, prompts)) > api.engine_client.engine.info.settings.kv_cache_tokens

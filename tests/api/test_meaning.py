@@ -13,6 +13,8 @@ from tests.support import engines
 from tests.support.constraints import SCHEMA, SUMS, fits_schema, is_sum
 from tests.support.http import LocalEngineClient, serving
 
+pytestmark = pytest.mark.slow
+
 ROUTE, CHAT, KOBOLD = "/v1/completions", "/v1/chat/completions", "/api/v1/generate"
 HELLO = [{"role": "user", "content": "Hello"}]
 REPEATS = "red, green, blue, " * 5 + "red,"

@@ -177,6 +177,7 @@ def test_a_template_of_plain_words_ends_at_its_words(tmp_path, turn, script, wan
         assert reply(api) == wanted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "values"),
     [

@@ -96,6 +96,7 @@ def test_no_end_token(model, tmp_path):
     assert_refused(folder, "end token")
 
 
+@pytest.mark.slow
 def test_opening_does_not_import_transformers(folder):
     script = (
         "import sys; from serve_app.checkpoints.checkpoint import open_checkpoint;"

@@ -57,6 +57,7 @@ print(config.width, "torch" in sys.modules)"""
     assert subprocess.check_output([sys.executable, "-c", program]).split() == [b"512", b"False"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere Ray's own size is kept")
 @pytest.mark.parametrize(
     ("memory_gb", "shared_gb", "given", "holds", "packed"),

@@ -37,6 +37,7 @@ def assert_kept(found, recorded, where="result"):
         assert found == recorded, where
 
 
+@pytest.mark.slow
 def test_llm():
     assert_kept(program.python_api(), RECORDED["llm"])
 

@@ -16,6 +16,8 @@ from tests.support.engines import ask, drain, load_engine, random_ids, reference
 from tests.support.models import TRAINED
 from tests.support.ranks import engine_with_followers
 
+pytestmark = pytest.mark.slow
+
 PROMPT = random_ids(40)
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
@@ -94,7 +96,6 @@ def test_over_narrower_weights(tiny_folder, shelf, models, settings):
         assert error < 0.1 * (exact[None] - exact[name]).norm()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["tensor_parallel", "pipeline_parallel"])
 def test_over_two_ranks(tiny_folder, shelf, expected, kind):
     settings = {kind: 2, "adapters": listed(shelf), "max_loaded_adapters": 2}
@@ -198,6 +199,8 @@ def test_a_folder_is_followed_while_serving(tiny_folder, shelf, expected, tmp_pa
     (tmp_path / "mine/generation_config.json").write_text(json.dumps(end))
     assert len(llm.generate(PROMPT, adapter="mine", temperature=0)[0].token_ids) == 3
     (tmp_path / "mine/adapter_model.safetensors").write_bytes(b"half")
-    with pytest.raises(GptjError, match="cannot be served: mine/adapter_model"):
-        tokens()
+    assert tokens() == expected["narrow"]  # The last good version.
+    shutil.copytree(tmp_path / "mine", tmp_path / "never_good")
+    with pytest.raises(GptjError, match="cannot be served: never_good/adapter_model"):
+        tokens("never_good")
     assert tokens(None) == expected[None]

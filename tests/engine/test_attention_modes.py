@@ -17,6 +17,8 @@ from tests.support.engines import (
     run_together,
 )
 
+pytestmark = pytest.mark.slow
+
 TABLE = np.random.default_rng(0).normal(size=(2, 19, 64)).astype(np.float32)
 
 

@@ -34,6 +34,7 @@ def greedy_together(engine):
     return [own[0].token_ids for own in run_together(engine, [noise, *requests])[1:]]
 
 
+@pytest.mark.slow
 def test_alone_and_then_on_the_reused_prefix(trained_folder, expected):
     engine = load_engine(trained_folder, speculate=0)
     first, again = (run(engine, STORY, max_tokens=24, temperature=0)[0] for _ in range(2))
@@ -45,6 +46,7 @@ def test_in_a_mixed_batch(trained, expected):
     assert greedy_together(trained) == expected
 
 
+@pytest.mark.slow
 def test_after_preemption_with_chunked_prompts(trained_folder, expected):
     engine = load_engine(trained_folder, kv_cache_tokens=160, max_step_tokens=16)
     assert greedy_together(engine) == expected
@@ -72,6 +74,7 @@ def test_drafts_leave_seeded_samples_unchanged(trained, trained_folder):
     assert 0 < accepted < after.drafted_tokens - before.drafted_tokens
 
 
+@pytest.mark.slow
 def test_logits_with_the_head_shape_of_gptj_6b(tiny_folder, tmp_path):
     shape = {"vocab_size": 50400, "n_embd": 512, "n_layer": 2, "n_head": 2, "rotary_dim": 64}
     model = random_gptj(**shape, activation_function="gelu_new")

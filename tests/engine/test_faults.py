@@ -10,6 +10,8 @@ from serve_app.errors import RequestError
 from serve_app.model.runner import LOGIT_ROWS
 from tests.support.engines import ask, drain, load_engine, random_ids, run, run_together
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("step_tokens", [40, 512])
 def test_nan_fails_its_own_request_and_poisons_no_block(tiny_folder, step_tokens):

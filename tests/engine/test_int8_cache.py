@@ -36,6 +36,7 @@ def test_a_beams_score_is_that_of_its_own_tokens(small):
         assert beam.beam_score == pytest.approx(mean, abs=5e-3)
 
 
+@pytest.mark.slow
 def test_reuse_drafts_and_preemption_change_no_token(offline_folder, small):
     alone = load_engine(offline_folder, kv_dtype="int8", speculate=0)
     prompts = [STORY[: 100 + 9 * n] for n in range(8)]

@@ -44,6 +44,7 @@ def test_a_step_with_beams_that_a_stop_string_may_end_is_waited_for():
     assert calls == ["launch", "wait"] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("crowd", [0, 7], ids=["alone", "in a crowd"])
 def test_real_text_is_unchanged(trained_folder, crowd):
     info, parts = prepare(

@@ -16,6 +16,8 @@ from serve_app.protocol.options import Options
 from serve_app.protocol.request_group import OutputQueue
 from tests.support.engines import ask, load_engine
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def engine(tiny_folder):

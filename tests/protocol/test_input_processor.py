@@ -49,6 +49,7 @@ def test_a_prompt_far_too_long_is_refused_from_its_start(engine, unit):
     assert sum(engine.read) < 20_000
 
 
+@pytest.mark.slow
 def test_a_long_text_of_few_tokens_is_taken(tiny_folder):
     processor = load_engine(tiny_folder).processor
     assert len(processor.request("-" * 64 * 2000, Options()).prompt) == 2000

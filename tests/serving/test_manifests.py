@@ -88,6 +88,7 @@ def test_the_cluster_head_holds_the_weights_and_workers_start_from_zero(settings
     assert size.max_replicas == worker["max_workers"] == config["max_workers"]
 
 
+@pytest.mark.slow
 def test_the_workers_image_needs_no_permission_that_the_head_lacks(tmp_path, monkeypatch):
     import boto3
     from moto import mock_aws

@@ -13,6 +13,8 @@ from serve_app.protocol.input_processor import InputProcessor
 from serve_app.settings.engine import EngineSettings
 from tests.support.constraints import SCHEMA, fits_schema
 
+pytestmark = pytest.mark.slow
+
 CHAT = "/v1/chat/completions"
 TALK = [
     {"role": "system", "content": "Be brief.", "name": "Ada"},

@@ -44,6 +44,7 @@ def test_null_is_the_default_for_every_field(api):
     assert api.choice(PROMPT, **dict.fromkeys(names) | {"seed": 5}) == api.choice(PROMPT, seed=5)
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     prompt=st.lists(st.text(max_size=12), min_size=1, max_size=2),

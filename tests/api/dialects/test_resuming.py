@@ -71,6 +71,7 @@ def a_step_a_piece(trained_api, monkeypatch):
     monkeypatch.setattr(trained_api.engine_client, "run", one_by_one)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prompts", "options"),
     [
@@ -93,6 +94,7 @@ def test_it_gives_up_when_nothing_gets_through(trained_api):
     assert len(connections) == 4
 
 
+@pytest.mark.slow
 def test_a_stream_is_not_finished_by_another_model(trained_api, monkeypatch):
     names = iter(["fp_old", "fp_new"])
 

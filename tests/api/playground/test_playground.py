@@ -453,7 +453,7 @@ def test_an_interrupted_reply_is_copied_as_it_stands_and_continued(
 
 
 def test_text_that_may_begin_a_stop_string_is_neither_lost_nor_doubled(page, trained_api):
-    prompt, options = " one two" * 30, {"temperature": 0, "stop": "ne two three"}
+    prompt, options = " over and" * 8, {"temperature": 0, "stop": "ver and out"}
     with serving(stalling_once(trained_api.engine_client, 5)) as server:
         open_view(page, server, "Text", max_tokens=40, **options)
         send(page, prompt, "running")
@@ -462,10 +462,10 @@ def test_text_that_may_begin_a_stop_string_is_neither_lost_nor_doubled(page, tra
         assert copied_reply(page)["text"] == last_text(page)
         for times in (20, 40):
             press(page, "Continue")
-            assert last_text(page) == " one two" * times
-        set_options(page, max_tokens=1, stop=" one two")
+            assert last_text(page) == " over and" * times
+        set_options(page, max_tokens=1, stop=" over and")
         send(page, prompt)
-        assert last_text(page) == " one"
+        assert last_text(page) == " over"
         press(page, "Continue", "finished")
         assert last_text(page) == "" == copied_reply(page)["text"]
         expect(button(page, "Continue")).to_be_disabled()

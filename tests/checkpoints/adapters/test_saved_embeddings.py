@@ -18,6 +18,8 @@ from tests.support.adapters import save_adapter
 from tests.support.engines import load_engine, run
 from tests.support.models import TRAINED
 
+pytestmark = pytest.mark.slow
+
 EMBEDDING = "base_model.model.transformer.wte.weight"
 
 

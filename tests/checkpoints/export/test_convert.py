@@ -39,6 +39,7 @@ def names(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
+@pytest.mark.slow
 def test_the_command(mesh, mesh_options, tmp_path, out):
     command = [GPTJ, "convert", mesh.save(tmp_path / "step_1"), out, "--dtype", "float32"]
     command += [
@@ -76,6 +77,7 @@ def test_float16_overflow(folder, tmp_path, out):
     assert names(tmp_path) == ["model"]
 
 
+@pytest.mark.slow
 def test_a_kill_leaves_nothing_that_loads(folder, expected, tmp_path, out):
     killed = subprocess.run([sys.executable, "-c", KILLED_BEFORE_THE_HEAD, folder, out])
     assert killed.returncode == -signal.SIGKILL

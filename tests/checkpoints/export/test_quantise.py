@@ -73,6 +73,7 @@ def test_imported_values_are_kept(model, tmp_path, out):
     assert divergence(served(out), logits(meant)) < 0.1
 
 
+@pytest.mark.slow
 def test_a_calibration_file_reads_the_same_however_it_was_saved(pristine, tmp_path):
     lines = STORY.strip().split(". ") * 8
     files = {

@@ -52,6 +52,7 @@ def test_lora_on_pythia(pythia, tmp_path, out):
     assert_same_logits(folder, logits(tuned), out, lora=str(tmp_path / "lora"))
 
 
+@pytest.mark.slow
 def test_trained_pythia_converts_to_a_stock_gptj(out):
     convert(TRAINED, out)
     text = "The river rose all night, and by morning the bridge was  gone \N{WAVING HAND SIGN}"

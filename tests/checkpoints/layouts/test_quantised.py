@@ -28,6 +28,7 @@ def assert_served(source, meant, scheme, **settings):
     assert engine.info.settings.quantize == scheme
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [0, 1, 2])
 @pytest.mark.parametrize("kind", ["F32", "F16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"])
 def test_ggml(model, tmp_path, out, kind, version):

@@ -12,6 +12,8 @@ from tests.support.engines import (
     run,
 )
 
+pytestmark = pytest.mark.slow
+
 END = 0
 
 

@@ -113,6 +113,7 @@ def request_of(engine, chain, seed, **how):
     return engine.processor.request(PROMPT, options, chain=chain, **how)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overlap", [False, True])
 def test_every_chain_in_one_batch_draws_what_its_formulas_do(engine, offline_folder, overlap):
     engine.runner.asynchronous = overlap

@@ -121,6 +121,7 @@ def test_padding_rows_are_never_chosen(tiny, options):
     assert max(choice.token_ids) <= 50256
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"temperature": 0}, {"seed": 0}, {"num_beams": 2}])
 def test_a_padding_row_that_ends_the_text_is_chosen(tiny, tiny_folder, options):
     """As `<|extratoken_1|>` does for some fine-tunes, and for that request or model alone."""
@@ -134,6 +135,7 @@ def test_a_padding_row_that_ends_the_text_is_chosen(tiny, tiny_folder, options):
     assert run(ending, "Hi", **options)[0].token_ids == [50257]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2, 3, 40])
 def test_no_repeat_ngram_size_equals_transformers(trained, trained_folder, size):
     """The prompt repeats itself, so drafts are made and the bans decide what follows."""

@@ -39,6 +39,7 @@ HOGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("blocks", [4000, 240], ids=["roomy", "cache full"])
 @pytest.mark.parametrize("hog", HOGS)
 def test_a_newcomer_is_answered_within_a_few_steps(overlap, hog, blocks):

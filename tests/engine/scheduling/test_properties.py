@@ -93,6 +93,7 @@ def outcome(own):
     return [(c.index, c.token_ids, c.text, c.finish_reason, c.scores, c.prompt_scores) for c in own]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overlap", [False, True])
 @settings(max_examples=60)
 @given(arrivals, st.integers(6, 16), st.sampled_from([16, 40]), st.sampled_from([3, 16]))

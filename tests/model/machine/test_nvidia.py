@@ -59,6 +59,7 @@ def test_each_cause_is_named(machine, monkeypatch, cuda, driver, error, advice):
     assert re.search(advice, nvidia.gpu_fault())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "start", [LLM, lambda: check_start(EngineSettings())], ids=["LLM", "serve"]
 )

@@ -79,6 +79,7 @@ def perplexity():
     return LLM(TRAINED, device="cpu").score(TEXT)[0].perplexity
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("given", "limit"),
     [({"quantize": "int8"}, 0.05), ({"quantize": "fp8"}, 0.5), ({"quantize": "int4"}, 0.5)],

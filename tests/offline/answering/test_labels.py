@@ -15,6 +15,8 @@ from serve_app import LLM, GptjError
 from tests.support.constraints import SCHEMA, fits_schema
 from tests.support.engines import reference
 
+pytestmark = pytest.mark.slow
+
 SHEET = [
     ["", "Review", "text", "seed", "Stars"],
     ["0", 'Fine, {Stars} "really"\n{{', "007", "x", "-1"],

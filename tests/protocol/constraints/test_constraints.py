@@ -25,6 +25,7 @@ def inside(part):
 CHAIN = "start: a0\n" + "".join(f'a{n}: a{n + 1} "a"\n' for n in range(4000)) + 'a4000: "b"'
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("given", "words"),
     [

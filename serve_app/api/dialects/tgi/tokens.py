@@ -29,7 +29,7 @@ class TokenWriter:
         self._tokenizer = asked.processor.tokenizer
         self._ends = asked.processor.info.end_tokens
         self._spelling = Spelling.before_output(asked.request, self._tokenizer)
-        self._pieces = [asked.inputs] if full_text else []
+        self._pieces = [asked.inputs if full_text else ""]
 
     def whole(self, output: Output) -> Generated:
         own = self._asked.parameters
