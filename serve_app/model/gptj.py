@@ -55,8 +55,9 @@ class GPTJ:
         self, hidden: Tensor, kv: Tensor, batch: DeviceBatch, plan: Any, adapt: Adapt | None = None
     ) -> Tensor:
         """Run the layers over the float32 residual stream, in place."""
-        if self.joined and not adapt and self.joined(hidden, kv, plan):
-            self.layers_run += len(self.blocks)
+        if self.joined and not adapt:
+            for finished in self.joined(hidden, kv, plan):
+                self.layers_run += finished
             return hidden
         backend = self.backend
         update = None

@@ -4,10 +4,6 @@ import torch
 from torch import Tensor
 
 
-def has_amx() -> bool:
-    return torch.cpu._is_amx_tile_supported()
-
-
 def onednn_pack(weight: Tensor) -> Tensor:
     packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight)
     return packed

@@ -2,8 +2,12 @@
 //
 // A block of one head holds its keys as [head_size][BLOCK], so that one vector scores many keys,
 // and its values as [BLOCK][head_size]. In int8, each is followed by a float32 scale for every slot.
+//
+// Where bfloat16 has a dot product, each word holds the pair that it sums: keys are
+// [head_size / 2][BLOCK][2], and values [BLOCK / 2][head_size][2].
 #pragma once
-#include "vector.h"
+#include "dot.h"
+#include "team.h"
 
 #define BLOCK 16
 #define MOST_HEAD_SIZE 256
@@ -16,11 +20,13 @@ struct step {
 };
 
 struct layer {
-    const float *fused; // [tokens][q | k | v | mlp]
+    const float *qkv; // [tokens][q | k | v], a row every `qkv_stride`
+    int64_t qkv_stride;
     char *keys, *values;
     float *result; // [tokens][attention | mlp]
 };
 
+INLINE int in_pairs(int format) { return format == BFLOAT16 && has_dot(BFLOAT16); }
 INLINE int64_t attention_width(const struct step *s) { return s->heads * s->head_size; }
 INLINE int64_t fused_width(const struct step *s) { return 3 * attention_width(s) + s->inner; }
 INLINE int64_t result_width(const struct step *s) { return attention_width(s) + s->inner; }
@@ -32,20 +38,10 @@ INLINE float *slot_scales(const char *block, int64_t head_size) {
     return (float *)(block + BLOCK * head_size);
 }
 
-static inline void rotate(const struct step *s, const float *head, int64_t position, float *to) {
-    const float *cosines = s->rotary + position * s->rotary_dim;
-    const float *sines = cosines + s->rotary_dim / 2;
-    memcpy(to, head, s->head_size * sizeof(float));
-    for (int64_t pair = 0; pair < s->rotary_dim / 2; pair++) {
-        float even = head[2 * pair], odd = head[2 * pair + 1];
-        to[2 * pair] = even * cosines[pair] - odd * sines[pair];
-        to[2 * pair + 1] = odd * cosines[pair] + even * sines[pair];
-    }
-}
+void rotate(const struct step *s, const float *head, int64_t position, float *to);
+void normalise(const float *from, const float *weight, const float *bias, int64_t width, float epsilon,
+               float *to);
 
-// Every thread of a team calls this, with one counter of claimed tasks among them.
-void attend(const struct step *s, const struct layer *layer, int64_t *claimed);
-void layer_norm(const float *x, const float *weight, const float *bias, int64_t rows, int64_t width,
-                double epsilon, float *result, int64_t threads);
-void attend_and_activate(const struct step *s, const float *fused, char *keys, char *values, float *result,
-         int64_t threads);
+// These two are phases of a team.
+void write_cache(struct member *me, const struct step *s, const struct layer *layer);
+void attend(struct member *me, const struct step *s, const struct layer *layer);

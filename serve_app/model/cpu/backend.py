@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -19,12 +19,11 @@ from serve_app.model.cpu.layers import CompiledLayers
 from serve_app.model.cpu.native import FORMATS, Scratch, StepFields, dense
 from serve_app.model.cpu.products import CompiledLinear, CompiledProducts, onednn_product
 from serve_app.model.plain.backend import Backend, Block, Layers, Linear
-from serve_app.model.torch_compat import has_amx
 from serve_app.model.weights import Matrix, Norm
 
 logger = logging.getLogger(__name__)
 
-_COMPILED_WEIGHTS = (torch.float32, torch.bfloat16, torch.int8, torch.uint8)
+COMPILED_WEIGHTS = (torch.float32, torch.bfloat16, torch.int8, torch.uint8)
 """The last is int4, two to a byte."""
 
 
@@ -41,10 +40,16 @@ def cpu_backend(
     common = (config, torch.device("cpu"), dtype, sinks, shards, pack)
     try:
         compiled = CompiledBackend(*common, library=native.kernels(), int8_cache=int8_cache)
+        fault = compiled.fault()
+        if fault and native.instruction_name(compiled.library, torch.int8) == "AMX":
+            logger.warning("Not using AMX: %s", fault)
+            library = native.kernels(native.WITHOUT_AMX)
+            compiled = CompiledBackend(*common, library=library, int8_cache=int8_cache)
+            fault = compiled.fault()
     except BuildError as error:
         logger.warning("Running on slower CPU paths. The fast ones need GCC or Clang: %s", error)
     else:
-        if not (fault := compiled.fault()):
+        if not fault:
             return compiled
         logger.warning("Running on slower CPU paths, and not the compiled kernels: %s", fault)
     return CpuBackend(*common, int8_cache=int8_cache)
@@ -91,7 +96,7 @@ def _onednn_multiplies(dtype: torch.dtype) -> bool:
 
 @dataclass
 class CompiledBackend(CpuBackend):
-    """Our own kernels. It leaves to oneDNN only float16, and bfloat16 where there is AMX."""
+    """Our own kernels. It leaves only float16 weights to oneDNN."""
 
     library: ctypes.CDLL = field(kw_only=True)
 
@@ -113,7 +118,7 @@ class CompiledBackend(CpuBackend):
                 f"they need heads of at most {native.MOST_HEAD_SIZE} values, and those and the "
                 f"MLP in multiples of {vector}"
             )
-        for dtype in _COMPILED_WEIGHTS:
+        for dtype in COMPILED_WEIGHTS:
             if fault := probes.product_fault(self.products.place, dtype):
                 return fault
         return probes.between_products_fault(self)
@@ -121,15 +126,9 @@ class CompiledBackend(CpuBackend):
     def _attention(self) -> str:
         return "compiled paged kernel"
 
-    def multiplies(self, dtype: torch.dtype, *, exact_output: bool = False) -> bool:
-        """Whether weights of this type go to the compiled product."""
-        if dtype == torch.bfloat16 and has_amx():  # It is faster than any vector instruction.
-            return not self._takes_onednn(dtype, exact_output=exact_output)
-        return dtype in _COMPILED_WEIGHTS
-
     def linear(self, matrix: Matrix, *, exact_output: bool = False) -> Linear:
         dtype = matrix.weight.dtype
-        if not self.multiplies(dtype, exact_output=exact_output):
+        if dtype not in COMPILED_WEIGHTS:
             return super().linear(matrix, exact_output=exact_output)
         self._products_in_use[self.products.describe(dtype)] = None
         return self.products.place(matrix, exact_output=exact_output)
@@ -193,6 +192,9 @@ class CompiledBackend(CpuBackend):
     def joined(self, blocks: Sequence[Block]) -> Layers | None:
         products = [product for block in blocks for product in (block.expand, block.contract)]
         if self.shards > 1 or set(map(type, products)) != {CompiledLinear}:
+            return None
+        kinds = {cast(CompiledLinear, product).matrix.weight.dtype for product in products}
+        if len(kinds) > 1:
             return None
         return CompiledLayers(self.library, self.config, blocks)
 

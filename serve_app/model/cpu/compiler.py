@@ -8,6 +8,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 SOURCES = Path(__file__).parent
@@ -18,9 +19,9 @@ class BuildError(Exception):
     """The kernels cannot be built or loaded here."""
 
 
-def load_library(target: str | None = None) -> ctypes.CDLL:
-    """`target` is a compiler flag that names another processor than this one."""
-    command = [*shlex.split(os.environ.get("CC") or "cc"), *_flags(target)]
+def load_library(*options: str) -> ctypes.CDLL:
+    """`options` go to the compiler, and may name another processor than this one."""
+    command = [*shlex.split(os.environ.get("CC") or "cc"), *flags(*options)]
     try:
         # The predefined macros name the compiler's version and every instruction it may use.
         digest = hashlib.sha256(_run([*command, "-dM", "-E", "-x", "c", os.devnull]))
@@ -37,13 +38,26 @@ def load_library(target: str | None = None) -> ctypes.CDLL:
         raise BuildError(str(error)) from None
 
 
-def _flags(target: str | None) -> list[str]:
-    native = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
-    # Either way, the library shares the OpenMP threads that torch has already started.
-    openmp = ["-fopenmp"]
-    if sys.platform == "darwin":
-        openmp = ["-Xclang", "-fopenmp", "-Wl,-undefined,dynamic_lookup"]
-    return ["-O2", "-fPIC", "-ffp-contract=fast", "-fno-math-errno", target or native, *openmp]
+def flags(*options: str) -> list[str]:
+    if not any(option.startswith(("-march", "-mcpu")) for option in options):
+        is_arm = platform.machine() in ("arm64", "aarch64")
+        options = ("-mcpu=native" if is_arm else "-march=native", *options)
+    # Either way, the library shares the OpenMP threads that torch has already started. Apple's
+    # compiler has no OpenMP library to link, but it does understand the directives.
+    openmp = ["-Xclang", "-fopenmp"] if sys.platform == "darwin" else ["-fopenmp"]
+    return ["-O2", "-fPIC", "-ffp-contract=fast", "-fno-math-errno", *openmp, *options]
+
+
+def compile_objects(command: list[str], folder: Path) -> list[str]:
+    """All at once, since a first start waits for them."""
+
+    def compiled(source: Path) -> str:
+        target = str(folder / f"{source.stem}.o")
+        _run([*command, "-c", str(source), "-o", target])
+        return target
+
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        return list(threads.map(compiled, sorted(SOURCES.glob("*.c"))))
 
 
 def _cache_folder() -> Path:
@@ -58,7 +72,10 @@ def _load_or_build(command: list[str], library: Path) -> ctypes.CDLL:
     # Replicas may build at the same moment, so none may see another's half-written file.
     with tempfile.TemporaryDirectory(dir=library.parent) as folder:
         built = Path(folder) / library.name
-        _run([*command, "-shared", *map(str, sorted(SOURCES.glob("*.c"))), "-lm", "-o", str(built)])
+        link = [*command, "-shared", *compile_objects(command, Path(folder)), "-lm"]
+        if sys.platform == "darwin":
+            link.append("-Wl,-undefined,dynamic_lookup")  # OpenMP is found in torch, on loading.
+        _run([*link, "-o", str(built)])
         with built.open("rb") as file:
             os.fsync(file.fileno())
         built.replace(library)

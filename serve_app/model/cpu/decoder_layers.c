@@ -1,27 +1,76 @@
-// Every layer of a step in one call.
+// A decoder layer, as the phases of one team of threads.
 //
-// Each product pushes the interpreter out of the caches, and while it finds its way back the other
-// threads fall asleep. For a few tokens, that costs about 5% of the step.
-#include "attention.h"
-#include "matmul.h"
+// `run_layers` keeps what lies between the products narrow and in the caches, and stays out of the
+// interpreter. `attend_and_activate` is the middle of a layer alone, for when adapters or other ranks
+// must see each product's result. The two give the same bits.
+#include "decoder_layers.h"
 
-struct block {
-    const float *norm_weight, *norm_bias;
-    const struct matrix *expand, *contract;
+struct layers {
+    const struct step *s;
+    const struct block *blocks;
+    int64_t count;
+    float *hidden, epsilon;
+    char *cache;
+    int64_t layer_bytes;
+    char *scratch;
 };
 
-// `spare` holds two rows of the residual stream's width and two of the products', for each token.
-void run_layers(const struct step *s, const struct block *blocks, int64_t count, float *hidden,
-                double epsilon, char *cache, int64_t layer_bytes, float *spare, char *scratch,
-                int64_t threads) {
-    int64_t rows = s->tokens, width = attention_width(s);
-    float *normed = spare, *update = normed + rows * width, *fused = update + rows * width;
-    float *attended = fused + rows * fused_width(s);
-    for (const struct block *b = blocks; b < blocks + count; b++, cache += layer_bytes) {
-        layer_norm(hidden, b->norm_weight, b->norm_bias, rows, width, epsilon, normed, threads);
-        multiply(b->expand, normed, rows, fused, scratch, threads);
-        attend_and_activate(s, fused, cache, cache + layer_bytes / 2, attended, threads);
-        multiply(b->contract, attended, rows, update, scratch, threads);
-        for (int64_t i = 0; i < rows * width; i += LANES) AT(floats, hidden + i) += AT(floats, update + i);
+INLINE int64_t qkv_width(const struct step *s) { return 3 * attention_width(s); }
+
+int64_t layer_scratch_bytes(const struct step *s, const struct block *b) {
+    int64_t floats = s->tokens * (qkv_width(s) + result_width(s));
+    return floats * sizeof(float) + operand_bytes(b->expand, s->tokens) + operand_bytes(b->contract, s->tokens);
+}
+
+static void run_layer(struct member *me, const struct layers *l, const struct block *b, char *cache) {
+    const struct step *s = l->s;
+    const int64_t rows = s->tokens, width = attention_width(s);
+    float *qkv = (float *)(l->scratch + me->threads * thread_bytes()), *attended = qkv + rows * qkv_width(s);
+    char *operands = (char *)(attended + rows * result_width(s));
+    struct operands normed = operands_at(b->expand, rows, operands);
+    struct operands mixed = operands_at(b->contract, rows, operands + operand_bytes(b->expand, rows));
+    const int rounds_at_once = rounds_by_panel(b->contract);
+    struct activation mlp = {qkv_width(s), s->tanh_gelu, width, &mixed, rounds_at_once ? 0 : attended};
+    struct layer layer = {qkv, qkv_width(s), cache, cache + l->layer_bytes / 2, attended};
+
+    EACH_TASK(me, row, rows) {
+        float values[width];
+        normalise(l->hidden + row * width, b->norm_weight, b->norm_bias, width, l->epsilon, values);
+        prepare_inputs(&normed, row, 0, width, values);
     }
+    multiply_operands(me, &normed, &(struct epilogue){qkv, qkv_width(s), .activation = &mlp}, l->scratch);
+    write_cache(me, s, &layer);
+    attend(me, s, &layer);
+    prepare_rows(me, &mixed, attended, rounds_at_once ? width : result_width(s));
+    multiply_operands(me, &mixed, &(struct epilogue){l->hidden, width, .accumulates = 1}, l->scratch);
+}
+
+static void run_each_layer(struct member *me, const void *context) {
+    const struct layers *l = context;
+    for (int64_t i = 0; i < l->count; i++) run_layer(me, l, l->blocks + i, l->cache + i * l->layer_bytes);
+}
+
+void run_layers(const struct step *s, const struct block *blocks, int64_t count, float *hidden,
+                double epsilon, char *cache, int64_t layer_bytes, char *scratch, int64_t threads) {
+    run_team(run_each_layer, &(struct layers){s, blocks, count, hidden, epsilon, cache, layer_bytes, scratch}, threads);
+}
+
+struct middle {
+    const struct step *s;
+    struct layer layer;
+};
+
+static void run_middle(struct member *me, const void *context) {
+    const struct step *s = ((const struct middle *)context)->s;
+    const struct layer *layer = &((const struct middle *)context)->layer;
+    write_cache(me, s, layer);
+    attend(me, s, layer);
+    EACH_TASK(me, token, s->tokens)
+        gelu(layer->qkv + token * fused_width(s) + qkv_width(s), s->inner, s->tanh_gelu,
+             layer->result + token * result_width(s) + attention_width(s));
+}
+
+void attend_and_activate(const struct step *s, const float *fused, char *keys, char *values, float *result,
+                         int64_t threads) {
+    run_team(run_middle, &(struct middle){s, {fused, fused_width(s), keys, values, result}}, threads);
 }

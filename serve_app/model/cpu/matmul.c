@@ -5,8 +5,8 @@
 // a product takes the longer of its reading and its arithmetic, not their sum.
 #include "matmul.h"
 
-#define CHUNK_BYTES (CHUNK_WORDS * PANEL * 4)
 #define MOST_ROWS 576 // whose running sums stay in the second-level cache
+#define WIDENS_FROM_ROWS (HAS_AMX ? 12 : 64) // fewer do not repay widening int4 to bytes
 
 INLINE floats widen(int format, words packed, int part) {
     if (format == FLOAT32) return (floats)packed;
@@ -14,14 +14,9 @@ INLINE floats widen(int format, words packed, int part) {
     return CONVERT((ints)(packed << (24 - 8 * part)) >> 24, floats);
 }
 
-// Assembly, because with the intrinsics GCC moves the sums between registers on every word.
 INLINE floats dot(int format, floats sum, words weights, words input) {
-#if HAS_BFLOAT16_DOT
-    if (format == BFLOAT16) __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(input));
-#endif
-#if HAS_INT8_DOT
-    if (format == INT8) __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(input));
-#endif
+    if (format == BFLOAT16) return dot_bfloat16(sum, weights, input);
+    ADD_INT8_DOT(sum, weights, input);
     return sum;
 }
 
@@ -52,7 +47,7 @@ INLINE void multiply_tile(const int rows, const int format, const int fetches, s
             words weights[TILE_VECTORS];
             EACH_VECTOR weights[v] = AT(words, t.weights + v * LANES);
             EACH_ROW {
-                words input = (words){0} + ((const uint32_t *)(t.inputs + row * stride))[word];
+                words input = broadcast_word(t.inputs + row * stride + word * 4);
                 EACH_VECTOR sums[row][v] = dot(format, sums[row][v], weights[v], input);
             }
             continue;
@@ -87,121 +82,178 @@ INLINE void multiply_tile(const int rows, const int format, const int fetches, s
     }
 }
 
-#define TILE_FUNCTION(name, format)                                                            \
-    static __attribute__((noinline)) void name(int rows, const struct tile *t) {               \
-        if (t->pace > CACHE_LINE) {                                                            \
-            WITH_CONSTANT_ROWS(rows, multiply_tile, format, 2, *t)                             \
-        } else {                                                                               \
-            WITH_CONSTANT_ROWS(rows, multiply_tile, format, 1, *t)                             \
-        }                                                                                      \
+#define TILE_FUNCTION(name, format)                                \
+    static NOINLINE void name(int64_t rows, const struct tile *t) { \
+        if (HAS_AMX && has_dot(format)) {                          \
+            amx_tile(rows, format, t);                             \
+        } else if (t->pace > CACHE_LINE) {                         \
+            WITH_CONSTANT_ROWS(rows, multiply_tile, format, 2, *t) \
+        } else {                                                   \
+            WITH_CONSTANT_ROWS(rows, multiply_tile, format, 1, *t) \
+        }                                                          \
     }
 TILE_FUNCTION(float32_tile, FLOAT32)
 TILE_FUNCTION(bfloat16_tile, BFLOAT16)
 TILE_FUNCTION(int8_tile, INT8)
 
-struct job {
-    const struct matrix *m;
-    int64_t rows; // counting every term
-    char *inputs;
-    struct rounding *roundings;
-    float *result;
+// Each thread's own memory.
+struct workspace {
+    uint32_t packed[CHUNK_WORDS * PANEL]; // a chunk of weights that were not packed in advance
+    struct widened_group widened[CHUNK_GROUPS];
+    float sums[MOST_ROWS * PANEL];
 };
 
-static void finish_rows(const struct job *job, int64_t panel, int64_t first, int64_t last,
-                        const float *sums) {
-    const struct matrix *m = job->m;
-    int64_t terms = terms_of(m), column = panel * PANEL, present = m->outputs - column;
-    for (int64_t row = first; row < last; row += terms, sums += terms * PANEL) {
-        floats values[TILE_VECTORS];
+// Some rows, counting every term, by one panel.
+struct task {
+    const struct operands *x;
+    const struct epilogue *epilogue;
+    struct workspace *own;
+    int64_t panel, first, last;
+    int64_t following; // the panel that this thread is likely to take next
+};
+
+// How many of the panel's outputs there are, and how many of those come before the activated ones.
+INLINE int64_t present_outputs(const struct task *task) { return MIN(PANEL, task->x->m->outputs - task->panel * PANEL); }
+INLINE int64_t plain_outputs(const struct task *task) {
+    const struct activation *a = task->epilogue->activation;
+    return a ? MAX(0, MIN(PANEL, a->first - task->panel * PANEL)) : present_outputs(task);
+}
+
+INLINE void store_outputs(const struct epilogue *e, int64_t row, int64_t column, int64_t count, const float *values) {
+    float *to = e->result + row * e->stride + column;
+    if (e->accumulates)
+        for (int64_t i = 0; i < count; i += LANES) AT(floats, to + i) += AT(floats, values + i);
+    else if (count == PANEL)
+        EACH_VECTOR AT(floats, to + v * LANES) = AT(floats, values + v * LANES);
+    else
+        memcpy(to, values, count * sizeof(float));
+}
+
+INLINE float *unrounded_at(const struct activation *a, int64_t row, int64_t column) {
+    return a->unrounded + row * a->next->m->inputs + a->next_first + column - a->first;
+}
+
+INLINE void activate_outputs(const struct activation *a, int64_t row, int64_t column, int64_t count, float *values) {
+    gelu(values, count, a->tanh_form, a->unrounded ? unrounded_at(a, row, column) : values);
+    if (!a->unrounded) prepare_inputs(a->next, row, a->next_first + column - a->first, count, values);
+}
+
+static void finish_rows(const struct task *task, int64_t first, int64_t last, const float *sums) {
+    const struct matrix *m = task->x->m;
+    const int64_t terms = terms_of(m), column = task->panel * PANEL;
+    const int64_t plain = plain_outputs(task), activated = present_outputs(task) - plain;
+    for (int64_t row = first; row < last; row++, sums += terms * PANEL) {
+        float values[PANEL] ALIGNED;
         EACH_VECTOR {
             floats sum = AT(floats, sums + v * LANES);
             if (terms == 2) sum += AT(floats, sums + PANEL + v * LANES);
             if (m->scale) sum *= AT(floats, m->scale + column + v * LANES);
-            values[v] = sum + AT(floats, m->bias + column + v * LANES);
+            AT(floats, values + v * LANES) = sum + AT(floats, m->bias + column + v * LANES);
         }
-        float *to = job->result + row / terms * m->outputs + column;
-        if (present >= PANEL)
-            EACH_VECTOR AT(floats, to + v * LANES) = values[v];
-        else
-            memcpy(to, values, present * sizeof(float));
+        if (plain) store_outputs(task->epilogue, row, column, plain, values);
+        if (activated) activate_outputs(task->epilogue->activation, row, column + plain, activated, values + plain);
     }
 }
 
-// Rows `first` to `last` of one panel. `following` is the panel this thread is likely to take next.
-static void multiply_panel(const struct job *job, int64_t panel, int64_t following, int64_t first,
-                           int64_t last, char *scratch) {
-    const struct matrix *m = job->m;
-    int64_t length = padded_words(m), terms = terms_of(m), tiles = CEIL_DIV(last - first, TILE_ROWS);
+// Rows lie far apart, so the processor would not see these writes coming.
+static void fetch_destinations(const struct task *task, int64_t first, int64_t last) {
+    const struct epilogue *e = task->epilogue;
+    const int64_t column = task->panel * PANEL, plain = plain_outputs(task);
+    if (!plain && !e->activation->unrounded) return;
+    for (int64_t row = first; row < last; row++) {
+        const float *to = plain ? e->result + row * e->stride + column : unrounded_at(e->activation, row, column);
+        UNROLL for (int i = 0; i < PANEL; i += CACHE_LINE / 4) __builtin_prefetch(to + i, 1);
+    }
+}
+
+static void run_tile(const struct matrix *m, int64_t rows, const struct tile *t,
+                     const struct widened_group *widened) {
+    if (m->format == FLOAT32) float32_tile(rows, t);
+    else if (m->format == BFLOAT16) bfloat16_tile(rows, t);
+    else if (m->format == INT8) int8_tile(rows, t);
+    else if (!widened) int4_tile(rows, m->has_offsets, t);
+    else if (HAS_AMX) amx_int4_tile(rows, m->has_offsets, t, widened);
+    else widened_int4_tile(rows, m->has_offsets, t, widened);
+}
+
+static void multiply_panel(const struct task *task) {
+    const struct operands *x = task->x;
+    const struct matrix *m = x->m;
+    int64_t length = padded_words(m), terms = terms_of(m), count = task->last - task->first;
+    int widens = m->format == INT4 && count >= WIDENS_FROM_ROWS;
+    int on_amx = HAS_AMX && (widens || has_dot(m->format)); // which takes all the rows in one call
+    int64_t tiles = on_amx ? 1 : CEIL_DIV(count, TILE_ROWS);
     const uint32_t *packed = (const uint32_t *)m->weight;
-    float *sums = (float *)(scratch + CHUNK_BYTES);
     for (int64_t word = 0, chunk = 0; word < length; word += chunk_words(m), chunk++) {
         struct tile t = {.length = MIN(chunk_words(m), length - word), .fresh = !word};
         int final = word + t.length == length;
-        const char *upcoming = scratch;
+        const uint32_t *upcoming = task->own->packed;
         if (m->packed) {
-            t.weights = packed + (panel * length + word) * PANEL;
-            // A lone tile reads without pause, and looks only a little way ahead.
-            t.pace = tiles > 1 ? CEIL_DIV(PANEL * 4, tiles) : 0;
-            upcoming = (const char *)(final ? packed + following * length * PANEL
-                                            : t.weights + t.length * PANEL);
+            t.weights = packed + (task->panel * length + word) * PANEL;
+            // A lone tile of vectors reads without pause, and looks only a little way ahead.
+            t.pace = tiles > 1 || on_amx ? CEIL_DIV(PANEL * 4, tiles) : 0;
+            upcoming = final ? packed + task->following * length * PANEL : t.weights + t.length * PANEL;
         } else {
-            t.weights = (uint32_t *)scratch;
-            pack_chunk(m, panel, word, t.length, (uint32_t *)scratch);
+            t.weights = task->own->packed;
+            pack_chunk(m, task->panel, word, t.length, task->own->packed);
         }
-        for (int64_t index = 0, row = first; index < tiles; index++) {
-            int rows = CEIL_DIV((last - row) / terms, tiles - index) * terms;
-            t.inputs = job->inputs + (chunk * job->rows + row) * input_row_bytes(m->format);
-            t.roundings = job->roundings + chunk * job->rows + row;
-            t.sums = sums + (row - first) * PANEL;
-            t.upcoming = upcoming + index * t.length * t.pace;
-            if (final)
-                for (int64_t at = row / terms; at < (row + rows) / terms; at++)
-                    for (int column = 0; column < PANEL; column += CACHE_LINE / 4)
-                        __builtin_prefetch(job->result + at * m->outputs + panel * PANEL + column, 1);
-            if (m->format == INT4)
-                int4_tile(rows, m->has_offsets, &t);
-            else
-                (m->format == FLOAT32 ? float32_tile : m->format == INT8 ? int8_tile : bfloat16_tile)(rows, &t);
-            if (final) finish_rows(job, panel, row, row + rows, t.sums);
+        if (widens) widen_int4(m->has_offsets, &t, task->own->widened);
+        for (int64_t index = 0, row = task->first; index < tiles; index++) {
+            int64_t rows = CEIL_DIV((task->last - row) / terms, tiles - index) * terms;
+            int64_t at = chunk * x->count * terms + row;
+            t.inputs = x->values + at * input_row_bytes(m->format);
+            t.roundings = x->roundings + at;
+            t.sums = task->own->sums + (row - task->first) * PANEL;
+            t.upcoming = (const char *)upcoming + index * t.length * t.pace;
+            if (final) fetch_destinations(task, row / terms, (row + rows) / terms);
+            run_tile(m, rows, &t, widens ? task->own->widened : 0);
+            if (final) finish_rows(task, row / terms, (row + rows) / terms, t.sums);
             row += rows;
         }
     }
 }
 
-#define THREAD_BYTES (CHUNK_BYTES + MOST_ROWS * PANEL * 4)
-int omp_get_thread_num(void);
-
-int64_t panel_width(void) { return PANEL; }
-int64_t has_dot_instruction(int64_t format) { return has_dot(format == INT4 ? INT8 : format); }
-
-// The scratch memory of `multiply` is this much for each row, and `thread_bytes` for each thread.
-int64_t row_bytes(const struct matrix *m) {
-    int64_t chunks = CEIL_DIV(padded_words(m), chunk_words(m));
-    return chunks * terms_of(m) * (input_row_bytes(m->format) + sizeof(struct rounding));
+void multiply_operands(struct member *me, const struct operands *x, const struct epilogue *epilogue,
+                       char *scratch) {
+    int64_t terms = terms_of(x->m), panels = CEIL_DIV(x->m->outputs, PANEL);
+    int64_t bands = CEIL_DIV(x->count, MOST_ROWS / terms);
+    struct task task = {x, epilogue, (struct workspace *)scratch + me->number};
+    EACH_TASK(me, number, bands * panels) {
+        int64_t band = number / panels;
+        task.panel = number % panels;
+        task.following = (task.panel + me->threads) % panels;
+        task.first = x->count * band / bands * terms;
+        task.last = x->count * (band + 1) / bands * terms;
+        multiply_panel(&task);
+    }
 }
-int64_t thread_bytes(void) { return THREAD_BYTES; }
+
+struct product {
+    struct operands x;
+    struct epilogue epilogue;
+    const float *rows;
+    char *scratch;
+};
+
+static void run_product(struct member *me, const void *context) {
+    const struct product *p = context;
+    prepare_rows(me, &p->x, p->rows, p->x.m->inputs);
+    multiply_operands(me, &p->x, &p->epilogue, p->scratch);
+}
 
 void multiply(const struct matrix *m, const float *x, int64_t count, float *result, char *scratch,
               int64_t threads) {
-    int64_t terms = terms_of(m), rows = count * terms, stride = input_row_bytes(m->format);
-    int64_t chunks = CEIL_DIV(padded_words(m), chunk_words(m)), panels = CEIL_DIV(m->outputs, PANEL);
-    int64_t bands = CEIL_DIV(rows, MOST_ROWS), claimed = 0;
-    char *inputs = scratch + threads * THREAD_BYTES;
-    struct job job = {m, rows, inputs, (struct rounding *)(inputs + chunks * rows * stride), result};
-#pragma omp parallel num_threads(threads)
-    {
-#pragma omp for collapse(2)
-        for (int64_t row = 0; row < count; row++)
-            for (int64_t chunk = 0; chunk < chunks; chunk++) {
-                int64_t at = chunk * rows + row * terms;
-                prepare_input(m, x + row * m->inputs, chunk, inputs + at * stride, job.roundings + at);
-            }
-        // Tasks are claimed, not dealt out, because the server's other processes borrow cores.
-        char *own = scratch + omp_get_thread_num() * THREAD_BYTES;
-        for (int64_t task; (task = __atomic_fetch_add(&claimed, 1, __ATOMIC_RELAXED)) < bands * panels;) {
-            int64_t band = task / panels, panel = task % panels;
-            multiply_panel(&job, panel, (panel + threads) % panels, count * band / bands * terms,
-                           count * (band + 1) / bands * terms, own);
-        }
-    }
+    struct operands operands = operands_at(m, count, scratch + threads * thread_bytes());
+    run_team(run_product, &(struct product){operands, {result, m->outputs}, x, scratch}, threads);
+}
+
+int64_t thread_bytes(void) { return sizeof(struct workspace); }
+int64_t panel_width(void) { return PANEL; }
+int64_t may_use_tiles(void) { return request_tiles(); }
+
+const char *instruction_name(int64_t format) {
+    if (!has_dot(format == INT4 ? INT8 : format)) return "vector";
+    if (HAS_AMX) return "AMX";
+    if (LANES == 4) return "NEON dot product";
+    return format == BFLOAT16 ? "AVX512-BF16" : "VNNI";
 }

@@ -7,7 +7,8 @@
 // In int4, each group of 32 inputs has four words of eight values, then the panel's float16
 // scales, and then its offsets if there are any. So two groups take nine or ten words.
 #pragma once
-#include "vector.h"
+#include "dot.h"
+#include "team.h"
 
 #define CHUNK_WORDS 256
 #define WORD_MULTIPLE 16
@@ -16,17 +17,7 @@
 #define ZERO_LEVEL 8
 #define CHUNK_GROUPS 32
 
-#ifdef __AVX512BF16__
-#define HAS_BFLOAT16_DOT 1
-#else
-#define HAS_BFLOAT16_DOT 0
-#endif
-#if defined(__AVX512VNNI__) && defined(__AVX512BW__)
-#define HAS_INT8_DOT 1
-#else
-#define HAS_INT8_DOT 0
-#endif
-// Failing that, AVX2 multiplies pairs of 16-bit integers twice as fast as floats.
+// With no int8 dot product, AVX2 multiplies pairs of 16-bit integers twice as fast as floats.
 #define HAS_INT16_PAIRS (LANES == 8)
 
 struct matrix {
@@ -40,7 +31,7 @@ struct matrix {
 // How to undo the rounding of one row of one chunk, or for int4 of one group.
 struct rounding {
     float step;
-    int32_t offset; // cancels the 128 or 8 that makes weights unsigned
+    int32_t offset; // cancels the INT8_ZERO or ZERO_LEVEL that makes weights unsigned
 };
 
 struct grouped_input {
@@ -48,6 +39,30 @@ struct grouped_input {
     struct rounding roundings[CHUNK_GROUPS];
 };
 
+// A product's input rows, in the form that its instruction takes.
+struct operands {
+    const struct matrix *m;
+    int64_t count; // of rows, each of which has `terms_of(m)` terms
+    char *values;
+    struct rounding *roundings;
+};
+
+// What becomes of a product's results as they leave the registers.
+struct epilogue {
+    float *result;
+    int64_t stride;
+    int accumulates; // whether they are added to `result`, as to the residual stream
+    const struct activation *activation;
+};
+
+// The outputs from `first` on go through GELU, and become the inputs of `next` from `next_first` on.
+struct activation {
+    int64_t first, tanh_form, next_first;
+    const struct operands *next;
+    float *unrounded; // if it is not null, they go to these rows of inputs, to be rounded later
+};
+
+// Some rows by one chunk of one panel.
 struct tile {
     const char *inputs;
     const struct rounding *roundings;
@@ -59,9 +74,12 @@ struct tile {
     int fresh; // whether `sums` holds nothing yet
 };
 
-INLINE int has_dot(int format) {
-    return format == BFLOAT16 ? HAS_BFLOAT16_DOT : format == INT8 && HAS_INT8_DOT;
-}
+// One group of one int4 panel with a byte for each weight, for a chunk that many rows will read.
+struct widened_group {
+    uint32_t levels[GROUP / 4][PANEL];
+    float scales[PANEL], offsets[PANEL];
+};
+
 INLINE int has_pairs(int format) { return format == INT8 && HAS_INT16_PAIRS; }
 INLINE int64_t values_per_word(int format) { return 4 / format_bytes(format); }
 INLINE int64_t input_row_bytes(int format) {
@@ -80,7 +98,10 @@ INLINE int64_t padded_words(const struct matrix *m) {
     return CEIL_DIV(m->inputs * format_bytes(m->format), 4 * WORD_MULTIPLE) * WORD_MULTIPLE;
 }
 INLINE int64_t terms_of(const struct matrix *m) {
-    return m->format == INT4 || (m->format == INT8 && HAS_INT8_DOT) ? m->terms : 1;
+    return m->format == INT4 || (m->format == INT8 && has_dot(INT8)) ? m->terms : 1;
+}
+INLINE int64_t chunk_inputs(const struct matrix *m) {
+    return m->format == INT4 ? CHUNK_GROUPS * GROUP : CHUNK_WORDS * values_per_word(m->format);
 }
 
 // The processor's own prefetching stops at the end of each small page, and shared memory has no others.
@@ -91,9 +112,37 @@ INLINE void fetch_ahead(const void *weights, int bytes) {
         __builtin_prefetch((const char *)weights + BYTES_AHEAD + line);
 }
 
-void multiply(const struct matrix *m, const float *x, int64_t count, float *result, char *scratch,
-              int64_t threads);
-void int4_tile(int rows, int has_offsets, const struct tile *t);
+// Scratch memory is `thread_bytes` for each thread, and then `operand_bytes` for each set of operands.
+int64_t thread_bytes(void);
+int64_t operand_bytes(const struct matrix *m, int64_t rows);
+struct operands operands_at(const struct matrix *m, int64_t rows, char *memory);
+
+// Inputs `first` to `first + count` of one row, from `values[0]` on. See `rounds_by_panel`.
+void prepare_inputs(const struct operands *x, int64_t row, int64_t first, int64_t count, const float *values);
+// Whether `prepare_inputs` takes any whole panel by itself. If not, it needs whole rows.
+int rounds_by_panel(const struct matrix *m);
+
+// These two are phases of a team.
+void prepare_rows(struct member *me, const struct operands *x, const float *rows, int64_t inputs);
+void multiply_operands(struct member *me, const struct operands *x, const struct epilogue *epilogue,
+                       char *scratch);
+
 void pack_chunk(const struct matrix *m, int64_t panel, int64_t first, int64_t count, uint32_t *to);
-void prepare_input(const struct matrix *m, const float *from, int64_t chunk, char *to,
-                   struct rounding *rounding);
+void int4_tile(int rows, int has_offsets, const struct tile *t);
+void widen_int4(int has_offsets, const struct tile *t, struct widened_group *to);
+void widened_int4_tile(int rows, int has_offsets, const struct tile *t, const struct widened_group *groups);
+void amx_tile(int64_t rows, int format, const struct tile *t);
+void amx_int4_tile(int64_t rows, int has_offsets, const struct tile *t, const struct widened_group *groups);
+void gelu(const float *from, int64_t count, int64_t tanh_form, float *to);
+
+INLINE int64_t groups_in(const struct tile *t, int has_offsets) {
+    return t->length * PANEL * 4 / group_bytes(has_offsets);
+}
+
+// Every int4 kernel ends a group in this way, which is why they agree to the bit.
+INLINE floats add_group(const int has_offsets, floats total, ints sum, floats scale, floats offset,
+                        struct rounding rounding) {
+    floats scaled = CONVERT(sum, floats) * scale;
+    if (has_offsets) scaled = multiply_add(offset, rounding.offset / -(float)ZERO_LEVEL, scaled);
+    return multiply_add(scaled, rounding.step, total);
+}

@@ -6,12 +6,12 @@
 
 #define NIBBLES 0x0f0f0f0f
 
-// Without VNNI, each half of a lane has a 16-bit sum. Sixteen products of 15 and 127 just fit.
+// With no dot product, each half of a lane has a 16-bit sum. Sixteen products of 15 and 127 just fit.
 INLINE ints add_products(ints sum, words levels, words input) {
 #if HAS_INT8_DOT
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(levels), "v"(input));
+    ADD_INT8_DOT(sum, levels, input);
     return sum;
-#elif LANES == 8 || (LANES == 16 && defined(__AVX512BW__))
+#elif LANES == 8 || defined(__AVX512BW__)
     words product;
     __asm__("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"
             : "+v"(sum), "=&v"(product) : "v"(levels), "v"(input));
@@ -33,47 +33,70 @@ INLINE ints whole_sum(ints sum, int32_t offset) {
 }
 
 INLINE floats load_float16(const char *from) {
-#if LANES == 16
+#ifdef __AVX512F__
     return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)from));
 #elif LANES == 8 && defined(__F16C__)
     return _mm256_cvtph_ps(_mm_loadu_si128((const void *)from));
+#elif LANES == 4 && defined(__aarch64__)
+    return (floats)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16((const uint16_t *)from)));
 #else
     return load_as_floats(FLOAT16, from);
 #endif
 }
 
-INLINE void multiply_groups(const int rows, const int has_offsets, struct tile t) {
+// A packed word has four of a group's first 16 weights in its low nibbles, and four of the rest above.
+INLINE words levels_of(const char *group, int word, int high, int v) {
+    return AT(words, group + (word * PANEL + v * LANES) * 4) >> 4 * high & NIBBLES;
+}
+INLINE floats scale_of(const char *group, int v) { return load_float16(group + GROUP_WORDS * PANEL * 4 + v * LANES * 2); }
+INLINE floats offset_of(const char *group, int v) { return scale_of(group + PANEL * 2, v); }
+
+void widen_int4(int has_offsets, const struct tile *t, struct widened_group *to) {
+    const char *group = (const char *)t->weights;
+    for (int64_t left = groups_in(t, has_offsets); left; left--, group += group_bytes(has_offsets), to++)
+        EACH_VECTOR {
+            UNROLL for (int word = 0; word < GROUP / 4; word++)
+                AT(words, to->levels[word] + v * LANES) = levels_of(group, word % GROUP_WORDS, word / GROUP_WORDS, v);
+            AT(floats, to->scales + v * LANES) = scale_of(group, v);
+            if (has_offsets) AT(floats, to->offsets + v * LANES) = offset_of(group, v);
+        }
+}
+
+// From the tile's own weights, unless it is given them `widened`.
+INLINE void multiply_groups(const int rows, const int has_offsets, const int is_widened, struct tile t,
+                            const struct widened_group *widened) {
     const struct grouped_input *inputs = (const struct grouped_input *)t.inputs;
-    const int64_t stride = group_bytes(has_offsets), groups = t.length * PANEL * 4 / stride;
+    const int64_t stride = group_bytes(has_offsets), groups = groups_in(&t, has_offsets);
     const int64_t pace = t.length * t.pace / groups;
     const char *weights = (const char *)t.weights;
     if (t.fresh) memset(t.sums, 0, rows * PANEL * sizeof(float));
     for (int64_t group = 0; group < groups; group++, weights += stride, t.upcoming += pace) {
         for (int64_t line = 0; line < pace; line += CACHE_LINE) PREFETCH(t.upcoming + line);
+        MEMORY_BARRIER(); // or GCC keeps the totals in registers, and spills the sums
         ints sums[TILE_ROWS][TILE_VECTORS];
         EACH_ROW EACH_VECTOR sums[row][v] = (ints){0} + HAS_INT8_DOT * inputs[row].roundings[group].offset;
         UNROLL for (int word = 0; word < GROUP_WORDS; word++) {
-            if (!t.pace) fetch_ahead(weights + word * stride / GROUP_WORDS, stride / GROUP_WORDS);
+            if (!is_widened && !t.pace) fetch_ahead(weights + word * stride / GROUP_WORDS, stride / GROUP_WORDS);
             UNROLL for (int high = 0; high < 2; high++) {
+                const int at = high * GROUP_WORDS + word;
                 words levels[TILE_VECTORS];
-                EACH_VECTOR levels[v] = AT(words, weights + (word * PANEL + v * LANES) * 4) >> 4 * high & NIBBLES;
+                EACH_VECTOR levels[v] = is_widened ? AT(words, widened[group].levels[at] + v * LANES)
+                                                   : levels_of(weights, word, high, v);
+                EACH_VECTOR KEEP_IN_REGISTER(levels[v]);
                 EACH_ROW {
-                    uint32_t four;
-                    memcpy(&four, inputs[row].values + group * GROUP + high * GROUP / 2 + word * 4, 4);
-                    EACH_VECTOR sums[row][v] = add_products(sums[row][v], levels[v], (words){0} + four);
+                    words input = broadcast_word(inputs[row].values + group * GROUP + at * 4);
+                    EACH_VECTOR sums[row][v] = add_products(sums[row][v], levels[v], input);
                 }
             }
         }
-        const char *scales = weights + GROUP_WORDS * PANEL * 4;
         EACH_VECTOR {
-            floats scale = load_float16(scales + v * LANES * 2);
-            floats offset = has_offsets ? load_float16(scales + (PANEL + v * LANES) * 2) : splat(0);
+            floats scale = is_widened ? AT(floats, widened[group].scales + v * LANES) : scale_of(weights, v);
+            floats offset = splat(0);
+            if (has_offsets) offset = is_widened ? AT(floats, widened[group].offsets + v * LANES) : offset_of(weights, v);
             EACH_ROW {
                 struct rounding rounding = inputs[row].roundings[group];
-                floats sum = CONVERT(whole_sum(sums[row][v], rounding.offset), floats) * scale;
-                if (has_offsets) sum = multiply_add(offset, rounding.offset / -(float)ZERO_LEVEL, sum);
                 floats *total = (floats *)(t.sums + row * PANEL) + v;
-                *total = multiply_add(sum, rounding.step, *total);
+                *total = add_group(has_offsets, *total, whole_sum(sums[row][v], rounding.offset), scale, offset, rounding);
             }
         }
     }
@@ -81,8 +104,16 @@ INLINE void multiply_groups(const int rows, const int has_offsets, struct tile t
 
 void int4_tile(int rows, int has_offsets, const struct tile *t) {
     if (has_offsets) {
-        WITH_CONSTANT_ROWS(rows, multiply_groups, 1, *t)
+        WITH_CONSTANT_ROWS(rows, multiply_groups, 1, 0, *t, 0)
     } else {
-        WITH_CONSTANT_ROWS(rows, multiply_groups, 0, *t)
+        WITH_CONSTANT_ROWS(rows, multiply_groups, 0, 0, *t, 0)
+    }
+}
+
+void widened_int4_tile(int rows, int has_offsets, const struct tile *t, const struct widened_group *groups) {
+    if (has_offsets) {
+        WITH_CONSTANT_ROWS(rows, multiply_groups, 1, 1, *t, groups)
+    } else {
+        WITH_CONSTANT_ROWS(rows, multiply_groups, 0, 1, *t, groups)
     }
 }

@@ -17,7 +17,7 @@ INLINE void transpose(words square[LANES]) {
 INLINE void pack_words(const struct matrix *m, int64_t panel, int64_t first, int64_t count,
                        const int64_t gap, char *to) {
     int64_t stride = m->format == INT4 ? m->inputs / 2 : m->inputs * format_bytes(m->format);
-    uint32_t flip = m->format == INT8 && HAS_INT8_DOT ? 0x80808080 : 0;
+    uint32_t flip = m->format == INT8 ? INT8_ZERO * 0x01010101u : 0;
     for (int64_t column = 0; column < PANEL; column += LANES)
         for (int64_t word = 0; word < count; word += LANES) {
             int64_t row = panel * PANEL + column, byte = (first + word) * 4;
@@ -119,12 +119,11 @@ static struct rounding round_to_int16(const floats *values, int64_t vectors, int
     return (struct rounding){isfinite(lane_sum(total)) ? step : NAN, 0};
 }
 
-static void round_in_groups(const struct matrix *m, const float *from, int64_t chunk,
+static void round_in_groups(const struct matrix *m, const float *from, int64_t first, int64_t count,
                             struct grouped_input *to) {
-    int64_t first = chunk * CHUNK_GROUPS, groups = MIN(CHUNK_GROUPS, m->inputs / GROUP - first);
-    for (int64_t group = 0; group < groups; group++) {
+    for (int64_t group = first / GROUP; group < (first + count) / GROUP; group++, from += GROUP) {
         floats values[GROUP / LANES];
-        memcpy(values, from + (first + group) * GROUP, sizeof values);
+        memcpy(values, from, sizeof values);
         for (int64_t term = 0; term < m->terms; term++) {
             bytes *rounded = (bytes *)(to[term].values + group * GROUP);
             to[term].roundings[group] = round_to_int8(values, GROUP / LANES, rounded, ZERO_LEVEL);
@@ -132,23 +131,78 @@ static void round_in_groups(const struct matrix *m, const float *from, int64_t c
     }
 }
 
-// One chunk of one input row.
-void prepare_input(const struct matrix *m, const float *from, int64_t chunk, char *to,
-                   struct rounding *rounding) {
-    if (m->format == INT4) return round_in_groups(m, from, chunk, (struct grouped_input *)to);
-    floats values[CHUNK_WORDS * 4 / LANES] __attribute__((aligned(CACHE_LINE)));
-    int64_t size = CHUNK_WORDS * values_per_word(m->format), vectors = size / LANES;
-    int64_t present = MIN(size, m->inputs - chunk * size);
-    memcpy(values, from + chunk * size, present * sizeof(float));
-    memset((float *)values + present, 0, (size - present) * sizeof(float));
-    if (m->rotation) hadamard(values, vectors, m->rotation);
-    if (has_pairs(m->format))
-        *rounding = round_to_int16(values, vectors, (int16_t *)to);
-    else if (!has_dot(m->format))
-        memcpy(to, values, size * sizeof(float));
-    else if (m->format == BFLOAT16)
-        for (int64_t i = 0; i < vectors; i++) ((halves *)to)[i] = narrow(BFLOAT16, values[i]);
+// With one step for the whole chunk.
+static void round_chunk(const struct matrix *m, const float *from, int64_t count, char *to,
+                        struct rounding *rounding) {
+    enum { SIZE = CHUNK_WORDS * 4, VECTORS = SIZE / LANES };
+    floats values[VECTORS] ALIGNED;
+    memcpy(values, from, count * sizeof(float));
+    memset((float *)values + count, 0, (SIZE - count) * sizeof(float));
+    if (m->rotation) hadamard(values, VECTORS, m->rotation);
+    if (has_pairs(INT8))
+        *rounding = round_to_int16(values, VECTORS, (int16_t *)to);
+    else if (!has_dot(INT8))
+        memcpy(to, values, sizeof values);
     else
         for (int64_t term = 0; term < m->terms; term++)
-            rounding[term] = round_to_int8(values, vectors, (bytes *)(to + term * size), 128);
+            rounding[term] = round_to_int8(values, VECTORS, (bytes *)(to + term * SIZE), INT8_ZERO);
+}
+
+// A row's end is padded with zeros to `padded` values.
+static void copy_floats(const struct matrix *m, const float *from, int64_t first, int64_t count,
+                        int64_t padded, char *to) {
+    for (int64_t i = 0; i < padded; i += LANES) {
+        floats values = splat(0);
+        if (i + LANES <= count) values = AT(floats, from + i);
+        else if (i < count) memcpy(&values, from + i, (count - i) * sizeof(float));
+        if (has_dot(m->format)) AT(halves, to + (first + i) * 2) = narrow(BFLOAT16, values);
+        else AT(floats, to + (first + i) * 4) = values;
+    }
+}
+
+void prepare_inputs(const struct operands *x, int64_t row, int64_t first, int64_t count, const float *values) {
+    const struct matrix *m = x->m;
+    for (int64_t size = chunk_inputs(m), end = first + count, taken; first < end; first += taken, values += taken) {
+        int64_t within = first % size, at = (first / size * x->count + row) * terms_of(m);
+        char *to = x->values + at * input_row_bytes(m->format);
+        taken = MIN(size - within, end - first);
+        if (m->format == INT4) {
+            round_in_groups(m, values, within, taken, (struct grouped_input *)to);
+        } else if (m->format == INT8) {
+            round_chunk(m, values, taken, to, x->roundings + at);
+        } else {
+            int is_last = first + taken == m->inputs;
+            int64_t padded = is_last ? padded_words(m) * values_per_word(m->format) - first : taken;
+            copy_floats(m, values, within, taken, padded, to);
+        }
+    }
+}
+
+int rounds_by_panel(const struct matrix *m) { return m->format == INT4 ? PANEL % GROUP == 0 : m->format != INT8; }
+
+// The first `inputs` of each of the `rows`.
+void prepare_rows(struct member *me, const struct operands *x, const float *rows, int64_t inputs) {
+    // A lone row is shared out in pieces. Many rows go whole, since claiming a task has a cost.
+    int64_t piece = x->count < me->threads ? 4 * chunk_inputs(x->m) : inputs, pieces = CEIL_DIV(inputs, piece);
+    EACH_TASK(me, task, x->count * pieces) {
+        int64_t row = task / pieces, first = task % pieces * piece;
+        prepare_inputs(x, row, first, MIN(piece, inputs - first), rows + row * x->m->inputs + first);
+    }
+}
+
+// AMX reads whole tiles of rows, so the last chunk is followed by spare ones.
+static int64_t value_bytes(const struct matrix *m, int64_t pieces) {
+    return (pieces + HAS_AMX * AMX_ROWS) * input_row_bytes(m->format);
+}
+static int64_t pieces_of(const struct matrix *m, int64_t rows) {
+    return CEIL_DIV(m->inputs, chunk_inputs(m)) * rows * terms_of(m);
+}
+
+int64_t operand_bytes(const struct matrix *m, int64_t rows) {
+    int64_t pieces = pieces_of(m, rows);
+    return value_bytes(m, pieces) + CEIL_DIV(pieces * sizeof(struct rounding), CACHE_LINE) * CACHE_LINE;
+}
+
+struct operands operands_at(const struct matrix *m, int64_t rows, char *memory) {
+    return (struct operands){m, rows, memory, (struct rounding *)(memory + value_bytes(m, pieces_of(m, rows)))};
 }

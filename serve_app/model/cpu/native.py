@@ -1,7 +1,7 @@
 """The compiled kernels' interface, as the C headers beside this file declare it."""
 
 import ctypes
-from ctypes import c_double, c_int64, c_void_p
+from ctypes import c_char_p, c_double, c_int64, c_void_p
 from functools import cache
 
 import numpy as np
@@ -13,6 +13,7 @@ from serve_app.model.cpu.compiler import load_library
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3, torch.uint8: 4}
 WIDEST_VECTOR = 16
 MOST_HEAD_SIZE = 256
+WITHOUT_AMX = "-DWITHOUT_AMX"
 _CACHE_LINE = 64
 
 
@@ -50,9 +51,11 @@ class FactorFields(ctypes.Structure):
 
 _ARGUMENTS: dict[str, list[type]] = {
     "panel_width": [],
-    "has_dot_instruction": [c_int64],
+    "may_use_tiles": [],
+    "instruction_name": [c_int64],
     "thread_bytes": [],
-    "row_bytes": [_MATRIX],
+    "operand_bytes": [_MATRIX, c_int64],
+    "layer_scratch_bytes": [_STEP, c_void_p],
     "packed_bytes": [_MATRIX],
     "pack": [_MATRIX, c_void_p, c_int64],
     "multiply": [_MATRIX, c_void_p, c_int64, c_void_p, c_void_p, c_int64],
@@ -66,7 +69,6 @@ _ARGUMENTS: dict[str, list[type]] = {
         c_double,
         c_void_p,
         c_int64,
-        c_void_p,
         c_void_p,
         c_int64,
     ],
@@ -87,13 +89,21 @@ _ARGUMENTS: dict[str, list[type]] = {
 
 
 @cache
-def kernels(target: str | None = None) -> ctypes.CDLL:
-    library = load_library(target)
+def kernels(*options: str) -> ctypes.CDLL:
+    library = load_library(*options)
     for name, arguments in _ARGUMENTS.items():
         function = getattr(library, name)
         function.argtypes = arguments
         function.restype = c_int64
-    return library
+    library.instruction_name.restype = c_char_p
+    # A process must ask Linux for AMX, and a sandbox may say no.
+    return library if library.may_use_tiles() else kernels(*options, WITHOUT_AMX)
+
+
+def instruction_name(library: ctypes.CDLL, dtype: torch.dtype) -> str:
+    """What the library multiplies weights of this type with."""
+    name: bytes = library.instruction_name(FORMATS[dtype])
+    return name.decode()
 
 
 def allocate(size: int) -> Tensor:
@@ -112,14 +122,15 @@ class Scratch:
 
     def take(self, rows: int, columns: int) -> Tensor:
         if self._shape != (rows, columns):
-            self.address(rows * columns)
+            self.address(4 * rows * columns)
             self._latest = self._memory[: rows * columns].view(rows, columns)
             self._shape = (rows, columns)
         return self._latest
 
-    def address(self, values: int) -> int:
-        if self._memory.numel() < values:
-            self._memory = allocate(4 * values).view(torch.float32)
+    def address(self, size: int) -> int:
+        """Of at least `size` bytes."""
+        if self._memory.nbytes < size:
+            self._memory = allocate(size).view(torch.float32)
         return self._memory.data_ptr()
 
 

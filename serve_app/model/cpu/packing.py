@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from serve_app.model.config import ModelConfig
-from serve_app.model.cpu.backend import CompiledBackend, cpu_backend
+from serve_app.model.cpu.backend import COMPILED_WEIGHTS, CompiledBackend, cpu_backend
 from serve_app.model.cpu.products import CompiledProducts
 from serve_app.model.quantize import STORED_AS
 from serve_app.model.weights import Matrix, Part
@@ -18,7 +18,7 @@ def packer(
 ) -> CompiledProducts | None:
     """None where replicas would use other products, whose order only their own process knows."""
     backend = cpu_backend(config, dtype, sinks=0)
-    if isinstance(backend, CompiledBackend) and backend.multiplies(STORED_AS.get(scheme, dtype)):
+    if isinstance(backend, CompiledBackend) and STORED_AS.get(scheme, dtype) in COMPILED_WEIGHTS:
         return backend.products
     return None
 

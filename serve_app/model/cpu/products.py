@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from serve_app.model.cpu.native import FORMATS, MatrixFields, Scratch, allocate, dense
+from serve_app.model.cpu.native import (
+    FORMATS,
+    MatrixFields,
+    Scratch,
+    allocate,
+    dense,
+    instruction_name,
+)
 from serve_app.model.plain.backend import Linear
 from serve_app.model.torch_compat import onednn_linear, onednn_pack
 from serve_app.model.weights import Matrix
@@ -42,10 +49,8 @@ class CompiledProducts:
         return replace(matrix, weight=weight, packed_from=matrix.shape)
 
     def describe(self, dtype: torch.dtype) -> str:
-        native = self.library.has_dot_instruction(FORMATS[dtype])
-        instruction = "VNNI" if dtype.itemsize == 1 else "AVX512-BF16"
         weights = "packed" if self.pack else "shared"
-        return f"compiled {instruction if native else 'vector'} kernel on {weights} weights"
+        return f"compiled {instruction_name(self.library, dtype)} kernel on {weights} weights"
 
 
 def _weight_fields(matrix: Matrix) -> MatrixFields:
@@ -79,14 +84,17 @@ class CompiledLinear:
             self.scale = functional.pad(matrix.scale.float(), padding)
             self.fields.scale = self.scale.data_ptr()
         self.multiply = library.multiply
-        self.row_floats = library.row_bytes(self.fields) // 4
-        self.thread_floats = library.thread_bytes() // 4
+        self._operand_bytes = library.operand_bytes
+        self.thread_bytes = library.thread_bytes()
         self.operands = products.operands
         self.results = None if keep_results else products.results[self.outputs]
 
     def __call__(self, x: Tensor) -> Tensor:
-        x, rows, threads = dense(x, self.inputs), x.shape[0], torch.get_num_threads()
-        scratch = self.operands.address(threads * self.thread_floats + rows * self.row_floats)
+        x = dense(x, self.inputs)
+        rows = x.shape[0]
+        threads = torch.get_num_threads()
+        size = threads * self.thread_bytes + self._operand_bytes(self.fields, rows)
+        scratch = self.operands.address(size)
         result = (self.results or Scratch()).take(rows, self.outputs)
         self.multiply(self.fields, x.data_ptr(), rows, result.data_ptr(), scratch, threads)
         return result

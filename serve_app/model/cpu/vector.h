@@ -6,10 +6,15 @@
 #ifdef __AVX2__
 #include <immintrin.h>
 #endif
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
+
+#include "amx.h"
 
 // A tile of TILE_ROWS x TILE_VECTORS sums, with its operands, fills the registers.
 #define TILE_ROWS 6
-#if defined(__AVX512F__)
+#if defined(__AVX512F__) || HAS_AMX
 #define LANES 16
 #define TILE_VECTORS 4
 #elif defined(__AVX2__)
@@ -23,6 +28,8 @@
 #define CACHE_LINE 64
 
 #define INLINE static inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
+#define ALIGNED __attribute__((aligned(CACHE_LINE)))
 #define UNROLL _Pragma("GCC unroll 16")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
@@ -75,6 +82,13 @@ typedef int16_t shorts __attribute__((vector_size(sizeof(words))));
 #define SHUFFLE(a, b, f, x) __builtin_shuffle(a, b, (ints){EACH_LANE(f, x)})
 #endif
 
+// Or GCC may load a value again for each use, until the loads are the limit.
+#ifdef __AVX512F__
+#define KEEP_IN_REGISTER(x) __asm__("" : "+v"(x))
+#else
+#define KEEP_IN_REGISTER(x)
+#endif
+
 INLINE floats splat(float x) { return x - (floats){0}; }
 INLINE floats choose(ints mask, floats yes, floats no) {
     return (floats)((mask & (ints)yes) | (~mask & (ints)no));
@@ -85,10 +99,12 @@ INLINE floats plus(floats a, floats b) { return a + b; }
 
 // Spelt out, or GCC would fuse the two operations for some numbers of rows and not for others.
 INLINE floats multiply_add_lanes(floats a, floats b, floats sum) {
-#if LANES == 16
+#ifdef __AVX512F__
     return _mm512_fmadd_ps(a, b, sum);
 #elif LANES == 8 && defined(__FMA__)
     return _mm256_fmadd_ps(a, b, sum);
+#elif LANES == 4 && defined(__aarch64__)
+    return (floats)vfmaq_f32((float32x4_t)sum, (float32x4_t)a, (float32x4_t)b);
 #else
     return a * b + sum;
 #endif
@@ -118,7 +134,7 @@ INLINE floats exp_negative(floats x) {
 
 // GCC splits the generic conversion into halves, at twice the cost.
 INLINE words load_halves(const void *from) {
-#if LANES == 16
+#ifdef __AVX512F__
     return (words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from));
 #elif LANES == 8
     return (words)_mm256_cvtepu16_epi32(_mm_loadu_si128(from));
@@ -128,7 +144,7 @@ INLINE words load_halves(const void *from) {
 }
 
 INLINE ints load_bytes(const void *from) {
-#if LANES == 16
+#ifdef __AVX512F__
     return (ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(from));
 #elif LANES == 8
     return (ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from));
@@ -137,9 +153,18 @@ INLINE ints load_bytes(const void *from) {
 #endif
 }
 
+// The low half of each word.
+INLINE halves to_halves(words x) {
+#ifdef __AVX512F__
+    return (halves)_mm512_cvtepi32_epi16((__m512i)x);
+#else
+    return CONVERT(x, halves);
+#endif
+}
+
 // Of whole numbers from -127 to 127.
 INLINE bytes to_bytes(floats x) {
-#if LANES == 16
+#ifdef __AVX512F__
     return (bytes)_mm512_cvtepi32_epi8((__m512i)CONVERT(x, ints));
 #else
     return CONVERT(CONVERT(x, ints), bytes);
@@ -164,13 +189,16 @@ INLINE floats load_as_floats(int format, const void *from) {
     return (floats)((words)value | (bits & 0x8000) << 16);
 }
 
+// The nearest bfloat16, ties to even, in the low half of each word.
+INLINE words bfloat16_bits(floats x) {
+    words bits = (words)x;
+    return ((bits + 0x7fff + (bits >> 16 & 1)) >> 16 | (words)(x != x)) & 0xffff;
+}
+
 // Round to the nearest 16-bit float, ties to even.
 INLINE halves narrow(int format, floats x) {
+    if (format == BFLOAT16) return to_halves(bfloat16_bits(x));
     words bits = (words)x;
-    if (format == BFLOAT16) {
-        words rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-        return CONVERT(rounded | (words)(x != x), halves);
-    }
     floats size = magnitude(x);
     words normal = ((words)size - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
     words subnormal = (words)(size + 0.5f) & 0x7ff;

@@ -1,6 +1,6 @@
 """The operations of the forward pass in plain torch. Faster back ends override them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, cast
@@ -21,8 +21,8 @@ from serve_app.model.weights import Matrix, Norm
 Activations = Any
 """A product's input: a tensor, or a back end's own rounded form of one."""
 Linear = Callable[[Activations], Tensor]
-Layers = Callable[[Tensor, Tensor, Any], bool]
-"""Given the residual stream, the KV cache and the plan, it runs every layer, or says it did not."""
+Layers = Callable[[Tensor, Tensor, Any], Iterator[int]]
+"""Runs every layer, given the residual stream, the KV cache and the plan. Yields counts of them."""
 
 
 @dataclass(frozen=True)

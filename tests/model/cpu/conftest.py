@@ -1,20 +1,27 @@
 import platform
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 
 from serve_app.model.cpu import native
 
-# The same source with 8 and 4 lanes and no dot instructions, as on laptops and ARM.
-NARROWER = ["-march=haswell", "-march=x86-64"]
+PLAIN_AMX = Path(__file__).with_name("plain_amx.h")
+# The same source with 8 and 4 lanes and no dot instructions, and with AMX's tiles in plain C.
+BUILDS = [
+    pytest.param((), id="native"),
+    pytest.param(("-march=haswell",), id="avx2", marks=pytest.mark.slow),
+    pytest.param(("-march=x86-64",), id="sse2", marks=pytest.mark.slow),
+    pytest.param(("-include", str(PLAIN_AMX)), id="amx", marks=pytest.mark.slow),
+]
 
 
-@pytest.fixture(scope="session", params=[None, *NARROWER], ids=["native", "avx2", "sse2"])
+@pytest.fixture(scope="session", params=BUILDS)
 def library(request):
     if not shutil.which("cc"):
         pytest.skip("no C compiler")
     capable = platform.machine() == "x86_64" and torch.cpu._is_avx2_supported()
     if request.param and not capable:
         pytest.skip("needs an x86 processor with AVX2")
-    return native.kernels(request.param) if request.param else native.kernels()
+    return native.kernels(*request.param)

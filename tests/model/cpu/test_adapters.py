@@ -9,6 +9,8 @@ from serve_app.model.cpu.adapters import CompiledSlots, cpu_slots
 from serve_app.model.cpu.backend import CompiledBackend
 from tests.support.gpu import SMALL
 
+pytestmark = pytest.mark.slow
+
 CONFIG = replace(SMALL, layers=2, width=96, heads=2, inner=208, rotary_dim=16)
 LAYER = 1
 ADAPTERS = [(1, EXPANDING + CONTRACTING), (7, ("q", "v", "fc_out")), (16, ("fc_in", "out"))]

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -72,6 +73,7 @@ def attend_and_activate(backend, fused, cache, host):
     return backend.attend_and_activate(fused, cache, batch, backend.plan(host, batch))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "limit"),
     [(torch.float32, 2e-5), (torch.bfloat16, 1e-2), (torch.float16, 2e-3), (torch.int8, 2e-2)],
@@ -142,15 +144,65 @@ def test_norm_matches_torch_far_from_zero(library, rows):
     torch.testing.assert_close(fast.norm(hidden, norm), plain.norm(hidden, norm), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("scheme", ["none", "int8", "int4"])
-def test_all_layers_in_one_call_equal_one_operation_at_a_time(library, scheme):
-    config = replace(CONFIG, layers=3, inner=96)
-    backend, _ = both(library, config, torch.float32)
-    model = GPTJ(backend, random_parts(config, scheme=scheme, device="cpu"))
-    host = step([(0, 20), (0, 1)], np.array([[1, 2], [3, 0]]), [0, 0], [0, 0], 0)
-    batch, hidden, results = to_device(host, CPU), torch.randn(21, 32), []
+@pytest.mark.parametrize(("inner", "tokens"), [(96, 20), (1120, 70)])
+def test_all_layers_in_one_call_equal_one_operation_at_a_time(
+    library, scheme, dtype, inner, tokens
+):
+    config = replace(CONFIG, layers=3, inner=inner)
+    backend, _ = both(library, config, dtype)
+    model = GPTJ(backend, random_parts(config, dtype, scheme=scheme, device="cpu"))
+    tables = np.array([[1, 2, 4, 5, 6], [3, 0, 0, 0, 0]])
+    host = step([(0, tokens), (0, 1)], tables, [0, 0], [0, 0], 0)
+    batch, hidden, results = to_device(host, CPU), torch.randn(tokens + 1, 32), []
     assert model.joined
     for model.joined in (model.joined, None):  # noqa: B020
-        kv = allocate_kv(backend, 3, 4)
+        kv = allocate_kv(backend, 3, 7)
         results.append((model.transform(hidden.clone(), kv, batch, backend.plan(host, batch)), kv))
     assert all(map(torch.equal, *results))
+    assert model.layers_run == 6
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8])
+@pytest.mark.parametrize("window", [0, 70])
+def test_a_query_has_the_same_bits_however_its_prompt_is_cut(library, dtype, window):
+    config = replace(CONFIG, width=160)
+    backend, _ = both(library, config, dtype, sinks=4)
+    fused, tables = torch.randn(200, 3 * 160 + 48), 1 + np.arange(13)[None]
+
+    def in_steps(ends):
+        cache = poisoned_cache(backend, 14)
+        return torch.cat(
+            [
+                attend_and_activate(
+                    backend, fused[slice(*span)], cache, step([span], tables, [window], [0], 4)
+                ).clone()
+                for span in pairwise([0, *ends])
+            ]
+        )
+
+    whole = in_steps([200])
+    assert torch.equal(in_steps(range(1, 201)), whole)
+    assert torch.equal(in_steps([3, 8, 63, 65, 130, 147, 200]), whole)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8])
+@pytest.mark.parametrize("branches", [2, 4, 19])
+def test_branches_that_read_their_prefix_together_get_the_bits_of_one_alone(
+    library, dtype, branches
+):
+    backend, _ = both(library, CONFIG, dtype)
+    shared = np.broadcast_to(1 + np.arange(9), (branches, 9))
+    tables = np.concatenate([shared, 10 + np.arange(branches)[:, None]], axis=1)
+    cache = poisoned_cache(backend, 10 + branches)
+    prompt = step([(0, 144)], tables[:1], [0], [0], 0)
+    attend_and_activate(backend, torch.randn(144, 144), cache, prompt)
+    spans = [(144, 145 + branch % 2) for branch in range(branches)]
+    rows = [torch.randn(end - start, 144) for start, end in spans]
+    alone = [
+        attend_and_activate(backend, own, cache, step([span], table[None], [0], [0], 0)).clone()
+        for own, span, table in zip(rows, spans, tables, strict=True)
+    ]
+    host = step(spans, tables, [0] * branches, [0] * branches, 0)
+    assert torch.equal(attend_and_activate(backend, torch.cat(rows), cache, host), torch.cat(alone))

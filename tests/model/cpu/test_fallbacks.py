@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -98,12 +99,36 @@ def test_kernels_that_disagree_are_not_used(check, monkeypatch, caplog, owner, m
     assert "differs from plain torch" in caplog.text
 
 
+@pytest.fixture
+def amx_that(monkeypatch, tmp_path):
+    """Gives the default build AMX in plain C, with one of its definitions replaced."""
+    build = native.kernels
+
+    def replace(right="", wrong=""):
+        source = Path(__file__).with_name("plain_amx.h").read_text().replace(right, wrong)
+        (header := tmp_path / "amx.h").write_text(f"#ifndef WITHOUT_AMX\n{source}\n#endif")
+        flags = ("-include", str(header))
+        monkeypatch.setattr(native, "kernels", lambda *more: build(*flags, *more))
+
+    return replace
+
+
 @needs_compiler
-def test_amx_keeps_onednn_for_bfloat16(check, monkeypatch):
-    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        pytest.skip("oneDNN has no bfloat16 here")
-    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: True)
-    assert "products: oneDNN" in check(0.03, dtype="bfloat16")
+def test_amx_multiplies_every_precision_that_it_can(check, amx_that):
+    amx_that()
+    assert "products: compiled AMX kernel on packed weights;" in check(0.03, dtype="bfloat16")
+    assert "products: compiled AMX kernel on packed weights;" in check(0.04, quantize="int8")
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    ("right", "wrong"), [("request_tiles() 1", "request_tiles() 0"), ("even + odd", "even")]
+)
+def test_amx_that_is_refused_or_wrong_leaves_the_vector_kernels(check, amx_that, right, wrong):
+    amx_that(right, wrong)
+    described = check(0.03, dtype="bfloat16")
+    assert "attention: compiled" in described
+    assert "AMX" not in described
 
 
 @needs_compiler

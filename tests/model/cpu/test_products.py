@@ -25,6 +25,7 @@ def error(got, expected):
     return float((got - expected).abs().max() / expected.abs().max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pack", [True, False])
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (67, 37), (128, 1024), (200, 2318)])
@@ -89,6 +90,7 @@ def random_int4(outputs, inputs, with_offsets):
     return matrix, values.flatten(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pack", [True, False])
 @pytest.mark.parametrize("with_offsets", [False, True])
 @pytest.mark.parametrize(("activations", "limit"), [(torch.float32, 1e-4), (torch.bfloat16, 0.03)])
@@ -119,3 +121,17 @@ def test_the_largest_int4_sums_do_not_overflow(library, sign):
     matrix = Matrix(levels, torch.zeros(16), torch.ones(16, 128).half())
     linear = CompiledProducts(library, torch.bfloat16, True).place(matrix, False)
     assert error(linear(torch.full((2, 4096), sign)), torch.tensor(7.0 * 4096 * sign)) < 1e-5
+
+
+@pytest.mark.parametrize("activations", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", [*DTYPES, "int4", "int4 with offsets"], ids=str)
+def test_a_row_has_the_same_bits_whichever_kernel_its_crowd_picks(library, kind, activations):
+    if isinstance(kind, str):
+        matrix, _ = random_int4(70, 1120, kind != "int4")
+    else:
+        matrix = random_matrix(70, 1120, kind)
+    linear = CompiledProducts(library, activations, True).place(matrix, True)
+    x = torch.randn(600, 1120)
+    together = linear(x)
+    for rows in (1, 5, 7, 11, 12, 17, 33, 63, 64, 290):
+        assert torch.equal(linear(x[-rows:]), together[-rows:])

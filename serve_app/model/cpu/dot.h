@@ -1,0 +1,53 @@
+// The dot product instructions: each lane adds the products of two bfloat16 or four int8 to its sum.
+#pragma once
+#include "vector.h"
+
+#if defined(__AVX512BF16__) || (LANES == 4 && defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC))
+#define HAS_BFLOAT16_DOT 1
+#else
+#define HAS_BFLOAT16_DOT 0
+#endif
+
+// Intel's instructions take unsigned weights, so packing adds INT8_ZERO to each.
+#if defined(__AVX512VNNI__) && defined(__AVX512BW__)
+#define HAS_INT8_DOT 1
+#define INT8_ZERO 128
+#elif LANES == 4 && defined(__ARM_FEATURE_DOTPROD)
+#define HAS_INT8_DOT 1
+#define INT8_ZERO 0
+#else
+#define HAS_INT8_DOT 0
+#define INT8_ZERO (HAS_AMX ? 128 : 0)
+#endif
+
+// Whether inputs are rounded to this format and multiplied in it, by these instructions or by AMX.
+INLINE int has_dot(int format) {
+    if (format == BFLOAT16) return HAS_BFLOAT16_DOT || HAS_AMX;
+    return format == INT8 && (HAS_INT8_DOT || HAS_AMX);
+}
+
+// Assembly on x86, because with the intrinsics GCC moves the sums between registers on every word.
+INLINE floats dot_bfloat16(floats sum, words weights, words input) {
+#if HAS_BFLOAT16_DOT && defined(__aarch64__)
+    sum = (floats)vbfdotq_f32((float32x4_t)sum, (bfloat16x8_t)weights, (bfloat16x8_t)input);
+#elif HAS_BFLOAT16_DOT
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(input));
+#endif
+    return sum;
+}
+
+// A macro, so that sums of either vector type need no cast, which GCC would spend a move on.
+#if HAS_INT8_DOT && defined(__aarch64__)
+#define ADD_INT8_DOT(sum, weights, input) \
+    sum = (__typeof__(sum))vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)input)
+#elif HAS_INT8_DOT
+#define ADD_INT8_DOT(sum, weights, input) __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(input))
+#else
+#define ADD_INT8_DOT(sum, weights, input)
+#endif
+
+INLINE words broadcast_word(const void *from) {
+    uint32_t word;
+    memcpy(&word, from, sizeof word);
+    return (words){0} + word;
+}

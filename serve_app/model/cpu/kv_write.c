@@ -1,0 +1,72 @@
+// Writes a step's keys and values into the paged cache, in the order that attention.h describes.
+#include "attention.h"
+
+// A NaN or an infinity makes the scale NaN.
+static void store_int8(const float *from, int64_t size, char *block, int64_t slot, int transposed) {
+    float scale = largest_magnitude((const floats *)from, size / LANES) / 127, inverse = 1 / scale;
+    floats total = {0};
+    for (int64_t i = 0; i < size; i += LANES) {
+        floats rounded = nearest(AT(floats, from + i) * inverse);
+        bytes narrowed = to_bytes(rounded);
+        total += rounded;
+        if (transposed)
+            UNROLL for (int lane = 0; lane < LANES; lane++) block[(i + lane) * BLOCK + slot] = narrowed[lane];
+        else
+            AT(bytes, block + slot * size + i) = narrowed;
+    }
+    slot_scales(block, size)[slot] = isfinite(lane_sum(total)) ? scale : NAN;
+}
+
+static void store_pairs(const float *key, const float *value, int64_t size, char *keys, char *values,
+                        int64_t slot) {
+    uint16_t rounded[MOST_HEAD_SIZE];
+    // Attention multiplies the slots that are yet to be written by zero, so they must be finite.
+    if (!slot) memset(values, 0, BLOCK * size * 2);
+    const int shift = slot % 2 * 16;
+    for (int64_t i = 0; i < size; i += LANES) {
+        AT(halves, rounded + i) = narrow(BFLOAT16, AT(floats, key + i));
+        words *pairs = (words *)(values + (slot / 2 * size + i) * 4);
+        *pairs = (*pairs & 0xffff0000 >> shift) | bfloat16_bits(AT(floats, value + i)) << shift;
+    }
+    for (int64_t pair = 0; pair < size / 2; pair++) memcpy(keys + (pair * BLOCK + slot) * 4, rounded + 2 * pair, 4);
+}
+
+static void write_token(const struct step *s, const struct layer *layer, int64_t token, int64_t head) {
+    int64_t size = s->head_size, slot = s->slots[token] % BLOCK;
+    int64_t block = block_offset(s, s->slots[token] / BLOCK, head);
+    char *keys = layer->keys + block, *values = layer->values + block;
+    const float *query = layer->qkv + token * layer->qkv_stride + head * size;
+    const float *value = query + 2 * attention_width(s);
+    float key[MOST_HEAD_SIZE];
+    rotate(s, query + attention_width(s), s->positions[token], key);
+    if (in_pairs(s->format)) {
+        store_pairs(key, value, size, keys, values, slot);
+    } else if (s->format == INT8) {
+        store_int8(key, size, keys, slot, 1);
+        store_int8(value, size, values, slot, 0);
+    } else if (s->format == FLOAT32) {
+        for (int64_t i = 0; i < size; i++) ((float *)keys)[i * BLOCK + slot] = key[i];
+        memcpy((float *)values + slot * size, value, size * sizeof(float));
+    } else {
+        for (int64_t i = 0; i < size; i += LANES) {
+            halves narrowed = narrow(s->format, AT(floats, key + i));
+            UNROLL for (int lane = 0; lane < LANES; lane++) ((uint16_t *)keys)[(i + lane) * BLOCK + slot] = narrowed[lane];
+            AT(halves, values + (slot * size + i) * 2) = narrow(s->format, AT(floats, value + i));
+        }
+    }
+}
+
+// The first token from this one on that is not in the block of the token before it.
+static int64_t next_block_start(const struct step *s, int64_t token) {
+    while (token && token < s->tokens && s->slots[token] / BLOCK == s->slots[token - 1] / BLOCK) token++;
+    return MIN(token, s->tokens);
+}
+
+// One thread writes all of a block, since neighbouring slots share words.
+void write_cache(struct member *me, const struct step *s, const struct layer *layer) {
+    EACH_TASK(me, task, CEIL_DIV(s->tokens, BLOCK) * s->heads) {
+        int64_t about = task / s->heads * BLOCK, end = next_block_start(s, about + BLOCK);
+        for (int64_t token = next_block_start(s, about); token < end; token++)
+            write_token(s, layer, token, task % s->heads);
+    }
+}
