@@ -72,6 +72,6 @@ class Bounds:
         prompts = workload.common + sum(prompt for prompt, _ in workload.lengths)
         seconds = max(read, 2 * layers * prompts / operations)
         for step in range(1, max(new for _, new in workload.lengths)):
-            rows = sum(new > step for _, new in workload.lengths)
+            rows = workload.beams * sum(new > step for _, new in workload.lengths)
             seconds += max(read, 2 * weights * rows / operations)
         return workload.new_tokens / seconds

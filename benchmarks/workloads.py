@@ -21,6 +21,7 @@ class Workload:
     """The prompt tokens and new tokens of each."""
     common: int = 0
     """Tokens that they all start with, besides those."""
+    beams: int = 1
 
     @property
     def new_tokens(self) -> int:
@@ -39,6 +40,8 @@ WORKLOADS = {
     "long": Workload([(1900, 64)] * 4),
     "shared": Workload([(32, 32)] * 16, common=1000),
 }
+SUMMARIES = Workload([(600, 64), (800, 64), (1000, 64), (1200, 64)], beams=4)
+"""Like MLPerf's task for GPT-J."""
 WARM_UP = Workload([(200, 4), (200, 6), (150, 8)])
 
 Ask = tuple[list[int], int]

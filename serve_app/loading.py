@@ -11,9 +11,12 @@ from serve_app.checkpoints.adapters.places import AdapterFolder, listed_adapters
 from serve_app.checkpoints.adapters.soft_prompts import load_soft_prompts
 from serve_app.checkpoints.adapters.unmerged import read_unmerged
 from serve_app.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from serve_app.checkpoints.drafts import read_draft
 from serve_app.checkpoints.formats.stored import main_form
 from serve_app.checkpoints.layouts import configs, pythia
+from serve_app.checkpoints.rounded import RoundedCache
 from serve_app.checkpoints.sources.folders import on_disk
+from serve_app.engine.draft_model import DraftModel
 from serve_app.engine.engine import Engine
 from serve_app.engine.scheduling.adapter_slots import Fetch
 from serve_app.errors import CheckpointError, SettingsError
@@ -42,6 +45,7 @@ def prepare(settings: EngineSettings) -> tuple[ModelInfo, Iterator[Part]]:
     The device may be another machine's, so `auto` must have been settled: here it is the CPU.
     """
     settings = resolve(settings, gpu=settings.device == "cuda")
+    rounded = RoundedCache.of(settings)
     checkpoint = open_checkpoint(
         str(settings.model),
         revision=settings.revision,
@@ -50,7 +54,10 @@ def prepare(settings: EngineSettings) -> tuple[ModelInfo, Iterator[Part]]:
         training_config=settings.training_config,
         chat_template=settings.chat_template,
     )
-    return prepare_checkpoint(checkpoint, settings)
+    info, parts = prepare_checkpoint(checkpoint, settings)
+    if rounded and checkpoint.weights.quantized != settings.quantize:
+        parts = rounded.parts(info.config, parts)
+    return info, parts
 
 
 def prepare_checkpoint(
@@ -127,15 +134,19 @@ def build_engine(
     *,
     replicas_here: int = 1,
     fetch_adapter: Fetch | None = None,
+    draft_model: DraftModel | None = None,
 ) -> Engine:
     """An engine that has generated once. The parts are not needed if a runner holds them.
 
     On a GPU, call it on the thread that will step the engine: CUDA graphs are recorded here.
+    A draft model is read from the settings' source, unless it is given.
     """
+    if draft_model is None and (draft := read_draft(info)):
+        draft_model = DraftModel(draft, info)
     runner = runner or build_runner(
         info.config, parts, torch_dtype(info.dtype), info.settings, replicas_here=replicas_here
     )
-    engine = Engine(info, runner, fetch_adapter or partial(read_adapter, info))
+    engine = Engine(info, runner, fetch_adapter or partial(read_adapter, info), draft_model)
     engine.warm_up()
     return engine
 

@@ -40,9 +40,9 @@ class Contender:
         yield
         self._each(psutil.Process.suspend)
 
-    def run(self, asks: list[Ask]) -> Timing:
+    def run(self, asks: list[Ask], **options) -> Timing:
         with self.awake():
-            timing = run_over_http(self.url, asks, self.llama_cpp)
+            timing = run_over_http(self.url, asks, self.llama_cpp, **options)
         self.peak_memory = max(self.peak_memory, sum(self._each(_peak_memory)))
         return timing
 
@@ -126,6 +126,15 @@ def llama_cpp(server: Path, gguf: Path, slots: int, kv_tokens: int) -> Iterator[
     command += ["-np", slots, "-c", kv_tokens, "--threads-http", slots + 4, "--cache-ram", 0]
     with _peer(list(map(str, command)), port, {}) as contender:
         contender.llama_cpp = True
+        yield contender
+
+
+@contextmanager
+def openvino(exported: Path, venv: Path, kv_tokens: int) -> Iterator[Contender]:
+    port = free_port()
+    script = Path(__file__).with_name("openvino_server.py")
+    command = [venv / "bin/python", "-P", script, exported, kv_tokens, port]
+    with _peer(list(map(str, command)), port, {}) as contender:
         yield contender
 
 

@@ -11,25 +11,27 @@ from benchmarks.workloads import Ask, Timing
 PATIENCE = 3600
 
 
-def run_over_http(url: str, asks: list[Ask], llama_cpp: bool = False) -> Timing:
+def run_over_http(url: str, asks: list[Ask], llama_cpp: bool = False, **options) -> Timing:
     """llama.cpp counts the tokens of a stream only on a route of its own."""
-    timing = asyncio.run(_send_all(url, asks, llama_cpp))
+    timing = asyncio.run(_send_all(url, asks, llama_cpp, options))
     if timing.tokens != (wanted := [new for _, new in asks]):
         raise RuntimeError(f"{url} gave {timing.tokens} tokens, not {wanted}")
     return timing
 
 
-async def _send_all(url: str, asks: list[Ask], llama_cpp: bool) -> Timing:
+async def _send_all(url: str, asks: list[Ask], llama_cpp: bool, options: dict) -> Timing:
     connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(PATIENCE)
     async with aiohttp.ClientSession(url, connector=connector, timeout=timeout) as session:
         start = time.perf_counter()
         return Timing(
-            await asyncio.gather(*(_stream(session, ask, start, llama_cpp) for ask in asks))
+            await asyncio.gather(
+                *(_stream(session, ask, start, llama_cpp, options) for ask in asks)
+            )
         )
 
 
 async def _stream(
-    session: aiohttp.ClientSession, ask: Ask, start: float, llama_cpp: bool
+    session: aiohttp.ClientSession, ask: Ask, start: float, llama_cpp: bool, options: dict
 ) -> list[tuple[float, int]]:
     body = {
         "prompt": ask[0],
@@ -38,13 +40,13 @@ async def _stream(
         "ignore_eos": True,
         "stream": True,
         "return_token_ids": True,
-    }
+    } | options
     pieces, route = [], "/completion" if llama_cpp else "/v1/completions"
     async with session.post(route, json=body) as response:
         if not response.ok:
             raise RuntimeError(f"{response.status}: {await response.text()}")
         async for line in response.content:
-            if line.startswith(b"data: {"):
+            if line.startswith((b"data: {", b"{")):  # A whole reply is one line.
                 event = json.loads(line.removeprefix(b"data: "))
                 count = sum(len(own.get("token_ids") or ()) for own in event.get("choices", []))
                 if llama_cpp:

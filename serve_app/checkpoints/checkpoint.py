@@ -62,10 +62,11 @@ def open_checkpoint(
     lora: str | None = None,
     training_config: str | None = None,
     chat_template: str | None = None,
+    as_draft: bool = False,
 ) -> Checkpoint:
     """Download what is not at hand, and check every name and shape without reading a tensor."""
     adapter = Adapter(open_folder(lora)) if lora else None
-    weights, folder = read_source(find_source(source, revision), training_config)
+    weights, folder = read_source(find_source(source, revision), training_config, as_draft=as_draft)
     folders = [folder]
     tokenizer_folder = folder
     if adapter:

@@ -55,6 +55,15 @@ def identify_adapter(source: str, *, tokenizer: bool = False) -> str:
     return _files(folder, weights, [CONFIG_FILE, *_GENERATION_FILES, *_CHAT_FILES], tokenizer)
 
 
+def identify_code() -> str:
+    """Of this package's own source."""
+    digest = hashlib.sha256()
+    for source in sorted(Path(__file__).parents[1].rglob("*")):
+        if source.suffix in (".py", ".c", ".h"):
+            digest.update(source.read_bytes())
+    return digest.hexdigest()
+
+
 def _model(source: str, revision: str | None, tokenizer: bool) -> str:
     folder, file = peek(source, revision)
     # A URL is of an archive unless its name is that of weights.

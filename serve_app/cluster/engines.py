@@ -1,12 +1,13 @@
 """Builds an engine inside a Ray actor, from a model in the object store."""
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 import ray
 
 from serve_app.cluster.process import import_engine
 from serve_app.cluster.ranks import Followers, start_ranks
-from serve_app.cluster.store import StoredModel, fetch_parts, with_progress
+from serve_app.cluster.store import StoredModel, fetch_draft, fetch_parts, with_progress
 from serve_app.engine.scheduling.adapter_slots import Fetch
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ def load_engine(
     import psutil
     import torch
 
+    from serve_app.engine.draft_model import DraftModel
     from serve_app.loading import build_engine
 
     # Ray counts hardware threads, but two on one core share its arithmetic units.
@@ -28,8 +30,10 @@ def load_engine(
     torch.set_num_threads(threads)
     info = model.info
     fetch = fetch_adapter or (lambda adapter: ray.get(model.adapters[adapter]))
+    draft = None if model.draft is None else DraftModel(fetch_draft(model.draft), info)
+    build = partial(build_engine, info, fetch_adapter=fetch, draft_model=draft)
     if info.settings.ranks == 1:
         parts = with_progress("Loading", fetch_parts(model.parts), info)
-        return build_engine(info, parts, replicas_here=replicas_here, fetch_adapter=fetch), None
+        return build(parts, replicas_here=replicas_here), None
     runner, followers = start_ranks(info, model.parts, threads, replicas_here)
-    return build_engine(info, (), runner, fetch_adapter=fetch), followers
+    return build((), runner), followers

@@ -24,6 +24,8 @@ _PROCESS_BYTES = 2 * 10**9
 _READ_AHEAD_BYTES = 3 * 10**9
 """Pages read much further ahead may be evicted before their turn, and so be read twice."""
 _SPARE_STORE_BYTES = 2 * 10**8
+_DRAFT_BYTES = 4 * 10**8
+"""Room for GPT-Neo-125M. With a larger draft model, Ray keeps some weights on disk."""
 _MOST_IMPORTED = 1.35
 """Times our own int4, for a file that has offsets too, and its head and embedding in 16 bits."""
 
@@ -85,6 +87,8 @@ def plan_store(outlook: Outlook, replicas: int) -> StorePlan:
     size = (
         int(weights * (_MOST_IMPORTED if outlook.stored == "int4" else 1.01)) + _SPARE_STORE_BYTES
     )
+    if settings.draft_model:
+        size += _DRAFT_BYTES
     free = host_memory.free_host_memory() - _PROCESS_BYTES
     if sys.platform != "linux" or size > min(free, shutil.disk_usage("/dev/shm").free):
         return StorePlan()

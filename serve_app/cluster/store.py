@@ -28,6 +28,7 @@ from serve_app.settings.engine import EngineSettings
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from serve_app.model.draft import DraftWeights
     from serve_app.model.weights import Part
 
 _ATTEMPTS = 4
@@ -41,6 +42,7 @@ class StoredModel(NamedTuple):
     """The embedding, each layer and the head. They live as long as the caller of `convert`."""
     adapters: dict[AdapterInfo, "ray.ObjectRef[Any]"]
     """The listed ones' weights."""
+    draft: "ray.ObjectRef[Any] | None" = None
 
 
 class _Array(NamedTuple):
@@ -83,9 +85,10 @@ def convert(
     outcome = ray.get(results.pop())
     if isinstance(outcome, GptjError):
         raise outcome
+    draft = results.pop(0) if settings.draft_model else None
     parts = len(results) - len(outcome.adapters)
     adapters = dict(zip(outcome.adapters.values(), results[parts:], strict=True))
-    return StoredModel(outcome, results[:parts], adapters)
+    return StoredModel(outcome, results[:parts], adapters, draft)
 
 
 def convert_adapter(
@@ -136,12 +139,16 @@ def _convert(
     variables: Mapping[str, str],
     identity: Identity | None,
 ) -> Iterator[Any]:
-    """Yields the parts, the adapters and the info, or an error: raising prints a traceback."""
+    """Yields any draft model, the parts, the adapters and the info.
+
+    An error takes the place of the info, since raising prints a traceback.
+    """
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Page faults are most of the work.
     act_as_deployer(folder, variables)
     import_engine()
     import torch
 
+    from serve_app.checkpoints.drafts import read_draft
     from serve_app.loading import pack_for_sharing, prepare, read_adapter
 
     show_logs()
@@ -149,6 +156,8 @@ def _convert(
     try:
         info, parts = prepare(settings)
         _refuse_changes(settings, identity)
+        if draft := read_draft(info):  # First, so that a wrong one is refused at once.
+            yield _map_leaves(draft, torch.Tensor, _to_array)
         if pack:
             info, parts = pack_for_sharing(info, parts)
         for part in with_progress("Preparing", _one_ahead(parts), info):
@@ -201,9 +210,16 @@ def fetch_parts(refs: Iterable["ray.ObjectRef[Any]"]) -> Iterator["Part"]:
         yield _map_leaves(ray.get(ref), _Array, _to_tensor)
 
 
+def fetch_draft(ref: "ray.ObjectRef[Any]") -> "DraftWeights":
+    draft: DraftWeights = _map_leaves(ray.get(ref), _Array, _to_tensor)
+    return draft
+
+
 def _map_leaves(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, kind):
         return change(value)
+    if type(value) is tuple:
+        return tuple(_map_leaves(item, kind, change) for item in value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = {name: _map_leaves(item, kind, change) for name, item in vars(value).items()}
         return dataclasses.replace(value, **fields)

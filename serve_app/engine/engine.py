@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from serve_app.engine.decoding.drafts import FREE_ROWS, Drafter
+from serve_app.engine.draft_model import DraftModel
 from serve_app.engine.grammar_masks import GrammarMasks
 from serve_app.engine.outputs import OutputProcessor, limiting_option
 from serve_app.engine.packing import PackedStep
@@ -38,7 +39,13 @@ class Engine:
     One thread calls everything except `check`. An exception from `step` is fatal.
     """
 
-    def __init__(self, info: ModelInfo, runner: ModelRunner, fetch_adapter: Fetch) -> None:
+    def __init__(
+        self,
+        info: ModelInfo,
+        runner: ModelRunner,
+        fetch_adapter: Fetch,
+        draft_model: DraftModel | None = None,
+    ) -> None:
         settings = info.settings
         self.info = info
         self.runner = runner
@@ -50,7 +57,10 @@ class Engine:
         self.capacity = Capacity(cache.pool.capacity, batch_size, step_tokens, cache.sink_blocks)
         self._scheduler = Scheduler(cache, self.capacity)
         free_rows = min(FREE_ROWS[info.device], step_tokens)
-        self._drafter = Drafter(cache, settings.speculate, free_rows, overlaps=runner.asynchronous)
+        self._drafter = Drafter(
+            cache, settings.speculate, free_rows, overlaps=runner.asynchronous, model=draft_model
+        )
+        self.draft_model = draft_model
         self._sampler = Sampler(runner, self.processor.tokenizer.padding_rows, info.end_tokens)
         self._on_device: Step | None = None
         self.step_size = 0.0
@@ -72,6 +82,8 @@ class Engine:
             f"KV cache of {self._pool.capacity * BLOCK_SIZE} tokens, "
             f"batches of up to {self.capacity.sequences}"
         )
+        if self.draft_model:
+            sizes += f", drafts by {self.draft_model.name}"
         sampling = ", sampling in one kernel" if self._sampler.in_kernel else ""
         return f"{self.info.describe()}, {sizes}, {self.runner.describe()}{sampling}"
 
@@ -159,7 +171,7 @@ class Engine:
         """Schedule and launch a step, collect the one before it, and queue this one's sampling."""
         before = self._on_device
         self._on_device = None
-        if before and (self._scheduler.owes_preemption or before.needs_the_host):
+        if before and self._must_wait_for(before):
             return self._collect(before)
         schedule = self._scheduler.schedule(before.schedule if before else None)
         if not schedule.tokens:
@@ -183,6 +195,13 @@ class Engine:
             self._on_device = step
             return outputs
         return self._collect(step)
+
+    def _must_wait_for(self, step: Step) -> bool:
+        return (
+            self._scheduler.owes_preemption
+            or step.needs_the_host
+            or self._drafter.waits_for(step.packed.sampled.sequences)
+        )
 
     def _collect(self, step: Step) -> list[Output]:
         outputs = self._output_processor.process(step)

@@ -11,9 +11,8 @@ from typing import Any
 import ray
 from ray.exceptions import ObjectLostError, RayActorError
 
-import serve_app
 from serve_app.checkpoints.adapters.places import AdapterFolder
-from serve_app.checkpoints.identity import Identity, identify
+from serve_app.checkpoints.identity import Identity, identify, identify_code
 from serve_app.cluster.head import ON_THE_HEAD
 from serve_app.cluster.store import act_as_deployer, download_variables
 from serve_app.errors import CheckpointError, GptjError, UnavailableError
@@ -43,18 +42,19 @@ def fingerprint_of(settings: EngineSettings) -> tuple[str, Identity | None]:
     """Of the engine's settings, the files that are read for them, and our own code."""
     try:
         identity = identify(settings)
+        draft = identify(EngineSettings(model=settings.draft_model))
     except CheckpointError:
         # The conversion reports the fault, or outlasts it. Its weights are then like no others.
         return secrets.token_hex(_FINGERPRINT_LENGTH // 2), None
     lasting = settings.but(model=public_name(str(settings.model)))  # Signatures are renewed.
+    if settings.draft_model:
+        lasting = lasting.but(draft_model=public_name(settings.draft_model))
     if settings.adapters_dir:
         lasting = lasting.but(
             adapters_dir=str(AdapterFolder(settings.adapters_dir).path.absolute())
         )
-    digest = hashlib.sha256(f"{lasting.model_dump_json()} {identity!a}".encode())
-    for source in sorted(Path(serve_app.__file__).parent.rglob("*.[chp]*")):
-        if source.suffix in (".py", ".c", ".h"):
-            digest.update(source.read_bytes())
+    facts = f"{lasting.model_dump_json()} {identity!a} {draft} {identify_code()}"
+    digest = hashlib.sha256(facts.encode())
     return digest.hexdigest()[:_FINGERPRINT_LENGTH], identity
 
 

@@ -49,6 +49,9 @@ class EngineSettings(Declared):
         "auto", "Precision of the weights and KV cache."
     )
     quantize: Quantization = described("none", "Round the weights to fewer bits.")
+    cache_rounded: bool = described(
+        True, "Keep the weights that `quantize` rounds on disk, for the next start."
+    )
     kv_dtype: Literal["auto", "int8"] = described(
         "auto", "Precision of the KV cache: that of `dtype`, or int8 for half the memory."
     )
@@ -70,6 +73,9 @@ class EngineSettings(Declared):
     speculate: int = described(
         4, "Most draft tokens to verify a step; 0 turns speculation off.", ge=0, le=16
     )
+    draft_model: Source | None = described(
+        None, "A small model with the same tokenizer that guesses the draft tokens."
+    )
     attention_window: int | None = described(
         None, "Attend to only this many recent tokens, unless a request says.", ge=MIN_WINDOW
     )
@@ -89,6 +95,8 @@ class EngineSettings(Declared):
     def model_post_init(self, _: Any) -> None:
         if self.prefix_lm and self.attention_window:
             raise SettingsError("prefix_lm cannot be combined with attention_window")
+        if self.draft_model and not self.speculate:
+            raise SettingsError("draft_model cannot be combined with speculate=0")
 
     @property
     def ranks(self) -> int:

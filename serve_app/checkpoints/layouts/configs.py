@@ -21,6 +21,7 @@ from serve_app.settings.engine import Quantization
 GPTJ = "Hugging Face GPT-J"
 PYTHIA = "Pythia"
 FINETUNEANON = "finetuneanon"
+GPT_NEO = "GPT-Neo"
 GGML = "ggml GPT-J"
 QUANTISED = "quantised by gptj convert"
 OWN_TYPE = "gptj-serve"
@@ -54,8 +55,10 @@ class Declaration(NamedTuple):
     gptq: GptqSettings | None = None
 
 
-def read_config(folder: Folder) -> Declaration:
+def read_config(folder: Folder, *, as_draft: bool = False) -> Declaration:
     fields = Fields.read(folder.find("config.json") or refuse_folder(folder, "config.json"))
+    if as_draft and fields.get("model_type") == "gpt_neo" and not fields.get("rotary"):
+        return Declaration(GPT_NEO, _gpt_neo(fields), fields)
     if fields.get("model_type") == OWN_TYPE:
         own = fields.section("quantization_config")
         if own.get("version") != OWN_VERSION:
@@ -136,7 +139,10 @@ def _declared(fields: Fields) -> Declaration:
     if kind == "gpt_neox":
         return Declaration(PYTHIA, _pythia(fields), fields)
     if not (kind in ("gpt_neo", None) and fields.get("jax") and fields.get("rotary")):
-        fields.refuse("model_type", "the only architectures supported are GPT-J and Pythia")
+        fields.refuse(
+            "model_type",
+            "the only architectures supported are GPT-J and Pythia, and GPT-Neo as a draft_model",
+        )
     return Declaration(FINETUNEANON, _finetuneanon(fields), fields)
 
 
@@ -215,6 +221,25 @@ def _finetuneanon(fields: Fields) -> ModelConfig:
         inner=fields.count("intermediate_size", 4 * width),
         rotary_dim=fields.count("rotary_dim", width // heads),
         context=fields.count("max_position_embeddings", GPTJ_6B.context),
+        eos_token_id=fields.end_token(),
+        activation=fields.activation("activation_function", "gelu_new"),
+        norm_eps=fields.number("layer_norm_epsilon", GPTJ_6B.norm_eps),
+    )
+    return fields.checked(config)
+
+
+def _gpt_neo(fields: Fields) -> ModelConfig:
+    """Its context is cut to the local layers' window, within which all its layers are alike."""
+    width = fields.count("hidden_size")
+    positions = fields.count("max_position_embeddings", GPTJ_6B.context)
+    config = ModelConfig(
+        vocab_size=fields.count("vocab_size"),
+        width=width,
+        layers=fields.count("num_layers"),
+        heads=fields.count("num_heads"),
+        inner=fields.count("intermediate_size", 4 * width),
+        rotary_dim=2,  # It has none. The kernels turn one pair, by an angle of zero.
+        context=min(positions, fields.count("window_size", 256)),
         eos_token_id=fields.end_token(),
         activation=fields.activation("activation_function", "gelu_new"),
         norm_eps=fields.number("layer_norm_epsilon", GPTJ_6B.norm_eps),

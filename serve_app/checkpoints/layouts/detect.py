@@ -10,6 +10,7 @@ from serve_app.checkpoints.layouts import (
     configs,
     finetuneanon,
     ggml,
+    gpt_neo,
     gptj,
     gptq,
     hivemind,
@@ -27,6 +28,7 @@ from serve_app.errors import CheckpointError
 _READERS = {
     configs.GPTJ: gptj.read_weights,
     configs.PYTHIA: pythia.read_weights,
+    configs.GPT_NEO: gpt_neo.read_weights,
     configs.FINETUNEANON: finetuneanon.read_weights,
     configs.QUANTISED: quantised.read_weights,
 }
@@ -43,7 +45,9 @@ def find_source(source: str, revision: str | None) -> Path | Folder:
     return place
 
 
-def read_source(place: Path | Folder, training_config: str | None) -> tuple[CheckedTensors, Folder]:
+def read_source(
+    place: Path | Folder, training_config: str | None, *, as_draft: bool = False
+) -> tuple[CheckedTensors, Folder]:
     """The weights, and the folder in which to look for their tokenizer."""
     file = None
     if isinstance(place, Path):
@@ -58,16 +62,16 @@ def read_source(place: Path | Folder, training_config: str | None) -> tuple[Chec
             f"A training JSON is only for mesh-transformer-jax checkpoints, and {place} has no "
             "shard_0 or step_N folder"
         )
-    return _read_pretrained(place, file), place
+    return _read_pretrained(place, file, as_draft=as_draft), place
 
 
-def _read_pretrained(folder: Folder, file: Path | None) -> CheckedTensors:
+def _read_pretrained(folder: Folder, file: Path | None, *, as_draft: bool) -> CheckedTensors:
     """`file` stands in for the folder's usual weights file."""
     if ggml_file := configs.find_ggml(folder, file):
         return ggml.read_weights(ggml_file)
     if not folder.find("config.json") and (index := folder.find(configs.SPLIT_INDEX)):
         return finetuneanon.read_unconfigured(folder, index)
-    declared = configs.read_config(folder)
+    declared = configs.read_config(folder, as_draft=as_draft)
     file = file or configs.find_weights(folder)
     if is_ggml(file):
         return ggml.read_weights(file)

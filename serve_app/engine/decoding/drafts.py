@@ -1,7 +1,9 @@
-"""Guesses at a sequence's next tokens, looked up in its own text."""
+"""Guesses at sequences' next tokens, which a step checks in rows that it has to spare."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import cycle, islice
+from typing import Protocol
 from weakref import WeakKeyDictionary
 
 from serve_app.engine.scheduling.kv_cache import KVCacheManager
@@ -13,12 +15,25 @@ MATCH_LENGTHS = (5, 3)
 LONGEST_REST = 16
 _WORTH_A_WAIT = 0.25
 """The next step must wait for one with drafts, so this share of its sequences must have some."""
+_MEMORY = 0.95
+"""The weight that a draft model's record keeps at each step."""
 FREE_ROWS: dict[Device, int] = {"cpu": 6, "cuda": 64}
 """Up to about this many rows, a step costs what reading the weights costs."""
 
 
+class Guesser(Protocol):
+    """A draft model. `engine.draft_model` has the real one."""
+
+    cost: float
+    most_sequences: int
+
+    def guess(self, sequences: list[Sequence], count: int) -> list[list[int]]: ...
+
+
 @dataclass
 class _Lookup:
+    """Prompt lookup for one sequence: what followed its latest tokens when they last occurred."""
+
     text: str = ""
     """A character for each token, because `str.rfind` is fast."""
     expected_length: int = 0
@@ -26,16 +41,82 @@ class _Lookup:
     rest: int = 0
     resume_at: int = 0
 
+    def guess(self, tokens: list[int], end: int, count: int) -> list[int]:
+        """What may follow the first `end` tokens, of which the last may still be on the device."""
+        if self.expected_length:
+            failed = end < self.expected_length
+            self.rest = min(2 * self.rest + 1, LONGEST_REST) if failed else 0
+            self.resume_at = end + self.rest - 1
+            self.expected_length = 0
+        if end < self.resume_at:
+            return []
+        # A token that is still on the device is guessed too, and the draft goes on from there.
+        unknown = end - len(tokens)
+        self.text += "".join(map(chr, tokens[len(self.text) :]))
+        for length in MATCH_LENGTHS:
+            found = self.text.rfind(self.text[-length:], 0, len(tokens) - 1)
+            if found >= 0:
+                following = tokens[found + length : found + length + count + 1]
+                return list(islice(cycle(following), unknown, unknown + count))
+        return []
+
+    def note_draft(self, end: int, length: int) -> None:
+        self.expected_length = end + 2
+
+
+@dataclass
+class _Record:
+    """How often the draft model has lately been right about one sequence."""
+
+    right: float = 2
+    tried: float = 3
+    last_end: int = 0
+    unchecked: int = 0
+    """The length of the draft that followed `last_end`, until it has been counted."""
+
+    def worthwhile(self, end: int, cost: float, most: int) -> int:
+        """How many draft tokens are each likelier to be accepted than their `cost` in steps."""
+        if self.unchecked and end > self.last_end:
+            accepted = min(end - self.last_end - 1, self.unchecked)
+            self.right = _MEMORY * self.right + accepted
+            self.tried = _MEMORY * self.tried + min(accepted + 1, self.unchecked)
+            self.unchecked = 0
+        chance = self.right / self.tried
+        if count := sum(chance**place > cost for place in range(1, most + 1)):
+            return count
+        is_due_a_trial = cost < 1 and end - self.last_end >= LONGEST_REST
+        return min(most, 1) if is_due_a_trial else 0
+
+    def note_draft(self, end: int, length: int) -> None:
+        self.last_end = end
+        self.unchecked = length
+
 
 class Drafter:
-    """Proposes draft tokens for a step by prompt lookup."""
+    """Proposes draft tokens for a step: by prompt lookup, or else with a draft model."""
 
-    def __init__(self, cache: KVCacheManager, length: int, rows: int, *, overlaps: bool) -> None:
+    def __init__(
+        self,
+        cache: KVCacheManager,
+        length: int,
+        rows: int,
+        *,
+        overlaps: bool,
+        model: Guesser | None = None,
+    ) -> None:
         self._cache = cache
         self._length = length
         self._rows = rows
+        self._model = model
         self._least_share = _WORTH_A_WAIT if overlaps else 0
         self._lookups: WeakKeyDictionary[Sequence, _Lookup] = WeakKeyDictionary()
+        self._records: WeakKeyDictionary[Sequence, _Record] = WeakKeyDictionary()
+
+    def waits_for(self, sampled: list[Sequence]) -> bool:
+        """Whether the draft model wants the tokens that a step on the device is sampling."""
+        if self._model is None or len(sampled) > self._model.most_sequences:
+            return False
+        return bool(self._worth_the_model(sampled))
 
     def add_drafts(self, schedule: Schedule) -> None:
         """Fill a small step's spare rows, as far as there are spare blocks."""
@@ -46,47 +127,70 @@ class Drafter:
         for prefill in schedule.prefills:
             if prefill.complete:
                 ends |= {chunk.sequence: chunk.end for chunk in prefill.chunks}
-        guesses = {
-            sequence: guess
-            for sequence, end in ends.items()
-            if (guess := self._guess(sequence, end))
-        }
-        if len(guesses) < self._least_share * len(ends):
-            return
-        for sequence, guess in guesses.items():
-            draft = guess[:spare]
-            end = ends[sequence]
-            if draft and self._cache.reserve([(sequence, end + len(draft))], schedule.copies):
-                schedule.drafts[sequence] = draft
-                spare -= len(draft)
-                self._lookups[sequence].expected_length = end + 2
+        looked_up = self._look_up(ends)
+        if len(looked_up) >= self._least_share * len(ends):
+            for sequence, guess in looked_up.items():
+                spare -= self._add(
+                    schedule, sequence, ends[sequence], guess[:spare], self._lookups[sequence]
+                )
+        if self._model and len(ends) <= self._model.most_sequences:
+            known = [one for one, end in ends.items() if end == len(one.tokens)]
+            self._ask_the_model(
+                schedule, [one for one in known if one not in schedule.drafts], spare
+            )
 
-    def _guess(self, sequence: Sequence, end: int) -> list[int]:
-        """What may follow its first `end` tokens, of which the last may still be on the device."""
+    def _look_up(self, ends: dict[Sequence, int]) -> dict[Sequence, list[int]]:
+        guesses = {}
+        for sequence, end in ends.items():
+            if count := self._most_tokens(sequence, end):
+                lookup = self._lookups.setdefault(sequence, _Lookup())
+                if guess := lookup.guess(sequence.tokens, end, count):
+                    guesses[sequence] = guess
+        return guesses
+
+    def _ask_the_model(self, schedule: Schedule, sequences: list[Sequence], spare: int) -> None:
+        assert self._model
+        counts = self._worth_the_model(sequences)
+        if not counts or spare < len(counts):
+            return
+        guesses = self._model.guess(list(counts), min(max(counts.values()), spare // len(counts)))
+        for (sequence, count), guess in zip(counts.items(), guesses, strict=True):
+            self._add(
+                schedule, sequence, len(sequence.tokens), guess[:count], self._records[sequence]
+            )
+
+    def _worth_the_model(self, sequences: Iterable[Sequence]) -> dict[Sequence, int]:
+        """Those that it should draft for, and how far."""
+        assert self._model
+        counts = {}
+        for sequence in sequences:
+            end = len(sequence.tokens)
+            record = self._records.setdefault(sequence, _Record())
+            if count := record.worthwhile(end, self._model.cost, self._most_tokens(sequence, end)):
+                counts[sequence] = count
+        return counts
+
+    def _most_tokens(self, sequence: Sequence, end: int) -> int:
         state = sequence.state
-        tokens = sequence.tokens
         chain = state.request.chain
         # Mirostat's next draw depends on how likely its last one was.
         if state.beam_search or (chain and "mirostat" in chain.stages):
-            return []
+            return 0
         if state.masking.masks_first:  # Its draft's masks would come late.
-            return []
-        if (lookup := self._lookups.get(sequence)) is None:
-            lookup = self._lookups[sequence] = _Lookup()
-        if lookup.expected_length:
-            failed = end < lookup.expected_length
-            lookup.rest = min(2 * lookup.rest + 1, LONGEST_REST) if failed else 0
-            lookup.resume_at = end + lookup.rest - 1
-            lookup.expected_length = 0
-        count = min(self._length, state.max_length - end - 1)
-        if count <= 0 or end < lookup.resume_at:
-            return []
-        # A token that is still on the device is guessed too, and the draft goes on from there.
-        unknown = end - len(tokens)
-        lookup.text += "".join(map(chr, tokens[len(lookup.text) :]))
-        for length in MATCH_LENGTHS:
-            found = lookup.text.rfind(lookup.text[-length:], 0, len(tokens) - 1)
-            if found >= 0:
-                following = tokens[found + length : found + length + count + 1]
-                return list(islice(cycle(following), unknown, unknown + count))
-        return []
+            return 0
+        return max(min(self._length, state.max_length - end - 1), 0)
+
+    def _add(
+        self,
+        schedule: Schedule,
+        sequence: Sequence,
+        end: int,
+        draft: list[int],
+        source: _Lookup | _Record,
+    ) -> int:
+        """Returns the rows that it takes."""
+        if not draft or not self._cache.reserve([(sequence, end + len(draft))], schedule.copies):
+            return 0
+        schedule.drafts[sequence] = draft
+        source.note_draft(end, len(draft))
+        return len(draft)

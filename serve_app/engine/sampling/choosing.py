@@ -2,6 +2,8 @@
 
 import logging
 import math
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,6 +18,8 @@ from serve_app.model.transfer import upload
 from serve_app.protocol.options import Options
 
 logger = logging.getLogger(__name__)
+
+Choose = Callable[[Tensor, Params, Tensor | None], Tensor]
 
 _CHECKED: list[dict[str, float]] = [
     {"temperature": 0},
@@ -58,6 +62,12 @@ def choose_in_kernel(
         lowest = logits.topk(int(top_k.max())).values.gather(1, (kept - 1).clamp_(min=0))
         shaping[:, 3:] = lowest.masked_fill_(kept == 0, -math.inf)
     return sample_tokens(logits, shaping, upload(keys, logits.device))
+
+
+def fastest_choice(sample_tokens: SamplingKernel | None, like: Tensor) -> Choose:
+    """For logits as wide as `like`, and on its device."""
+    kernel = sample_tokens and checked(sample_tokens, like)
+    return partial(choose_in_kernel, kernel) if kernel else choose_plainly
 
 
 def checked(sample_tokens: SamplingKernel, like: Tensor) -> SamplingKernel | None:

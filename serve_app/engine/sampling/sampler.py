@@ -5,7 +5,6 @@ Each result is a download that has begun, and is read after the step's one wait.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
@@ -140,7 +139,7 @@ class Sampler:
         # Some fine-tunes end their text with a row that the tokenizer has no text for.
         never_sampled = sorted(set(padding_rows) - set(end_tokens))
         self._padding_rows = torch.tensor(never_sampled, dtype=torch.int64)
-        self._choose = choosing.choose_plainly
+        self._choose: choosing.Choose = choosing.choose_plainly
         self._unchecked = runner.sample_tokens
         self.in_kernel = False
 
@@ -219,9 +218,9 @@ class Sampler:
     def _settle(self, logits: Tensor) -> None:
         """The first logits, which are the warm-up's, tell the device and the width."""
         self._padding_rows = self._padding_rows.to(logits.device)
-        if self._unchecked and (sample_tokens := choosing.checked(self._unchecked, logits)):
-            self._choose = partial(choosing.choose_in_kernel, sample_tokens)
-            self.in_kernel = True
+        if self._unchecked:
+            self._choose = choosing.fastest_choice(self._unchecked, logits)
+            self.in_kernel = self._choose is not choosing.choose_plainly
         self._unchecked = None
 
 
@@ -229,7 +228,7 @@ def _noise_keys(rows: LogitRows, params: Params) -> Tensor | None:
     if not params["random"].any():
         return None
     return noise_keys(
-        (sequence.state.options.seed or 0, sequence.index, generated)
+        sequence.draw(generated)
         for sequence, generated in zip(rows.sequences, rows.generated.tolist(), strict=True)
     )
 

@@ -67,6 +67,10 @@ class Sequence:
     def blocks(self) -> list[int]:
         return self.table.blocks(self.row) if self.table else []
 
+    def draw(self, generated: int) -> tuple[int, int, int]:
+        """What decides the noise of its next token, once it has generated this many."""
+        return (self.state.options.seed or 0, self.index, generated)
+
     def block_hash(self, index: int) -> bytes:
         """Identifies a full block by all up to its end. A collision takes about 2**128 tries."""
         while len(self.hashes) <= index:

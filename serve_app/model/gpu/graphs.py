@@ -103,7 +103,7 @@ class DecodeGraphs:
         return int((new * batch.lengths)[new > SINGLE_TOKENS].sum()) <= _MOST_PROMPT_READS
 
     def load(self, batch: HostBatch) -> DeviceBatch:
-        """Send a step to the device in one copy. The result has its tokens and output rows."""
+        """Send a step to the device in one copy. Returns its tokens, positions and output rows."""
         tokens = len(batch.tokens)
         tiles = cut_tiles(batch, 0, share_prefixes=self._share_prefixes)
         rows = self.buckets[bisect_left(self.buckets, tokens)]
@@ -124,7 +124,8 @@ class DecodeGraphs:
             staged[start : start + values.size] = values.ravel()
         source = pinned(torch.from_numpy(staged), self._inputs.device)
         self._inputs[:end].copy_(source, non_blocking=True)
-        placed = {"tokens": self._inputs[:tokens], "output_rows": self._inputs[outputs:end]}
+        placed = {name: self._inputs[layout[name] :][:tokens] for name in ("tokens", "positions")}
+        placed["output_rows"] = self._inputs[outputs:end]
         return Batch(**vars(self._no_batch) | placed)
 
     def replay(self, hidden: Tensor) -> Tensor:

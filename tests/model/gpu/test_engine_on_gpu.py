@@ -14,6 +14,7 @@ from serve_app.model.gpu.graphs import DecodeGraphs
 from serve_app.protocol.chain import Chain
 from serve_app.protocol.options import Options
 from tests.support.adapters import listed, peft_greedy, save_kinds
+from tests.support.drafts import gpt_neo_folder, guesses_of
 from tests.support.engines import (
     STORY,
     ask,
@@ -300,3 +301,26 @@ def test_llm_replays_its_graphs_for_any_calling_thread(start, narrow_folder):
         calls = [pool.submit(llm.generate, [5, 6], max_tokens=8, temperature=0) for _ in range(2)]
         found = [call.result()[0].token_ids for call in calls]
     assert found == [reference_greedy(narrow_folder, [5, 6], 8)] * 2
+
+
+def test_a_draft_model_saves_steps_and_changes_no_token(start, on_the_cpu, narrow_folder):
+    engine = start(draft_model=str(narrow_folder))
+    assert "CUDA graphs" in engine.draft_model.runner.describe()
+    options = {"temperature": 1.0, "seed": 1, "max_tokens": 14, "ignore_eos": True}
+    with replays():
+        (found,) = run(engine, TOKENS[:6], **options)
+    assert found.token_ids == run(on_the_cpu, TOKENS[:6], **options)[0].token_ids
+    assert engine.stats().accepted_tokens >= 5
+
+
+@pytest.mark.parametrize("path", ["graphs", "plain"])
+def test_gpt_neo_as_a_draft_has_transformers_logits(start, narrow_folder, tmp_path, path):
+    from transformers import GPTNeoForCausalLM
+
+    engine = start(gpu_path=path, draft_model=str(gpt_neo_folder(tmp_path, narrow_folder)))
+    assert ("CUDA graphs" in engine.draft_model.runner.describe()) == (path == "graphs")
+    guess, logits = guesses_of(engine, TOKENS[:19], 3)
+    with torch.no_grad():
+        model = GPTNeoForCausalLM.from_pretrained(tmp_path)
+        expected = model(torch.tensor([TOKENS[:19] + guess[:-1]])).logits[0, -3:]
+    torch.testing.assert_close(logits.log_softmax(1), expected.log_softmax(1), atol=0.03, rtol=0)

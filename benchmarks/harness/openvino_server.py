@@ -1,0 +1,69 @@
+"""OpenVINO GenAI's continuous batching behind the least HTTP that a benchmark needs.
+
+Run it with OpenVINO's own Python: python openvino_server.py EXPORTED_FOLDER KV_TOKENS PORT
+"""
+
+import asyncio
+import json
+import sys
+from itertools import count
+from queue import Queue
+from threading import Thread
+
+import numpy as np
+import openvino
+import openvino_genai as genai
+from aiohttp import web
+
+STEP_TOKENS = 1024
+BLOCK_TOKENS = 32
+
+
+def generation_config(body: dict):
+    config = genai.GenerationConfig()
+    config.max_new_tokens = config.min_new_tokens = body["max_tokens"]
+    config.ignore_eos = True
+    config.num_beams = body.get("num_beams", 1)
+    return config
+
+
+def work(pipeline, queue: Queue) -> None:
+    """Replies are whole, which spares it the cost of streaming."""
+    running, numbers = {}, count()
+    while True:
+        while not (running and queue.empty()):
+            body, future = queue.get()
+            prompt = openvino.Tensor(np.array([body["prompt"]], np.int64))
+            running[future] = pipeline.add_request(next(numbers), prompt, generation_config(body))
+        pipeline.step()
+        for future, handle in list(running.items()):
+            if handle.get_status() != genai.GenerationStatus.RUNNING:
+                tokens = list(handle.read_all()[0].generated_ids)
+                future.get_loop().call_soon_threadsafe(future.set_result, tokens)
+                del running[future]
+
+
+def main(folder: str, kv_tokens: str, port: str) -> None:
+    scheduler = genai.SchedulerConfig()
+    scheduler.max_num_batched_tokens = STEP_TOKENS
+    scheduler.num_kv_blocks = int(kv_tokens) // BLOCK_TOKENS
+    pipeline = genai.ContinuousBatchingPipeline(folder, scheduler, "CPU")
+    queue = Queue()
+
+    async def health(_: web.Request) -> web.Response:
+        return web.Response()
+
+    async def complete(request: web.Request) -> web.Response:
+        future = asyncio.get_running_loop().create_future()
+        queue.put((await request.json(), future))
+        return web.Response(text=json.dumps({"choices": [{"token_ids": await future}]}))
+
+    app = web.Application()
+    app.add_routes([web.get("/health", health), web.post("/v1/completions", complete)])
+    serving = {"host": "127.0.0.1", "port": int(port), "handle_signals": False}
+    Thread(target=web.run_app, args=[app], kwargs=serving, daemon=True).start()
+    work(pipeline, queue)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

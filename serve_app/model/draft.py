@@ -1,0 +1,61 @@
+"""A draft model's weights, and their place on a device."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from serve_app.model.build import build_runner
+from serve_app.model.config import ModelConfig
+from serve_app.model.gpt_neo import IDLE_UNITS, GPTNeo
+from serve_app.model.gptj import GPTJ
+from serve_app.model.runner import ModelRunner
+from serve_app.model.weights import Matrix, Part
+from serve_app.settings.engine import Device, EngineSettings
+
+DRAFT_CONTEXT = 256
+"""A draft model reads only this many of a sequence's latest tokens, which bounds its cost."""
+DRAFT_SEQUENCES: dict[Device, int] = {"cpu": 3, "cuda": 16}
+"""It drafts for no more at once, since a larger step has few rows to spare."""
+
+
+@dataclass(frozen=True)
+class DraftWeights:
+    """A whole draft model, prepared for a device. Its context is at most DRAFT_CONTEXT."""
+
+    name: str
+    config: ModelConfig
+    device: Device
+    parts: tuple[Part, ...]
+    is_gpt_neo: bool
+
+    @property
+    def bytes_read(self) -> int:
+        """By each step."""
+        fields = (value for part in self.parts for value in vars(part).values())
+        return sum(value.weight.nbytes for value in fields if isinstance(value, Matrix))
+
+
+def draft_dtype(device: Device) -> torch.dtype:
+    """Of its activations. Small models lose much in bfloat16."""
+    return torch.float16 if device == "cuda" else torch.float32
+
+
+def draft_runner(weights: DraftWeights, target: EngineSettings) -> ModelRunner:
+    """Its cache has a whole context for each of its sequences."""
+    sequences = DRAFT_SEQUENCES[weights.device]
+    settings = EngineSettings(
+        device=weights.device,
+        gpu_path=target.gpu_path,
+        quantize="int8" if weights.device == "cpu" else "none",
+        kv_cache_tokens=sequences * DRAFT_CONTEXT,
+        max_batch_size=sequences,
+        max_step_tokens=max(
+            2 * sequences, 16
+        ),  # The largest graph. Steps themselves may be larger.
+        attention_sinks=0,
+    )
+    config = replace(weights.config, inner=IDLE_UNITS) if weights.is_gpt_neo else weights.config
+    assemble = GPTNeo if weights.is_gpt_neo else GPTJ
+    return build_runner(
+        config, weights.parts, draft_dtype(weights.device), settings, assemble=assemble
+    )

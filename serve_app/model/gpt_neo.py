@@ -1,0 +1,52 @@
+"""GPT-Neo's forward pass, for a draft model, from the operations that GPT-J's back ends have.
+
+Its parts are the token embedding, the position embedding, two `Layer`s for each of its layers (the
+attention, and then the MLP), and the head.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from serve_app.model.adapters.slots import Adapt
+from serve_app.model.batch import DeviceBatch
+from serve_app.model.gptj import GPTJ
+from serve_app.model.plain.backend import Backend
+from serve_app.model.weights import Embedding, Part
+
+IDLE_UNITS = 32
+"""The kernels compute an MLP beside attention. Here that is this many units, with no weights."""
+
+
+class GPTNeo(GPTJ):
+    """The back end's config must have `inner=IDLE_UNITS`."""
+
+    def __init__(self, backend: Backend, parts: Iterable[Part]) -> None:
+        tokens, positions, *rest = parts
+        assert isinstance(positions, Embedding)
+        super().__init__(backend, [tokens, *rest])
+        self._positions = positions.weight.to(backend.device)
+        self._mlps = self.blocks[1::2]
+        self.blocks = self.blocks[::2]
+        self.joined = None
+        cosines, sines = backend.rotary.unbind(1)
+        backend.rotary = torch.stack([torch.ones_like(cosines), torch.zeros_like(sines)], dim=1)
+
+    def embed(self, batch: DeviceBatch) -> Tensor:
+        return super().embed(batch).add_(self._positions.index_select(0, batch.positions))
+
+    def transform(
+        self, hidden: Tensor, kv: Tensor, batch: DeviceBatch, plan: Any, adapt: Adapt | None = None
+    ) -> Tensor:
+        backend = self.backend
+        form = "tanh" if backend.config.activation == "gelu_tanh" else "none"
+        update = None
+        for attention, mlp, cache in zip(self.blocks, self._mlps, kv, strict=True):
+            qkv = attention.expand(backend.add_and_norm(hidden, update, attention.norm))
+            update = attention.contract(backend.attend_and_activate(qkv, cache, batch, plan))
+            units = mlp.expand(backend.add_and_norm(hidden, update, mlp.norm))
+            update = mlp.contract(functional.gelu(units, approximate=form))
+        return hidden if update is None else hidden.add_(update)
