@@ -65,10 +65,11 @@ def main() -> None:
 
     def row(precision: str, workload: str) -> dict:
         rate, peer = results.rate(workload, precision), f"OpenVINO {precision}"
+        share = rate / bounds.rate(LOADS[workload], precision)
         return {
             "Precision": precision,
             "Workload": workload,
-            "Tokens/s (of the bound)": f"{rate:.1f} ({rate / bounds.rate(LOADS[workload], precision):.0%})",
+            "Tokens/s (of the bound)": f"{rate:.1f} ({share:.0%})",
             "OpenVINO's": f"{results.rate(workload, peer):.1f}",
             "Ratio (range)": spread(results.ratios(workload, precision, peer)),
         }

@@ -9,6 +9,7 @@ from serve_app.errors import CheckpointError, SettingsError
 from serve_app.model.draft import DRAFT_CONTEXT
 from tests.support.drafts import gpt_neo_folder, guesses_of
 from tests.support.engines import STORY, ask, load_engine, reference_greedy, run, run_together
+from tests.support.models import TRAINED
 
 pytestmark = pytest.mark.slow
 
@@ -113,7 +114,7 @@ def test_one_that_costs_as_much_as_the_model_is_never_run(trained_folder, monkey
 
 
 def test_the_model_itself_as_a_draft_is_nearly_always_right_at_any_temperature(trained_folder):
-    engine = load_engine(trained_folder, draft_model=str(trained_folder))
+    engine = load_engine(trained_folder, draft_model=downloaded(TRAINED))
     options = SAMPLED | {"temperature": 1.3, "max_tokens": 100}
     _, _, drafted, accepted = counted(engine, lambda: run(engine, "Once", **options))
     assert accepted > 50
