@@ -1,5 +1,6 @@
 """Requests that cannot begin until their grammar is compiled, or their adapter has a slot."""
 
+import time
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
@@ -22,15 +23,18 @@ class PendingRequests:
         self._adapters = adapters
         self._compiler = Compiler(processor)
         self.requests: dict[str, Request] = {}
+        self._arrivals: dict[str, float] = {}
         self._compiling: dict[str, Future[list[Cursor]]] = {}
 
     def add(self, request: Request) -> None:
         self.requests[request.id] = request
+        self._arrivals[request.id] = time.monotonic()
         if request.grammar:
             self._compiling[request.id] = self._compiler.cursors(request)
 
     def drop(self, request_id: str) -> None:
         self.requests.pop(request_id, None)
+        self._arrivals.pop(request_id, None)
         if cursors := self._compiling.pop(request_id, None):
             cursors.cancel()
 
@@ -58,4 +62,6 @@ class PendingRequests:
             )
         if (slot := self._adapters.claim(adapter) if adapter else NO_ADAPTER) is None:
             return None
-        return RequestState(request, self._processor, cursors.result() if cursors else [], slot)
+        state = RequestState(request, self._processor, cursors.result() if cursors else [], slot)
+        state.timing.arrival = self._arrivals[request.id]
+        return state

@@ -95,23 +95,23 @@ class Timing:
     """How long a request has waited, counted from its arrival in the engine."""
 
     def __init__(self) -> None:
-        self._arrival = time.monotonic()
+        self.arrival = time.monotonic()
         self._queue_seconds: float | None = None
         self.first_token_seconds: float | None = None
 
     def note_scheduled(self) -> None:
         if self._queue_seconds is None:
-            self._queue_seconds = time.monotonic() - self._arrival
+            self._queue_seconds = time.monotonic() - self.arrival
 
     def note_first_token(self) -> None:
-        self.first_token_seconds = time.monotonic() - self._arrival
+        self.first_token_seconds = time.monotonic() - self.arrival
 
     def report(self, output: Output, generated: int) -> None:
         """Fill in the times of a choice's last output."""
         output.queue_seconds = self._queue_seconds
         output.first_token_seconds = self.first_token_seconds
         if generated > 1:
-            decoding = time.monotonic() - self._arrival - (self.first_token_seconds or 0)
+            decoding = time.monotonic() - self.arrival - (self.first_token_seconds or 0)
             output.token_seconds = decoding / (generated - 1)
 
 

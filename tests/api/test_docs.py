@@ -15,8 +15,6 @@ from serve_app.protocol.options import Options
 from serve_app.settings.api import DEFAULT_URL
 from tests.support.http import PATIENCE, serving
 
-pytestmark = pytest.mark.slow
-
 DOCS = Path(__file__).parents[2] / "docs"
 EXAMPLES = re.findall(
     r"```(\w+)\n(.*?)```", (DOCS / "guides/clients.md").read_text("utf-8"), re.DOTALL
@@ -34,6 +32,7 @@ def server(trained_api):
         yield keyed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("language", "code"), EXAMPLES, ids=[name for name, _ in EXAMPLES])
 def test_an_example_prints_the_text_of_transformers(server, trained_reference, language, code):
     program = "curl" if code.startswith("curl") else RUNNERS[language][0]

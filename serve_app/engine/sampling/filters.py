@@ -15,7 +15,11 @@ FILTERED_ROWS = 32
 """Rows that are filtered at a time. A sort holds over ten copies of what it is given."""
 
 Filter = Callable[[Tensor, list[float]], Tensor]
-"""Which tokens to exclude, given each row's value of the option."""
+"""Which tokens to exclude, given each row's value of the option.
+
+Filters run in the order of FILTER_OPTIONS. The logits have had their maximum taken off and are
+divided by the temperature. Padding, banned tokens and those excluded earlier are -inf.
+"""
 
 
 def filter_logits(logits: Tensor, params: Params) -> Tensor:

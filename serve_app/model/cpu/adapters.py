@@ -71,7 +71,7 @@ class CompiledSlots(SeparateSlots):
         rows = torch.from_numpy(order)
 
         def adapt(layer: int, targets: tuple[Target, ...], x: Tensor, out: Tensor) -> None:
-            if out.dtype != torch.float32 or not out.is_contiguous():  # As oneDNN's may be.
+            if out.dtype != torch.float32 or not out.is_contiguous():  # As torch's own may be.
                 plain(layer, targets, x, out)
                 return
             inputs, outputs = (columns.stop for columns in self.columns[targets[-1]])

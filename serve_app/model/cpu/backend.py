@@ -23,7 +23,7 @@ from serve_app.model.weights import Matrix, Norm
 
 logger = logging.getLogger(__name__)
 
-COMPILED_WEIGHTS = (torch.float32, torch.bfloat16, torch.int8, torch.uint8)
+COMPILED_WEIGHTS = (torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.uint8)
 """The last is int4, two to a byte."""
 
 
@@ -96,7 +96,7 @@ def _onednn_multiplies(dtype: torch.dtype) -> bool:
 
 @dataclass
 class CompiledBackend(CpuBackend):
-    """Our own kernels. It leaves only float16 weights to oneDNN."""
+    """Our own kernels. Only FP8, which a CPU merely simulates, is left to plain torch."""
 
     library: ctypes.CDLL = field(kw_only=True)
 

@@ -8,7 +8,9 @@
 #define MOST_ROWS 576 // whose running sums stay in the second-level cache
 #define WIDENS_FROM_ROWS (HAS_AMX ? 12 : 64) // fewer do not repay widening int4 to bytes
 
-INLINE floats widen(int format, words packed, int part) {
+INLINE floats widen(int format, const uint32_t *from, int part) {
+    if (format == FLOAT16) return load_as_floats(FLOAT16, from + part * LANES / 2);
+    words packed = AT(words, from);
     if (format == FLOAT32) return (floats)packed;
     if (format == BFLOAT16) return part ? (floats)(packed & 0xffff0000) : (floats)(packed << 16);
     return CONVERT((ints)(packed << (24 - 8 * part)) >> 24, floats);
@@ -65,7 +67,7 @@ INLINE void multiply_tile(const int rows, const int format, const int fetches, s
         }
         UNROLL for (int part = 0; part < parts; part++) {
             floats weights[TILE_VECTORS];
-            EACH_VECTOR weights[v] = widen(format, AT(words, t.weights + v * LANES), part);
+            EACH_VECTOR weights[v] = widen(format, t.weights + v * LANES, part);
             EACH_ROW {
                 float input = ((const float *)(t.inputs + row * stride))[word * parts + part];
                 EACH_VECTOR sums[row][v] = multiply_add(weights[v], input, sums[row][v]);
@@ -94,6 +96,7 @@ INLINE void multiply_tile(const int rows, const int format, const int fetches, s
     }
 TILE_FUNCTION(float32_tile, FLOAT32)
 TILE_FUNCTION(bfloat16_tile, BFLOAT16)
+TILE_FUNCTION(float16_tile, FLOAT16)
 TILE_FUNCTION(int8_tile, INT8)
 
 // Each thread's own memory.
@@ -170,6 +173,7 @@ static void run_tile(const struct matrix *m, int64_t rows, const struct tile *t,
                      const struct widened_group *widened) {
     if (m->format == FLOAT32) float32_tile(rows, t);
     else if (m->format == BFLOAT16) bfloat16_tile(rows, t);
+    else if (m->format == FLOAT16) float16_tile(rows, t);
     else if (m->format == INT8) int8_tile(rows, t);
     else if (!widened) int4_tile(rows, m->has_offsets, t);
     else if (HAS_AMX) amx_int4_tile(rows, m->has_offsets, t, widened);

@@ -1,8 +1,10 @@
 // What the parts of a matrix product share.
 //
-// A word is four bytes of one weight row: one float32, two bfloat16 or four int8. Packed weights
+// A word is four bytes of one weight row: one float32, two 16-bit floats or four int8. Packed weights
 // are [panels][words][PANEL], so one core reads a panel from start to end. Inputs are
 // [chunks][rows][a chunk's values], in the form that the multiplying instruction takes.
+//
+// In float16, a vector of words has all their first halves and then all their second ones.
 //
 // In int4, each group of 32 inputs has four words of eight values, then the panel's float16
 // scales, and then its offsets if there are any. So two groups take nine or ten words.

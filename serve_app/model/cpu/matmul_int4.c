@@ -32,23 +32,11 @@ INLINE ints whole_sum(ints sum, int32_t offset) {
 #endif
 }
 
-INLINE floats load_float16(const char *from) {
-#ifdef __AVX512F__
-    return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)from));
-#elif LANES == 8 && defined(__F16C__)
-    return _mm256_cvtph_ps(_mm_loadu_si128((const void *)from));
-#elif LANES == 4 && defined(__aarch64__)
-    return (floats)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16((const uint16_t *)from)));
-#else
-    return load_as_floats(FLOAT16, from);
-#endif
-}
-
 // A packed word has four of a group's first 16 weights in its low nibbles, and four of the rest above.
 INLINE words levels_of(const char *group, int word, int high, int v) {
     return AT(words, group + (word * PANEL + v * LANES) * 4) >> 4 * high & NIBBLES;
 }
-INLINE floats scale_of(const char *group, int v) { return load_float16(group + GROUP_WORDS * PANEL * 4 + v * LANES * 2); }
+INLINE floats scale_of(const char *group, int v) { return load_as_floats(FLOAT16, group + GROUP_WORDS * PANEL * 4 + v * LANES * 2); }
 INLINE floats offset_of(const char *group, int v) { return scale_of(group + PANEL * 2, v); }
 
 void widen_int4(int has_offsets, const struct tile *t, struct widened_group *to) {

@@ -35,8 +35,15 @@ INLINE void pack_words(const struct matrix *m, int64_t panel, int64_t first, int
                 UNROLL for (int i = 0; i < LANES; i++) square[i] = edge[i];
             }
             transpose(square);
-            UNROLL for (int64_t i = 0; i < LANES; i++) if (!gap || word + i < count)
-                AT(words, to + ((word + i) * PANEL + column) * 4 + (word + i) / GROUP_WORDS * gap) = square[i] ^ flip;
+            UNROLL for (int64_t i = 0; i < LANES; i++) if (!gap || word + i < count) {
+                char *vector = to + ((word + i) * PANEL + column) * 4 + (word + i) / GROUP_WORDS * gap;
+                if (m->format == FLOAT16) {
+                    AT(halves, vector) = to_halves(square[i]);
+                    AT(halves, vector + sizeof(halves)) = to_halves(square[i] >> 16);
+                } else {
+                    AT(words, vector) = square[i] ^ flip;
+                }
+            }
         }
 }
 

@@ -24,10 +24,9 @@ def packer(
 
 
 def pack_part(part: Part, products: CompiledProducts) -> Part:
-    """A head that a quantised file left in float16 has no compiled product, and stays as it is."""
     packed: dict[str, Any] = {
         name: products.packed(value)
         for name, value in vars(part).items()
-        if isinstance(value, Matrix) and value.weight.dtype != torch.float16
+        if isinstance(value, Matrix)
     }
     return replace(part, **packed)

@@ -22,7 +22,7 @@ from serve_app.model.weights import Matrix
 
 
 class CompiledProducts:
-    """Float32, bfloat16, int8 and int4 products, with float32 results, that share their scratch."""
+    """Float, int8 and int4 products, with float32 results, that share their scratch."""
 
     def __init__(self, library: ctypes.CDLL, dtype: torch.dtype, pack: bool) -> None:
         self.library = library

@@ -181,12 +181,20 @@ INLINE float largest_magnitude(const floats *values, int64_t vectors) {
 INLINE floats load_as_floats(int format, const void *from) {
     if (format == FLOAT32) return AT(floats, from);
     if (format == INT8) return CONVERT(load_bytes(from), floats);
+    if (format == BFLOAT16) return (floats)(load_halves(from) << 16);
+#ifdef __AVX512F__
+    return _mm512_cvtph_ps(_mm256_loadu_si256(from));
+#elif LANES == 8 && defined(__F16C__)
+    return _mm256_cvtph_ps(_mm_loadu_si128(from));
+#elif LANES == 4 && defined(__aarch64__)
+    return (floats)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
+#else
     words bits = load_halves(from);
-    if (format == BFLOAT16) return (floats)(bits << 16);
     words size = bits & 0x7fff;
     floats value = choose(size < 0x7c00, (floats)((size << 13) + (112 << 23)), splat(NAN));
     value = choose(size < 0x400, CONVERT((ints)size, floats) * 0x1p-24f, value);
     return (floats)((words)value | (bits & 0x8000) << 16);
+#endif
 }
 
 // The nearest bfloat16, ties to even, in the low half of each word.

@@ -42,6 +42,7 @@ ARMS = {
 PRECISIONS = {
     "float32": (torch.float32, "none", 2e-5),
     "bfloat16": (torch.bfloat16, "none", 2e-2),
+    "float16": (torch.float16, "none", 4e-3),
     "int8": (torch.bfloat16, "int8", 3e-2),
     "int4": (torch.bfloat16, "int4", 3e-2),
     "int8 with two terms": (torch.float32, "int8", 2e-4),

@@ -5,7 +5,7 @@ from serve_app.model.cpu.products import CompiledProducts
 from serve_app.model.quantize.int8 import hadamard
 from serve_app.model.weights import Matrix
 
-DTYPES = [torch.float32, torch.bfloat16, torch.int8]
+DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int8]
 
 
 def random_matrix(outputs, inputs, dtype, rotation=0):
