@@ -30,8 +30,17 @@ def allocate_kv(backend: Backend, layers: int, blocks: int) -> Tensor:
 
 
 def copy_blocks(kv: Tensor, copies: Tensor) -> None:
-    if len(copies):
+    """Every source is read before any destination is written."""
+    if not len(copies):
+        return
+    if not kv.is_cpu:
         kv[:, :, copies[:, 1]] = kv[:, :, copies[:, 0]]
+        return
+    # A CPU's indexing moves one value at a time, and through fresh memory.
+    sources, destinations = copies.T.tolist()
+    saved = {block: kv[:, :, block].clone() for block in set(sources) & set(destinations)}
+    for source, destination in zip(sources, destinations, strict=True):
+        kv[:, :, destination] = saved.get(source, kv[:, :, source])
 
 
 class BeamOrigins:
