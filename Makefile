@@ -3,15 +3,24 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --prefer-binary --constraint constraints.txt
 OLDEST_TRITON := 3.6.0
 
-.PHONY: serve check test test-ray test-rest test-gpu lint gpu-check install
+.PHONY: serve check quick-core quick-rest test test-ray test-rest test-gpu lint gpu-check install
 
 # Settings go in ARGS: make serve ARGS="model=EleutherAI/pythia-160m port=8080"
 serve: install
 	$(BIN)/serve run serve_app:app $(ARGS)
 
+# The quick tests, in two halves for two cores.
+QUICK := OMP_NUM_THREADS=1 $(BIN)/pytest -q -m 'not ray and not gpu and not slow' -p no:cacheprovider
+CORE := tests/engine tests/model tests/checkpoints
+
 check: .venv/dev-installed
-	$(MAKE) --jobs 2 --keep-going --output-sync --no-print-directory test-rest lint test-gpu \
-		ONLY='and not slow'
+	$(MAKE) --jobs 2 --keep-going --output-sync --no-print-directory quick-core quick-rest lint
+
+quick-core: .venv/dev-installed
+	$(QUICK) $(CORE)
+
+quick-rest: .venv/dev-installed
+	$(QUICK) $(addprefix --ignore=,$(CORE))
 
 # Tests of Ray mostly wait for processes, so the others run beside them. ARGS go to one pytest.
 test: .venv/dev-installed
@@ -25,15 +34,13 @@ test-ray: .venv/dev-installed
 	$(BIN)/pytest -m ray
 
 test-rest: .venv/dev-installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'not ray and not gpu $(ONLY)' -p no:cacheprovider
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'not ray and not gpu' -p no:cacheprovider
 
 # The simulated card changes torch for its whole process, so these tests have one of their own.
 test-gpu: .venv/dev-installed
-	OMP_NUM_THREADS=1 $(BIN)/coverage run -m pytest --simulated-card -m 'gpu $(ONLY)' \
+	OMP_NUM_THREADS=1 $(BIN)/coverage run -m pytest --simulated-card -m gpu \
 		-p no:cacheprovider tests/model/gpu tests/model/parallel
-ifndef ONLY
 	$(BIN)/coverage report
-endif
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

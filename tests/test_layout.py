@@ -40,4 +40,7 @@ def test_no_modules_import_each_other():
     graph = grimp.build_graph("serve_app", exclude_type_checking_imports=True, cache_dir=None)
     imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
     imports["serve_app"] = set()  # It imports what it offers only once that is asked for.
+    for name, imported in imports.items():  # Importing a module runs its packages first.
+        packages = {other.rpartition(".")[0] for other in imported}
+        imported |= {one for one in packages if one and not f"{name}.".startswith(f"{one}.")}
     TopologicalSorter(imports).prepare()

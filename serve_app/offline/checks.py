@@ -10,7 +10,7 @@ from serve_app.model.machine.nvidia import use_gpu
 from serve_app.offline.answering.results import Record
 from serve_app.offline.answering.translation import Translator
 from serve_app.offline.job import Job
-from serve_app.offline.readers import read_rows
+from serve_app.offline.readers.inputs import read_rows
 from serve_app.offline.readers.rows import Notify, Row
 from serve_app.offline.writers.destination import Destination
 from serve_app.offline.writers.formats import json_line

@@ -23,7 +23,7 @@ from serve_app.offline.checks import (
 )
 from serve_app.offline.job import Job
 from serve_app.offline.progress import Progress
-from serve_app.offline.readers import read_rows
+from serve_app.offline.readers.inputs import read_rows
 from serve_app.offline.readers.rows import InputError, Notify
 from serve_app.offline.resuming.identity import differences, job_identity, model_identity
 from serve_app.offline.resuming.journal import Journal, JournalError

@@ -21,6 +21,8 @@ from tests.checkpoints.builders import (
 from tests.checkpoints.quantised_builders import Kind, save_ggml
 from tests.support.adapters import save_adapter
 
+pytestmark = pytest.mark.slow
+
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hi"}]
 TALK = [
@@ -177,7 +179,6 @@ def test_a_template_of_plain_words_ends_at_its_words(tmp_path, turn, script, wan
         assert reply(api) == wanted
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "values"),
     [

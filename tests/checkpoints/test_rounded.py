@@ -13,6 +13,8 @@ from serve_app.checkpoints.layouts.quantised import named_tensors
 from serve_app.errors import CheckpointError
 from serve_app.settings.engine import EngineSettings
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def model(offline_folder, tmp_path):

@@ -203,7 +203,8 @@ INLINE words bfloat16_bits(floats x) {
     return ((bits + 0x7fff + (bits >> 16 & 1)) >> 16 | (words)(x != x)) & 0xffff;
 }
 
-// Round to the nearest 16-bit float, ties to even.
+// Round to the nearest 16-bit float, ties to even. What overflows float16 becomes a NaN, since an
+// infinite key could pass unnoticed.
 INLINE halves narrow(int format, floats x) {
     if (format == BFLOAT16) return to_halves(bfloat16_bits(x));
     words bits = (words)x;
@@ -211,6 +212,6 @@ INLINE halves narrow(int format, floats x) {
     words normal = ((words)size - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
     words subnormal = (words)(size + 0.5f) & 0x7ff;
     words rounded = (words)choose(size < 0x1p-14f, (floats)subnormal, (floats)normal);
-    rounded = (words)choose(size < 65520.f, (floats)rounded, (floats)((words){0} + 0x7c00));
+    rounded = (words)choose(size < 65520.f, (floats)rounded, (floats)((words){0} + 0x7e00));
     return CONVERT(rounded | (bits >> 16 & 0x8000), halves);
 }

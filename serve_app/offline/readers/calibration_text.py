@@ -8,7 +8,7 @@ from serve_app.checkpoints.sources.progress import ProgressBar
 from serve_app.errors import GenerationError, say
 from serve_app.loading import build_engine, prepare_checkpoint
 from serve_app.offline.job import load_job
-from serve_app.offline.readers import read_rows
+from serve_app.offline.readers.inputs import read_rows
 from serve_app.offline.readers.rows import InputError
 from serve_app.protocol.options import Options
 from serve_app.protocol.tokenizer import Tokenizer

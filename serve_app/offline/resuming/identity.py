@@ -9,7 +9,7 @@ from dataclasses import asdict
 from typing import Any
 
 from serve_app.offline.job import Job
-from serve_app.offline.readers import input_path
+from serve_app.offline.readers.inputs import input_path
 from serve_app.protocol.model_info import ModelInfo
 
 _JOB = (

@@ -12,8 +12,9 @@ from serve_app.errors import OutageError
 from tests.checkpoints.builders import assert_refused, assert_same_logits, logits, save, small_gptj
 from tests.support.adapters import peft_greedy, save_kinds
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_only_what_is_needed_is_fetched(upload, folder, expected, out, archive_cache):
     (folder / "optimizer.pt").write_text("not needed")
     assert_same_logits(upload(folder, "my run/é") + "/", expected, out)
@@ -54,7 +55,6 @@ def test_an_archive(upload, pristine, expected, tmp_path, out):
     assert_same_logits(upload(tmp_path / "model.tar", "packed/model.tar"), expected, out)
 
 
-@pytest.mark.slow
 def test_mesh_shards(upload, mesh, mesh_options, tmp_path):
     step = mesh.save(tmp_path / "step_1")
     found, local = (open_checkpoint(str(s), **mesh_options) for s in (upload(step, "mesh"), step))

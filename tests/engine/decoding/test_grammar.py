@@ -25,6 +25,8 @@ from tests.support.engines import (
     run_together,
 )
 
+pytestmark = pytest.mark.slow
+
 WAYS = [
     {"temperature": 0},
     {"n": 3},
@@ -50,7 +52,6 @@ def request_of(engine, constraint, way, seed, **more):
     return ask(engine, f"{seed} {PROMPT}", **options, **way, **more)
 
 
-@pytest.mark.slow
 def test_in_any_batch_what_stops_is_valid_and_the_same_as_alone(crowded, tiny):
     stopped = []
 
@@ -74,7 +75,6 @@ def test_in_any_batch_what_stops_is_valid_and_the_same_as_alone(crowded, tiny):
     assert stats.preemptions and 0 < stats.accepted_tokens < stats.drafted_tokens
 
 
-@pytest.mark.slow
 @settings(max_examples=10)
 @given(st.sampled_from(JUDGED), st.integers(0, 999), st.integers(1, 12))
 def test_a_request_resumes_in_the_middle(tiny, cramped, judged, seed, pieces):
@@ -139,7 +139,6 @@ def test_beams_repeat_when_there_are_too_few_texts(tiny):
     assert [choice.token_ids for choice in found] == [[7, 7]] * 3
 
 
-@pytest.mark.slow
 def test_others_go_on_while_a_grammar_compiles_once(tiny_folder, monkeypatch):
     gate, threads, compile_ = threading.Event(), [], Compiler._compile
 
@@ -168,7 +167,6 @@ def test_a_request_can_be_aborted_while_it_compiles(tiny):
     assert not tiny.busy
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("overlap", [False, True])
 def test_late_masks_change_no_token(tiny, tiny_folder, monkeypatch, overlap):
     """Some masks miss their step, beside drafts, preemption, windows and bidirectional prompts."""

@@ -14,6 +14,8 @@ from safetensors.torch import load_file, save_file
 from serve_app.errors import GptjError
 from tests.support.engines import reference
 
+pytestmark = pytest.mark.slow
+
 END = 50256
 
 

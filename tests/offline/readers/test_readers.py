@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from serve_app.offline.job import load_job
-from serve_app.offline.readers import read_rows, text_files
+from serve_app.offline.readers import text_files
+from serve_app.offline.readers.inputs import read_rows
 from serve_app.offline.readers.rows import InputError
 
 PROMPTS = ["007", " café, «oui»; 日本 ", 'two\n\nlines, "quoted"', "null", "=1+1"]
