@@ -132,9 +132,9 @@ def llama_cpp(server: Path, gguf: Path, slots: int, kv_tokens: int) -> Iterator[
 @contextmanager
 def openvino(exported: Path, venv: Path, kv_tokens: int) -> Iterator[Contender]:
     port = free_port()
-    script = Path(__file__).with_name("openvino_server.py")
-    command = [venv / "bin/python", "-P", script, exported, kv_tokens, port]
-    with _peer(list(map(str, command)), port, {}) as contender:
+    command = [venv / "bin/python", "-m", "benchmarks.harness.openvino_server", exported]
+    command += [kv_tokens, port]
+    with _peer(list(map(str, command)), port, {"PYTHONPATH": str(ROOT)}) as contender:
         yield contender
 
 

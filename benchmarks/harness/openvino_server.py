@@ -1,19 +1,17 @@
 """OpenVINO GenAI's continuous batching behind the least HTTP that a benchmark needs.
 
-Run it with OpenVINO's own Python: python openvino_server.py EXPORTED_FOLDER KV_TOKENS PORT
+Run it with OpenVINO's own Python: python -m benchmarks.harness.openvino_server FOLDER KV_TOKENS PORT
 """
 
-import asyncio
-import json
 import sys
 from itertools import count
 from queue import Queue
-from threading import Thread
 
 import numpy as np
 import openvino
 import openvino_genai as genai
-from aiohttp import web
+
+from benchmarks.harness.peer_http import answer, serve
 
 STEP_TOKENS = 1024
 BLOCK_TOKENS = 32
@@ -39,7 +37,7 @@ def work(pipeline, queue: Queue) -> None:
         for future, handle in list(running.items()):
             if handle.get_status() != genai.GenerationStatus.RUNNING:
                 tokens = list(handle.read_all()[0].generated_ids)
-                future.get_loop().call_soon_threadsafe(future.set_result, tokens)
+                answer(future, tokens)
                 del running[future]
 
 
@@ -48,21 +46,7 @@ def main(folder: str, kv_tokens: str, port: str) -> None:
     scheduler.max_num_batched_tokens = STEP_TOKENS
     scheduler.num_kv_blocks = int(kv_tokens) // BLOCK_TOKENS
     pipeline = genai.ContinuousBatchingPipeline(folder, scheduler, "CPU")
-    queue = Queue()
-
-    async def health(_: web.Request) -> web.Response:
-        return web.Response()
-
-    async def complete(request: web.Request) -> web.Response:
-        future = asyncio.get_running_loop().create_future()
-        queue.put((await request.json(), future))
-        return web.Response(text=json.dumps({"choices": [{"token_ids": await future}]}))
-
-    app = web.Application()
-    app.add_routes([web.get("/health", health), web.post("/v1/completions", complete)])
-    serving = {"host": "127.0.0.1", "port": int(port), "handle_signals": False}
-    Thread(target=web.run_app, args=[app], kwargs=serving, daemon=True).start()
-    work(pipeline, queue)
+    work(pipeline, serve(int(port)))
 
 
 if __name__ == "__main__":

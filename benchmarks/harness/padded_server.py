@@ -3,15 +3,13 @@
 Usage: python -m benchmarks.harness.padded_server MODEL DTYPE PORT
 """
 
-import asyncio
-import json
 import sys
 from queue import Empty, Queue
-from threading import Thread
 
 import torch
-from aiohttp import web
 from transformers import AutoModelForCausalLM
+
+from benchmarks.harness.peer_http import answer, serve
 
 BATCH_SIZE = 20
 GATHER_SECONDS = 0.05
@@ -43,27 +41,12 @@ def work(model, queue: Queue) -> None:
             pass
         bodies, futures = zip(*batch, strict=True)
         for future, tokens in zip(futures, generate(model, bodies), strict=True):
-            future.get_loop().call_soon_threadsafe(future.set_result, tokens)
+            answer(future, tokens)
 
 
 def main(source: str, dtype: str, port: str) -> None:
     model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
-    queue = Queue()
-
-    async def health(_: web.Request) -> web.Response:
-        return web.Response()
-
-    async def complete(request: web.Request) -> web.Response:
-        future = asyncio.get_running_loop().create_future()
-        queue.put((await request.json(), future))
-        chunk = {"choices": [{"token_ids": await future}]}
-        return web.Response(text=f"data: {json.dumps(chunk)}\n\n")
-
-    app = web.Application()
-    app.add_routes([web.get("/health", health), web.post("/v1/completions", complete)])
-    serving = {"host": "127.0.0.1", "port": int(port), "handle_signals": False}
-    Thread(target=web.run_app, args=[app], kwargs=serving, daemon=True).start()
-    work(model, queue)
+    work(model, serve(int(port)))
 
 
 if __name__ == "__main__":
