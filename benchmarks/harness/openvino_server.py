@@ -1,6 +1,6 @@
 """OpenVINO GenAI's continuous batching behind the least HTTP that a benchmark needs.
 
-Run it with OpenVINO's own Python: python -m benchmarks.harness.openvino_server FOLDER KV_TOKENS PORT
+In OpenVINO's environment: python -m benchmarks.harness.openvino_server FOLDER KV_TOKENS PORT
 """
 
 import sys

@@ -174,6 +174,8 @@ def test_late_masks_change_no_token(tiny, tiny_folder, monkeypatch, overlap):
     requests = [
         request_of(tiny, JUDGED[n % len(JUDGED)][0], ways[n % len(ways)], n) for n in range(18)
     ]
+    # These two grow past the cache together, so someone is preempted whichever masks are late.
+    requests[:0] = [ask(tiny, prompt, max_tokens=150, ignore_eos=True) for prompt in "ab"]
     expected = run_together(tiny, requests)
     mask_after, chance, late = MatcherCursor.mask_after, random.Random(0), []
 
