@@ -119,7 +119,7 @@ here = ray.get_runtime_context()
 titles = [" ".join(child.cmdline()[:3]) for child in psutil.Process().children(recursive=True)]
 node = ray._private.worker._global_node
 print(json.dumps({
-    "niceness": head.run_on_head(os.nice, 0) - os.nice(0),
+    "niceness": head.run_on_head(lambda: os.nice(0)) - os.nice(0),
     "note in a worker": head.run_on_head(ray_compat.get_note, "key"),
     "is a driver": [ray_compat.is_driver(), head.run_on_head(ray_compat.is_driver)],
     "jobs": [ray_compat.job_is_running(here.get_job_id()), ray_compat.job_is_running("ffffffff")],
