@@ -38,7 +38,7 @@ test-rest: .venv/dev-installed
 
 # The simulated card changes torch for its whole process, so these tests have one of their own.
 test-gpu: .venv/dev-installed
-	OMP_NUM_THREADS=1 $(BIN)/coverage run -m pytest --simulated-card -m gpu \
+	OMP_NUM_THREADS=1 $(BIN)/coverage run -m pytest --simulated-card -m gpu --timeout 1800 \
 		-p no:cacheprovider tests/model/gpu tests/model/parallel
 	$(BIN)/coverage report
 

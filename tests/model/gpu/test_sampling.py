@@ -15,6 +15,7 @@ from serve_app.model.gpu.tuning import Tuning
 from serve_app.model.runner import LOGIT_ROWS
 from serve_app.protocol.chain import Chain
 from serve_app.protocol.options import Options
+from tests.support import card as simulated
 from tests.support.draws import draws_of_broken_rows, draws_of_random_logits
 from tests.support.engines import ask, drain
 from tests.support.gpu import SMALL
@@ -29,10 +30,13 @@ def sample_tokens():
 
 
 @pytest.mark.parametrize(
-    ("width", "repeats"), [(45, 8), (5000, 2), pytest.param(50400, 50, marks=pytest.mark.slow)]
+    ("width", "repeats"),
+    [(45, 8), (5000, 2), (50400, 1), pytest.param(50400, 50, marks=pytest.mark.slow)],
 )
 @pytest.mark.parametrize("ties", [False, True])
 def test_a_seed_draws_the_token_that_it_does_in_plain_torch(sample_tokens, width, repeats, ties):
+    if width * repeats > 10**6 and simulated.installed():
+        pytest.skip("Triton's interpreter needs minutes for so many rows")
     found, expected = draws_of_random_logits(sample_tokens, CUDA, width, repeats, ties)
     assert found == expected
 

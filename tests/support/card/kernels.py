@@ -1,9 +1,6 @@
 """Triton's launches, which run in its interpreter, with the number formats that it lacks."""
 
-import sys
 import warnings
-from collections import Counter
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 
@@ -26,8 +23,6 @@ _interpret, _cast, _dot = (
     InterpreterBuilder.cast_impl,
     InterpreterBuilder.create_dot,
 )
-TRACED_LAUNCHES = 2
-_launches = Counter()
 _compiled = set()
 _patched_modules = set()
 
@@ -54,10 +49,7 @@ def _launch(kernel, *args, grid, warmup, **kwargs):
     def run(args, kwargs):
         _patched_modules.clear()
         # A card computes on NaN and infinity without a word.
-        with (
-            warnings.catch_warnings(action="ignore", category=RuntimeWarning),
-            _traced_at_first(variant),
-        ):
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             _interpret(kernel, *args, grid=grid, warmup=warmup, **kwargs)
 
     with card.simulating, _disable_current_modes():
@@ -73,19 +65,6 @@ def _launch(kernel, *args, grid, warmup, **kwargs):
             card.graph.record(run, *unwrap((args, kwargs)))
         elif card.computes and not card.profiling:
             run(*unwrap((args, kwargs)))
-
-
-@contextmanager
-def _traced_at_first(variant):
-    """Coverage slows the interpreter greatly, and a kernel's later launches show it nothing new."""
-    tracer = sys.gettrace()
-    _launches[variant] += 1
-    if _launches[variant] > TRACED_LAUNCHES:
-        sys.settrace(None)
-    try:
-        yield
-    finally:
-        sys.settrace(tracer)
 
 
 def _check_pointers(kernel, arguments):
