@@ -1,13 +1,17 @@
-"""Perplexity, last-word accuracy and divergence at each precision, against float32."""
+"""Each precision against float32 as `gptj eval` measures it, with ggml's Q4_0 and last words."""
 
 import gc
 import sys
-from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import replace
 
+import numpy as np
 import torch
+from tokenizers import Tokenizer
 
 from benchmarks.workloads import argument_parser, print_table, read_passages
+from serve_app.checkpoints.checkpoint import open_checkpoint
+from serve_app.evaluation.scores import Comparison, Text
 from serve_app.loading import build_engine, prepare
 from serve_app.model.weights import Layer, Matrix, Part
 from serve_app.protocol.options import Options
@@ -37,34 +41,22 @@ def as_q4_0(part: Part) -> Part:
     return replace(part, expand=rounded(part.expand), contract=rounded(part.contract))
 
 
-def predictions(name: str, model: str, passages: list[str]) -> Iterator[tuple]:
-    """Each passage's log-probabilities, the tokens they predict, and how many its last word has."""
+def measure(name: str, model: str, comparison: Comparison, word_lengths: list[int]) -> dict:
     given = PRECISIONS.get(name, {"model": name})
     info, parts = prepare(EngineSettings(**{"model": model, "kv_cache_tokens": 4096} | given))
     engine = build_engine(info, map(as_q4_0, parts) if name == "Q4_0" else parts)
-    for passage in passages:
-        request = engine.processor.request(passage, Options(max_tokens=0), return_logits=True)
-        engine.add(request)
-        events = []
-        while engine.busy:
-            events += engine.step()
-        word = engine.processor.tokenizer.encode(" " + passage.rpartition(" ")[2])
-        scores = torch.from_numpy(events[-1].prompt_logits[:-1]).log_softmax(1)
-        yield scores, torch.tensor(request.prompt[1:]), len(word)
-
-
-def figures(found: Iterator[tuple], exact: list[tuple]) -> dict[str, float]:
-    losses, divergences, word_losses, right = [], [], [], []
-    for (scores, tokens, word), (reference, *_) in zip(found, exact, strict=True):
-        losses.append(-scores.gather(1, tokens[:, None]))
-        divergences.append((reference.exp() * (reference - scores)).sum(1))
-        word_losses.append(losses[-1][-word:].sum())
-        right.append((scores.argmax(1) == tokens)[-word:].all())
+    quality = comparison.add_engine(engine, Options())
+    passages = list(zip(comparison.texts, *comparison.latest, word_lengths, strict=True))
+    losses = [-logprobs[-n:].sum() for _, logprobs, _, n in passages]
+    right = [top[-n:].tolist() == text.tokens[-n:] for text, _, top, n in passages]
+    change = quality.perplexity_ratio
     return {
-        "perplexity": float(torch.cat(losses).mean().exp()),
-        "divergence": float(torch.cat(divergences).mean()),
-        "word": float(torch.stack(word_losses).mean().exp()),
-        "right": float(torch.stack(right).float().mean()),
+        "Precision": name,
+        "Perplexity": f"{quality.perplexity.value:.3f}",
+        "Against float32": f"{change.value - 1:+.2%}" if change else "",
+        "KL": f"{quality.kl:.4f}" if change else "",
+        "Last word's perplexity": f"{np.exp(np.mean(losses)):.2f}",
+        "Last word right": f"{np.mean(right):.1%}",
     }
 
 
@@ -79,24 +71,17 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     passages = read_passages(arguments.text)[: arguments.passages]
-    exact = list(predictions("float32", arguments.model, passages))
-    results = {"float32": figures(iter(exact), exact)}
-    for name in arguments.precisions:
-        gc.collect()
-        results[name] = figures(predictions(name, arguments.model, passages), exact)
-        print(name, results[name], file=sys.stderr)
+    encode = Tokenizer.from_str(open_checkpoint(arguments.model).tokenizer_json).encode
+    texts = [Text(ids[1:], ids[:1]) for ids in (encode(passage).ids for passage in passages)]
+    word_lengths = [len(encode(" " + passage.rpartition(" ")[2])) for passage in passages]
+    rows = []
+    with closing(Comparison(texts, sys.maxsize)) as comparison:
+        for name in ["float32", *arguments.precisions]:
+            rows.append(measure(name, arguments.model, comparison, word_lengths))
+            print(rows[-1], file=sys.stderr)
+            gc.collect()
     print(f"{len(passages)} passages")
-    print_table(
-        {
-            "Precision": name,
-            "Perplexity": f"{own['perplexity']:.3f}",
-            "Against float32": f"{own['perplexity'] / results['float32']['perplexity'] - 1:+.2%}",
-            "KL": f"{own['divergence']:.4f}",
-            "Last word's perplexity": f"{own['word']:.2f}",
-            "Last word right": f"{own['right']:.1%}",
-        }
-        for name, own in results.items()
-    )
+    print_table(rows)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
-"""A client for a running server, with the same three calls as `LLM`."""
+"""A client for a running server, with the same calls as `LLM`."""
 
+import base64
 import json
 import os
 from collections.abc import Generator, Iterator, Sequence
@@ -7,13 +8,16 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
 import requests
+from numpy.typing import NDArray
 from requests.adapters import HTTPAdapter, Retry
 
 from serve_app import errors
 from serve_app.protocol.input_processor import Prompt
+from serve_app.protocol.pooling import Classification
 from serve_app.protocol.scoring import Score
-from serve_app.settings.api import DEFAULT_URL, ApiSettings
+from serve_app.settings.api import DEFAULT_URL, ApiSettings, check_url
 
 _CONNECT_SECONDS = 10
 _ERRORS_BY_CODE = {
@@ -57,10 +61,7 @@ class Client:
         timeout: float = 600,
         retries: int = 3,
     ) -> None:
-        if not url.lower().startswith(("http://", "https://")):
-            raise errors.SettingsError(
-                f"url: must start with http:// or https://, like {DEFAULT_URL}"
-            )
+        check_url(url)
         if not timeout > 0:
             raise errors.SettingsError(f"timeout: must be more than 0, not {timeout}")
         self._url = url.rstrip("/").removesuffix("/v1")
@@ -104,6 +105,24 @@ class Client:
             names = Score.__dataclass_fields__
             return [Score(*(result[name] for name in names)) for result in reply.json()["results"]]
 
+    def embed(self, inputs: Prompt | Sequence[Prompt], **options: Any) -> NDArray[np.float32]:
+        """A vector for each input, as the rows of one array."""
+        body = {"check_token_ids": False, **options, "input": inputs, "encoding_format": "base64"}
+        with self._transport():
+            items = self._post("/v1/embeddings", body).json()["data"]
+        return np.stack([np.frombuffer(base64.b64decode(one["embedding"]), "<f4") for one in items])
+
+    def classify(self, inputs: Prompt | Sequence[Prompt], **options: Any) -> list[Classification]:
+        """A classifier's label and probabilities for each input, or a reward model's score."""
+        with self._transport():
+            items = self._post("/classify", {**options, "input": inputs}).json()["data"]
+        return [Classification(one["label"], one["probs"], one["logits"]) for one in items]
+
+    def status(self) -> dict[str, Any]:
+        """What the server is doing, as GET /status has it."""
+        with self._transport():
+            return dict(self._send("GET", "/status").json())
+
     def close(self) -> None:
         self._session.close()
 
@@ -126,9 +145,13 @@ class Client:
         return self._post("/v1/completions", body)
 
     def _post(self, path: str, body: dict[str, Any]) -> requests.Response:
-        reply = self._session.post(
+        return self._send("POST", path, json.dumps(body, default=_as_list))
+
+    def _send(self, method: str, path: str, data: str | None = None) -> requests.Response:
+        reply = self._session.request(
+            method,
             self._url + path,
-            data=json.dumps(body, default=_as_list),
+            data=data,
             headers={"Content-Type": "application/json"},
             timeout=(min(self._timeout, _CONNECT_SECONDS), self._timeout),
             stream=True,

@@ -1,6 +1,8 @@
 """What is meant for the user: lines, and errors that are shown without a traceback."""
 
 import sys
+from collections.abc import Iterator, Sized
+from contextlib import contextmanager
 
 
 def say(line: object) -> None:
@@ -53,3 +55,14 @@ class UnavailableError(GptjError):
 
 class ModelReplacedError(UnavailableError):
     """An update has left an ingress with no replica of its model, and none to come."""
+
+
+@contextmanager
+def naming_item(index: int, items: Sized) -> Iterator[None]:
+    """Adds which of several prompts a refusal is about."""
+    try:
+        yield
+    except RequestError as error:
+        if len(items) == 1 or error.field not in ("prompt", "input", "text", "max_tokens"):
+            raise
+        raise type(error)(error.field, f"{error.problem} (at index {index})") from None

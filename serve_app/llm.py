@@ -16,14 +16,15 @@ from serve_app.checkpoints.adapters.registry import AdapterRegistry
 from serve_app.checkpoints.adapters.unmerged import read_from_folder
 from serve_app.engine.engine import Engine
 from serve_app.engine.thread import EngineThread
-from serve_app.errors import GenerationError, RequestError, SettingsError
+from serve_app.errors import GenerationError, RequestError, SettingsError, naming_item
 from serve_app.loading import build_engine, prepare, read_adapter
 from serve_app.model.adapters.weights import AdapterWeights
 from serve_app.model.machine.nvidia import use_gpu
 from serve_app.protocol.input_processor import Prompt
 from serve_app.protocol.messages import Output, Request, TokenScore
 from serve_app.protocol.model_info import AdapterInfo
-from serve_app.protocol.options import Options
+from serve_app.protocol.options import READING_OPTIONS, Options
+from serve_app.protocol.pooling import Classification, Classifying, Embedding, EmbeddingOptions
 from serve_app.protocol.scoring import Score, scoring_requests, total_score
 from serve_app.settings.engine import EngineSettings
 from serve_app.settings.resolve import resolve
@@ -124,6 +125,40 @@ class LLM:
         outputs = self._run([request for own in windows for request in own])
         answers = {output.request_id: output for output in outputs}
         return [total_score(processor, own, answers) for own in windows]
+
+    def embed(
+        self, inputs: Prompt | Sequence[Prompt], *, truncate: bool = False, **options: Any
+    ) -> NDArray[np.float32]:
+        """A vector for each input, as the rows of one array."""
+        own = {name: options.pop(name, None) for name in EmbeddingOptions.model_fields}
+        asked = EmbeddingOptions.of(own)
+        task = Embedding(self._engine.processor, asked, self._reading(options), truncate=truncate)
+        vectors = [task.result(output) for output in self._pooled(task, inputs)]
+        width = asked.dimensions or self._engine.info.config.width
+        return np.array(vectors, np.float32).reshape(-1, width)
+
+    def classify(
+        self, inputs: Prompt | Sequence[Prompt], *, truncate: bool = False, **options: Any
+    ) -> list[Classification]:
+        """A classifier's label and probabilities for each input, or a reward model's score."""
+        task = Classifying(self._engine.processor, self._reading(options), truncate=truncate)
+        return [task.result(output) for output in self._pooled(task, inputs)]
+
+    def _reading(self, given: dict[str, Any]) -> Options:
+        Options.refuse_unknown(given, (*READING_OPTIONS, "truncate_prompt_tokens", "priority"))
+        options = Options.of(given)
+        self._look_for(options.adapter)
+        return options
+
+    def _pooled(self, task: Embedding | Classifying, inputs: Any) -> list[Output]:
+        requests = []
+        prompts = _each(inputs, "inputs")
+        for place, prompt in enumerate(prompts):
+            with naming_item(place, prompts):
+                requests.append(task.request(prompt))
+                self._engine.check(requests[-1])
+        answers = {output.request_id: output for output in self._run(requests)}
+        return [answers[request.id] for request in requests]
 
     def _requests(
         self, prompts: Any, given: dict[str, Any], *, stream: bool, scored: bool, logits: bool

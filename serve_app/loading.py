@@ -87,6 +87,8 @@ def prepare_checkpoint(
         tokenizer_json=checkpoint.tokenizer_json,
         soft_prompts=load_soft_prompts(settings.soft_prompts, config.width),
         chat=checkpoint.chat,
+        embedder=checkpoint.embedder,
+        classifier=checkpoint.classifier,
         other_end_tokens=checkpoint.other_end_tokens,
         defaults=checkpoint.generation.defaults() if settings.generation_defaults else {},
         source_paths=_paths(source),
@@ -136,7 +138,7 @@ def build_engine(
     fetch_adapter: Fetch | None = None,
     draft_model: DraftModel | None = None,
 ) -> Engine:
-    """An engine that has generated once. The parts are not needed if a runner holds them.
+    """An engine that has run once. The parts are not needed if a runner holds them.
 
     On a GPU, call it on the thread that will step the engine: CUDA graphs are recorded here.
     A draft model is read from the settings' source, unless it is given.

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import openpyxl
 import pytest
 
 from benchmarks.harness.cluster import Cluster
@@ -40,6 +41,7 @@ def test_the_readme_lists_every_page():
 
 
 @pytest.mark.ray
+@pytest.mark.timeout(1500)
 def test_the_first_hour(trained_folder, tmp_path, monkeypatch):
     """As it is written, but for a smaller model and a free port."""
     port = free_port()
@@ -47,14 +49,16 @@ def test_the_first_hour(trained_folder, tmp_path, monkeypatch):
     page = (ROOT / "docs/guides/first-hour.md").read_text("utf-8").replace(DEFAULT_URL, url)
     page = page.replace("EleutherAI/pythia-160m", str(trained_folder))
     blocks = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
-    _install, serve, ask, tune, make_key, serve_tuned, client, printed = blocks
+    _install, serve, ask, tune, evaluate, label, shrink, make_key, *blocks = blocks
+    serve_tuned, export_key, client, printed, bench, roll_out = blocks
     monkeypatch.chdir(tmp_path)
 
     with private_ray() as env:
         env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}"
 
-        def run(*command):
-            return subprocess.check_output(command, env=env, text=True, timeout=300)
+        def run(script, *arguments):
+            command = ["sh", "-ec", script, *arguments]
+            return subprocess.check_output(command, env=env, text=True, timeout=400)
 
         def start(command):
             server = Cluster(env, 0).launch(url, *command.split(), GPTJ_PORT=str(port))
@@ -62,11 +66,21 @@ def test_the_first_hour(trained_folder, tmp_path, monkeypatch):
             return server
 
         server = start(serve)
-        assert json.loads(run("sh", "-ec", ask))["usage"]["completion_tokens"] == 16
+        assert json.loads(run(ask))["usage"]["completion_tokens"] == 16
         assert server.stop(signal.SIGINT) == 0
-        run("python", "-c", tune)
-        run("sh", "-ec", make_key)
+        run('python -c "$0"', tune)
+        assert re.search(r"^run .* (75|100)\.0% \(", run(evaluate), re.MULTILINE)
+        run(label)
+        header, *rows = openpyxl.load_workbook("labelled.xlsx").active.values
+        assert [row[header.index("text")] for row in rows[:2]] == ["billing", "shipping"]
+        assert re.search(r"perplexity went from.*base-int8,adapters=run", run(shrink), re.DOTALL)
+        run(make_key)
         server = start(serve_tuned)
         assert Api(url).post("/v1/completions", {}).status_code == 401
-        assert run("python", "-c", client) == printed
+        assert run(f'{export_key}python -c "$0"', client) == printed
+        assert "one at a time" in run(export_key + bench)
+        before = run(f"{export_key}gptj status --url {url}")
+        after = run(export_key + roll_out)
+        versions = re.findall(r"^triage +(\w{8}) ", before + after, re.MULTILINE)
+        assert len(set(versions)) == 2 and "key=me model=triage" in server.log()
         assert server.stop(signal.SIGINT) == 0

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from serve_app.api.call import ROUTE_KEY, Call
 from serve_app.api.errors import HttpError
-from serve_app.api.keys import Keys
+from serve_app.api.keys import Key, Keys
 from serve_app.api.site import HEALTH_PATH
 from serve_app.settings.api import WAYS_TO_OPEN, ApiSettings
 
@@ -27,7 +27,7 @@ async def check_access(app: ASGIApp, scope: Scope, receive: Receive, send: Send)
     settings = call.service.settings
     if settings.guarded:
         if call.dialect.needs_key:
-            call.key_id = _require_key(call.service.keys, headers)
+            call.key = _require_key(call.service.keys, headers)
     elif scope.get(ROUTE_KEY) != HEALTH_PATH:  # Probes come from other machines, under any name.
         _require_local_caller(settings, scope, headers)
         _require_own_host(settings, headers)
@@ -35,13 +35,12 @@ async def check_access(app: ASGIApp, scope: Scope, receive: Receive, send: Send)
     await app(scope, receive, send)
 
 
-def _require_key(keys: Keys, headers: Headers) -> str:
-    """Returns the key's id."""
+def _require_key(keys: Keys, headers: Headers) -> Key:
     scheme, _, token = headers.get("authorization", "").partition(" ")
     if scheme.lower() != "bearer" or not token.strip():
         message = "an API key is needed: send the header Authorization: Bearer KEY"
-    elif key_id := keys.identify(token.strip()):
-        return key_id
+    elif key := keys.identify(token.strip()):
+        return key
     else:
         message = "that API key is not this server's"
     raise HttpError(401, message, "invalid_api_key", headers={"WWW-Authenticate": "Bearer"})

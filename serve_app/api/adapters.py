@@ -7,7 +7,7 @@ from typing import Any
 
 from serve_app.errors import GptjError
 from serve_app.protocol.input_processor import InputProcessor
-from serve_app.protocol.model_info import AdapterInfo
+from serve_app.protocol.model_info import AdapterInfo, AdapterStatus
 
 _FRESH_SECONDS = 1
 _PATIENCE_SECONDS = 30
@@ -19,10 +19,16 @@ class AdapterCache:
     """Spares the adapter registry a question for every request: an answer stands for a second."""
 
     def __init__(
-        self, processor: InputProcessor, find: Callable[[str], Awaitable[AdapterInfo | None]]
+        self,
+        processor: InputProcessor,
+        find: Callable[[str], Awaitable[AdapterInfo | None]],
+        list_all: Callable[[], Awaitable[dict[str, AdapterStatus]]],
     ) -> None:
         self._known = processor.adapters
         self._find = find
+        self._list_all = list_all
+        self._names: list[str] = []
+        self._names_stand_until = 0.0
         self._asking: dict[str, tuple[asyncio.Task[None], float]] = {}
         self._seen: dict[str, float] = {}
 
@@ -37,6 +43,14 @@ class AdapterCache:
         await asyncio.wait([asking], timeout=patience)
         if asking.done():
             asking.result()
+
+    async def names(self) -> list[str]:
+        """Those that are served, or would be if asked for."""
+        if time.monotonic() > self._names_stand_until:
+            self._names_stand_until = time.monotonic() + _FRESH_SECONDS
+            statuses = await self._list_all()
+            self._names = [name for name, one in statuses.items() if one.version or not one.error]
+        return self._names
 
     async def _ask(self, name: str) -> None:
         try:

@@ -21,6 +21,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from serve_app.api import site
 from serve_app.api.access import check_access
+from serve_app.api.activity import CallRecord
 from serve_app.api.call import HUNG_UP, ROUTE_KEY, SCOPE_KEY, Call
 from serve_app.api.dialect import Dialect
 from serve_app.api.dialects import generate, kobold, openai, tgi
@@ -50,8 +51,7 @@ logger = logging.getLogger("serve_app.api")
 _LAYERS = (report_errors, check_access, keep_deadline, read_body, end_on_stall, end_on_hang_up)
 """The middleware, from the outermost to the innermost."""
 
-Count = Callable[[str, int], None]
-"""Takes a finished request's route and status."""
+Count = Callable[[CallRecord], None]
 _RIVALS = "gptj.rivals"
 """In a scope, the other dialects' routes at the same path, which the body may choose instead."""
 
@@ -71,7 +71,7 @@ def create_app(
     """
     manual = FastAPI(
         title="gptj-serve",
-        summary="Text generation and scoring with GPT-J.",
+        summary="Generate, score, embed and classify text with GPT-J.",
         version="1",
         redoc_url=None,
         swagger_ui_oauth2_redirect_url=None,
@@ -200,4 +200,4 @@ class Application:
             level = logging.INFO if call.dialect.logged else logging.DEBUG
             logger.log(level, "%s %s id=%s %s", route, call.status, name, call.summary())
             if call.dialect.logged:
-                self.count(scope.get(ROUTE_KEY, "other"), call.status or HUNG_UP)
+                self.count(call.record(scope.get(ROUTE_KEY, "other")))

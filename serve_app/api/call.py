@@ -9,9 +9,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 from urllib.parse import quote
 
+from serve_app.api.activity import CallRecord
 from serve_app.api.adapters import names_in
 from serve_app.api.bodies import B, json_object
 from serve_app.api.dialect import Dialect
+from serve_app.api.keys import NO_KEY, Key
 from serve_app.api.lanes import Kind
 from serve_app.api.service import Service
 from serve_app.errors import GenerationError, RequestError, StrictnessError
@@ -40,8 +42,7 @@ class Call:
     service: Service
     id: str
     dialect: Dialect
-    key_id: str = ""
-    """Tells the caller's API key from the others, without giving it away."""
+    key: Key = NO_KEY
     field_names: dict[str, str] = field(default_factory=dict)
     """The dialect's own names for the engine's fields."""
     body: bytearray = field(default_factory=bytearray)
@@ -55,6 +56,7 @@ class Call:
     started: float = field(default_factory=time.monotonic)
     _given: dict[str, Any] | None = None
     _submitted: float = 0.0
+    _accepted: bool = False
     _first_token: float = math.inf
     new_tokens: int = 0
     _cached: dict[str, int] = field(default_factory=dict)
@@ -142,7 +144,7 @@ class Call:
         # A client may choose its call's id, and reuse it.
         prefix = f"{self.id}.{secrets.token_hex(6)}"
         self.requests = [
-            replace(request, id=f"{prefix}.{n}", group_id=prefix, key_id=self.key_id)
+            replace(request, id=f"{prefix}.{n}", group_id=prefix, key_id=self.key.id)
             for n, request in enumerate(requests)
         ]
         self.places = {request.id: n for n, request in enumerate(self.requests)}
@@ -150,6 +152,7 @@ class Call:
         self.cleanup.push_async_callback(batches.aclose)
         self._submitted = time.monotonic()
         first = self._count(await anext(batches))
+        self._accepted = True
 
         async def outputs() -> AsyncIterator[list[Output]]:
             if first:
@@ -165,11 +168,36 @@ class Call:
         outputs = [output async for batch in await self.start(requests) for output in batch]
         return sorted(merge_outputs(outputs), key=lambda e: (self.places[e.request_id], e.index))
 
+    @property
+    def model(self) -> str:
+        """The served name of what it ran on, and never a name that only the client gave."""
+        if not self.requests:
+            return ""
+        return self.requests[0].options.adapter or self.service.names.public[0]
+
+    def record(self, route: str) -> CallRecord:
+        has_token = self._first_token < math.inf
+        return CallRecord(
+            ended=time.time(),
+            route=route,
+            status=self.status or HUNG_UP,
+            model=self.model,
+            key=self.key.name,
+            prompt_tokens=self.prompt_tokens if self._accepted else 0,
+            cached_tokens=self.cached_tokens,
+            new_tokens=self.new_tokens,
+            first_token_seconds=self._first_token - self.started if has_token else None,
+            seconds=time.monotonic() - self.started,
+        )
+
     def summary(self) -> str:
         now = time.monotonic()
         words = [f"field={quote(self.refused_field[:100])}"] if self.refused_field else []
+        if self.key.name:
+            words.append(f"key={self.key.name}")
         if self.requests:
             words += [
+                f"model={quote(self.model, errors='replace')}",
                 f"prompt_tokens={self.prompt_tokens}",
                 f"cached_tokens={self.cached_tokens}",
                 f"new_tokens={self.new_tokens}",

@@ -1,7 +1,6 @@
 """Every failure as a status code and a message, which the caller's dialect then shapes."""
 
-from collections.abc import Iterator, Mapping, Sized
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,17 +44,6 @@ def as_http_error(error: Exception, names: Mapping[str, str]) -> HttpError | Non
         case GenerationError():
             return HttpError(500, str(error), "generation_failed")
     return None
-
-
-@contextmanager
-def naming_item(index: int, items: Sized) -> Iterator[None]:
-    """Adds which of several prompts a refusal is about."""
-    try:
-        yield
-    except RequestError as error:
-        if len(items) == 1 or error.field not in ("prompt", "text", "max_tokens"):
-            raise
-        raise type(error)(error.field, f"{error.problem} (at index {index})") from None
 
 
 def documented_errors(model: type) -> dict[int | str, dict[str, Any]]:

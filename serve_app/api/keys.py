@@ -3,7 +3,9 @@
 import hashlib
 import json
 import logging
+import re
 from pathlib import Path
+from typing import NamedTuple
 
 from serve_app.errors import SettingsError
 from serve_app.settings.api import KEY, ApiSettings
@@ -11,30 +13,41 @@ from serve_app.settings.api import KEY, ApiSettings
 logger = logging.getLogger("serve_app.api")
 
 _MOST_BYTES = 2**20
+_LINE = re.compile(rf"({KEY.pattern})(?:\s+name=([\w.@-]{{1,64}}))?", re.ASCII)
+"""The name is marked, since a name and a key in the wrong order would put the key in the log."""
+
+
+class Key(NamedTuple):
+    id: str
+    """A one-way hash, and so the same in every ingress."""
+    name: str = ""
+
+
+NO_KEY = Key("")
 
 
 class Keys:
     """Holds digests, so the time that a comparison takes tells nothing of a key."""
 
     def __init__(self, settings: ApiSettings) -> None:
-        self._fixed = {_digest(settings.api_key)} if settings.api_key else set()
+        self._fixed = {_digest(settings.api_key): ""} if settings.api_key else {}
         self._path = Path(settings.api_key_file).expanduser() if settings.api_key_file else None
         self._stamp = self._stamp_now()
-        self._listed = read_keys(self._path) if self._path else set()
+        self._listed = read_keys(self._path) if self._path else {}
 
-    def identify(self, token: str) -> str | None:
-        """The id of a valid key: a one-way hash, and so the same in every ingress."""
+    def identify(self, token: str) -> Key | None:
+        """None unless it is a valid key."""
         if self._path and (stamp := self._stamp_now()) != self._stamp:
             self._stamp = stamp
-            self._listed = set()
+            self._listed = {}
             try:
                 self._listed = read_keys(self._path)
             except SettingsError as error:
                 logger.error("%s. Until it is mended, none of its keys is accepted", error)
         digest = _digest(token)
-        if digest in self._fixed or digest in self._listed:
-            return hashlib.sha256(b"key id" + digest).hexdigest()[:32]
-        return None
+        if (name := self._listed.get(digest, self._fixed.get(digest))) is None:
+            return None
+        return Key(hashlib.sha256(b"key id" + digest).hexdigest()[:32], name)
 
     def _stamp_now(self) -> tuple[int, ...] | None:
         try:
@@ -44,7 +57,8 @@ class Keys:
         return (file.st_ino, file.st_size, file.st_ctime_ns) if file else None
 
 
-def read_keys(path: Path) -> set[bytes]:
+def read_keys(path: Path) -> dict[bytes, str]:
+    """Each key's name, which may be empty, by the key's digest."""
     try:
         with path.open("rb") as file:
             data = file.read(_MOST_BYTES + 1)
@@ -52,14 +66,21 @@ def read_keys(path: Path) -> set[bytes]:
         raise SettingsError(f"api_key_file: {path} cannot be read: {error.strerror}") from None
     if len(data) > _MOST_BYTES:
         raise SettingsError(f"api_key_file: {path} is over the limit of {_MOST_BYTES:,} bytes")
-    keys = set()
-    for number, line in enumerate(data.decode(json.detect_encoding(data), "replace").splitlines()):
-        if (key := line.strip()) and not key.startswith("#"):
-            if not KEY.fullmatch(key):
-                raise SettingsError(
-                    f"api_key_file: line {number + 1} of {path} is not one key of printable ASCII"
-                )
-            keys.add(_digest(key))
+    keys: dict[bytes, str] = {}
+    lines = data.decode(json.detect_encoding(data), "replace").splitlines()
+    for number, line in enumerate(map(str.strip, lines), 1):
+        if not line or line.startswith("#"):
+            continue
+        where = f"api_key_file: line {number} of {path}"
+        if (found := _LINE.fullmatch(line)) is None:
+            raise SettingsError(
+                f"{where} is not one key of printable ASCII, perhaps followed by name=NAME"
+            )
+        name = found[2] or ""
+        if keys.setdefault(_digest(found[1]), name) != name:
+            raise SettingsError(f"{where} has an earlier line's key, under another name")
+    if any(_digest(name) in keys for name in keys.values()):
+        raise SettingsError(f"api_key_file: {path} uses a key as a name, and names are logged")
     if not keys:
         raise SettingsError(f"api_key_file: {path} has no keys")
     return keys

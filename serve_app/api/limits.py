@@ -8,6 +8,8 @@ from serve_app.protocol.messages import Request
 from serve_app.protocol.options import MAX_PROMPTS
 
 MAX_CALL_SEQUENCES = 1024
+MAX_CALL_INPUTS = 2048
+"""To embed or classify, as at OpenAI. LangChain sends 1,000 at a time."""
 MAX_CALL_TOKENS = MAX_PROMPTS * 2048
 MAX_CALL_LOGPROBS = 2 * MAX_CALL_TOKENS
 
@@ -17,7 +19,9 @@ def check_count(field: str, prompts: Sized) -> None:
         raise RequestError(field, f"must have 1 to {MAX_PROMPTS} items, not {len(prompts)}")
 
 
-def within_limits(requests: Iterable[Request]) -> list[Request]:
+def within_limits(
+    requests: Iterable[Request], most_sequences: int = MAX_CALL_SEQUENCES
+) -> list[Request]:
     """Refuses at the first request that passes a limit, without making the rest.
 
     Requests whose sender gave no `max_tokens` share what the limits leave, in equal parts.
@@ -35,7 +39,7 @@ def within_limits(requests: Iterable[Request]) -> list[Request]:
             logprobs += width * (new + prompt - (request.score_from or prompt))
             logprobs_a_step += width
         for field, total, limit, unit in (
-            ("prompt", sequences, MAX_CALL_SEQUENCES, "sequences (prompts times choices or beams)"),
+            ("prompt", sequences, most_sequences, "sequences (prompts times choices or beams)"),
             ("prompt", tokens, MAX_CALL_TOKENS, "tokens (prompts plus the most they may generate)"),
             ("logprobs", logprobs, MAX_CALL_LOGPROBS, "log-probabilities"),
         ):

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePath
 from typing import Protocol
 
+from serve_app.api.activity import FleetStatus
 from serve_app.api.adapters import AdapterCache
 from serve_app.api.errors import LENIENT_HINT, HttpError
 from serve_app.api.keys import Keys
@@ -22,6 +23,7 @@ from serve_app.settings.api import ApiSettings
 logger = logging.getLogger("serve_app.api")
 
 _MOST_NOTED = 1000
+_MOST_LISTED = 30
 
 
 class EngineClient(Protocol):
@@ -46,6 +48,9 @@ class EngineClient(Protocol):
 
     async def metrics(self) -> bytes:
         """Of the whole application, in Prometheus's text format."""
+
+    async def status(self) -> FleetStatus:
+        """Of the whole application, with no wait for a model that is still loading."""
 
     def most_prompts(self) -> int:
         """How many may be in flight before calls are refused."""
@@ -88,7 +93,11 @@ class Service:
                     self.adapters = processor.adapters
                     self.names = ModelNames(info, self.settings, processor.adapters)
                     if info.settings.adapters_dir:
-                        self._watch = AdapterCache(processor, self.engine_client.folder_adapter)
+                        self._watch = AdapterCache(
+                            processor,
+                            self.engine_client.folder_adapter,
+                            self.engine_client.folder_adapters,
+                        )
                     self._processor = processor
         return self._processor
 
@@ -97,6 +106,21 @@ class Service:
         for name in names:
             if self._watch and name not in listed and not self.names.answers_to(name):
                 await self._watch.look_for(name)
+                if name not in self.adapters:  # The refusal lists what there is.
+                    self.names.in_folder = await self._watch.names()
+
+    async def adapter_statuses(self) -> dict[str, AdapterStatus]:
+        """The listed adapters, and those of `adapters_dir`, with the starts of their versions."""
+        info = (await self.processor()).info
+        statuses = {name: AdapterStatus(one.version) for name, one in info.adapters.items()}
+        if info.settings.adapters_dir:
+            for name, status in (await self.engine_client.folder_adapters()).items():
+                if not self.names.answers_to(name):
+                    statuses.setdefault(name, status)
+        return {
+            name: status._replace(version=status.version and status.version[:8])
+            for name, status in statuses.items()
+        }
 
     async def check_grammar(self, constraint: Constraint) -> None:
         """In a lane of its own, so that a slow one holds up only other new grammars."""
@@ -122,13 +146,20 @@ class ModelNames:
         self._adapters = adapters
         self.public = settings.served_names or (info.name,)
         """Replies give the first."""
+        self.in_folder: list[str] = []
+        """The adapters of `adapters_dir`, as last listed."""
 
     def adapter(self, name: str | None) -> str | None:
         """The adapter that a request's `model` names, or None for the model itself."""
         if name is not None and name in self._adapters:
             return name
         if name is not None and not (self._settings.lenient or self.answers_to(name)):
-            message = f"model: {name!r:.100} is not served here; {self.public[0]!r} is"
+            served = list(dict.fromkeys([*self.public, *self._info.adapters, *self.in_folder]))
+            listed = ", ".join(map(repr, served[:_MOST_LISTED]))
+            if len(served) > _MOST_LISTED:
+                listed += " and more (see /v1/models)"
+            message = f"model: {name!r:.100} is not served here; {listed} "
+            message += "are" if served[1:] else "is"
             raise HttpError(404, message + LENIENT_HINT, "model_not_found", "model")
         return None
 

@@ -1,14 +1,17 @@
-"""The routes about the server itself: the playground, the health check and the metrics."""
+"""The routes about the server itself: the playground, the health check, status and metrics."""
 
-from typing import Literal
+import time
+from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse
 from typing_extensions import TypedDict
 
+from serve_app.api.activity import Recent, ReplicaStatus, summarise
 from serve_app.api.call import Call
 from serve_app.api.playground import page
 from serve_app.api.replies import Json
+from serve_app.model.config import BLOCK_SIZE
 
 HEALTH_PATH = "/health"
 
@@ -36,6 +39,65 @@ async def health(http: Request) -> Response:
     if await Call.of(http).service.engine_client.ready():
         return Json(Health(status="ok"))
     return Json(Health(status="unavailable"), 503)
+
+
+class Replica(TypedDict):
+    id: str
+    path: str
+    running: int
+    waiting: int
+    kv_tokens: int
+    kv_tokens_used: int
+    preemptions: int
+
+
+class Status(TypedDict):
+    time: float
+    ready: bool
+    model: str | None
+    description: str | None
+    replicas: list[Replica]
+    running: int
+    waiting: int
+    """In an ingress or in an engine."""
+    recent: Recent
+    adapters: dict[str, dict[str, Any]]
+
+
+@metrics_router.get("/status", response_model=Status, tags=["health"])
+async def status(http: Request) -> Response:
+    """What the whole service is doing. It answers during the start too."""
+    service = Call.of(http).service
+    fleet = await service.engine_client.status()
+    adapters = await service.adapter_statuses() if fleet.info else {}
+    running = sum(replica.stats.running for replica in fleet.replicas)
+    waiting = sum(replica.stats.waiting for replica in fleet.replicas)
+    return Json(
+        Status(
+            time=time.time(),
+            ready=await service.engine_client.ready(),
+            model=service.names.public[0] if fleet.info else None,
+            description=fleet.info.describe() if fleet.info else None,
+            replicas=list(map(_replica, fleet.replicas)),
+            running=running,
+            waiting=max(fleet.prompts_in_flight - running, waiting),
+            recent=summarise(fleet.windows),
+            adapters={name: adapter._asdict() for name, adapter in adapters.items()},
+        )
+    )
+
+
+def _replica(replica: ReplicaStatus) -> Replica:
+    stats = replica.stats
+    return Replica(
+        id=replica.id,
+        path=replica.path,
+        running=stats.running,
+        waiting=stats.waiting,
+        kv_tokens=stats.kv_blocks * BLOCK_SIZE,
+        kv_tokens_used=stats.kv_blocks_used * BLOCK_SIZE,
+        preemptions=stats.preemptions,
+    )
 
 
 @metrics_router.get("/metrics", response_class=PlainTextResponse, tags=["health"])

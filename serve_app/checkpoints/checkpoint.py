@@ -7,13 +7,16 @@ from serve_app.checkpoints.adapters.lora import Adapter
 from serve_app.checkpoints.adapters.merging import merged
 from serve_app.checkpoints.adapters.sketches import SKETCH_FILE, Sketch, read_sketches, sketch_ends
 from serve_app.checkpoints.chat import TokenizerNotes, chat_format, end_tokens, read_notes
-from serve_app.checkpoints.fine_tunes import FineTune, recognise
+from serve_app.checkpoints.embedder import read_embedder
+from serve_app.checkpoints.fine_tunes import FineTune, own_names, recognise
+from serve_app.checkpoints.formats.fields import Fields
 from serve_app.checkpoints.formats.stored import CheckedTensors, dtype_name, main_dtype
 from serve_app.checkpoints.generation import GenerationConfig, read_first, read_generation
 from serve_app.checkpoints.layouts.configs import QUANTISED
 from serve_app.checkpoints.layouts.detect import find_source, read_source
+from serve_app.checkpoints.layouts.heads import read_classifier
 from serve_app.checkpoints.sources.folders import Folder
-from serve_app.checkpoints.sources.locating import open_folder
+from serve_app.checkpoints.sources.locating import open_folder, settled
 from serve_app.checkpoints.tokenizer import (
     TOKENIZER_FILES,
     added_tokens,
@@ -23,6 +26,7 @@ from serve_app.checkpoints.tokenizer import (
 from serve_app.model.config import ModelConfig
 from serve_app.model.weights import Part
 from serve_app.protocol.chat.formats import ChatFormat
+from serve_app.protocol.heads import Classifier, Embedder
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,8 @@ class Checkpoint:
     generation: GenerationConfig
     other_end_tokens: tuple[int, ...]
     fine_tune: FineTune | None
+    embedder: Embedder
+    classifier: Classifier | None
     folder: Folder
     weights: CheckedTensors = field(repr=False)
 
@@ -65,8 +71,9 @@ def open_checkpoint(
     as_draft: bool = False,
 ) -> Checkpoint:
     """Download what is not at hand, and check every name and shape without reading a tensor."""
-    adapter = Adapter(open_folder(lora)) if lora else None
-    weights, folder = read_source(find_source(source, revision), training_config, as_draft=as_draft)
+    adapter = Adapter(open_folder(settled(lora))) if lora else None
+    place = find_source(settled(source), revision)
+    weights, folder = read_source(place, training_config, as_draft=as_draft)
     folders = [folder]
     tokenizer_folder = folder
     if adapter:
@@ -77,8 +84,15 @@ def open_checkpoint(
     found = read_tokenizer(weights, tokenizer_folder, tokenizer or None)
     notes = read_notes(found.folder)
     added = added_tokens(found.json)
-    origin = read_first([folder], "config.json").get("_name_or_path")
-    fine_tune = recognise(name for name in (lora, source, origin) if name and isinstance(name, str))
+    fields = Fields(read_first([folder], "config.json"), f"{folder}/config.json")
+    origins = (lora, source, fields.get("_name_or_path"))
+    sources = [name for name in origins if name and isinstance(name, str)]
+    fine_tune = recognise(sources)
+    names = [name for one in sources for name in own_names(one)]
+    embedder = read_embedder(folder, fields, names, notes.settings.get("model_max_length"))
+    if adapter and adapter.classifier:
+        # PEFT saves no labels, so they are the base model's unless a config has been put there.
+        fields = Fields(read_first(folders, "config.json"), "config.json")
     chat = chat_format(chat_template, notes, fine_tune, found.end_name, added)
     generation = read_generation(folders, added.values(), weights.config.vocab_size)
     ends = {*generation.end_tokens, *generation.configured_ends, *end_tokens(notes, chat, added)}
@@ -92,6 +106,10 @@ def open_checkpoint(
         generation=generation,
         other_end_tokens=tuple(sorted(ends - {found.end_token})),
         fine_tune=fine_tune,
+        embedder=embedder,
+        classifier=read_classifier(
+            weights.classifier, fields, weights.config.width, found.end_token
+        ),
         folder=folder,
         weights=weights,
     )

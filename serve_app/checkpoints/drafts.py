@@ -22,6 +22,9 @@ def read_draft(info: ModelInfo) -> DraftWeights | None:
         return None
     name = public_name(source)
     checkpoint = open_checkpoint(source, as_draft=True)
+    for model, config in ((info.name, info.config), (name, checkpoint.config)):
+        if not config.has_lm_head:
+            raise SettingsError(f"draft_model: {model} has no LM head, so it generates nothing")
     if _vocabulary(checkpoint.tokenizer_json) != _vocabulary(info.tokenizer_json):
         raise SettingsError(
             f"draft_model: {name} has another tokenizer than {info.name}. GPT-J's is that of "
@@ -32,7 +35,7 @@ def read_draft(info: ModelInfo) -> DraftWeights | None:
     scheme: Quantization = "int8" if info.device == "cpu" else "none"
 
     def prepared(part: Part) -> Part:
-        if isinstance(part, Head):
+        if isinstance(part, Head) and part.output:
             part = replace(part, output=_head(part.output, info.config.vocab_size))
         return prepare_part(part, name, config, info.device, torch.float16, scheme)
 

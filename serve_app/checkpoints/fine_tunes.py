@@ -32,14 +32,14 @@ class FineTune(NamedTuple):
 def recognise(sources: Iterable[str]) -> FineTune | None:
     """By the first source whose name is a well-known one."""
     for source in sources:
-        for name in _own_names(source):
+        for name in own_names(source):
             for pattern, chat_format in _FORMATS.items():
                 if re.search(pattern, name, re.IGNORECASE):
                     return FineTune(name, chat_format)
     return None
 
 
-def _own_names(source: str) -> list[str]:
+def own_names(source: str) -> list[str]:
     """A folder's, or a file's and its folder's. Those further out are not the model's."""
     path = on_disk(source)
     place = os.path.normpath(path.absolute()) if path else public_name(source)

@@ -11,6 +11,7 @@ from pathlib import Path, PurePath
 
 from serve_app.checkpoints.adapters.places import CONFIG_FILE, WEIGHT_FILES, listed_adapters
 from serve_app.checkpoints.digests import file_digest
+from serve_app.checkpoints.embedder import embedder_files
 from serve_app.checkpoints.layouts import configs
 from serve_app.checkpoints.layouts.mesh_steps import find_step
 from serve_app.checkpoints.sources.folders import ARCHIVE, BUCKET, URL, Folder, on_disk
@@ -78,7 +79,10 @@ def _model(source: str, revision: str | None, tokenizer: bool) -> str:
     elif weights == [configs.SPLIT_INDEX]:  # Reading this index takes torch.
         weights = [name for name in folder.names() if name.endswith(".pt")]
     notes = [*_GENERATION_FILES, "quantize_config.json", *(_CHAT_FILES if tokenizer else ())]
-    return _files(folder, weights, notes, tokenizer)
+    identity = _files(folder, weights, notes, tokenizer)
+    if pooling := {name: _content(path) for name, path in embedder_files(folder).items()}:
+        return _hash(pooling | {"": identity})
+    return identity
 
 
 def _tokenizer(source: str) -> str:

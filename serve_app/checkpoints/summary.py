@@ -6,6 +6,7 @@ from serve_app.checkpoints.formats.stored import main_form
 from serve_app.checkpoints.layouts.configs import QUANTISED, read_config
 from serve_app.checkpoints.layouts.detect import find_source, read_source, weights_at_hand
 from serve_app.checkpoints.sources.hub import HubFolder
+from serve_app.checkpoints.sources.locating import settled
 from serve_app.model.config import ModelConfig
 from serve_app.settings.engine import Quantization
 
@@ -49,7 +50,7 @@ class Footprint:
 
 
 def summarise(source: str, revision: str | None, training_config: str | None) -> Summary:
-    place = find_source(source, revision)
+    place = find_source(settled(source), revision)
     hub = place if isinstance(place, HubFolder) and not training_config else None
     if hub and not weights_at_hand(hub) and hub.find("config.json"):
         layout, config, fields, quantized, gptq = read_config(hub)

@@ -8,7 +8,7 @@ import typer
 
 from serve_app.errors import GptjError, say
 
-COMMANDS = ("serve", "stop", "complete", "batch", "convert", "inspect")
+COMMANDS = ("serve", "status", "stop", "complete", "batch", "convert", "inspect", "eval", "bench")
 
 
 def build_cli() -> typer.Typer:

@@ -7,7 +7,7 @@ import typer
 
 from serve_app.cli.flags import with_flags
 from serve_app.errors import say
-from serve_app.offline.settings import NOT_JOB_OPTIONS, JobSettings
+from serve_app.offline.settings import INPUT_HELP, NOT_JOB_OPTIONS, OUTPUT_HELP, JobSettings
 from serve_app.protocol.options import Options
 from serve_app.settings.engine import EngineSettings
 
@@ -20,22 +20,14 @@ SOME_ROWS_FAILED = 3
 
 @with_flags(JobSettings, Options, EngineSettings, skip=("input", "output", *NOT_JOB_OPTIONS))
 def batch(
-    source: Annotated[
-        str | None,
-        typer.Argument(metavar="INPUT", help="A .jsonl, .json, .csv, .parquet, .npy or .txt file."),
-    ] = None,
-    target: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="OUTPUT", help="A .jsonl, .parquet, .csv or .npy file, or a folder."
-        ),
-    ] = None,
+    source: Annotated[str | None, typer.Argument(metavar="INPUT", help=INPUT_HELP)] = None,
+    target: Annotated[str | None, typer.Argument(metavar="OUTPUT", help=OUTPUT_HELP)] = None,
     params: Annotated[
         str | None, typer.Option(help="A YAML file of options, which flags override.")
     ] = None,
     **given: Any,
 ) -> None:
-    """Run a file of prompts on Ray Data. The same command resumes a job that was stopped."""
+    """Run a file of prompts. The same command resumes a job that was stopped."""
     from serve_app.offline.job import load_job
     from serve_app.offline.run import run_job
 
@@ -47,6 +39,10 @@ def batch(
 
 
 def _start(job: "Job", rows: int) -> AbstractContextManager["Engines"]:
+    from serve_app.offline.pool.local import needs_ray, start_engine
+
+    if not needs_ray(job):
+        return start_engine(job)
     from serve_app.offline.pool.pipeline import start_engines
 
     return start_engines(job, rows)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from serve_app.errors import SettingsError
+from serve_app.errors import SettingsError, say
 from serve_app.settings.engine import EngineSettings, Precision
 from serve_app.settings.resolve import choose_precision
 
@@ -66,33 +66,44 @@ def convert(
             quantize=quantize,
             generation_defaults=False,  # Text to calibrate on comes from the whole distribution.
         )
-        _quantise(checkpoint, settings, calibration, out, overwrite)
+        held_out = _quantise(checkpoint, settings, calibration, out, overwrite)
     else:
         chosen = torch_dtype(dtype) if dtype else default_dtype(checkpoint)
         write_checkpoint(checkpoint, out, chosen, overwrite=overwrite)
     form = quantize or dtype_name(chosen)
-    print(f"Wrote {out}: {checkpoint.config.parameters:,} parameters in {form}")
+    print(f"Wrote {out}: {checkpoint.config.parameters:,} parameters in {form}", flush=True)
+    if quantize:
+        from serve_app.evaluation.rounding_loss import rounding_loss
+
+        print(rounding_loss(checkpoint, out, settings, held_out))
+        print("To measure it on your own text: gptj eval TEXT ORIGINAL CONVERTED")
 
 
 def _quantise(
     checkpoint: "Checkpoint", settings: EngineSettings, text: str | None, out: Path, overwrite: bool
-) -> None:
+) -> list[list[int]]:
+    """Returns the texts of the calibration file that were not used, if it has enough."""
     from serve_app.checkpoints.export.writer import write_quantised
+    from serve_app.evaluation.calibration_text import from_file, self_written
     from serve_app.loading import prepare_checkpoint
     from serve_app.model.precision import torch_dtype
-    from serve_app.offline.readers.calibration_text import from_file, self_written
 
     rounded_already = checkpoint.weights.quantized == "int4"
     if text and rounded_already:
         raise SettingsError("--calibration: this checkpoint's 4-bit values are kept as they are")
-    texts = from_file(text, checkpoint) if text else []
+    texts, held_out = from_file(text, checkpoint) if text else ([], [])
 
     def parts() -> Iterator["Part"]:
         """Nothing slow starts until the folder is known to have room."""
         needs_text = settings.quantize == "int4" and not (texts or rounded_already)
-        sample = self_written(checkpoint, settings) if needs_text else texts
+        sample = texts
+        if needs_text and checkpoint.config.has_lm_head:
+            sample = self_written(checkpoint, settings)
+        elif needs_text:
+            say("This model cannot write text to calibrate on. --calibration would lose less.")
         gc.collect()
         yield from prepare_checkpoint(checkpoint, settings, sample)[1]
 
     dtype = torch_dtype(choose_precision(settings, checkpoint.config.width))
     write_quantised(checkpoint, out, parts(), settings.quantize, dtype, overwrite=overwrite)
+    return held_out

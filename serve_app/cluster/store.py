@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from serve_app.model.weights import Part
 
 _ATTEMPTS = 4
+_ADAPTERS_AT_ONCE = 2
 _FOR_DOWNLOADS = ("HF_", "AWS_", "GOOGLE_APPLICATION_CREDENTIALS")
 _SECONDS_BETWEEN_REPORTS = 2
 
@@ -91,16 +92,31 @@ def convert(
     return StoredModel(outcome, results[:parts], adapters, draft)
 
 
-def convert_adapter(
-    info: ModelInfo, name: str, source: str
-) -> tuple[AdapterInfo, "ray.ObjectRef[Any]"]:
-    """Prepare one of `adapters_dir`, in a task on this node."""
-    task: Any = _convert_adapter.options(scheduling_strategy=_here())
-    adapter, weights = task.remote(info, name, source)
-    try:
-        return ray.get(adapter), weights
-    except ray.exceptions.RayError as error:
-        raise OutageError(str(error)) from None
+class AdapterConverter:
+    """Prepares the folders of `adapters_dir`, in an actor on this node that lives as long as this.
+
+    The actor imports torch while the replicas load, so that no request has to wait for that.
+    """
+
+    def __init__(self, info: ModelInfo) -> None:
+        if info.settings.adapters_dir:
+            self._info = ray.put(info)
+            reader: Any = ray.remote(_AdapterReader)
+            self._reader = reader.options(
+                num_cpus=0,
+                max_restarts=-1,
+                max_task_retries=_ATTEMPTS - 1,
+                max_concurrency=_ADAPTERS_AT_ONCE,
+                scheduling_strategy=_here(),
+            ).remote()
+
+    def convert(self, name: str, source: str) -> tuple[AdapterInfo, "ray.ObjectRef[Any]"]:
+        read = self._reader.read.options(num_returns=2)
+        adapter, weights = read.remote(self._info, name, source)
+        try:
+            return ray.get(adapter), weights
+        except ray.exceptions.RayError as error:
+            raise OutageError(str(error)) from None
 
 
 def download_variables() -> dict[str, str]:
@@ -122,11 +138,15 @@ def _here() -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
 
 
-@ray.remote(num_cpus=0, num_returns=2, max_retries=_ATTEMPTS - 1)
-def _convert_adapter(info: ModelInfo, name: str, source: str) -> Any:
-    from serve_app.checkpoints.adapters.unmerged import read_from_folder
+class _AdapterReader:
+    def __init__(self) -> None:
+        import_engine()
+        show_logs()
 
-    return read_from_folder(info, name, source)
+    def read(self, info: ModelInfo, name: str, source: str) -> Any:
+        from serve_app.checkpoints.adapters.unmerged import read_from_folder
+
+        return read_from_folder(info, name, source)
 
 
 # It asks for no CPU because waiting replicas hold them all, and ends with its process so that

@@ -78,6 +78,9 @@ class Engine:
         return bool(self._requests or self._on_device or self._pending.requests)
 
     def describe(self) -> str:
+        return f"{self.info.describe()}, {self.describe_path()}"
+
+    def describe_path(self) -> str:
         sizes = (
             f"KV cache of {self._pool.capacity * BLOCK_SIZE} tokens, "
             f"batches of up to {self.capacity.sequences}"
@@ -85,12 +88,16 @@ class Engine:
         if self.draft_model:
             sizes += f", drafts by {self.draft_model.name}"
         sampling = ", sampling in one kernel" if self._sampler.in_kernel else ""
-        return f"{self.info.describe()}, {sizes}, {self.runner.describe()}{sampling}"
+        return f"{sizes}, {self.runner.describe()}{sampling}"
 
     def warm_up(self) -> None:
-        """Generate once, so that the first request pays for no compilation or first use."""
+        """Run once, so that the first request pays for no compilation or first use."""
         options = Options(max_tokens=2, top_p=0.9, logprobs=1, ignore_eos=True, seed=0)
-        self.add(self.processor.request([self.info.config.eos_token_id] * 3, options))
+        prompt = [self.info.config.eos_token_id] * 3
+        if self.info.config.has_lm_head:
+            self.add(self.processor.request(prompt, options))
+        else:
+            self.add(self.processor.request(prompt, Options(max_tokens=0), pooling="mean"))
         while self.busy:
             for output in self.step():
                 if output.error:

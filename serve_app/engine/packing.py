@@ -20,7 +20,7 @@ Ints = NDArray[np.int64]
 class PackedStep:
     """A schedule as arrays, with a record of which request each output row belongs to.
 
-    The output rows are those that are sampled, then those scored, then those probed.
+    The output rows are those that are sampled, then those scored, pooled and probed.
 
     A chunk that is not sampled is probed by its last row, so that a NaN is noticed before its KV
     goes into the prefix cache.
@@ -50,8 +50,11 @@ class PackedStep:
         self._drafts: dict[int, list[int]] = {}
         self.scored: list[tuple[RequestState, int]] = []
         """Each scored row's request and position."""
+        self.pooled: list[tuple[RequestState, NDArray[np.float64]]] = []
+        """Each pooling request, with the weights of its rows."""
         self.probed: list[RequestState] = []
         self._scored_rows: list[int] = []
+        self._pooled_rows: list[int] = []
         self._probed_rows: list[int] = []
         self._override_rows: list[int] = []
         self._overrides = [np.zeros((0, info.config.width), np.float32)]
@@ -120,6 +123,9 @@ class PackedStep:
             positions = state.prompt_scores.take_until(end)
             self.scored += [(state, position) for position in positions]
             self._scored_rows += [shift + position for position in positions]
+        if state.pooling and (positions := state.pooling.take_until(end)):
+            self.pooled.append((state, state.pooling.weights(positions)))
+            self._pooled_rows += range(shift + positions.start, shift + positions.stop)
         if start < state.request.soft_tokens:
             embeddings = self._info.soft_prompts[str(state.options.soft_prompt)][start:end]
             self._overrides.append(embeddings)
@@ -155,7 +161,7 @@ class PackedStep:
         tables = table.block_tables[self._rows, : blocks_for(int(self._lengths.max()))]
         outputs = self._sample_rows
         adapters = constants.adapter_slot
-        if others := self._scored_rows + self._probed_rows:
+        if others := self._scored_rows + self._pooled_rows + self._probed_rows:
             outputs = np.concatenate([outputs, others])
         return Batch(
             tokens=self._tokens,

@@ -14,6 +14,7 @@ from serve_app.engine.decoding.grammar import Cursor
 from serve_app.engine.sampling.params import sampling_params
 from serve_app.engine.scheduling.sequences import Sequence
 from serve_app.model.adapters.weights import NO_ADAPTER
+from serve_app.protocol.heads import PoolingMode, pooling_weights
 from serve_app.protocol.input_processor import InputProcessor
 from serve_app.protocol.messages import Output, Request, TokenScore
 
@@ -31,21 +32,11 @@ class MaskKey(NamedTuple):
 Masks = dict[MaskKey, bytes | None]
 
 
-class PromptScores:
-    """The scores and logits that a request asks of its own prompt."""
+class _PromptReader:
+    """Takes in the hidden states of some of a prompt's positions, as steps compute them."""
 
-    def __init__(self, request: Request, vocab_size: int) -> None:
-        self._request = request
-        offset = request.soft_tokens
-        self.scores: list[TokenScore] = []
-        self.logits: NDArray[np.float32] | None = None
-        self.unread = range(0)
-        """The positions whose logits no step has been asked for yet."""
-        if request.return_logits:
-            self.logits = np.empty((len(request.prompt), vocab_size), np.float32)
-            self.unread = range(offset, offset + len(request.prompt))
-        elif request.score_from is not None:
-            self.unread = range(offset + request.score_from - 1, offset + len(request.prompt) - 1)
+    unread = range(0)
+    """The positions that no step has been asked for yet."""
 
     def take_until(self, end: int) -> range:
         """The unread positions below `end`, which a step will now read."""
@@ -53,6 +44,35 @@ class PromptScores:
         taken = self.unread[:count]
         self.unread = self.unread[count:]
         return taken
+
+
+class PromptPooling(_PromptReader):
+    """The weighted sum of final hidden states that an embedding or a classifier starts from."""
+
+    def __init__(self, request: Request, mode: PoolingMode, width: int) -> None:
+        first, self._weights = pooling_weights(mode, len(request.prompt))
+        self._start = request.soft_tokens + first
+        self.unread = range(self._start, self._start + len(self._weights))
+        self.total = np.zeros(width)
+        """In float64, so that where the prompt was cut into chunks does not show in float32."""
+
+    def weights(self, positions: range) -> NDArray[np.float64]:
+        return self._weights[positions.start - self._start : positions.stop - self._start]
+
+
+class PromptScores(_PromptReader):
+    """The scores and logits that a request asks of its own prompt."""
+
+    def __init__(self, request: Request, vocab_size: int) -> None:
+        self._request = request
+        offset = request.soft_tokens
+        self.scores: list[TokenScore] = []
+        self.logits: NDArray[np.float32] | None = None
+        if request.return_logits:
+            self.logits = np.empty((len(request.prompt), vocab_size), np.float32)
+            self.unread = range(offset, offset + len(request.prompt))
+        elif request.score_from is not None:
+            self.unread = range(offset + request.score_from - 1, offset + len(request.prompt) - 1)
 
     def target(self, position: int) -> int:
         """The prompt token that a position predicts. The last position's score is not kept."""
@@ -119,8 +139,8 @@ class RequestState:
     """A request inside the engine: its sequences, which share its prompt, and how far it has come.
 
     Its own attributes are worked out once from the request, and are final. What changes is in
-    `scheduling`, `masking`, `timing`, `prompt_scores` and the sequences. Positions count from the
-    start of the soft prompt, if there is one.
+    `scheduling`, `masking`, `timing`, `prompt_scores`, `pooling` and the sequences. Positions
+    count from the start of the soft prompt, if there is one.
     """
 
     def __init__(
@@ -154,6 +174,10 @@ class RequestState:
         self.masking: Final = MaskState()
         self.timing: Final = Timing()
         self.prompt_scores: Final = PromptScores(request, processor.info.config.vocab_size)
+        width = processor.info.config.width
+        self.pooling: Final = (
+            PromptPooling(request, request.pooling, width) if request.pooling else None
+        )
 
         detokenizer = Detokenizer(request, processor.tokenizer, processor.info.end_tokens)
         self.beam_search: Final = BeamSearch(detokenizer) if options.num_beams > 1 else None
@@ -180,9 +204,9 @@ class RequestState:
 
     @property
     def reusable(self) -> int:
-        """How many tokens may come from the prefix cache, which holds no logits."""
+        """How many tokens may come from the prefix cache, which holds no hidden states."""
         last = self.fork_point if len(self.sequences) > 1 else len(self.sequences[0].tokens) - 1
-        unread = self.prompt_scores.unread
+        unread = (self.pooling or self.prompt_scores).unread
         return min(last, unread.start) if unread else last
 
     @property
@@ -221,6 +245,8 @@ class RequestState:
     def _add_totals(self, output: Output, generated: int) -> None:
         output.cached_tokens = self.scheduling.cached_tokens
         self.timing.report(output, generated)
+        if self.pooling:
+            output.pooled = self.pooling.total.astype(np.float32)
         output.prompt_logits = logits = self.prompt_scores.logits
         if logits is not None and output.logits is None:
             output.logits = np.empty((0, logits.shape[1]), np.float32)

@@ -71,13 +71,16 @@ class Step:
         for start in range(0, scored, LOGIT_ROWS):
             places = packed.scored[start : start + LOGIT_ROWS]
             self._score_prompts(self._hidden[sampled + start :][: len(places)], places)
+        if packed.pooled:
+            self._sums = download(self._pool(self._hidden[sampled + scored :]))
         if packed.probed:
-            self._finite = download(self._hidden[sampled + scored :].isfinite().all(1))
+            start = sampled + scored + sum(len(weights) for _, weights in packed.pooled)
+            self._finite = download(self._hidden[start:][: len(packed.probed)].isfinite().all(1))
         self._wait = self._runner.fence()
         del self._hidden
 
     def collect(self) -> StepResult:
-        """Wait for the device. The prompts' scores go straight to their requests."""
+        """Wait for the device. What was read from prompts goes straight to their requests."""
         self._wait()
         samples = self._samples.read() if self._samples else Samples()
         broken = [self.packed.sampled.sequences[place].state for place in samples.not_finite]
@@ -89,10 +92,28 @@ class Step:
                 state.prompt_scores.add(position, score, kept.get(row))
                 if not math.isfinite(score.logprob):
                     broken.append(state)
+        for row, (state, _) in enumerate(self.packed.pooled):
+            assert state.pooling
+            state.pooling.total += self._sums[row].numpy()
+            if not np.isfinite(state.pooling.total).all():
+                broken.append(state)
         if self.packed.probed:
             probes = zip(self.packed.probed, self._finite.tolist(), strict=True)
             broken += [state for state, finite in probes if not finite]
         return StepResult(samples, broken)
+
+    def _pool(self, hidden: Tensor) -> Tensor:
+        """Each pooling request's weighted sum over its rows, which are the first of `hidden`."""
+        own = [weights for _, weights in self.packed.pooled]
+        weights = upload(np.concatenate(own)[:, None], hidden.device)
+        owners = upload(np.arange(len(own)).repeat(list(map(len, own))), hidden.device)
+        sums = weights.new_zeros((len(own), hidden.shape[1]))
+        for start in range(0, len(weights), LOGIT_ROWS):
+            rows = slice(start, min(start + LOGIT_ROWS, len(weights)))
+            sums.index_add_(
+                0, owners[rows], self._runner.final_states(hidden[rows]) * weights[rows]
+            )
+        return sums
 
     def _score_prompts(self, hidden: Tensor, places: list[tuple[RequestState, int]]) -> None:
         logits = self._runner.logits(hidden)

@@ -38,6 +38,8 @@ class ModelConfig:
     eos_token_id: int
     activation: Literal["gelu_tanh", "gelu"] = "gelu_tanh"
     norm_eps: float = 1e-5
+    has_lm_head: bool = True
+    """An embedding model or a classifier has none, and so cannot generate."""
 
     @property
     def head_size(self) -> int:
@@ -48,7 +50,8 @@ class ModelConfig:
         """Counted as a stock GPT-J stores them, without q, k and v biases."""
         matrices = 4 * self.width**2 + 2 * self.width * self.inner
         layer = matrices + self.inner + 3 * self.width
-        return self.layers * layer + self.vocab_size * (2 * self.width + 1) + 2 * self.width
+        lm_head = self.vocab_size * (self.width + 1) if self.has_lm_head else 0
+        return self.vocab_size * self.width + self.layers * layer + 2 * self.width + lm_head
 
     def weight_bytes(self, value_bytes: int, quantize: Quantization) -> int:
         embedding = self.vocab_size * self.width

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
+from torch.nn import functional
 
 from serve_app.model.adapters.slots import Adapt, Slots
 from serve_app.model.adapters.weights import CONTRACTING, EXPANDING
@@ -38,7 +39,8 @@ class GPTJ:
                 self.blocks.append(Block(self._place(part.norm), expand, contract))
             else:
                 self.final_norm = self._place(part.norm)
-                self.output = backend.linear(part.output, exact_output=True)
+                if part.output:
+                    self.output = backend.linear(part.output, exact_output=True)
         self.joined = backend.joined(tuple(self.blocks))
 
     def _place(self, norm: Norm) -> Norm:
@@ -76,3 +78,11 @@ class GPTJ:
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.output(self.backend.norm(hidden, self.final_norm)).float()
+
+    def final_states(self, hidden: Tensor) -> Tensor:
+        """What every head reads. Unlike a back end's own norm, this never rounds its result."""
+        config = self.backend.config
+        norm = self.final_norm
+        return functional.layer_norm(
+            hidden, (config.width,), norm.weight, norm.bias, config.norm_eps
+        )

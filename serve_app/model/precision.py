@@ -61,5 +61,7 @@ def prepare_part(
     norm = Norm(part.norm.weight.float(), part.norm.bias.float())
     if isinstance(part, Layer):
         return Layer(norm, matrix(part.expand), matrix(part.contract))
+    if part.output is None:
+        return Head(norm, None)
     # A card's FP8 product gives only 16 bits, which is too few for logits.
     return Head(norm, matrix(part.output, "int8" if scheme == "fp8" else scheme))

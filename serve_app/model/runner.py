@@ -42,6 +42,10 @@ class ModelRunner(ABC):
     def logits(self, hidden: Tensor) -> Tensor:
         """New float32 logits for at most LOGIT_ROWS hidden states."""
 
+    @abstractmethod
+    def final_states(self, hidden: Tensor) -> Tensor:
+        """Hidden states after the final norm, in float32."""
+
     def stage_adapter(self, weights: AdapterWeights) -> Callable[[int], None]:
         """Do the slow part of loading an adapter, on any thread.
 
@@ -108,6 +112,10 @@ class LocalRunner(ModelRunner):
     @torch.inference_mode()
     def logits(self, hidden: Tensor) -> Tensor:
         return self.model.logits(hidden)
+
+    @torch.inference_mode()
+    def final_states(self, hidden: Tensor) -> Tensor:
+        return self.model.final_states(hidden)
 
     def describe(self) -> str:
         return self.model.backend.describe()

@@ -93,7 +93,8 @@ class Layer:
 @dataclass(frozen=True)
 class Head:
     norm: Norm
-    output: Matrix
+    output: Matrix | None
+    """The LM head, if the model has one."""
 
 
 Part = Embedding | Layer | Head

@@ -13,10 +13,15 @@ from serve_app.checkpoints.adapters.places import AdapterFolder, listed_adapters
 from serve_app.errors import RequestError, SettingsError
 from serve_app.offline.readers.rows import field_name
 from serve_app.offline.readers.text_files import MAX_ROW_CHARACTERS, open_text
-from serve_app.offline.settings import NOT_JOB_OPTIONS, SCORING_OPTIONS, JobSettings
+from serve_app.offline.settings import NOT_JOB_OPTIONS, JobSettings
 from serve_app.protocol.constraints.forms import constraint_of
 from serve_app.protocol.constraints.grammars import Grammars
-from serve_app.protocol.options import CONSTRAINT_OPTIONS, SAMPLING_OPTIONS, Options
+from serve_app.protocol.options import (
+    CONSTRAINT_OPTIONS,
+    READING_OPTIONS,
+    SAMPLING_OPTIONS,
+    Options,
+)
 from serve_app.settings.engine import EngineSettings
 from serve_app.settings.load import load_group
 from serve_app.settings.resolve import public_name
@@ -41,11 +46,11 @@ class Job:
     engine: EngineSettings
 
     def __post_init__(self) -> None:
-        if self.settings.score:
+        if self.settings.task != "generate":
             for name, option in Options.model_fields.items():
                 changed = getattr(self.options, name) != option.default
-                if changed and name not in (*SCORING_OPTIONS, "seed"):
-                    raise SettingsError(f"{name}: does not apply to --score")
+                if changed and name not in (*READING_OPTIONS, "seed"):
+                    raise SettingsError(f"{name}: does not apply to --{self.settings.task}")
 
     @property
     def public_model(self) -> str | None:
@@ -79,9 +84,7 @@ def load_job(flags: Mapping[str, Any], params: str | None = None) -> Job:
     def among(names: set[str]) -> dict[str, Any]:
         return {name: value for name, value in given.items() if name in names}
 
-    settings = JobSettings(**JobSettings.from_text(among(_JOB)))
-    if "template" in flags and settings.template:  # A shell makes a real line break hard to type.
-        settings = settings.but(template=settings.template.replace("\\n", "\n"))
+    settings = _job_settings(among(_JOB), "template" in flags)
     options = Options.of(Options.from_text(among(_OPTIONS)))
     engine = load_group(EngineSettings, among(_ENGINE))
     job = Job(*spelt_out(settings, options, engine))
@@ -89,6 +92,19 @@ def load_job(flags: Mapping[str, Any], params: str | None = None) -> Job:
         for problem in AdapterFolder(engine.adapters_dir).problems().values():
             logger.warning("In adapters_dir, %s", problem)
     return job
+
+
+def reading_job(source: str, flags: Mapping[str, Any]) -> Job:
+    """For another command that reads an input as a job does, and has its own model or none."""
+    settings = _job_settings({**flags, "input": source, "show_rows": True}, "template" in flags)
+    return Job(*spelt_out(settings, Options(), EngineSettings()))
+
+
+def _job_settings(given: Mapping[str, Any], typed_template: bool) -> JobSettings:
+    settings = JobSettings(**JobSettings.from_text(given))
+    if typed_template and settings.template:  # A shell makes a real line break hard to type.
+        settings = settings.but(template=settings.template.replace("\\n", "\n"))
+    return settings
 
 
 class _ParamsLoader(yaml.SafeLoader):

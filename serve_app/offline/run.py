@@ -25,11 +25,16 @@ from serve_app.offline.job import Job
 from serve_app.offline.progress import Progress
 from serve_app.offline.readers.inputs import read_rows
 from serve_app.offline.readers.rows import InputError, Notify
-from serve_app.offline.resuming.identity import differences, job_identity, model_identity
+from serve_app.offline.resuming.identity import TASKS_OFF, differences, job_identity, model_identity
 from serve_app.offline.resuming.journal import Journal, JournalError
 from serve_app.offline.resuming.migration import as_begun
 from serve_app.offline.writers.destination import Destination
+from serve_app.offline.writers.formats import Finished
 from serve_app.protocol.model_info import ModelInfo
+from serve_app.protocol.perplexity import PerplexityMeter
+
+_PRINTED = ("text", "perplexity", "embedding", "label", "score", "probabilities")
+"""With no output file, a result is shown by the first of these that it has."""
 
 
 class Engines(Protocol):
@@ -97,7 +102,7 @@ class _Run:
     def _begin_or_resume(self) -> None:
         journal = self.journal
         if self._has_work_to_lose():
-            then = journal.fact("identity")
+            then = TASKS_OFF | journal.fact("identity")
             job, now = as_begun(self.job, then, journal.fact("model"))
             changed = differences(then, _seeded(now, then["seed"]))
             changed = changed or differences(journal.fact("files") or {}, identify(job.engine))
@@ -162,17 +167,28 @@ class _Run:
         destination = self.destination
         counts = journal.counts()
         if self.job.settings.output is None:
-            for record in (record for row in journal for record in row if "error" not in record):
-                print_exactly(f"{record.get('text', record.get('perplexity'))}\n")
+            settings = self.job.settings
+            for record in Finished(journal, settings.task, 0, settings.batch_size).records():
+                if shown := [record[name] for name in _PRINTED if name in record]:
+                    print_exactly(f"{shown[0]}\n")
         else:
             resolved = self.job.engine.but(**journal.fact("resolved"))
             destination.publish(journal, replace(self.job, engine=resolved).params())
             self.notify(f"Wrote {counts.rows} rows to {destination.path}.")
+        if self.job.settings.score and self.job.settings.output and counts.failed < counts.rows:
+            self.notify(_overall_score(journal))
         if counts.failed:
             place = destination.errors if destination.errors.exists() else "the output"
             self.notify(f"{counts.failed} of {counts.rows} rows failed; see {place}.")
             report_failures(journal.failures(), counts.failed, self.notify)
         return counts.failed
+
+
+def _overall_score(journal: Journal) -> str:
+    meter = PerplexityMeter()
+    for (record,) in journal:
+        meter.add(record.get("token_logprobs", ()))
+    return f"Overall perplexity: {meter.estimate()}, over {meter.tokens:,} tokens."
 
 
 def _seeded(identity: dict[str, Any], unless_given: int) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The options that only a batch job has."""
 
 import io
-from typing import Any
+from typing import Any, Literal
 
 from serve_app.errors import SettingsError
 from serve_app.settings.declared import Declared, Texts, described
@@ -9,24 +9,28 @@ from serve_app.settings.declared import Declared, Texts, described
 NOT_JOB_OPTIONS = ("stream_interval", "priority", "truncate_prompt_tokens")
 """Nothing streams, rows go in order, and the last is called input_tokens_limit here."""
 
-SCORING_OPTIONS = ("adapter", "soft_prompt", "attention_window", "prefix_lm")
+Task = Literal["generate", "score", "embed", "classify"]
+"""What a job does with each row. Choosing among labels counts as generating."""
+INPUT_HELP = "A .jsonl, .json, .csv, .tsv, .xlsx, .parquet, .npy or .txt file."
+OUTPUT_HELP = "A .jsonl, .parquet, .csv, .xlsx or .npy file, or a folder for prediction_<step>.npz."
+READING_FLAGS = ("lines", "sheet", "prompt_field", "template", "template_file", "encoding")
+"""How an input is read, which other commands offer too."""
 MAX_LABELS = 256
 _EXCLUSIVE = (
-    ("score", "choice", "openai_output", "logits"),
-    ("score", "openai_output", "token_ids"),
-    ("score", "choice", "regex", "json_schema"),
+    ("score", "embed", "classify", "choice", "openai_output", "logits"),
+    ("score", "embed", "classify", "openai_output", "token_ids"),
+    ("score", "embed", "classify", "choice", "regex", "json_schema"),
     ("template", "template_file", "prompt_field"),
     ("keep", "keep_all", "openai_output"),
 )
 
 
 class JobSettings(Declared):
-    input: str | None = described(None, "A .jsonl, .json, .csv, .tsv, .parquet, .npy or .txt file.")
-    output: str | None = described(
-        None, "A .jsonl, .parquet, .csv or .npy file, or a folder for prediction_<step>.npz."
-    )
+    input: str | None = described(None, INPUT_HELP)
+    output: str | None = described(None, OUTPUT_HELP)
     text: str | None = described(None, "One prompt, in place of INPUT.")
     lines: bool = described(False, "Read a .txt file as one prompt a line.")
+    sheet: str | None = described(None, "The sheet of an .xlsx input, if several could be meant.")
     prompt_field: str | None = described(None, "The field or column that holds the prompt.")
     template: str | None = described(None, "Builds each prompt from columns: 'Review: {Review}'.")
     template_file: str | None = described(None, "A file that holds the template.")
@@ -41,6 +45,18 @@ class JobSettings(Declared):
         None, "Keep only this many tokens from each prompt's end.", ge=1
     )
     score: bool = described(False, "Write each text's perplexity instead of generating.")
+    embed: bool = described(False, "Write each text's embedding instead of generating.")
+    input_type: Literal["query", "document"] | None = described(
+        None, "With --embed, which side of a search the texts are."
+    )
+    dimensions: int | None = described(None, "With --embed, keep only this many.", ge=1)
+    normalize: bool | None = described(
+        None, "With --embed, scale to length 1. Default: as the checkpoint says."
+    )
+    classify: bool = described(False, "Write a classifier's label, or a reward model's score.")
+    truncate: bool = described(
+        False, "With --embed or --classify, keep the start of a text that is too long."
+    )
     logits: bool = described(False, "Save prompt and generation logits in OUTPUT.logits/.")
     token_ids: bool = described(False, "Write a .csv output as bare rows of token ids.")
     batch_size: int = described(32, "Rows in one step.", ge=1, le=2**20)
@@ -66,6 +82,13 @@ class JobSettings(Declared):
             if len(used := [name for name in exclusive if getattr(self, name)]) > 1:
                 first, second = (f"--{name.replace('_', '-')}" for name in used[:2])
                 raise SettingsError(f"{first} cannot be combined with {second}")
+        for name in ("input_type", "dimensions", "normalize"):
+            if getattr(self, name) is not None and not self.embed:
+                raise SettingsError(f"--{name.replace('_', '-')} is only for --embed")
+        if self.truncate and not (self.embed or self.classify):
+            raise SettingsError("--truncate is only for --embed and --classify")
+        if self.sheet is not None and not is_workbook(self.input):
+            raise SettingsError("--sheet is only for an .xlsx input")
         labels = {label.strip() for label in self.choice if label.strip()}
         if self.choice and not (len(labels) == len(self.choice) and 2 <= len(labels) <= MAX_LABELS):
             raise SettingsError(
@@ -82,5 +105,19 @@ class JobSettings(Declared):
             raise SettingsError("OUTPUT is missing: name a file or folder for the results")
 
     @property
+    def task(self) -> Task:
+        tasks: tuple[Task, ...] = ("score", "embed", "classify")
+        return next((task for task in tasks if getattr(self, task)), "generate")
+
+    @property
+    def keeps_all(self) -> bool:
+        """A workbook keeps its columns, unless --keep chooses among them."""
+        return self.keep_all or (is_workbook(self.output) and not self.keep)
+
+    @property
     def row_limit(self) -> int | None:
         return self.steps and self.steps * self.batch_size
+
+
+def is_workbook(name: str | None) -> bool:
+    return name is not None and name.lower().endswith(".xlsx")

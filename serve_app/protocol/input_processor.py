@@ -13,6 +13,7 @@ from serve_app.protocol.chat.formats import ChatFormat
 from serve_app.protocol.constraints.forms import constraint_of
 from serve_app.protocol.constraints.grammars import Grammars
 from serve_app.protocol.constraints.labels import spaced, wants_space, without_final_space
+from serve_app.protocol.heads import PoolingMode
 from serve_app.protocol.messages import Grammar, Request
 from serve_app.protocol.model_info import AdapterInfo, ModelInfo
 from serve_app.protocol.options import DEFAULT_MAX_TOKENS, Options, check_unicode
@@ -51,6 +52,7 @@ class InputProcessor:
         stream: bool = False,
         score_from: int | None = None,
         return_logits: bool = False,
+        pooling: PoolingMode | None = None,
         chain: Chain | None = None,
         cut: bool = False,
         default_tokens: int | None = DEFAULT_MAX_TOKENS,
@@ -61,6 +63,8 @@ class InputProcessor:
         So is `default_tokens`, which stands in if none was given. If that is None, or there is a
         constraint, the text may fill the context.
         """
+        if not pooling:
+            self.require_lm_head()
         constraint = constraint_of(options)
         open_ended = not options.limits_length
         options = self.resolve(options)
@@ -93,6 +97,7 @@ class InputProcessor:
             stream=stream,
             score_from=score_from,
             return_logits=return_logits,
+            pooling=pooling,
             may_shorten=cut,
             open_ended=open_ended,
         )
@@ -121,6 +126,11 @@ class InputProcessor:
             )
 
         return make
+
+    def require_lm_head(self) -> None:
+        if not self.info.config.has_lm_head:
+            problem = "has no LM head, so it cannot generate or score text"
+            raise RequestError("model", f"{problem}. It can {self.info.abilities()}")
 
     def adapter(self, name: str | None) -> AdapterInfo | None:
         if name is None:
@@ -158,6 +168,15 @@ class InputProcessor:
             prompt = self.tokenizer.encode(prompt)
         self._check_ids(field, prompt)
         return list(map(int, prompt))
+
+    def first_tokens(self, prompt: Prompt, count: int, field: str = "prompt") -> list[int]:
+        """The first `count` checked ids. Of a long text, only the start is tokenised."""
+        read = _CHARACTERS_A_TOKEN * (count + _TOKENS_AT_A_CUT)
+        while isinstance(prompt, str) and 2 * read < len(prompt):
+            if len(start := self.tokens(prompt[:read], field)) > count + _TOKENS_AT_A_CUT:
+                return start[:count]
+            read *= 2
+        return self.tokens(prompt, field)[:count]
 
     def last_tokens(self, prompt: Prompt, count: int, field: str = "prompt") -> list[int]:
         """The last `count` checked ids. Of a long text, only the end is tokenised."""

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from serve_app.protocol.chain import Chain
+from serve_app.protocol.heads import PoolingMode
 from serve_app.protocol.model_info import AdapterInfo
 from serve_app.protocol.options import Options
 from serve_app.protocol.rules import BadWords, Biases
@@ -58,6 +59,8 @@ class Output:
     prompt_logits: NDArray[np.float32] | None = None
     logits: NDArray[np.float32] | None = None
     """With `prompt_logits`, in a choice's last output, if the request asked."""
+    pooled: NDArray[np.float32] | None = None
+    """The prompt's pooled final hidden states, for a request with `pooling`."""
 
     def absorb(self, later: "Output") -> None:
         self.token_ids += later.token_ids
@@ -75,6 +78,7 @@ class Output:
         self.token_seconds = later.token_seconds
         self.prompt_logits = later.prompt_logits
         self.logits = later.logits
+        self.pooled = later.pooled
 
 
 def merge_outputs(outputs: Iterable[Output]) -> list[Output]:
@@ -124,6 +128,7 @@ class Request:
     score_from: int | None = None
     """The first prompt token to score, at least 1."""
     return_logits: bool = False
+    pooling: PoolingMode | None = None
     may_shorten: bool = False
     """Whether `max_tokens` is lowered to what the KV cache holds, in place of a refusal."""
     open_ended: bool = False

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from serve_app.model.config import ModelConfig
 from serve_app.protocol.chat.formats import BUILT_IN, ChatFormat
+from serve_app.protocol.heads import Classifier, Embedder
 from serve_app.protocol.options import Options
 from serve_app.settings.engine import Device, EngineSettings, Precision
 
@@ -30,12 +31,18 @@ class AdapterInfo:
 
 
 class AdapterStatus(NamedTuple):
-    """What `/v1/models` reports of one folder of `adapters_dir`."""
+    """What `/v1/models` and `/status` report of one folder of `adapters_dir`."""
 
     version: str | None = None
     """Of the weights that answer requests, once there are any."""
     error: str | None = None
     """Why what the folder holds now is not served."""
+    loaded_at: float | None = None
+    """When that version was prepared, in seconds since 1970."""
+    load_seconds: float | None = None
+    last_failure: str | None = None
+    """Kept even after a later version has loaded."""
+    failed_at: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +58,8 @@ class ModelInfo:
     soft_prompts: dict[str, NDArray[np.float32]] = field(default_factory=dict, repr=False)
     """[tokens, width] by name. A prompt's task number is its place in this order."""
     chat: ChatFormat = BUILT_IN["plain"]
+    embedder: Embedder = field(default_factory=Embedder)
+    classifier: Classifier | None = None
     other_end_tokens: tuple[int, ...] = ()
     defaults: dict[str, float] = field(default_factory=dict)
     """For the options that a request does not give."""
@@ -80,10 +89,23 @@ class ModelInfo:
         facts = [f"{size} parameters, {precision}, {self.device}"]
         if self.settings.prefix_lm:
             facts.append("bidirectional prompts")
+        if self.classifier:
+            facts.append(f"classifies into {len(self.classifier.labels)} label(s)")
+        elif not self.config.has_lm_head:
+            facts.append(self.embedder.describe())
         if self.defaults:
             options = ", ".join(f"{name}={value:g}" for name, value in self.defaults.items())
             facts.append(f"defaults from generation_config.json: {options}")
         return f"{self.name} ({'; '.join(facts)})"
+
+    def abilities(self) -> str:
+        """Words that follow "It can", for whoever has asked it for something else."""
+        able = {
+            "generate and score text": self.config.has_lm_head,
+            "classify (/classify, LLM.classify or --classify)": self.classifier is not None,
+            "embed (/v1/embeddings, LLM.embed or --embed)": self.embedder.fault is None,
+        }
+        return ", and ".join(words for words in able if able[words]) or "do nothing else"
 
     def soft_length(self, options: Options) -> int:
         """The positions taken by the soft prompt that resolved options name."""

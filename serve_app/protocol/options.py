@@ -23,6 +23,8 @@ FILTER_OPTIONS = ("top_k", "top_p", "min_p", "typical_p")
 SAMPLING_OPTIONS = ("temperature", *FILTER_OPTIONS, "repetition_penalty", "no_repeat_ngram_size")
 """Those whose defaults a checkpoint may give."""
 CONSTRAINT_OPTIONS = ("response_format", "structured_outputs")
+READING_OPTIONS = ("adapter", "soft_prompt", "attention_window", "prefix_lm")
+"""Those that change how a prompt is read, and so matter even when nothing is generated."""
 
 
 def _token_id(key: Any, about: ValidationInfo) -> Any:

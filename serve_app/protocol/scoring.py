@@ -1,7 +1,6 @@
 """The likelihood of a text, as requests for prompt scores and the sum of their answers."""
 
 import math
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -9,9 +8,9 @@ from serve_app.errors import GenerationError, RequestError
 from serve_app.protocol.input_processor import InputProcessor, Prompt
 from serve_app.protocol.messages import Output, Request
 from serve_app.protocol.options import Options
+from serve_app.protocol.perplexity import perplexity
 
 MAX_SCORED_TOKENS = 131072
-_LARGEST_EXPONENT = math.floor(math.log(sys.float_info.max))
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,7 @@ def total_score(
     logprob = math.fsum(score.logprob for score in scores)
     return Score(
         logprob=logprob,
-        perplexity=math.exp(min(-logprob / len(scores), _LARGEST_EXPONENT)),
+        perplexity=perplexity(logprob / len(scores)),
         tokens=[processor.tokenizer.label(score.token) for score in scores],
         token_logprobs=[score.logprob for score in scores],
         is_greedy=all(score.logprob == score.top[0][1] for score in scores),

@@ -70,6 +70,13 @@ class Tokenizer:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
     @cached_property
+    def added_around(self) -> tuple[list[int], list[int]]:
+        """The special tokens that transformers puts before and after a text. GPT-J's has none."""
+        encoded = self._inner.encode("a", add_special_tokens=True)
+        own = [n for n, sequence in enumerate(encoded.sequence_ids) if sequence is not None]
+        return (encoded.ids[: own[0]], encoded.ids[own[-1] + 1 :]) if own else ([], [])
+
+    @cached_property
     def padding_rows(self) -> list[int]:
         """Rows that stand for no real token. A spare one that a fine-tune made special does."""
         names = enumerate(map(self._inner.id_to_token, range(self.vocab_size)))

@@ -9,15 +9,18 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp, Message, Scope
 
+from serve_app.api.activity import CallRecord, FleetStatus, RecentCalls, Window
 from serve_app.api.application import create_app
 from serve_app.api.watching import Watchlist
 from serve_app.cluster.process import calm_garbage_collector
 from serve_app.errors import GptjError, OverloadedError, UnavailableError
 from serve_app.protocol.messages import Output, Request
 from serve_app.protocol.model_info import AdapterInfo, AdapterStatus, ModelInfo
+from serve_app.protocol.options import MAX_PROMPTS
 from serve_app.serving.dispatch.discovery import ReplicaDiscovery
 from serve_app.serving.dispatch.dispatcher import Dispatcher
 from serve_app.serving.dispatch.router import Router
+from serve_app.serving.dispatch.shares import Shares
 from serve_app.serving.fleet import Fleet
 from serve_app.serving.handover import hand_over, reply_of
 from serve_app.serving.launcher.notes import StartNotes
@@ -60,6 +63,8 @@ class Ingress:
             )
             self.watchlist = Watchlist()
             self._in_flight = 0
+            self._queue_places = Shares()
+            self._recent = RecentCalls()
             self._adapters: dict[str, AdapterStatus] = {}
             self._draining = False
             self._app = create_app(
@@ -67,7 +72,7 @@ class Ingress:
                 api,
                 settings.reader_timeout,
                 proxied=not own_connections,
-                count=self._metrics.count,
+                count=self._count,
                 successor=hand_over,
             )
             # Asked for now, so that serving does not depend on the weights' owner later, but not
@@ -129,7 +134,11 @@ class Ingress:
         return bool(self._dispatcher.replicas.ready) or (wakes and await self._fleet.can_start())
 
     async def run(self, requests: Sequence[Request]) -> AsyncGenerator[list[Output], None]:
-        self._check_room(len(requests))
+        key_id = requests[0].key_id
+        # A larger call is of inputs to embed or classify, and has no more tokens than that many.
+        places = min(len(requests), MAX_PROMPTS) if requests[0].pooling else len(requests)
+        self._check_room(key_id, places)
+        self._queue_places.take(key_id, places)
         self._in_flight += len(requests)
         try:
             async with aclosing(self._dispatcher.run(requests)) as batches:
@@ -138,6 +147,7 @@ class Ingress:
                     yield outputs
         finally:
             self._in_flight -= len(requests)
+            self._queue_places.give_back(key_id, places)
 
     def most_prompts(self) -> int:
         batches = [client.capacity.sequences for client in self._dispatcher.replicas.ready.values()]
@@ -159,19 +169,36 @@ class Ingress:
                 async for message in messages:
                     yield message
 
+    def _count(self, call: CallRecord) -> None:
+        self._metrics.count(call)
+        self._recent.add(call)
+
     async def metrics(self) -> bytes:
-        """A process that does not answer in time is left out."""
+        ingresses, replicas = await self._ask_everyone("metrics")
+        return await asyncio.to_thread(page_of, [*ingresses, *replicas])
+
+    async def status(self) -> FleetStatus:
+        ingresses, replicas = await self._ask_everyone("status")
+        info = self._info.result() if self._info.done() else None
+        windows, in_flight = zip(*ingresses, strict=True)
+        return FleetStatus(info, replicas, list(windows), sum(in_flight))
+
+    async def status_here(self) -> tuple[str, tuple[Window, int]]:
+        return self._metrics.process, (self._recent.window(), self._in_flight)
+
+    async def _ask_everyone(self, what: str) -> tuple[list[Any], list[Any]]:
+        """The ingresses' answers and the replicas'. One that does not come in time is left out."""
         asked = [
-            asyncio.wait_for(client.transport.ask("metrics"), _SECONDS_FOR_METRICS)
+            asyncio.wait_for(client.transport.ask(what), _SECONDS_FOR_METRICS)
             for client in self._dispatcher.replicas.ready.values()
         ]
         ingresses, replicas = await asyncio.gather(
-            self._fleet.ask_ingresses("metrics_here"),
+            self._fleet.ask_ingresses(f"{what}_here"),
             asyncio.gather(*asked, return_exceptions=True),
         )
-        by_process = dict([*ingresses, await self.metrics_here()])
+        by_process = dict([*ingresses, await getattr(self, f"{what}_here")()])
         answered = [answer for answer in replicas if not isinstance(answer, BaseException)]
-        return await asyncio.to_thread(page_of, [*by_process.values(), *answered])
+        return list(by_process.values()), answered
 
     async def metrics_here(self) -> tuple[str, list[Family]]:
         self._set_gauges()
@@ -182,12 +209,12 @@ class Ingress:
         self._metrics.replicas.set(len(self._dispatcher.replicas.ready))
         self._metrics.failing_adapters.set(sum(bool(one.error) for one in self._adapters.values()))
 
-    def _check_room(self, prompts: int) -> None:
+    def _check_room(self, key_id: str, places: int) -> None:
         if self._draining:
             raise UnavailableError("the server is shutting down")
         limit = self.most_prompts()
         # An idle server takes any one request, which could otherwise never succeed.
-        if self._in_flight and self._in_flight + prompts > limit:
+        if self._in_flight and not self._queue_places.has_room(key_id, places, limit):
             self._metrics.rejections.inc()
             raise OverloadedError(
                 f"the server is full: {self._in_flight} prompts are in flight, of at most {limit}"

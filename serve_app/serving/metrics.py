@@ -8,6 +8,7 @@ from prometheus_client.metrics_core import Metric as Family
 from ray import serve
 from ray.serve import metrics as ray_metrics
 
+from serve_app.api.activity import CallRecord
 from serve_app.protocol.messages import EngineStats, Output
 
 __all__ = ["EngineMetrics", "Family", "IngressMetrics", "page_of"]
@@ -27,6 +28,11 @@ _LEVELS = {
     "outstanding_tokens": "Tokens still to compute, which autoscaling follows.",
     "kv_blocks": "Blocks in the KV cache.",
     "kv_blocks_used": "KV blocks that requests hold.",
+}
+_USAGE = {
+    "prompt_tokens": "Prompt tokens of finished HTTP requests.",
+    "cached_tokens": "Those of them that were found in the prefix cache.",
+    "new_tokens": "Tokens that finished HTTP requests were sent.",
 }
 _SECONDS = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 2.5, 5)]
 
@@ -128,12 +134,27 @@ class IngressMetrics(_Metrics):
         self._queue = self._only_ours(
             "Histogram", "queue_seconds", "From arrival to the first step."
         )
+        labels = ["route", "status", "model", "key"]
         self._requests = self._only_ours(
-            "Counter", "requests", "Finished HTTP requests.", labelnames=["route", "status"]
+            "Counter", "requests", "Finished HTTP requests.", labelnames=labels
         )
+        self._seconds = self._only_ours(
+            "Histogram", "request_seconds", "From arrival to the end.", labelnames=["model"]
+        )
+        self._usage = {
+            name: self._only_ours("Counter", f"usage_{name}", text, labelnames=["model", "key"])
+            for name, text in _USAGE.items()
+        }
 
-    def count(self, route: str, status: int) -> None:
-        self._requests.labels(route, status).inc()
+    def count(self, call: CallRecord) -> None:
+        self._requests.labels(call.route, call.status, call.model, call.key).inc()
+        if not call.model:
+            return
+        if call.status < 400:
+            self._seconds.labels(call.model).observe(call.seconds)
+        for name, counter in self._usage.items():
+            if tokens := getattr(call, name):
+                counter.labels(call.model, call.key).inc(tokens)
 
     def observe(self, outputs: list[Output]) -> None:
         for output in outputs:

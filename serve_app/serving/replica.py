@@ -9,6 +9,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from serve_app.api.activity import ReplicaStatus
 from serve_app.cluster.engines import load_engine
 from serve_app.cluster.process import calm_garbage_collector, import_engine
 from serve_app.cluster.sizing import Size
@@ -97,6 +98,10 @@ class Replica:
     async def metrics(self) -> list[Family]:
         self._metrics.publish(self._thread.stats)
         return self._metrics.collect()
+
+    async def status(self) -> ReplicaStatus:
+        path = self._thread.engine.describe_path()
+        return ReplicaStatus(self._metrics.process, path, self._thread.stats)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         self._metrics.publish(self._thread.stats)

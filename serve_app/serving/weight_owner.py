@@ -7,7 +7,6 @@ import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ import ray
 from serve_app.checkpoints.adapters.registry import AdapterRegistry
 from serve_app.checkpoints.identity import Identity
 from serve_app.cluster.logs import show_logs
-from serve_app.cluster.store import StoredModel, convert, convert_adapter
+from serve_app.cluster.store import AdapterConverter, StoredModel, convert
 from serve_app.errors import GptjError, OutageError
 from serve_app.protocol.model_info import AdapterInfo, AdapterStatus, ModelInfo
 from serve_app.settings.engine import EngineSettings
@@ -132,7 +131,7 @@ class WeightOwner:
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
         model = model._replace(info=replace(model.info, fingerprint=recipe.fingerprint))
-        self._adapters = AdapterRegistry(model.info, partial(convert_adapter, model.info))
+        self._adapters = AdapterRegistry(model.info, AdapterConverter(model.info).convert)
         logger.info("Chat uses %s", model.info.chat.description)
         return model
 

@@ -67,3 +67,8 @@ class ApiSettings(Declared):
                     f"cors_origins: {origin!r} must be * or like https://example.com:8443, "
                     "in lower case and with no path or final slash"
                 )
+
+
+def check_url(url: str) -> None:
+    if not url.lower().startswith(("http://", "https://")):
+        raise SettingsError(f"url: must start with http:// or https://, like {DEFAULT_URL}")

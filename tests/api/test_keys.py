@@ -42,7 +42,14 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
 
 @pytest.mark.parametrize(
     ("data", "words"),
-    [(None, "cannot be read"), (b"# none\n", "has no keys"), (b"a\ns3cr3t key", "line 2 of")],
+    [
+        (None, "cannot be read"),
+        (b"# none\n", "has no keys"),
+        (b"a\ns3cr3t key", "line 2 of"),
+        (b"a name=s3cr3t k", "line 1 of"),
+        (b"a name=x\na name=y", "under another name"),
+        (b"a name=b\nb", "uses a key as a name"),
+    ],
 )
 def test_a_bad_file_stops_the_start_and_is_not_quoted(tmp_path, data, words):
     if data:
@@ -70,7 +77,7 @@ def test_a_keys_id_is_the_same_in_every_ingress_and_is_not_the_key(tmp_path):
     (file := tmp_path / "keys").write_text("first\nsecond\n")
     listed, fixed = Keys(ApiSettings(api_key_file=file)), Keys(ApiSettings(api_key="first"))
     assert listed.identify("first") == fixed.identify("first") != listed.identify("second")
-    assert "first" not in listed.identify("first")
+    assert "first" not in listed.identify("first").id
 
 
 def test_a_second_key_finds_none_of_the_firsts_prompt_in_the_cache(two_keys):
@@ -103,3 +110,15 @@ def test_kobold_is_told_that_a_file_of_keys_protects_the_server(api, two_keys):
     version = two_keys.get("/api/extra/version", headers={"Authorization": "Bearer first"})
     assert version.json()["protected"] is True
     assert api.get("/api/extra/version").json()["protected"] is False
+
+
+def test_the_log_names_the_key_and_the_model_but_nothing_that_a_client_chose(api, tmp_path, caplog):
+    (file := tmp_path / "keys").write_text("s3cr3t  name=ada@lab\nname=plain\n")
+    caplog.set_level("INFO", "serve_app.api")
+    settings = {"api_key_file": file, "served_names": "our model", "lenient": True}
+    with serving(api.engine_client, **settings) as server:
+        for key in ("s3cr3t", "name=plain"):
+            ask_as(key, server, "/v1/completions", model="anything", max_tokens=1)
+    named, unnamed = (line for line in caplog.messages if line.startswith("POST"))
+    assert " key=ada@lab model=our%20model " in named and "key=" not in unnamed
+    assert not any(word in caplog.text for word in ("s3cr3t", "plain", "anything"))

@@ -51,8 +51,15 @@ def test_the_openai_sdk(connection, text):
         assert isinstance(
             chat.parse(**asked, response_format=Animal).choices[0].message.parsed, Animal
         )
-        with pytest.raises(openai.BadRequestError, match="tools: is not supported"):
-            chat.create(**asked, tools=[openai.pydantic_function_tool(Animal)])
+        tools = [openai.pydantic_function_tool(Animal)]
+        [choice] = chat.parse(**asked, tools=tools, tool_choice="required").choices
+        assert isinstance(choice.message.tool_calls[0].function.parsed_arguments, Animal)
+        reply = client.responses.create(
+            model=asked["model"], input=MESSAGES, temperature=0, max_output_tokens=4
+        )
+        assert reply.output_text == text.strip()
+        vectors = client.embeddings.create(model=asked["model"], input=["A cat"] * 600).data
+        assert len(vectors) == 600 and vectors[0].embedding == vectors[-1].embedding
 
 
 def test_langchain(connection, text):

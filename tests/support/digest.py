@@ -68,6 +68,9 @@ class DigestModel(ModelRunner):
             own = slice(batch.prefixes[beam] // BLOCK_SIZE, None)
             self.kv[batch.block_tables[beam, own]] = before[batch.block_tables[parent, own]]
 
+    def final_states(self, hidden):
+        raise NotImplementedError
+
     def logits(self, hidden):
         return LOGITS[hidden[:, 0].long()]
 

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import requests
 import uvicorn
 
+from serve_app.api.activity import FleetStatus, RecentCalls, ReplicaStatus
 from serve_app.api.application import create_app
 from serve_app.api.watching import Watchlist
 from serve_app.engine.thread import EngineThread
@@ -42,6 +43,10 @@ class LocalEngineClient:
 
     async def metrics(self):
         return b"gptj_running 0\n"
+
+    async def status(self):
+        replica = ReplicaStatus("only", self.engine.describe_path(), self.thread.stats)
+        return FleetStatus(self.engine.info, [replica], [RecentCalls().window()], 0)
 
     def most_prompts(self):
         return 512

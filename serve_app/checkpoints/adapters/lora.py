@@ -14,6 +14,7 @@ from serve_app.checkpoints.formats.stored import (
     check_tensors,
 )
 from serve_app.checkpoints.layouts import finetuneanon, pythia
+from serve_app.checkpoints.layouts.heads import SCORE
 from serve_app.checkpoints.sources.folders import Folder
 from serve_app.errors import CheckpointError
 
@@ -61,9 +62,13 @@ class Adapter:
         self.replacements: Tensors = {}
         self.token_rows: Tensors = {}
         """By module, the rows that replace those of its trainable tokens."""
+        self.classifier: Tensors = {}
+        """The head that an adapter for sequence classification brings."""
         for key, stored in tensors.items():
             name = key.removeprefix("base_model.model.").replace(".token_adapter.", ".")
-            if factor := _FACTOR.fullmatch(name):
+            if name == SCORE:
+                self.classifier[name] = stored
+            elif factor := _FACTOR.fullmatch(name):
                 self.factors[factor[1]][f"{factor[1]}.lora_{factor[2]}{factor[3] or ''}"] = stored
             elif rows := _TOKEN_ROWS.fullmatch(name):
                 self.token_rows[rows[1]] = stored
@@ -119,4 +124,7 @@ class Adapter:
 
 
 def base_name(name: str) -> str:
+    """An adapter that was trained on a model with no head leaves out the trunk's prefix."""
+    name = re.sub(r"^(?=h\.|wte\.)", "transformer.", name)
+    name = re.sub(r"^(?=layers\.|embed_in\.)", "gpt_neox.", name)
     return pythia.rename(finetuneanon.rename(name))

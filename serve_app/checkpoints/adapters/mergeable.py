@@ -27,7 +27,7 @@ def _reason_to_merge(adapter: Adapter, model: ModelInfo, notes: TokenizerNotes) 
         if AT_EITHER_END.fullmatch(name) and not adapter.fields.get("modules_to_save")
     }
     changed = [name for name in adapter.replacements if name not in copies]
-    changed += adapter.token_rows
+    changed += [*adapter.token_rows, *adapter.classifier]
     changed += [module for module in adapter.factors if module.endswith(_OUTER_MODULES)]
     if changed:
         return f"changes {some(changed)}"

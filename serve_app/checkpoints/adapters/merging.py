@@ -28,6 +28,8 @@ def merged(weights: CheckedTensors, adapter: Adapter) -> CheckedTensors:
             "Serve it with adapters=, or convert the original with --lora"
         )
     weights = replace(weights, tensors=as_floats(weights.tensors), quantized="none")
+    if adapter.classifier:
+        weights = _as_classifier(weights, adapter)
     weights = _replaced(weights, adapter)
     tensors = dict(weights.tensors)
     for module, rows in adapter.token_rows.items():
@@ -51,6 +53,13 @@ def merged(weights: CheckedTensors, adapter: Adapter) -> CheckedTensors:
             load = partial(_add_bias, tensors.get(name), factors.bias, factors.scale)
             tensors[name] = replace(factors.bias, load=load)
     return replace(weights, tensors=tensors)
+
+
+def _as_classifier(weights: CheckedTensors, adapter: Adapter) -> CheckedTensors:
+    """The LM head goes, since the adapter was trained without it."""
+    tensors = {name: one for name, one in weights.tensors.items() if "lm_head." not in name}
+    config = replace(weights.config, has_lm_head=False)
+    return replace(weights, config=config, tensors=tensors, classifier=adapter.classifier)
 
 
 def _matrix(tensors: Tensors, module: str, adapter: Adapter, its: Stored) -> Stored:

@@ -5,14 +5,14 @@ import re
 from contextlib import suppress
 from pathlib import Path, PurePath
 
-from serve_app.checkpoints.sources.folders import on_disk
-from serve_app.errors import SettingsError
+from serve_app.checkpoints.sources.folders import TRAINERS_CHECKPOINT, on_disk
+from serve_app.checkpoints.sources.runs import within_run
+from serve_app.errors import CheckpointError, SettingsError
 from serve_app.settings.engine import EngineSettings
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _NAMED = re.compile(r"([^=/]+)=(.+)")
-_TRAINERS_CHECKPOINT = re.compile(r"checkpoint-\d+")
 
 
 def listed_adapters(settings: EngineSettings) -> dict[str, str]:
@@ -48,11 +48,11 @@ class AdapterFolder:
             )
 
     def sources(self) -> dict[str, str]:
-        """The folders that have an adapter's config."""
-        return {path.name: str(path) for path in self._folders() if _is_file(path / CONFIG_FILE)}
+        """The folders that have an adapter's config, or are a training run that has."""
+        return {path.name: str(path) for path in self._folders() if _has_adapter(path)}
 
     def problems(self) -> dict[str, str]:
-        """By name, the folders that do not hold one adapter at their top. No file is read."""
+        """By name, the folders that do not hold one adapter at their top."""
         return {path.name: problem for path in self._folders() if (problem := _problem(path))}
 
     def source_of(self, name: str) -> str | None:
@@ -71,15 +71,24 @@ class AdapterFolder:
         return []
 
 
+def _has_adapter(folder: Path) -> bool:
+    with suppress(CheckpointError):
+        return _is_file(within_run(folder) / CONFIG_FILE)
+    return False
+
+
 def _problem(folder: Path) -> str | None:
     name = folder.name
     try:
+        folder = within_run(folder)
         inside = sorted(entry.name for entry in folder.iterdir())
+    except CheckpointError as error:
+        return str(error).replace(f"{folder.parent}/", "")
     except OSError as error:
         return f"{name} cannot be read as a folder: {error.strerror}"
     nested = [one for one in inside if _is_file(folder / one / CONFIG_FILE)]
     if CONFIG_FILE in inside:
-        nested = [one for one in nested if not _TRAINERS_CHECKPOINT.fullmatch(one)]
+        nested = [one for one in nested if not TRAINERS_CHECKPOINT.fullmatch(one)]
     if nested:
         inner = f"{name}/{nested[0]}"
         return f"the adapter in {inner!r} is nested, so it is not served. Put it in place of {name}"

@@ -30,7 +30,7 @@ _SECONDS_BEFORE_RETRY = 30
 _POLL_SECONDS = 0.05
 _ATTEMPTS = 3
 _PREPARED_AT_ONCE = 2
-"""On a server each takes a process that imports torch, so a hundred would take all the memory."""
+"""Each is held in float32 while it is read, so a hundred could take all the memory."""
 
 
 @dataclass
@@ -43,6 +43,8 @@ class _Entry:
     """The identity of the files that were last prepared, well or not."""
     error: str | None = None
     """Why those failed."""
+    history: AdapterStatus = field(default_factory=AdapterStatus)
+    """The times of its last load and its last failure."""
     retry_at: float = math.inf
     lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -109,7 +111,8 @@ class AdapterRegistry(Generic[Weights]):
         for name in sorted({*sources, *problems}):
             entry = self._entries.get(name, _Entry())
             version = entry.served.version if entry.served else None
-            statuses[name] = AdapterStatus(version, problems.get(name) or entry.error)
+            error = problems.get(name) or entry.error
+            statuses[name] = entry.history._replace(version=version, error=error)
         return statuses
 
     def _source(self, name: str) -> str | None:
@@ -123,6 +126,7 @@ class AdapterRegistry(Generic[Weights]):
 
     def _load(self, name: str, source: str, entry: _Entry, identity: str) -> None:
         retry_at = math.inf
+        started = time.monotonic()
         try:
             with self._preparing:
                 adapter, weights = self._prepare(name, source)
@@ -136,6 +140,9 @@ class AdapterRegistry(Generic[Weights]):
         entry.error = adapter.fault
         entry.retry_at = retry_at
         if adapter.fault:
+            entry.history = entry.history._replace(
+                last_failure=adapter.fault, failed_at=time.time()
+            )
             kept = ", so its last good version keeps serving" if entry.served else ""
             logger.error("The adapter %s cannot be loaded%s: %s", name, kept, adapter.fault)
             return
@@ -143,6 +150,8 @@ class AdapterRegistry(Generic[Weights]):
         self._replaced_at.pop(adapter, None)
         self._weights[adapter] = weights
         entry.served = adapter
+        seconds = time.monotonic() - started
+        entry.history = entry.history._replace(loaded_at=time.time(), load_seconds=seconds)
         logger.info("The adapter %s now serves version %s", name, adapter.version[:8])
 
     def _fault(self, name: str, entry: _Entry) -> str:

@@ -14,8 +14,8 @@ from serve_app.checkpoints.adapters.mergeable import refuse_if_only_mergeable
 from serve_app.checkpoints.chat import TokenizerNotes, chat_format, end_tokens, read_notes
 from serve_app.checkpoints.fine_tunes import recognise
 from serve_app.checkpoints.generation import read_generation
-from serve_app.checkpoints.layouts.pythia import qkv_order
-from serve_app.checkpoints.sources.locating import open_folder
+from serve_app.checkpoints.layouts import codegen, pythia
+from serve_app.checkpoints.sources.locating import open_folder, settled
 from serve_app.checkpoints.tokenizer import added_tokens
 from serve_app.errors import CheckpointError
 from serve_app.model.adapters.weights import EXPANDING, AdapterWeights, Factors, Target
@@ -26,6 +26,7 @@ _GPTJ: dict[str, tuple[Target, ...]] = {
     "attn.q_proj": ("q",),
     "attn.k_proj": ("k",),
     "attn.v_proj": ("v",),
+    "attn.qkv_proj": ("q", "k", "v"),  # CodeGen's.
     "attn.out_proj": ("out",),
     "mlp.fc_in": ("fc_in",),
     "mlp.fc_out": ("fc_out",),
@@ -40,6 +41,7 @@ _IN_A_LAYER = re.compile(r"(?:transformer\.h|gpt_neox\.layers)\.(\d+)\.(.+)\.wei
 
 
 def read_unmerged(model: ModelInfo, name: str, source: str) -> tuple[AdapterInfo, AdapterWeights]:
+    source = settled(source)
     adapter = Adapter(open_folder(source))
     notes = read_notes(adapter.folder)
     refuse_if_only_mergeable(adapter, model, notes)
@@ -118,6 +120,6 @@ def _factors(
         up = torch.cat([up, stored.bias.read()[None]])
     up = up * stored.scale
     if len(targets) > 1:
-        up = up[:, qkv_order(config)]
+        up = up[:, (codegen if norms is None else pythia).qkv_order(config)]
     for target, own in zip(targets, up.chunk(len(targets), 1), strict=True):
         yield (layer, target), (down, shift, own)

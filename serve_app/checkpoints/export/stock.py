@@ -1,4 +1,4 @@
-"""Fused parts as the tensors and config of transformers' GPTJForCausalLM."""
+"""Fused parts as the tensors and config of transformers' GPT-J."""
 
 from collections.abc import Iterable, Iterator
 
@@ -14,7 +14,7 @@ _SHIFT = 0.25
 
 def stock_config(config: ModelConfig, dtype: str) -> dict[str, object]:
     return {
-        "architectures": ["GPTJForCausalLM"],
+        "architectures": ["GPTJForCausalLM" if config.has_lm_head else "GPTJModel"],
         "model_type": "gptj",
         "vocab_size": config.vocab_size,
         "n_positions": config.context,
@@ -43,8 +43,9 @@ def stock_tensors(config: ModelConfig, parts: Iterable[Part]) -> Iterator[tuple[
         else:
             yield "transformer.ln_f.weight", part.norm.weight
             yield "transformer.ln_f.bias", part.norm.bias
-            yield "lm_head.weight", restored(part.output).weight
-            yield "lm_head.bias", part.output.bias
+            if part.output:
+                yield "lm_head.weight", restored(part.output).weight
+                yield "lm_head.bias", part.output.bias
 
 
 def _layer(config: ModelConfig, layer: Layer) -> dict[str, Tensor]:

@@ -1,6 +1,7 @@
 """Writes any checkpoint as a folder: a stock Hugging Face GPT-J, or our quantised one."""
 
 import json
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
@@ -15,11 +16,13 @@ from torch import Tensor
 from serve_app.checkpoints.adapters.sketches import SKETCH_FILE, write_sketches
 from serve_app.checkpoints.chat import TEMPLATE_FILE, spelt
 from serve_app.checkpoints.checkpoint import Checkpoint
+from serve_app.checkpoints.embedder import BRACKETS_KEY, embedder_files
 from serve_app.checkpoints.export.stock import stock_config, stock_tensors
 from serve_app.checkpoints.formats.files import first_line
 from serve_app.checkpoints.formats.stored import dtype_name
 from serve_app.checkpoints.generation import GENERATION_FILE
 from serve_app.checkpoints.layouts.configs import OWN_TYPE, OWN_VERSION, PYTHIA, QUANTISED
+from serve_app.checkpoints.layouts.heads import SCORE, classifier_config
 from serve_app.checkpoints.layouts.masks import full_masks
 from serve_app.checkpoints.layouts.quantised import named_tensors
 from serve_app.checkpoints.sources.atomic import atomic_folder, check_space
@@ -110,6 +113,11 @@ def _write_folder(
     checkpoint: Checkpoint, out: Path, weights: WeightsToWrite, overwrite: bool
 ) -> None:
     check_output(out, overwrite)
+    if fault := checkpoint.embedder.fault:
+        raise CheckpointError(f"{checkpoint.folder} cannot be converted whole, because {fault}")
+    if classifier := checkpoint.classifier:
+        head = [(SCORE, torch.from_numpy(classifier.weight))]
+        weights = weights._replace(tensors=chain(weights.tensors, head))
     try:
         with atomic_folder(out.resolve(), overwrite=overwrite) as folder:
             check_space(folder, weights.size, out)
@@ -117,6 +125,9 @@ def _write_folder(
             if weights.marks.get("model_type") == OWN_TYPE:
                 write_sketches(folder / SKETCH_FILE, checkpoint.sketches())
             _write_tokenizer(checkpoint, folder)
+            for name, file in embedder_files(checkpoint.folder).items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, folder / name)
             _write_configs(checkpoint, folder, weights)
     except (OSError, safetensors.SafetensorError) as error:
         raise CheckpointError(
@@ -173,7 +184,7 @@ def _write_tokenizer(checkpoint: Checkpoint, folder: Path) -> None:
         "tokenizer_class": "PreTrainedTokenizerFast",
         "bos_token": end,
         "eos_token": end,
-        "model_max_length": config.context,
+        "model_max_length": min(checkpoint.embedder.max_tokens or config.context, config.context),
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
     }
@@ -204,7 +215,14 @@ def _write_configs(checkpoint: Checkpoint, folder: Path, weights: WeightsToWrite
     if values := generation.values:
         emptied = values.get("eos_token_id") == []
         _write_json(folder / GENERATION_FILE, values | {"eos_token_id": end} if emptied else values)
-    config = stock_config(checkpoint.config, dtype_name(weights.dtype)) | dict(weights.marks)
+    config = stock_config(checkpoint.config, dtype_name(weights.dtype))
+    if checkpoint.classifier:
+        config |= classifier_config(checkpoint.classifier)
+        if not checkpoint.config.has_lm_head:
+            config["architectures"] = ["GPTJForSequenceClassification"]
+    if checkpoint.embedder.brackets:
+        config[BRACKETS_KEY] = True
+    config |= weights.marks
     if others := [token for token in generation.configured_ends if token != end]:
         config["eos_token_id"] = [end, *others]
     if checkpoint.fine_tune:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -72,6 +72,8 @@ class CheckedTensors:
     """Each token's bytes, from a file that has them but not a whole tokenizer."""
     prefix_lm: bool = False
     """Whether it was trained to read its prompt in both directions."""
+    classifier: Tensors = field(default_factory=dict)
+    """The one tensor of a classifier's or a reward model's head, if it has such a head."""
 
 
 def main_dtype(tensors: Tensors) -> torch.dtype:

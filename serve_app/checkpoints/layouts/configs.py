@@ -19,6 +19,7 @@ from serve_app.model.config import GPTJ_6B, ROTARY_BASE, ModelConfig
 from serve_app.settings.engine import Quantization
 
 GPTJ = "Hugging Face GPT-J"
+CODEGEN = "CodeGen"
 PYTHIA = "Pythia"
 FINETUNEANON = "finetuneanon"
 GPT_NEO = "GPT-Neo"
@@ -27,6 +28,8 @@ QUANTISED = "quantised by gptj convert"
 OWN_TYPE = "gptj-serve"
 OWN_VERSION = 1
 """Under GPT-J's own type, transformers would load such a folder as a random model."""
+CODEGEN_GROUPS = 4
+"""CodeGen packs q, k and v by groups of heads, one for each TPU core that it was trained on."""
 SPLIT_INDEX = "m.pt"
 WEIGHT_FILES = (
     "model.safetensors",
@@ -136,12 +139,15 @@ def _declared(fields: Fields) -> Declaration:
     kind = fields.get("model_type")
     if kind == "gptj":
         return Declaration(GPTJ, _gptj(fields), fields)
+    if kind == "codegen":
+        return Declaration(CODEGEN, _codegen(fields), fields)
     if kind == "gpt_neox":
         return Declaration(PYTHIA, _pythia(fields), fields)
     if not (kind in ("gpt_neo", None) and fields.get("jax") and fields.get("rotary")):
         fields.refuse(
             "model_type",
-            "the only architectures supported are GPT-J and Pythia, and GPT-Neo as a draft_model",
+            "the only architectures supported are GPT-J, CodeGen and Pythia, "
+            "and GPT-Neo as a draft_model",
         )
     return Declaration(FINETUNEANON, _finetuneanon(fields), fields)
 
@@ -154,6 +160,11 @@ def refuse_folder(folder: Folder, lacking: str) -> NoReturn:
         raise CheckpointError(
             f"{folder} is a PEFT adapter, not a whole model. Name its base model, and give the "
             "adapter as lora, adapters or soft_prompts"
+        )
+    if lacking == "config.json" and "pytorch_model.bin" in names:
+        raise CheckpointError(
+            f"{folder} has no config.json. If a trainer such as trlX saved only the weights, "
+            "copy the config.json of the model that it began with there"
         )
     raise CheckpointError(
         f"{folder} has no {lacking}. A model needs a config.json and one of "
@@ -179,6 +190,16 @@ def _gptj(fields: Fields) -> ModelConfig:
         norm_eps=fields.number("layer_norm_epsilon", GPTJ_6B.norm_eps),
     )
     return fields.checked(config)
+
+
+def _codegen(fields: Fields) -> ModelConfig:
+    """Its fields and their defaults are GPT-J's."""
+    if fields.get("auto_map"):
+        fields.refuse("auto_map", "a CodeGen with code of its own (CodeGen2) is not supported")
+    config = _gptj(fields)
+    if config.heads % CODEGEN_GROUPS:
+        fields.refuse("n_head", f"CodeGen needs a multiple of {CODEGEN_GROUPS}")
+    return config
 
 
 def _pythia(fields: Fields) -> ModelConfig:

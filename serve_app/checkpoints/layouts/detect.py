@@ -1,5 +1,6 @@
 """Tells which layout a source holds and in which files, and hands them to that layout's reader."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from serve_app.checkpoints.formats.files import some
@@ -7,6 +8,7 @@ from serve_app.checkpoints.formats.ggml_header import is_ggml
 from serve_app.checkpoints.formats.stored import CheckedTensors, Tensors
 from serve_app.checkpoints.formats.tensor_files import TensorFiles
 from serve_app.checkpoints.layouts import (
+    codegen,
     configs,
     finetuneanon,
     ggml,
@@ -18,8 +20,9 @@ from serve_app.checkpoints.layouts import (
     pythia,
     quantised,
 )
+from serve_app.checkpoints.layouts.heads import split_heads, with_stored_heads
 from serve_app.checkpoints.layouts.mesh_steps import find_step
-from serve_app.checkpoints.layouts.wrappers import language_model
+from serve_app.checkpoints.layouts.wrappers import with_usual_names, without_wrappers
 from serve_app.checkpoints.sources.archives import unpacked
 from serve_app.checkpoints.sources.folders import ARCHIVE, URL, Folder
 from serve_app.checkpoints.sources.locating import locate, peek
@@ -27,6 +30,7 @@ from serve_app.errors import CheckpointError
 
 _READERS = {
     configs.GPTJ: gptj.read_weights,
+    configs.CODEGEN: codegen.read_weights,
     configs.PYTHIA: pythia.read_weights,
     configs.GPT_NEO: gpt_neo.read_weights,
     configs.FINETUNEANON: finetuneanon.read_weights,
@@ -75,10 +79,14 @@ def _read_pretrained(folder: Folder, file: Path | None, *, as_draft: bool) -> Ch
     file = file or configs.find_weights(folder)
     if is_ggml(file):
         return ggml.read_weights(file)
-    tensors = language_model(_list_tensors(folder, file), file)
+    tensors, classifier = split_heads(without_wrappers(_list_tensors(folder, file), file), file)
+    tensors = with_usual_names(tensors, file)
+    if declared.layout not in (configs.GPT_NEO, configs.FINETUNEANON):
+        declared = with_stored_heads(declared, tensors, classifier, file)
     if any(name.endswith(".qweight") for name in tensors):
         tensors = gptq.unpacked(configs.with_gptq_file(declared, folder), tensors, file)
-    return _READERS[declared.layout](declared, hivemind.unpacked(tensors), file)
+    weights = _READERS[declared.layout](declared, hivemind.unpacked(tensors), file)
+    return replace(weights, classifier=classifier)
 
 
 def weights_at_hand(folder: Folder) -> bool:

@@ -16,7 +16,6 @@ from serve_app.checkpoints.formats.stored import (
 )
 from serve_app.checkpoints.layouts.configs import GPTJ, Declaration
 from serve_app.checkpoints.layouts.masks import is_prefix_lm
-from serve_app.errors import CheckpointError
 from serve_app.model.config import ModelConfig
 from serve_app.model.weights import Embedding, Head, Layer, Matrix, Norm, Part, stacked
 
@@ -40,6 +39,7 @@ def shapes(config: ModelConfig) -> dict[str, Shape]:
         "mlp.fc_out.weight": (width, inner),
         "mlp.fc_out.bias": (width,),
     }
+    lm_head: dict[str, Shape] = {"lm_head.weight": (rows, width), "lm_head.bias": (rows,)}
     return {
         EMBEDDING: (rows, width),
         **{
@@ -47,26 +47,25 @@ def shapes(config: ModelConfig) -> dict[str, Shape]:
         },
         "transformer.ln_f.weight": (width,),
         "transformer.ln_f.bias": (width,),
-        "lm_head.weight": (rows, width),
-        "lm_head.bias": (rows,),
+        **(lm_head if config.has_lm_head else {}),
     }
 
 
 def read_weights(declared: Declaration, tensors: Tensors, where: object) -> CheckedTensors:
-    if declared.fields.get("tie_word_embeddings") and EMBEDDING in tensors:
-        tensors = {"lm_head.weight": tensors[EMBEDDING]} | tensors
-    return as_weights(GPTJ, declared.config, tensors, where)
+    return as_weights(GPTJ, declared.config, with_tied_head(declared, tensors), where)
+
+
+def with_tied_head(declared: Declaration, tensors: Tensors) -> Tensors:
+    is_tied = declared.fields.get("tie_word_embeddings") and declared.config.has_lm_head
+    if is_tied and EMBEDDING in tensors:
+        return {"lm_head.weight": tensors[EMBEDDING]} | tensors
+    return tensors
 
 
 def as_weights(layout: str, config: ModelConfig, tensors: Tensors, where: object) -> CheckedTensors:
     """Check tensors that have GPT-J's names."""
     prefix_lm = is_prefix_lm(tensors, where)
     tensors = {name: stored for name, stored in tensors.items() if not _BUFFER.search(name)}
-    if "lm_head.weight" not in tensors and (EMBEDDING in tensors or "wte.weight" in tensors):
-        raise CheckpointError(
-            f"{where} has no LM head (lm_head.weight), so it cannot generate: it was saved from "
-            "GPTJModel or a classifier. Save it from GPTJForCausalLM"
-        )
     config = with_stored_rows(config, tensors, EMBEDDING)
     expected = shapes(config)
     packed = [name.replace(".weight", ".bias") for name in tensors if tensors[name].form]
@@ -100,8 +99,11 @@ def fuse(config: ModelConfig, tensors: Tensors) -> Iterator[Part]:
     yield _embedding(tensors)
     for index in range(config.layers):
         yield _layer(config, tensors, f"transformer.h.{index}")
-    output = tensors["lm_head.weight"].read_matrix(tensors["lm_head.bias"].read())
-    yield Head(read_norm(tensors, "transformer.ln_f"), output.map(torch.clone))
+    output = None
+    if config.has_lm_head:
+        matrix = tensors["lm_head.weight"].read_matrix(tensors["lm_head.bias"].read())
+        output = matrix.map(torch.clone)
+    yield Head(read_norm(tensors, "transformer.ln_f"), output)
 
 
 def read_norm(tensors: Tensors, name: str) -> Norm:

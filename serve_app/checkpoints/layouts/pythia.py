@@ -27,7 +27,8 @@ def rename(name: str) -> str:
 def read_weights(declared: Declaration, tensors: Tensors, where: object) -> CheckedTensors:
     prefix_lm = is_prefix_lm(tensors, where)
     tensors = {rename(name): stored for name, stored in tensors.items() if not _BUFFER.search(name)}
-    if declared.fields.get("tie_word_embeddings") and _EMBEDDING in tensors:
+    is_tied = declared.fields.get("tie_word_embeddings") and declared.config.has_lm_head
+    if is_tied and _EMBEDDING in tensors:
         tensors = {_HEAD: tensors[_EMBEDDING]} | tensors
     config = with_stored_rows(declared.config, tensors, _EMBEDDING)
     check_tensors(tensors, _shapes(config), where)
@@ -47,7 +48,8 @@ def _shapes(config: ModelConfig) -> dict[str, Shape]:
     }
     modules = {f"layers.{n}.{name}": layer[name] for n in range(config.layers) for name in layer}
     modules["final_layer_norm"] = (width,)
-    shapes: dict[str, Shape] = dict.fromkeys((_EMBEDDING, _HEAD), (config.vocab_size, width))
+    tables = (_EMBEDDING, _HEAD) if config.has_lm_head else (_EMBEDDING,)
+    shapes: dict[str, Shape] = dict.fromkeys(tables, (config.vocab_size, width))
     for name, shape in modules.items():
         shapes |= {f"gpt_neox.{name}.weight": shape, f"gpt_neox.{name}.bias": shape[:1]}
     return shapes
@@ -70,7 +72,7 @@ def _fuse(config: ModelConfig, tensors: Tensors) -> Iterator[Part]:
         yield _layer(config, tensors, f"gpt_neox.layers.{index}")
     merged_bias = tensors.get("lm_head.bias")
     bias = merged_bias.read() if merged_bias else torch.zeros(config.vocab_size)
-    output = Matrix(tensors[_HEAD].read().clone(), bias)
+    output = Matrix(tensors[_HEAD].read().clone(), bias) if config.has_lm_head else None
     yield Head(read_norm(tensors, "gpt_neox.final_layer_norm"), output)
 
 

@@ -41,7 +41,9 @@ def read_weights(declared: Declaration, tensors: Tensors, where: object) -> Chec
     scheme = declared.quantized
     width = config.width
     inner = config.inner
-    matrices = {"embedding": (config.vocab_size, width), "head.output": (config.vocab_size, width)}
+    matrices = {"embedding": (config.vocab_size, width)}
+    if config.has_lm_head:
+        matrices["head.output"] = (config.vocab_size, width)
     norms = ["head"]
     for layer in (f"layers.{n}" for n in range(config.layers)):
         matrices[f"{layer}.expand"] = (3 * width + inner, width)
@@ -102,4 +104,6 @@ def _fuse(scheme: Quantization, config: ModelConfig, tensors: Tensors) -> Iterat
     for layer in (f"layers.{n}" for n in range(config.layers)):
         norm = read_norm(tensors, f"{layer}.norm")
         yield Layer(norm, matrix(f"{layer}.expand"), matrix(f"{layer}.contract"))
-    yield Head(read_norm(tensors, "head.norm"), matrix("head.output"))
+    yield Head(
+        read_norm(tensors, "head.norm"), matrix("head.output") if config.has_lm_head else None
+    )

@@ -10,6 +10,16 @@ URL = re.compile(r"https?://", re.IGNORECASE)
 BUCKET = re.compile(r"(s3|gs)://", re.IGNORECASE)
 ARCHIVE = re.compile(r"\.(tar|tgz|tar\.gz|zstd?)$", re.IGNORECASE)
 WEIGHTS = re.compile(r"\.(bin|pt|safetensors|gguf|index\.json)$", re.IGNORECASE)
+TRAINERS_CHECKPOINT = re.compile(r"checkpoint-[0-9]{1,18}")
+_VOCABULARIES = ("tokenizer.json", "vocab.json")
+_TOKENIZER_FILES = (
+    *_VOCABULARIES,
+    "merges.txt",
+    "added_tokens.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
 
 
 class Folder:
@@ -27,6 +37,10 @@ class Folder:
     def local(self, name: str) -> Path | None:
         """The file, if it is on this machine already."""
         path = self.path / name
+        # A Trainer that was not given the tokenizer leaves it out, and scripts save it beside.
+        if name in _TOKENIZER_FILES and TRAINERS_CHECKPOINT.fullmatch(self.path.name):
+            has_own = any((self.path / one).is_file() for one in (name, *_VOCABULARIES))
+            path = path if has_own else self.path.parent / name
         return path if path.is_file() else None
 
     def fetch(self, name: str) -> Path | None:

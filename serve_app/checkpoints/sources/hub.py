@@ -28,6 +28,7 @@ _OPTIONAL = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
+    "modules.json",
 )
 
 

@@ -1,11 +1,15 @@
 """Finds the folder that a source names: on disk, in a bucket, at a URL or on the hub."""
 
+import logging
 import re
 from pathlib import Path
 
 from serve_app.checkpoints.formats.files import escapes
 from serve_app.checkpoints.sources.folders import ARCHIVE, BUCKET, URL, WEIGHTS, Folder, on_disk
+from serve_app.checkpoints.sources.runs import choose_checkpoint, within_run
 from serve_app.errors import CheckpointError
+
+logger = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _HUB_FILE = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)/(.+)")
@@ -19,7 +23,9 @@ def peek(source: str, revision: str | None = None) -> tuple[Folder, str | None]:
     """
     if path := on_disk(source):
         _refuse_revision(revision, f"{source} is on disk")
-        return (Folder(path), None) if path.is_dir() else (Folder(path.parent), path.name)
+        if path.is_dir():
+            return Folder(within_run(path)), None
+        return Folder(path.parent), path.name
     # Each of these clients is slow to import.
     if BUCKET.match(source):
         from serve_app.checkpoints.sources.buckets import list_bucket
@@ -42,7 +48,7 @@ def locate(source: str, revision: str | None = None) -> Path | Folder:
         raise CheckpointError("Only a model can be given by URL. Give a folder or a hub id")
     folder, name = peek(source, revision)
     if path := on_disk(source):
-        return path
+        return path if name else folder.path
     if name and ARCHIVE.search(name):
         return folder.require(name)
     return folder.as_whole() or folder
@@ -54,6 +60,14 @@ def open_folder(source: str) -> Folder:
     if isinstance(place, Folder):
         return place
     return Folder(place if place.is_dir() else place.parent)
+
+
+def settled(source: str) -> str:
+    """A training run's checkpoint in place of the run, which may gain another while it is read."""
+    if (path := on_disk(source)) and (choice := choose_checkpoint(path)):
+        logger.warning("%s", choice)
+        return str(choice.checkpoint)
+    return source
 
 
 def _refuse_revision(revision: str | None, reason: str) -> None:

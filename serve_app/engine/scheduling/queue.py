@@ -1,9 +1,9 @@
-"""The order in which requests may claim running slots and blocks, fair between calls."""
+"""The order in which requests may claim running slots and blocks, fair between keys and calls."""
 
-from collections import defaultdict
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import chain, count, groupby, islice, zip_longest
+from itertools import groupby, islice
 
 from serve_app.engine.request_state import RequestState
 
@@ -12,10 +12,7 @@ from serve_app.engine.request_state import RequestState
 class _Group:
     """The unfinished requests that came in one HTTP call."""
 
-    name: str
-    key_id: str
     priority: int
-    arrival: int
     requests: dict[str, RequestState] = field(default_factory=dict)
 
     @property
@@ -26,78 +23,67 @@ class _Group:
 class RequestQueue:
     """All of an engine's unfinished requests, running or not, in order of precedence.
 
-    Every call's first request comes before any call's second, and then the calls take turns.
+    API keys take turns: every key's first request comes before any key's second. Within a key,
+    its calls take turns likewise, and `priority` orders all but the oldest of them.
 
-    A call joins at the back, and does so again each time that its first request ends. That gives
-    each API key its places, and `priority` decides only which of the key's own calls holds which.
-    The key's oldest call holds its first place, so nothing starves.
+    A key or a call joins at the back, and does so again each time that its first request ends.
+    So the request at the front stays there until it ends, and nothing starves.
     """
 
     def __init__(self, most: int) -> None:
         self._most = most
-        self._groups: dict[str, _Group] = {}
-        """In the order of their places."""
-        self._arrivals = count()
+        self._keys: dict[str, dict[str, _Group]] = {}
         self._front: list[RequestState] | None = None
 
     def add(self, state: RequestState) -> None:
         request = state.request
-        name = request.group_id or request.id
-        if name not in self._groups:
-            priority = request.options.priority
-            self._groups[name] = _Group(name, request.key_id, priority, next(self._arrivals))
-        self._groups[name].requests[request.id] = state
+        groups = self._keys.setdefault(request.key_id, {})
+        group = groups.setdefault(request.group_id or request.id, _Group(request.options.priority))
+        group.requests[request.id] = state
         self._front = None
 
     def remove(self, state: RequestState) -> None:
-        group = self._groups[state.request.group_id or state.request.id]
+        request = state.request
+        name = request.group_id or request.id
+        groups = self._keys[request.key_id]
+        group = groups[name]
+        if next(iter(groups.values())).first is state:
+            del self._keys[request.key_id]
         if group.first is state:
-            del self._groups[group.name]
-            group.arrival = next(self._arrivals)
-        del group.requests[state.request.id]
+            del groups[name]
+        del group.requests[request.id]
         if group.requests:
-            self._groups[group.name] = group
+            groups[name] = group
+        if groups:
+            self._keys[request.key_id] = groups
         self._front = None
 
     def front(self) -> list[RequestState]:
         """The first `most` of them, so that a long queue costs a step nothing."""
         if self._front is None:
-            self._front = list(islice(self._in_order(), self._most))
+            orders = [_order_of_key(list(groups.values())) for groups in self._keys.values()]
+            self._front = list(
+                islice(orders[0] if len(orders) == 1 else _in_turn(orders), self._most)
+            )
         return self._front
 
-    def _in_order(self) -> Iterator[RequestState]:
-        groups = list(self._groups.values())
-        if not any(group.priority for group in groups):
-            return chain((group.first for group in groups), _others_in_turn(groups))
-        groups_of_key = defaultdict(list)
-        for group in groups:
-            groups_of_key[group.key_id].append(group)
-        # The new order is kept. Otherwise one urgent call after another could borrow the same
-        # early place, and so pass other keys' calls for ever.
-        holders = {key: iter(_oldest_then_urgent(own)) for key, own in groups_of_key.items()}
-        groups = [next(holders[group.key_id]) for group in groups]
-        self._groups = {group.name: group for group in groups}
-        others = {key: _others_by_priority(own) for key, own in groups_of_key.items()}
-        later = (next(others[place.request.key_id]) for place in _others_in_turn(groups))
-        return chain((group.first for group in groups), later)
+
+def _order_of_key(groups: list[_Group]) -> Iterator[RequestState]:
+    groups[1:] = sorted(groups[1:], key=_priority)
+    yield from (group.first for group in groups)
+    larger = (group for group in groups if len(group.requests) > 1)
+    for _, equals in groupby(sorted(larger, key=_priority), _priority):
+        yield from _in_turn(islice(group.requests.values(), 1, None) for group in equals)
 
 
-def _oldest_then_urgent(groups: list[_Group]) -> list[_Group]:
-    oldest, *others = sorted(groups, key=lambda group: group.arrival)
-    return [oldest, *sorted(others, key=_priority)]
-
-
-def _others_by_priority(groups: list[_Group]) -> Iterator[RequestState]:
-    for _, equals in groupby(sorted(groups, key=_priority), _priority):
-        yield from _others_in_turn(equals)
-
-
-def _others_in_turn(groups: Iterable[_Group]) -> Iterator[RequestState]:
-    """Each call's second request, then each one's third, and so on."""
-    others = [
-        islice(group.requests.values(), 1, None) for group in groups if len(group.requests) > 1
-    ]
-    yield from filter(None, chain.from_iterable(zip_longest(*others)))
+def _in_turn(lines: Iterable[Iterator[RequestState]]) -> Iterator[RequestState]:
+    """The first of each, then the second of each, and so on."""
+    turns = deque(lines)
+    while turns:
+        line = turns.popleft()
+        if state := next(line, None):
+            yield state
+            turns.append(line)
 
 
 def _priority(group: _Group) -> int:

@@ -119,6 +119,9 @@ class LeadingRunner(ModelRunner):
     def logits(self, hidden: Tensor) -> Tensor:
         return self._local.logits(hidden)
 
+    def final_states(self, hidden: Tensor) -> Tensor:
+        return self._local.final_states(hidden)
+
     def progress(self) -> int:
         return self._local.progress()
 

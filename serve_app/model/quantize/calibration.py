@@ -53,6 +53,26 @@ def calibrated(
         del part
 
 
+def read_unrounded(
+    config: ModelConfig, parts: Iterable[Part], texts: Sequence[Sequence[int]]
+) -> tuple[list[Tensor], Matrix | None]:
+    """Each text's final hidden states in float32, and the LM head. One part is held at a time."""
+
+    def in_float32(matrix: Matrix, _: Tensor) -> Matrix:
+        return restored(matrix).map(Tensor.float)
+
+    run = _Calibration(config, texts, in_float32)
+    for part in parts:
+        if isinstance(part, Embedding):
+            run.embed(part)
+            continue
+        norm = Norm(part.norm.weight.float(), part.norm.bias.float())
+        if isinstance(part, Head):
+            return run.normed(norm), part.output
+        run.layer(norm, Layer(norm, restored(part.expand), restored(part.contract)))
+    raise AssertionError("a model ends with its head")
+
+
 class _Calibration:
     def __init__(self, config: ModelConfig, texts: Sequence[Sequence[int]], fit: Fit) -> None:
         self.config = config
@@ -67,7 +87,7 @@ class _Calibration:
         self.hidden = [widened(Embedding(*(t[list(ids)] for t in tensors))) for ids in self.texts]
 
     def layer(self, norm: Norm, layer: Layer) -> Layer:
-        expand = self._fitted(layer.expand, self._normed(norm))
+        expand = self._fitted(layer.expand, self.normed(norm))
         product = self.backend.linear(expand)
         attended = [
             self._attend_and_activate(product(self.backend.norm(rows, norm)))
@@ -80,9 +100,9 @@ class _Calibration:
         return Layer(norm, expand, contract)
 
     def head(self, norm: Norm, head: Head) -> Head:
-        return Head(norm, self._fitted(head.output, self._normed(norm)))
+        return Head(norm, head.output and self._fitted(head.output, self.normed(norm)))
 
-    def _normed(self, norm: Norm) -> list[Tensor]:
+    def normed(self, norm: Norm) -> list[Tensor]:
         return [self.backend.norm(rows, norm).clone() for rows in self.hidden]
 
     def _attend_and_activate(self, fused: Tensor) -> Tensor:

@@ -16,11 +16,12 @@ from serve_app.offline.job import Job
 from serve_app.offline.readers.rows import Row
 from serve_app.protocol.messages import Output, Request
 from serve_app.protocol.model_info import ModelInfo
-from serve_app.protocol.options import SAMPLING_OPTIONS, Options
+from serve_app.protocol.options import READING_OPTIONS, SAMPLING_OPTIONS, Options
 from serve_app.settings.api import ApiSettings
 
 Run = Callable[[Sequence[Request]], AsyncGenerator[list[Output], None]]
 _NEVER_SECONDS = 1e9
+_READING = (*READING_OPTIONS, "truncate_prompt_tokens")
 
 
 def _refuse(requests: Sequence[Request]) -> AsyncGenerator[list[Output], None]:
@@ -68,13 +69,20 @@ class OpenAiCalls:
             return failure(index, row, reply["error"]["message"], **whole)
         usage = reply["usage"]
         records = [whole] if whole else [_record(choice, usage) for choice in reply["choices"]]
-        counts = (usage["prompt_tokens"], usage["completion_tokens"])
+        prompt_tokens = usage.get("prompt_tokens", usage.get("input_tokens"))
+        counts = (prompt_tokens, usage["total_tokens"] - prompt_tokens)
         return Result(index, records_of(index, row, records), *counts)
 
     async def _ask(self, row: Row, seed: int) -> tuple[int, Any]:
         assert row.call
         given = {name: value for name, value in row.call["body"].items() if value is not None}
-        body = self._defaults | {"seed": seed} | given | {"stream": False}
+        if row.call["url"] in ("/v1/embeddings", "/classify"):
+            body = {n: value for n, value in self._defaults.items() if n in _READING} | given
+        else:
+            defaults = self._defaults | {"seed": seed}
+            if "max_output_tokens" in given:
+                defaults.pop("max_tokens", None)
+            body = defaults | given | {"stream": False}
         if not self._info.adapters:
             body.pop("model", None)  # The file was likely written for another service's model.
         if not self._settings.openai_output:
@@ -91,9 +99,13 @@ class OpenAiCalls:
 
 
 def _record(choice: dict[str, Any], usage: dict[str, Any]) -> Record:
+    message = choice.get("message")
+    text = (message["content"] or "") if message else choice["text"]
+    for call in (message or {}).get("tool_calls", ()):
+        text += json.dumps(call["function"], ensure_ascii=False)
     return {
         "choice": choice["index"],
-        "text": choice["message"]["content"] if "message" in choice else choice["text"],
+        "text": text,
         "token_ids": choice["token_ids"],
         "finish_reason": choice["finish_reason"],
         "prompt_tokens": usage["prompt_tokens"],

@@ -1,9 +1,14 @@
-"""What becomes of a row: a record for each choice, one score, or one error."""
+"""What becomes of a row: a record for each choice, or one score, vector, label or error."""
 
+import base64
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from serve_app.offline.readers.rows import Row
+from serve_app.offline.settings import Task
 
 Record = dict[str, Any]
 
@@ -33,6 +38,12 @@ SCORED = (
     "line",
     "error",
 )
+COLUMNS: dict[Task, tuple[str, ...]] = {
+    "generate": GENERATED,
+    "score": SCORED,
+    "embed": ("index", "id", "embedding", "prompt_tokens", "line", "error"),
+    "classify": ("index", "id", "label", "score", "prompt_tokens", "line", "error"),
+}
 LABELLED = ("probability", "probabilities")
 LABEL_PREFIX = "probability_"
 """In a table, each label's probability has a column."""
@@ -53,15 +64,33 @@ class Result:
         return "error" in self.records[0]
 
 
-def records_of(index: int, row: Row, contents: list[Record]) -> list[Record]:
+def is_ours(name: str, task: Task) -> bool:
+    return name in _OURS or name in COLUMNS[task] or name.startswith(LABEL_PREFIX)
+
+
+def named_apart(kept: Record, task: Task = "generate") -> Record:
     """A kept column never takes the name of one of ours."""
-    kept: Record = {}
-    for written, cell in row.kept.items():
+    renamed: Record = {}
+    for written, cell in kept.items():
         name = written
-        while name in _OURS or name in kept or name.startswith(LABEL_PREFIX):
+        while is_ours(name, task) or name in renamed:
             name = f"input_{name}"
-        kept[name] = cell
+        renamed[name] = cell
+    return renamed
+
+
+def records_of(index: int, row: Row, contents: list[Record]) -> list[Record]:
+    kept = named_apart(row.kept)
     return [{"index": index, "id": row.id} | content | kept for content in contents]
+
+
+def packed_vector(vector: NDArray[np.float32]) -> str:
+    """As a journal holds it, in a quarter of the space of its digits."""
+    return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+
+
+def unpacked_vector(text: str) -> NDArray[np.float32]:
+    return np.frombuffer(base64.b64decode(text), "<f4")
 
 
 def failure(index: int, row: Row, problem: str, **more: Any) -> Result:

@@ -8,15 +8,16 @@ import numpy as np
 
 from serve_app.errors import RequestError
 from serve_app.offline.answering.labels import check_label_options, label_records, label_requests
-from serve_app.offline.answering.results import Record, Result, failure, records_of
+from serve_app.offline.answering.results import Record, Result, failure, packed_vector, records_of
 from serve_app.offline.job import Job
 from serve_app.offline.readers.rows import Row
-from serve_app.offline.settings import SCORING_OPTIONS
-from serve_app.protocol.chat.prompt import ReplyText, chat_prompt, with_chat_stops
+from serve_app.protocol.chat.prompt import chat_prompt, with_chat_stops
+from serve_app.protocol.chat.reply import ReplyText
 from serve_app.protocol.input_processor import InputProcessor, Prompt
 from serve_app.protocol.messages import Output, Request
 from serve_app.protocol.model_info import ModelInfo
-from serve_app.protocol.options import Options
+from serve_app.protocol.options import READING_OPTIONS, Options
+from serve_app.protocol.pooling import Classifying, Embedding, EmbeddingOptions
 from serve_app.protocol.scoring import scoring_requests, total_score
 
 MAX_LOGIT_BYTES = 2**30
@@ -40,6 +41,8 @@ class Translator:
         self.processor.adapter(job.options.adapter)
         if job.settings.choice:
             check_label_options(job.options)
+        if self._pooling(job.options) is None and not job.settings.openai_output:
+            self.processor.require_lm_head()
         self._seed = job.options.seed
         limit = job.settings.input_tokens_limit
         self.defaults = {name: getattr(job.options, name) for name in job.options.model_fields_set}
@@ -53,12 +56,14 @@ class Translator:
         processor = self.processor
         options = self._options(index, row)
         prompt = self._prompt(row, options)
+        if pooling := self._pooling(options):
+            return [pooling.request(prompt)]
         if self.settings.choice:
             return label_requests(processor, prompt, self.settings.choice, options)
         if self.settings.score:
             if keep := options.truncate_prompt_tokens:
                 prompt = processor.last_tokens(prompt, keep)
-            options = Options.of({name: getattr(options, name) for name in SCORING_OPTIONS})
+            options = Options.of({name: getattr(options, name) for name in READING_OPTIONS})
             return scoring_requests(processor, prompt, row.context, options)
         if row.messages:
             options = with_chat_stops(processor, options).but(skip_special_tokens=True)
@@ -70,13 +75,25 @@ class Translator:
             self._check_logits(request)
         return [request]
 
+    def _pooling(self, options: Options) -> Embedding | Classifying | None:
+        settings = self.settings
+        if settings.embed:
+            asked = EmbeddingOptions.of(
+                settings.model_dump(include={*EmbeddingOptions.model_fields})
+            )
+            return Embedding(self.processor, asked, options, truncate=settings.truncate)
+        if settings.classify:
+            return Classifying(self.processor, options, truncate=settings.truncate)
+        return None
+
     def _options(self, index: int, row: Row) -> Options:
         own = Options.from_text(row.options)
         return Options.of(self.defaults | {"seed": self.seed_of(index)} | own)
 
     def _prompt(self, row: Row, options: Options) -> Prompt:
         if row.messages:
-            return chat_prompt(self.processor, self.processor.chat_format(options), row.messages)
+            chat = self.processor.chat_format(options)
+            return chat_prompt(self.processor, chat, row.messages, invite=not self.settings.score)
         prompt = row.prompt
         if row.padded and isinstance(prompt, list):
             prompt = prompt.copy()
@@ -109,6 +126,9 @@ class Translator:
                 index, records_of(index, row, records), length, records[0]["completion_tokens"]
             )
         prompt_tokens = sum(len(request.prompt) for request in requests)
+        if pooling := self._pooling(requests[0].options):
+            record = _pooled_record(pooling, outputs[0]) | {"prompt_tokens": prompt_tokens}
+            return Result(index, records_of(index, row, [record]), prompt_tokens)
         if self.settings.score:
             score = total_score(self.processor, requests, {e.request_id: e for e in outputs})
             record = {
@@ -132,6 +152,17 @@ class Translator:
             sum(len(choice.token_ids) for choice in choices),
             _pack_logits(choices) if self.settings.logits else None,
         )
+
+
+def _pooled_record(pooling: Embedding | Classifying, output: Output) -> Record:
+    if isinstance(pooling, Embedding):
+        return {"embedding": packed_vector(pooling.result(output))}
+    found = pooling.result(output)
+    if found.label is None and len(found.probs) == 1:
+        return {"score": found.probs[0]}
+    shares = dict(zip(pooling.classifier.labels, found.probs, strict=True))
+    best = {"label": found.label, "probability": max(found.probs)} if found.label else {}
+    return best | {"probabilities": shares}
 
 
 def _record(request: Request, choice: Output) -> Record:

@@ -22,15 +22,10 @@ from serve_app.errors import GptjError, UnavailableError
 from serve_app.offline.answering.results import Reply, RowBundle
 from serve_app.offline.job import Job
 from serve_app.offline.pool.stages import BatchEngine, BundleSource, Feed, unpack
+from serve_app.offline.pool.worker import bundle_rows, bundles_an_engine
 from serve_app.settings.deployment import DeploymentSettings
-from serve_app.settings.engine import USUAL_BATCH_SIZE
 from serve_app.settings.resolve import resolve
 
-# A bundle is an eighth of the engine's batch, and an engine holds 64 bundles at once: enough to
-# stay full even if each is waiting for a few long rows. Logits are too large for that.
-_BUNDLES_A_BATCH = 8
-_BUNDLES_AN_ENGINE = 64
-_ROWS_AN_ENGINE_WITH_LOGITS = 8
 _SPARE_BUNDLES = 4
 _STARTS = 3
 _SECONDS_BETWEEN_ROUNDS_ON_A_CPU = 0.4
@@ -68,14 +63,12 @@ class EnginePool:
         self.model = model
         self.size = size
         self.info = model.info
-        logits = job.settings.logits
-        batch_size = job.engine.max_batch_size or USUAL_BATCH_SIZE
-        self.bundle_rows = 1 if logits else math.ceil(batch_size / _BUNDLES_A_BATCH)
+        self.bundle_rows = bundle_rows(job)
         bundles = math.ceil(rows / self.bundle_rows)
         self.replicas = min(size.max_replicas, bundles)
         # The first engine to be ready must not take all of a small job.
         share = math.ceil(bundles / self.replicas)
-        self.depth = min(share, _ROWS_AN_ENGINE_WITH_LOGITS if logits else _BUNDLES_AN_ENGINE)
+        self.depth = min(share, bundles_an_engine(job))
 
     def run(self, bundles: Iterator[RowBundle]) -> Iterator[Reply]:
         """A bundle goes in for each reply that comes out, so memory stays level."""

@@ -1,6 +1,7 @@
 """One engine, fed by many threads at once so that it never waits for a bundle to end."""
 
 import asyncio
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -14,9 +15,25 @@ from serve_app.offline.answering.results import Reply, Result, RowBundle, failur
 from serve_app.offline.answering.translation import Translator
 from serve_app.offline.job import Job
 from serve_app.offline.readers.rows import Row
+from serve_app.settings.engine import USUAL_BATCH_SIZE
 
 if TYPE_CHECKING:
     from serve_app.engine.engine import Engine
+
+# A bundle is an eighth of the engine's batch, and an engine holds 64 bundles at once: enough to
+# stay full even if each is waiting for a few long rows. Logits are too large for that.
+_BUNDLES_A_BATCH = 8
+_BUNDLES_AN_ENGINE = 64
+_ROWS_AN_ENGINE_WITH_LOGITS = 8
+
+
+def bundle_rows(job: Job) -> int:
+    batch_size = job.engine.max_batch_size or USUAL_BATCH_SIZE
+    return 1 if job.settings.logits else math.ceil(batch_size / _BUNDLES_A_BATCH)
+
+
+def bundles_an_engine(job: Job) -> int:
+    return _ROWS_AN_ENGINE_WITH_LOGITS if job.settings.logits else _BUNDLES_AN_ENGINE
 
 
 class Worker:

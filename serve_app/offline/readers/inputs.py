@@ -18,7 +18,7 @@ _TEXT_READERS = {
     ".csv": read_table,
     ".tsv": read_table,
 }
-_EXTENSIONS = (*_TEXT_READERS, ".parquet", ".npy", ".txt")
+_EXTENSIONS = (*_TEXT_READERS, ".xlsx", ".parquet", ".npy", ".txt")
 
 
 def read_rows(job: Job, notify: Notify) -> Iterator[Row]:
@@ -56,6 +56,10 @@ def _read_file(path: Path, job: Job, maker: RowMaker) -> Iterator[Row]:
         return read_whole(path, settings.encoding, maker.notify)
     if extension in _TEXT_READERS:
         return _TEXT_READERS[extension](path, settings.encoding, maker)
+    if extension == ".xlsx":
+        from serve_app.offline.readers.workbooks import read_workbook
+
+        return read_workbook(path, settings, maker)
     from serve_app.offline.readers.binary import read_array, read_parquet
 
     return read_array(path) if extension == ".npy" else read_parquet(path, maker)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from serve_app.errors import GptjError, RequestError
+from serve_app.offline.answering.results import named_apart
 from serve_app.offline.job import Job
 from serve_app.offline.readers.rows import (
     OPTION_FIELDS,
@@ -22,14 +23,14 @@ from serve_app.offline.readers.rows import (
     parse_token_ids,
 )
 from serve_app.offline.readers.template import BRACES_ADVICE, Template
-from serve_app.offline.settings import SCORING_OPTIONS
 from serve_app.protocol.chat.messages import checked_messages
 from serve_app.protocol.fields.translate import FOREIGN_FIELDS, in_our_fields
-from serve_app.protocol.options import Options
+from serve_app.protocol.options import READING_OPTIONS, Options
 
 _MOST_NAMED = 20
-_SCORING_FIELDS = frozenset({"context", "truncate_prompt_tokens", "adapter_id", *SCORING_OPTIONS})
+_READING_FIELDS = frozenset({"truncate_prompt_tokens", "adapter_id", *READING_OPTIONS})
 _OPENAI_ROUTES = ("/v1/completions", "/v1/chat/completions")
+_WHOLE_REPLY_ROUTES = ("/v1/responses", "/v1/embeddings", "/classify")
 
 
 class RowMaker:
@@ -40,19 +41,25 @@ class RowMaker:
         self._template = Template(settings.template) if settings.template else None
         columns = self._template.columns if self._template else []
         self._asked = {field_name(name): name for name in (*columns, *settings.keep)}
-        self.keeps_all = settings.keep_all
+        self.keeps_all = settings.keeps_all
         self.names_columns = bool(columns)
         self._kept = set(map(field_name, settings.keep))
         self.prompt_fields = tuple(map(field_name, columns)) or TEXT_FIELDS + TOKEN_FIELDS
         if settings.prompt_field:
             self.prompt_fields = (field_name(settings.prompt_field),)
-        usable = _SCORING_FIELDS if settings.score else OPTION_FIELDS | FOREIGN_FIELDS
+        generates = settings.task == "generate"
+        usable = OPTION_FIELDS | FOREIGN_FIELDS if generates else _READING_FIELDS
+        if settings.score:
+            usable |= {"context"}
         # A column that the template or --keep names is data, whatever it is called.
         self._usable = usable - self._asked.keys()
         self._has_adapters = bool(job.engine.adapters)
         self.option_fields = self._usable - {"context"}
         self.known = {"id", *self.prompt_fields, *self._usable, *self._asked}
-        self._takes_messages = not (columns or settings.prompt_field or settings.score)
+        self._takes_messages = (generates or settings.score) and not (
+            columns or settings.prompt_field
+        )
+        self._takes_calls = generates and self._takes_messages
         self.defaults = job.given_options
         self.notify = notify
         self._ignored: set[str] = set()
@@ -92,20 +99,30 @@ class RowMaker:
             names = ", ".join(f"{name!r:.40}" for name in unknown)
             raise InputError(f"{where} has no column {names}. It has {present}{advice}")
 
-    def row(self, line: int, record: Mapping[str, Any], typed: Mapping[str, Any] = {}) -> Row:
-        """`typed` is how to read some fields as options. What is kept of them is as it was."""
+    def row(
+        self,
+        line: int,
+        record: Mapping[str, Any],
+        typed: Mapping[str, Any] = {},
+        kept_as: Mapping[str, Any] = {},
+    ) -> Row:
+        """`typed` is how to read some fields as options, and `kept_as` how to keep some."""
         about: dict[str, Any] = {"line": line}
         try:
             if self._is_call(record):
                 about["id"] = checked_id(record["custom_id"])
                 if self._settings.choice or self._settings.logits:
                     raise RequestError("body", "takes neither --choice nor --logits")
-                return Row(**about, call=_call(record))
+                return Row(**about, call=_call(record, self._settings.openai_output))
             columns = self.wanted(record)
             cells = {name: record[written] for name, written in columns.items()}
             kept = {
-                columns[n]: _portable(cells[n]) for n in cells if self.keeps_all or n in self._kept
+                written: _portable(kept_as.get(written, cells[name]))
+                for name, written in columns.items()
+                if self.keeps_all or name in self._kept
             }
+            if self._settings.task in ("embed", "classify"):
+                kept = named_apart(kept, self._settings.task)
             about["kept"] = json.loads(
                 json.dumps(kept, ensure_ascii=False).encode(errors="replace")
             )
@@ -128,7 +145,7 @@ class RowMaker:
             return Row(**about, error=str(error))
 
     def _is_call(self, record: Mapping[str, Any]) -> bool:
-        shaped = "custom_id" in record and "body" in record and self._takes_messages
+        shaped = "custom_id" in record and "body" in record and self._takes_calls
         return shaped and not self.has_prompt(map(field_name, record))
 
     def _content(self, cells: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
@@ -183,9 +200,12 @@ class RowMaker:
                 )
 
 
-def _call(record: Mapping[str, Any]) -> dict[str, Any]:
-    if (url := record.get("url")) not in _OPENAI_ROUTES:
-        raise RequestError("url", f"must be {' or '.join(_OPENAI_ROUTES)}, not {url!a:.60}")
+def _call(record: Mapping[str, Any], openai_output: bool) -> dict[str, Any]:
+    routes = (*_OPENAI_ROUTES, *_WHOLE_REPLY_ROUTES)
+    if (url := record.get("url")) not in routes:
+        raise RequestError("url", f"must be {' or '.join(routes)}, not {url!a:.60}")
+    if url in _WHOLE_REPLY_ROUTES and not openai_output:
+        raise RequestError("url", f"{url} needs --openai-output")
     if not isinstance(record["body"], dict):
         raise RequestError("body", "must be an object")
     return {"url": url, "body": record["body"]}

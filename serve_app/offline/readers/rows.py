@@ -27,14 +27,14 @@ class InputError(GptjError):
 @dataclass(frozen=True, kw_only=True)
 class Row:
     line: int
-    """Where it starts in a text file, or its place in an array or Parquet file, from 1."""
+    """Where it starts in a text file, or its place in a sheet, array or Parquet file, from 1."""
     prompt: str | list[int] = ""
     id: str | int | float | None = None
     context: str | list[int] = ""
     options: dict[str, Any] = field(default_factory=dict)
     padded: bool = False
     """Whether end tokens at the end of `prompt` are padding."""
-    messages: list[dict[str, str]] | None = None
+    messages: list[dict[str, Any]] | None = None
     call: dict[str, Any] | None = None
     """The `url` and `body` of a row of OpenAI's batch files."""
     kept: dict[str, Any] = field(default_factory=dict)

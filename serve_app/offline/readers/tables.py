@@ -192,11 +192,11 @@ def _read_records(
         elif any(cell.strip() for cell in cells):
             filled = {name: cells[at] if at < len(cells) else "" for name, at in columns.items()}
             # An empty cell is no value. Only options are ever anything but text.
-            typed = {name: _option(field_name(name), filled[name]) for name in options}
+            typed = {name: option_in_cell(field_name(name), filled[name]) for name in options}
             yield maker.row(line, {name: cell or None for name, cell in filled.items()}, typed)
 
 
-def _option(name: str, cell: str) -> object:
+def option_in_cell(name: str, cell: str) -> object:
     if CONSTRAINT_KINDS.get(name) in _TEXT_CONSTRAINTS:
         return cell or None
     if cell.startswith(("[", "{")):

@@ -25,7 +25,16 @@ _JOB = (
     "keep_all",
     "choice",
     "openai_output",
+    "sheet",
+    "embed",
+    "input_type",
+    "dimensions",
+    "normalize",
+    "classify",
+    "truncate",
 )
+TASKS_OFF = {"embed": False, "classify": False}
+"""A journal that does not mention these was begun without them."""
 _ENGINE = (
     "tokenizer",
     "lora",

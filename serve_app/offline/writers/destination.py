@@ -10,11 +10,19 @@ from serve_app.offline.job import Job
 from serve_app.offline.resuming.journal import Journal
 from serve_app.offline.writers import formats
 
+
+def _write_workbook(results: formats.Finished, path: Path) -> None:
+    from serve_app.offline.writers.workbooks import write_workbook  # It is slow to import.
+
+    write_workbook(results, path)
+
+
 _BY_EXTENSION: dict[str, formats.Writer] = {
     ".jsonl": formats.write_json_lines,
     ".ndjson": formats.write_json_lines,
     ".parquet": formats.write_parquet,
     ".csv": formats.write_csv,
+    ".xlsx": _write_workbook,
     ".npy": formats.write_array,
 }
 _WITH_ERRORS = (
@@ -22,6 +30,7 @@ _WITH_ERRORS = (
     formats.write_parquet,
     formats.write_csv,
     formats.write_openai,
+    _write_workbook,
 )
 _WITH_LOGPROBS = (formats.write_json_lines, formats.write_parquet)
 _OUR_FILE = re.compile(r"(prediction|row)_\d+\.npz")
@@ -64,7 +73,7 @@ class Destination:
         staged.mkdir()
         end_token = journal.fact("model")["the shape"]["eos_token_id"]
         finished = formats.Finished(
-            journal, settings.score, end_token, settings.batch_size, settings.choice
+            journal, settings.task, end_token, settings.batch_size, settings.choice
         )
         self.write(finished, staged / "output")
         (staged / "params").write_text(params, encoding="utf-8")
@@ -102,6 +111,10 @@ def _choose_writer(path: Path, as_folder: bool, job: Job) -> formats.Writer:
         )
     if job.options.logprobs is not None and write not in _WITH_LOGPROBS:
         raise SettingsError("--logprobs needs a .jsonl or .parquet output")
+    if job.settings.embed and write is _write_workbook:
+        raise SettingsError(
+            "a vector is too long for a cell: use a .parquet, .npy or .jsonl output"
+        )
     if job.settings.token_ids and write is not formats.write_csv:
         raise SettingsError("--token-ids needs a .csv output")
     if job.settings.openai_output:
@@ -111,7 +124,7 @@ def _choose_writer(path: Path, as_folder: bool, job: Job) -> formats.Writer:
     if (job.settings.keep or job.settings.keep_all) and (
         job.settings.token_ids or write not in _WITH_ERRORS
     ):
-        raise SettingsError("kept columns need a .jsonl, .parquet or .csv output of records")
+        raise SettingsError("kept columns need a .jsonl, .parquet, .csv or .xlsx output of records")
     return formats.write_token_csv if job.settings.token_ids else write
 
 

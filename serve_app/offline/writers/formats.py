@@ -13,7 +13,14 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from serve_app.offline.answering.results import GENERATED, LABEL_PREFIX, LABELLED, SCORED, Record
+from serve_app.offline.answering.results import (
+    COLUMNS,
+    LABEL_PREFIX,
+    Record,
+    is_ours,
+    unpacked_vector,
+)
+from serve_app.offline.settings import Task
 
 NO_TOKEN = -1
 """Fills the place of a failed row, or of a choice that a row did not ask for."""
@@ -32,26 +39,44 @@ Item = TypeVar("Item")
 class Finished:
     rows: Iterable[list[Record]]
     """Each row's records. Can be read more than once."""
-    score: bool
+    task: Task
     end_token: int
     batch_size: int
     labels: tuple[str, ...] = ()
 
     def records(self) -> Iterator[Record]:
-        return (record for row in self.rows for record in row)
+        for record in (record for row in self.rows for record in row):
+            if self.task == "embed" and "embedding" in record:
+                record["embedding"] = unpacked_vector(record["embedding"]).tolist()
+            yield record
+
+    @cached_property
+    def columns(self) -> tuple[str, ...]:
+        if self.task != "classify":
+            return COLUMNS[self.task]
+        unused = "score" if self.all_labels else "label"
+        return tuple(name for name in COLUMNS[self.task] if name != unused)
 
     @property
-    def columns(self) -> tuple[str, ...]:
-        return SCORED if self.score else GENERATED
+    def flat_columns(self) -> list[str]:
+        """For a table, which has no room for a list of each token's values."""
+        return [name for name in self.columns if name not in _LISTS]
+
+    @cached_property
+    def all_labels(self) -> tuple[str, ...]:
+        """Those of --choice, or the classifier's."""
+        if self.task != "classify":
+            return self.labels
+        answered = (record for record in self.records() if "error" not in record)
+        return tuple(next(answered, {}).get("probabilities", ()))
 
     @cached_property
     def further_columns(self) -> dict[str, set[type]]:
         """The probabilities and the kept columns, each with its values' types."""
-        shares = ["probability", *(LABEL_PREFIX + label for label in self.labels)]
-        found: dict[str, set[type]] = {name: {float} for name in shares if self.labels}
-        ours = {*GENERATED, *SCORED, *LABELLED}
-        for record in self.records():
-            for name in (name for name in record if name not in ours):
+        shares = ["probability", *(LABEL_PREFIX + label for label in self.all_labels)]
+        found: dict[str, set[type]] = {name: {float} for name in shares if self.all_labels}
+        for record in (record for row in self.rows for record in row):
+            for name in (name for name in record if not is_ours(name, self.task)):
                 too_large = isinstance(value := record[name], int) and abs(value) >= 2**53
                 kinds = found.setdefault(name, set())
                 if value is not None:
@@ -86,7 +111,7 @@ def write_openai(results: Finished, path: Path) -> None:
 
 
 def write_csv(results: Finished, path: Path) -> None:
-    columns = [name for name in results.columns if name not in _LISTS]
+    columns = results.flat_columns
     # Excel takes a file for UTF-8 only if it starts with the mark.
     with path.open("w", encoding="utf-8-sig", newline="") as file:
         table = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
@@ -133,9 +158,10 @@ def write_parquet(results: Finished, path: Path) -> None:
         "token_ids": pa.list_(pa.int32()),
         "token_logprobs": pa.list_(pa.float64()),
         "top_logprobs": pa.list_(pa.list_(alternative)),
+        "embedding": pa.list_(pa.float32()),
         "is_greedy": pa.bool_(),
-        **dict.fromkeys(("text", "finish_reason", "error"), pa.string()),
-        **dict.fromkeys(("beam_score", "perplexity", "logprob"), pa.float64()),
+        **dict.fromkeys(("text", "label", "finish_reason", "error"), pa.string()),
+        **dict.fromkeys(("beam_score", "perplexity", "logprob", "score"), pa.float64()),
     }
     columns = {name: kinds.get(name, pa.int64()) for name in results.columns}
     plain: list[tuple[set[type], Any]] = [
@@ -176,22 +202,33 @@ def write_predictions(results: Finished, folder: Path) -> None:
 
 
 class _Layout:
-    """One shape for every row: a perplexity, or new tokens padded with the end token."""
+    """One shape for every row: its numbers, or its new tokens padded with the end token."""
 
     def __init__(self, results: Finished) -> None:
         self.results = results
         self.rows = self.choices = self.width = 0
+        self.shape: tuple[int, ...] = ()
         for row in results.rows:
             self.rows += 1
             self.choices = max(self.choices, len(row))
             self.width = max(self.width, *(len(r.get("token_ids", ())) for r in row))
-        tokens = (self.choices, self.width) if self.choices > 1 else (self.width,)
-        self.shape = () if results.score else tokens
-        self.dtype = "<f8" if results.score else "<i4"
+            if results.task != "generate" and "error" not in row[0]:
+                self.shape = np.shape(self._numbers(row[0]))
+        if results.task == "generate":
+            self.shape = (self.choices, self.width) if self.choices > 1 else (self.width,)
+        self.dtype = {"generate": "<i4", "embed": "<f4"}.get(results.task, "<f8")
+
+    def _numbers(self, record: Record) -> Any:
+        if self.results.task == "embed":
+            return unpacked_vector(record["embedding"])
+        if self.results.task == "score":
+            return record["perplexity"]
+        return record["score"] if "score" in record else list(record["probabilities"].values())
 
     def values(self, row: list[Record]) -> NDArray[Any]:
-        if self.results.score:
-            return np.array(row[0].get("perplexity", np.nan), self.dtype)
+        if self.results.task != "generate":
+            numbers = np.nan if "error" in row[0] else self._numbers(row[0])
+            return np.full(self.shape, numbers, self.dtype)
         values = np.full((self.choices, self.width), NO_TOKEN, self.dtype)
         for place, record in zip(values, row, strict=False):
             if (tokens := record.get("token_ids")) is not None:

@@ -6,11 +6,12 @@ from typing import Any
 from serve_app.errors import RequestError
 from serve_app.protocol.chat.formats import ChatFormat
 from serve_app.protocol.chat.messages import Message
+from serve_app.protocol.chat.tools import ToolUse
 from serve_app.protocol.input_processor import InputProcessor, Prompt
 from serve_app.protocol.options import Options
 
 
-def render(chat: ChatFormat, messages: list[Message], **how: bool) -> str:
+def render(chat: ChatFormat, messages: list[Message], **how: Any) -> str:
     from transformers.utils.chat_template_utils import render_jinja_template
 
     variables: dict[str, Any] = {**chat.special_tokens, **how}
@@ -29,16 +30,27 @@ def chat_prompt(
     *,
     invite: bool = True,
     carry_on: bool = False,
+    use: ToolUse | None = None,
 ) -> Prompt:
     """A special token's name in a message stays text, so that no one can forge a turn."""
     mark = secrets.token_hex(8)
-    marked = [
-        {key: processor.tokenizer.break_special(text, mark) for key, text in message.items()}
-        for message in messages
-    ]
+
+    def marked(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {marked(key): marked(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(marked, value))
+        return processor.tokenizer.break_special(value, mark) if isinstance(value, str) else value
+
+    use = use or ToolUse()
+    try:
+        messages, tools = map(marked, use.shown(messages, chat))
+    except RecursionError:
+        raise RequestError("messages", "a tool or a call is nested too deeply") from None
     text = render(
         chat,
-        marked,
+        messages,
+        tools=tools or None,
         add_generation_prompt=invite and not carry_on,
         continue_final_message=carry_on,
     )
@@ -56,21 +68,3 @@ def with_chat_stops(processor: InputProcessor, options: Options) -> Options:
         stop=(*options.stop, *chat.stop),
         stop_token_ids=(*options.stop_token_ids, *chat.stop_token_ids),
     )
-
-
-class ReplyText:
-    """A reply's pieces, without the whitespace that a format of plain words puts around it."""
-
-    def __init__(self, chat: ChatFormat, *, constrained: bool, begun: bool = False) -> None:
-        self._trims = bool(chat.stop) and not constrained
-        self._begun = begun
-        self._held = ""
-
-    def read(self, piece: str) -> str:
-        if not self._trims:
-            return piece
-        text = self._held + piece if self._begun else piece.lstrip()
-        certain = text.rstrip()
-        self._begun = self._begun or bool(certain)
-        self._held = text[len(certain) :]
-        return certain

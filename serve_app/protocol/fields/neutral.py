@@ -40,7 +40,8 @@ _WITHOUT_EFFECT = _names("""
     api_type api_server streaming can_abort gui_settings quiet use_story use_memory
     use_authors_note use_world_info replace_instruct_placeholders include_reasoning add_bos_token
     pad_token_id use_cache cache_prompt id_slot n_keep num_ctx max_tokens_second speculative_ngram
-    guided_decoding_backend priority stream_interval
+    guided_decoding_backend priority stream_interval reasoning_effort verbosity prompt_cache_key
+    prompt_cache_options prompt_cache_retention
 """)
 """First the settings of samplers that a field above turns on, and then those about no text."""
 

@@ -20,6 +20,7 @@ from serve_app.errors import UnavailableError
 from serve_app.protocol.capacity import Capacity
 from serve_app.protocol.messages import Output, Request
 from serve_app.protocol.request_group import RequestGroup
+from serve_app.serving.dispatch.shares import Shares
 
 HEARTBEAT_SECONDS = 2
 MOST_COMMANDS = 512
@@ -84,6 +85,7 @@ class ReplicaClient:
         """By request id."""
         self.groups: Counter[RequestGroup] = Counter()
         """How many of those each group has."""
+        self._shares = Shares()
         self.missed_heartbeats = 0
         self._answers = -1
         self._unsent: list[Request] = []
@@ -92,11 +94,13 @@ class ReplicaClient:
         """Enough to keep the batch full. The rest wait for whichever replica is free first."""
         if own := self.groups[group]:
             return own < self.capacity.sequences
-        return len(self.groups) < 2 * self.capacity.sequences
+        return self._shares.has_room(group.first.key_id, 1, 2 * self.capacity.sequences)
 
     def add(self, group: RequestGroup, request: Request) -> None:
         """It goes out at the next `flush`."""
         self.in_flight[request.id] = _InFlight(group, time.monotonic() - group.started)
+        if group not in self.groups:
+            self._shares.take(request.key_id, 1)
         self.groups[group] += 1
         self._unsent.append(request)
 
@@ -138,6 +142,7 @@ class ReplicaClient:
         self.groups[group] -= 1
         if not self.groups[group]:
             del self.groups[group]
+            self._shares.give_back(group.first.key_id, 1)
 
 
 _Batcher = Callable[[tuple["RayTransport", str, Command]], Awaitable[None]]

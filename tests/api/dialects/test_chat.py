@@ -8,7 +8,8 @@ from serve_app.checkpoints.checkpoint import open_checkpoint
 from serve_app.errors import CheckpointError, SettingsError
 from serve_app.loading import prepare
 from serve_app.protocol.chat.formats import BUILT_IN
-from serve_app.protocol.chat.prompt import ReplyText, chat_prompt, render
+from serve_app.protocol.chat.prompt import chat_prompt, render
+from serve_app.protocol.chat.reply import ReplyText
 from serve_app.protocol.input_processor import InputProcessor
 from serve_app.settings.engine import EngineSettings
 from tests.support.constraints import SCHEMA, fits_schema
@@ -106,14 +107,18 @@ def test_a_schema_and_a_random_seed(trained_api):
 @pytest.mark.parametrize(
     ("body", "words"),
     [
-        ({"tools": [{"type": "function"}]}, "tools: is not supported"),
-        ({"tool_choice": "required"}, "tool_choice: is not supported"),
+        ({"tools": [{"type": "function"}]}, "tools: a function needs a name"),
+        ({"tool_choice": "required"}, "tool_choice: asks for a call, but tools has no"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
             "'image_url' is not",
         ),
-        ({"messages": [*TALK, {"role": "tool", "content": ""}]}, "calls no tools (at index 4)"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "tool_calls: is not"),
+        ({"messages": [*TALK, {"role": "tool"}]}, "not None (at index 4)"),
+        ({"functions": [{"name": "f"}]}, "functions: is not supported: use tools"),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": [{}]}]},
+            "tool_calls: each needs a function",
+        ),
         ({"messages": [{"role": ["user"], "content": "a"}]}, "role: must be one of"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "lone surrogate"),
         ({"messages": []}, "1 to 1024 messages"),

@@ -96,7 +96,7 @@ def test_priority_orders_only_its_own_keys_calls(overlap):
     engine = make_engine(400, overlap, max_batch_size=1, speculate=0)
     for name, priority in {"b1": 0, "b2": 0, "a1": 0, "c1": 5, "a2": -9, "d1": -9}.items():
         add_as(engine, name, priority)
-    assert [event.request_id[0] for event in drain(engine)] == [*"bbacad"]
+    assert [event.request_id[0] for event in drain(engine)] == [*"bacdba"]
 
 
 def test_one_urgent_call_after_another_does_not_hold_up_another_key(overlap):
@@ -108,7 +108,18 @@ def test_one_urgent_call_after_another_does_not_hold_up_another_key(overlap):
     for number in range(2, 12):
         add_as(engine, f"a{number}", -9)
         ended += [event.request_id for event in engine.step()]
-    assert ended[:2] == ["a2", "b1"]
+    assert ended[0] == "b1"
+
+
+@pytest.mark.parametrize("blocks", [4000, 40], ids=["roomy", "cache full"])
+def test_one_keys_thousand_calls_do_not_hold_up_anothers_one(overlap, blocks):
+    engine = make_engine(blocks, overlap, max_batch_size=16, speculate=0)
+    for number in range(1000):
+        engine.add(replace(ask(engine, prompt(number), **LONG), key_id="hog"))
+    for _ in range(40):
+        engine.step()
+    newcomer = replace(ask(engine, prompt(999, 40), max_tokens=4, ignore_eos=True), key_id="other")
+    assert steps_to_answer(engine, newcomer) <= 4 + FEW_STEPS
 
 
 def test_a_key_has_a_prefix_cache_of_its_own(overlap):

@@ -13,6 +13,7 @@ from serve_app import LLM
 from serve_app.model.gpu.graphs import DecodeGraphs
 from serve_app.protocol.chain import Chain
 from serve_app.protocol.options import Options
+from tests.support import heads
 from tests.support.adapters import listed, peft_greedy, save_kinds
 from tests.support.drafts import gpt_neo_folder, guesses_of
 from tests.support.engines import (
@@ -324,3 +325,18 @@ def test_gpt_neo_as_a_draft_has_transformers_logits(start, narrow_folder, tmp_pa
         model = GPTNeoForCausalLM.from_pretrained(tmp_path)
         expected = model(torch.tensor([TOKENS[:19] + guess[:-1]])).logits[0, -3:]
     torch.testing.assert_close(logits.log_softmax(1), expected.log_softmax(1), atol=0.03, rtol=0)
+
+
+def test_a_model_with_no_lm_head_pools_through_graphs_and_in_chunks(
+    monkeypatch, narrow_folder, tmp_path
+):
+    trunk = heads.classifier(narrow_folder, tmp_path).transformer
+    shorten_start(monkeypatch, buckets=(1, 2, 4, 8))
+    engine = load_engine(tmp_path, device="cuda", kv_cache_tokens=1024, max_step_tokens=16)
+    assert engine.describe().endswith("Triton kernels, CUDA graphs up to 8 tokens")
+    prompts = [TOKENS[:3], TOKENS[3:40]]
+    make = engine.processor.maker(Options(max_tokens=0), pooling="weightedmean")
+    with replays():
+        found = [own[0].pooled for own in run_together(engine, list(map(make, prompts)))]
+    wanted = [heads.weighted_mean(trunk, prompt, normalize=False) for prompt in prompts]
+    np.testing.assert_allclose(found, wanted, atol=1e-4)

@@ -158,7 +158,7 @@ def test_openais_batch_files(batch, llm):
         call("a", "/v1/chat/completions", messages=TALK, max_completion_tokens=3, logprobs=True),
         call("b", "/v1/completions", prompt="Hi", n=2, stream=True),
         call("c", "/v1/completions", top_p=2),
-        call("d", "/v1/embeddings"),
+        call("d", "/v1/moderations"),
     ]
     assert batch(rows, temperature=0, validate_only=True) == 2
     assert batch(rows, temperature=0, openai_output=True) == 2

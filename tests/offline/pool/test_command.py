@@ -82,7 +82,8 @@ def test_a_killed_job_resumes_and_outlives_an_engine(tmp_path, cluster, trained_
     job += ["--batch-size", 4, "--log-steps", 1]
 
     # One row at a time, so that the job is still running when the signal lands.
-    with private_ray() as env, running(env, tmp_path, *job, "--max-batch-size", 1) as first:
+    slowly = ["--max-batch-size", 1, "--address", "local"]
+    with private_ray() as env, running(env, tmp_path, *job, *slowly) as first:
         reported = int(re.findall(r"(\d+) of 97 rows", read_until(first, "Step"))[-1])
         first.kill()
         deadline = time.monotonic() + 60

@@ -288,7 +288,7 @@ def npy(array):
         ("a.npy", npy(np.ones((9, 9), int))[:-8], "not a whole .npy"),
         ("a.npy", npy(np.array([[1], None], object)), "not a whole .npy"),
         ("a.npy", npy(np.ones((1, 1, 1), int)), r"shape \(1, 1, 1\)"),
-        ("a.xlsx", "", "must end in one of"),
+        ("a.xls", "", "must end in one of"),
         ("a.csv", None, "does not exist"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -227,7 +227,7 @@ def test_a_failure_while_publishing_loses_nothing(batch, monkeypatch, moves):
         ({"output": "./in.jsonl"}, "is the input"),
         ({"output": "."}, "holds '(in.jsonl|link.jsonl)', which no job wrote"),
         ({"output": "link.jsonl"}, "is the input"),
-        ({"output": "out.xlsx"}, "must end in one of"),
+        ({"output": "out.xls"}, "must end in one of"),
         ({"token_ids": True}, "needs a .csv"),
         ({"output": "out.csv", "logprobs": 1}, "needs a .jsonl or .parquet"),
     ],

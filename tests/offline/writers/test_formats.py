@@ -20,8 +20,8 @@ ROWS = [[generated(0, [1, 2, 3], "é\u2028\n")], [FAILED], [generated(2, [4], ro
 
 @pytest.fixture
 def write(tmp_path):
-    def write(writer, rows=ROWS, score=False):
-        writer(formats.Finished(rows, score, END, batch_size=2), tmp_path / "out")
+    def write(writer, rows=ROWS, task="generate"):
+        writer(formats.Finished(rows, task, END, batch_size=2), tmp_path / "out")
         return tmp_path / "out"
 
     return write
@@ -69,7 +69,7 @@ def test_several_choices_add_an_axis(write):
 
 def test_scores_are_an_array_of_perplexities(write):
     rows = [[{"index": 0, "id": None, "perplexity": 2.5}], [FAILED]]
-    np.testing.assert_equal(np.load(write(formats.write_array, rows, score=True)), [2.5, np.nan])
+    np.testing.assert_equal(np.load(write(formats.write_array, rows, task="score")), [2.5, np.nan])
 
 
 def test_predictions_come_a_step_to_a_file(write):

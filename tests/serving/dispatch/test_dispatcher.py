@@ -168,21 +168,20 @@ async def test_calls_wait_by_priority_for_a_new_replica_and_count_as_demand(clus
 
 
 @with_cluster
-async def test_priority_moves_a_call_only_among_its_own_keys_places(cluster):
+async def test_another_key_does_not_wait_and_priority_moves_only_a_keys_own_calls(cluster):
     def start(key, priority):
         return cluster.start(replace(request(priority=priority, **ENDLESS), key_id=key))
 
     replica = await cluster.add(max_batch_size=1)
     running = [start("a", 0), start("a", 0)]
     waiting = [start("a", 9), start("b", 5), start("a", -1), start("a", -2)]
-    await until(lambda: len(replica.taken) == 2)
-    running[0].cancel()
     await until(lambda: len(replica.taken) == 3)
-    running[1].cancel()
+    for call in running:
+        call.cancel()
     await until(lambda: len(replica.taken) == 4)
     assert [(own.key_id, own.options.priority) for own in replica.taken[2:]] == [
-        ("a", -2),
         ("b", 5),
+        ("a", -2),
     ]
     assert not any(call.done() for call in waiting)
 

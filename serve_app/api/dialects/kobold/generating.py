@@ -108,5 +108,5 @@ def _handle(http: fastapi.Request, genkey: str) -> str | None:
     """Kobold Lite's keys have four digits, so two users may well draw the same."""
     peer = http.client.host if http.client else ""
     address = http.headers.get("x-forwarded-for", peer).partition(",")[0]
-    caller = (Call.of(http).key_id, address, genkey)
+    caller = (Call.of(http).key.id, address, genkey)
     return hashlib.sha256(ascii(caller).encode()).hexdigest() if genkey else None

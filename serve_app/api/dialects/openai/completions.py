@@ -13,10 +13,9 @@ from serve_app.api.dialects.openai.errors import DOCUMENTED_ERRORS
 from serve_app.api.dialects.openai.generating import GeneratingBody, ReplyWriter, Usage
 from serve_app.api.dialects.openai.prompt_logprobs import PromptLogprobs, prompt_logprobs
 from serve_app.api.dialects.openai.resuming import received
-from serve_app.api.errors import naming_item
 from serve_app.api.limits import check_count, within_limits
 from serve_app.api.replies import DOCUMENTED_STREAM
-from serve_app.errors import RequestError
+from serve_app.errors import RequestError, naming_item
 from serve_app.protocol.input_processor import InputProcessor, Prompt
 from serve_app.protocol.messages import FinishReason, Output, Request, TokenScore
 from serve_app.protocol.spelling import Spelling

@@ -14,7 +14,7 @@ from serve_app.api.errors import HttpError
 from serve_app.api.replies import Json
 from serve_app.api.service import Service
 from serve_app.errors import RequestError
-from serve_app.protocol.model_info import AdapterStatus, ModelInfo
+from serve_app.protocol.model_info import ModelInfo
 
 router = fastapi.APIRouter(tags=["openai"], responses=DOCUMENTED_ERRORS)
 
@@ -84,18 +84,11 @@ async def retrieve_model(http: fastapi.Request) -> fastapi.Response:
 
 
 async def _adapters(service: Service) -> list[Model]:
-    info = service.info
-    names = service.names
-    statuses = {name: AdapterStatus(adapter.version) for name, adapter in info.adapters.items()}
-    if info.settings.adapters_dir:
-        for name, status in (await service.engine_client.folder_adapters()).items():
-            if not names.answers_to(name):
-                statuses.setdefault(name, status)
     models = []
-    for name, (version, error) in statuses.items():
-        model = _describe(info, name, parent=names.public[0])
-        model["version"] = version and version[:8]
-        model["error"] = error
+    for name, status in (await service.adapter_statuses()).items():
+        model = _describe(service.info, name, parent=service.names.public[0])
+        model["version"] = status.version
+        model["error"] = status.error
         models.append(model)
     return models
 

@@ -12,11 +12,12 @@ from serve_app.api.bodies import ListOf, documented_body, expected, with_options
 from serve_app.api.call import Call
 from serve_app.api.dialects.openai.errors import DOCUMENTED_ERRORS
 from serve_app.api.dialects.openai.models import ModelBody
-from serve_app.api.errors import naming_item
 from serve_app.api.limits import check_count, within_limits
 from serve_app.api.replies import Json, encode
+from serve_app.errors import naming_item
 from serve_app.protocol.input_processor import InputProcessor
 from serve_app.protocol.messages import Request
+from serve_app.protocol.options import READING_OPTIONS
 from serve_app.protocol.scoring import Score, scoring_requests, total_score
 
 router = fastapi.APIRouter(tags=["score"], responses=DOCUMENTED_ERRORS)
@@ -35,9 +36,7 @@ class Scores(TypedDict):
     results: list[Score]
 
 
-_BODY = with_options(
-    ScoreBody, only=["adapter", "soft_prompt", "attention_window", "prefix_lm", "priority"]
-)
+_BODY = with_options(ScoreBody, only=[*READING_OPTIONS, "priority"])
 
 
 @router.post("/score", response_model=Scores, openapi_extra=documented_body(_BODY))

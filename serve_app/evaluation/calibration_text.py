@@ -7,7 +7,7 @@ from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.checkpoints.sources.progress import ProgressBar
 from serve_app.errors import GenerationError, say
 from serve_app.loading import build_engine, prepare_checkpoint
-from serve_app.offline.job import load_job
+from serve_app.offline.job import reading_job
 from serve_app.offline.readers.inputs import read_rows
 from serve_app.offline.readers.rows import InputError
 from serve_app.protocol.options import Options
@@ -15,27 +15,30 @@ from serve_app.protocol.tokenizer import Tokenizer
 from serve_app.settings.engine import EngineSettings
 
 TEXTS = 64
+HELD_OUT = 6
+"""Further texts, on which the result is measured."""
 LENGTH = 256
 FEWEST_TOKENS = 2048
 """With fewer, the weights fit the sample at the cost of all other text."""
 _AT_ONCE = 16
 
 
-def from_file(path: str, checkpoint: Checkpoint) -> list[list[int]]:
-    """The start of any input of `gptj batch`, with its rows joined end to end."""
+def from_file(path: str, checkpoint: Checkpoint) -> tuple[list[list[int]], list[list[int]]]:
+    """The start of any input of `gptj batch`, its rows end to end, and some of what follows."""
     length = min(LENGTH, checkpoint.config.context)
-    tokens = list(islice(_tokens(path, checkpoint), TEXTS * length))
+    tokens = list(islice(_tokens(path, checkpoint), (TEXTS + HELD_OUT) * length))
     if len(tokens) < FEWEST_TOKENS:
         raise InputError(
             f"{path} has {len(tokens):,} tokens, and calibration needs {FEWEST_TOKENS:,}. "
             "Add text, or leave out --calibration"
         )
-    return [tokens[start : start + length] for start in range(0, len(tokens), length)]
+    texts = [tokens[start : start + length] for start in range(0, len(tokens), length)]
+    return texts[:TEXTS], texts[TEXTS:] if len(texts) == TEXTS + HELD_OUT else []
 
 
 def _tokens(path: str, checkpoint: Checkpoint) -> Iterator[int]:
     tokenizer = Tokenizer(checkpoint.tokenizer_json, size := checkpoint.config.vocab_size)
-    for row in read_rows(load_job({"input": path, "lines": True, "show_rows": True}), say):
+    for row in read_rows(reading_job(path, {"lines": True}), say):
         prompt = row.prompt or "\n".join(message["content"] for message in row.messages or ())
         if row.error:
             raise InputError(f"{path}, line {row.line}: {row.error}")

@@ -1,0 +1,102 @@
+"""What chat completions and responses have in common: a conversation, its tools and its hints."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from serve_app.api.call import Call
+from serve_app.api.dialects.openai.generating import NO_EFFECT
+from serve_app.api.dialects.openai.models import ModelBody
+from serve_app.api.limits import within_limits
+from serve_app.protocol.chat.formats import ChatFormat
+from serve_app.protocol.chat.messages import checked_messages
+from serve_app.protocol.chat.prompt import chat_prompt, with_chat_stops
+from serve_app.protocol.chat.reply import ReplyReader, ReplyText
+from serve_app.protocol.chat.tools import ToolUse, tool_use
+from serve_app.protocol.input_processor import InputProcessor
+from serve_app.protocol.messages import Request, TokenScore
+from serve_app.protocol.options import Options
+from serve_app.protocol.tokenizer import Tokenizer
+
+
+class ConversationBody(ModelBody):
+    tools: list[Any] | None = Field(None, description="Functions that the model may call.")
+    tool_choice: str | dict[str, Any] | None = Field(
+        None, description="none, auto, required, or a function by name."
+    )
+    metadata: dict[str, Any] | None = NO_EFFECT
+    parallel_tool_calls: bool | None = Field(None, description="If false, at most one call.")
+    prompt_cache_key: str | None = NO_EFFECT
+    prompt_cache_options: dict[str, Any] | None = NO_EFFECT
+    prompt_cache_retention: str | None = NO_EFFECT
+    safety_identifier: str | None = NO_EFFECT
+    service_tier: str | None = NO_EFFECT
+    store: bool | None = NO_EFFECT
+
+
+class Alternative(TypedDict):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class ScoredToken(Alternative):
+    top_logprobs: list[Alternative]
+
+
+def scored_tokens(tokenizer: Tokenizer, scores: list[TokenScore], top: int) -> list[ScoredToken]:
+    def described(token: int, logprob: float) -> Alternative:
+        data = tokenizer.token_bytes(token)
+        return Alternative(token=tokenizer.label(token), logprob=logprob, bytes=list(data))
+
+    return [
+        {
+            **described(score.token, score.logprob),
+            "top_logprobs": [described(*other) for other in score.top[:top]],
+        }
+        for score in scores
+    ]
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """The request for the assistant's next turn, and how to read what it generates."""
+
+    request: Request
+    chat: ChatFormat
+    use: ToolUse
+    carries_on: bool
+
+    def reader(self) -> ReplyReader:
+        text = ReplyText(self.chat, constrained=bool(self.request.grammar), begun=self.carries_on)
+        return ReplyReader(text, self.use)
+
+
+def conversation(
+    call: Call,
+    processor: InputProcessor,
+    body: ConversationBody,
+    messages: list[Any],
+    options: Options,
+    *,
+    invite: bool = True,
+    carry_on: bool = False,
+    **how: Any,
+) -> Conversation:
+    """`how` is for `InputProcessor.maker`."""
+    chat = processor.chat_format(options)
+    use = tool_use(body.tools, body.tool_choice, chat)
+    if use.forced:
+        call.field_names["structured_outputs"] = "tools"
+    make = processor.maker(
+        use.applied(with_chat_stops(processor, options), body.parallel_tool_calls is not False),
+        cut=call.service.settings.lenient,
+        default_tokens=None,
+        **how,
+    )
+    checked = checked_messages(messages)
+    prompt = chat_prompt(processor, chat, checked, invite=invite, carry_on=carry_on, use=use)
+    [request] = within_limits([make(prompt)])
+    return Conversation(request, chat, use, carry_on)

@@ -1,0 +1,213 @@
+"""OpenAI's POST /v1/embeddings, and vLLM's POST /classify."""
+
+import base64
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, cast
+
+import fastapi
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from serve_app.api.bodies import ListOf, documented_body, expected, with_options
+from serve_app.api.call import Call
+from serve_app.api.dialects.openai.errors import DOCUMENTED_ERRORS
+from serve_app.api.dialects.openai.generating import NO_EFFECT
+from serve_app.api.dialects.openai.models import ModelBody
+from serve_app.api.limits import MAX_CALL_INPUTS, within_limits
+from serve_app.api.replies import Json, encode
+from serve_app.errors import RequestError, naming_item
+from serve_app.protocol.input_processor import InputProcessor, Prompt
+from serve_app.protocol.messages import Output, Request
+from serve_app.protocol.options import READING_OPTIONS
+from serve_app.protocol.pooling import Classifying, Embedding, EmbeddingOptions
+
+router = fastapi.APIRouter(tags=["openai"], responses=DOCUMENTED_ERRORS)
+
+_FEWEST_IDS_JUDGED = 16
+_MOST_IDS_JUDGED = 4096
+_MOST_RESPELT = 0.1
+_OTHER_VOCABULARY = (
+    "they look like another tokenizer's. Send text instead: in LangChain, give OpenAIEmbeddings "
+    "check_embedding_ctx_length=False"
+)
+
+
+class _InputBody(ModelBody):
+    input: Annotated[
+        str | ListOf[str] | ListOf[int] | ListOf[ListOf[int]],
+        expected("a string, or a list of strings, of token ids or of lists of token ids"),
+    ] = Field(examples=[["The river rose all night.", "A cat sat on the mat."]])
+    truncate: bool = Field(False, description="Keep the start of an input that is too long.")
+    user: str | None = NO_EFFECT
+
+    def inputs(self) -> list[Prompt]:
+        if isinstance(self.input, str) or (self.input and isinstance(self.input[0], int)):
+            return [cast(Prompt, self.input)]
+        if not 0 < (count := len(self.input)) <= MAX_CALL_INPUTS:
+            raise RequestError("input", f"must have 1 to {MAX_CALL_INPUTS} items, not {count}")
+        return cast(list[Prompt], self.input)
+
+
+class EmbeddingsBody(_InputBody, EmbeddingOptions):
+    encoding_format: Literal["float", "base64"] = Field(
+        "float", description="base64 is of little-endian float32."
+    )
+    check_token_ids: bool = Field(True, description="Refuse ids that seem another tokenizer's.")
+
+    noun = ModelBody.noun
+
+
+class ClassifyBody(_InputBody):
+    pass
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class Vector(TypedDict):
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str
+
+
+class Embeddings(TypedDict):
+    object: Literal["list"]
+    model: str
+    data: list[Vector]
+    usage: Usage
+
+
+class Classes(TypedDict):
+    index: int
+    label: str | None
+    probs: list[float]
+    logits: list[float]
+    num_classes: int
+
+
+class Classifications(TypedDict):
+    id: str
+    object: Literal["list"]
+    created: int
+    model: str
+    labels: list[str]
+    data: list[Classes]
+    usage: Usage
+
+
+_OPTIONS = [*READING_OPTIONS, "truncate_prompt_tokens", "priority"]
+_EMBEDDINGS = with_options(EmbeddingsBody, only=_OPTIONS)
+_CLASSIFY = with_options(ClassifyBody, only=_OPTIONS)
+
+
+@router.post(
+    "/v1/embeddings", response_model=Embeddings, openapi_extra=documented_body(_EMBEDDINGS)
+)
+async def embeddings(http: fastapi.Request) -> fastapi.Response:
+    """A vector for each input."""
+    call = Call.of(http)
+    body, task, requests = await call.read(_read_embeddings, lane="tokenize")
+
+    def item(index: int, output: Output) -> Vector:
+        vector = task.result(output)
+        if body.encoding_format == "base64":
+            text = base64.b64encode(vector.astype("<f4").tobytes()).decode()
+            return Vector(object="embedding", index=index, embedding=text)
+        return Vector(object="embedding", index=index, embedding=vector.tolist())
+
+    return await _reply(call, requests, item, call.service.info.config.width, {})
+
+
+@router.post("/classify", response_model=Classifications, openapi_extra=documented_body(_CLASSIFY))
+async def classify(http: fastapi.Request) -> fastapi.Response:
+    """A classifier's label and probabilities for each input, or a reward model's raw score."""
+    call = Call.of(http)
+    task, requests = await call.read(_read_classify, lane="tokenize")
+    labels = task.classifier.labels
+
+    def item(index: int, output: Output) -> Classes:
+        found = task.result(output)
+        return Classes(
+            index=index,
+            label=found.label,
+            probs=found.probs,
+            logits=found.logits,
+            num_classes=len(labels),
+        )
+
+    frame = {"id": f"classify-{call.id}", "created": int(time.time()), "labels": labels}
+    return await _reply(call, requests, item, len(labels), frame)
+
+
+def _read_embeddings(
+    call: Call, given: dict[str, Any], processor: InputProcessor
+) -> tuple[EmbeddingsBody, Embedding, list[Request]]:
+    body = _EMBEDDINGS.read(call, given)
+    truncate = body.truncate or call.service.settings.lenient
+    task = Embedding(processor, body, body.options(), truncate=truncate)
+    inputs = body.inputs()
+    if body.check_token_ids and not isinstance(inputs[0], str):
+        _refuse_foreign_ids(cast(list[list[int]], inputs), processor)
+    return body, task, _requests(call, task, inputs)
+
+
+def _read_classify(
+    call: Call, given: dict[str, Any], processor: InputProcessor
+) -> tuple[Classifying, list[Request]]:
+    body = _CLASSIFY.read(call, given)
+    truncate = body.truncate or call.service.settings.lenient
+    task = Classifying(processor, body.options(), truncate=truncate)
+    return task, _requests(call, task, body.inputs())
+
+
+def _requests(call: Call, task: Embedding | Classifying, inputs: list[Prompt]) -> list[Request]:
+    call.field_names["prompt"] = "input"
+
+    def checked(number: int, prompt: Prompt) -> Request:
+        with naming_item(number, inputs):
+            return task.request(prompt)
+
+    return within_limits((checked(*numbered) for numbered in enumerate(inputs)), MAX_CALL_INPUTS)
+
+
+def _refuse_foreign_ids(inputs: list[list[int]], processor: InputProcessor) -> None:
+    """LangChain sends tiktoken's ids. Read as ours, they are text that we would spell anew."""
+    tokenizer = processor.tokenizer
+    if (largest := max(max(ids, default=0) for ids in inputs)) >= tokenizer.vocab_size:
+        problem = f"token ids run from 0 to {tokenizer.vocab_size - 1}, not {largest}"
+        raise RequestError("input", f"{problem}, so {_OTHER_VOCABULARY}")
+    judged = respelt = 0
+    for ids in inputs:
+        sample = processor.tokens(ids[: _MOST_IDS_JUDGED - judged], "input")
+        judged += len(sample)
+        respelt += (Counter(sample) - Counter(tokenizer.encode(tokenizer.decode(sample)))).total()
+    if judged >= _FEWEST_IDS_JUDGED and respelt > _MOST_RESPELT * judged:
+        raise RequestError(
+            "input",
+            f"this model's tokenizer would not have written these ids, so {_OTHER_VOCABULARY}. "
+            "If they are meant, set check_token_ids to false",
+        )
+
+
+async def _reply(
+    call: Call,
+    requests: list[Request],
+    item: Callable[[int, Output], object],
+    numbers_an_item: int,
+    frame: dict[str, Any],
+) -> Json:
+    outputs = await call.finish(requests)
+    model = requests[0].options.adapter or call.service.names.public[0]
+    usage = Usage(prompt_tokens=call.prompt_tokens, total_tokens=call.prompt_tokens)
+
+    def render() -> bytes:
+        # An item at a time, because encoding holds the interpreter lock.
+        items = b",".join(encode(item(*numbered)) for numbered in enumerate(outputs))
+        rest = encode(frame | {"object": "list", "model": model, "usage": usage})
+        return b'{"data":[%b],%b' % (items, rest.removeprefix(b"{"))
+
+    return Json(await call.write(render, len(outputs) * numbers_an_item))

@@ -1,0 +1,1 @@
+"""How much a running server can take."""

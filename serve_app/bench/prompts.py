@@ -1,0 +1,68 @@
+"""The bodies of a benchmark's requests: from the user's file, or of stated lengths."""
+
+import random
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+from serve_app.offline.job import Job
+from serve_app.offline.readers.inputs import read_rows
+from serve_app.offline.readers.rows import InputError, Notify
+
+Body = dict[str, Any]
+
+_WORDS = """
+    the of and to in is that for it as was with be by on not he this are or his from at which but
+    have an they you were her she there would their we him been has when who will more no if out so
+    said what up its about into than them can only other new some could time these two may then do
+    first any my now such like our over man me even most made after also did many before must
+""".split()  # noqa: SIM905
+"""After a space, each is one token to nearly every tokenizer."""
+_TAG_WORDS = 5
+_MOST_ROWS = 100_000
+
+
+def of_length(tokens: int, *, repeat: bool) -> Iterator[Body]:
+    """Random words, which are new in every run. To repeat is to send one prompt always."""
+    prompt = _words(tokens)
+    while True:
+        yield {"prompt": prompt if repeat else _words(tokens)}
+
+
+def from_file(job: Job, notify: Notify, *, repeat: bool) -> Iterator[Body]:
+    """In a random order. Once they are used up, each gets a new start that no cache can know."""
+    bodies = []
+    for row in read_rows(job, notify):
+        if row.error or row.call:
+            problem = row.error or "is a whole API call; give prompts or messages"
+            raise InputError(f"{job.settings.input}, line {row.line}: {problem}")
+        body = {"messages": row.messages} if row.messages else {"prompt": row.prompt}
+        bodies.append(body | {n: value for n, value in row.options.items() if n == "max_tokens"})
+        if len(bodies) == _MOST_ROWS:
+            break
+    return _again_and_again(bodies, notify, repeat)
+
+
+def _again_and_again(bodies: list[Body], notify: Notify, repeat: bool) -> Iterator[Body]:
+    for turn in count():
+        random.shuffle(bodies)
+        if turn == 1 and not repeat:
+            notify(
+                f"The prompts are used up. From here on each starts with {_TAG_WORDS} new words."
+            )
+        for body in bodies:
+            yield _tagged(body) if turn and not repeat else body
+
+
+def _tagged(body: Body) -> Body:
+    tag = f"{_words(_TAG_WORDS).lstrip()}\n"
+    if "messages" in body:
+        first, *others = body["messages"]
+        return body | {"messages": [first | {"content": tag + first["content"]}, *others]}
+    if isinstance(body["prompt"], str):
+        return body | {"prompt": tag + body["prompt"]}
+    return body | {"prompt": random.choices(range(256), k=_TAG_WORDS) + body["prompt"]}
+
+
+def _words(length: int) -> str:
+    return "".join(f" {word}" for word in random.choices(_WORDS, k=length))

@@ -1,0 +1,140 @@
+"""Times streamed requests to any server that speaks OpenAI's API."""
+
+import errno
+import json
+import math
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+
+from serve_app.bench.prompts import Body
+from serve_app.errors import GptjError, UnavailableError
+
+CLIENT_OUT_OF_SOCKETS = "the client has no more sockets"
+_QUESTION_SECONDS = 30
+_SOCKET_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL)
+
+
+@dataclass
+class Timing:
+    """One request, in `time.monotonic`'s seconds. What never happened is infinite."""
+
+    due: float
+    sent: float = math.inf
+    first_token: float = math.inf
+    last_token: float = math.inf
+    ended: float = math.inf
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    new_tokens: int = 0
+    error: str | None = "no answer in time"
+
+
+class Server:
+    """`fields` go in every request."""
+
+    def __init__(self, session: aiohttp.ClientSession, url: str, fields: Body) -> None:
+        self._session = session
+        self._url = url.rstrip("/").removesuffix("/v1")
+        self.place = self._url.rpartition("@")[2]
+        self.fields = fields
+
+    async def first_model(self) -> str | None:
+        """Also the check that the server is there, and takes our key."""
+        match await self._ask("/v1/models"):
+            case {"data": [{"id": str(name)}, *_]}:
+                return name
+        return None
+
+    async def replicas(self) -> int | None:
+        """Only gptj-serve says."""
+        try:
+            answer = await self._ask("/status")
+        except GptjError:
+            return None
+        match answer:
+            case {"replicas": [*replicas], "recent": _}:
+                return len(replicas)
+        return None
+
+    async def _ask(self, path: str) -> Any:
+        timeout = aiohttp.ClientTimeout(_QUESTION_SECONDS)
+        try:
+            async with self._session.get(
+                self._url + path, timeout=timeout, allow_redirects=False
+            ) as reply:
+                if reply.status in (401, 403):
+                    raise GptjError(f"{await _refusal(reply)}. The key comes from GPTJ_API_KEY")
+                return await reply.json(content_type=None) if reply.status == 200 else None
+        except (aiohttp.ClientError, TimeoutError) as error:
+            cause = getattr(error, "os_error", None) or type(error).__name__
+            raise UnavailableError(f"no usable answer from {self.place}: {cause}") from None
+        except ValueError:
+            return None
+
+    async def send(self, body: Body, timing: Timing) -> None:
+        """Fills in `timing` as the reply comes, so that it holds even if this is cancelled."""
+        route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+        body = self.fields | body | {"stream": True, "stream_options": {"include_usage": True}}
+        timing.sent = time.monotonic()
+        try:
+            async with self._session.post(
+                self._url + route, json=body, allow_redirects=False
+            ) as reply:
+                timing.error = await (
+                    _read(reply, timing) if reply.status == 200 else _refusal(reply)
+                )
+        except (aiohttp.ClientError, ValueError, LookupError, TypeError, AttributeError) as error:
+            is_ours = getattr(error, "errno", None) in _SOCKET_LIMITS
+            timing.error = (
+                CLIENT_OUT_OF_SOCKETS if is_ours else f"no usable answer ({type(error).__name__})"
+            )
+        timing.ended = time.monotonic()
+
+
+async def _read(reply: aiohttp.ClientResponse, timing: Timing) -> str | None:
+    """Returns what went wrong, if anything."""
+    usage = None
+    is_finished = False
+    async for line in reply.content:
+        data = line.removeprefix(b"data:").strip()
+        if not (line.startswith(b"data:") and data.startswith(b"{")):
+            continue
+        event = json.loads(data)
+        if event.get("error"):
+            return f"the stream failed: {_message(event)}"
+        usage = event.get("usage") or usage
+        for choice in event.get("choices") or ():
+            has_text = bool(choice.get("text") or (choice.get("delta") or {}).get("content"))
+            is_finished = is_finished or bool(choice.get("finish_reason"))
+            if has_text or choice.get("finish_reason"):
+                timing.last_token = time.monotonic()
+                timing.first_token = min(timing.first_token, timing.last_token)
+            timing.new_tokens += has_text  # For a server that sends no usage.
+    if usage:
+        timing.prompt_tokens = usage["prompt_tokens"]
+        timing.new_tokens = usage["completion_tokens"]
+        timing.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+    return None if is_finished else "the stream ended before the reply did"
+
+
+async def _refusal(reply: aiohttp.ClientResponse) -> str:
+    text = await reply.text(errors="replace")
+    try:
+        text = _message(json.loads(text))
+    except ValueError:
+        text = repr(text)
+    return f"the server answered {reply.status}: {text:.200}"
+
+
+def _message(body: Any) -> str:
+    match body:
+        case (
+            {"error": {"message": str(message)}}
+            | {"error": str(message)}
+            | {"message": str(message)}
+        ):
+            return " ".join(message.split())
+    return ascii(body)

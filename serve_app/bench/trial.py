@@ -1,0 +1,161 @@
+"""One trial: requests that arrive at a set rate, whether or not earlier ones have been answered."""
+
+import asyncio
+import math
+import random
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from serve_app.bench.prompts import Body
+from serve_app.bench.server import CLIENT_OUT_OF_SOCKETS, Server, Timing
+
+LATENCIES = {"first_token": "first token", "per_token": "each token", "whole": "whole request"}
+Limits = dict[str, float]
+"""The most seconds that the 95th percentile of some of the `LATENCIES` may be."""
+
+_MOST_FAILED = 0.01
+_MOST_GROWTH = 0.1
+_LATE_SECONDS = 0.02
+_LATE_SHARE = 0.1
+_MOST_CPU = 0.9
+
+
+@dataclass(frozen=True)
+class Trial:
+    rate: float
+    requests: int
+    errors: dict[str, int]
+    latencies: dict[str, dict[str, float]]
+    """The mean, p50 and p95 of the answered requests. Each counts from when it was due."""
+    answered_per_second: float
+    new_tokens_per_second: float
+    prompt_tokens: float
+    new_tokens: float
+    """These two are a request's means."""
+    cached_share: float
+    outstanding_tokens: float
+    """On average, as gptj-serve's autoscaler would count them."""
+    problem: str | None
+    """Why the server does not hold this rate."""
+    client_problem: str | None
+    """Why the figures may be the client's, and not the server's."""
+
+
+async def run_trial(
+    server: Server, bodies: Iterator[Body], rate: float, count: int, patience: float, limits: Limits
+) -> Trial:
+    """Requests still open `patience` seconds after the last was due are hung up on."""
+    seconds = count / rate
+    offsets = sorted(random.uniform(0, seconds) for _ in range(count))  # As Poisson's arrivals.
+    start = time.monotonic()
+    cpu_before = time.process_time()
+    timings = [Timing(start + offset) for offset in offsets]
+    tasks = []
+    try:
+        for timing in timings:
+            body = next(bodies)
+            await asyncio.sleep(timing.due - time.monotonic())
+            tasks.append(asyncio.create_task(server.send(body, timing)))
+        cpu = (time.process_time() - cpu_before) / max(time.monotonic() - start, seconds)
+        await asyncio.wait(tasks, timeout=patience)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    return judge(timings, start, seconds, limits, cpu)
+
+
+def latencies_of(answered: Sequence[Timing]) -> dict[str, dict[str, float]]:
+    longer = [one for one in answered if one.new_tokens > 1]
+    values = {
+        "first_token": [one.first_token - one.due for one in answered],
+        "per_token": [(one.last_token - one.first_token) / (one.new_tokens - 1) for one in longer],
+        "whole": [one.ended - one.due for one in answered],
+    }
+    return {
+        name: {
+            "mean": float(np.mean(own)),
+            "p50": float(np.percentile(own, 50)),
+            "p95": float(np.percentile(own, 95)),
+        }
+        for name, own in values.items()
+        if own
+    }
+
+
+def broken_limit(latencies: dict[str, dict[str, float]], limits: Limits) -> str | None:
+    for name, limit in limits.items():
+        if name in latencies and latencies[name]["p95"] > limit:
+            return f"{LATENCIES[name]} over {limit:g} s"
+    return None
+
+
+def judge(timings: list[Timing], start: float, seconds: float, limits: Limits, cpu: float) -> Trial:
+    answered = [one for one in timings if one.error is None]
+    errors = Counter(one.error for one in timings if one.error)
+    latencies = latencies_of(answered)
+    problem = broken_limit(latencies, limits)
+    if errors.total() > _MOST_FAILED * len(timings):
+        problem = f"{errors.total()} failed"
+    elif problem is None and _backlog_grows(timings, start, seconds):
+        problem = "the backlog grows"
+    elapsed = max([seconds, *(one.ended - start for one in answered)])
+    prompt_tokens = sum(one.prompt_tokens for one in answered)
+    new_tokens = sum(one.new_tokens for one in answered)
+    # A request owes all its tokens until its first, and after that half its reply on average.
+    token_seconds = sum(
+        (one.prompt_tokens + one.new_tokens) * (one.first_token - one.due)
+        + one.new_tokens / 2 * (one.ended - one.first_token)
+        for one in answered
+    )
+    return Trial(
+        rate=len(timings) / seconds,
+        requests=len(timings),
+        errors=dict(errors),
+        latencies=latencies,
+        answered_per_second=len(answered) / elapsed,
+        new_tokens_per_second=new_tokens / elapsed,
+        prompt_tokens=prompt_tokens / max(len(answered), 1),
+        new_tokens=new_tokens / max(len(answered), 1),
+        cached_share=sum(one.cached_tokens for one in answered) / max(prompt_tokens, 1),
+        outstanding_tokens=token_seconds / seconds,
+        problem=problem,
+        client_problem=_client_problem(timings, latencies, cpu),
+    )
+
+
+def _backlog_grows(timings: list[Timing], start: float, seconds: float) -> bool:
+    """Compares the open requests in the last quarter with the second, when the batch has filled.
+
+    A short trial can hold every limit at a rate that a long one would not.
+    """
+    due = np.array([one.due - start for one in timings])
+    ended = np.array([one.ended - start for one in timings])
+    quarter = seconds / 4
+
+    def mean_open(begin: float) -> float:
+        overlap = np.minimum(ended, begin + quarter) - np.maximum(due, begin)
+        return float(overlap.clip(0).sum() / quarter)
+
+    early = mean_open(quarter)
+    by_chance = 2 * math.sqrt(max(early, 1))
+    return mean_open(3 * quarter) - early > max(_MOST_GROWTH * len(timings) / 2, by_chance)
+
+
+def _client_problem(
+    timings: list[Timing], latencies: dict[str, dict[str, float]], cpu: float
+) -> str | None:
+    if any(one.error == CLIENT_OUT_OF_SOCKETS for one in timings):
+        return "it ran out of sockets; raise `ulimit -n`"
+    if cpu > _MOST_CPU:
+        return f"it used {cpu:.0%} of a core, and cannot use two"
+    lateness = [one.sent - one.due for one in timings if math.isfinite(one.sent)]
+    late = float(np.percentile(lateness or [0], 95))
+    first_token = latencies.get("first_token", {}).get("p95", math.inf)
+    if late > max(_LATE_SECONDS, _LATE_SHARE * first_token):
+        return f"it sent one request in twenty {late * 1000:.0f} ms late or more"
+    return None

@@ -1,0 +1,110 @@
+"""The files in which sentence-transformers says how a model embeds. It needs no torch."""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import get_args
+
+from serve_app.checkpoints.formats.fields import Fields
+from serve_app.checkpoints.formats.files import escapes, reading
+from serve_app.checkpoints.sources.folders import Folder
+from serve_app.errors import CheckpointError
+from serve_app.protocol.heads import Embedder, PoolingMode
+
+MODULES_FILE = "modules.json"
+BRACKETS_KEY = "sgpt_brackets"
+"""Ours, in config.json. SGPT's own files do not mention its brackets: only its name does."""
+_TRANSFORMER_FILE = "sentence_bert_config.json"
+_PROMPTS_FILE = "config_sentence_transformers.json"
+_MODE_FLAGS = {
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_mean_tokens": "mean",
+    "pooling_mode_max_tokens": "max",
+    "pooling_mode_weightedmean_tokens": "weightedmean",
+}
+"""Older releases saved a flag for each mode. The other flags end in their mode's name."""
+
+
+def embedder_files(folder: Folder) -> dict[str, Path]:
+    """By their names within the folder. A plain GPT-J has none."""
+    if (modules := folder.find_optional(MODULES_FILE)) is None:
+        return {}
+    names = [_TRANSFORMER_FILE, _PROMPTS_FILE, *_pooling_files(modules)]
+    found = {name: folder.find_optional(name) for name in names}
+    return {MODULES_FILE: modules} | {name: path for name, path in found.items() if path}
+
+
+def read_embedder(
+    folder: Folder, config: Fields, names: Iterable[str], tokenizer_limit: object
+) -> Embedder:
+    """`names` are the model's own. `tokenizer_limit` is its tokenizer's model_max_length."""
+    config.require(BRACKETS_KEY, False, True)
+    is_specb = any(re.search(r"\bspecb\b", name.replace("_", "-"), re.IGNORECASE) for name in names)
+    plain = Embedder(brackets=config.get(BRACKETS_KEY, is_specb))
+    if not (files := embedder_files(folder)):
+        return plain
+
+    def optional(name: str) -> Fields:
+        return Fields.read(files[name]) if name in files else Fields({}, name)
+
+    kinds = [kind for kind, _ in _modules(files[MODULES_FILE])]
+    if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
+        supported = "only Transformer, Pooling and Normalize are supported"
+        return replace(plain, fault=f"its modules are {', '.join(kinds):.200}, and {supported}")
+    pooling = Fields.read(folder.require(_pooling_files(files[MODULES_FILE])[0]))
+    modes = _modes(pooling)
+    if len(modes) != 1 or modes[0] not in get_args(PoolingMode):
+        supported = f"only one of {', '.join(get_args(PoolingMode))} is supported"
+        return replace(plain, fault=f"it pools by {modes!r:.100}, and {supported}")
+    prefixes = _prefixes(optional(_PROMPTS_FILE))
+    if any(prefixes.values()) and not pooling.get("include_prompt", True):
+        return replace(plain, fault="it leaves its prompts out of the pooling")
+    transformer = optional(_TRANSFORMER_FILE)
+    limit = tokenizer_limit if type(tokenizer_limit) is int and tokenizer_limit > 0 else None
+    if transformer.get("max_seq_length") is not None:
+        limit = transformer.count("max_seq_length")
+    return replace(
+        plain,
+        mode=modes[0],
+        normalizes="Normalize" in kinds,
+        max_tokens=limit,
+        lower_case=bool(transformer.get("do_lower_case")),
+        prefixes=prefixes,
+    )
+
+
+def _modules(path: Path) -> list[tuple[str, str]]:
+    """Each one's class and folder."""
+    with reading(path):
+        listed = json.loads(path.read_bytes())
+        modules = [(module["type"].rpartition(".")[2], module["path"]) for module in listed]
+        if any(escapes(place) for _, place in modules):
+            raise CheckpointError(f"{path} points outside its folder, so it is refused")
+    return modules
+
+
+def _pooling_files(modules: Path) -> list[str]:
+    return [f"{place}/config.json" for kind, place in _modules(modules) if kind == "Pooling"]
+
+
+def _modes(pooling: Fields) -> list[PoolingMode]:
+    named = pooling.get("pooling_mode")
+    if named is None:
+        flags = [key for key, on in pooling.values.items() if on and "pooling_mode_" in key]
+        named = [_MODE_FLAGS.get(key, key.removeprefix("pooling_mode_")) for key in flags]
+    return named if isinstance(named, list) else [named]
+
+
+def _prefixes(settings: Fields) -> dict[str | None, str]:
+    prompts = settings.section("prompts").values
+    if not all(isinstance(prompt, str | None) for prompt in prompts.values()):
+        settings.refuse("prompts", "each must be text")
+    default = prompts.get(str(settings.get("default_prompt_name"))) or ""
+    documents = (prompts.get(name) for name in ("document", "passage", "corpus"))
+    return {
+        None: default,
+        "query": prompts.get("query") or default,
+        "document": next(filter(None, documents), default),
+    }

@@ -1,0 +1,103 @@
+"""Which heads a checkpoint has: one that generates, one that classifies, both or neither."""
+
+import logging
+import re
+from dataclasses import replace
+from typing import get_args
+
+from serve_app.checkpoints.formats.fields import Fields
+from serve_app.checkpoints.formats.files import some
+from serve_app.checkpoints.formats.stored import Stored, Tensors, check_tensors
+from serve_app.checkpoints.layouts.configs import Declaration
+from serve_app.errors import CheckpointError
+from serve_app.protocol.heads import Classifier, ProblemType
+
+logger = logging.getLogger(__name__)
+
+SCORE = "score.weight"
+"""transformers' name for a sequence classifier's head."""
+VALUE = "v_head.weight"
+"""trlX's name for a reward model's."""
+_OTHER_HEAD = re.compile(
+    r"\b(v_head|value_head|frozen_head|ilql_heads|score|qa_outputs|ref_model)\."
+)
+_LM_HEADS = ("lm_head.", "embed_out.", "head.output.")
+
+
+def split_heads(tensors: Tensors, where: object) -> tuple[Tensors, Tensors]:
+    """The tensors less every head but the LM head, and the classifier's one tensor if any."""
+    heads = [name for name in tensors if _OTHER_HEAD.search(name)]
+    rest = {name: stored for name, stored in tensors.items() if name not in heads}
+    for own in (SCORE, VALUE):
+        if len(heads) == 1 and f".{heads[0]}".endswith(f".{own}"):
+            return rest, {own: tensors[heads[0]]}
+    if heads:
+        logger.warning("Leaving out %s in %s: such a head is not supported", some(heads), where)
+    return rest, {}
+
+
+def with_stored_heads(
+    declared: Declaration, tensors: Tensors, classifier: Tensors, where: object
+) -> Declaration:
+    """Refuses a checkpoint that lacks the head that its config promises."""
+    promised = str(declared.fields.get("architectures"))
+    if "ForSequenceClassification" in promised and not classifier:
+        raise CheckpointError(
+            f"{where} lacks {SCORE}, though its config is a classifier's. Check that the copy is "
+            "complete, and that the config belongs to these weights"
+        )
+    stored = any(name.startswith(_LM_HEADS) for name in tensors)
+    is_bare = bool(classifier) or bool(re.search(r"(GPTJ|NeoX|CodeGen)Model", promised))
+    has_lm_head = stored or (bool(declared.fields.get("tie_word_embeddings")) and not is_bare)
+    # trlX saves a reward model beside the config of the language model that it began as.
+    if "ForCausalLM" in promised and not (has_lm_head or classifier):
+        raise CheckpointError(
+            f"{where} has no LM head (lm_head.weight), though its config promises one. Save it "
+            'from GPTJForCausalLM, or to embed with it, set "architectures" to ["GPTJModel"]'
+        )
+    return declared._replace(config=replace(declared.config, has_lm_head=has_lm_head))
+
+
+def read_classifier(head: Tensors, fields: Fields, width: int, end_token: int) -> Classifier | None:
+    """`head` is what `split_heads` found."""
+    if not head:
+        return None
+    [(name, stored)] = head.items()
+    count = stored.shape[0] if stored.shape and stored.shape[0] else 1
+    check_tensors(head, {name: (count, width)}, stored.origin)
+    weight = stored.read().float().numpy().copy()
+    if name == VALUE:
+        labels = tuple(f"LABEL_{index}" for index in range(count))
+        return Classifier(
+            weight=weight, labels=labels, problem_type="regression", pad_token=end_token
+        )
+    fields.require("problem_type", None, *get_args(ProblemType))
+    usual = "regression" if count == 1 else "single_label_classification"
+    pad_token = fields.get("pad_token_id")
+    return Classifier(
+        weight=weight,
+        labels=_labels(fields, stored),
+        problem_type=fields.get("problem_type", usual),
+        pad_token=pad_token if type(pad_token) is int else None,
+    )
+
+
+def classifier_config(classifier: Classifier) -> dict[str, object]:
+    """The fields of config.json from which `read_classifier` and transformers get it back."""
+    return {
+        "id2label": dict(enumerate(classifier.labels)),
+        "label2id": {label: index for index, label in enumerate(classifier.labels)},
+        "problem_type": classifier.problem_type,
+        "pad_token_id": classifier.pad_token,
+    }
+
+
+def _labels(fields: Fields, head: Stored) -> tuple[str, ...]:
+    keys = [str(index) for index in range(head.shape[0])]
+    named = fields.section("id2label").values or {key: f"LABEL_{key}" for key in keys}
+    if named.keys() != set(keys):
+        fields.refuse("id2label", f"{head.origin} needs the ids 0 to {len(keys) - 1}")
+    labels = tuple(str(named[key]) for key in keys)
+    if len(set(labels)) < len(labels):
+        fields.refuse("id2label", "each label must have a name of its own")
+    return labels

@@ -1,0 +1,89 @@
+"""The output folder of transformers' Trainer, which stands for one of its checkpoints."""
+
+import os
+from contextlib import suppress
+from pathlib import Path, PureWindowsPath
+from typing import NamedTuple
+
+from serve_app.checkpoints.formats.files import read_json
+from serve_app.checkpoints.sources.folders import TRAINERS_CHECKPOINT, WEIGHTS
+from serve_app.errors import CheckpointError
+
+_STATE = "trainer_state.json"
+"""The Trainer writes it after a checkpoint's weights."""
+_WEIGHTS_BY_CONFIG = {
+    "config.json": ("model.safetensors", "pytorch_model.bin"),
+    "adapter_config.json": ("adapter_model.safetensors", "adapter_model.bin"),
+}
+
+
+class RunChoice(NamedTuple):
+    checkpoint: Path
+    reason: str
+
+    def __str__(self) -> str:
+        return f"Using {self.checkpoint}, {self.reason}"
+
+
+def choose_checkpoint(run: Path) -> RunChoice | None:
+    """None unless `run` has checkpoint-N folders and no model or adapter of its own."""
+    numbered = _numbered(run)
+    # A config alone may have been saved before training began.
+    if not numbered or any(WEIGHTS.search(one.name) for one in _not_the_trainers(run)):
+        return None
+    whole = list(filter(_has_weights, numbered))
+    # Folders that were saved by hand have no state at all.
+    if any(os.path.isfile(folder / _STATE) for folder in numbered):  # noqa: PTH113
+        whole = [folder for folder in whole if _state(folder)]
+    if not whole:
+        raise CheckpointError(
+            f"{run} is a training run with no complete checkpoint: {numbered[-1].name} lacks its "
+            f"config, some of its weights or {_STATE}"
+        )
+    named = _state(whole[-1]).get("best_model_checkpoint")
+    if not isinstance(named, str):
+        return RunChoice(whole[-1], "the run's latest complete checkpoint")
+    # By its last part, since the run may have been moved, even from another system.
+    if (best := run / PureWindowsPath(named).name) in whole:
+        return RunChoice(best, "which the Trainer names as the run's best")
+    return RunChoice(whole[-1], f"the latest complete one, as the best ({best.name!a:.40}) is gone")
+
+
+def within_run(path: Path) -> Path:
+    """The checkpoint that a training run stands for, or else the path itself."""
+    choice = choose_checkpoint(path)
+    return choice.checkpoint if choice else path
+
+
+def _numbered(run: Path) -> list[Path]:
+    """In the order of their steps."""
+    with suppress(OSError):
+        found = [one for one in run.iterdir() if TRAINERS_CHECKPOINT.fullmatch(one.name)]
+        return sorted(found, key=lambda one: int(one.name.partition("-")[2]))
+    return []
+
+
+def _not_the_trainers(run: Path) -> list[Path]:
+    return [one for one in run.iterdir() if one.name != "training_args.bin"]
+
+
+def _state(folder: Path) -> dict[str, object]:
+    with suppress(CheckpointError):
+        return read_json(folder / _STATE)
+    return {}
+
+
+def _has_weights(folder: Path) -> bool:
+    with suppress(OSError, CheckpointError):
+        names = {entry.name for entry in folder.iterdir()}
+        for weights in (
+            name
+            for config in names & _WEIGHTS_BY_CONFIG.keys()
+            for name in _WEIGHTS_BY_CONFIG[config]
+        ):
+            if weights in names:
+                return True
+            if f"{weights}.index.json" in names:
+                shards = read_json(folder / f"{weights}.index.json").get("weight_map")
+                return isinstance(shards, dict) and set(map(str, shards.values())) <= names
+    return False

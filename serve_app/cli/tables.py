@@ -1,0 +1,27 @@
+"""Plain tables for a terminal, whose cells may hold anyone's text."""
+
+from collections.abc import Sequence
+
+from rich.cells import cell_len
+
+
+def printable(text: object) -> str:
+    """With no character that a terminal would obey."""
+    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in str(text))
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    """The first row is the header. Columns that have nothing under it are left out."""
+    columns = [list(map(printable, column)) for column in zip(*rows, strict=True)]
+    padded = [
+        [cell + " " * (max(map(cell_len, column)) - cell_len(cell)) for cell in column]
+        for column in columns
+        if any(column[1:])
+    ]
+    return "\n".join("  ".join(cells).rstrip() for cells in zip(*padded, strict=True))
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.2f} s"

@@ -1,0 +1,104 @@
+"""How often a model gives the right label, and which it confuses."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from serve_app.engine.engine import Engine
+from serve_app.errors import RequestError, SettingsError
+from serve_app.evaluation.scores import run_in_order
+from serve_app.offline.answering.labels import label_records, label_requests
+from serve_app.offline.readers.rows import InputError, Row
+from serve_app.offline.settings import MAX_LABELS
+from serve_app.protocol.chat.prompt import chat_prompt
+from serve_app.protocol.input_processor import Prompt
+from serve_app.protocol.messages import Request
+from serve_app.protocol.options import Options
+from serve_app.protocol.pooling import Classifying
+
+_Z = 1.96
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    value: float
+    low: float
+    high: float
+    """Wilson's 95% interval."""
+    rows: int
+    confusion: dict[str, dict[str, int]]
+    """For each right label, how often each label was given."""
+
+
+def accuracy(
+    engine: Engine,
+    options: Options,
+    rows: Sequence[Row],
+    truths: Sequence[str],
+    choices: Sequence[str],
+    progress: Callable[[int], object],
+) -> Accuracy:
+    """A classifier gives its own labels. A language model chooses, as with `batch --choice`."""
+    if classifier := engine.info.classifier:
+        if classifier.problem_type == "regression":
+            raise SettingsError(f"{engine.info.name} gives scores, so it has no accuracy")
+        labels = classifier.labels
+        by_id = {str(index): label for index, label in enumerate(labels)}
+        truths = [truth if truth in labels else by_id.get(truth, truth) for truth in truths]
+        given = _classified(engine, options, rows)
+    else:
+        labels = tuple(choices or sorted(set(truths)))
+        if not 2 <= len(labels) <= MAX_LABELS:
+            raise InputError(
+                f"the label column has {len(labels)} different value(s), and 2 to {MAX_LABELS} "
+                "are needed. Check --label-column, or list the labels with --choice"
+            )
+        given = _chosen(engine, options.but(temperature=0.0), rows, labels)
+    for row, truth in zip(rows, truths, strict=True):
+        if truth not in labels:
+            raise InputError(f"line {row.line}: {truth!r:.60} is not among {labels!r:.200}")
+    pairs: Counter[tuple[str, str]] = Counter()
+    for truth, label in zip(truths, given, strict=True):
+        pairs[truth, label] += 1
+        progress(1)
+    count = len(rows)
+    right = sum(pairs[label, label] for label in labels)
+    centre = (right + _Z**2 / 2) / (count + _Z**2)
+    margin = _Z * math.sqrt(right * (count - right) / count + _Z**2 / 4) / (count + _Z**2)
+    confusion = {truth: {label: pairs[truth, label] for label in labels} for truth in labels}
+    return Accuracy(right / count, centre - margin, centre + margin, count, confusion)
+
+
+def _classified(engine: Engine, options: Options, rows: Sequence[Row]) -> Iterator[str]:
+    task = Classifying(engine.processor, options)
+    requests = _requests(engine, options, rows, lambda prompt: [task.request(prompt)])
+    return (str(task.result(output).label) for output in run_in_order(engine, requests))
+
+
+def _chosen(
+    engine: Engine, options: Options, rows: Sequence[Row], labels: tuple[str, ...]
+) -> Iterator[str]:
+    def for_labels(prompt: Prompt) -> list[Request]:
+        return label_requests(engine.processor, prompt, labels, options)
+
+    outputs = run_in_order(engine, _requests(engine, options, rows, for_labels))
+    for _ in rows:
+        yield label_records(labels, list(islice(outputs, len(labels))), options)[0]["text"]
+
+
+def _requests(
+    engine: Engine, options: Options, rows: Sequence[Row], make: Callable[[Prompt], list[Request]]
+) -> list[Request]:
+    processor = engine.processor
+    requests = []
+    for row in rows:
+        try:
+            chat = processor.chat_format(options)
+            requests += make(
+                chat_prompt(processor, chat, row.messages) if row.messages else row.prompt
+            )
+        except RequestError as error:
+            raise InputError(f"line {row.line}: {error}") from None
+    return requests

@@ -1,0 +1,81 @@
+"""Results as an Excel workbook, in which text stays text and nothing is cut off."""
+
+import json
+import math
+import re
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import openpyxl
+from openpyxl.cell import WriteOnlyCell
+
+from serve_app.offline.answering.results import is_ours
+from serve_app.offline.readers.workbooks import NUMBER_FORMAT
+from serve_app.offline.writers.formats import Finished
+
+SHEET_ROWS = 2**20 - 1
+"""Excel's limit, less the header. Further rows go on further sheets."""
+CELL_CHARACTERS = 32767
+"""Excel's limit, in UTF-16's units. A longer text goes on in the next column."""
+_EXACT_BELOW = 10**15
+_NEEDS_ESCAPE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
+_ESCAPE_LENGTH = len("_x0000_")
+
+
+def write_workbook(results: Finished, path: Path) -> None:
+    """The input's columns come first, so that the sheet looks like the one that was read."""
+    kept = [name for name in results.further_columns if not is_ours(name, results.task)]
+    ours = [name for name in (*results.flat_columns, *results.further_columns) if name not in kept]
+    widths = dict.fromkeys([*kept, *ours], 1)
+    for record in results.table_rows():
+        for name in widths:
+            widths[name] = max(widths[name], len(_pieces(record.get(name))))
+    header = [
+        f"{name} (part {part + 1})" if part else name
+        for name, width in widths.items()
+        for part in range(width)
+    ]
+    book = openpyxl.Workbook(write_only=True)
+    records = results.table_rows()
+    for number, first in enumerate(records, 1):
+        sheet = book.create_sheet("results" if number == 1 else f"results {number}")
+        sheet.freeze_panes = "A2"
+        sheet.append([_cell(sheet, _escaped(name)) for name in header])
+        for record in chain([first], islice(records, SHEET_ROWS - 1)):
+            cells = []
+            for name, width in widths.items():
+                pieces = _pieces(record.get(name))
+                cells += [_cell(sheet, one) for one in pieces] + [None] * (width - len(pieces))
+            sheet.append(cells)
+    book.save(path)
+
+
+def _pieces(value: Any) -> list[Any]:
+    """A number that Excel can hold, or else text in as many cells as it needs."""
+    is_formatted = isinstance(value, dict) and NUMBER_FORMAT in value
+    is_exact = isinstance(value, int) and abs(value) < _EXACT_BELOW
+    is_finite = isinstance(value, float) and math.isfinite(value)
+    if value is None or is_formatted or is_exact or is_finite:
+        return [value]
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if len(_escaped(text).encode("utf-16-le")) <= 2 * CELL_CHARACTERS:
+        return [_escaped(text)]
+    size = CELL_CHARACTERS // (_ESCAPE_LENGTH if _NEEDS_ESCAPE.search(text) else 2)
+    return [_escaped(text[start : start + size]) for start in range(0, len(text), size)]
+
+
+def _escaped(text: str) -> str:
+    """XML cannot hold control characters, so workbooks spell them like _x001B_."""
+    return _NEEDS_ESCAPE.sub(lambda found: f"_x{ord(found[0]):04X}_", text)
+
+
+def _cell(sheet: Any, value: Any) -> Any:
+    if isinstance(value, dict):
+        cell = WriteOnlyCell(sheet, value["value"])
+        cell.number_format = value[NUMBER_FORMAT]
+    else:
+        cell = WriteOnlyCell(sheet, value)
+    if isinstance(cell.value, str):
+        cell.data_type = "s"  # openpyxl would take "=1+1" for a formula, and "#N/A" for an error.
+    return cell

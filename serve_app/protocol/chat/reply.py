@@ -1,0 +1,105 @@
+"""Reads a chat's reply as it is generated: its text, and its tool calls."""
+
+import json
+import re
+from typing import NamedTuple
+
+from serve_app.protocol.chat.formats import ChatFormat
+from serve_app.protocol.chat.tools import CALL_END, CALL_START, ToolUse
+
+_NAMED_CALL = re.compile(r'\{"name": "([^"]+)", "arguments": ')
+"""How the grammar of a call among several tools makes it begin."""
+_MARKED_CALL = re.compile(f"{CALL_START}(.*?)(?:{CALL_END}|\\Z)", re.DOTALL)
+
+
+class CallPiece(NamedTuple):
+    number: int
+    name: str | None
+    """Only in a call's first piece."""
+    arguments: str
+
+
+class ReplyPiece(NamedTuple):
+    text: str = ""
+    calls: tuple[CallPiece, ...] = ()
+
+
+class ReplyText:
+    """A reply's pieces, without the whitespace that a format of plain words puts around it."""
+
+    def __init__(self, chat: ChatFormat, *, constrained: bool, begun: bool = False) -> None:
+        self._trims = bool(chat.stop) and not constrained
+        self._begun = begun
+        self._held = ""
+
+    def read(self, piece: str) -> str:
+        if not self._trims:
+            return piece
+        text = self._held + piece if self._begun else piece.lstrip()
+        certain = text.rstrip()
+        self._begun = self._begun or bool(certain)
+        self._held = text[len(certain) :]
+        return certain
+
+
+class ReplyReader:
+    """One choice's reply. Its pieces add up to the same, however the text was cut."""
+
+    def __init__(self, text: ReplyText, use: ToolUse) -> None:
+        self._text = text
+        self._use = use
+        self._held = ""
+        self.calls = 0
+        """How many have begun."""
+
+    def read(self, piece: str, finish_reason: str | None) -> ReplyPiece:
+        if self._use.forced:
+            return ReplyPiece(calls=self._forced_call(piece, finish_reason))
+        if not self._use.tools:
+            return ReplyPiece(self._text.read(piece))
+        self._held += piece
+        if finish_reason:
+            return self._marked_calls()
+        # All from a call's mark on is kept back, since it may yet turn out to be no call.
+        starts = (at for at in range(len(self._held)) if _may_start_call(self._held[at:]))
+        certain = next(starts, len(self._held))
+        text, self._held = self._held[:certain], self._held[certain:]
+        return ReplyPiece(self._text.read(text))
+
+    def _forced_call(self, piece: str, finish_reason: str | None) -> tuple[CallPiece, ...]:
+        name = None if self.calls else self._use.tools[0].name
+        if len(self._use.tools) > 1:
+            text = self._held = self._held + piece
+            if not self.calls:
+                if (start := _NAMED_CALL.match(text)) is None:
+                    return ()
+                name, text = start[1], text[start.end() :]
+            # The last brace closes the call itself, unless the reply was cut short.
+            piece = text if finish_reason == "length" else text.removesuffix("}")
+            self._held = text[len(piece) :]
+        self.calls = 1
+        return (CallPiece(0, name, piece),) if name or piece else ()
+
+    def _marked_calls(self) -> ReplyPiece:
+        """Whatever is not a valid call of an offered tool stays text."""
+        calls: list[CallPiece] = []
+        names = [tool.name for tool in self._use.tools]
+
+        def taken(marked: re.Match[str]) -> str:
+            try:
+                call = json.loads(marked[1])
+            except (ValueError, RecursionError):
+                return marked[0]
+            match call:
+                case {"name": name, "arguments": dict(arguments)} if name in names:
+                    calls.append(CallPiece(len(calls), name, json.dumps(arguments)))
+                    return ""
+            return marked[0]
+
+        text = _MARKED_CALL.sub(taken, self._held)
+        self.calls = len(calls)
+        return ReplyPiece(self._text.read(text.rstrip() if calls else text), tuple(calls))
+
+
+def _may_start_call(text: str) -> bool:
+    return CALL_START.startswith(text[: len(CALL_START)])

@@ -1,0 +1,182 @@
+"""The tools that a chat offers: what the model is told of them, and the grammar of a call."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from serve_app.errors import RequestError
+from serve_app.protocol.chat.formats import ChatFormat
+from serve_app.protocol.chat.messages import Message
+from serve_app.protocol.constraints.schemas import parts
+from serve_app.protocol.options import Options, check_unicode
+
+MAX_TOOLS = 128
+CALL_START = "<tool_call>"
+CALL_END = "</tool_call>"
+"""The marks of Hermes, Qwen and most ChatML templates, around a JSON name and arguments."""
+_NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+_COMBINING = ("$ref", "anyOf", "oneOf", "allOf")
+
+
+class Tool(NamedTuple):
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    """What one request's `tools` and `tool_choice` ask of the model."""
+
+    tools: tuple[Tool, ...] = ()
+    """Those that it may call."""
+    forced: bool = False
+
+    def applied(self, options: Options, parallel: bool) -> Options:
+        """A forced call is the arguments of its one tool or, among several, also the name.
+
+        It takes the place of the text, so that any `response_format` no longer applies.
+        """
+        if not self.tools:
+            return options
+        if not self.forced:  # The marks may be special tokens, and must be seen.
+            stop = options.stop if parallel else (*options.stop, CALL_END)
+            return options.but(skip_special_tokens=False, stop=stop)
+        if len(self.tools) == 1:
+            schema = _arguments_schema(self.tools[0])
+        else:
+            schema = {"anyOf": [_call_schema(*numbered) for numbered in enumerate(self.tools)]}
+        return options.but(response_format=None, structured_outputs={"json": schema})
+
+    def shown(self, messages: list[Message], chat: ChatFormat) -> tuple[list[Message], list[Any]]:
+        """The messages to render, and the tools to give the template."""
+        if knows_tools(chat):
+            return messages, [{"type": "function", "function": one._asdict()} for one in self.tools]
+        names = {
+            call["id"]: call["function"]["name"]
+            for message in messages
+            for call in message.get("tool_calls", ())
+        }
+        plain = [_in_words(message, names) for message in messages]
+        if self.forced:
+            lines = [_json(tool._asdict()) for tool in self.tools]
+            told = "\n".join(["Answer in JSON, with a call of a function:", *lines])
+            # Not as a message of its own, since some templates take only alternating turns.
+            plain[0] = plain[0] | {"content": f"{told}\n\n{plain[0]['content']}"}
+        return plain, []
+
+
+def knows_tools(chat: ChatFormat) -> bool:
+    return CALL_START in chat.template and bool(re.search(r"\btools\b", chat.template))
+
+
+def tool_use(tools: Any, choice: Any, chat: ChatFormat) -> ToolUse:
+    """From the fields of a chat completion or of a response, whose tools are not nested."""
+    offered = _checked_tools(tools)
+    names = [tool.name for tool in offered]
+    match choice:
+        case None | "auto" | "none" | "required":
+            mode = choice or "auto"
+        case {"type": "function", "function": {"name": name}} | {"type": "function", "name": name}:
+            mode, names = "required", [name]
+        case {"type": "allowed_tools"}:
+            allowed = choice.get("allowed_tools", choice)
+            if not isinstance(allowed, dict) or allowed.get("mode") not in ("auto", "required"):
+                raise RequestError("tool_choice", "allowed_tools needs a mode: auto or required")
+            mode = allowed["mode"]
+            names = [tool.name for tool in _checked_tools(allowed.get("tools"))]
+        case _:
+            problem = f"must be none, auto, required or a function by name, not {choice!a:.60}"
+            raise RequestError("tool_choice", problem)
+    if unknown := [name for name in names if all(name != tool.name for tool in offered)]:
+        raise RequestError("tool_choice", f"names {unknown[0]!a:.60}, which is not among the tools")
+    if mode == "required" and not names:
+        raise RequestError("tool_choice", "asks for a call, but tools has no function")
+    if mode == "none" or (mode == "auto" and not knows_tools(chat)):
+        return ToolUse()
+    return ToolUse(tuple(tool for tool in offered if tool.name in names), mode == "required")
+
+
+def _checked_tools(given: Any) -> list[Tool]:
+    """Only the functions. A tool that the server would have to run is never called."""
+    if given is None:
+        return []
+    if not isinstance(given, list) or len(given) > MAX_TOOLS:
+        raise RequestError("tools", f"must be a list of at most {MAX_TOOLS} tools")
+    tools = []
+    for index, tool in enumerate(given):
+        match tool:
+            case {"type": "function"}:
+                tools.append(_checked_function(tool.get("function", tool), index))
+            case {"type": str()}:
+                pass
+            case _:
+                raise RequestError(
+                    "tools", f"each must be an object with a type (at index {index})"
+                )
+    if len({tool.name for tool in tools}) < len(tools):
+        raise RequestError("tools", "two have the same name")
+    return tools
+
+
+def _checked_function(function: Any, index: int) -> Tool:
+    name = function.get("name") if isinstance(function, dict) else None
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        problem = "a function needs a name of letters, digits and _.:-"
+        raise RequestError("tools", f"{problem} (at index {index})")
+    tool = Tool(name, function.get("description") or "", function.get("parameters") or {})
+    if not (isinstance(tool.description, str) and isinstance(tool.parameters, dict)):
+        problem = "a description must be text, and parameters a JSON schema"
+        raise RequestError("tools", f"{problem} (at index {index})")
+    check_unicode("tools", _json(tool))
+    return tool
+
+
+def _arguments_schema(tool: Tool) -> dict[str, Any]:
+    """A function fails on an argument that it does not have, so none is allowed unless it says."""
+    root: dict[str, Any] = json.loads(json.dumps({"type": "object"} | tool.parameters))
+    schemas = _all_parts(root)
+    if root.keys().isdisjoint(_COMBINING):
+        root.setdefault("properties", {})
+    # Where parts add their properties together, closing one would forbid those of the others.
+    if not any("allOf" in schema for schema in schemas):
+        for schema in schemas:
+            if "properties" in schema and schema.keys().isdisjoint(_COMBINING):
+                schema.setdefault("additionalProperties", False)
+    return root
+
+
+def _all_parts(root: dict[str, Any]) -> list[dict[str, Any]]:
+    found = [root]
+    for schema in found:
+        found += [part for _, part in parts(schema)]
+    return found
+
+
+def _call_schema(index: int, tool: Tool) -> dict[str, Any]:
+    arguments = _arguments_schema(tool)
+    # Its references count from its own root, which is now within the whole schema.
+    for schema in _all_parts(arguments):
+        if str(schema.get("$ref")).startswith("#"):
+            schema["$ref"] = f"#/anyOf/{index}/properties/arguments{schema['$ref'][1:]}"
+    return {
+        "type": "object",
+        "properties": {"name": {"const": tool.name}, "arguments": arguments},
+        "required": ["name", "arguments"],
+        "additionalProperties": False,
+    }
+
+
+def _in_words(message: Message, names: dict[str, str]) -> Message:
+    """For a template that knows only text, and only the roles system, user and assistant."""
+    if message["role"] == "tool":
+        name = message.get("name") or names.get(message.get("tool_call_id", ""), "the tool")
+        return {"role": "user", "content": f"Result of {name}: {message['content']}"}
+    calls = [_json(call["function"]) for call in message.get("tool_calls", ())]
+    plain = {key: value for key, value in message.items() if key != "tool_calls"}
+    return plain | {"content": "\n".join(filter(None, [message["content"], *calls]))}
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

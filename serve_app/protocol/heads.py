@@ -1,0 +1,54 @@
+"""What is read from a model's final hidden states besides logits: a vector, or class scores."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+PoolingMode = Literal["weightedmean", "mean", "mean_sqrt_len_tokens", "lasttoken", "cls"]
+"""By sentence-transformers' names. Each is a weighted sum of a prompt's final hidden states."""
+ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
+
+
+def pooling_weights(mode: PoolingMode, tokens: int) -> tuple[int, NDArray[np.float64]]:
+    """The first token that counts, and the weights from there on."""
+    if mode in ("lasttoken", "cls"):
+        return tokens - 1 if mode == "lasttoken" else 0, np.ones(1)
+    weights = np.arange(1.0, tokens + 1) if mode == "weightedmean" else np.ones(tokens)
+    return 0, weights / (np.sqrt(tokens) if mode == "mean_sqrt_len_tokens" else weights.sum())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Embedder:
+    """How a checkpoint turns a text into a vector. The defaults are for one that does not say."""
+
+    mode: PoolingMode = "weightedmean"
+    normalizes: bool = True
+    max_tokens: int | None = None
+    lower_case: bool = False
+    prefixes: dict[str | None, str] = field(default_factory=dict)
+    """The text that goes before a "query", a "document", or (None) an input of no stated type."""
+    brackets: bool = False
+    """Whether a query's tokens go within `[` and `]`, and a document's within `{` and `}`."""
+    fault: str | None = None
+    """Why it cannot embed as its files ask."""
+
+    def describe(self) -> str:
+        facts = [f"embeds by {self.mode}"]
+        if self.normalizes:
+            facts.append("normalised")
+        if self.brackets:
+            facts.append("with SGPT's brackets")
+        return ", ".join(facts)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Classifier:
+    """A linear head on the last token. A reward model is a regression with one label."""
+
+    weight: NDArray[np.float32] = field(repr=False)
+    """[labels, width]"""
+    labels: tuple[str, ...]
+    problem_type: ProblemType
+    pad_token: int | None

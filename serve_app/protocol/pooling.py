@@ -1,0 +1,151 @@
+"""Embedding and classifying, as requests for a pooled hidden state and what is made of it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from serve_app.errors import GenerationError, RequestError, StrictnessError
+from serve_app.protocol.heads import PoolingMode
+from serve_app.protocol.input_processor import InputProcessor, Prompt
+from serve_app.protocol.messages import Output, Request
+from serve_app.protocol.options import READING_OPTIONS, Options
+from serve_app.settings.declared import Declared, described
+
+_BRACKETS = {"query": "[]", "document": "{}"}
+
+
+class EmbeddingOptions(Declared):
+    input_type: Literal["query", "document"] | None = described(
+        None, "Which side of a search the input is, for a model that reads them differently."
+    )
+    dimensions: int | None = described(None, "Keep only this many leading dimensions.", ge=1)
+    normalize: bool | None = described(
+        None, "Scale each vector to length 1. Default: as the checkpoint says."
+    )
+
+    noun = "an option"
+    of_a_request = True
+
+
+@dataclass(frozen=True)
+class Classification:
+    label: str | None
+    """The likeliest. A regression, such as a reward model, has none."""
+    probs: list[float]
+    """In the order of the checkpoint's labels. For a regression, its raw scores."""
+    logits: list[float]
+
+
+class _Task:
+    """Makes the request for each input of one call."""
+
+    def __init__(
+        self, processor: InputProcessor, mode: PoolingMode, options: Options, truncate: bool
+    ) -> None:
+        self._processor = processor
+        self._truncate = truncate
+        self._keep_last = options.truncate_prompt_tokens
+        reading = Options.of({name: getattr(options, name) for name in READING_OPTIONS})
+        reading = reading.but(max_tokens=0, priority=options.priority, seed=0)
+        self._make = processor.maker(reading, pooling=mode)
+        self._limit = processor.room(reading)
+
+    def _tokens(self, prompt: Prompt, around: tuple[list[int], list[int]]) -> list[int]:
+        """Within the limit, with the tokens that go before and after it."""
+        processor = self._processor
+        before, after = around
+        room = max(self._limit - len(before) - len(after), 1)
+        if self._keep_last:
+            tokens = processor.last_tokens(prompt, self._keep_last, "input")
+        else:
+            tokens = processor.first_tokens(prompt, room + 1, "input")
+        if not tokens:
+            raise RequestError("input", "is empty")
+        if len(tokens) > room and not self._truncate:
+            problem = f"has more than this model's {room} tokens; split it, or set truncate"
+            raise StrictnessError("input", problem)
+        return before + tokens[:room] + after
+
+    def _special_tokens(self, prompt: Prompt) -> tuple[list[int], list[int]]:
+        return self._processor.tokenizer.added_around if isinstance(prompt, str) else ([], [])
+
+
+class Embedding(_Task):
+    """Inputs to vectors, as the checkpoint's sentence-transformers files say."""
+
+    def __init__(
+        self,
+        processor: InputProcessor,
+        asked: EmbeddingOptions,
+        options: Options,
+        *,
+        truncate: bool = False,
+    ) -> None:
+        self._embedder = embedder = processor.info.embedder
+        if embedder.fault:
+            raise RequestError("model", f"cannot embed, because {embedder.fault}")
+        if (asked.dimensions or 0) > (width := processor.info.config.width):
+            raise RequestError("dimensions", f"must be at most {width}, not {asked.dimensions}")
+        super().__init__(processor, embedder.mode, options, truncate)
+        self._asked = asked
+        self._limit = min(self._limit, embedder.max_tokens or self._limit)
+
+    def request(self, prompt: Prompt) -> Request:
+        embedder = self._embedder
+        input_type = self._asked.input_type
+        before, after = self._special_tokens(prompt)
+        if embedder.brackets:
+            encode = self._processor.tokenizer.encode
+            before, after = map(encode, _BRACKETS[input_type or "document"])
+        prefix = embedder.prefixes.get(input_type, "")
+        if isinstance(prompt, str) and prompt:
+            prompt = prefix + prompt
+            prompt = prompt.lower() if embedder.lower_case else prompt
+        elif prefix:
+            before = before + self._processor.tokenizer.encode(prefix)
+        return self._make(self._tokens(prompt, (before, after)))
+
+    def result(self, output: Output) -> NDArray[np.float32]:
+        vector = _pooled(output)[: self._asked.dimensions]
+        normalize = self._asked.normalize
+        if self._embedder.normalizes if normalize is None else normalize:
+            vector = vector / max(np.linalg.norm(vector), np.float32(1e-12))
+        return vector
+
+
+class Classifying(_Task):
+    """Inputs to class scores, as transformers' sequence classification gives them."""
+
+    def __init__(
+        self, processor: InputProcessor, options: Options, *, truncate: bool = False
+    ) -> None:
+        if (classifier := processor.info.classifier) is None:
+            abilities = processor.info.abilities()
+            raise RequestError("model", f"has no head to classify with. It can {abilities}")
+        super().__init__(processor, "lasttoken", options, truncate)
+        self.classifier = classifier
+
+    def request(self, prompt: Prompt) -> Request:
+        tokens = self._tokens(prompt, self._special_tokens(prompt))
+        while len(tokens) > 1 and tokens[-1] == self.classifier.pad_token:
+            tokens.pop()
+        return self._make(tokens)
+
+    def result(self, output: Output) -> Classification:
+        classifier = self.classifier
+        logits = (classifier.weight @ _pooled(output)).astype(np.float64)
+        if classifier.problem_type == "regression":
+            return Classification(None, logits.tolist(), logits.tolist())
+        if classifier.problem_type == "multi_label_classification":
+            probs = np.exp(-np.logaddexp(0, -logits))
+        else:
+            probs = np.exp(logits - np.logaddexp.reduce(logits))
+        return Classification(classifier.labels[logits.argmax()], probs.tolist(), logits.tolist())
+
+
+def _pooled(output: Output) -> NDArray[np.float32]:
+    if output.pooled is None:
+        raise GenerationError(output.error or "the model failed")
+    return output.pooled

@@ -1,0 +1,213 @@
+"""Embedding models, classifiers and reward models, against the libraries that save them."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from serve_app import LLM, RequestError
+from serve_app.checkpoints.identity import identify
+from serve_app.cli.convert import convert
+from serve_app.errors import CheckpointError, SettingsError
+from serve_app.settings.engine import EngineSettings
+from tests.checkpoints.builders import edit_json
+from tests.support import heads
+from tests.support.adapters import save_adapter
+from tests.support.engines import STORY, reference
+
+pytestmark = pytest.mark.slow
+
+TEXTS = ["A cat", " The river rose all night.\n", STORY[:200], "日本"]
+END = 50256
+
+
+def load(folder, **settings):
+    return LLM(folder, **{"dtype": "float32", "kv_cache_tokens": 1024} | settings)
+
+
+def close(found, wanted):
+    np.testing.assert_allclose(found, wanted, atol=1e-4, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def encode(tiny_folder):
+    return AutoTokenizer.from_pretrained(tiny_folder).encode
+
+
+@pytest.fixture(scope="module")
+def sgpt(tiny_folder, tmp_path_factory):
+    """With its files as the sentence-transformers of 2022 wrote them."""
+    folder = tmp_path_factory.mktemp("sgpt")
+    model = heads.sentence_model(tiny_folder, folder)
+    flags = {"pooling_mode_mean_tokens": False, "pooling_mode_weightedmean_tokens": True}
+    places = {"Transformer": "", "Pooling": "1_Pooling"}
+    for name, value in {
+        "1_Pooling/config.json": {"word_embedding_dimension": 64} | flags,
+        "sentence_bert_config.json": {"max_seq_length": 64, "do_lower_case": False},
+        "modules.json": [
+            {
+                "idx": n,
+                "name": str(n),
+                "path": place,
+                "type": f"sentence_transformers.models.{kind}",
+            }
+            for n, (kind, place) in enumerate(places.items())
+        ],
+    }.items():
+        (folder / name).write_text(json.dumps(value))
+    edit_json(folder / "tokenizer_config.json", model_max_length=2048)
+    return folder, model
+
+
+@pytest.mark.parametrize(
+    ("mode", "normalize"),
+    [("mean", True), ("lasttoken", False), ("cls", False), ("mean_sqrt_len_tokens", False)],
+)
+def test_each_pooling_is_that_of_sentence_transformers(tiny_folder, tmp_path, mode, normalize):
+    prompts = {"query": "Question: ", "document": "Passage: "}
+    model = heads.sentence_model(tiny_folder, tmp_path, mode, normalize, prompts=prompts)
+    llm = load(tmp_path, max_step_tokens=16)
+    close(llm.embed(TEXTS), model.encode(TEXTS))
+    close(llm.embed(TEXTS, input_type="query"), model.encode_query(TEXTS))
+    close(llm.embed(TEXTS, input_type="document"), model.encode_document(TEXTS))
+    close(llm.embed(STORY, truncate=True), model.encode([STORY]))
+
+
+def test_sgpts_own_files_and_its_limit(sgpt):
+    folder, model = sgpt
+    llm = load(folder)
+    close(llm.embed(TEXTS), model.encode(TEXTS))
+    close(llm.embed(TEXTS, dimensions=8), model.encode(TEXTS, truncate_dim=8))
+    close(llm.embed(TEXTS, normalize=True), model.encode(TEXTS, normalize_embeddings=True))
+    close(llm.embed(STORY * 100, truncate=True), model.encode([STORY]))
+    with pytest.raises(RequestError, match=r"more than this model's 64 tokens.*index 1"):
+        llm.embed(["Hi", STORY])
+    for ask in (llm.generate, llm.score, llm.classify):
+        with pytest.raises(RequestError, match=r"It can embed \(/v1/embeddings"):
+            ask("Hi")
+
+
+def test_a_specb_model_has_brackets_and_keeps_them_when_converted(
+    sgpt, tiny_folder, tmp_path, encode
+):
+    from sentence_transformers import SentenceTransformer
+
+    folder = shutil.copytree(sgpt[0], tmp_path / "SGPT-5.8B-weightedmean-msmarco-specb-bitfit")
+    convert(str(folder), tmp_path / "converted")
+    trunk = reference(tiny_folder).transformer
+    for llm in map(load, [folder, tmp_path / "converted"]):
+        for input_type, (start, end) in {"query": "[]", "document": "{}", None: "{}"}.items():
+            ids = encode(start) + encode(STORY)[:62] + encode(end)
+            wanted = heads.weighted_mean(trunk, ids, normalize=False)
+            close(llm.embed(STORY, input_type=input_type, truncate=True)[0], wanted)
+    reopened = SentenceTransformer(str(tmp_path / "converted"), device="cpu")
+    close(reopened.encode(TEXTS), sgpt[1].encode(TEXTS))
+
+
+def test_a_plain_gptj_embeds_by_a_normalised_weighted_mean(tiny_folder, tmp_path, encode):
+    tuned = save_adapter(reference(tiny_folder), tmp_path / "tuned", target_modules=["v_proj"])
+    llm = load(tiny_folder, adapters=tmp_path / "tuned")
+    for adapter, model in {None: reference(tiny_folder), "tuned": tuned}.items():
+        wanted = [heads.weighted_mean(model.transformer, encode(text)) for text in TEXTS]
+        close(llm.embed(TEXTS, adapter=adapter), wanted)
+    close(np.linalg.norm(llm.embed(TEXTS, dimensions=8), axis=1), 1)
+    with pytest.raises(RequestError, match=r"no head to classify with. It can generate and score"):
+        llm.classify("Hi")
+
+
+def test_a_pooling_that_we_lack_is_refused_by_name_and_changes_the_models_identity(sgpt, tmp_path):
+    folder = shutil.copytree(sgpt[0], tmp_path / "model")
+    before = identify(EngineSettings(model=folder))
+    edit_json(folder / "1_Pooling/config.json", pooling_mode_max_tokens=True)
+    assert identify(EngineSettings(model=folder)) != before
+    with pytest.raises(RequestError, match=r"cannot embed, because it pools by \[.*'max'"):
+        load(folder).embed("Hi")
+    modules = json.loads((folder / "modules.json").read_text())
+    (folder / "modules.json").write_text(json.dumps([*modules, {"path": "2", "type": "a.Dense"}]))
+    with pytest.raises(RequestError, match="Transformer, Pooling, Dense"):
+        load(folder).embed("Hi")
+
+
+@pytest.mark.parametrize(
+    ("problem_type", "squash"),
+    [
+        (None, lambda logits: logits.softmax(0)),
+        ("multi_label_classification", torch.sigmoid),
+        ("regression", lambda logits: logits),
+    ],
+)
+def test_a_classifier_is_that_of_transformers(tiny_folder, tmp_path, encode, problem_type, squash):
+    model = heads.classifier(tiny_folder, tmp_path / "model", problem_type=problem_type)
+    convert(str(tmp_path / "model"), tmp_path / "converted")
+    reopened = AutoModelForSequenceClassification.from_pretrained(tmp_path / "converted")
+    inputs = [*map(encode, TEXTS), [5, END, 6, END, END]]
+    for llm in (load(tmp_path / name, max_step_tokens=16) for name in ("model", "converted")):
+        for ids, found in zip(inputs, llm.classify(inputs), strict=True):
+            logits = model(torch.tensor([ids])).logits[0]
+            close(found.logits, logits)
+            close(found.probs, squash(logits))
+            close(reopened(torch.tensor([ids])).logits[0].detach(), logits)
+            best = None if problem_type == "regression" else heads.LABELS[logits.argmax()]
+            assert found.label == best
+    with pytest.raises(RequestError, match=r"has no LM head.*It can classify"):
+        llm.generate("Hi")
+
+
+def test_a_reward_model_gives_its_raw_score(tiny_folder, tmp_path, encode):
+    reward = heads.reward_model(tiny_folder, tmp_path / "model")
+    found = load(tmp_path / "model").classify([text + "<|endoftext|>" for text in TEXTS])
+    close([one.probs for one in found], [[reward(encode(text))] for text in TEXTS])
+    assert {one.label for one in found} == {None}
+
+
+def test_a_classifier_that_was_trained_as_a_lora(tiny_folder, tmp_path, encode):
+    base = heads.classifier(tiny_folder, tmp_path / "unused")
+    tuned = save_adapter(base, tmp_path / "lora", task_type="SEQ_CLS", target_modules=["v_proj"])
+    (found,) = load(tiny_folder, lora=tmp_path / "lora").classify(STORY)
+    close(found.logits, tuned(torch.tensor([encode(STORY)])).logits[0])
+    with pytest.raises(CheckpointError, match=r"changes score\.weight.*lora="):
+        load(tiny_folder, adapters=tmp_path / "lora")
+
+
+def test_a_pythia_classifier(tmp_path):
+    name = "EleutherAI/pythia-14m"
+    model = AutoModelForSequenceClassification.from_pretrained(name, dtype=torch.float32).eval()
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    for saved in (model, tokenizer):
+        saved.save_pretrained(tmp_path)
+    wanted = model(**tokenizer(TEXTS[1], return_tensors="pt")).logits[0].detach()
+    np.testing.assert_allclose(load(tmp_path).classify(TEXTS[1])[0].logits, wanted, atol=2e-3)
+
+
+def test_no_model_runs_on_a_missing_head_or_with_wrong_labels(sgpt, tiny_folder, tmp_path):
+    folder = shutil.copytree(sgpt[0], tmp_path / "bare")
+    for architecture, words in {
+        "GPTJForSequenceClassification": "lacks score.weight",
+        "GPTJForCausalLM": "has no LM head",
+    }.items():
+        edit_json(folder / "config.json", architectures=[architecture])
+        with pytest.raises(CheckpointError, match=words):
+            load(folder)
+    edit_json(folder / "config.json", architectures=["GPTJModel"], tie_word_embeddings=True)
+    with pytest.raises(RequestError, match="has no LM head"):
+        load(folder).generate("Hi")
+    with pytest.raises(SettingsError, match=r"draft_model: .* has no LM head"):
+        load(tiny_folder, draft_model=folder)
+    heads.classifier(tiny_folder, tmp_path / "classifier")
+    edit_json(tmp_path / "classifier/config.json", id2label={"0": "no", "1": "yes"})
+    with pytest.raises(CheckpointError, match=r"id2label .* needs the ids 0 to 2"):
+        load(tmp_path / "classifier")
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+def test_a_quantised_folder_keeps_the_head(tiny_folder, tmp_path, capsys, scheme):
+    heads.classifier(tiny_folder, tmp_path / "model")
+    convert(str(tmp_path / "model"), tmp_path / "small", quantize=scheme)
+    assert "cosine to the original's is 0.9" in capsys.readouterr().out
+    stored = load(tmp_path / "small").classify(TEXTS)
+    rounded = load(tmp_path / "model", quantize=scheme).classify(TEXTS)
+    assert [one.label for one in stored] == [one.label for one in rounded]
+    close([one.probs for one in stored], [one.probs for one in rounded])

@@ -1,0 +1,148 @@
+"""`gptj eval` and the report of `gptj convert`, against figures worked out with transformers."""
+
+import json
+import re
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from serve_app.evaluation import rounding_loss, run
+from tests.support import heads
+from tests.support.adapters import save_adapter
+from tests.support.commands import gptj, one_line
+from tests.support.engines import STORY, reference
+
+pytestmark = pytest.mark.slow
+
+SENTENCES = STORY.strip().split(". ")
+TEXTS = [*SENTENCES, "Rain", STORY]
+
+
+@pytest.fixture(autouse=True)
+def texts(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_rows([{"text": text} for text in TEXTS])
+
+
+def write_rows(rows):
+    Path("in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def distributions(model, folder, texts=TEXTS):
+    """Each token's, after the end token that starts a document, and the tokens themselves."""
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    ids = [torch.tensor([tokenizer.eos_token_id, *tokenizer.encode(text)]) for text in texts]
+    rows = torch.cat([model(own[None, :-1]).logits[0] for own in ids])
+    return rows.double().log_softmax(1), torch.cat([own[1:] for own in ids])
+
+
+def perplexity(rows, tokens):
+    return float(torch.nn.functional.nll_loss(rows, tokens).exp())
+
+
+def evaluated(capsys, *arguments):
+    ran = gptj(capsys, "eval", "in.jsonl", *arguments, "--json", "--kv-cache-tokens", 2048)
+    assert ran.code == 0, ran.err
+    return json.loads(ran.out)["models"]
+
+
+def test_perplexity_kl_and_agreement_are_those_of_transformers_and_peft(
+    trained_folder, capsys, monkeypatch
+):
+    tuned = save_adapter(reference(trained_folder), "lora", size=0.02, target_modules=["fc_out"])
+    base, tokens = distributions(reference(trained_folder), trained_folder)
+    other, _ = distributions(tuned, trained_folder)
+    engines = []
+
+    def build_alone(*arguments, build=run.build_engine):
+        assert not any(engine() for engine in engines)
+        engines.append(weakref.ref(built := build(*arguments)))
+        return built
+
+    monkeypatch.setattr(run, "build_engine", build_alone)
+    models = [trained_folder, "lora", f"{trained_folder},adapters=lora", trained_folder]
+    first, *adapted, same = evaluated(capsys, *models, "--kl-tokens", 100)
+    assert len(engines) == 4 and (first["tokens"], first["kl"]) == (len(tokens), None)
+    estimate = first["perplexity"]
+    assert estimate["value"] == pytest.approx(perplexity(base, tokens), rel=1e-3)
+    assert estimate["low"] < estimate["value"] < estimate["high"]
+    kl = float((base.exp() * (base - other)).sum(1)[:100].mean())
+    for found in adapted:
+        assert found["perplexity"]["value"] == pytest.approx(perplexity(other, tokens), rel=1e-3)
+        ratio = perplexity(other, tokens) / perplexity(base, tokens)
+        assert found["perplexity_ratio"]["value"] == pytest.approx(ratio, rel=1e-3)
+        assert (found["kl"], found["kl_tokens"]) == (pytest.approx(kl, rel=1e-2), 100)
+        agreement = (base.argmax(1) == other.argmax(1)).float().mean().item()
+        assert found["top_token_agreement"] == pytest.approx(agreement, abs=0.01)
+    assert (same["kl"], same["top_token_agreement"]) == (0, 1)
+
+
+def test_a_text_beyond_the_context_chats_and_bad_rows(narrow_folder, capsys):
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
+    write_rows(
+        [{"text": STORY * 2}, {"messages": chat}, {"text": 7}, {"text": "b", "context": "a"}]
+    )
+    ran = gptj(capsys, "eval", "in.jsonl", narrow_folder, f"{narrow_folder},quantize=int8")
+    tokens = len(STORY * 2 + "User: Hi\nAssistant: Yes\n" + "b")
+    assert ran.code == 3 and "line 3: text: must be text" in ran.err
+    assert f"3 rows, {tokens} tokens, 1 bad rows left out" in ran.out
+    assert re.search(r"quantize=int8 +[\d.]+ .*% .* 0\.00\d\d +\d+\.\d%", ran.out)
+
+
+def test_accuracy_and_confusion_of_a_language_model_and_a_classifier(tiny_folder, tmp_path, capsys):
+    classifier = heads.classifier(tiny_folder, tmp_path / "classifier")
+    encode = AutoTokenizer.from_pretrained(tiny_folder).encode
+    truths = heads.LABELS * 2
+    write_rows([{"Review": t, "Stars": truth} for t, truth in zip(TEXTS, truths, strict=True)])
+    flags = ["--label-column", "Stars", "--template", "{Review}\\nIt is"]
+    found = evaluated(capsys, tiny_folder, "classifier", *flags)
+    prompts = [torch.tensor([encode(f"{text}\nIt is")]) for text in TEXTS]
+    words = [encode(f" {label}")[0] for label in heads.LABELS]
+    scores = [
+        [reference(tiny_folder)(ids).logits[0, -1, words] for ids in prompts],
+        [classifier(ids).logits[0] for ids in prompts],
+    ]
+    for model, own in zip(found, scores, strict=True):
+        pairs = [(t, heads.LABELS[s.argmax()]) for t, s in zip(truths, own, strict=True)]
+        assert model["accuracy"]["value"] == sum(a == b for a, b in pairs) / 6
+        for truth, row in model["accuracy"]["confusion"].items():
+            assert row == {label: pairs.count((truth, label)) for label in heads.LABELS}
+    assert "perplexity" in found[0] and "perplexity" not in found[1]
+    shown = gptj(capsys, "eval", "in.jsonl", "classifier", *flags).out
+    assert re.search(r"\n +bad +fair +good\nbad +\d +\d +\d\n", shown)
+
+
+def test_each_mistake_gets_one_line_before_any_model_loads(tiny_folder, trained_folder, capsys):
+    Path("empty.csv").touch()
+    for arguments, words in [
+        (["empty.csv", tiny_folder], "empty.csv has no prompts"),
+        (["in.jsonl", tiny_folder, trained_folder], "have different tokenizers"),
+        (["in.jsonl", tiny_folder, "./nowhere"], "does not exist"),
+        (["in.jsonl", f"{tiny_folder},quantise=int8"], "did you mean quantize?"),
+        (["in.jsonl", tiny_folder, "--label-column", "x"], "has no column 'x'"),
+    ]:
+        assert words in one_line(gptj(capsys, "eval", *arguments))
+
+
+def test_convert_reports_what_eval_finds_on_the_same_text(trained_folder, capsys):
+    passages = rounding_loss._PASSAGES.read_text().split("\n\n")
+    ran = gptj(capsys, "convert", trained_folder, "small", "--quantize", "int8")
+    before, after, kl = re.search(r"from ([\d.]+) to ([\d.]+):.* KL is ([\d.]+),", ran.out).groups()
+    wanted = perplexity(*distributions(reference(trained_folder), trained_folder, passages))
+    assert float(before) == pytest.approx(wanted, rel=1e-3)
+    write_rows([{"text": passage} for passage in passages])
+    _, small = evaluated(capsys, trained_folder, "small")
+    assert float(after) == pytest.approx(small["perplexity"]["value"], rel=1e-3)
+    assert float(kl) == pytest.approx(small["kl"], rel=0.02)
+
+
+def test_a_scoring_job_ends_with_the_overall_figure(tiny_folder, capsys, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "local")
+    ran = gptj(capsys, "batch", "in.jsonl", "out.csv", "--score", "--model", tiny_folder)
+    rows, tokens = distributions(reference(tiny_folder), tiny_folder)
+    figure, count = re.search(r"Overall perplexity: ([\d.]+) .*over (\d+) tokens", ran.err).groups()
+    assert float(figure) == pytest.approx(perplexity(rows, tokens), rel=1e-3)
+    assert int(count) == len(tokens)

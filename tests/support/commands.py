@@ -1,0 +1,28 @@
+"""Runs `gptj` in this process."""
+
+import sys
+from typing import NamedTuple
+
+import pytest
+
+from serve_app.cli import main
+
+
+class Ran(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+def gptj(capsys, *arguments):
+    capsys.readouterr()
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ended:
+        patch.setattr(sys, "argv", ["gptj", *map(str, arguments)])
+        main()
+    return Ran(ended.value.code, *capsys.readouterr())
+
+
+def one_line(ran):
+    """The error that a command ended with, which must be all that it printed."""
+    assert (ran.code, ran.out, ran.err.count("\n")) == (1, "", 1), ran
+    return ran.err
