@@ -55,7 +55,7 @@ def test_tensors_are_read_only_as_parts_are_taken(folder, model):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"model_type": "llama"}, ["llama", "GPT-J and Pythia"]),
+        ({"model_type": "llama"}, ["llama", "GPT-J, CodeGen and Pythia"]),
         ({"quantization_config": {"load_in_8bit": True}}, ["bitsandbytes"]),
         ({"quantization_config": {"quant_method": "awq"}}, ["awq"]),
         ({"quantization_config": {"quant_method": "gptq", "is_marlin_format": True}}, ["marlin"]),
@@ -81,8 +81,10 @@ def test_config_that_is_no_json_object(folder, text):
     assert_refused(folder, "config.json", "JSON")
 
 
-def test_no_head(model, tmp_path):
-    assert_refused(save(model.transformer, tmp_path / "model"), "no LM head", "GPTJModel")
+def test_no_head_though_the_config_promises_one(model, tmp_path):
+    folder = save(model.transformer, tmp_path / "model")
+    edit_json(folder / "config.json", architectures=["GPTJForCausalLM"])
+    assert_refused(folder, "no LM head", "GPTJModel")
 
 
 @pytest.mark.parametrize("keep", [0, 0.001, 0.6, 0.9999])

@@ -44,7 +44,8 @@ def test_who_used_what_and_what_it_is_doing(tiny_folder, tmp_path, capsys, monke
         wait_for(lambda: not client.status()["adapters"]["tuned"]["error"], "the repair")
 
         # One key fills the batch, the replica and the ingress, and the other is still answered.
-        with closing(Stream(server, [[1]] * 6, headers=ADA, **ENDLESS).reply):
+        stream = Stream(server, [[1]] * 6, headers=ADA, **ENDLESS)
+        with closing(stream.reply):
             assert post(server, headers=ADA).status_code == 429
             assert post(server, [1, 2], BOB, max_tokens=4).ok
             wait_for(lambda: client.status()["running"] == 2, "fresh figures")

@@ -66,7 +66,7 @@ class Adapter:
         """The head that an adapter for sequence classification brings."""
         for key, stored in tensors.items():
             name = key.removeprefix("base_model.model.").replace(".token_adapter.", ".")
-            if name == SCORE:
+            if name == SCORE and self.fields.get("task_type") == "SEQ_CLS":
                 self.classifier[name] = stored
             elif factor := _FACTOR.fullmatch(name):
                 self.factors[factor[1]][f"{factor[1]}.lora_{factor[2]}{factor[3] or ''}"] = stored

@@ -1,6 +1,7 @@
 """The output folder of transformers' Trainer, which stands for one of its checkpoints."""
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
@@ -15,6 +16,7 @@ _WEIGHTS_BY_CONFIG = {
     "config.json": ("model.safetensors", "pytorch_model.bin"),
     "adapter_config.json": ("adapter_model.safetensors", "adapter_model.bin"),
 }
+_MESH_FOLDER = re.compile(r"(step|shard)_\d+|params")
 
 
 class RunChoice(NamedTuple):
@@ -28,8 +30,7 @@ class RunChoice(NamedTuple):
 def choose_checkpoint(run: Path) -> RunChoice | None:
     """None unless `run` has checkpoint-N folders and no model or adapter of its own."""
     numbered = _numbered(run)
-    # A config alone may have been saved before training began.
-    if not numbered or any(WEIGHTS.search(one.name) for one in _not_the_trainers(run)):
+    if not numbered or _is_a_model(run):
         return None
     whole = list(filter(_has_weights, numbered))
     # Folders that were saved by hand have no state at all.
@@ -63,8 +64,10 @@ def _numbered(run: Path) -> list[Path]:
     return []
 
 
-def _not_the_trainers(run: Path) -> list[Path]:
-    return [one for one in run.iterdir() if one.name != "training_args.bin"]
+def _is_a_model(run: Path) -> bool:
+    """By its weights, since a config alone may have been saved before training began."""
+    names = {entry.name for entry in run.iterdir()} - {"training_args.bin"}
+    return any(WEIGHTS.search(name) or _MESH_FOLDER.fullmatch(name) for name in names)
 
 
 def _state(folder: Path) -> dict[str, object]:

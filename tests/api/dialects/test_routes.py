@@ -36,7 +36,7 @@ def test_detokenize_refuses(api, tokens):
 
 
 def test_wrong_routes_say_where_to_go(api):
-    absent, method = api.post("/v1/embeddings", {}), api.get("/v1/completions")
+    absent, method = api.post("/v1/moderations", {}), api.get("/v1/completions")
     assert absent.status_code == 404
     assert "see /docs" in absent.json()["error"]["message"]
     assert (method.status_code, method.headers["Allow"]) == (405, "POST")

@@ -5,10 +5,12 @@ import csv
 import json
 import re
 import shlex
+import signal
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -34,7 +36,9 @@ input()
 def running(env, folder, *arguments):
     command = [sys.executable, "-m", "serve_app", "batch", *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
-    with subprocess.Popen(command, env=env, cwd=folder, **pipes) as process:
+    # A shell starts a background job with Ctrl-C ignored, and its children inherit that.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, env=env, cwd=folder, preexec_fn=heed, **pipes) as process:
         try:
             yield process
         finally:
