@@ -1,6 +1,7 @@
 """The routes about the server itself: the playground, the health check, status and metrics."""
 
 import time
+from dataclasses import replace
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -70,14 +71,16 @@ async def status(http: Request) -> Response:
     service = Call.of(http).service
     fleet = await service.engine_client.status()
     adapters = await service.adapter_statuses() if fleet.info else {}
+    # Under its public name, since `served_names` keeps the source from clients.
+    info = fleet.info and replace(fleet.info, name=service.names.public[0])
     running = sum(replica.stats.running for replica in fleet.replicas)
     waiting = sum(replica.stats.waiting for replica in fleet.replicas)
     return Json(
         Status(
             time=time.time(),
             ready=await service.engine_client.ready(),
-            model=service.names.public[0] if fleet.info else None,
-            description=fleet.info.describe() if fleet.info else None,
+            model=info.name if info else None,
+            description=info.describe() if info else None,
             replicas=list(map(_replica, fleet.replicas)),
             running=running,
             waiting=max(fleet.prompts_in_flight - running, waiting),

@@ -129,21 +129,24 @@ def judge(timings: list[Timing], start: float, seconds: float, limits: Limits, c
 
 
 def _backlog_grows(timings: list[Timing], start: float, seconds: float) -> bool:
-    """Compares the open requests in the last quarter with the second, when the batch has filled.
+    """Compares the last quarter with the second, by which time the batch has filled.
 
-    A short trial can hold every limit at a rate that a long one would not.
+    A short trial can hold every limit at a rate that a long one would not. A chance burst adds open
+    requests, and a few long replies add latency, so it takes both to show an overload.
     """
     due = np.array([one.due - start for one in timings])
     ended = np.array([one.ended - start for one in timings])
     quarter = seconds / 4
 
-    def mean_open(begin: float) -> float:
+    def open_and_latency(begin: float) -> tuple[float, float]:
         overlap = np.minimum(ended, begin + quarter) - np.maximum(due, begin)
-        return float(overlap.clip(0).sum() / quarter)
+        own = (ended - due)[(begin <= due) & (due < begin + quarter)]
+        return overlap.clip(0).sum() / quarter, float(np.median(own)) if len(own) else math.nan
 
-    early = mean_open(quarter)
-    by_chance = 2 * math.sqrt(max(early, 1))
-    return mean_open(3 * quarter) - early > max(_MOST_GROWTH * len(timings) / 2, by_chance)
+    early_open, early_latency = open_and_latency(quarter)
+    late_open, late_latency = open_and_latency(3 * quarter)
+    more_open = late_open - early_open > _MOST_GROWTH * len(timings) / 2
+    return bool(more_open and late_latency - early_latency > _MOST_GROWTH * seconds / 2)
 
 
 def _client_problem(

@@ -4,7 +4,8 @@ import json
 import logging
 import shutil
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -60,7 +61,8 @@ def read_tokenizer(weights: CheckedTensors, folder: Folder, chosen: str | None) 
     return FoundTokenizer(text, end, tokenizer.decode([end], skip_special_tokens=False), folder)
 
 
-def added_tokens(tokenizer_json: str) -> dict[str, int]:
+@lru_cache(1)  # Every adapter asks it of the same model.
+def added_tokens(tokenizer_json: str) -> Mapping[str, int]:
     added = json.loads(tokenizer_json)["added_tokens"]
     return {token["content"]: token["id"] for token in added}
 

@@ -90,7 +90,7 @@ def test_another_server_is_sent_every_request_though_it_answers_none_until_the_l
         flags = ["--url", f"http://127.0.0.1:{server.server_port}", "--whole", 60]
         trial = one_trial(capsys, *flags, "--rate", 15, "--seconds", 2, "--json")
         server.shutdown()
-    assert (trial["errors"], trial["new_tokens"], trial["problem"]) == ({}, 2, "the backlog grows")
+    assert (trial["errors"], trial["new_tokens"], trial["requests"]) == ({}, 2, 30)
     assert list(seen.values()) == [1] * 34 and len(list(Path().glob("bench-*.html"))) == 1
 
 

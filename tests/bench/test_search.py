@@ -35,6 +35,12 @@ def test_with_no_limit_it_finds_the_capacity(first):
     assert 8.5 < searched({}, first).best.rate < 11.5
 
 
+def test_a_burst_that_slows_nothing_is_no_backlog():
+    due = [*range(0, 90, 10), *(90 + n / 2 for n in range(60))]
+    timings = [Timing(at, at, at + 1, at + 9, at + 9, 100, 0, 11, None) for at in due]
+    assert judge(timings, 0, SECONDS, {}, cpu=0.1).problem is None
+
+
 def test_a_limit_lowers_it_and_the_advice_follows_littles_law():
     findings = searched({"first_token": 0.3})
     best = findings.best

@@ -55,7 +55,7 @@ def test_who_used_what_and_what_it_is_doing(tiny_folder, tmp_path, capsys, monke
         log = server.log()
 
     for line in [
-        r"Model +.*tiny \(.* parameters, float32, cpu\)",
+        r"Model +base \(.* parameters, float32, cpu\)",
         r"Path +KV cache of \d+ tokens, batches of up to 2, ",
         r"Requests +2 running, 4 waiting",
         r"Whole request +.* median, .* p95",
