@@ -109,6 +109,7 @@ class AdapterConverter:
                 max_concurrency=_ADAPTERS_AT_ONCE,
                 scheduling_strategy=_here(),
             ).remote()
+            self._reader.warm_up.remote(self._info)
 
     def convert(self, name: str, source: str) -> tuple[AdapterInfo, "ray.ObjectRef[Any]"]:
         read = self._reader.read.options(num_returns=2)
@@ -142,6 +143,11 @@ class _AdapterReader:
     def __init__(self) -> None:
         import_engine()
         show_logs()
+
+    def warm_up(self, info: ModelInfo) -> None:
+        from serve_app.checkpoints.tokenizer import added_tokens
+
+        added_tokens(info.tokenizer_json)
 
     def read(self, info: ModelInfo, name: str, source: str) -> Any:
         from serve_app.checkpoints.adapters.unmerged import read_from_folder

@@ -28,6 +28,8 @@ router = fastapi.APIRouter(tags=["openai"], responses=DOCUMENTED_ERRORS)
 _FEWEST_IDS_JUDGED = 16
 _MOST_IDS_JUDGED = 4096
 _MOST_RESPELT = 0.1
+_SPLIT_CHARACTERS = 2
+"""Ids that were cut from a longer text may have half a character at each end."""
 _OTHER_VOCABULARY = (
     "they look like another tokenizer's. Send text instead: in LangChain, give OpenAIEmbeddings "
     "check_embedding_ctx_length=False"
@@ -185,7 +187,7 @@ def _refuse_foreign_ids(inputs: list[list[int]], processor: InputProcessor) -> N
         sample = processor.tokens(ids[: _MOST_IDS_JUDGED - judged], "input")
         judged += len(sample)
         respelt += (Counter(sample) - Counter(tokenizer.encode(tokenizer.decode(sample)))).total()
-    if judged >= _FEWEST_IDS_JUDGED and respelt > _MOST_RESPELT * judged:
+    if judged >= _FEWEST_IDS_JUDGED and respelt > max(_MOST_RESPELT * judged, _SPLIT_CHARACTERS):
         raise RequestError(
             "input",
             f"this model's tokenizer would not have written these ids, so {_OTHER_VOCABULARY}. "
