@@ -1,4 +1,4 @@
-"""`gptj batch`: its throughput against the engine alone, and its memory at ten times the rows.
+"""`gptj batch` on Ray: its throughput against the engine alone, and its memory at more rows.
 
 python -m benchmarks.offline throughput gptj-1b
 python -m benchmarks.offline memory EleutherAI/pythia-70m
@@ -33,6 +33,7 @@ def run_batch(folder, settings, watch=None):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
     paths = [folder / "in.jsonl", folder / "out.jsonl"]
     command = [sys.executable, "-m", "serve_app", "batch", *paths, "--overwrite", *flags]
+    command += ["--address", "local"]
     with private_ray() as env, (folder / "log").open("w+") as log:
         with subprocess.Popen(command, env=env, stderr=log) as job:
             while watch and job.poll() is None:

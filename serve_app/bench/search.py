@@ -17,6 +17,7 @@ from serve_app.errors import GptjError, say
 _LONE_REQUESTS = 3
 _LONE_PATIENCE_SECONDS = 600
 _FEWEST_REQUESTS = 30
+_MOST_REQUESTS = 300_000
 _FEWEST_LATENCIES = 8
 """A trial lasts for at least so many lone requests' time, so that the batch has filled."""
 _CLOSE_ENOUGH = 1.15
@@ -94,7 +95,7 @@ async def measure(plan: Plan, bodies: Iterator[Body], findings: Findings) -> Non
         patience = max(seconds, 2 * plan.limits.get("whole", 0))
         rates = iter(plan.rates) if plan.rates else _search(1 / lone, plan.max_rate, findings)
         for rate in rates:
-            count = max(round(rate * seconds), _FEWEST_REQUESTS)
+            count = round(min(max(rate * seconds, _FEWEST_REQUESTS), _MOST_REQUESTS))
             say(f"Sending {count} requests, {rate:.3g} a second")
             trial = await run_trial(server, bodies, rate, count, patience, plan.limits)
             findings.trials.append(trial)

@@ -32,7 +32,7 @@ def embedder_files(folder: Folder) -> dict[str, Path]:
     if (modules := folder.find_optional(MODULES_FILE)) is None:
         return {}
     names = [_TRANSFORMER_FILE, _PROMPTS_FILE, *_pooling_files(modules)]
-    found = {name: folder.find_optional(name) for name in names}
+    found = {name: folder.find(name) for name in names}
     return {MODULES_FILE: modules} | {name: path for name, path in found.items() if path}
 
 
