@@ -113,8 +113,6 @@ def _working_bytes(gpu: Gpu, model: GPTJ, settings: EngineSettings) -> int:
         hidden = torch.zeros(LOGIT_ROWS, config.width, device=gpu.device)
         making = gpu.peak_bytes(partial(model.logits, hidden))
         total += max(making, (1 + SAMPLING_COPIES) * LOGIT_ROWS * config.vocab_size * 4)
-    # Pooling holds every row of a step, and a float64 sum for each request.
-    total += config.width * (4 * tokens + 8 * (LARGEST_BATCH_SIZE + LOGIT_ROWS))
     several_ranks = settings.ranks > 1
     return total + (NCCL_BYTES if several_ranks else 0)
 

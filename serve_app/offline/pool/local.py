@@ -5,10 +5,8 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from itertools import islice
 
-import torch
-
 from serve_app.cluster.connection import starts_local_ray
-from serve_app.loading import build_engine, prepare
+from serve_app.cluster.process import import_engine
 from serve_app.model.machine.nvidia import use_gpu
 from serve_app.offline.answering.results import Reply, RowBundle
 from serve_app.offline.job import Job
@@ -21,12 +19,20 @@ def needs_ray(job: Job) -> bool:
     settings = job.settings
     if settings.address or job.engine.ranks > 1 or (settings.replicas or 1) > 1:
         return True
+    if not starts_local_ray(None):
+        return True
+    # Only now, since a command that merely feeds a cluster has no use for torch.
+    import_engine()
+    import torch
+
     may_use_every_card = job.engine.device != "cpu" and settings.replicas is None
-    return (may_use_every_card and torch.cuda.device_count() > 1) or not starts_local_ray(None)
+    return may_use_every_card and torch.cuda.device_count() > 1
 
 
 @contextmanager
 def start_engine(job: Job) -> Iterator["LocalEngine"]:
+    from serve_app.loading import build_engine, prepare
+
     info, parts = prepare(resolve(job.engine, gpu=use_gpu(job.engine)))
     worker = Worker(job, lambda: build_engine(info, parts))
     with ThreadPoolExecutor(bundles_an_engine(job), "gptj-rows") as threads:
