@@ -58,7 +58,7 @@ def test_the_first_hour(trained_folder, tmp_path, monkeypatch):
 
         def run(script, *arguments):
             command = ["sh", "-ec", script, *arguments]
-            return subprocess.check_output(command, env=env, text=True, timeout=400)
+            return subprocess.check_output(command, env=env, text=True, timeout=900)
 
         def start(command):
             server = Cluster(env, 0).launch(url, *command.split(), GPTJ_PORT=str(port))

@@ -193,18 +193,20 @@ class Call:
     def summary(self) -> str:
         now = time.monotonic()
         words = [f"field={quote(self.refused_field[:100])}"] if self.refused_field else []
-        if self.key.name:
-            words.append(f"key={self.key.name}")
         if self.requests:
             words += [
-                f"model={quote(self.model, errors='replace')}",
                 f"prompt_tokens={self.prompt_tokens}",
                 f"cached_tokens={self.cached_tokens}",
                 f"new_tokens={self.new_tokens}",
             ]
         if self._first_token < math.inf:
             words.append(f"first_token_ms={(self._first_token - self.started) * 1000:.0f}")
-        return " ".join([*words, f"total_ms={(now - self.started) * 1000:.0f}"])
+        words.append(f"total_ms={(now - self.started) * 1000:.0f}")
+        if self.key.name:
+            words.append(f"key={self.key.name}")
+        if self.model:
+            words.append(f"model={quote(self.model, errors='replace')}")
+        return " ".join(words)
 
     def _count(self, outputs: list[Output]) -> list[Output]:
         for output in outputs:

@@ -120,5 +120,5 @@ def test_the_log_names_the_key_and_the_model_but_nothing_that_a_client_chose(api
         for key in ("s3cr3t", "name=plain"):
             ask_as(key, server, "/v1/completions", model="anything", max_tokens=1)
     named, unnamed = (line for line in caplog.messages if line.startswith("POST"))
-    assert " key=ada@lab model=our%20model " in named and "key=" not in unnamed
+    assert named.endswith(" key=ada@lab model=our%20model") and "key=" not in unnamed
     assert not any(word in caplog.text for word in ("s3cr3t", "plain", "anything"))

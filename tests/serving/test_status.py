@@ -81,5 +81,5 @@ def test_who_used_what_and_what_it_is_doing(tiny_folder, tmp_path, capsys, monke
     }
     assert counts("request_seconds_count", "model") == {("base",): 2, ("tuned",): 2}
     assert counts("requests_total", "status", "model", "key")["429", "base", "ada"] == 1
-    assert "key=ada model=tuned prompt_tokens=2" in log
+    assert " key=ada model=tuned" in log
     assert not any(word in page + log for word in ("s3cr3t", "invented"))
