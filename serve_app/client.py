@@ -1,6 +1,5 @@
 """A client for a running server, with the same calls as `LLM`."""
 
-import base64
 import json
 import os
 from collections.abc import Generator, Iterator, Sequence
@@ -15,7 +14,7 @@ from requests.adapters import HTTPAdapter, Retry
 
 from serve_app import errors
 from serve_app.protocol.input_processor import Prompt
-from serve_app.protocol.pooling import Classification
+from serve_app.protocol.pooling import Classification, unpacked_vector
 from serve_app.protocol.scoring import Score
 from serve_app.settings.api import DEFAULT_URL, ApiSettings, check_url
 
@@ -110,7 +109,7 @@ class Client:
         body = {"check_token_ids": False, **options, "input": inputs, "encoding_format": "base64"}
         with self._transport():
             items = self._post("/v1/embeddings", body).json()["data"]
-        return np.stack([np.frombuffer(base64.b64decode(one["embedding"]), "<f4") for one in items])
+        return np.stack([unpacked_vector(one["embedding"]) for one in items])
 
     def classify(self, inputs: Prompt | Sequence[Prompt], **options: Any) -> list[Classification]:
         """A classifier's label and probabilities for each input, or a reward model's score."""

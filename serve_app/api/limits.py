@@ -14,9 +14,9 @@ MAX_CALL_TOKENS = MAX_PROMPTS * 2048
 MAX_CALL_LOGPROBS = 2 * MAX_CALL_TOKENS
 
 
-def check_count(field: str, prompts: Sized) -> None:
-    if not 0 < len(prompts) <= MAX_PROMPTS:
-        raise RequestError(field, f"must have 1 to {MAX_PROMPTS} items, not {len(prompts)}")
+def check_count(field: str, prompts: Sized, most: int = MAX_PROMPTS) -> None:
+    if not 0 < len(prompts) <= most:
+        raise RequestError(field, f"must have 1 to {most} items, not {len(prompts)}")
 
 
 def within_limits(

@@ -13,12 +13,13 @@ def printable(text: object) -> str:
 def table(rows: Sequence[Sequence[object]]) -> str:
     """The first row is the header. Columns that have nothing under it are left out."""
     columns = [list(map(printable, column)) for column in zip(*rows, strict=True)]
-    padded = [
-        [cell + " " * (max(map(cell_len, column)) - cell_len(cell)) for cell in column]
-        for column in columns
-        if any(column[1:])
-    ]
+    padded = [_padded(column) for column in columns if any(column[1:])]
     return "\n".join("  ".join(cells).rstrip() for cells in zip(*padded, strict=True))
+
+
+def _padded(column: list[str]) -> list[str]:
+    width = max(map(cell_len, column))
+    return [cell + " " * (width - cell_len(cell)) for cell in column]
 
 
 def duration(seconds: float | None) -> str:

@@ -168,6 +168,10 @@ class Options(Declared):
         """Whether the choices are known only once every branch has ended."""
         return self.num_beams > 1 or self.branches > self.n
 
+    def for_reading(self) -> "Options":
+        """Only those that change how a prompt is read, for a request that generates nothing."""
+        return Options.of({name: getattr(self, name) for name in READING_OPTIONS})
+
 
 def check_unicode(field: str, text: str) -> None:
     try:

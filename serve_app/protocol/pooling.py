@@ -1,5 +1,6 @@
 """Embedding and classifying, as requests for a pooled hidden state and what is made of it."""
 
+import base64
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,7 +11,7 @@ from serve_app.errors import GenerationError, RequestError, StrictnessError
 from serve_app.protocol.heads import PoolingMode
 from serve_app.protocol.input_processor import InputProcessor, Prompt
 from serve_app.protocol.messages import Output, Request
-from serve_app.protocol.options import READING_OPTIONS, Options
+from serve_app.protocol.options import Options
 from serve_app.settings.declared import Declared, described
 
 _BRACKETS = {"query": "[]", "document": "{}"}
@@ -47,8 +48,7 @@ class _Task:
         self._processor = processor
         self._truncate = truncate
         self._keep_last = options.truncate_prompt_tokens
-        reading = Options.of({name: getattr(options, name) for name in READING_OPTIONS})
-        reading = reading.but(max_tokens=0, priority=options.priority, seed=0)
+        reading = options.for_reading().but(max_tokens=0, priority=options.priority, seed=0)
         self._make = processor.maker(reading, pooling=mode)
         self._limit = processor.room(reading)
 
@@ -143,6 +143,15 @@ class Classifying(_Task):
         else:
             probs = np.exp(logits - np.logaddexp.reduce(logits))
         return Classification(classifier.labels[logits.argmax()], probs.tolist(), logits.tolist())
+
+
+def packed_vector(vector: NDArray[np.float32]) -> str:
+    """OpenAI's base64 encoding. A job's journal stores it too, so it must not change."""
+    return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+
+
+def unpacked_vector(text: str) -> NDArray[np.float32]:
+    return np.frombuffer(base64.b64decode(text), "<f4")
 
 
 def _pooled(output: Output) -> NDArray[np.float32]:

@@ -8,7 +8,7 @@ from serve_app.offline.answering.results import Record
 from serve_app.protocol.constraints.labels import spaced, wants_space, without_final_space
 from serve_app.protocol.input_processor import InputProcessor, Prompt
 from serve_app.protocol.messages import Output, Request
-from serve_app.protocol.options import FILTER_OPTIONS, READING_OPTIONS, Options, default_of
+from serve_app.protocol.options import FILTER_OPTIONS, Options, default_of
 
 _NEED_GENERATING = (
     "logit_bias",
@@ -45,7 +45,7 @@ def label_requests(
         tokens = processor.tokens(prompt, limit=processor.room(options))
     spellings = map(spaced, labels) if wants_space(tokens, processor.tokenizer) else labels
     tokens = tokens or [processor.info.config.eos_token_id]
-    scoring = Options.of({name: getattr(options, name) for name in READING_OPTIONS})
+    scoring = options.for_reading()
     make = processor.maker(scoring.but(max_tokens=0, logprobs=0), score_from=len(tokens))
     return [make(tokens + processor.tokens(text, "choice")) for text in spellings]
 

@@ -1,11 +1,7 @@
 """What becomes of a row: a record for each choice, or one score, vector, label or error."""
 
-import base64
 from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from serve_app.offline.readers.rows import Row
 from serve_app.offline.settings import Task
@@ -82,15 +78,6 @@ def named_apart(kept: Record, task: Task = "generate") -> Record:
 def records_of(index: int, row: Row, contents: list[Record]) -> list[Record]:
     kept = named_apart(row.kept)
     return [{"index": index, "id": row.id} | content | kept for content in contents]
-
-
-def packed_vector(vector: NDArray[np.float32]) -> str:
-    """As a journal holds it, in a quarter of the space of its digits."""
-    return base64.b64encode(vector.astype("<f4").tobytes()).decode()
-
-
-def unpacked_vector(text: str) -> NDArray[np.float32]:
-    return np.frombuffer(base64.b64decode(text), "<f4")
 
 
 def failure(index: int, row: Row, problem: str, **more: Any) -> Result:

@@ -8,7 +8,7 @@ import numpy as np
 
 from serve_app.errors import RequestError
 from serve_app.offline.answering.labels import check_label_options, label_records, label_requests
-from serve_app.offline.answering.results import Record, Result, failure, packed_vector, records_of
+from serve_app.offline.answering.results import Record, Result, failure, records_of
 from serve_app.offline.job import Job
 from serve_app.offline.readers.rows import Row
 from serve_app.protocol.chat.prompt import chat_prompt, with_chat_stops
@@ -16,8 +16,8 @@ from serve_app.protocol.chat.reply import ReplyText
 from serve_app.protocol.input_processor import InputProcessor, Prompt
 from serve_app.protocol.messages import Output, Request
 from serve_app.protocol.model_info import ModelInfo
-from serve_app.protocol.options import READING_OPTIONS, Options
-from serve_app.protocol.pooling import Classifying, Embedding, EmbeddingOptions
+from serve_app.protocol.options import Options
+from serve_app.protocol.pooling import Classifying, Embedding, EmbeddingOptions, packed_vector
 from serve_app.protocol.scoring import scoring_requests, total_score
 
 MAX_LOGIT_BYTES = 2**30
@@ -41,7 +41,8 @@ class Translator:
         self.processor.adapter(job.options.adapter)
         if job.settings.choice:
             check_label_options(job.options)
-        if self._pooling(job.options) is None and not job.settings.openai_output:
+        self._job_pooling = self._pooling(job.options)
+        if self._job_pooling is None and not job.settings.openai_output:
             self.processor.require_lm_head()
         self._seed = job.options.seed
         limit = job.settings.input_tokens_limit
@@ -63,8 +64,7 @@ class Translator:
         if self.settings.score:
             if keep := options.truncate_prompt_tokens:
                 prompt = processor.last_tokens(prompt, keep)
-            options = Options.of({name: getattr(options, name) for name in READING_OPTIONS})
-            return scoring_requests(processor, prompt, row.context, options)
+            return scoring_requests(processor, prompt, row.context, options.for_reading())
         if row.messages:
             options = with_chat_stops(processor, options).but(skip_special_tokens=True)
         constrained = bool(processor.grammar(options))
@@ -126,7 +126,7 @@ class Translator:
                 index, records_of(index, row, records), length, records[0]["completion_tokens"]
             )
         prompt_tokens = sum(len(request.prompt) for request in requests)
-        if pooling := self._pooling(requests[0].options):
+        if pooling := self._job_pooling:  # A row's own options affect only its request.
             record = _pooled_record(pooling, outputs[0]) | {"prompt_tokens": prompt_tokens}
             return Result(index, records_of(index, row, [record]), prompt_tokens)
         if self.settings.score:

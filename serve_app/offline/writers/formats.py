@@ -13,14 +13,9 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from serve_app.offline.answering.results import (
-    COLUMNS,
-    LABEL_PREFIX,
-    Record,
-    is_ours,
-    unpacked_vector,
-)
+from serve_app.offline.answering.results import COLUMNS, LABEL_PREFIX, Record, is_ours
 from serve_app.offline.settings import Task
+from serve_app.protocol.pooling import unpacked_vector
 
 NO_TOKEN = -1
 """Fills the place of a failed row, or of a choice that a row did not ask for."""

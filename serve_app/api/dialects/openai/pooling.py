@@ -1,6 +1,5 @@
 """OpenAI's POST /v1/embeddings, and vLLM's POST /classify."""
 
-import base64
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -15,13 +14,13 @@ from serve_app.api.call import Call
 from serve_app.api.dialects.openai.errors import DOCUMENTED_ERRORS
 from serve_app.api.dialects.openai.generating import NO_EFFECT
 from serve_app.api.dialects.openai.models import ModelBody
-from serve_app.api.limits import MAX_CALL_INPUTS, within_limits
+from serve_app.api.limits import MAX_CALL_INPUTS, check_count, within_limits
 from serve_app.api.replies import Json, encode
 from serve_app.errors import RequestError, naming_item
 from serve_app.protocol.input_processor import InputProcessor, Prompt
 from serve_app.protocol.messages import Output, Request
 from serve_app.protocol.options import READING_OPTIONS
-from serve_app.protocol.pooling import Classifying, Embedding, EmbeddingOptions
+from serve_app.protocol.pooling import Classifying, Embedding, EmbeddingOptions, packed_vector
 
 router = fastapi.APIRouter(tags=["openai"], responses=DOCUMENTED_ERRORS)
 
@@ -47,8 +46,7 @@ class _InputBody(ModelBody):
     def inputs(self) -> list[Prompt]:
         if isinstance(self.input, str) or (self.input and isinstance(self.input[0], int)):
             return [cast(Prompt, self.input)]
-        if not 0 < (count := len(self.input)) <= MAX_CALL_INPUTS:
-            raise RequestError("input", f"must have 1 to {MAX_CALL_INPUTS} items, not {count}")
+        check_count("input", self.input, MAX_CALL_INPUTS)
         return cast(list[Prompt], self.input)
 
 
@@ -117,8 +115,7 @@ async def embeddings(http: fastapi.Request) -> fastapi.Response:
     def item(index: int, output: Output) -> Vector:
         vector = task.result(output)
         if body.encoding_format == "base64":
-            text = base64.b64encode(vector.astype("<f4").tobytes()).decode()
-            return Vector(object="embedding", index=index, embedding=text)
+            return Vector(object="embedding", index=index, embedding=packed_vector(vector))
         return Vector(object="embedding", index=index, embedding=vector.tolist())
 
     return await _reply(call, requests, item, call.service.info.config.width, {})
@@ -203,13 +200,12 @@ async def _reply(
     frame: dict[str, Any],
 ) -> Json:
     outputs = await call.finish(requests)
-    model = requests[0].options.adapter or call.service.names.public[0]
     usage = Usage(prompt_tokens=call.prompt_tokens, total_tokens=call.prompt_tokens)
 
     def render() -> bytes:
         # An item at a time, because encoding holds the interpreter lock.
         items = b",".join(encode(item(*numbered)) for numbered in enumerate(outputs))
-        rest = encode(frame | {"object": "list", "model": model, "usage": usage})
+        rest = encode(frame | {"object": "list", "model": call.model, "usage": usage})
         return b'{"data":[%b],%b' % (items, rest.removeprefix(b"{"))
 
     return Json(await call.write(render, len(outputs) * numbers_an_item))
