@@ -135,7 +135,7 @@ void attend(struct member *me, const struct step *s, const struct layer *layer) 
     for (struct task counted = {s}; advance(&counted);) per_head++;
     struct task task = {.head = -1};
     EACH_TASK(me, number, s->heads * per_head) {
-        if (number / per_head != task.head) {
+        if (number / per_head != task.head || number < reached) {
             task = (struct task){s, layer, number / per_head};
             reached = task.head * per_head;
         }

@@ -225,7 +225,7 @@ void multiply_operands(struct member *me, const struct operands *x, const struct
     EACH_TASK(me, number, bands * panels) {
         int64_t band = number / panels;
         task.panel = number % panels;
-        task.following = (task.panel + me->threads) % panels;
+        task.following = (task.panel + 1) % panels;
         task.first = x->count * band / bands * terms;
         task.last = x->count * (band + 1) / bands * terms;
         multiply_panel(&task);

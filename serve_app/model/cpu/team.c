@@ -14,9 +14,9 @@ static int64_t nanoseconds(void) {
     return now.tv_sec * 1000000000LL + now.tv_nsec;
 }
 
-static void wait_until_done(const struct team *team, int64_t tasks) {
+static void wait_until_done(const struct counter *done, int64_t tasks) {
     int64_t since = 0;
-    for (int spins = 1; __atomic_load_n(&team->done, __ATOMIC_ACQUIRE) < tasks; spins++) {
+    for (int spins = 1; __atomic_load_n(&done->tasks, __ATOMIC_ACQUIRE) < tasks; spins++) {
 #if defined(__x86_64__)
         __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -29,27 +29,38 @@ static void wait_until_done(const struct team *team, int64_t tasks) {
     }
 }
 
-int64_t claim_task(struct member *me, int64_t count) {
-    struct team *team = me->team;
-    int64_t end = me->phase_start + count, next = __atomic_load_n(&team->claimed, __ATOMIC_RELAXED);
+// How many of a share's `size` tasks were claimed before this one, or -1 if none is left.
+static int64_t claim_from(struct counter *claimed, int64_t phase_start, int64_t size) {
+    int64_t seen = __atomic_load_n(&claimed->tasks, __ATOMIC_RELAXED);
     // Adding would be cheaper, but could take a task of the next phase and then be kept from it.
-    while (next < end)
-        if (__atomic_compare_exchange_n(&team->claimed, &next, next + 1, 1, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
-            me->finished++;
-            return next - me->phase_start;
-        }
-    if (me->finished) __atomic_fetch_add(&team->done, me->finished, __ATOMIC_RELEASE);
-    wait_until_done(team, end);
-    me->phase_start = end;
-    me->finished = 0;
+    for (int64_t next; (next = MAX(seen, phase_start)) < phase_start + size;)
+        if (__atomic_compare_exchange_n(&claimed->tasks, &seen, next + 1, 1, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+            return next - phase_start;
+    return -1;
+}
+
+int64_t claim_task(struct member *me, int64_t count) {
+    for (; me->shares_exhausted < me->threads; me->shares_exhausted++) {
+        int64_t owner = (me->number + me->shares_exhausted) % me->threads;
+        int64_t first = CEIL_DIV(count * owner, me->threads), end = CEIL_DIV(count * (owner + 1), me->threads);
+        int64_t within = first < end ? claim_from(me->claimed + owner, me->phase_start, end - first) : -1;
+        if (within < 0) continue;
+        me->finished++;
+        return first + within;
+    }
+    if (me->finished) __atomic_fetch_add(&me->done->tasks, me->finished, __ATOMIC_RELEASE);
+    me->phase_start += count;
+    me->finished = me->shares_exhausted = 0;
+    wait_until_done(me->done, me->phase_start);
     return -1;
 }
 
 void run_team(void (*work)(struct member *, const void *), const void *context, int64_t threads) {
-    struct team team = {0};
+    struct counter done = {0}, claimed[threads];
+    memset(claimed, 0, sizeof claimed);
 #pragma omp parallel num_threads(threads) if (threads > 1)
     {
-        work(&(struct member){&team, omp_get_thread_num(), threads}, context);
+        work(&(struct member){&done, claimed, omp_get_thread_num(), threads}, context);
         release_tiles();
     }
 }
