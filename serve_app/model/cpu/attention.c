@@ -8,10 +8,31 @@ struct task {
     const struct step *s;
     const struct layer *layer;
     int64_t head, token, count, sequence, sequences;
+    int64_t shared; // the leading positions that all of several sequences have in common
 };
 
 INLINE const int64_t *table_of(const struct step *s, int64_t sequence) {
     return s->block_tables + sequence * s->table_width;
+}
+
+// The keys of a span's worth of positions from `start`, which repeat the sequence's last block.
+static void find_keys(const struct task *task, int64_t sequence, int64_t head, int64_t start, const char **keys) {
+    const struct step *s = task->s;
+    for (int64_t i = 0; i < SPAN_BLOCKS; i++) {
+        int64_t index = MIN(start / BLOCK + i, (s->lengths[sequence] - 1) / BLOCK);
+        keys[i] = task->layer->keys + block_offset(s, table_of(s, sequence)[index], head);
+    }
+}
+
+// A guess at the span after the one at `start`. Decoding waits for memory, so it must not begin cold.
+static void find_next_keys(const struct task *task, int64_t sequence, int64_t start, const char **keys) {
+    const struct step *s = task->s;
+    if (start + SPAN < s->lengths[sequence])
+        find_keys(task, sequence, task->head, start + SPAN, keys);
+    else if (sequence + 1 < s->sequences)
+        find_keys(task, sequence + 1, task->head, sequence + 1 < task->sequence + task->sequences ? task->shared : 0, keys);
+    else
+        find_keys(task, 0, (task->head + 1) % s->heads, 0, keys);
 }
 
 // Against the keys of `sequence`.
@@ -22,14 +43,14 @@ static void attend_ranges(const struct task *task, int64_t sequence, struct quer
     struct span span = {.head_size = s->head_size, .scale = 1 / sqrtf(s->head_size)};
     for (span.start = first / SPAN * SPAN; span.start < last && first < last; span.start += SPAN) {
         for (int64_t i = 0; i < SPAN_BLOCKS; i++) {
-            int64_t index = span.start / BLOCK + i, final = (last - 1) / BLOCK;
-            int64_t block = block_offset(s, table[MIN(MAX(index, first / BLOCK), final)], task->head);
-            int64_t next = block_offset(s, table[MIN(index + SPAN_BLOCKS, final)], task->head);
+            int64_t index = MIN(MAX(span.start / BLOCK + i, first / BLOCK), (last - 1) / BLOCK);
+            int64_t block = block_offset(s, table[index], task->head);
             span.keys[i] = task->layer->keys + block;
             span.values[i] = task->layer->values + block;
-            span.next_keys[i] = task->layer->keys + next;
         }
-        attend_span(s->format, queries, count, &span);
+        find_next_keys(task, sequence, span.start, span.next_keys);
+        if (in_pairs(s->format)) attend_in_pairs(queries, count, &span);
+        else attend_in_floats(s->format, queries, count, &span);
     }
 }
 
@@ -71,27 +92,25 @@ static int64_t common_prefix(const struct step *s, int64_t one, int64_t other, i
     return blocks * BLOCK / SPAN * SPAN;
 }
 
-// Beams, `n` choices and requests with a cached prefix read what they share once. Returns its length.
-static int64_t attend_common_prefix(const struct task *task, struct query *queries) {
-    if (task->sequences == 1) return 0;
-    int64_t shared = INT32_MAX;
-    for (int64_t other = 1; other < task->sequences; other++)
-        shared = common_prefix(task->s, task->sequence, task->sequence + other, shared);
+// Beams, `n` choices and requests with a cached prefix read what they share once.
+static void attend_common_prefix(const struct task *task, struct query *queries) {
     for (int64_t row = 0; row < task->count; row++) {
         queries[row].first = 0;
-        queries[row].last = shared;
+        queries[row].last = task->shared;
     }
     attend_ranges(task, task->sequence, queries, task->count);
-    return shared;
 }
 
-static void run(const struct task *task) {
+static void run(struct task *task) {
     const struct step *s = task->s;
+    task->shared = task->sequences > 1 ? INT32_MAX : 0;
+    for (int64_t other = 1; other < task->sequences; other++)
+        task->shared = common_prefix(s, task->sequence, task->sequence + other, task->shared);
     struct query queries[MOST_QUERIES];
     for (int64_t row = 0; row < task->count; row++) {
         memset(queries[row].output, 0, s->head_size * sizeof(float));
         queries[row].total = splat(0);
-        queries[row].best = -1e30f;
+        queries[row].reference = -1e30f;
     }
     int64_t window = s->windows[task->sequence], sinks = window ? s->sinks : 0;
     if (sinks) {
@@ -99,9 +118,9 @@ static void run(const struct task *task) {
         attend_sequence(task, task->sequence, queries, 0, sinks, 0);
     }
     load_queries(task, queries, 0);
-    int64_t seen = sinks + attend_common_prefix(task, queries);
+    attend_common_prefix(task, queries);
     for (int64_t sequence = task->sequence; sequence < task->sequence + task->sequences; sequence++)
-        attend_sequence(task, sequence, queries, seen, INT32_MAX, window);
+        attend_sequence(task, sequence, queries, sinks + task->shared, INT32_MAX, window);
     for (int64_t row = 0; row < task->count; row++) {
         float *to = task->layer->result + (task->token + row) * result_width(s) + task->head * s->head_size;
         float scale = 1 / lane_sum(queries[row].total);

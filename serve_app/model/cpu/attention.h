@@ -4,7 +4,7 @@
 // and its values as [BLOCK][head_size]. In int8, each is followed by a float32 scale for every slot.
 //
 // Where bfloat16 has a dot product, each word holds the pair that it sums: keys are
-// [head_size / 2][BLOCK][2], and values [BLOCK / 2][head_size][2].
+// [head_size / 2][BLOCK][2], and values [head_size / 16][BLOCK / 2][16][2].
 #pragma once
 #include "dot.h"
 #include "team.h"
@@ -33,6 +33,9 @@ INLINE int64_t result_width(const struct step *s) { return attention_width(s) + 
 INLINE int64_t block_offset(const struct step *s, int64_t block, int64_t head) {
     int64_t slot_bytes = s->head_size * format_bytes(s->format) + (s->format == INT8) * sizeof(float);
     return (block * s->heads + head) * BLOCK * slot_bytes;
+}
+INLINE int64_t value_pair_offset(int64_t element, int64_t slot) {
+    return ((element / 16 * BLOCK / 2 + slot / 2) * 16 + element % 16) * 4;
 }
 INLINE float *slot_scales(const char *block, int64_t head_size) {
     return (float *)(block + BLOCK * head_size);

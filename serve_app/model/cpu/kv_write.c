@@ -25,7 +25,7 @@ static void store_pairs(const float *key, const float *value, int64_t size, char
     const int shift = slot % 2 * 16;
     for (int64_t i = 0; i < size; i += LANES) {
         AT(halves, rounded + i) = narrow(BFLOAT16, AT(floats, key + i));
-        words *pairs = (words *)(values + (slot / 2 * size + i) * 4);
+        words *pairs = (words *)(values + value_pair_offset(i, slot));
         *pairs = (*pairs & 0xffff0000 >> shift) | bfloat16_bits(AT(floats, value + i)) << shift;
     }
     for (int64_t pair = 0; pair < size / 2; pair++) memcpy(keys + (pair * BLOCK + slot) * 4, rounded + 2 * pair, 4);

@@ -41,13 +41,13 @@ NOINLINE void rotate(const struct step *s, const float *head, int64_t position, 
 INLINE floats gelu_lanes(floats x, int tanh_form) {
     floats size = magnitude(x), tail;
     if (tanh_form) {
-        floats odds = exp_negative(size * (-1.59576912f - 0.0713548163f * size * size));
+        floats odds = exponential(size * (-1.59576912f - 0.0713548163f * size * size));
         tail = odds / (1.f + odds);
     } else {
         // Abramowitz and Stegun's formula 7.1.26 for the error function, good to 1.5e-7.
         floats t = 1.f / (1.f + 0.3275911f * 0.707106781f * size);
         floats series = ((1.061405429f * t - 1.453152027f) * t + 1.421413741f) * t - 0.284496736f;
-        tail = 0.5f * (series * t + 0.254829592f) * t * exp_negative(-0.5f * size * size);
+        tail = 0.5f * (series * t + 0.254829592f) * t * exponential(-0.5f * size * size);
     }
     return x * choose(x < 0.f, tail, 1.f - tail);
 }

@@ -32,14 +32,6 @@ INLINE floats scaled(const struct row *row, int64_t start) {
     return (kept(row, start) - row->peak) / row->shaping.temperature;
 }
 
-INLINE int any(ints mask) {
-#if LANES == 8
-    return _mm256_movemask_ps((__m256)mask);
-#else
-    return lane_max(choose(mask, splat(1), splat(0))) > 0;
-#endif
-}
-
 static int64_t best_above(const struct row *row, const uint32_t *keys, float rejected) {
     float best = -INFINITY;
     int64_t token = 0;
@@ -63,7 +55,7 @@ static int64_t best_above(const struct row *row, const uint32_t *keys, float rej
 static int in_tail(const struct row *row, float level) {
     double total = 0, below = 0;
     for (int64_t start = 0; start < row->width; start += LANES) {
-        floats levels = scaled(row, start), weights = exp_negative(levels);
+        floats levels = scaled(row, start), weights = exponential(levels);
         total += lane_sum(weights);
         below += lane_sum(choose(levels <= level, weights, splat(0)));
     }

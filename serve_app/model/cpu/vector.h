@@ -93,7 +93,13 @@ INLINE floats splat(float x) { return x - (floats){0}; }
 INLINE floats choose(ints mask, floats yes, floats no) {
     return (floats)((mask & (ints)yes) | (~mask & (ints)no));
 }
-INLINE floats larger(floats a, floats b) { return choose(a > b, a, b); }
+INLINE floats larger(floats a, floats b) {
+#ifdef __AVX512F__
+    return _mm512_max_ps(a, b);
+#else
+    return choose(a > b, a, b);
+#endif
+}
 INLINE floats magnitude(floats x) { return (floats)((words)x & 0x7fffffff); }
 INLINE floats plus(floats a, floats b) { return a + b; }
 
@@ -118,12 +124,22 @@ INLINE floats multiply_add(floats a, float b, floats sum) { return multiply_add_
 INLINE float lane_sum(floats x) { REDUCE(x, plus); return x[0]; }
 INLINE float lane_max(floats x) { REDUCE(x, larger); return x[0]; }
 
+INLINE int any(ints mask) {
+#ifdef __AVX512F__
+    return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
+#elif LANES == 8
+    return _mm256_movemask_ps((__m256)mask);
+#else
+    return lane_max(choose(mask, splat(1), splat(0))) > 0;
+#endif
+}
+
 // Adding this pushes the fraction out of a float, and leaves the integer in its low bits.
 #define ROUNDER 0x1.8p23f
 INLINE floats nearest(floats x) { return x + ROUNDER - ROUNDER; }
 
-// e^x for x <= 0. It is 0 below -60, which keeps slow subnormal numbers out of later products.
-INLINE floats exp_negative(floats x) {
+// e^x for x up to 88. It is 0 below -60, which keeps slow subnormal numbers out of later products.
+INLINE floats exponential(floats x) {
     floats shifted = x * 1.44269504f + ROUNDER, power = shifted - ROUNDER;
     floats r = x - power * 0.693359375f + power * 2.12194440e-4f;
     floats series = r * (1.f / 5040) + 1.f / 720;
@@ -206,6 +222,9 @@ INLINE words bfloat16_bits(floats x) {
 // Round to the nearest 16-bit float, ties to even. What overflows float16 becomes a NaN, since an
 // infinite key could pass unnoticed.
 INLINE halves narrow(int format, floats x) {
+#ifdef __AVX512BF16__
+    if (format == BFLOAT16) return (halves)_mm512_cvtneps_pbh(x);
+#endif
     if (format == BFLOAT16) return to_halves(bfloat16_bits(x));
     words bits = (words)x;
     floats size = magnitude(x);

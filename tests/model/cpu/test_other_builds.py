@@ -147,7 +147,7 @@ def test_a_processor_with_amx_gets_its_instructions(tmp_path):
     compiler.compile_objects(["gcc", *compiler.flags("-march=sapphirerapids")], tmp_path)
     for name, wanted in [
         ("matmul_amx", {"tdpbsud", "tdpbf16ps"}),
-        ("attention_tiles", {"tdpbf16ps"}),
+        ("attention_pairs", {"tdpbf16ps"}),
     ]:
         listing = subprocess.check_output(["objdump", "-d", tmp_path / f"{name}.o"], text=True)
         assert wanted <= set(listing.split())

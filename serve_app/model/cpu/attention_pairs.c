@@ -1,0 +1,137 @@
+// Attention's arithmetic in bfloat16, where the processor multiplies pairs of those.
+#include "attention_tiles.h"
+
+#define MOST_ROWS queries_in_tile(BFLOAT16)
+#define BLOCK_WORDS (BLOCK / 2)
+#define ROW_STRIDE sizeof(struct query)
+#define WORD_STRIDE (BLOCK * 4)
+
+// A field of each query, and for each vector of sums the columns that it is multiplied by.
+struct pairs {
+    const char *rows, *columns[TILE_VECTORS];
+    int64_t words;
+};
+
+// The blocks that the next product reads. They are fetched in order, at an even pace over all the tiles.
+struct upcoming {
+    const char *const *blocks;
+    int64_t fetched, pace; // bytes of each block: so far, and for each word that is multiplied
+};
+
+// The first `vectors` sums of each row go to a field of its query.
+struct destination {
+    char *rows;
+    int vectors, accumulates;
+};
+
+INLINE void fetch_upcoming(struct upcoming *u) {
+    UNROLL for (int block = 0; block < SPAN_BLOCKS; block++) __builtin_prefetch(u->blocks[block] + u->fetched);
+    u->fetched += u->pace;
+}
+
+INLINE void store_sum(struct destination to, int row, int v, floats sum) {
+    floats *total = (floats *)(to.rows + row * ROW_STRIDE) + v;
+    if (v >= to.vectors) return;
+    if (to.accumulates) *total += sum;
+    else *total = sum;
+}
+
+#if HAS_AMX
+#define ADD_TILE(v, spare)                                              \
+    load_tile(spare, p->columns[v] + word * WORD_STRIDE, WORD_STRIDE); \
+    multiply_bfloat16_tiles(v, 4, spare)
+
+INLINE void multiply_pairs(int rows, const struct pairs *p, int count, struct upcoming *u, struct destination to) {
+    floats sums[AMX_ROWS][TILE_VECTORS] ALIGNED;
+    zero_tile(0);
+    zero_tile(1);
+    zero_tile(2);
+    zero_tile(3);
+    for (; count; count--, p++)
+        for (int64_t word = 0; word < p->words; word += BLOCK_WORDS) {
+            load_tile(4, p->rows + word * 4, ROW_STRIDE);
+            ADD_TILE(0, 6);
+            ADD_TILE(1, 7);
+            ADD_TILE(2, 6);
+            ADD_TILE(3, 7);
+            for (int i = 0; i < BLOCK_WORDS; i++) fetch_upcoming(u);
+        }
+    store_tile(0, &sums[0][0], sizeof sums[0]);
+    store_tile(1, &sums[0][1], sizeof sums[0]);
+    store_tile(2, &sums[0][2], sizeof sums[0]);
+    store_tile(3, &sums[0][3], sizeof sums[0]);
+    for (int row = 0; row < rows; row++) EACH_VECTOR store_sum(to, row, v, sums[row][v]);
+}
+#else
+INLINE void sum_pairs(const int rows, const struct pairs *p, int count, struct upcoming *u, struct destination to) {
+    floats sums[TILE_ROWS][TILE_VECTORS];
+    EACH_ROW EACH_VECTOR sums[row][v] = splat(0);
+    for (; count; count--, p++)
+        for (int64_t word = 0, at = 0; word < p->words; word++, at += WORD_STRIDE) {
+            words columns[TILE_VECTORS];
+            EACH_VECTOR columns[v] = AT(words, p->columns[v] + at);
+            fetch_upcoming(u);
+            EACH_ROW {
+                words pair = broadcast_word(p->rows + row * ROW_STRIDE + word * 4);
+                EACH_VECTOR sums[row][v] = dot_bfloat16(sums[row][v], columns[v], pair);
+            }
+        }
+    EACH_ROW EACH_VECTOR store_sum(to, row, v, sums[row][v]);
+}
+
+INLINE void multiply_pairs(int rows, const struct pairs *p, int count, struct upcoming *u, struct destination to) {
+    WITH_CONSTANT_ROWS(rows, sum_pairs, p, count, u, to)
+}
+#endif
+
+// In either product, a tile multiplies as many words as a block has cache lines.
+INLINE struct upcoming paced(const char *const *blocks, int64_t queries) {
+    return (struct upcoming){blocks, 0, CEIL_DIV(CACHE_LINE, CEIL_DIV(queries, MOST_ROWS))};
+}
+
+static NOINLINE void weigh_keys(struct query *queries, int64_t count, const struct span *span) {
+    struct pairs keys = {.words = span->head_size / 2};
+    struct upcoming values = paced(span->values, count);
+    EACH_VECTOR keys.columns[v] = span->keys[v * LANES / BLOCK] + v * LANES % BLOCK * 4;
+    EACH_TILE(first, rows, MOST_ROWS, count) {
+        struct slots seen = seen_by(queries + first, rows, span);
+        if (seen.first >= seen.last) continue;
+        keys.rows = (const char *)queries[first].rounded;
+        multiply_pairs(rows, &keys, 1, &values, (struct destination){(char *)queries[first].scores, TILE_VECTORS});
+        for (struct query *query = queries + first; query < queries + first + rows; query++) {
+            floats scores[TILE_VECTORS];
+            EACH_VECTOR scores[v] = query->scores[v];
+            soften(1, query, span, scores);
+            EACH_VECTOR query->weights[v] = to_halves((words)scores[v] >> 16);
+        }
+    }
+}
+
+// It reads whole blocks, which kv_write.c keeps finite.
+static NOINLINE void add_values(struct query *queries, int64_t count, const struct span *span) {
+    const int64_t size = span->head_size;
+    struct upcoming keys = paced(span->next_keys, count);
+    // A panel at a time, so that its values stay in the first-level cache for all the queries.
+    for (int64_t i = 0; i < size; i += PANEL) {
+        struct pairs values[SPAN_BLOCKS];
+        for (int block = 0; block < SPAN_BLOCKS; block++) {
+            values[block].words = BLOCK_WORDS;
+            EACH_VECTOR values[block].columns[v] = span->values[block] + value_pair_offset(MIN(i + v * LANES, size - LANES), 0);
+        }
+        EACH_TILE(first, rows, MOST_ROWS, count) {
+            struct slots seen = seen_by(queries + first, rows, span);
+            if (seen.first >= seen.last) continue;
+            for (int block = 0; block < SPAN_BLOCKS; block++)
+                values[block].rows = (const char *)queries[first].weights + block * BLOCK * 2;
+            int64_t first_block = seen.first / BLOCK, blocks = CEIL_DIV(seen.last, BLOCK) - first_block;
+            struct destination output = {(char *)(queries[first].output + i), (size - i) / LANES, 1};
+            multiply_pairs(rows, values + first_block, blocks, &keys, output);
+        }
+    }
+}
+
+void attend_in_pairs(struct query *queries, int64_t count, const struct span *span) {
+    if (!in_pairs(BFLOAT16)) return;
+    weigh_keys(queries, count, span);
+    add_values(queries, count, span);
+}
