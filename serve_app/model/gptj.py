@@ -56,9 +56,12 @@ class GPTJ:
     def transform(
         self, hidden: Tensor, kv: Tensor, batch: DeviceBatch, plan: Any, adapt: Adapt | None = None
     ) -> Tensor:
-        """Run the layers over the float32 residual stream, in place."""
+        """Run the layers over the float32 residual stream, in place.
+
+        Rows that are not among the batch's `output_rows` may be left unfinished.
+        """
         if self.joined and not adapt:
-            for finished in self.joined(hidden, kv, plan):
+            for finished in self.joined(hidden, kv, batch, plan):
                 self.layers_run += finished
             return hidden
         backend = self.backend

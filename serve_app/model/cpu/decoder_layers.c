@@ -8,7 +8,7 @@
 struct layers {
     const struct step *s;
     const struct block *blocks;
-    int64_t count;
+    int64_t count, part;
     float *hidden, epsilon;
     char *cache;
     int64_t layer_bytes;
@@ -38,11 +38,14 @@ static void run_layer(struct member *me, const struct layers *l, const struct bl
         normalise(l->hidden + row * width, b->norm_weight, b->norm_bias, width, l->epsilon, values);
         prepare_inputs(&normed, row, 0, width, values);
     }
-    multiply_operands(me, &normed, &(struct epilogue){qkv, qkv_width(s), .activation = &mlp}, l->scratch);
-    write_cache(me, s, &layer);
+    const struct epilogue expanded = {qkv, qkv_width(s), .activation = &mlp};
+    if (l->part == ONLY_KV) multiply_operands(me, &normed, width, qkv_width(s), &expanded, l->scratch);
+    else multiply_operands(me, &normed, 0, fused_width(s), &expanded, l->scratch);
+    if (l->part != ALL_BUT_KV) write_cache(me, s, &layer);
+    if (l->part == ONLY_KV) return;
     attend(me, s, &layer);
     prepare_rows(me, &mixed, attended, rounds_at_once ? width : result_width(s));
-    multiply_operands(me, &mixed, &(struct epilogue){l->hidden, width, .accumulates = 1}, l->scratch);
+    multiply_operands(me, &mixed, 0, width, &(struct epilogue){l->hidden, width, .accumulates = 1}, l->scratch);
 }
 
 static void run_each_layer(struct member *me, const void *context) {
@@ -50,9 +53,10 @@ static void run_each_layer(struct member *me, const void *context) {
     for (int64_t i = 0; i < l->count; i++) run_layer(me, l, l->blocks + i, l->cache + i * l->layer_bytes);
 }
 
-void run_layers(const struct step *s, const struct block *blocks, int64_t count, float *hidden,
+void run_layers(const struct step *s, const struct block *blocks, int64_t count, int64_t part, float *hidden,
                 double epsilon, char *cache, int64_t layer_bytes, char *scratch, int64_t threads) {
-    run_team(run_each_layer, &(struct layers){s, blocks, count, hidden, epsilon, cache, layer_bytes, scratch}, threads);
+    struct layers layers = {s, blocks, count, part, hidden, epsilon, cache, layer_bytes, scratch};
+    run_team(run_each_layer, &layers, threads);
 }
 
 struct middle {

@@ -7,13 +7,16 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from serve_app.model.batch import DeviceBatch
 from serve_app.model.config import ModelConfig
-from serve_app.model.cpu.native import BlockFields, StepFields
+from serve_app.model.cpu.native import ALL_BUT_KV, ONLY_KV, WHOLE_LAYER, BlockFields, StepFields
 from serve_app.model.cpu.products import CompiledLinear
 from serve_app.model.plain.backend import Block
 
 MOST_TOKENS = 32
 """Up to this many, all layers are one call. Larger steps report their progress after each."""
+TOKENS_PER_OUTPUT = 4
+"""From this many on, the last layer does no more than write the other tokens' keys and values."""
 
 
 class CompiledLayers:
@@ -34,26 +37,62 @@ class CompiledLayers:
         self._thread_bytes = products[0].thread_bytes
         self._scratch = products[0].operands
 
-    def __call__(self, hidden: Tensor, kv: Tensor, plan: StepFields) -> Iterator[int]:
+    def __call__(
+        self, hidden: Tensor, kv: Tensor, batch: DeviceBatch, plan: StepFields
+    ) -> Iterator[int]:
         layers = len(self._blocks)
         found = (hidden.dtype, hidden.shape, hidden.is_contiguous(), len(kv), kv.is_contiguous())
         if found != (torch.float32, (plan.tokens, self._config.width), True, layers, True):
             raise ValueError("the hidden states or the KV cache do not belong to this step")
+        trims = TOKENS_PER_OUTPUT * len(batch.output_rows) <= plan.tokens
+        whole = layers - 1 if trims else layers
+        together = max(whole, 1) if plan.tokens <= MOST_TOKENS else 1
+        for first in range(0, whole, together):
+            self._run(hidden, kv, plan, first, together, WHOLE_LAYER)
+            yield together
+        if trims:
+            self._run(hidden, kv, plan, whole, 1, ONLY_KV)
+            if len(batch.output_rows):
+                self._finish_outputs(hidden, kv, plan, batch)
+            yield 1
+
+    def _finish_outputs(
+        self, hidden: Tensor, kv: Tensor, plan: StepFields, batch: DeviceBatch
+    ) -> None:
+        """The rest of the last layer, as a step in which each output is a sequence of its own."""
+        rows = batch.output_rows
+        owners = torch.searchsorted(batch.starts, rows, right=True) - 1
+        arrays = {
+            "positions": batch.positions[rows],
+            "starts": torch.arange(len(rows) + 1),
+            "lengths": batch.lengths[owners],
+            "bidirectional": batch.bidirectional[owners],
+            "windows": batch.windows[owners],
+            "block_tables": batch.block_tables[owners].contiguous(),
+        }
+        narrowed = StepFields.from_buffer_copy(plan)
+        narrowed.tokens = narrowed.sequences = len(rows)
+        for name, array in arrays.items():
+            setattr(narrowed, name, array.data_ptr())
+        outputs = hidden[rows]
+        self._run(outputs, kv, narrowed, len(self._blocks) - 1, 1, ALL_BUT_KV)
+        hidden[rows] = outputs
+
+    def _run(
+        self, hidden: Tensor, kv: Tensor, plan: StepFields, first: int, count: int, part: int
+    ) -> None:
         threads = torch.get_num_threads()
         size = threads * self._thread_bytes + self._library.layer_scratch_bytes(plan, self._fields)
-        scratch = self._scratch.address(size)
-        layer_bytes = kv.nbytes // layers
-        together = layers if plan.tokens <= MOST_TOKENS else 1
-        for first in range(0, layers, together):
-            self._library.run_layers(
-                plan,
-                ctypes.addressof(self._fields[first]),
-                together,
-                hidden.data_ptr(),
-                self._config.norm_eps,
-                kv.data_ptr() + first * layer_bytes,
-                layer_bytes,
-                scratch,
-                threads,
-            )
-            yield together
+        layer_bytes = kv.nbytes // len(self._blocks)
+        self._library.run_layers(
+            plan,
+            ctypes.addressof(self._fields[first]),
+            count,
+            part,
+            hidden.data_ptr(),
+            self._config.norm_eps,
+            kv.data_ptr() + first * layer_bytes,
+            layer_bytes,
+            self._scratch.address(size),
+            threads,
+        )

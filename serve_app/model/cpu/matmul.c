@@ -43,7 +43,7 @@ INLINE void multiply_tile(const int rows, const int format, const int fetches, s
     EACH_ROW EACH_VECTOR sums[row][v] = (floats)((ints){0} + (integers ? t.roundings[row].offset : 0));
     for (int64_t word = 0; word < t.length; word++, t.weights += PANEL, t.upcoming += t.pace) {
         UNROLL for (int line = 0; line < fetches; line++) PREFETCH(t.upcoming + line * CACHE_LINE);
-        if (LANES < 16 || rows <= FEW_ROWS) fetch_ahead(t.weights, PANEL * 4);
+        fetch_ahead(t.weights, PANEL * 4);
         if (rows >= TILE_ROWS - 1) PREFETCH(t.inputs + rows * stride + word * (rows * stride / CHUNK_WORDS));
         if (has_dot(format)) {
             words weights[TILE_VECTORS];
@@ -122,12 +122,16 @@ INLINE int64_t plain_outputs(const struct task *task) {
     return a ? MAX(0, MIN(PANEL, a->first - task->panel * PANEL)) : present_outputs(task);
 }
 
+INLINE void copy_vectors(const float *from, int64_t count, float *to) {
+    EACH_VECTOR if (v * LANES < count) AT(floats, to + v * LANES) = AT(floats, from + v * LANES);
+}
+
 INLINE void store_outputs(const struct epilogue *e, int64_t row, int64_t column, int64_t count, const float *values) {
     float *to = e->result + row * e->stride + column;
     if (e->accumulates)
         for (int64_t i = 0; i < count; i += LANES) AT(floats, to + i) += AT(floats, values + i);
     else if (count == PANEL)
-        EACH_VECTOR AT(floats, to + v * LANES) = AT(floats, values + v * LANES);
+        copy_vectors(values, PANEL, to);
     else
         memcpy(to, values, count * sizeof(float));
 }
@@ -136,30 +140,37 @@ INLINE float *unrounded_at(const struct activation *a, int64_t row, int64_t colu
     return a->unrounded + row * a->next->m->inputs + a->next_first + column - a->first;
 }
 
-INLINE void activate_outputs(const struct activation *a, int64_t row, int64_t column, int64_t count, float *values) {
-    gelu(values, count, a->tanh_form, a->unrounded ? unrounded_at(a, row, column) : values);
-    if (!a->unrounded) prepare_inputs(a->next, row, a->next_first + column - a->first, count, values);
+// Rows `first` up to `last` have their results in `values`, a panel's worth each.
+INLINE void activate_rows(const struct task *task, int64_t first, int64_t last, float *values) {
+    const struct activation *a = task->epilogue->activation;
+    const int64_t plain = plain_outputs(task), count = present_outputs(task) - plain;
+    const int64_t column = task->panel * PANEL + plain;
+    if (!count) return;
+    gelu(values, (last - first) * PANEL, a->tanh_form, values);
+    for (int64_t row = first; row < last; row++, values += PANEL)
+        if (a->unrounded) copy_vectors(values + plain, count, unrounded_at(a, row, column));
+        else prepare_inputs(a->next, row, a->next_first + column - a->first, count, values + plain);
 }
 
-static void finish_rows(const struct task *task, int64_t first, int64_t last, const float *sums) {
+static NOINLINE void finish_rows(const struct task *task, int64_t first, int64_t last, float *sums) {
     const struct matrix *m = task->x->m;
-    const int64_t terms = terms_of(m), column = task->panel * PANEL;
-    const int64_t plain = plain_outputs(task), activated = present_outputs(task) - plain;
-    for (int64_t row = first; row < last; row++, sums += terms * PANEL) {
-        float values[PANEL] ALIGNED;
+    const int64_t terms = terms_of(m), column = task->panel * PANEL, plain = plain_outputs(task);
+    for (int64_t row = 0; row < last - first; row++) {
+        floats *values = (floats *)sums + row * TILE_VECTORS;
         EACH_VECTOR {
-            floats sum = AT(floats, sums + v * LANES);
-            if (terms == 2) sum += AT(floats, sums + PANEL + v * LANES);
-            if (m->scale) sum *= AT(floats, m->scale + column + v * LANES);
-            AT(floats, values + v * LANES) = sum + AT(floats, m->bias + column + v * LANES);
+            floats sum = AT(floats, sums + row * terms * PANEL + v * LANES);
+            if (terms == 2) sum += AT(floats, sums + (row * terms + 1) * PANEL + v * LANES);
+            floats bias = AT(floats, m->bias + column + v * LANES);
+            if (m->scale) values[v] = multiply_add_lanes(sum, AT(floats, m->scale + column + v * LANES), bias);
+            else values[v] = sum + bias;
         }
-        if (plain) store_outputs(task->epilogue, row, column, plain, values);
-        if (activated) activate_outputs(task->epilogue->activation, row, column + plain, activated, values + plain);
+        if (plain) store_outputs(task->epilogue, first + row, column, plain, (float *)values);
     }
+    activate_rows(task, first, last, sums);
 }
 
 // Rows lie far apart, so the processor would not see these writes coming.
-static void fetch_destinations(const struct task *task, int64_t first, int64_t last) {
+static NOINLINE void fetch_destinations(const struct task *task, int64_t first, int64_t last) {
     const struct epilogue *e = task->epilogue;
     const int64_t column = task->panel * PANEL, plain = plain_outputs(task);
     if (!plain && !e->activation->unrounded) return;
@@ -187,6 +198,7 @@ static void multiply_panel(const struct task *task) {
     int widens = m->format == INT4 && count >= WIDENS_FROM_ROWS;
     int on_amx = HAS_AMX && (widens || has_dot(m->format)); // which takes all the rows in one call
     int64_t tiles = on_amx ? 1 : CEIL_DIV(count, TILE_ROWS);
+    int64_t passes = tiles * (m->format == INT4 ? int4_passes(count) : 1); // over each chunk
     const uint32_t *packed = (const uint32_t *)m->weight;
     for (int64_t word = 0, chunk = 0; word < length; word += chunk_words(m), chunk++) {
         struct tile t = {.length = MIN(chunk_words(m), length - word), .fresh = !word};
@@ -194,8 +206,8 @@ static void multiply_panel(const struct task *task) {
         const uint32_t *upcoming = task->own->packed;
         if (m->packed) {
             t.weights = packed + (task->panel * length + word) * PANEL;
-            // A lone tile of vectors reads without pause, and looks only a little way ahead.
-            t.pace = tiles > 1 || on_amx ? CEIL_DIV(PANEL * 4, tiles) : 0;
+            // A lone pass reads without pause, and looks only a little way ahead.
+            t.pace = passes > 1 || on_amx ? CEIL_DIV(PANEL * 4, tiles) : 0;
             upcoming = final ? packed + task->following * length * PANEL : t.weights + t.length * PANEL;
         } else {
             t.weights = task->own->packed;
@@ -217,15 +229,16 @@ static void multiply_panel(const struct task *task) {
     }
 }
 
-void multiply_operands(struct member *me, const struct operands *x, const struct epilogue *epilogue,
-                       char *scratch) {
-    int64_t terms = terms_of(x->m), panels = CEIL_DIV(x->m->outputs, PANEL);
+void multiply_operands(struct member *me, const struct operands *x, int64_t first_output, int64_t end_output,
+                       const struct epilogue *epilogue, char *scratch) {
+    int64_t terms = terms_of(x->m), first_panel = first_output / PANEL;
+    int64_t panels = CEIL_DIV(end_output, PANEL) - first_panel;
     int64_t bands = CEIL_DIV(x->count, MOST_ROWS / terms);
     struct task task = {x, epilogue, (struct workspace *)scratch + me->number};
     EACH_TASK(me, number, bands * panels) {
         int64_t band = number / panels;
-        task.panel = number % panels;
-        task.following = (task.panel + 1) % panels;
+        task.panel = first_panel + number % panels;
+        task.following = first_panel + (number + 1) % panels;
         task.first = x->count * band / bands * terms;
         task.last = x->count * (band + 1) / bands * terms;
         multiply_panel(&task);
@@ -242,7 +255,7 @@ struct product {
 static void run_product(struct member *me, const void *context) {
     const struct product *p = context;
     prepare_rows(me, &p->x, p->rows, p->x.m->inputs);
-    multiply_operands(me, &p->x, &p->epilogue, p->scratch);
+    multiply_operands(me, &p->x, 0, p->x.m->outputs, &p->epilogue, p->scratch);
 }
 
 void multiply(const struct matrix *m, const float *x, int64_t count, float *result, char *scratch,

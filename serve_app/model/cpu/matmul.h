@@ -107,7 +107,6 @@ INLINE int64_t chunk_inputs(const struct matrix *m) {
 }
 
 // The processor's own prefetching stops at the end of each small page, and shared memory has no others.
-#define FEW_ROWS 6
 #define BYTES_AHEAD 4096
 INLINE void fetch_ahead(const void *weights, int bytes) {
     UNROLL for (int line = 0; line < bytes; line += CACHE_LINE)
@@ -126,8 +125,8 @@ int rounds_by_panel(const struct matrix *m);
 
 // These two are phases of a team.
 void prepare_rows(struct member *me, const struct operands *x, const float *rows, int64_t inputs);
-void multiply_operands(struct member *me, const struct operands *x, const struct epilogue *epilogue,
-                       char *scratch);
+void multiply_operands(struct member *me, const struct operands *x, int64_t first_output, int64_t end_output,
+                       const struct epilogue *epilogue, char *scratch);
 
 void pack_chunk(const struct matrix *m, int64_t panel, int64_t first, int64_t count, uint32_t *to);
 void int4_tile(int rows, int has_offsets, const struct tile *t);
@@ -136,6 +135,10 @@ void widened_int4_tile(int rows, int has_offsets, const struct tile *t, const st
 void amx_tile(int64_t rows, int format, const struct tile *t);
 void amx_int4_tile(int64_t rows, int has_offsets, const struct tile *t, const struct widened_group *groups);
 void gelu(const float *from, int64_t count, int64_t tanh_form, float *to);
+
+// Processors with a dot product have 32 registers: enough for the sums and the totals of half an int4 tile.
+#define TOTALS_IN_REGISTERS HAS_INT8_DOT
+INLINE int int4_passes(int64_t rows) { return TOTALS_IN_REGISTERS && rows > TILE_ROWS / 2 ? 2 : 1; }
 
 INLINE int64_t groups_in(const struct tile *t, int has_offsets) {
     return t->length * PANEL * 4 / group_bytes(has_offsets);

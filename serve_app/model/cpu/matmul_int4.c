@@ -50,44 +50,58 @@ void widen_int4(int has_offsets, const struct tile *t, struct widened_group *to)
         }
 }
 
-// From the tile's own weights, unless it is given them `widened`.
-INLINE void multiply_groups(const int rows, const int has_offsets, const int is_widened, struct tile t,
-                            const struct widened_group *widened) {
-    const struct grouped_input *inputs = (const struct grouped_input *)t.inputs;
-    const int64_t stride = group_bytes(has_offsets), groups = groups_in(&t, has_offsets);
-    const int64_t pace = t.length * t.pace / groups;
-    const char *weights = (const char *)t.weights;
-    if (t.fresh) memset(t.sums, 0, rows * PANEL * sizeof(float));
-    for (int64_t group = 0; group < groups; group++, weights += stride, t.upcoming += pace) {
-        for (int64_t line = 0; line < pace; line += CACHE_LINE) PREFETCH(t.upcoming + line);
-        MEMORY_BARRIER(); // or GCC keeps the totals in registers, and spills the sums
+#define EACH_OF_THE_VECTORS UNROLL for (int v = 0; v < vectors; v++)
+
+// `vectors` of the panel from `first` on. From the tile's own weights, unless it is given them `widened`.
+INLINE void multiply_vectors(const int rows, const int vectors, int first, const int has_offsets,
+                             const int is_widened, struct tile *t, const struct widened_group *widened) {
+    const struct grouped_input *inputs = (const struct grouped_input *)t->inputs;
+    const int64_t stride = group_bytes(has_offsets), groups = groups_in(t, has_offsets);
+    const int64_t pace = t->length * t->pace * vectors / TILE_VECTORS / groups;
+    const char *weights = (const char *)t->weights;
+    floats in_registers[TILE_ROWS][TILE_VECTORS], *stored = (floats *)t->sums + first;
+    floats *totals = TOTALS_IN_REGISTERS ? in_registers[0] : stored;
+    EACH_ROW EACH_OF_THE_VECTORS in_registers[row][v] = stored[row * TILE_VECTORS + v];
+    for (int64_t group = 0; group < groups; group++, weights += stride, t->upcoming += pace) {
+        for (int64_t line = 0; line < pace; line += CACHE_LINE) PREFETCH(t->upcoming + line);
+        if (!TOTALS_IN_REGISTERS) MEMORY_BARRIER(); // or GCC would put them there, and spill the sums
         ints sums[TILE_ROWS][TILE_VECTORS];
-        EACH_ROW EACH_VECTOR sums[row][v] = (ints){0} + HAS_INT8_DOT * inputs[row].roundings[group].offset;
+        EACH_ROW EACH_OF_THE_VECTORS sums[row][v] = (ints){0} + HAS_INT8_DOT * inputs[row].roundings[group].offset;
         UNROLL for (int word = 0; word < GROUP_WORDS; word++) {
-            if (!is_widened && !t.pace) fetch_ahead(weights + word * stride / GROUP_WORDS, stride / GROUP_WORDS);
+            if (!is_widened && !t->pace) fetch_ahead(weights + word * stride / GROUP_WORDS, stride / GROUP_WORDS);
             UNROLL for (int high = 0; high < 2; high++) {
                 const int at = high * GROUP_WORDS + word;
                 words levels[TILE_VECTORS];
-                EACH_VECTOR levels[v] = is_widened ? AT(words, widened[group].levels[at] + v * LANES)
-                                                   : levels_of(weights, word, high, v);
-                EACH_VECTOR KEEP_IN_REGISTER(levels[v]);
+                EACH_OF_THE_VECTORS levels[v] = is_widened ? AT(words, widened[group].levels[at] + (first + v) * LANES)
+                                                           : levels_of(weights, word, high, first + v);
+                EACH_OF_THE_VECTORS KEEP_IN_REGISTER(levels[v]);
                 EACH_ROW {
                     words input = broadcast_word(inputs[row].values + group * GROUP + at * 4);
-                    EACH_VECTOR sums[row][v] = add_products(sums[row][v], levels[v], input);
+                    EACH_OF_THE_VECTORS sums[row][v] = add_products(sums[row][v], levels[v], input);
                 }
             }
         }
-        EACH_VECTOR {
-            floats scale = is_widened ? AT(floats, widened[group].scales + v * LANES) : scale_of(weights, v);
+        EACH_OF_THE_VECTORS {
+            const int column = (first + v) * LANES;
+            floats scale = is_widened ? AT(floats, widened[group].scales + column) : scale_of(weights, first + v);
             floats offset = splat(0);
-            if (has_offsets) offset = is_widened ? AT(floats, widened[group].offsets + v * LANES) : offset_of(weights, v);
+            if (has_offsets) offset = is_widened ? AT(floats, widened[group].offsets + column) : offset_of(weights, first + v);
             EACH_ROW {
                 struct rounding rounding = inputs[row].roundings[group];
-                floats *total = (floats *)(t.sums + row * PANEL) + v;
+                floats *total = totals + row * TILE_VECTORS + v;
                 *total = add_group(has_offsets, *total, whole_sum(sums[row][v], rounding.offset), scale, offset, rounding);
             }
         }
     }
+    if (TOTALS_IN_REGISTERS) EACH_ROW EACH_OF_THE_VECTORS stored[row * TILE_VECTORS + v] = in_registers[row][v];
+}
+
+INLINE void multiply_groups(const int rows, const int has_offsets, const int is_widened, struct tile t,
+                            const struct widened_group *widened) {
+    const int vectors = TILE_VECTORS / int4_passes(rows);
+    if (t.fresh) memset(t.sums, 0, rows * PANEL * sizeof(float));
+    _Pragma("GCC unroll 1") for (int first = 0; first < TILE_VECTORS; first += vectors)
+        multiply_vectors(rows, vectors, first, has_offsets, is_widened, &t, widened);
 }
 
 void int4_tile(int rows, int has_offsets, const struct tile *t) {

@@ -74,38 +74,41 @@ void pack(const struct matrix *m, uint32_t *to, int64_t threads) {
                        to + (panel * length + word) * PANEL);
 }
 
-#define BUTTERFLY(x, distance)                                  \
-    if (distance < LANES && distance < group)                   \
-    x = SHUFFLE(x, x, LANE_XOR, distance) + choose((LANE_NUMBERS & distance) != 0, -x, x)
-
-static void hadamard(floats *values, int64_t vectors, int64_t group) {
-    float normaliser = 1 / sqrtf(group);
-    for (int64_t i = 0; i < vectors; i++) {
-        floats x = values[i] * normaliser;
-        BUTTERFLY(x, 1);
-        BUTTERFLY(x, 2);
-        BUTTERFLY(x, 4);
-        BUTTERFLY(x, 8);
-        values[i] = x;
+#define MOST_ROTATED 128 // values that are mixed with each other
+#define ROTATED_VECTORS (MOST_ROTATED / LANES)
+#define EACH_ROTATED UNROLL for (int i = 0; i < ROTATED_VECTORS; i++)
+#define BUTTERFLY(distance)                                                                 \
+    if (distance < LANES && distance < group) {                                             \
+        floats signs = choose((LANE_NUMBERS & distance) != 0, splat(-1), splat(1));         \
+        EACH_ROTATED x[i] = x[i] * signs + SHUFFLE(x[i], x[i], LANE_XOR, distance);         \
     }
-    for (int64_t distance = 1; distance * LANES < group; distance *= 2)
-        for (int64_t start = 0; start < vectors; start += 2 * distance)
-            for (int64_t i = start; i < start + distance; i++) {
-                floats a = values[i], b = values[i + distance];
-                values[i] = a + b;
-                values[i + distance] = a - b;
-            }
+
+// Of each `group` among MOST_ROTATED values, which stay in the registers meanwhile.
+INLINE void hadamard(const float *from, int64_t group, float normaliser, floats *to) {
+    floats x[ROTATED_VECTORS];
+    EACH_ROTATED x[i] = AT(floats, from + i * LANES);
+    BUTTERFLY(1)
+    BUTTERFLY(2)
+    BUTTERFLY(4)
+    BUTTERFLY(8)
+    UNROLL for (int distance = 1; distance < ROTATED_VECTORS; distance *= 2)
+        if (distance * LANES < group) EACH_ROTATED if (!(i & distance)) {
+            floats a = x[i], b = x[i + distance];
+            x[i] = a + b;
+            x[i + distance] = a - b;
+        }
+    EACH_ROTATED to[i] = x[i] * normaliser;
 }
 
-// Leaves the remainders in `values`. A NaN or an infinity makes the step NaN.
-INLINE struct rounding round_to_int8(floats *values, int64_t vectors, bytes *to, int zero) {
+// It may leave the remainders in `values`. A NaN or an infinity makes the step NaN.
+INLINE struct rounding round_to_int8(floats *values, int64_t vectors, bytes *to, int zero, const int leaves_rest) {
     floats total = {0};
     float step = largest_magnitude(values, vectors) / 127, inverse = 1 / step;
     for (int64_t i = 0; i < vectors; i++) {
         floats rounded = nearest(values[i] * inverse);
         to[i] = to_bytes(rounded);
         total += rounded;
-        values[i] -= rounded * step;
+        if (leaves_rest) values[i] -= rounded * step;
     }
     float sum = lane_sum(total);
     return isfinite(sum) ? (struct rounding){step, -zero * (int32_t)sum} : (struct rounding){NAN, 0};
@@ -133,7 +136,7 @@ static void round_in_groups(const struct matrix *m, const float *from, int64_t f
         memcpy(values, from, sizeof values);
         for (int64_t term = 0; term < m->terms; term++) {
             bytes *rounded = (bytes *)(to[term].values + group * GROUP);
-            to[term].roundings[group] = round_to_int8(values, GROUP / LANES, rounded, ZERO_LEVEL);
+            to[term].roundings[group] = round_to_int8(values, GROUP / LANES, rounded, ZERO_LEVEL, term + 1 < m->terms);
         }
     }
 }
@@ -143,27 +146,40 @@ static void round_chunk(const struct matrix *m, const float *from, int64_t count
                         struct rounding *rounding) {
     enum { SIZE = CHUNK_WORDS * 4, VECTORS = SIZE / LANES };
     floats values[VECTORS] ALIGNED;
-    memcpy(values, from, count * sizeof(float));
-    memset((float *)values + count, 0, (SIZE - count) * sizeof(float));
-    if (m->rotation) hadamard(values, VECTORS, m->rotation);
+    if (count < SIZE) {
+        memcpy(values, from, count * sizeof(float));
+        memset((float *)values + count, 0, (SIZE - count) * sizeof(float));
+        from = (const float *)values;
+    }
+    const float normaliser = 1 / sqrtf(MAX(m->rotation, 1));
+    for (int64_t i = 0; i < SIZE; i += MOST_ROTATED) {
+        fetch_ahead(from + i, MOST_ROTATED * sizeof(float));
+        hadamard(from + i, m->rotation, normaliser, values + i / LANES);
+    }
     if (has_pairs(INT8))
         *rounding = round_to_int16(values, VECTORS, (int16_t *)to);
     else if (!has_dot(INT8))
         memcpy(to, values, sizeof values);
     else
         for (int64_t term = 0; term < m->terms; term++)
-            rounding[term] = round_to_int8(values, VECTORS, (bytes *)(to + term * SIZE), INT8_ZERO);
+            rounding[term] = round_to_int8(values, VECTORS, (bytes *)(to + term * SIZE), INT8_ZERO, term + 1 < m->terms);
+}
+
+INLINE void store_input(int narrows, floats values, char *to, int64_t at) {
+    if (narrows) AT(halves, to + at * 2) = narrow(BFLOAT16, values);
+    else AT(floats, to + at * 4) = values;
 }
 
 // A row's end is padded with zeros to `padded` values.
 static void copy_floats(const struct matrix *m, const float *from, int64_t first, int64_t count,
                         int64_t padded, char *to) {
-    for (int64_t i = 0; i < padded; i += LANES) {
-        floats values = splat(0);
-        if (i + LANES <= count) values = AT(floats, from + i);
-        else if (i < count) memcpy(&values, from + i, (count - i) * sizeof(float));
-        if (has_dot(m->format)) AT(halves, to + (first + i) * 2) = narrow(BFLOAT16, values);
-        else AT(floats, to + (first + i) * 4) = values;
+    const int narrows = has_dot(m->format);
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES) store_input(narrows, AT(floats, from + i), to, first + i);
+    for (; i < padded; i += LANES) {
+        float last[LANES] = {0};
+        memcpy(last, from + i, MAX(count - i, 0) * sizeof(float));
+        store_input(narrows, AT(floats, last), to, first + i);
     }
 }
 

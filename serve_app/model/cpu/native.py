@@ -11,6 +11,7 @@ from torch import Tensor
 from serve_app.model.cpu.compiler import load_library
 
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3, torch.uint8: 4}
+WHOLE_LAYER, ONLY_KV, ALL_BUT_KV = range(3)
 WIDEST_VECTOR = 16
 MOST_HEAD_SIZE = 256
 WITHOUT_AMX = "-DWITHOUT_AMX"
@@ -64,6 +65,7 @@ _ARGUMENTS: dict[str, list[type]] = {
     "run_layers": [
         _STEP,
         c_void_p,
+        c_int64,
         c_int64,
         c_void_p,
         c_double,

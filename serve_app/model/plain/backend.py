@@ -21,8 +21,8 @@ from serve_app.model.weights import Matrix, Norm
 Activations = Any
 """A product's input: a tensor, or a back end's own rounded form of one."""
 Linear = Callable[[Activations], Tensor]
-Layers = Callable[[Tensor, Tensor, Any], Iterator[int]]
-"""Runs every layer, given the residual stream, the KV cache and the plan. Yields counts of them."""
+Layers = Callable[[Tensor, Tensor, DeviceBatch, Any], Iterator[int]]
+"""Runs every layer, given the arguments of `GPTJ.transform`. Yields counts of finished layers."""
 
 
 @dataclass(frozen=True)

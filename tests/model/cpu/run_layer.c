@@ -55,7 +55,7 @@ int main(void) {
         for (int i = 0; i < 7; i++) *arrays[i] = read_array();
         float *hidden = read_array();
         char *scratch = allocate(THREADS * thread_bytes() + layer_scratch_bytes(s, &block));
-        run_layers(s, &block, 1, hidden, 1e-5, cache, cache_bytes, scratch, THREADS);
+        run_layers(s, &block, 1, WHOLE_LAYER, hidden, 1e-5, cache, cache_bytes, scratch, THREADS);
         fwrite(hidden, sizeof(float), s->tokens * attention_width(s), stdout);
     }
     const float *logits = read_array();

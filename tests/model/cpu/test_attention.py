@@ -42,7 +42,7 @@ def step(spans, tables, windows, bidirectional, sinks):
         bidirectional=np.array(bidirectional),
         windows=np.array(windows),
         block_tables=tables,
-        output_rows=nothing,
+        output_rows=np.arange(sum(map(len, positions))),
         override_rows=nothing,
         overrides=nothing,
         adapters=np.zeros(0, np.int64),
@@ -162,6 +162,42 @@ def test_all_layers_in_one_call_equal_one_operation_at_a_time(
         results.append((model.transform(hidden.clone(), kv, batch, backend.plan(host, batch)), kv))
     assert all(map(torch.equal, *results))
     assert model.layers_run == 6
+
+
+@pytest.mark.parametrize("scheme", ["none", "int8", "int4"])
+@pytest.mark.parametrize("layers", [1, 2])
+@pytest.mark.parametrize("outputs", [[], [149, 150, 240, 0, 16, 149, 17, 160, 151]])
+def test_the_last_layer_finishes_only_the_outputs_and_gives_them_the_same_bits(
+    library, scheme, layers, outputs
+):
+    config = replace(CONFIG, layers=layers, inner=96)
+    backend, _ = both(library, config, torch.bfloat16, sinks=4)
+    model = GPTJ(backend, random_parts(config, torch.bfloat16, scheme=scheme, device="cpu"))
+    tables = 1 + np.arange(30).reshape(3, 10)
+    every = step([(0, 150), (0, 1), (0, 90)], tables, [40, 0, 0], [0, 0, 30], 4)
+    hidden, results = torch.randn(241, 32), []
+    for host in (every, replace(every, output_rows=np.array(outputs, np.int64))):
+        kv, batch = allocate_kv(backend, layers, 31), to_device(host, CPU)
+        results.append((model.transform(hidden.clone(), kv, batch, backend.plan(host, batch)), kv))
+    (whole, whole_kv), (trimmed, trimmed_kv) = results
+    assert torch.equal(trimmed_kv, whole_kv)
+    assert (trimmed == whole).all(1).nonzero().flatten().tolist() == sorted(set(outputs))
+    assert model.layers_run == 2 * layers
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-4), (torch.bfloat16, 2e-2)])
+@pytest.mark.parametrize("rise", [0.01, 0.07, 3.0, -3.0])
+def test_scores_that_climb_or_fall_along_the_sequence(library, dtype, limit, rise):
+    """By less than the softmax's headroom in each span, by a little more, and by far more."""
+    backends = both(library, CONFIG, dtype)
+    torch.manual_seed(0)
+    fused = torch.zeros(300, 144)
+    fused[:, 64:96] = torch.randn(300, 32)
+    fused[:, 15] = 4  # With the last value of a key, which is not rotated, that is the score.
+    fused[:, 32 + 15] = (rise * torch.arange(300)).to(dtype)
+    host = step([(0, 300)], 1 + np.arange(19)[None], [0], [0], 0)
+    got, expected = (attend_and_activate(b, fused, poisoned_cache(b, 20), host) for b in backends)
+    torch.testing.assert_close(got, expected, atol=limit, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8])
