@@ -3,85 +3,21 @@
 // Each row's sums are taken in the same order whatever its neighbours, so results do not depend
 // on the batch. While one chunk of weights is multiplied, the next is fetched at an even pace:
 // a product takes the longer of its reading and its arithmetic, not their sum.
-#include "matmul.h"
+#include "compressed.h"
+#include "matmul_tile.h"
 
 #define MOST_ROWS 576 // whose running sums stay in the second-level cache
 #define WIDENS_FROM_ROWS (HAS_AMX ? 12 : 64) // fewer do not repay widening int4 to bytes
 
-INLINE floats widen(int format, const uint32_t *from, int part) {
-    if (format == FLOAT16) return load_as_floats(FLOAT16, from + part * LANES / 2);
-    words packed = AT(words, from);
-    if (format == FLOAT32) return (floats)packed;
-    if (format == BFLOAT16) return part ? (floats)(packed & 0xffff0000) : (floats)(packed << 16);
-    return CONVERT((ints)(packed << (24 - 8 * part)) >> 24, floats);
-}
-
-INLINE floats dot(int format, floats sum, words weights, words input) {
-    if (format == BFLOAT16) return dot_bfloat16(sum, weights, input);
-    ADD_INT8_DOT(sum, weights, input);
-    return sum;
-}
-
-// Bytes 0 and 2 of each word as 16-bit integers, or else bytes 1 and 3.
-INLINE words pair_of(words packed, int part) {
-    return (words)((shorts)(part ? packed : packed << 8) >> 8);
-}
-
-INLINE floats add_pairs(floats sum, words weights, words input) {
-#if HAS_INT16_PAIRS
-    words product;
-    __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
-            : "+x"(sum), "=&x"(product) : "x"(weights), "x"(input));
-#endif
-    return sum;
-}
-
-INLINE void multiply_tile(const int rows, const int format, const int fetches, struct tile t) {
-    const int integers = format == INT8 && (HAS_INT8_DOT || HAS_INT16_PAIRS);
-    const int64_t stride = input_row_bytes(format), parts = values_per_word(format);
-    floats sums[TILE_ROWS][TILE_VECTORS];
-    EACH_ROW EACH_VECTOR sums[row][v] = (floats)((ints){0} + (integers ? t.roundings[row].offset : 0));
-    for (int64_t word = 0; word < t.length; word++, t.weights += PANEL, t.upcoming += t.pace) {
-        UNROLL for (int line = 0; line < fetches; line++) PREFETCH(t.upcoming + line * CACHE_LINE);
+INLINE void multiply_tile(const int rows, const int format, const int lines, struct tile t) {
+    tile_sums sums;
+    begin_tile(rows, format, &t, sums);
+    for (int64_t word = 0; word < t.length; word++, t.weights += PANEL) {
+        fetch_upcoming_word(rows, format, lines, &t, word);
         fetch_ahead(t.weights, PANEL * 4);
-        if (rows >= TILE_ROWS - 1) PREFETCH(t.inputs + rows * stride + word * (rows * stride / CHUNK_WORDS));
-        if (has_dot(format)) {
-            words weights[TILE_VECTORS];
-            EACH_VECTOR weights[v] = AT(words, t.weights + v * LANES);
-            EACH_ROW {
-                words input = broadcast_word(t.inputs + row * stride + word * 4);
-                EACH_VECTOR sums[row][v] = dot(format, sums[row][v], weights[v], input);
-            }
-            continue;
-        }
-        if (has_pairs(format)) {
-            UNROLL for (int part = 0; part < 2; part++) {
-                words weights[TILE_VECTORS];
-                EACH_VECTOR weights[v] = pair_of(AT(words, t.weights + v * LANES), part);
-                EACH_ROW {
-                    uint32_t pair = ((const uint32_t *)(t.inputs + row * stride))[2 * word + part];
-                    EACH_VECTOR sums[row][v] = add_pairs(sums[row][v], weights[v], (words){0} + pair);
-                }
-            }
-            continue;
-        }
-        UNROLL for (int part = 0; part < parts; part++) {
-            floats weights[TILE_VECTORS];
-            EACH_VECTOR weights[v] = widen(format, t.weights + v * LANES, part);
-            EACH_ROW {
-                float input = ((const float *)(t.inputs + row * stride))[word * parts + part];
-                EACH_VECTOR sums[row][v] = multiply_add(weights[v], input, sums[row][v]);
-            }
-        }
+        multiply_word(rows, format, t.weights, t.inputs, word, sums);
     }
-    EACH_ROW EACH_VECTOR {
-        floats *total = (floats *)(t.sums + row * PANEL) + v, sum = sums[row][v];
-        floats before = t.fresh ? splat(0) : *total;
-        if (integers)
-            *total = multiply_add(CONVERT((ints)sum, floats), t.roundings[row].step, before);
-        else
-            *total = before + sum;
-    }
+    end_tile(rows, format, &t, sums);
 }
 
 #define TILE_FUNCTION(name, format)                                \
@@ -101,7 +37,7 @@ TILE_FUNCTION(int8_tile, INT8)
 
 // Each thread's own memory.
 struct workspace {
-    uint32_t packed[CHUNK_WORDS * PANEL]; // a chunk of weights that were not packed in advance
+    uint32_t plain[CHUNK_WORDS * PANEL]; // a chunk of weights that are stored compressed, or not packed
     struct widened_group widened[CHUNK_GROUPS];
     float sums[MOST_ROWS * PANEL];
 };
@@ -191,41 +127,63 @@ static void run_tile(const struct matrix *m, int64_t rows, const struct tile *t,
     else widened_int4_tile(rows, m->has_offsets, t, widened);
 }
 
-static void multiply_panel(const struct task *task) {
+INLINE const char *panel_start(const struct matrix *m, int64_t panel) {
+    if (is_compressed(m)) return m->weight + ((const int64_t *)m->weight)[panel];
+    return m->weight + panel * padded_words(m) * PANEL * 4;
+}
+
+// All the task's rows by one chunk. `t` has that chunk's fields, and `upcoming` is the one to fetch meanwhile.
+static void multiply_chunk(const struct task *task, int64_t chunk, int is_final, struct tile t, const char *upcoming) {
     const struct operands *x = task->x;
     const struct matrix *m = x->m;
-    int64_t length = padded_words(m), terms = terms_of(m), count = task->last - task->first;
-    int widens = m->format == INT4 && count >= WIDENS_FROM_ROWS;
-    int on_amx = HAS_AMX && (widens || has_dot(m->format)); // which takes all the rows in one call
-    int64_t tiles = on_amx ? 1 : CEIL_DIV(count, TILE_ROWS);
-    int64_t passes = tiles * (m->format == INT4 ? int4_passes(count) : 1); // over each chunk
-    const uint32_t *packed = (const uint32_t *)m->weight;
+    const int64_t terms = terms_of(m), count = task->last - task->first;
+    const int widens = m->format == INT4 && count >= WIDENS_FROM_ROWS;
+    const int on_amx = HAS_AMX && (widens || has_dot(m->format)); // which takes all the rows in one call
+    const int64_t tiles = on_amx ? 1 : CEIL_DIV(count, TILE_ROWS);
+    const int64_t passes = tiles * (m->format == INT4 ? int4_passes(count) : 1);
+    const int64_t word_bytes = is_compressed(m) ? PANEL * 3 + 1 : PANEL * 4;
+    if (widens) widen_int4(m->has_offsets, &t, task->own->widened);
+    if (on_amx && is_compressed(m)) {
+        compressed_tile(0, &t, task->own->plain);
+        t.weights = task->own->plain;
+    }
+    // A lone pass reads without pause, and looks only a little way ahead.
+    if (m->packed && (passes > 1 || on_amx)) t.pace = CEIL_DIV(word_bytes, tiles);
+    for (int64_t index = 0, row = task->first; index < tiles; index++) {
+        int64_t rows = CEIL_DIV((task->last - row) / terms, tiles - index) * terms;
+        int64_t at = chunk * x->count * terms + row;
+        t.inputs = x->values + at * input_row_bytes(m->format);
+        t.roundings = x->roundings + at;
+        t.sums = task->own->sums + (row - task->first) * PANEL;
+        t.upcoming = (t.pace ? upcoming : (const char *)t.weights) + index * t.length * t.pace;
+        if (is_final) fetch_destinations(task, row / terms, (row + rows) / terms);
+        if (!index && !on_amx && is_compressed(m)) {
+            compressed_tile(rows, &t, tiles > 1 ? task->own->plain : 0);
+            t.weights = task->own->plain;
+        } else {
+            run_tile(m, rows, &t, widens ? task->own->widened : 0);
+        }
+        if (is_final) finish_rows(task, row / terms, (row + rows) / terms, t.sums);
+        row += rows;
+    }
+}
+
+static void multiply_panel(const struct task *task) {
+    const struct matrix *m = task->x->m;
+    const int64_t length = padded_words(m);
+    const char *next = m->packed ? panel_start(m, task->panel) : 0;
     for (int64_t word = 0, chunk = 0; word < length; word += chunk_words(m), chunk++) {
         struct tile t = {.length = MIN(chunk_words(m), length - word), .fresh = !word};
-        int final = word + t.length == length;
-        const uint32_t *upcoming = task->own->packed;
+        int is_final = word + t.length == length;
         if (m->packed) {
-            t.weights = packed + (task->panel * length + word) * PANEL;
-            // A lone pass reads without pause, and looks only a little way ahead.
-            t.pace = passes > 1 || on_amx ? CEIL_DIV(PANEL * 4, tiles) : 0;
-            upcoming = final ? packed + task->following * length * PANEL : t.weights + t.length * PANEL;
+            t.weights = (const uint32_t *)next;
+            next += is_compressed(m) ? ((const struct compressed_chunk *)next)->bytes : t.length * PANEL * 4;
+            if (is_final) next = panel_start(m, task->following);
         } else {
-            t.weights = task->own->packed;
-            pack_chunk(m, task->panel, word, t.length, task->own->packed);
+            t.weights = task->own->plain;
+            pack_chunk(m, task->panel, word, t.length, task->own->plain);
         }
-        if (widens) widen_int4(m->has_offsets, &t, task->own->widened);
-        for (int64_t index = 0, row = task->first; index < tiles; index++) {
-            int64_t rows = CEIL_DIV((task->last - row) / terms, tiles - index) * terms;
-            int64_t at = chunk * x->count * terms + row;
-            t.inputs = x->values + at * input_row_bytes(m->format);
-            t.roundings = x->roundings + at;
-            t.sums = task->own->sums + (row - task->first) * PANEL;
-            t.upcoming = (const char *)upcoming + index * t.length * t.pace;
-            if (final) fetch_destinations(task, row / terms, (row + rows) / terms);
-            run_tile(m, rows, &t, widens ? task->own->widened : 0);
-            if (final) finish_rows(task, row / terms, (row + rows) / terms, t.sums);
-            row += rows;
-        }
+        multiply_chunk(task, chunk, is_final, t, next);
     }
 }
 

@@ -4,6 +4,8 @@
 // are [panels][words][PANEL], so one core reads a panel from start to end. Inputs are
 // [chunks][rows][a chunk's values], in the form that the multiplying instruction takes.
 //
+// In bfloat16, each chunk is then compressed: see compressed.h.
+//
 // In float16, a vector of words has all their first halves and then all their second ones.
 //
 // In int4, each group of 32 inputs has four words of eight values, then the panel's float16

@@ -40,8 +40,10 @@ class CompiledProducts:
     def packed(self, matrix: Matrix) -> Matrix:
         matrix = matrix.map(Tensor.contiguous)
         fields = _weight_fields(matrix)
-        panels = allocate(self.library.packed_bytes(fields))
-        self.library.pack(fields, panels.data_ptr(), torch.get_num_threads())
+        threads = torch.get_num_threads()
+        starts = torch.empty(fields.outputs // self.library.panel_width() + 1, dtype=torch.int64)
+        panels = allocate(self.library.packed_bytes(fields, starts.data_ptr(), threads))
+        self.library.pack(fields, starts.data_ptr(), panels.data_ptr(), threads)
         weight = panels.view(matrix.weight.dtype)[None]
         if weight.dtype == torch.uint8:  # The groups' scales and offsets are in the panels.
             mark = None if matrix.offset is None else matrix.offset.new_zeros(1)

@@ -126,9 +126,9 @@ INLINE float lane_max(floats x) { REDUCE(x, larger); return x[0]; }
 
 INLINE int any(ints mask) {
 #ifdef __AVX512F__
-    return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
+    return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask) != 0;
 #elif LANES == 8
-    return _mm256_movemask_ps((__m256)mask);
+    return _mm256_movemask_ps((__m256)mask) != 0;
 #else
     return lane_max(choose(mask, splat(1), splat(0))) > 0;
 #endif

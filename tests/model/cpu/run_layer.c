@@ -6,8 +6,8 @@
 
 #include "decoder_layers.h"
 
-int64_t packed_bytes(const struct matrix *m);
-void pack(const struct matrix *m, uint32_t *to, int64_t threads);
+int64_t packed_bytes(const struct matrix *m, int64_t *starts, int64_t threads);
+void pack(const struct matrix *m, const int64_t *starts, char *to, int64_t threads);
 const char *instruction_name(int64_t format);
 void sample_tokens(const float *logits, const void *shaping, const uint32_t *keys, int64_t rows,
                    int64_t width, int64_t *tokens, int64_t threads);
@@ -31,9 +31,10 @@ static struct matrix *read_matrix(void) {
     m->bias = read_array();
     m->scale = read_array();
     m->group_scales = read_array();
-    uint32_t *panels = allocate(packed_bytes(m));
-    pack(m, panels, THREADS);
-    m->weight = (const char *)panels;
+    int64_t starts[CEIL_DIV(m->outputs, PANEL)];
+    char *panels = allocate(packed_bytes(m, starts, THREADS));
+    pack(m, starts, panels, THREADS);
+    m->weight = panels;
     m->packed = 1;
     return m;
 }

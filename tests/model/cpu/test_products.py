@@ -135,3 +135,51 @@ def test_a_row_has_the_same_bits_whichever_kernel_its_crowd_picks(library, kind,
     together = linear(x)
     for rows in (1, 5, 7, 11, 12, 17, 33, 63, 64, 290):
         assert torch.equal(linear(x[-rows:]), together[-rows:])
+
+
+def weights_of_every_kind():
+    """Trained ones, which compress, and then ones that the compression must leave as they are."""
+    torch.manual_seed(0)
+    trained = (0.02 * torch.randn(200, 1100)).bfloat16()
+    pruned = trained * (torch.rand(200, 1100) < 0.5)
+    outliers = trained.clone()
+    outliers[::70, ::300] = 3e4
+    finite = torch.randint(0x7000, (200, 1100), dtype=torch.int16).view(torch.bfloat16)
+    # Just inside and just outside the 16 octaves under the largest, with every pattern of bits.
+    edges = 0x3F80 - torch.randint(2048, (200, 1100)) - torch.randint(2, (200, 1100))
+    edges[:, ::16] = 0x3F80
+    edges = edges.to(torch.int16).view(torch.bfloat16) * trained.sign()
+    return [trained, pruned, outliers, finite * trained.sign(), edges, trained * 1e-33]
+
+
+@pytest.mark.parametrize("kind", range(6))
+def test_compressed_bfloat16_gives_the_bits_of_the_weights_as_they_were(library, kind):
+    weight = weights_of_every_kind()[kind]
+    matrix = Matrix(weight, torch.zeros(200))
+    packed, shared = (
+        CompiledProducts(library, torch.bfloat16, pack).place(matrix, True)
+        for pack in (True, False)
+    )
+    for rows in (1, 6, 7, 40):
+        x = torch.randn(rows, 1100)
+        assert torch.equal(packed(x), shared(x))
+    normal = weight.abs() >= torch.finfo(torch.bfloat16).tiny  # Some processors flush the rest.
+    assert torch.equal(packed(torch.eye(1100)).T[normal], weight.float()[normal])
+
+
+def test_a_weight_that_is_not_finite_survives_compression(library):
+    weight = torch.ones(64, 64, dtype=torch.bfloat16)
+    weight[1, 2], weight[2, 3], weight[3, 4] = torch.nan, torch.inf, -torch.inf
+    linear = CompiledProducts(library, torch.bfloat16, True).place(Matrix(weight, torch.zeros(64)))
+    expected = weight.float().sum(1)[None]
+    torch.testing.assert_close(linear(torch.ones(1, 64)), expected, atol=0, rtol=0, equal_nan=True)
+
+
+def test_bfloat16_takes_three_quarters_of_its_size_and_never_much_more_than_all(library):
+    torch.manual_seed(0)
+    products = CompiledProducts(library, torch.bfloat16, True)
+    trained = (0.02 * torch.randn(256, 2048)).bfloat16()
+    pruned = trained * (torch.rand(256, 2048) < 0.5)
+    for weight, share in [(trained, 0.76), (pruned, 1.005)]:
+        packed = products.packed(Matrix(weight, torch.zeros(256)))
+        assert packed.weight.nbytes < share * weight.nbytes

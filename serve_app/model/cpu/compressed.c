@@ -1,0 +1,96 @@
+#include "compressed.h"
+
+#include "matmul_tile.h"
+
+// Each mask is given for both weights of a word.
+#define BOTH(bits) ((bits) * 0x10001u)
+#define SIGN BOTH(0x8000)
+#define SPARE BOTH(0x7800)
+#define MOST_ABOVE_BASE 0x7ff
+
+typedef words unit[UNIT_VECTORS];
+
+// The fourth vector's bits 0 to 3, 4 to 7, and 8 to 10 with its sign, go in the spare bits of the others.
+INLINE void encode(const words *plain, uint32_t base, words *to) {
+    unit codes;
+    UNROLL for (int v = 0; v < UNIT_VECTORS; v++) codes[v] = plain[v] - base;
+    to[0] = codes[0] | (codes[3] << 11 & SPARE);
+    to[1] = codes[1] | (codes[3] << 7 & SPARE);
+    to[2] = codes[2] | (codes[3] << 3 & BOTH(0x3800)) | (codes[3] >> 1 & BOTH(0x4000));
+}
+
+INLINE void decode(const words *from, uint32_t base, unit plain) {
+    words a = from[0], b = from[1], c = from[2];
+    plain[0] = (a & ~SPARE) + base;
+    plain[1] = (b & ~SPARE) + base;
+    plain[2] = (c & ~SPARE) + base;
+    words low = (a >> 11 & BOTH(0xf)) | (b >> 7 & BOTH(0xf0));
+    plain[3] = (low | (c >> 3 & BOTH(0x700)) | (c << 1 & SIGN)) + base;
+}
+
+INLINE shorts magnitudes(words pairs) { return (shorts)(pairs & ~SIGN); }
+
+static uint32_t base_of(const words *plain, int64_t vectors) {
+    shorts largest = (shorts){0} + MOST_ABOVE_BASE;
+    for (int64_t i = 0; i < vectors; i++) {
+        shorts size = magnitudes(plain[i]), is_larger = size > largest;
+        largest = (is_larger & size) | (~is_larger & largest);
+    }
+    int16_t top = 0;
+    for (int lane = 0; lane < 2 * LANES; lane++) top = MAX(top, largest[lane]);
+    return BOTH(top - MOST_ABOVE_BASE);
+}
+
+int64_t compress_chunk(const uint32_t *plain, int64_t length, struct compressed_chunk *to) {
+    const words *from = (const words *)plain;
+    struct compressed_chunk chunk = {.base = base_of(from, length * TILE_VECTORS)};
+    int64_t vectors = 0;
+    for (int64_t number = 0; number < length / UNIT_WORDS; number++, from += UNIT_VECTORS) {
+        shorts too_small = {0};
+        UNROLL for (int v = 0; v < UNIT_VECTORS; v++) too_small |= magnitudes(from[v]) < (int16_t)chunk.base;
+        int is_plain = any((ints)too_small != 0);
+        chunk.is_plain[number / 64] |= (uint64_t)is_plain << number % 64;
+        if (to && is_plain) memcpy((words *)to->units + vectors, from, sizeof(unit));
+        else if (to) encode(from, chunk.base, (words *)to->units + vectors);
+        vectors += UNIT_VECTORS - !is_plain;
+    }
+    chunk.bytes = sizeof chunk + vectors * sizeof(words);
+    if (to) *to = chunk;
+    return chunk.bytes;
+}
+
+INLINE void multiply_compressed(const int rows, const int keeps, struct tile t, words *plain) {
+    const struct compressed_chunk *chunk = (const struct compressed_chunk *)t.weights;
+    const words *from = (const words *)chunk->units;
+    const uint32_t base = chunk->base;
+    tile_sums sums;
+    begin_tile(rows, BFLOAT16, &t, sums);
+    for (uint64_t number = 0; number < (uint64_t)t.length / UNIT_WORDS; number++) {
+        unit weights;
+        fetch_ahead(from, (UNIT_VECTORS - 1) * sizeof(words));
+        if (__builtin_expect(chunk->is_plain[number / 64] >> number % 64 & 1, 0)) {
+            fetch_ahead(from + UNIT_VECTORS - 1, sizeof(words));
+            UNROLL for (int v = 0; v < UNIT_VECTORS; v++) weights[v] = *from++;
+        } else {
+            decode(from, base, weights);
+            from += UNIT_VECTORS - 1;
+        }
+        if (keeps) UNROLL for (int v = 0; v < UNIT_VECTORS; v++) *plain++ = weights[v];
+        UNROLL for (int word = 0; word < UNIT_WORDS; word++) {
+            if (keeps) fetch_upcoming_word(rows, BFLOAT16, 2, &t, number * UNIT_WORDS + word);
+            multiply_word(rows, BFLOAT16, (const uint32_t *)(weights + word * TILE_VECTORS), t.inputs,
+                          number * UNIT_WORDS + word, sums);
+        }
+    }
+    end_tile(rows, BFLOAT16, &t, sums);
+}
+
+void compressed_tile(int rows, const struct tile *t, uint32_t *plain) {
+    if (HAS_AMX) {
+        multiply_compressed(0, 1, *t, (words *)plain);
+    } else if (plain) {
+        WITH_CONSTANT_ROWS(rows, multiply_compressed, 1, *t, (words *)plain)
+    } else {
+        WITH_CONSTANT_ROWS(rows, multiply_compressed, 0, *t, 0)
+    }
+}

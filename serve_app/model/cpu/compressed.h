@@ -1,0 +1,28 @@
+// Packed bfloat16 weights in 12 bits each, with nothing lost. Decoding is bound by reading them.
+//
+// Nearly all of a chunk's weights lie within 16 octaves of its largest. Such a weight is its sign, and
+// 11 bits that count up from the chunk's `base`. A unit of four vectors is then stored as three, whose
+// spare bits hold the fourth. A unit with any other weight in it, about one in a hundred, is stored plain.
+//
+// Chunks therefore differ in size, and the packed matrix begins with the offset of each panel.
+#pragma once
+#include "matmul.h"
+
+#define UNIT_VECTORS 4
+#define UNIT_WORDS (UNIT_VECTORS / TILE_VECTORS)
+
+struct compressed_chunk {
+    uint64_t is_plain[CHUNK_WORDS / 64]; // a bit for each unit
+    uint32_t bytes;                      // of the whole chunk
+    uint32_t base;                       // twice over, once for each weight of a word
+    char units[] ALIGNED;
+};
+
+INLINE int is_compressed(const struct matrix *m) { return m->format == BFLOAT16 && m->packed; }
+
+// Compresses `length` words of a panel, unless `to` is null. Returns their compressed size either way.
+int64_t compress_chunk(const uint32_t *plain, int64_t length, struct compressed_chunk *to);
+
+// A tile whose `weights` are a compressed chunk. It leaves them in `plain`, unless that is null, for
+// the tiles after it. With AMX, which reads weights only from memory, it does nothing else.
+void compressed_tile(int rows, const struct tile *t, uint32_t *plain);
