@@ -37,10 +37,17 @@ def copy_blocks(kv: Tensor, copies: Tensor) -> None:
         kv[:, :, copies[:, 1]] = kv[:, :, copies[:, 0]]
         return
     # A CPU's indexing moves one value at a time, and through fresh memory.
-    sources, destinations = copies.T.tolist()
-    saved = {block: kv[:, :, block].clone() for block in set(sources) & set(destinations)}
-    for source, destination in zip(sources, destinations, strict=True):
-        kv[:, :, destination] = saved.get(source, kv[:, :, source])
+    source_of = {destination: source for source, destination in copies.tolist()}
+    saved: dict[int, Tensor] = {}
+    while source_of:
+        unread = set(source_of.values()) - set(saved)
+        ready = [block for block in source_of if block not in unread]
+        if not ready:  # What is left goes round in circles, and saving one block breaks one.
+            block = next(iter(source_of))
+            saved = {block: kv[:, :, block].clone()}
+        for destination in ready:
+            source = source_of.pop(destination)
+            kv[:, :, destination] = saved.get(source, kv[:, :, source])
 
 
 class BeamOrigins:

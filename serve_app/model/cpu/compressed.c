@@ -67,9 +67,9 @@ INLINE void multiply_compressed(const int rows, const int keeps, struct tile t, 
     begin_tile(rows, BFLOAT16, &t, sums);
     for (uint64_t number = 0; number < (uint64_t)t.length / UNIT_WORDS; number++) {
         unit weights;
-        fetch_ahead(from, (UNIT_VECTORS - 1) * sizeof(words));
+        fetch_ahead(from, (UNIT_VECTORS - 1) * sizeof(words), !keeps);
         if (__builtin_expect(chunk->is_plain[number / 64] >> number % 64 & 1, 0)) {
-            fetch_ahead(from + UNIT_VECTORS - 1, sizeof(words));
+            fetch_ahead(from + UNIT_VECTORS - 1, sizeof(words), !keeps);
             UNROLL for (int v = 0; v < UNIT_VECTORS; v++) weights[v] = *from++;
         } else {
             decode(from, base, weights);
@@ -77,7 +77,7 @@ INLINE void multiply_compressed(const int rows, const int keeps, struct tile t, 
         }
         if (keeps) UNROLL for (int v = 0; v < UNIT_VECTORS; v++) *plain++ = weights[v];
         UNROLL for (int word = 0; word < UNIT_WORDS; word++) {
-            if (keeps) fetch_upcoming_word(rows, BFLOAT16, 2, &t, number * UNIT_WORDS + word);
+            if (keeps) fetch_upcoming_word(rows, BFLOAT16, &t, number * UNIT_WORDS + word);
             multiply_word(rows, BFLOAT16, (const uint32_t *)(weights + word * TILE_VECTORS), t.inputs,
                           number * UNIT_WORDS + word, sums);
         }

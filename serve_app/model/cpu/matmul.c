@@ -9,12 +9,12 @@
 #define MOST_ROWS 576 // whose running sums stay in the second-level cache
 #define WIDENS_FROM_ROWS (HAS_AMX ? 12 : 64) // fewer do not repay widening int4 to bytes
 
-INLINE void multiply_tile(const int rows, const int format, const int lines, struct tile t) {
+INLINE void multiply_tile(const int rows, const int format, const int is_lone, struct tile t) {
     tile_sums sums;
     begin_tile(rows, format, &t, sums);
     for (int64_t word = 0; word < t.length; word++, t.weights += PANEL) {
-        fetch_upcoming_word(rows, format, lines, &t, word);
-        fetch_ahead(t.weights, PANEL * 4);
+        if (!is_lone) fetch_upcoming_word(rows, format, &t, word);
+        fetch_ahead(t.weights, PANEL * 4, is_lone);
         multiply_word(rows, format, t.weights, t.inputs, word, sums);
     }
     end_tile(rows, format, &t, sums);
@@ -24,8 +24,8 @@ INLINE void multiply_tile(const int rows, const int format, const int lines, str
     static NOINLINE void name(int64_t rows, const struct tile *t) { \
         if (HAS_AMX && has_dot(format)) {                          \
             amx_tile(rows, format, t);                             \
-        } else if (t->pace > CACHE_LINE) {                         \
-            WITH_CONSTANT_ROWS(rows, multiply_tile, format, 2, *t) \
+        } else if (t->pace) {                                      \
+            WITH_CONSTANT_ROWS(rows, multiply_tile, format, 0, *t) \
         } else {                                                   \
             WITH_CONSTANT_ROWS(rows, multiply_tile, format, 1, *t) \
         }                                                          \
@@ -148,14 +148,14 @@ static void multiply_chunk(const struct task *task, int64_t chunk, int is_final,
         t.weights = task->own->plain;
     }
     // A lone pass reads without pause, and looks only a little way ahead.
-    if (m->packed && (passes > 1 || on_amx)) t.pace = CEIL_DIV(word_bytes, tiles);
+    if (passes > 1 || on_amx) t.pace = CEIL_DIV(word_bytes, tiles);
     for (int64_t index = 0, row = task->first; index < tiles; index++) {
         int64_t rows = CEIL_DIV((task->last - row) / terms, tiles - index) * terms;
         int64_t at = chunk * x->count * terms + row;
         t.inputs = x->values + at * input_row_bytes(m->format);
         t.roundings = x->roundings + at;
         t.sums = task->own->sums + (row - task->first) * PANEL;
-        t.upcoming = (t.pace ? upcoming : (const char *)t.weights) + index * t.length * t.pace;
+        t.upcoming = upcoming + index * t.length * t.pace;
         if (is_final) fetch_destinations(task, row / terms, (row + rows) / terms);
         if (!index && !on_amx && is_compressed(m)) {
             compressed_tile(rows, &t, tiles > 1 ? task->own->plain : 0);
@@ -171,7 +171,7 @@ static void multiply_chunk(const struct task *task, int64_t chunk, int is_final,
 static void multiply_panel(const struct task *task) {
     const struct matrix *m = task->x->m;
     const int64_t length = padded_words(m);
-    const char *next = m->packed ? panel_start(m, task->panel) : 0;
+    const char *next = m->packed ? panel_start(m, task->panel) : (const char *)task->own->plain;
     for (int64_t word = 0, chunk = 0; word < length; word += chunk_words(m), chunk++) {
         struct tile t = {.length = MIN(chunk_words(m), length - word), .fresh = !word};
         int is_final = word + t.length == length;

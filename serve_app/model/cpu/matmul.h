@@ -108,11 +108,20 @@ INLINE int64_t chunk_inputs(const struct matrix *m) {
     return m->format == INT4 ? CHUNK_GROUPS * GROUP : CHUNK_WORDS * values_per_word(m->format);
 }
 
+// AMD's processors stream a little faster what they need not keep. Intel's would bypass a cache that helps.
+#ifdef __SSE4A__
+#define READ_ONCE 0
+#else
+#define READ_ONCE 3
+#endif
+
 // The processor's own prefetching stops at the end of each small page, and shared memory has no others.
 #define BYTES_AHEAD 4096
-INLINE void fetch_ahead(const void *weights, int bytes) {
-    UNROLL for (int line = 0; line < bytes; line += CACHE_LINE)
-        __builtin_prefetch((const char *)weights + BYTES_AHEAD + line);
+INLINE void fetch_ahead(const void *from, int bytes, const int is_read_once) {
+    UNROLL for (int line = 0; line < bytes; line += CACHE_LINE) {
+        if (is_read_once) __builtin_prefetch((const char *)from + BYTES_AHEAD + line, 0, READ_ONCE);
+        else __builtin_prefetch((const char *)from + BYTES_AHEAD + line);
+    }
 }
 
 // Scratch memory is `thread_bytes` for each thread, and then `operand_bytes` for each set of operands.

@@ -80,7 +80,7 @@ static void round_chunk(const struct matrix *m, const float *from, int64_t count
     }
     const float normaliser = 1 / sqrtf(MAX(m->rotation, 1));
     for (int64_t i = 0; i < SIZE; i += MOST_ROTATED) {
-        fetch_ahead(from + i, MOST_ROTATED * sizeof(float));
+        fetch_ahead(from + i, MOST_ROTATED * sizeof(float), 0);
         hadamard(from + i, m->rotation, normaliser, values + i / LANES);
     }
     if (has_pairs(INT8))

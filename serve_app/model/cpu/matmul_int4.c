@@ -68,7 +68,7 @@ INLINE void multiply_vectors(const int rows, const int vectors, int first, const
         ints sums[TILE_ROWS][TILE_VECTORS];
         EACH_ROW EACH_OF_THE_VECTORS sums[row][v] = (ints){0} + HAS_INT8_DOT * inputs[row].roundings[group].offset;
         UNROLL for (int word = 0; word < GROUP_WORDS; word++) {
-            if (!is_widened && !t->pace) fetch_ahead(weights + word * stride / GROUP_WORDS, stride / GROUP_WORDS);
+            if (!is_widened && !t->pace) fetch_ahead(weights + word * stride / GROUP_WORDS, stride / GROUP_WORDS, 1);
             UNROLL for (int high = 0; high < 2; high++) {
                 const int at = high * GROUP_WORDS + word;
                 words levels[TILE_VECTORS];

@@ -38,10 +38,10 @@ INLINE void begin_tile(const int rows, const int format, const struct tile *t, t
     EACH_ROW EACH_VECTOR sums[row][v] = (floats)((ints){0} + (sums_integers(format) ? t->roundings[row].offset : 0));
 }
 
-// One word's part of the next chunk's weights, which is up to `lines` cache lines, and of the next tile's inputs.
-INLINE void fetch_upcoming_word(const int rows, const int format, const int lines, struct tile *t, int64_t word) {
+// One word's part of the next chunk's weights, which is at most half a word's, and of the next tile's inputs.
+INLINE void fetch_upcoming_word(const int rows, const int format, struct tile *t, int64_t word) {
     const int64_t tile_bytes = rows * input_row_bytes(format);
-    UNROLL for (int line = 0; line < lines; line++) PREFETCH(t->upcoming + line * CACHE_LINE);
+    UNROLL for (int line = 0; line < PANEL * 2; line += CACHE_LINE) PREFETCH(t->upcoming + line);
     t->upcoming += t->pace;
     if (rows >= TILE_ROWS - 1) PREFETCH(t->inputs + tile_bytes + word * (tile_bytes / CHUNK_WORDS));
 }
