@@ -7,6 +7,7 @@
 #include "matmul_tile.h"
 
 #define MOST_ROWS 576 // whose running sums stay in the second-level cache
+#define FEWEST_ROWS 192 // of a band that is cut to give the threads more tasks
 #define WIDENS_FROM_ROWS (HAS_AMX ? 12 : 64) // fewer do not repay widening int4 to bytes
 
 INLINE void multiply_tile(const int rows, const int format, const int is_lone, struct tile t) {
@@ -191,7 +192,7 @@ void multiply_operands(struct member *me, const struct operands *x, int64_t firs
                        const struct epilogue *epilogue, char *scratch) {
     int64_t terms = terms_of(x->m), first_panel = first_output / PANEL;
     int64_t panels = CEIL_DIV(end_output, PANEL) - first_panel;
-    int64_t bands = CEIL_DIV(x->count, MOST_ROWS / terms);
+    int64_t bands = MAX(CEIL_DIV(x->count, MOST_ROWS / terms), MIN(me->threads, x->count / FEWEST_ROWS));
     struct task task = {x, epilogue, (struct workspace *)scratch + me->number};
     EACH_TASK(me, number, bands * panels) {
         int64_t band = number / panels;
