@@ -18,6 +18,7 @@ pytestmark = pytest.mark.slow
 
 EMBEDDINGS = "/v1/embeddings"
 TEXTS = ["A cat", STORY]
+OWN_IDS = {"check_token_ids": False}
 
 
 @pytest.fixture
@@ -33,14 +34,15 @@ def connection(api, tiny_folder):
 def test_the_openai_sdk_with_texts_and_ids_in_both_encodings(connection, reference, wanted):
     model = connection.pop("model")
     ids = list(map(reference.ids, TEXTS))
+    own = {"extra_body": OWN_IDS}
     with openai.OpenAI(**connection, max_retries=0) as client:
-        for inputs, more in [(TEXTS, {}), (ids, {"encoding_format": "float"})]:
+        for inputs, more in [(TEXTS, {}), (ids, {"encoding_format": "float", **own})]:
             reply = client.embeddings.create(model=model, input=inputs, user="me", **more)
             np.testing.assert_allclose([one.embedding for one in reply.data], wanted, atol=1e-4)
             assert [one.index for one in reply.data] == [0, 1]
             assert reply.usage.prompt_tokens == reply.usage.total_tokens == sum(map(len, ids))
         for one in (TEXTS[0], ids[0]):
-            (short,) = client.embeddings.create(model=model, input=one, dimensions=8).data
+            (short,) = client.embeddings.create(model=model, input=one, dimensions=8, **own).data
             start = wanted[0][:8]
             np.testing.assert_allclose(short.embedding, start / np.linalg.norm(start), atol=1e-4)
 
@@ -54,8 +56,9 @@ def test_langchain_is_answered_or_told_how_to_send_text(
     # Pythia's ids stand in for tiktoken's, which it would download. All of them are in range.
     other = SimpleNamespace(encode_ordinary=trained_reference.ids)
     monkeypatch.setattr(tiktoken, "encoding_for_model", lambda _: other)
-    with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
-        OpenAIEmbeddings(**connection).embed_documents(TEXTS)
+    for texts in (TEXTS, ["A cat"], ["a"]):
+        with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+            OpenAIEmbeddings(**connection).embed_documents(texts)
 
 
 def test_our_client(api, wanted):
@@ -70,8 +73,10 @@ def test_our_client(api, wanted):
         ({"input": []}, "input: must have 1 to 2048 items"),
         ({"input": ["a", ""]}, "input: is empty (at index 1)"),
         ({"input": " a" * 2049}, "more than this model's 2048 tokens"),
-        ({"input": [[5, 100257]]}, "not 100257, so they look like another tokenizer's"),
-        ({"input": [[-1]]}, "token ids run from 0"),
+        ({"input": [[5, 100257]]}, "may be another tokenizer's"),
+        ({"input": [5]}, "set check_token_ids to false"),
+        ({"input": [[5, 100257]], **OWN_IDS}, "token ids run from 0"),
+        ({"input": [[-1]], **OWN_IDS}, "token ids run from 0"),
         ({"input": "\ud800"}, "lone surrogate"),
         ({"input": {}}, "input: must be a string"),
         ({"dimensions": 65}, "dimensions: must be at most 64"),
@@ -85,7 +90,7 @@ def test_refusals(api, body, words):
 
 
 def test_a_nan_is_an_error_and_not_a_vector(api):
-    reply = api.post(EMBEDDINGS, {"input": [1, POISON]})
+    reply = api.post(EMBEDDINGS, {"input": [1, POISON], **OWN_IDS})
     assert (reply.status_code, reply.json()["error"]["code"]) == (500, "generation_failed")
 
 

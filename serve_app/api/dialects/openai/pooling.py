@@ -1,7 +1,6 @@
 """OpenAI's POST /v1/embeddings, and vLLM's POST /classify."""
 
 import time
-from collections import Counter
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, cast
 
@@ -24,14 +23,10 @@ from serve_app.protocol.pooling import Classifying, Embedding, EmbeddingOptions,
 
 router = fastapi.APIRouter(tags=["openai"], responses=DOCUMENTED_ERRORS)
 
-_FEWEST_IDS_JUDGED = 16
-_MOST_IDS_JUDGED = 4096
-_MOST_RESPELT = 0.1
-_SPLIT_CHARACTERS = 2
-"""Ids that were cut from a longer text may have half a character at each end."""
-_OTHER_VOCABULARY = (
-    "they look like another tokenizer's. Send text instead: in LangChain, give OpenAIEmbeddings "
-    "check_embedding_ctx_length=False"
+_WHOSE_IDS = (
+    "token ids may be another tokenizer's, which would give wrong vectors. Send text instead: in "
+    "LangChain, give OpenAIEmbeddings check_embedding_ctx_length=False. If they are this model's "
+    "own ids, set check_token_ids to false"
 )
 
 
@@ -54,7 +49,7 @@ class EmbeddingsBody(_InputBody, EmbeddingOptions):
     encoding_format: Literal["float", "base64"] = Field(
         "float", description="base64 is of little-endian float32."
     )
-    check_token_ids: bool = Field(True, description="Refuse ids that seem another tokenizer's.")
+    check_token_ids: bool = Field(True, description="Refuse token ids, which may not be ours.")
 
     noun = ModelBody.noun
 
@@ -149,8 +144,9 @@ def _read_embeddings(
     truncate = body.truncate or call.service.settings.lenient
     task = Embedding(processor, body, body.options(), truncate=truncate)
     inputs = body.inputs()
+    # LangChain sends tiktoken's ids, and nothing tells those of a short text from our own.
     if body.check_token_ids and not isinstance(inputs[0], str):
-        _refuse_foreign_ids(cast(list[list[int]], inputs), processor)
+        raise RequestError("input", _WHOSE_IDS)
     return body, task, _requests(call, task, inputs)
 
 
@@ -171,25 +167,6 @@ def _requests(call: Call, task: Embedding | Classifying, inputs: list[Prompt]) -
             return task.request(prompt)
 
     return within_limits((checked(*numbered) for numbered in enumerate(inputs)), MAX_CALL_INPUTS)
-
-
-def _refuse_foreign_ids(inputs: list[list[int]], processor: InputProcessor) -> None:
-    """LangChain sends tiktoken's ids. Read as ours, they are text that we would spell anew."""
-    tokenizer = processor.tokenizer
-    if (largest := max(max(ids, default=0) for ids in inputs)) >= tokenizer.vocab_size:
-        problem = f"token ids run from 0 to {tokenizer.vocab_size - 1}, not {largest}"
-        raise RequestError("input", f"{problem}, so {_OTHER_VOCABULARY}")
-    judged = respelt = 0
-    for ids in inputs:
-        sample = processor.tokens(ids[: _MOST_IDS_JUDGED - judged], "input")
-        judged += len(sample)
-        respelt += (Counter(sample) - Counter(tokenizer.encode(tokenizer.decode(sample)))).total()
-    if judged >= _FEWEST_IDS_JUDGED and respelt > max(_MOST_RESPELT * judged, _SPLIT_CHARACTERS):
-        raise RequestError(
-            "input",
-            f"this model's tokenizer would not have written these ids, so {_OTHER_VOCABULARY}. "
-            "If they are meant, set check_token_ids to false",
-        )
 
 
 async def _reply(
