@@ -9,7 +9,7 @@
 #endif
 
 // Intel's instructions take unsigned weights, so packing adds INT8_ZERO to each.
-#if defined(__AVX512VNNI__) && defined(__AVX512BW__)
+#if (defined(__AVX512VNNI__) && defined(__AVX512BW__)) || (LANES == 8 && defined(__AVXVNNI__))
 #define HAS_INT8_DOT 1
 #define INT8_ZERO 128
 #elif LANES == 4 && defined(__ARM_FEATURE_DOTPROD)
@@ -40,6 +40,8 @@ INLINE floats dot_bfloat16(floats sum, words weights, words input) {
 #if HAS_INT8_DOT && defined(__aarch64__)
 #define ADD_INT8_DOT(sum, weights, input) \
     sum = (__typeof__(sum))vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)input)
+#elif HAS_INT8_DOT && LANES == 8 // Without the prefix, the assembler would write AVX-512's form.
+#define ADD_INT8_DOT(sum, weights, input) __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(input))
 #elif HAS_INT8_DOT
 #define ADD_INT8_DOT(sum, weights, input) __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(input))
 #else

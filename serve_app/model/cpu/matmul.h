@@ -22,7 +22,7 @@
 #define CHUNK_GROUPS 32
 
 // With no int8 dot product, AVX2 multiplies pairs of 16-bit integers twice as fast as floats.
-#define HAS_INT16_PAIRS (LANES == 8)
+#define HAS_INT16_PAIRS (LANES == 8 && !HAS_INT8_DOT)
 
 struct matrix {
     const char *weight;
@@ -147,8 +147,8 @@ void amx_tile(int64_t rows, int format, const struct tile *t);
 void amx_int4_tile(int64_t rows, int has_offsets, const struct tile *t, const struct widened_group *groups);
 void gelu(const float *from, int64_t count, int64_t tanh_form, float *to);
 
-// Processors with a dot product have 32 registers: enough for the sums and the totals of half an int4 tile.
-#define TOTALS_IN_REGISTERS HAS_INT8_DOT
+// AVX-512 and Arm have 32 registers: enough for the sums and the totals of half an int4 tile.
+#define TOTALS_IN_REGISTERS (HAS_INT8_DOT && LANES != 8)
 INLINE int int4_passes(int64_t rows) { return TOTALS_IN_REGISTERS && rows > TILE_ROWS / 2 ? 2 : 1; }
 
 INLINE int64_t groups_in(const struct tile *t, int has_offsets) {

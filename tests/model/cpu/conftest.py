@@ -8,10 +8,12 @@ import torch
 from serve_app.model.cpu import native
 
 PLAIN_AMX = Path(__file__).with_name("plain_amx.h")
-# The same source with 8 and 4 lanes and no dot instructions, and with AMX's tiles in plain C.
+AVX_VNNI = ("-march=haswell", "-mavxvnni")
+# The same source with 8 and 4 lanes, and with AMX's tiles in plain C.
 BUILDS = [
     pytest.param((), id="native"),
     pytest.param(("-march=haswell",), id="avx2", marks=pytest.mark.slow),
+    pytest.param(AVX_VNNI, id="avx-vnni", marks=pytest.mark.slow),
     pytest.param(("-march=x86-64",), id="sse2", marks=pytest.mark.slow),
     pytest.param(("-include", str(PLAIN_AMX)), id="amx", marks=pytest.mark.slow),
 ]
@@ -24,4 +26,6 @@ def library(request):
     capable = platform.machine() == "x86_64" and torch.cpu._is_avx2_supported()
     if request.param and not capable:
         pytest.skip("needs an x86 processor with AVX2")
+    if request.param == AVX_VNNI and "avx_vnni" not in Path("/proc/cpuinfo").read_text().split():
+        pytest.skip("needs a processor with AVX-VNNI")
     return native.kernels(*request.param)

@@ -151,3 +151,15 @@ def test_a_processor_with_amx_gets_its_instructions(tmp_path):
     ]:
         listing = subprocess.check_output(["objdump", "-d", tmp_path / f"{name}.o"], text=True)
         assert wanted <= set(listing.split())
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
+@pytest.mark.parametrize("cc", ["gcc", "clang"])
+def test_a_laptop_with_vnni_gets_it_in_the_form_that_needs_no_avx512(tmp_path, cc):
+    need(cc, "objdump")
+    for name in ("matmul", "matmul_int4"):
+        command = [cc, *compiler.flags("-march=alderlake"), "-c", compiler.SOURCES / f"{name}.c"]
+        subprocess.run([*command, "-o", tmp_path / "kernel.o"], check=True)
+        listing = subprocess.check_output(["objdump", "-d", tmp_path / "kernel.o"], text=True)
+        opcodes = {line.split("\t")[1][:2] for line in listing.splitlines() if "vpdpbusd" in line}
+        assert opcodes == {"c4"}  # VEX's first byte. AVX-512's EVEX begins with 62.
