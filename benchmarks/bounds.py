@@ -16,6 +16,8 @@ from serve_app.model.weights import Matrix
 
 DTYPES = {"bfloat16": torch.bfloat16, "int8": torch.int8}
 STREAMED_BYTES = 2**30
+WEIGHT_BYTES = {**QUANTISED_BYTES, "bfloat16": 1.5}
+"""The kernels keep bfloat16 in 12 bits."""
 
 
 def _best_rate(amount: float, action: Callable[[], object], tries: int = 8) -> float:
@@ -34,14 +36,16 @@ class Bounds:
     config: ModelConfig
     bytes_read: float = 0
     operations: dict[str, float] = field(default_factory=lambda: dict.fromkeys(DTYPES, 0.0))
+    reads: list[float] = field(default_factory=list)
+    """The best rate of reading in each call, since on a shared machine it varies widely."""
 
     def measure(self) -> None:
         backend = cpu_backend(self.config, torch.bfloat16, sinks=0)
         memory = allocate(STREAMED_BYTES).view(torch.float32).fill_(1)
         tall = memory.view(-1, 2048)
         streamed = partial(backend.linear(Matrix(tall, torch.zeros(len(tall)))), tall[:1])
-        for read in (memory.sum, streamed):
-            self.bytes_read = max(self.bytes_read, _best_rate(STREAMED_BYTES, read))
+        self.reads.append(max(_best_rate(STREAMED_BYTES, read) for read in (memory.sum, streamed)))
+        self.bytes_read = max(self.reads)
 
         x, weight, ones = torch.randn(384, 2048), torch.randn(4096, 2048), torch.ones(4096)
         half, whole = Matrix(weight.bfloat16(), ones), Matrix(weight.to(torch.int8), ones, ones)
@@ -68,7 +72,7 @@ class Bounds:
         operations = self.operations["int8" if precision == "int4" else precision]
         layers = config.layers * (4 * config.width**2 + 2 * config.width * config.inner)
         weights = layers + config.vocab_size * config.width
-        read = weights * QUANTISED_BYTES.get(precision, 2) / self.bytes_read
+        read = weights * WEIGHT_BYTES[precision] / self.bytes_read
         prompts = workload.common + sum(prompt for prompt, _ in workload.lengths)
         seconds = max(read, 2 * layers * prompts / operations)
         for step in range(1, max(new for _, new in workload.lengths)):

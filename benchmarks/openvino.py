@@ -1,6 +1,8 @@
 """This server beside OpenVINO GenAI in each precision, over HTTP, in one run. Needs Linux."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.bounds import Bounds
@@ -50,6 +52,17 @@ def compete(arguments, precision: str, prompts: Prompts, bounds: Bounds, results
         results.memory |= {name: server.peak_memory for name, server in servers.items()}
 
 
+def read_shares(precisions: list[str], results: Results, bounds: Bounds) -> Iterator[dict]:
+    """A lone request against the reads that were measured at the start of its own round."""
+    reads = iter(bounds.reads)
+    for precision in precisions:
+        shares = [
+            timing.rate / replace(bounds, bytes_read=next(reads)).rate(LOADS["single"], precision)
+            for timing in results.timings["single", precision]
+        ]
+        yield {"Precision": precision, "single, of its round's bound (range)": spread(shares)}
+
+
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--venv", type=Path, required=True, help="has openvino-genai and aiohttp")
@@ -77,6 +90,8 @@ def main() -> None:
     print_table(
         row(one, workload) for one in arguments.precisions for workload in arguments.workloads
     )
+    if "single" in arguments.workloads:
+        print_table(read_shares(arguments.precisions, results, bounds))
     print_table(
         {"Server": name, "Peak memory, GB": f"{size / 1e9:.1f}"}
         for name, size in results.memory.items()
