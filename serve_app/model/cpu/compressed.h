@@ -10,6 +10,8 @@
 
 #define UNIT_VECTORS 4
 #define UNIT_WORDS (UNIT_VECTORS / TILE_VECTORS)
+// With AVX2's 16 registers, a full tile that also restores weights would spill its sums.
+#define ROWS_LOST_TO_RESTORING (LANES == 8)
 
 struct compressed_chunk {
     uint64_t is_plain[CHUNK_WORDS / 64]; // a bit for each unit

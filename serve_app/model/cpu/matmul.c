@@ -14,8 +14,12 @@ INLINE void multiply_tile(const int rows, const int format, const int is_lone, s
     tile_sums sums;
     begin_tile(rows, format, &t, sums);
     for (int64_t word = 0; word < t.length; word++, t.weights += PANEL) {
-        if (!is_lone) fetch_upcoming_word(rows, format, &t, word);
-        fetch_ahead(t.weights, PANEL * 4, is_lone);
+        if (is_lone) {
+            stream_weights(rows, format, t.weights, PANEL * 4);
+        } else {
+            fetch_upcoming_word(rows, format, &t, word);
+            fetch_ahead(t.weights, PANEL * 4, 0);
+        }
         multiply_word(rows, format, t.weights, t.inputs, word, sums);
     }
     end_tile(rows, format, &t, sums);
@@ -140,7 +144,7 @@ static void multiply_chunk(const struct task *task, int64_t chunk, int is_final,
     const int64_t terms = terms_of(m), count = task->last - task->first;
     const int widens = m->format == INT4 && count >= WIDENS_FROM_ROWS;
     const int on_amx = HAS_AMX && (widens || has_dot(m->format)); // which takes all the rows in one call
-    const int64_t tiles = on_amx ? 1 : CEIL_DIV(count, TILE_ROWS);
+    const int64_t tiles = on_amx ? 1 : CEIL_DIV(count + is_compressed(m) * ROWS_LOST_TO_RESTORING, TILE_ROWS);
     const int64_t passes = tiles * (m->format == INT4 ? int4_passes(count) : 1);
     const int64_t word_bytes = is_compressed(m) ? PANEL * 3 + 1 : PANEL * 4;
     if (widens) widen_int4(m->has_offsets, &t, task->own->widened);
@@ -151,7 +155,7 @@ static void multiply_chunk(const struct task *task, int64_t chunk, int is_final,
     // A lone pass reads without pause, and looks only a little way ahead.
     if (passes > 1 || on_amx) t.pace = CEIL_DIV(word_bytes, tiles);
     for (int64_t index = 0, row = task->first; index < tiles; index++) {
-        int64_t rows = CEIL_DIV((task->last - row) / terms, tiles - index) * terms;
+        int64_t rows = (task->last - row) / terms / (tiles - index) * terms; // the first has the fewest
         int64_t at = chunk * x->count * terms + row;
         t.inputs = x->values + at * input_row_bytes(m->format);
         t.roundings = x->roundings + at;

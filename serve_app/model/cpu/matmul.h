@@ -6,7 +6,8 @@
 //
 // In bfloat16, each chunk is then compressed: see compressed.h.
 //
-// In float16, a vector of words has all their first halves and then all their second ones.
+// In float16, and in int8 that is multiplied in pairs, a vector of words has all their first halves
+// and then all their second ones.
 //
 // In int4, each group of 32 inputs has four words of eight values, then the panel's float16
 // scales, and then its offsets if there are any. So two groups take nine or ten words.
@@ -108,12 +109,14 @@ INLINE int64_t chunk_inputs(const struct matrix *m) {
     return m->format == INT4 ? CHUNK_GROUPS * GROUP : CHUNK_WORDS * values_per_word(m->format);
 }
 
-// AMD's processors stream a little faster what they need not keep. Intel's would bypass a cache that helps.
 #ifdef __SSE4A__
-#define READ_ONCE 0
+#define IS_AMD 1
 #else
-#define READ_ONCE 3
+#define IS_AMD 0
 #endif
+
+// AMD's processors stream a little faster what they need not keep. Intel's would bypass a cache that helps.
+#define READ_ONCE (IS_AMD ? 0 : 3)
 
 // The processor's own prefetching stops at the end of each small page, and shared memory has no others.
 #define BYTES_AHEAD 4096
@@ -122,6 +125,13 @@ INLINE void fetch_ahead(const void *from, int bytes, const int is_read_once) {
         if (is_read_once) __builtin_prefetch((const char *)from + BYTES_AHEAD + line, 0, READ_ONCE);
         else __builtin_prefetch((const char *)from + BYTES_AHEAD + line);
     }
+}
+
+// For a pass that is the only one over these weights. With next to no arithmetic between its reads,
+// a Zen 3 streams a tenth faster if it looks less far ahead.
+INLINE void stream_weights(const int rows, const int format, const void *from, int bytes) {
+    const int is_light = IS_AMD && LANES == 8 && rows <= 2 && (format == INT8 || format == INT4);
+    fetch_ahead((const char *)from + (is_light ? 1536 - BYTES_AHEAD : 0), bytes, 1);
 }
 
 // Scratch memory is `thread_bytes` for each thread, and then `operand_bytes` for each set of operands.
@@ -159,6 +169,6 @@ INLINE int64_t groups_in(const struct tile *t, int has_offsets) {
 INLINE floats add_group(const int has_offsets, floats total, ints sum, floats scale, floats offset,
                         struct rounding rounding) {
     floats scaled = CONVERT(sum, floats) * scale;
-    if (has_offsets) scaled = multiply_add(offset, rounding.offset / -(float)ZERO_LEVEL, scaled);
+    if (has_offsets) scaled = multiply_add(offset, (int16_t)rounding.offset / -(float)ZERO_LEVEL, scaled);
     return multiply_add(scaled, rounding.step, total);
 }

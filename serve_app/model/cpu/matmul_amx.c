@@ -109,7 +109,7 @@ INLINE void multiply_groups(const int has_offsets, int64_t count, struct tile t,
                     for (int64_t row = 0; row < rows; row++) {
                         struct rounding rounding = inputs[row].roundings[group];
                         floats *total = (floats *)(t.sums + (first + row) * PANEL + column + i);
-                        ints sum = AT(ints, block[row] + i) + rounding.offset;
+                        ints sum = AT(ints, block[row] + i) + (int16_t)rounding.offset;
                         *total = add_group(has_offsets, *total, sum, scale, offset, rounding);
                     }
                 }

@@ -41,17 +41,14 @@ INLINE struct rounding round_to_int8(floats *values, int64_t vectors, bytes *to,
     return isfinite(sum) ? (struct rounding){step, -zero * (int32_t)sum} : (struct rounding){NAN, 0};
 }
 
-#define EVENS_FIRST(i, x) (i / 4 * 4 + i % 2 * 2 + i % 4 / 2)
-
-// In the order of `pair_of`. With 14 bits, a chunk's sum cannot overflow.
+// With 14 bits, a chunk's sum cannot overflow.
 static struct rounding round_to_int16(const floats *values, int64_t vectors, int16_t *to) {
     floats total = {0};
     float step = largest_magnitude(values, vectors) / 16383, inverse = 1 / step;
     for (int64_t i = 0; i < vectors; i++) {
         floats rounded = nearest(values[i] * inverse);
         total += rounded;
-        rounded = SHUFFLE(rounded, rounded, EVENS_FIRST, 0);
-        AT(halves, to + i * LANES) = CONVERT(CONVERT(rounded, ints), halves);
+        AT(halves, to + i * LANES) = to_halves((words)CONVERT(rounded, ints));
     }
     return (struct rounding){isfinite(lane_sum(total)) ? step : NAN, 0};
 }
@@ -64,6 +61,7 @@ static void round_in_groups(const struct matrix *m, const float *from, int64_t f
         for (int64_t term = 0; term < m->terms; term++) {
             bytes *rounded = (bytes *)(to[term].values + group * GROUP);
             to[term].roundings[group] = round_to_int8(values, GROUP / LANES, rounded, ZERO_LEVEL, term + 1 < m->terms);
+            if (!HAS_INT8_DOT) to[term].roundings[group].offset &= 0xffff; // see `add_products`
         }
     }
 }

@@ -6,7 +6,8 @@
 
 #define NIBBLES 0x0f0f0f0f
 
-// With no dot product, each half of a lane has a 16-bit sum. Sixteen products of 15 and 127 just fit.
+// With no dot product, each half of a lane has a 16-bit sum. The high one has 16 products of at most
+// 15 and 127. The low one starts from the offset, which leaves it 32 of at most 8 and 127. Both just fit.
 INLINE ints add_products(ints sum, words levels, words input) {
 #if HAS_INT8_DOT
     ADD_INT8_DOT(sum, levels, input);
@@ -22,13 +23,13 @@ INLINE ints add_products(ints sum, words levels, words input) {
 #endif
 }
 
-INLINE ints whole_sum(ints sum, int32_t offset) {
+INLINE ints whole_sum(ints sum) {
 #if HAS_INT8_DOT
-    return sum; // which started from the offset
+    return sum;
 #elif LANES == 8
-    return (ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)) + offset;
+    return (ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1));
 #else
-    return ((ints)((words)sum << 16) >> 16) + (sum >> 16) + offset;
+    return ((ints)((words)sum << 16) >> 16) + (sum >> 16);
 #endif
 }
 
@@ -66,9 +67,9 @@ INLINE void multiply_vectors(const int rows, const int vectors, int first, const
         for (int64_t line = 0; line < pace; line += CACHE_LINE) PREFETCH(t->upcoming + line);
         if (!TOTALS_IN_REGISTERS) MEMORY_BARRIER(); // or GCC would put them there, and spill the sums
         ints sums[TILE_ROWS][TILE_VECTORS];
-        EACH_ROW EACH_OF_THE_VECTORS sums[row][v] = (ints){0} + HAS_INT8_DOT * inputs[row].roundings[group].offset;
+        EACH_ROW EACH_OF_THE_VECTORS sums[row][v] = (ints){0} + inputs[row].roundings[group].offset;
         UNROLL for (int word = 0; word < GROUP_WORDS; word++) {
-            if (!is_widened && !t->pace) fetch_ahead(weights + word * stride / GROUP_WORDS, stride / GROUP_WORDS, 1);
+            if (!is_widened && !t->pace) stream_weights(rows, INT4, weights + word * stride / GROUP_WORDS, stride / GROUP_WORDS);
             UNROLL for (int high = 0; high < 2; high++) {
                 const int at = high * GROUP_WORDS + word;
                 words levels[TILE_VECTORS];
@@ -89,7 +90,7 @@ INLINE void multiply_vectors(const int rows, const int vectors, int first, const
             EACH_ROW {
                 struct rounding rounding = inputs[row].roundings[group];
                 floats *total = totals + row * TILE_VECTORS + v;
-                *total = add_group(has_offsets, *total, whole_sum(sums[row][v], rounding.offset), scale, offset, rounding);
+                *total = add_group(has_offsets, *total, whole_sum(sums[row][v]), scale, offset, rounding);
             }
         }
     }

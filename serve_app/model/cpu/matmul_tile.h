@@ -18,9 +18,13 @@ INLINE floats dot(int format, floats sum, words weights, words input) {
     return sum;
 }
 
-// Bytes 0 and 2 of each word as 16-bit integers, or else bytes 1 and 3.
-INLINE words pair_of(words packed, int part) {
-    return (words)((shorts)(part ? packed : packed << 8) >> 8);
+// The first two bytes of each word as 16-bit integers, or else the last two.
+INLINE words pair_of(const uint32_t *from, int part) {
+#if HAS_INT16_PAIRS
+    return (words)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)from + part));
+#else
+    return (words){0};
+#endif
 }
 
 INLINE floats add_pairs(floats sum, words weights, words input) {
@@ -59,7 +63,7 @@ INLINE void multiply_word(const int rows, const int format, const uint32_t *from
     } else if (has_pairs(format)) {
         UNROLL for (int part = 0; part < 2; part++) {
             words weights[TILE_VECTORS];
-            EACH_VECTOR weights[v] = pair_of(AT(words, from + v * LANES), part);
+            EACH_VECTOR weights[v] = pair_of(from + v * LANES, part);
             EACH_ROW {
                 uint32_t pair = ((const uint32_t *)(inputs + row * stride))[2 * word + part];
                 EACH_VECTOR sums[row][v] = add_pairs(sums[row][v], weights[v], (words){0} + pair);

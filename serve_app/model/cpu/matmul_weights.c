@@ -37,7 +37,7 @@ INLINE void pack_words(const struct matrix *m, int64_t panel, int64_t first, int
             transpose(square);
             UNROLL for (int64_t i = 0; i < LANES; i++) if (!gap || word + i < count) {
                 char *vector = to + ((word + i) * PANEL + column) * 4 + (word + i) / GROUP_WORDS * gap;
-                if (m->format == FLOAT16) {
+                if (m->format == FLOAT16 || has_pairs(m->format)) {
                     AT(halves, vector) = to_halves(square[i]);
                     AT(halves, vector + sizeof(halves)) = to_halves(square[i] >> 16);
                 } else {

@@ -96,6 +96,8 @@ INLINE floats choose(ints mask, floats yes, floats no) {
 INLINE floats larger(floats a, floats b) {
 #ifdef __AVX512F__
     return _mm512_max_ps(a, b);
+#elif LANES == 8
+    return _mm256_max_ps(a, b);
 #else
     return choose(a > b, a, b);
 #endif
@@ -173,6 +175,9 @@ INLINE ints load_bytes(const void *from) {
 INLINE halves to_halves(words x) {
 #ifdef __AVX512F__
     return (halves)_mm512_cvtepi32_epi16((__m512i)x);
+#elif LANES == 8
+    const __m256i low = (__m256i)(x & 0xffff);
+    return (halves)_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));
 #else
     return CONVERT(x, halves);
 #endif
@@ -182,6 +187,9 @@ INLINE halves to_halves(words x) {
 INLINE bytes to_bytes(floats x) {
 #ifdef __AVX512F__
     return (bytes)_mm512_cvtepi32_epi8((__m512i)CONVERT(x, ints));
+#elif LANES == 8
+    const __m128i narrowed = (__m128i)to_halves((words)CONVERT(x, ints));
+    return (bytes)_mm_packs_epi16(narrowed, narrowed)[0];
 #else
     return CONVERT(CONVERT(x, ints), bytes);
 #endif
@@ -232,5 +240,5 @@ INLINE halves narrow(int format, floats x) {
     words subnormal = (words)(size + 0.5f) & 0x7ff;
     words rounded = (words)choose(size < 0x1p-14f, (floats)subnormal, (floats)normal);
     rounded = (words)choose(size < 65520.f, (floats)rounded, (floats)((words){0} + 0x7e00));
-    return CONVERT(rounded | (bits >> 16 & 0x8000), halves);
+    return to_halves(rounded | (bits >> 16 & 0x8000));
 }

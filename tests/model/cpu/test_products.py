@@ -116,11 +116,12 @@ def test_an_int4_row_is_untouched_by_its_neighbours(library):
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-def test_the_largest_int4_sums_do_not_overflow(library, sign):
-    levels = torch.full((16, 2048), 255, dtype=torch.uint8)
+@pytest.mark.parametrize(("byte", "value"), [(255, 7.0), (0, -8.0)])
+def test_the_largest_int4_sums_do_not_overflow(library, sign, byte, value):
+    levels = torch.full((16, 2048), byte, dtype=torch.uint8)
     matrix = Matrix(levels, torch.zeros(16), torch.ones(16, 128).half())
     linear = CompiledProducts(library, torch.bfloat16, True).place(matrix, False)
-    assert error(linear(torch.full((2, 4096), sign)), torch.tensor(7.0 * 4096 * sign)) < 1e-5
+    assert error(linear(torch.full((2, 4096), sign)), torch.tensor(value * 4096 * sign)) < 1e-5
 
 
 @pytest.mark.parametrize("activations", [torch.float32, torch.bfloat16])
