@@ -14,7 +14,7 @@ from serve_app.model.cpu.native import allocate
 from serve_app.model.cpu.products import onednn_product
 from serve_app.model.weights import Matrix
 
-DTYPES = {"bfloat16": torch.bfloat16, "int8": torch.int8}
+PRECISIONS = ("bfloat16", "int8", "int4")
 STREAMED_BYTES = 2**30
 WEIGHT_BYTES = {**QUANTISED_BYTES, "bfloat16": 1.5}
 """The kernels keep bfloat16 in 12 bits."""
@@ -35,7 +35,7 @@ class Bounds:
 
     config: ModelConfig
     bytes_read: float = 0
-    operations: dict[str, float] = field(default_factory=lambda: dict.fromkeys(DTYPES, 0.0))
+    operations: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PRECISIONS, 0.0))
     reads: list[float] = field(default_factory=list)
     """The best rate of reading in each call, since on a shared machine it varies widely."""
 
@@ -56,6 +56,10 @@ class Bounds:
                 partial(torch._int_mm, x.to(torch.int8), whole.weight.T),
             ],
         }
+        # int4 could use int8's instructions, but with AVX2 alone its own are faster.
+        nibbles = torch.randint(256, (4096, 1024), dtype=torch.uint8)
+        grouped = Matrix(nibbles, ones, torch.ones(4096, 64).half())
+        products["int4"] = [*products["int8"], partial(backend.linear(grouped), x)]
         if torch.ops.mkldnn._is_mkldnn_bf16_supported():
             products["bfloat16"].append(partial(onednn_product(half), x.bfloat16()))
         for name, ways in products.items():
@@ -69,7 +73,7 @@ class Bounds:
     def rate(self, workload: Workload, precision: str) -> float:
         """Products only: prompts at full speed, then steps that each read the weights once."""
         config = self.config
-        operations = self.operations["int8" if precision == "int4" else precision]
+        operations = self.operations[precision]
         layers = config.layers * (4 * config.width**2 + 2 * config.width * config.inner)
         weights = layers + config.vocab_size * config.width
         read = weights * WEIGHT_BYTES[precision] / self.bytes_read
