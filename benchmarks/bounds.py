@@ -49,22 +49,23 @@ class Bounds:
 
         x, weight, ones = torch.randn(384, 2048), torch.randn(4096, 2048), torch.ones(4096)
         half, whole = Matrix(weight.bfloat16(), ones), Matrix(weight.to(torch.int8), ones, ones)
+        nibbles = torch.randint(256, (4096, 1024), dtype=torch.uint8)
+        grouped = Matrix(nibbles, ones, torch.ones(4096, 64).half())
         products = {
             "bfloat16": [partial(backend.linear(half), x)],
             "int8": [
                 partial(backend.linear(whole), x),
                 partial(torch._int_mm, x.to(torch.int8), whole.weight.T),
             ],
+            "int4": [partial(backend.linear(grouped), x)],
         }
-        # int4 could use int8's instructions, but with AVX2 alone its own are faster.
-        nibbles = torch.randint(256, (4096, 1024), dtype=torch.uint8)
-        grouped = Matrix(nibbles, ones, torch.ones(4096, 64).half())
-        products["int4"] = [*products["int8"], partial(backend.linear(grouped), x)]
         if torch.ops.mkldnn._is_mkldnn_bf16_supported():
             products["bfloat16"].append(partial(onednn_product(half), x.bfloat16()))
         for name, ways in products.items():
             rates = [_best_rate(2 * len(x) * weight.numel(), way) for way in ways]
             self.operations[name] = max(self.operations[name], *rates)
+        # int4 could use int8's instructions, but with AVX2 alone its own are faster.
+        self.operations["int4"] = max(self.operations["int4"], self.operations["int8"])
 
     def describe(self) -> str:
         speeds = ", ".join(f"{r / 1e9:.0f} GOP/s in {name}" for name, r in self.operations.items())

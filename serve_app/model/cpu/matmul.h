@@ -36,7 +36,9 @@ struct matrix {
 // How to undo the rounding of one row of one chunk, or for int4 of one group.
 struct rounding {
     float step;
-    int32_t offset; // cancels the INT8_ZERO or ZERO_LEVEL that makes weights unsigned
+    // Cancels the INT8_ZERO or ZERO_LEVEL that makes weights unsigned. In int4 it fits 16 bits, and
+    // with no dot product the upper half is cleared, so read its value as an int16_t.
+    int32_t offset;
 };
 
 struct grouped_input {
