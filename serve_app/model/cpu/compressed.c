@@ -2,13 +2,7 @@
 
 #include "matmul_tile.h"
 
-// Each mask is given for both weights of a word.
-#define BOTH(bits) ((bits) * 0x10001u)
-#define SIGN BOTH(0x8000)
-#define SPARE BOTH(0x7800)
 #define MOST_ABOVE_BASE 0x7ff
-
-typedef words unit[UNIT_VECTORS];
 
 // The fourth vector's bits 0 to 3, 4 to 7, and 8 to 10 with its sign, go in the spare bits of the others.
 INLINE void encode(const words *plain, uint32_t base, words *to) {
@@ -17,15 +11,6 @@ INLINE void encode(const words *plain, uint32_t base, words *to) {
     to[0] = codes[0] | (codes[3] << 11 & SPARE);
     to[1] = codes[1] | (codes[3] << 7 & SPARE);
     to[2] = codes[2] | (codes[3] << 3 & BOTH(0x3800)) | (codes[3] >> 1 & BOTH(0x4000));
-}
-
-INLINE void decode(const words *from, uint32_t base, unit plain) {
-    words a = from[0], b = from[1], c = from[2];
-    plain[0] = (a & ~SPARE) + base;
-    plain[1] = (b & ~SPARE) + base;
-    plain[2] = (c & ~SPARE) + base;
-    words low = (a >> 11 & BOTH(0xf)) | (b >> 7 & BOTH(0xf0));
-    plain[3] = (low | (c >> 3 & BOTH(0x700)) | (c << 1 & SIGN)) + base;
 }
 
 INLINE shorts magnitudes(words pairs) { return (shorts)(pairs & ~SIGN); }
@@ -60,6 +45,7 @@ int64_t compress_chunk(const uint32_t *plain, int64_t length, struct compressed_
 }
 
 INLINE void multiply_compressed(const int rows, const int keeps, struct tile t, words *plain) {
+    if (rows > TILE_ROWS - ROWS_LOST_TO_RESTORING) __builtin_unreachable();
     const struct compressed_chunk *chunk = (const struct compressed_chunk *)t.weights;
     const words *from = (const words *)chunk->units;
     const uint32_t base = chunk->base;
@@ -68,7 +54,7 @@ INLINE void multiply_compressed(const int rows, const int keeps, struct tile t, 
     for (uint64_t number = 0; number < (uint64_t)t.length / UNIT_WORDS; number++) {
         unit weights;
         fetch_ahead(from, (UNIT_VECTORS - 1) * sizeof(words), !keeps);
-        if (__builtin_expect(chunk->is_plain[number / 64] >> number % 64 & 1, 0)) {
+        if (is_plain_unit(chunk, number)) {
             fetch_ahead(from + UNIT_VECTORS - 1, sizeof(words), !keeps);
             UNROLL for (int v = 0; v < UNIT_VECTORS; v++) weights[v] = *from++;
         } else {

@@ -20,6 +20,26 @@ struct compressed_chunk {
     char units[] ALIGNED;
 };
 
+// Each mask is given for both weights of a word.
+#define BOTH(bits) ((bits) * 0x10001u)
+#define SIGN BOTH(0x8000)
+#define SPARE BOTH(0x7800)
+
+typedef words unit[UNIT_VECTORS];
+
+INLINE void decode(const words *from, uint32_t base, unit plain) {
+    words a = from[0], b = from[1], c = from[2];
+    plain[0] = (a & ~SPARE) + base;
+    plain[1] = (b & ~SPARE) + base;
+    plain[2] = (c & ~SPARE) + base;
+    words low = (a >> 11 & BOTH(0xf)) | (b >> 7 & BOTH(0xf0));
+    plain[3] = (low | (c >> 3 & BOTH(0x700)) | (c << 1 & SIGN)) + base;
+}
+
+INLINE int is_plain_unit(const struct compressed_chunk *chunk, uint64_t number) {
+    return __builtin_expect(chunk->is_plain[number / 64] >> number % 64 & 1, 0);
+}
+
 INLINE int is_compressed(const struct matrix *m) { return m->format == BFLOAT16 && m->packed; }
 
 // Compresses `length` words of a panel, unless `to` is null. Returns their compressed size either way.

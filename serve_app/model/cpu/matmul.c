@@ -8,6 +8,7 @@
 
 #define MOST_ROWS 576 // whose running sums stay in the second-level cache
 #define FEWEST_ROWS 192 // of a band that is cut to give the threads more tasks
+#define FEWEST_SKINNY_TASKS 4 // for each thread, or some would idle while the last ones end
 #define WIDENS_FROM_ROWS (HAS_AMX ? 12 : 64) // fewer do not repay widening int4 to bytes
 
 INLINE void multiply_tile(const int rows, const int format, const int is_lone, struct tile t) {
@@ -15,7 +16,7 @@ INLINE void multiply_tile(const int rows, const int format, const int is_lone, s
     begin_tile(rows, format, &t, sums);
     for (int64_t word = 0; word < t.length; word++, t.weights += PANEL) {
         if (is_lone) {
-            stream_weights(rows, format, t.weights, PANEL * 4);
+            fetch_ahead(t.weights, PANEL * 4, 1);
         } else {
             fetch_upcoming_word(rows, format, &t, word);
             fetch_ahead(t.weights, PANEL * 4, 0);
@@ -121,6 +122,14 @@ static NOINLINE void fetch_destinations(const struct task *task, int64_t first, 
     }
 }
 
+// They have left the caches since the last step, and the epilogue would wait for them.
+INLINE void fetch_bias_and_scale(const struct matrix *m, int64_t panel) {
+    UNROLL for (int i = 0; i < PANEL; i += CACHE_LINE / 4) {
+        PREFETCH(m->bias + panel * PANEL + i);
+        if (m->scale) PREFETCH(m->scale + panel * PANEL + i);
+    }
+}
+
 static void run_tile(const struct matrix *m, int64_t rows, const struct tile *t,
                      const struct widened_group *widened) {
     if (m->format == FLOAT32) float32_tile(rows, t);
@@ -135,6 +144,10 @@ static void run_tile(const struct matrix *m, int64_t rows, const struct tile *t,
 INLINE const char *panel_start(const struct matrix *m, int64_t panel) {
     if (is_compressed(m)) return m->weight + ((const int64_t *)m->weight)[panel];
     return m->weight + panel * padded_words(m) * PANEL * 4;
+}
+
+INLINE int64_t stored_bytes(const struct matrix *m, const struct tile *t) {
+    return is_compressed(m) ? ((const struct compressed_chunk *)t->weights)->bytes : t->length * PANEL * 4;
 }
 
 // All the task's rows by one chunk. `t` has that chunk's fields, and `upcoming` is the one to fetch meanwhile.
@@ -177,12 +190,13 @@ static void multiply_panel(const struct task *task) {
     const struct matrix *m = task->x->m;
     const int64_t length = padded_words(m);
     const char *next = m->packed ? panel_start(m, task->panel) : (const char *)task->own->plain;
+    fetch_bias_and_scale(m, task->panel);
     for (int64_t word = 0, chunk = 0; word < length; word += chunk_words(m), chunk++) {
         struct tile t = {.length = MIN(chunk_words(m), length - word), .fresh = !word};
         int is_final = word + t.length == length;
         if (m->packed) {
             t.weights = (const uint32_t *)next;
-            next += is_compressed(m) ? ((const struct compressed_chunk *)next)->bytes : t.length * PANEL * 4;
+            next += stored_bytes(m, &t);
             if (is_final) next = panel_start(m, task->following);
         } else {
             t.weights = task->own->plain;
@@ -192,12 +206,51 @@ static void multiply_panel(const struct task *task) {
     }
 }
 
+// The task's panel and those that follow it at intervals of `apart`. Each stream runs on into the next task's.
+static void multiply_skinny(struct task task, int64_t apart) {
+    const struct operands *x = task.x;
+    const struct matrix *m = x->m;
+    const int64_t length = padded_words(m), rows = x->count * terms_of(m);
+    struct tile t[SKINNY_PANELS];
+    for (int p = 0; p < SKINNY_PANELS; p++) {
+        t[p] = (struct tile){.weights = (const uint32_t *)panel_start(m, task.panel + p * apart)};
+        t[p].sums = task.own->sums + p * rows * PANEL;
+        fetch_bias_and_scale(m, task.panel + p * apart);
+    }
+    for (int64_t word = 0, chunk = 0; word < length; word += chunk_words(m), chunk++) {
+        for (int p = 0; p < SKINNY_PANELS; p++) {
+            if (word) t[p].weights += stored_bytes(m, t + p) / 4;
+            t[p].inputs = x->values + chunk * rows * input_row_bytes(m->format);
+            t[p].roundings = x->roundings + chunk * rows;
+            t[p].length = MIN(chunk_words(m), length - word);
+            t[p].fresh = !word;
+        }
+        skinny_tiles(m, rows, t);
+    }
+    for (int p = 0; p < SKINNY_PANELS; p++, task.panel += apart) finish_rows(&task, 0, x->count, t[p].sums);
+}
+
+INLINE int64_t skinny_tasks(const struct operands *x, int64_t panels, int64_t threads) {
+    const int64_t tasks = panels / SKINNY_PANELS;
+    if (!x->m->packed || x->count * terms_of(x->m) > most_skinny_rows(x->m->format)) return 0;
+    return tasks >= threads * FEWEST_SKINNY_TASKS ? tasks : 0;
+}
+
 void multiply_operands(struct member *me, const struct operands *x, int64_t first_output, int64_t end_output,
                        const struct epilogue *epilogue, char *scratch) {
     int64_t terms = terms_of(x->m), first_panel = first_output / PANEL;
     int64_t panels = CEIL_DIV(end_output, PANEL) - first_panel;
-    int64_t bands = MAX(CEIL_DIV(x->count, MOST_ROWS / terms), MIN(me->threads, x->count / FEWEST_ROWS));
     struct task task = {x, epilogue, (struct workspace *)scratch + me->number};
+    const int64_t skinny = skinny_tasks(x, panels, me->threads);
+    if (skinny) {
+        EACH_TASK(me, number, skinny) {
+            task.panel = first_panel + number;
+            multiply_skinny(task, skinny);
+        }
+        first_panel += skinny * SKINNY_PANELS;
+        panels -= skinny * SKINNY_PANELS;
+    }
+    int64_t bands = MAX(CEIL_DIV(x->count, MOST_ROWS / terms), MIN(me->threads, x->count / FEWEST_ROWS));
     EACH_TASK(me, number, bands * panels) {
         int64_t band = number / panels;
         task.panel = first_panel + number % panels;

@@ -129,12 +129,10 @@ INLINE void fetch_ahead(const void *from, int bytes, const int is_read_once) {
     }
 }
 
-// For a pass that is the only one over these weights. With next to no arithmetic between its reads,
-// a Zen 3 streams a tenth faster if it looks less far ahead.
-INLINE void stream_weights(const int rows, const int format, const void *from, int bytes) {
-    const int is_light = IS_AMD && LANES == 8 && rows <= 2 && (format == INT8 || format == INT4);
-    fetch_ahead((const char *)from + (is_light ? 1536 - BYTES_AHEAD : 0), bytes, 1);
-}
+// A product of very few rows multiplies this many panels side by side: see matmul_skinny.c.
+#define SKINNY_PANELS 4
+// With more rows, the sums would spill from the registers. Only AVX2 has been timed, so the rest take none.
+INLINE int64_t most_skinny_rows(int format) { return LANES != 8 ? 0 : format == INT8 ? 3 : 2; }
 
 // Scratch memory is `thread_bytes` for each thread, and then `operand_bytes` for each set of operands.
 int64_t thread_bytes(void);
@@ -152,6 +150,7 @@ void multiply_operands(struct member *me, const struct operands *x, int64_t firs
                        const struct epilogue *epilogue, char *scratch);
 
 void pack_chunk(const struct matrix *m, int64_t panel, int64_t first, int64_t count, uint32_t *to);
+void skinny_tiles(const struct matrix *m, int rows, const struct tile t[SKINNY_PANELS]);
 void int4_tile(int rows, int has_offsets, const struct tile *t);
 void widen_int4(int has_offsets, const struct tile *t, struct widened_group *to);
 void widened_int4_tile(int rows, int has_offsets, const struct tile *t, const struct widened_group *groups);

@@ -29,3 +29,10 @@ def library(request):
     if request.param == AVX_VNNI and "avx_vnni" not in Path("/proc/cpuinfo").read_text().split():
         pytest.skip("needs a processor with AVX-VNNI")
     return native.kernels(*request.param)
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

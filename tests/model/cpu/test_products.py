@@ -138,6 +138,27 @@ def test_a_row_has_the_same_bits_whichever_kernel_its_crowd_picks(library, kind,
         assert torch.equal(linear(x[-rows:]), together[-rows:])
 
 
+@pytest.mark.parametrize("activations", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", [*DTYPES, "int4", "int4 with offsets"], ids=str)
+@pytest.mark.parametrize("outputs", [509, 600])
+def test_panels_side_by_side_give_a_row_the_bits_it_has_in_a_crowd(
+    library, set_threads, kind, activations, outputs
+):
+    """Enough panels for two threads. The last is partial, and is among the fours or left over."""
+    set_threads(2)
+    if isinstance(kind, str):
+        matrix, _ = random_int4(outputs, 2144, kind != "int4")
+    else:
+        matrix = random_matrix(outputs, 2144, kind)
+    if kind == torch.bfloat16:  # Zeros are stored plain, so these panels' chunks differ in size.
+        matrix.weight[::50, ::7] = 0
+    linear = CompiledProducts(library, activations, True).place(matrix, True)
+    x = torch.randn(13, 2144)
+    together = linear(x)
+    for rows in (1, 2, 3, 4):
+        assert torch.equal(linear(x[-rows:]), together[-rows:])
+
+
 def weights_of_every_kind():
     """Trained ones, which compress, and then ones that the compression must leave as they are."""
     torch.manual_seed(0)

@@ -16,13 +16,6 @@ CONFIG = ModelConfig(
 )
 
 
-@pytest.fixture
-def set_threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 @pytest.mark.parametrize("scheme", ["none", "int8", "int4"])
 @pytest.mark.parametrize("spans", [[Span(0, 1)], [Span(0, 500), Span(0, 3), Span(0, 90)]], ids=len)
 def test_any_number_of_threads_gives_the_same_bits(library, set_threads, scheme, spans):
