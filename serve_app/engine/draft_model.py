@@ -23,8 +23,11 @@ from serve_app.model.transfer import download
 from serve_app.protocol.model_info import ModelInfo
 from serve_app.settings.engine import Device
 
-_OVERHEAD: dict[Device, float] = {"cpu": 0.05, "cuda": 0.1}
-"""What a draft token costs besides reading the draft's weights, as a share of the model's step."""
+_OVERHEAD: dict[Device, float] = {"cpu": 0.15, "cuda": 0.1}
+"""What a draft token costs besides reading the draft's weights, as a share of the model's step.
+
+On a CPU, most of it is the row that checks the token. Too high a figure loses less than too low.
+"""
 _KEPT_SHARE = 0.75
 """Of the draft's context, when a sequence outgrows it."""
 _NOTHING = np.zeros(0, np.int64)

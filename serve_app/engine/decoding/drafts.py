@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import cycle, islice
+from itertools import accumulate, cycle, islice
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
@@ -18,7 +18,7 @@ _WORTH_A_WAIT = 0.25
 _MEMORY = 0.95
 """The weight that a draft model's record keeps at each step."""
 FREE_ROWS: dict[Device, int] = {"cpu": 6, "cuda": 64}
-"""Up to about this many rows, a step costs what reading the weights costs."""
+"""Up to about this many rows, a step costs little more than reading the weights does."""
 
 
 class Guesser(Protocol):
@@ -64,6 +64,12 @@ class _Lookup:
         self.expected_length = end + 2
 
 
+def best_draft_length(acceptance: float, cost: float, most: int) -> int:
+    """The one that writes the most tokens in a given time. Each draft token takes `cost` steps."""
+    expected_tokens = list(accumulate(acceptance**place for place in range(most + 1)))
+    return max(range(most + 1), key=lambda length: expected_tokens[length] / (1 + cost * length))
+
+
 @dataclass
 class _Record:
     """How often the draft model has lately been right about one sequence."""
@@ -75,14 +81,13 @@ class _Record:
     """The length of the draft that followed `last_end`, until it has been counted."""
 
     def worthwhile(self, end: int, cost: float, most: int) -> int:
-        """How many draft tokens are each likelier to be accepted than their `cost` in steps."""
+        """How many tokens to draft, at a `cost` in steps for each."""
         if self.unchecked and end > self.last_end:
             accepted = min(end - self.last_end - 1, self.unchecked)
             self.right = _MEMORY * self.right + accepted
             self.tried = _MEMORY * self.tried + min(accepted + 1, self.unchecked)
             self.unchecked = 0
-        chance = self.right / self.tried
-        if count := sum(chance**place > cost for place in range(1, most + 1)):
+        if count := best_draft_length(self.right / self.tried, cost, most):
             return count
         is_due_a_trial = cost < 1 and end - self.last_end >= LONGEST_REST
         return min(most, 1) if is_due_a_trial else 0
