@@ -44,6 +44,7 @@ struct rounding {
 struct grouped_input {
     int8_t values[CHUNK_GROUPS * GROUP];
     struct rounding roundings[CHUNK_GROUPS];
+    float totals[CHUNK_GROUPS]; // of each group's values, for weights that have offsets
 };
 
 // A product's input rows, in the form that its instruction takes.
@@ -168,8 +169,8 @@ INLINE int64_t groups_in(const struct tile *t, int has_offsets) {
 
 // Every int4 kernel ends a group in this way, which is why they agree to the bit.
 INLINE floats add_group(const int has_offsets, floats total, ints sum, floats scale, floats offset,
-                        struct rounding rounding) {
+                        const struct grouped_input *input, int64_t group) {
     floats scaled = CONVERT(sum, floats) * scale;
-    if (has_offsets) scaled = multiply_add(offset, (int16_t)rounding.offset / -(float)ZERO_LEVEL, scaled);
-    return multiply_add(scaled, rounding.step, total);
+    if (has_offsets) scaled = multiply_add(offset, input->totals[group], scaled);
+    return multiply_add(scaled, input->roundings[group].step, total);
 }

@@ -107,10 +107,9 @@ INLINE void multiply_groups(const int has_offsets, int64_t count, struct tile t,
                     floats scale = AT(floats, weights->scales + column + i);
                     floats offset = has_offsets ? AT(floats, weights->offsets + column + i) : splat(0);
                     for (int64_t row = 0; row < rows; row++) {
-                        struct rounding rounding = inputs[row].roundings[group];
                         floats *total = (floats *)(t.sums + (first + row) * PANEL + column + i);
-                        ints sum = AT(ints, block[row] + i) + (int16_t)rounding.offset;
-                        *total = add_group(has_offsets, *total, sum, scale, offset, rounding);
+                        ints sum = AT(ints, block[row] + i) + (int16_t)inputs[row].roundings[group].offset;
+                        *total = add_group(has_offsets, *total, sum, scale, offset, inputs + row, group);
                     }
                 }
             }

@@ -31,7 +31,7 @@ INLINE void hadamard(const float *from, int64_t group, float normaliser, floats 
 INLINE struct rounding round_to_int8(floats *values, int64_t vectors, bytes *to, int zero, const int leaves_rest) {
     floats total = {0};
     float step = largest_magnitude(values, vectors) / 127, inverse = 1 / step;
-    for (int64_t i = 0; i < vectors; i++) {
+    UNROLL for (int64_t i = 0; i < vectors; i++) {
         floats rounded = nearest(values[i] * inverse);
         to[i] = to_bytes(rounded);
         total += rounded;
@@ -53,15 +53,16 @@ static struct rounding round_to_int16(const floats *values, int64_t vectors, int
     return (struct rounding){isfinite(lane_sum(total)) ? step : NAN, 0};
 }
 
-static void round_in_groups(const struct matrix *m, const float *from, int64_t first, int64_t count,
-                            struct grouped_input *to) {
+INLINE void round_in_groups(const int terms, const float *from, int64_t first, int64_t count, struct grouped_input *to) {
     for (int64_t group = first / GROUP; group < (first + count) / GROUP; group++, from += GROUP) {
         floats values[GROUP / LANES];
-        memcpy(values, from, sizeof values);
-        for (int64_t term = 0; term < m->terms; term++) {
+        UNROLL for (int i = 0; i < GROUP / LANES; i++) values[i] = AT(floats, from + i * LANES);
+        UNROLL for (int term = 0; term < terms; term++) {
             bytes *rounded = (bytes *)(to[term].values + group * GROUP);
-            to[term].roundings[group] = round_to_int8(values, GROUP / LANES, rounded, ZERO_LEVEL, term + 1 < m->terms);
-            if (!HAS_INT8_DOT) to[term].roundings[group].offset &= 0xffff; // see `add_products`
+            struct rounding rounding = round_to_int8(values, GROUP / LANES, rounded, ZERO_LEVEL, term + 1 < terms);
+            to[term].totals[group] = rounding.offset / -(float)ZERO_LEVEL;
+            if (!HAS_INT8_DOT) rounding.offset &= 0xffff; // see `add_products`
+            to[term].roundings[group] = rounding;
         }
     }
 }
@@ -115,7 +116,8 @@ void prepare_inputs(const struct operands *x, int64_t row, int64_t first, int64_
         char *to = x->values + at * input_row_bytes(m->format);
         taken = MIN(size - within, end - first);
         if (m->format == INT4) {
-            round_in_groups(m, values, within, taken, (struct grouped_input *)to);
+            if (m->terms == 1) round_in_groups(1, values, within, taken, (struct grouped_input *)to);
+            else round_in_groups(2, values, within, taken, (struct grouped_input *)to);
         } else if (m->format == INT8) {
             round_chunk(m, values, taken, to, x->roundings + at);
         } else {

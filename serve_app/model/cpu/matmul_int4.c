@@ -49,9 +49,8 @@ INLINE void multiply_vectors(const int rows, const int vectors, int first, const
             floats offset = splat(0);
             if (has_offsets) offset = is_widened ? AT(floats, widened[group].offsets + column) : offset_of(weights, first + v);
             EACH_ROW {
-                struct rounding rounding = inputs[row].roundings[group];
                 floats *total = totals + row * TILE_VECTORS + v;
-                *total = add_group(has_offsets, *total, whole_sum(sums[row][v]), scale, offset, rounding);
+                *total = add_group(has_offsets, *total, whole_sum(sums[row][v]), scale, offset, inputs + row, group);
             }
         }
     }

@@ -76,7 +76,7 @@ INLINE void multiply_groups(const int rows, const int has_offsets, const struct 
             floats scale = scale_of(weights[p], v), offset = has_offsets ? offset_of(weights[p], v) : splat(0);
             EACH_ROW {
                 floats *total = (floats *)(t[p].sums + row * PANEL) + v;
-                *total = add_group(has_offsets, *total, whole_sum(sums[p][row][v]), scale, offset, inputs[row].roundings[group]);
+                *total = add_group(has_offsets, *total, whole_sum(sums[p][row][v]), scale, offset, inputs + row, group);
             }
         }
     }

@@ -198,7 +198,7 @@ INLINE bytes to_bytes(floats x) {
 // Never zero, so that it can be divided by.
 INLINE float largest_magnitude(const floats *values, int64_t vectors) {
     floats largest = splat(1e-30f);
-    for (int64_t i = 0; i < vectors; i++) largest = larger(largest, magnitude(values[i]));
+    UNROLL for (int64_t i = 0; i < vectors; i++) largest = larger(largest, magnitude(values[i]));
     return lane_max(largest);
 }
 
