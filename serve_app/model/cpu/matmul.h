@@ -130,11 +130,6 @@ INLINE void fetch_ahead(const void *from, int bytes, const int is_read_once) {
     }
 }
 
-// A product of very few rows multiplies this many panels side by side: see matmul_skinny.c.
-#define SKINNY_PANELS 4
-// With more rows, the sums would spill from the registers. Only AVX2 has been timed, so the rest take none.
-INLINE int64_t most_skinny_rows(int format) { return LANES != 8 ? 0 : format == INT8 ? 3 : 2; }
-
 // Scratch memory is `thread_bytes` for each thread, and then `operand_bytes` for each set of operands.
 int64_t thread_bytes(void);
 int64_t operand_bytes(const struct matrix *m, int64_t rows);
@@ -151,7 +146,6 @@ void multiply_operands(struct member *me, const struct operands *x, int64_t firs
                        const struct epilogue *epilogue, char *scratch);
 
 void pack_chunk(const struct matrix *m, int64_t panel, int64_t first, int64_t count, uint32_t *to);
-void skinny_tiles(const struct matrix *m, int rows, const struct tile t[SKINNY_PANELS]);
 void int4_tile(int rows, int has_offsets, const struct tile *t);
 void widen_int4(int has_offsets, const struct tile *t, struct widened_group *to);
 void widened_int4_tile(int rows, int has_offsets, const struct tile *t, const struct widened_group *groups);

@@ -1,13 +1,18 @@
-// Tiles of very few rows, which take as long as reading their weights does.
+// Products of very few rows, which take as long as reading their weights does.
 //
 // The processor's prefetcher runs only so far ahead of one stream of addresses. So these kernels
 // multiply several panels side by side, a cache line of each in turn. A row's sums are taken in the
 // same order as in any other tile.
-#include "compressed.h"
 #include "matmul_int4.h"
+#include "matmul_task.h"
 #include "matmul_tile.h"
 
+#define SKINNY_PANELS 4
 #define EACH_PANEL UNROLL for (int p = 0; p < SKINNY_PANELS; p++)
+#define FEWEST_TASKS 4 // for each thread, or some would idle while the last ones end
+
+// With more rows, too many sums spill from the registers. Only AVX2 has been timed, so the rest take none.
+INLINE int64_t most_skinny_rows(int format) { return LANES != 8 ? 0 : format == INT8 ? 3 : 2; }
 
 // Much further ahead, these requests would take the place of the prefetcher's, of which more can be in flight.
 #define NEAR_BYTES 384
@@ -96,6 +101,41 @@ INLINE void multiply_rows(const int rows, const struct matrix *m, const struct t
     else if (is_case(rows, m, INT4)) multiply_groups(rows, 0, t);
 }
 
-void skinny_tiles(const struct matrix *m, int rows, const struct tile t[SKINNY_PANELS]) {
+static NOINLINE void skinny_tiles(const struct matrix *m, int rows, const struct tile t[SKINNY_PANELS]) {
     WITH_CONSTANT_ROWS(rows, multiply_rows, m, t)
+}
+
+// The task's panel and those that follow it at intervals of `apart`. Each stream runs on into the next task's.
+static void multiply_panels(struct task task, int64_t apart) {
+    const struct operands *x = task.x;
+    const struct matrix *m = x->m;
+    const int64_t length = padded_words(m), rows = x->count * terms_of(m);
+    struct tile t[SKINNY_PANELS];
+    for (int p = 0; p < SKINNY_PANELS; p++) {
+        t[p] = (struct tile){.weights = (const uint32_t *)panel_start(m, task.panel + p * apart)};
+        t[p].sums = task.own->sums + p * rows * PANEL;
+        fetch_bias_and_scale(m, task.panel + p * apart);
+    }
+    for (int64_t word = 0, chunk = 0; word < length; word += chunk_words(m), chunk++) {
+        for (int p = 0; p < SKINNY_PANELS; p++) {
+            if (word) t[p].weights += stored_bytes(m, t + p) / 4;
+            t[p].inputs = x->values + chunk * rows * input_row_bytes(m->format);
+            t[p].roundings = x->roundings + chunk * rows;
+            t[p].length = MIN(chunk_words(m), length - word);
+            t[p].fresh = !word;
+        }
+        skinny_tiles(m, rows, t);
+    }
+    for (int p = 0; p < SKINNY_PANELS; p++, task.panel += apart) finish_rows(&task, 0, x->count, t[p].sums);
+}
+
+int64_t multiply_skinny(struct member *me, struct task task, int64_t first_panel, int64_t panels) {
+    const struct matrix *m = task.x->m;
+    const int64_t rows = task.x->count * terms_of(m), tasks = panels / SKINNY_PANELS;
+    if (!m->packed || !rows || rows > most_skinny_rows(m->format) || tasks < me->threads * FEWEST_TASKS) return 0;
+    EACH_TASK(me, number, tasks) {
+        task.panel = first_panel + number;
+        multiply_panels(task, tasks);
+    }
+    return tasks * SKINNY_PANELS;
 }

@@ -157,7 +157,7 @@ def test_a_processor_with_amx_gets_its_instructions(tmp_path):
 @pytest.mark.parametrize("cc", ["gcc", "clang"])
 def test_a_laptop_with_vnni_gets_it_in_the_form_that_needs_no_avx512(tmp_path, cc):
     need(cc, "objdump")
-    for name in ("matmul", "matmul_int4"):
+    for name in ("matmul", "matmul_int4", "matmul_skinny"):
         command = [cc, *compiler.flags("-march=alderlake"), "-c", compiler.SOURCES / f"{name}.c"]
         subprocess.run([*command, "-o", tmp_path / "kernel.o"], check=True)
         listing = subprocess.check_output(["objdump", "-d", tmp_path / "kernel.o"], text=True)

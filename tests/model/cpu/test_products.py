@@ -155,8 +155,8 @@ def test_panels_side_by_side_give_a_row_the_bits_it_has_in_a_crowd(
     linear = CompiledProducts(library, activations, True).place(matrix, True)
     x = torch.randn(13, 2144)
     together = linear(x)
-    for rows in (1, 2, 3, 4):
-        assert torch.equal(linear(x[-rows:]), together[-rows:])
+    for rows in range(5):
+        assert torch.equal(linear(x[:rows]), together[:rows])
 
 
 def weights_of_every_kind():
