@@ -4,13 +4,13 @@
 
 #define MOST_ABOVE_BASE 0x7ff
 
-// The fourth vector's bits 0 to 3, 4 to 7, and 8 to 10 with its sign, go in the spare bits of the others.
 INLINE void encode(const words *plain, uint32_t base, words *to) {
     unit codes;
     UNROLL for (int v = 0; v < UNIT_VECTORS; v++) codes[v] = plain[v] - base;
-    to[0] = codes[0] | (codes[3] << 11 & SPARE);
-    to[1] = codes[1] | (codes[3] << 7 & SPARE);
-    to[2] = codes[2] | (codes[3] << 3 & BOTH(0x3800)) | (codes[3] >> 1 & BOTH(0x4000));
+    words wanted = (codes[3] & SIGN) | (codes[3] & ~SIGN) << 4, spare = wanted ^ mix(codes);
+    to[0] = codes[0] | (spare << 7 & SPARE);
+    to[1] = codes[1] | (spare << 3 & SPARE);
+    to[2] = codes[2] | (spare >> 1 & SPARE);
 }
 
 INLINE shorts magnitudes(words pairs) { return (shorts)(pairs & ~SIGN); }

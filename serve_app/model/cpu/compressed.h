@@ -27,13 +27,13 @@ struct compressed_chunk {
 
 typedef words unit[UNIT_VECTORS];
 
+// The spare bits of three vectors, lined up as the top 12 bits of each weight. Their other bits are
+// mixed in too, since masking them would take longer: `encode` has cancelled them.
+INLINE words mix(const words *three) { return three[0] >> 7 ^ three[1] >> 3 ^ three[2] << 1; }
+
 INLINE void decode(const words *from, uint32_t base, unit plain) {
-    words a = from[0], b = from[1], c = from[2];
-    plain[0] = (a & ~SPARE) + base;
-    plain[1] = (b & ~SPARE) + base;
-    plain[2] = (c & ~SPARE) + base;
-    words low = (a >> 11 & BOTH(0xf)) | (b >> 7 & BOTH(0xf0));
-    plain[3] = (low | (c >> 3 & BOTH(0x700)) | (c << 1 & SIGN)) + base;
+    unit codes = {from[0], from[1], from[2], (words)((shorts)mix(from) >> 4)};
+    UNROLL for (int v = 0; v < UNIT_VECTORS; v++) plain[v] = (codes[v] & ~SPARE) + base;
 }
 
 INLINE int is_plain_unit(const struct compressed_chunk *chunk, uint64_t number) {
