@@ -45,6 +45,7 @@ int64_t compress_chunk(const uint32_t *plain, int64_t length, struct compressed_
 }
 
 INLINE void multiply_compressed(const int rows, const int keeps, struct tile t, words *plain) {
+    // `multiply_chunk` never asks for more, so that case is not compiled.
     if (rows > TILE_ROWS - ROWS_LOST_TO_RESTORING) __builtin_unreachable();
     const struct compressed_chunk *chunk = (const struct compressed_chunk *)t.weights;
     const words *from = (const words *)chunk->units;

@@ -6,6 +6,7 @@ from serve_app.model.quantize.int8 import hadamard
 from serve_app.model.weights import Matrix
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int8]
+KINDS = [*DTYPES, "int4", "int4 with offsets"]
 
 
 def random_matrix(outputs, inputs, dtype, rotation=0):
@@ -90,6 +91,12 @@ def random_int4(outputs, inputs, with_offsets):
     return matrix, values.flatten(1)
 
 
+def matrix_of_kind(outputs, inputs, kind):
+    if isinstance(kind, str):
+        return random_int4(outputs, inputs, kind != "int4")[0]
+    return random_matrix(outputs, inputs, kind)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("pack", [True, False])
 @pytest.mark.parametrize("with_offsets", [False, True])
@@ -125,12 +132,9 @@ def test_the_largest_int4_sums_do_not_overflow(library, sign, byte, value):
 
 
 @pytest.mark.parametrize("activations", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("kind", [*DTYPES, "int4", "int4 with offsets"], ids=str)
+@pytest.mark.parametrize("kind", KINDS, ids=str)
 def test_a_row_has_the_same_bits_whichever_kernel_its_crowd_picks(library, kind, activations):
-    if isinstance(kind, str):
-        matrix, _ = random_int4(70, 1120, kind != "int4")
-    else:
-        matrix = random_matrix(70, 1120, kind)
+    matrix = matrix_of_kind(70, 1120, kind)
     linear = CompiledProducts(library, activations, True).place(matrix, True)
     x = torch.randn(600, 1120)
     together = linear(x)
@@ -139,17 +143,14 @@ def test_a_row_has_the_same_bits_whichever_kernel_its_crowd_picks(library, kind,
 
 
 @pytest.mark.parametrize("activations", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("kind", [*DTYPES, "int4", "int4 with offsets"], ids=str)
+@pytest.mark.parametrize("kind", KINDS, ids=str)
 @pytest.mark.parametrize("outputs", [509, 600])
 def test_panels_side_by_side_give_a_row_the_bits_it_has_in_a_crowd(
     library, set_threads, kind, activations, outputs
 ):
     """Enough panels for two threads. The last is partial, and is among the fours or left over."""
     set_threads(2)
-    if isinstance(kind, str):
-        matrix, _ = random_int4(outputs, 2144, kind != "int4")
-    else:
-        matrix = random_matrix(outputs, 2144, kind)
+    matrix = matrix_of_kind(outputs, 2144, kind)
     if kind == torch.bfloat16:  # Zeros are stored plain, so these panels' chunks differ in size.
         matrix.weight[::50, ::7] = 0
     linear = CompiledProducts(library, activations, True).place(matrix, True)
