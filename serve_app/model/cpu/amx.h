@@ -7,8 +7,13 @@
 
 #define MEMORY_BARRIER() __asm__ volatile("" ::: "memory")
 
+// Older versions of Clang have other names for these than GCC's.
+#if (defined(__AMX_INT8__) && defined(__AMX_BF16__)) || (defined(__AMXINT8__) && defined(__AMXBF16__))
+#define TARGET_HAS_AMX
+#endif
+
 #ifndef HAS_AMX
-#if defined(__AMX_INT8__) && defined(__AMX_BF16__) && defined(__linux__) && !defined(WITHOUT_AMX)
+#if defined(TARGET_HAS_AMX) && defined(__linux__) && !defined(WITHOUT_AMX)
 #include <immintrin.h>
 #include <sys/syscall.h>
 #include <unistd.h>
