@@ -1,6 +1,6 @@
 // Runs one decoder layer and samples from its result, for processors that Python cannot run on here.
 //
-// It reads arrays from standard input, each after its size, in the order of test_other_builds.py.
+// It reads arrays from standard input, each after its size, in the order of one_layer.py.
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -31,6 +31,7 @@ static struct matrix *read_matrix(void) {
     m->bias = read_array();
     m->scale = read_array();
     m->group_scales = read_array();
+    m->group_offsets = read_array();
     int64_t starts[CEIL_DIV(m->outputs, PANEL)];
     char *panels = allocate(packed_bytes(m, starts, THREADS));
     pack(m, starts, panels, THREADS);
@@ -64,5 +65,5 @@ int main(void) {
     int64_t tokens[sizes[2]];
     sample_tokens(logits, shaping, read_array(), sizes[2], sizes[3], tokens, THREADS);
     fwrite(tokens, sizeof tokens, 1, stdout);
-    fputs(instruction_name(block.expand->format), stderr);
+    fputs(instruction_name(block.expand->format), stdout);
 }

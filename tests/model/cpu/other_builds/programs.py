@@ -1,0 +1,78 @@
+"""Builds run_layer.c for a processor. A builder returns a function from input to output."""
+
+import os
+import shutil
+import subprocess
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from serve_app.model.cpu import compiler
+
+ARM_GCC = "aarch64-linux-gnu-gcc"
+BARE_METAL = Path(__file__).with_name("bare_metal")
+BOCHS_BLOCK_BYTES = 8 << 20
+NO_LIBC = ["-fno-stack-protector", "-U_FORTIFY_SOURCE"]
+
+
+def need(*programs):
+    if missing := [program for program in programs if not shutil.which(program)]:
+        pytest.skip(f"needs {' and '.join(missing)}")
+
+
+def build(folder, command, *linking):
+    program = folder / "run_layer"
+    main = [f"-I{compiler.SOURCES}", Path(__file__).with_name("run_layer.c")]
+    objects = compiler.compile_objects(command, folder)
+    subprocess.run([*command, *main, *objects, *linking, "-o", program], check=True)
+    return program
+
+
+def as_process(*command):
+    return lambda given: subprocess.check_output(command, input=given)
+
+
+def under_qemu(folder, cc, *options):
+    need(ARM_GCC, "qemu-aarch64", cc)
+    command = [cc, *compiler.flags(*options)]
+    if cc == "clang":  # It has no OpenMP library for Arm here, so one thread does every task.
+        command += ["--target=aarch64-linux-gnu", "-fno-openmp"]
+    program = build(folder, command, "-static", "-lgomp", "-lm")
+    return as_process("qemu-aarch64", "-cpu", "max", program)
+
+
+def under_bochs(folder, processor, cc, *options):
+    """QEMU has neither AVX-512 nor AMX. Linux refuses Bochs's AMX, so none is booted."""
+    need("bochs", cc, "objcopy")
+    known = subprocess.run(["bochs", "--help", "cpu"], capture_output=True, text=True)
+    if processor not in known.stderr.split():
+        pytest.skip("needs Bochs 3.0 or later")
+    runtime = [BARE_METAL / "boot.S", BARE_METAL / "runtime.c"]
+    subprocess.run([cc, "-O2", "-ffreestanding", *NO_LIBC, "-c", *runtime], cwd=folder, check=True)
+    mended = [f"-I{compiler.SOURCES}", "-include", BARE_METAL / "signed_tiles.h"]
+    command = [cc, *compiler.flags(*options), "-fno-openmp", *NO_LIBC, *mended]
+    linking = ["-nostdlib", "-static", "-Wl,--build-id=none", "-T", BARE_METAL / "layout.ld"]
+    program = build(folder, command, folder / "boot.o", folder / "runtime.o", *linking)
+    for section, name in [(".rom", "rom"), (".ram", "program")]:
+        subprocess.run(["objcopy", "-Obinary", "-j", section, program, folder / name], check=True)
+    (folder / "no-video").write_bytes(bytes(512))
+    return partial(_boot, folder, processor)
+
+
+def _boot(folder, processor, given):
+    image = (folder / "program").read_bytes() + given
+    assert len(image) < BOCHS_BLOCK_BYTES
+    (folder / "ram").write_bytes(image)
+    (folder / "output").unlink(missing_ok=True)
+    done = subprocess.run(
+        ["bochs", "-q", "-f", BARE_METAL / "bochsrc"],
+        cwd=folder,
+        env={**os.environ, "PROCESSOR": processor, "TERM": "vt100"},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert "shutdown requested" in done.stderr, done.stderr[-4000:]
+    return (folder / "output").read_bytes()

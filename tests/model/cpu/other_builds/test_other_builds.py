@@ -1,0 +1,104 @@
+"""The kernels as other machines build them: for Arm under QEMU, for x86 under Bochs, for macOS."""
+
+import platform
+import subprocess
+
+import pytest
+
+from serve_app.model.cpu import compiler
+from tests.model.cpu.other_builds.one_layer import (
+    CACHES,
+    PRECISIONS,
+    check_attention,
+    check_products,
+)
+from tests.model.cpu.other_builds.programs import (
+    ARM_GCC,
+    as_process,
+    build,
+    need,
+    under_bochs,
+    under_qemu,
+)
+
+pytestmark = pytest.mark.slow
+
+NEON = "NEON dot product"
+# The instruction for bfloat16 and that for integers, then how to build and run.
+ARM = {
+    "Raspberry Pi 4": ("vector", "vector", ARM_GCC, "-march=armv8-a"),
+    "Graviton 2": ("vector", NEON, ARM_GCC, "-march=armv8.2-a+dotprod"),
+    "Graviton 3": (NEON, NEON, ARM_GCC, "-march=armv8.6-a"),
+    "Apple M1": ("vector", NEON, "clang", "-mcpu=apple-m1"),
+    "Apple M2": (NEON, NEON, "clang", "-mcpu=apple-m1+bf16"),
+}
+X86 = {
+    "Skylake": ("vector", "vector", "corei7_skylake_x", "gcc", "-march=skylake-avx512"),
+    "Ice Lake": ("vector", "VNNI", "corei7_icelake_u", "gcc", "-march=icelake-client"),
+    "laptop with VNNI": ("vector", "VNNI", "arrow_lake", "gcc", "-march=alderlake"),
+    "AMX": ("AMX", "AMX", "sapphire_rapids", "gcc", "-march=sapphirerapids"),
+    "AMX with Clang": ("AMX", "AMX", "sapphire_rapids", "clang", "-march=sapphirerapids"),
+    # These are the instructions of Zen 4 and Zen 5, too.
+    "AMX refused": (
+        *("AVX512-BF16", "VNNI", "sapphire_rapids", "gcc"),
+        *("-march=sapphirerapids", "-DWITHOUT_AMX"),
+    ),
+}
+
+
+@pytest.fixture(scope="module", params=[*ARM, *X86])
+def emulated(request, tmp_path_factory):
+    if request.param in X86 and platform.machine() != "x86_64":
+        pytest.skip("needs a compiler for x86")
+    for_bfloat16, for_integers, *recipe = (ARM | X86)[request.param]
+    builder = under_qemu if request.param in ARM else under_bochs
+    instructions = {"bfloat16": for_bfloat16, "int8": for_integers, "int4": for_integers}
+    return builder(tmp_path_factory.mktemp("emulated"), *recipe), instructions
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_layer_matches_plain_torch_and_has_the_same_bits_in_any_step(emulated, precision):
+    run, instructions = emulated
+    expected = instructions.get(precision.split()[0], "vector")
+    assert check_products(run, PRECISIONS[precision]) == expected
+
+
+@pytest.mark.parametrize("cache", CACHES)
+def test_beams_and_windows_match_plain_torch_and_have_the_same_bits_alone(emulated, cache):
+    check_attention(emulated[0], CACHES[cache])
+
+
+def test_the_flags_for_apples_clang_give_kernels_that_start_threads(tmp_path, monkeypatch):
+    """Clang's front end is the same on Linux. There, too, it is told of no OpenMP library."""
+    need("clang", "nm")
+    monkeypatch.setattr(compiler.sys, "platform", "darwin")
+    command = ["clang", *compiler.flags()]
+    monkeypatch.undo()
+    program = build(tmp_path, command, "-l:libomp.so.5", "-lm")
+    assert "__kmpc_fork_call" in subprocess.check_output(["nm", tmp_path / "team.o"], text=True)
+    for precision in PRECISIONS.values():
+        check_products(as_process(program), precision)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
+def test_a_processor_with_amx_gets_its_instructions(tmp_path):
+    need("gcc", "objdump")
+    compiler.compile_objects(["gcc", *compiler.flags("-march=sapphirerapids")], tmp_path)
+    for name, wanted in [
+        ("matmul_amx", {"tdpbsud", "tdpbf16ps"}),
+        ("attention_pairs", {"tdpbf16ps"}),
+    ]:
+        listing = subprocess.check_output(["objdump", "-d", tmp_path / f"{name}.o"], text=True)
+        assert wanted <= set(listing.split())
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
+@pytest.mark.parametrize("cc", ["gcc", "clang"])
+def test_a_laptop_with_vnni_gets_it_in_the_form_that_needs_no_avx512(tmp_path, cc):
+    need(cc, "objdump")
+    for name in ("matmul", "matmul_int4", "matmul_skinny"):
+        command = [cc, *compiler.flags("-march=alderlake"), "-c", compiler.SOURCES / f"{name}.c"]
+        subprocess.run([*command, "-o", tmp_path / "kernel.o"], check=True)
+        listing = subprocess.check_output(["objdump", "-d", tmp_path / "kernel.o"], text=True)
+        opcodes = {line.split("\t")[1][:2] for line in listing.splitlines() if "vpdpbusd" in line}
+        assert opcodes == {"c4"}  # VEX's first byte. AVX-512's EVEX begins with 62.
