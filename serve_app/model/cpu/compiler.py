@@ -45,7 +45,9 @@ def flags(*options: str) -> list[str]:
     # Either way, the library shares the OpenMP threads that torch has already started. Apple's
     # compiler has no OpenMP library to link, but it does understand the directives.
     openmp = ["-Xclang", "-fopenmp"] if sys.platform == "darwin" else ["-fopenmp"]
-    return ["-O2", "-fPIC", "-ffp-contract=fast", "-fno-math-errno", *openmp, *options]
+    # On Arm, GCC would reorder a tile's loop before it assigns registers, and spill half the sums.
+    tuning = ["-O2", "-ffp-contract=fast", "-fno-math-errno", "-fno-schedule-insns"]
+    return [*tuning, "-fPIC", *openmp, *options]
 
 
 def compile_objects(command: list[str], folder: Path) -> list[str]:

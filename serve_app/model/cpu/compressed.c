@@ -49,7 +49,7 @@ INLINE void multiply_compressed(const int rows, const int keeps, struct tile t, 
     if (rows > TILE_ROWS - ROWS_LOST_TO_RESTORING) __builtin_unreachable();
     const struct compressed_chunk *chunk = (const struct compressed_chunk *)t.weights;
     const words *from = (const words *)chunk->units;
-    const uint32_t base = chunk->base;
+    const words base = broadcast_word(&chunk->base);
     tile_sums sums;
     begin_tile(rows, BFLOAT16, &t, sums);
     for (uint64_t number = 0; number < (uint64_t)t.length / UNIT_WORDS; number++) {
@@ -59,7 +59,7 @@ INLINE void multiply_compressed(const int rows, const int keeps, struct tile t, 
             fetch_ahead(from + UNIT_VECTORS - 1, sizeof(words), !keeps);
             UNROLL for (int v = 0; v < UNIT_VECTORS; v++) weights[v] = *from++;
         } else {
-            decode(from, base, weights);
+            decode(rows, from, loop_constant(rows, &base), weights);
             from += UNIT_VECTORS - 1;
         }
         if (keeps) UNROLL for (int v = 0; v < UNIT_VECTORS; v++) *plain++ = weights[v];

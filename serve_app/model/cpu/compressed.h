@@ -31,9 +31,12 @@ typedef words unit[UNIT_VECTORS];
 // mixed in too, since masking them would take longer: `encode` has cancelled them.
 INLINE words mix(const words *three) { return three[0] >> 7 ^ three[1] >> 3 ^ three[2] << 1; }
 
-INLINE void decode(const words *from, uint32_t base, unit plain) {
+static const words NOT_SPARE = {EACH_LANE(LANE_SAME, ~SPARE)};
+
+INLINE void decode(const int rows, const words *from, words base, unit plain) {
     unit codes = {from[0], from[1], from[2], (words)((shorts)mix(from) >> 4)};
-    UNROLL for (int v = 0; v < UNIT_VECTORS; v++) plain[v] = (codes[v] & ~SPARE) + base;
+    const words mask = loop_constant(rows, &NOT_SPARE);
+    UNROLL for (int v = 0; v < UNIT_VECTORS; v++) plain[v] = (codes[v] & mask) + base;
 }
 
 INLINE int is_plain_unit(const struct compressed_chunk *chunk, uint64_t number) {

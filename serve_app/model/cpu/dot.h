@@ -26,10 +26,11 @@ INLINE int has_dot(int format) {
     return format == INT8 && (HAS_INT8_DOT || HAS_AMX);
 }
 
-// Assembly on x86, because with the intrinsics GCC moves the sums between registers on every word.
+// Assembly, because with the intrinsics GCC moves the sums between registers on every word. `input`
+// is the same in every lane. Arm's instructions can read just the first, which saves a broadcast.
 INLINE floats dot_bfloat16(floats sum, words weights, words input) {
 #if HAS_BFLOAT16_DOT && defined(__aarch64__)
-    sum = (floats)vbfdotq_f32((float32x4_t)sum, (bfloat16x8_t)weights, (bfloat16x8_t)input);
+    __asm__("bfdot %0.4s, %1.8h, %2.2h[0]" : "+w"(sum) : "w"(weights), "w"(input[0]));
 #elif HAS_BFLOAT16_DOT
     __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(input));
 #endif
@@ -39,7 +40,7 @@ INLINE floats dot_bfloat16(floats sum, words weights, words input) {
 // A macro, so that sums of either vector type need no cast, which GCC would spend a move on.
 #if HAS_INT8_DOT && defined(__aarch64__)
 #define ADD_INT8_DOT(sum, weights, input) \
-    sum = (__typeof__(sum))vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)input)
+    __asm__("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sum) : "w"(weights), "w"(input[0]))
 #elif HAS_INT8_DOT && LANES == 8 // Without the prefix, the assembler would write AVX-512's form.
 #define ADD_INT8_DOT(sum, weights, input) __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(input))
 #elif HAS_INT8_DOT

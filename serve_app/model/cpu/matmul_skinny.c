@@ -49,7 +49,7 @@ INLINE void multiply_units(const int rows, const struct tile *t) {
             if (is_plain_unit(chunks[p], number)) {
                 UNROLL for (int v = 0; v < UNIT_VECTORS; v++) weights[v] = *from[p]++;
             } else {
-                decode(from[p], chunks[p]->base, weights);
+                decode(rows, from[p], broadcast_word(&chunks[p]->base), weights);
                 from[p] += UNIT_VECTORS - 1;
             }
             UNROLL for (int word = 0; word < UNIT_WORDS; word++)

@@ -4,12 +4,25 @@
 
 typedef floats tile_sums[TILE_ROWS][TILE_VECTORS];
 
-INLINE floats widen(int format, const uint32_t *from, int part) {
+static const words HIGH_HALVES = {EACH_LANE(LANE_SAME, 0xffff0000)};
+
+INLINE floats widen(int format, const uint32_t *from, int part, words high_halves) {
     if (format == FLOAT16) return load_as_floats(FLOAT16, from + part * LANES / 2);
     words packed = AT(words, from);
     if (format == FLOAT32) return (floats)packed;
-    if (format == BFLOAT16) return part ? (floats)(packed & 0xffff0000) : (floats)(packed << 16);
+    if (format == BFLOAT16) return part ? (floats)(packed & high_halves) : (floats)(packed << 16);
     return CONVERT((ints)(packed << (24 - 8 * part)) >> 24, floats);
+}
+
+// With the intrinsic, GCC moves the sums between registers, and AVX2's tallest tiles have none to spare.
+INLINE floats accumulate(const int rows, floats weights, float input, floats sum) {
+#if LANES == 8 && defined(__FMA__)
+    if (rows >= TILE_ROWS - 1) {
+        __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(splat(input)));
+        return sum;
+    }
+#endif
+    return multiply_add(weights, input, sum);
 }
 
 INLINE floats dot(int format, floats sum, words weights, words input) {
@@ -27,11 +40,10 @@ INLINE words pair_of(const uint32_t *from, int part) {
 #endif
 }
 
+// The addition is assembly for the same reason as in dot.h.
 INLINE floats add_pairs(floats sum, words weights, words input) {
 #if HAS_INT16_PAIRS
-    words product;
-    __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
-            : "+x"(sum), "=&x"(product) : "x"(weights), "x"(input));
+    __asm__("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)weights, (__m256i)input)));
 #endif
     return sum;
 }
@@ -71,11 +83,13 @@ INLINE void multiply_word(const int rows, const int format, const uint32_t *from
         }
     } else {
         UNROLL for (int part = 0; part < parts; part++) {
+            const words mask = format == BFLOAT16 && part ? loop_constant(rows, &HIGH_HALVES) : HIGH_HALVES;
+            if (LANES < 16 && rows == TILE_ROWS) MEMORY_BARRIER(); // or a word kept for its second part would spill a sum
             floats weights[TILE_VECTORS];
-            EACH_VECTOR weights[v] = widen(format, from + v * LANES, part);
+            EACH_VECTOR weights[v] = widen(format, from + v * LANES, part, mask);
             EACH_ROW {
                 float input = ((const float *)(inputs + row * stride))[word * parts + part];
-                EACH_VECTOR sums[row][v] = multiply_add(weights[v], input, sums[row][v]);
+                EACH_VECTOR sums[row][v] = accumulate(rows, weights[v], input, sums[row][v]);
             }
         }
     }

@@ -30,7 +30,12 @@
 #define INLINE static inline __attribute__((always_inline))
 #define NOINLINE __attribute__((noinline))
 #define ALIGNED __attribute__((aligned(CACHE_LINE)))
+// For loops whose count is a constant once they are inlined. Given a factor, Clang would unroll by it before that.
+#ifdef __clang__
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b)-1) / (b))
@@ -74,6 +79,7 @@ typedef int16_t shorts __attribute__((vector_size(sizeof(words))));
 #define EIGHT_LANES(f, x, i) FOUR_LANES(f, x, i), FOUR_LANES(f, x, i + 4)
 #define FOUR_LANES(f, x, i) f((i), x), f((i + 1), x), f((i + 2), x), f((i + 3), x)
 #define LANE_XOR(i, x) ((i ^ x) % LANES)
+#define LANE_SAME(i, x) (x)
 #define LANE_ZIP(i, x) (i / 2 + x + i % 2 * LANES)
 #define LANE_NUMBERS ((ints){EACH_LANE(LANE_XOR, 0)})
 #ifdef __clang__
@@ -88,6 +94,14 @@ typedef int16_t shorts __attribute__((vector_size(sizeof(words))));
 #else
 #define KEEP_IN_REGISTER(x)
 #endif
+
+// AVX2 has 16 registers. When a loop's sums crowd them, GCC spills sums and keeps constants, at a cost
+// of up to a quarter of the speed. So such a loop loads its constants for each use. Two rows are a
+// crowd in matmul_skinny.c, which has sums for four panels.
+INLINE int is_crowded(int rows) { return LANES == 8 && (rows >= 4 || rows == 2); }
+INLINE words loop_constant(const int rows, const words *constant) {
+    return is_crowded(rows) ? *(const volatile words *)constant : *constant;
+}
 
 INLINE floats splat(float x) { return x - (floats){0}; }
 INLINE floats choose(ints mask, floats yes, floats no) {
