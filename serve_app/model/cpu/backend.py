@@ -118,8 +118,9 @@ class CompiledBackend(CpuBackend):
                 f"they need heads of at most {native.MOST_HEAD_SIZE} values, and those and the "
                 f"MLP in multiples of {vector}"
             )
+        products = CompiledProducts(self.library, self.dtype, self.pack, threads=1)
         for dtype in COMPILED_WEIGHTS:
-            if fault := probes.product_fault(self.products.place, dtype):
+            if fault := probes.product_fault(products.place, dtype):
                 return fault
         return probes.between_products_fault(self)
 

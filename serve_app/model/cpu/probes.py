@@ -25,25 +25,28 @@ _TOLERANCE = {
     torch.int8: 4e-2,
     torch.uint8: 2e-2,
 }
+# Each height of tile is code of its own, and many rows take other kernels again.
+_ROWS = (1, 2, 3, 4, 5, 6, 13, 66)
+# On one thread, enough for the kernels that read several panels side by side.
+_OUTPUTS = 272
 
 
 def product_fault(place: Callable[[Matrix], Linear], dtype: torch.dtype) -> str | None:
     random = torch.Generator().manual_seed(0)
-    x, weight, bias = (
-        torch.randn(shape, generator=random) for shape in [(13, 1152), (80, 1152), (80,)]
-    )
+    x = torch.randn(max(_ROWS), 1152, generator=random)
+    weight = torch.randn(_OUTPUTS, 1152, generator=random)
+    bias = torch.randn(_OUTPUTS, generator=random)
     matrix = Matrix(weight.to(dtype), bias * 10)
     if dtype == torch.int8:
         levels = (weight * 40).clamp(-127, 127).to(dtype)
-        matrix = replace(matrix, weight=levels, scale=torch.full((80,), 1 / 40), rotation=128)
+        matrix = replace(matrix, weight=levels, scale=torch.full_like(bias, 1 / 40), rotation=128)
     if dtype == torch.uint8:
         matrix = int4.rounded(replace(matrix, weight=weight))
     expected = hadamard(x, matrix.rotation) @ widened(matrix).T + matrix.bias
     try:
         linear = place(matrix)
-        return _mismatch(linear(x[:1]), expected[:1], dtype) or _mismatch(
-            linear(x), expected, dtype
-        )
+        faults = (_mismatch(linear(x[:rows]), expected[:rows], dtype) for rows in _ROWS)
+        return next(filter(None, faults), None)
     except (RuntimeError, AttributeError) as error:
         return str(error).partition("\n")[0]
 

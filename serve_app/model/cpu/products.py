@@ -24,8 +24,11 @@ from serve_app.model.weights import Matrix
 class CompiledProducts:
     """Float, int8 and int4 products, with float32 results, that share their scratch."""
 
-    def __init__(self, library: ctypes.CDLL, dtype: torch.dtype, pack: bool) -> None:
+    def __init__(
+        self, library: ctypes.CDLL, dtype: torch.dtype, pack: bool, threads: int | None = None
+    ) -> None:
         self.library = library
+        self.threads = threads  # None follows torch's count, which may change.
         self.pack = pack
         # A model that needs float32 needs more than 8 bits of its activations, too.
         self.terms = 2 if dtype == torch.float32 else 1
@@ -89,12 +92,13 @@ class CompiledLinear:
         self._operand_bytes = library.operand_bytes
         self.thread_bytes = library.thread_bytes()
         self.operands = products.operands
+        self.threads = products.threads
         self.results = None if keep_results else products.results[self.outputs]
 
     def __call__(self, x: Tensor) -> Tensor:
         x = dense(x, self.inputs)
         rows = x.shape[0]
-        threads = torch.get_num_threads()
+        threads = self.threads or torch.get_num_threads()
         size = threads * self.thread_bytes + self._operand_bytes(self.fields, rows)
         scratch = self.operands.address(size)
         result = (self.results or Scratch()).take(rows, self.outputs)

@@ -99,6 +99,27 @@ def test_kernels_that_disagree_are_not_used(check, monkeypatch, caplog, owner, m
     assert "differs from plain torch" in caplog.text
 
 
+@needs_compiler
+@pytest.mark.skipif(not torch.cpu._is_avx2_supported(), reason="needs a processor with AVX2")
+@pytest.mark.parametrize(
+    ("name", "right", "wrong"),
+    [
+        ("matmul_skinny.c", "t[p].fresh = !word", "t[p].fresh = 1"),
+        ("matmul_int4.c", "= scale_of(group, v)", "= scale_of(group, 0)"),
+        ("vector.h", "case 4: function(4,", "case 4: function(3,"),
+    ],
+    ids=["few rows", "many rows", "four rows"],
+)
+def test_a_fault_in_the_kernel_for_some_rows_is_found(tmp_path, monkeypatch, name, right, wrong):
+    sources = shutil.copytree(compiler.SOURCES, tmp_path / "sources")
+    (sources / name).write_text((sources / name).read_text().replace(right, wrong))
+    monkeypatch.setattr(compiler, "SOURCES", sources)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    library = native.kernels.__wrapped__("-march=haswell")
+    compiled = CompiledBackend(CONFIG, torch.device("cpu"), torch.bfloat16, library=library)
+    assert "differs from plain torch" in compiled.fault()
+
+
 @pytest.fixture
 def amx_that(monkeypatch, tmp_path):
     """Gives the default build AMX in plain C, with one of its definitions replaced."""
