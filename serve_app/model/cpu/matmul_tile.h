@@ -14,10 +14,11 @@ INLINE floats widen(int format, const uint32_t *from, int part, words high_halve
     return CONVERT((ints)(packed << (24 - 8 * part)) >> 24, floats);
 }
 
-// With the intrinsic, GCC moves the sums between registers, and AVX2's tallest tiles have none to spare.
+// With the intrinsic, compilers move the sums between registers, and AVX2 has none to spare. GCC
+// does better with it in all but the tallest tiles.
 INLINE floats accumulate(const int rows, floats weights, float input, floats sum) {
 #if LANES == 8 && defined(__FMA__)
-    if (rows >= TILE_ROWS - 1) {
+    if (IS_CLANG || rows >= TILE_ROWS - 1) {
         __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(splat(input)));
         return sum;
     }
@@ -62,6 +63,9 @@ INLINE void fetch_upcoming_word(const int rows, const int format, struct tile *t
     if (rows >= TILE_ROWS - 1) PREFETCH(t->inputs + tile_bytes + word * (tile_bytes / CHUNK_WORDS));
 }
 
+// Whether a full tile loads a word again for its second part. Keeping it would spill a sum in these builds.
+#define RELOADS_WORDS (LANES == 4 || (LANES == 8 && IS_CLANG))
+
 INLINE void multiply_word(const int rows, const int format, const uint32_t *from, const char *inputs, int64_t word,
                           tile_sums sums) {
     const int64_t stride = input_row_bytes(format), parts = values_per_word(format);
@@ -84,7 +88,7 @@ INLINE void multiply_word(const int rows, const int format, const uint32_t *from
     } else {
         UNROLL for (int part = 0; part < parts; part++) {
             const words mask = format == BFLOAT16 && part ? loop_constant(rows, &HIGH_HALVES) : HIGH_HALVES;
-            if (LANES < 16 && rows == TILE_ROWS) MEMORY_BARRIER(); // or a word kept for its second part would spill a sum
+            if (RELOADS_WORDS && rows == TILE_ROWS) MEMORY_BARRIER();
             floats weights[TILE_VECTORS];
             EACH_VECTOR weights[v] = widen(format, from + v * LANES, part, mask);
             EACH_ROW {

@@ -30,10 +30,12 @@
 #define INLINE static inline __attribute__((always_inline))
 #define NOINLINE __attribute__((noinline))
 #define ALIGNED __attribute__((aligned(CACHE_LINE)))
-// For loops whose count is a constant once they are inlined. Given a factor, Clang would unroll by it before that.
 #ifdef __clang__
+#define IS_CLANG 1
+// Given a factor, Clang would unroll by it before inlining has made the loop's count a constant.
 #define UNROLL _Pragma("clang loop unroll(full)")
 #else
+#define IS_CLANG 0
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
