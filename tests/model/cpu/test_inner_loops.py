@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from serve_app.model.cpu import compiler
-from tests.model.cpu.other_builds.programs import ARM_GCC, need
+from tests.support.other_builds.programs import ARM_GCC, need
 
 pytestmark = [
     pytest.mark.slow,

@@ -6,13 +6,13 @@ import subprocess
 import pytest
 
 from serve_app.model.cpu import compiler
-from tests.model.cpu.other_builds.one_layer import (
+from tests.support.other_builds.one_layer import (
     CACHES,
     PRECISIONS,
     check_attention,
     check_products,
 )
-from tests.model.cpu.other_builds.programs import (
+from tests.support.other_builds.programs import (
     ARM_GCC,
     as_process,
     build,
