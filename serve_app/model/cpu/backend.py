@@ -118,10 +118,12 @@ class CompiledBackend(CpuBackend):
                 f"they need heads of at most {native.MOST_HEAD_SIZE} values, and those and the "
                 f"MLP in multiples of {vector}"
             )
-        products = CompiledProducts(self.library, self.dtype, self.pack, threads=1)
-        for dtype in COMPILED_WEIGHTS:
-            if fault := probes.product_fault(products.place, dtype):
-                return fault
+        # With many threads, the probe's matrix is too small for some kernels.
+        on_one_thread = CompiledProducts(self.library, self.dtype, self.pack, threads=1)
+        for products in (self.products, on_one_thread):
+            for dtype in COMPILED_WEIGHTS:
+                if fault := probes.product_fault(products.place, dtype):
+                    return fault
         return probes.between_products_fault(self)
 
     def _attention(self) -> str:

@@ -107,10 +107,12 @@ def test_kernels_that_disagree_are_not_used(check, monkeypatch, caplog, owner, m
         ("matmul_skinny.c", "t[p].fresh = !word", "t[p].fresh = 1"),
         ("matmul_int4.c", "= scale_of(group, v)", "= scale_of(group, 0)"),
         ("vector.h", "case 4: function(4,", "case 4: function(3,"),
+        ("matmul.c", "panel = first_panel +", "panel = me->threads > 1 ? 0 : first_panel +"),
     ],
-    ids=["few rows", "many rows", "four rows"],
+    ids=["few rows", "many rows", "four rows", "several threads"],
 )
-def test_a_fault_in_the_kernel_for_some_rows_is_found(tmp_path, monkeypatch, name, right, wrong):
+def test_a_fault_in_one_path_is_found(tmp_path, monkeypatch, set_threads, name, right, wrong):
+    set_threads(2)
     sources = shutil.copytree(compiler.SOURCES, tmp_path / "sources")
     (sources / name).write_text((sources / name).read_text().replace(right, wrong))
     monkeypatch.setattr(compiler, "SOURCES", sources)
