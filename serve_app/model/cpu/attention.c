@@ -61,9 +61,7 @@ static void load_queries(const struct task *task, struct query *queries, int for
         int64_t position = for_sinks ? MIN(s->positions[token], s->context - 1) : s->positions[token];
         const float *query = task->layer->qkv + token * task->layer->qkv_stride + task->head * s->head_size;
         rotate(s, query, position, queries->rotated);
-        if (!in_pairs(s->format)) continue;
-        for (int64_t i = 0; i < s->head_size; i += LANES)
-            AT(halves, queries->rounded + i) = narrow(BFLOAT16, AT(floats, queries->rotated + i));
+        if (in_pairs(s->format)) queries->scale = round_for_pairs(queries->rotated, s->head_size, queries->rounded);
     }
 }
 
@@ -143,6 +141,8 @@ static int advance(struct task *task) {
     task->count = MIN(MOST_QUERIES, s->starts[last] - task->token);
     return 1;
 }
+
+int64_t pair_format(void) { return PAIR_FORMAT; }
 
 // Head by head, so that a prefix which many sequences share stays in the processor's cache.
 void attend(struct member *me, const struct step *s, const struct layer *layer) {

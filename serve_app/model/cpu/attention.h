@@ -1,9 +1,9 @@
 // What lies between a layer's two products. `Batch` in batch.py describes a step and its mask.
 //
 // A block of one head holds its keys as [head_size][BLOCK], so that one vector scores many keys,
-// and its values as [BLOCK][head_size]. In int8, each is followed by a float32 scale for every slot.
+// and its values as [BLOCK][head_size]. In integers, each is followed by a float32 scale for every slot.
 //
-// Where bfloat16 has a dot product, each word holds the pair that it sums: keys are
+// Where 16-bit values have a dot product, each word holds the pair that it sums: keys are
 // [head_size / 2][BLOCK][2], and values [head_size / 16][BLOCK / 2][16][2].
 #pragma once
 #include "dot.h"
@@ -26,20 +26,28 @@ struct layer {
     float *result; // [tokens][attention | mlp]
 };
 
-INLINE int in_pairs(int format) { return format == BFLOAT16 && has_dot(BFLOAT16); }
+// The cache that this processor multiplies in pairs, if any. Keys often share a large bias, and int16
+// keeps far more of what tells them apart than bfloat16 does. AMX and Arm have no dot product for it.
+#define PAIR_FORMAT (HAS_INT16_DOT ? INT16 : has_dot(BFLOAT16) ? BFLOAT16 : -1)
+
+INLINE int in_pairs(int format) { return format == PAIR_FORMAT; }
+INLINE int has_scales(int format) { return format == INT8 || format == INT16; }
 INLINE int64_t attention_width(const struct step *s) { return s->heads * s->head_size; }
 INLINE int64_t fused_width(const struct step *s) { return 3 * attention_width(s) + s->inner; }
 INLINE int64_t result_width(const struct step *s) { return attention_width(s) + s->inner; }
 INLINE int64_t block_offset(const struct step *s, int64_t block, int64_t head) {
-    int64_t slot_bytes = s->head_size * format_bytes(s->format) + (s->format == INT8) * sizeof(float);
+    int64_t slot_bytes = s->head_size * format_bytes(s->format) + has_scales(s->format) * sizeof(float);
     return (block * s->heads + head) * BLOCK * slot_bytes;
 }
 INLINE int64_t value_pair_offset(int64_t element, int64_t slot) {
     return ((element / 16 * BLOCK / 2 + slot / 2) * 16 + element % 16) * 4;
 }
-INLINE float *slot_scales(const char *block, int64_t head_size) {
-    return (float *)(block + BLOCK * head_size);
+INLINE float *slot_scales(int format, const char *block, int64_t head_size) {
+    return (float *)(block + BLOCK * head_size * format_bytes(format));
 }
+
+// Rounds one head to PAIR_FORMAT. Returns the scale that undoes it.
+float round_for_pairs(const float *head, int64_t size, uint16_t *to);
 
 void rotate(const struct step *s, const float *head, int64_t position, float *to);
 void normalise(const float *from, const float *weight, const float *bias, int64_t width, float epsilon,

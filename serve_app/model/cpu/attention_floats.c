@@ -42,7 +42,7 @@ INLINE void gather(const int rows, const int format, const int vectors, struct q
 INLINE void scale_slots(const int rows, const char *const *blocks, int64_t head_size,
                         floats scores[TILE_ROWS][TILE_VECTORS]) {
     EACH_VECTOR {
-        floats scales = AT(floats, slot_scales(blocks[v * LANES / BLOCK], head_size) + v * LANES % BLOCK);
+        floats scales = AT(floats, slot_scales(INT8, blocks[v * LANES / BLOCK], head_size) + v * LANES % BLOCK);
         EACH_ROW scores[row][v] *= scales;
     }
 }

@@ -1,7 +1,7 @@
-// Attention's arithmetic in bfloat16, where the processor multiplies pairs of those.
+// Attention's arithmetic in bfloat16 or int16, where the processor multiplies pairs of those.
 #include "attention_tiles.h"
 
-#define MOST_ROWS queries_in_tile(BFLOAT16)
+#define MOST_ROWS queries_in_tile(PAIR_FORMAT)
 #define BLOCK_WORDS (BLOCK / 2)
 #define ROW_STRIDE sizeof(struct query)
 #define WORD_STRIDE (BLOCK * 4)
@@ -21,6 +21,7 @@ struct upcoming {
 // The first `vectors` sums of each row go to a field of its query.
 struct destination {
     char *rows;
+    const char *scales; // the field that undoes the rounding of a row, in int16
     int vectors, accumulates;
 };
 
@@ -32,8 +33,15 @@ INLINE void fetch_upcoming(struct upcoming *u) {
 INLINE void store_sum(struct destination to, int row, int v, floats sum) {
     floats *total = (floats *)(to.rows + row * ROW_STRIDE) + v;
     if (v >= to.vectors) return;
-    if (to.accumulates) *total += sum;
-    else *total = sum;
+    if (PAIR_FORMAT == INT16) {
+        const float scale = *(const float *)(to.scales + row * ROW_STRIDE);
+        sum = CONVERT((ints)sum, floats);
+        if (to.accumulates) *total = multiply_add(sum, scale, *total);
+        else *total = sum * scale;
+    } else {
+        if (to.accumulates) *total += sum;
+        else *total = sum;
+    }
 }
 
 #if HAS_AMX
@@ -73,7 +81,7 @@ INLINE void sum_pairs(const int rows, const struct pairs *p, int count, struct u
             fetch_upcoming(u);
             EACH_ROW {
                 words pair = broadcast_word(p->rows + row * ROW_STRIDE + word * 4);
-                EACH_VECTOR sums[row][v] = dot_bfloat16(sums[row][v], columns[v], pair);
+                EACH_VECTOR sums[row][v] = (PAIR_FORMAT == INT16 ? dot_int16 : dot_bfloat16)(sums[row][v], columns[v], pair);
             }
         }
     EACH_ROW EACH_VECTOR store_sum(to, row, v, sums[row][v]);
@@ -89,21 +97,52 @@ INLINE struct upcoming paced(const char *const *blocks, int64_t queries) {
     return (struct upcoming){blocks, 0, CEIL_DIV(CACHE_LINE, CEIL_DIV(queries, MOST_ROWS))};
 }
 
+INLINE floats scales_of(const char *const *blocks, int v, int64_t head_size) {
+    return AT(floats, slot_scales(INT16, blocks[v * LANES / BLOCK], head_size) + v * LANES % BLOCK);
+}
+
+INLINE void fetch_scales(const struct span *span) {
+    UNROLL for (int block = 0; block < SPAN_BLOCKS; block++) {
+        __builtin_prefetch(slot_scales(INT16, span->values[block], span->head_size));
+        __builtin_prefetch(slot_scales(INT16, span->next_keys[block], span->head_size));
+    }
+}
+
+INLINE void weigh_in_int16(struct query *query, const struct span *span) {
+    floats weights[TILE_VECTORS], total = splat(1e-30f);
+    EACH_VECTOR weights[v] = query->scores[v] * scales_of(span->keys, v, span->head_size);
+    soften(0, query, span, weights);
+    EACH_VECTOR {
+        // A slot that is yet to be written may have any scale.
+        weights[v] = choose(weights[v] != 0, weights[v] * scales_of(span->values, v, span->head_size), splat(0));
+        total += weights[v];
+    }
+    // Their sum sets the scale, so that the sum of the weighted values cannot overflow.
+    const float sum = lane_sum(total), inverse = INT16_RANGE / sum;
+    query->weight_scale = sum * (1.f / INT16_RANGE);
+    EACH_VECTOR query->weights[v] = to_int16(weights[v] * inverse);
+}
+
+INLINE void weigh_in_bfloat16(struct query *query, const struct span *span) {
+    floats weights[TILE_VECTORS];
+    EACH_VECTOR weights[v] = query->scores[v];
+    soften(1, query, span, weights);
+    EACH_VECTOR query->weights[v] = to_halves((words)weights[v] >> 16);
+}
+
 static NOINLINE void weigh_keys(struct query *queries, int64_t count, const struct span *span) {
     struct pairs keys = {.words = span->head_size / 2};
     struct upcoming values = paced(span->values, count);
+    if (has_scales(PAIR_FORMAT)) fetch_scales(span);
     EACH_VECTOR keys.columns[v] = span->keys[v * LANES / BLOCK] + v * LANES % BLOCK * 4;
     EACH_TILE(first, rows, MOST_ROWS, count) {
         struct slots seen = seen_by(queries + first, rows, span);
         if (seen.first >= seen.last) continue;
         keys.rows = (const char *)queries[first].rounded;
-        multiply_pairs(rows, &keys, 1, &values, (struct destination){(char *)queries[first].scores, TILE_VECTORS});
-        for (struct query *query = queries + first; query < queries + first + rows; query++) {
-            floats scores[TILE_VECTORS];
-            EACH_VECTOR scores[v] = query->scores[v];
-            soften(1, query, span, scores);
-            EACH_VECTOR query->weights[v] = to_halves((words)scores[v] >> 16);
-        }
+        struct destination scores = {(char *)queries[first].scores, (char *)&queries[first].scale, TILE_VECTORS};
+        multiply_pairs(rows, &keys, 1, &values, scores);
+        for (struct query *query = queries + first; query < queries + first + rows; query++)
+            (PAIR_FORMAT == INT16 ? weigh_in_int16 : weigh_in_bfloat16)(query, span);
     }
 }
 
@@ -124,14 +163,14 @@ static NOINLINE void add_values(struct query *queries, int64_t count, const stru
             for (int block = 0; block < SPAN_BLOCKS; block++)
                 values[block].rows = (const char *)queries[first].weights + block * BLOCK * 2;
             int64_t first_block = seen.first / BLOCK, blocks = CEIL_DIV(seen.last, BLOCK) - first_block;
-            struct destination output = {(char *)(queries[first].output + i), (size - i) / LANES, 1};
+            struct destination output = {(char *)(queries[first].output + i), (char *)&queries[first].weight_scale, (size - i) / LANES, 1};
             multiply_pairs(rows, values + first_block, blocks, &keys, output);
         }
     }
 }
 
 void attend_in_pairs(struct query *queries, int64_t count, const struct span *span) {
-    if (!in_pairs(BFLOAT16)) return;
+    if (PAIR_FORMAT < 0) return;
     weigh_keys(queries, count, span);
     add_values(queries, count, span);
 }

@@ -8,9 +8,10 @@
 
 struct query {
     float rotated[MOST_HEAD_SIZE], output[MOST_HEAD_SIZE];
-    uint16_t rounded[MOST_HEAD_SIZE]; // `rotated` in bfloat16, for a cache in pairs
+    uint16_t rounded[MOST_HEAD_SIZE]; // `rotated` in 16 bits, for a cache in pairs
     floats scores[TILE_VECTORS];      // for such a cache too: this span's scores,
     halves weights[TILE_VECTORS];     // and its weights
+    float scale, weight_scale;        // in int16, of `rounded` and of `weights`
     floats total;                     // of the weights so far, lane by lane
     float reference;                  // the score that has a weight of 1
     int32_t first, last;              // it sees keys from `first` up to `last`

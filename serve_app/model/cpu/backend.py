@@ -12,7 +12,7 @@ from torch import Tensor
 
 from serve_app.errors import SettingsError
 from serve_app.model.batch import DeviceBatch, HostBatch
-from serve_app.model.config import ModelConfig
+from serve_app.model.config import BLOCK_SIZE, KV_SCALE_BYTES, ModelConfig
 from serve_app.model.cpu import native, probes
 from serve_app.model.cpu.compiler import BuildError
 from serve_app.model.cpu.layers import CompiledLayers
@@ -38,13 +38,20 @@ def cpu_backend(
 ) -> "CpuBackend":
     """The fastest that works here. Without `pack`, its weights are used where they lie."""
     common = (config, torch.device("cpu"), dtype, sinks, shards, pack)
+
+    def built_with(*options: str) -> CompiledBackend:
+        library = native.kernels(*options)
+        int16_cache = dtype == torch.bfloat16 and not int8_cache and native.prefers_int16(library)
+        return CompiledBackend(
+            *common, library=library, int8_cache=int8_cache, int16_cache=int16_cache
+        )
+
     try:
-        compiled = CompiledBackend(*common, library=native.kernels(), int8_cache=int8_cache)
+        compiled = built_with()
         fault = compiled.fault()
         if fault and native.instruction_name(compiled.library, torch.int8) == "AMX":
             logger.warning("Not using AMX: %s", fault)
-            library = native.kernels(native.WITHOUT_AMX)
-            compiled = CompiledBackend(*common, library=library, int8_cache=int8_cache)
+            compiled = built_with(native.WITHOUT_AMX)
             fault = compiled.fault()
     except BuildError as error:
         logger.warning("Running on slower CPU paths. The fast ones need GCC or Clang: %s", error)
@@ -99,9 +106,15 @@ class CompiledBackend(CpuBackend):
     """Our own kernels. Only FP8, which a CPU merely simulates, is left to plain torch."""
 
     library: ctypes.CDLL = field(kw_only=True)
+    int16_cache: bool = field(default=False, kw_only=True)
+    """Only for a library that `native.prefers_int16`. No other has the kernel."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.int16_cache:
+            self.kv_dtype = torch.int16
+            slot = self.config.head_size + KV_SCALE_BYTES // torch.int16.itemsize
+            self.block_shape = (self.heads, BLOCK_SIZE, slot)
         self.products = CompiledProducts(self.library, self.dtype, self.pack)
         self._layer_norm = self.library.layer_norm
         self._attend_and_activate = self.library.attend_and_activate
@@ -127,7 +140,7 @@ class CompiledBackend(CpuBackend):
         return probes.between_products_fault(self)
 
     def _attention(self) -> str:
-        return "compiled paged kernel"
+        return "compiled paged kernel" + (" in int16" if self.int16_cache else "")
 
     def linear(self, matrix: Matrix, *, exact_output: bool = False) -> Linear:
         dtype = matrix.weight.dtype

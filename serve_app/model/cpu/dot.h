@@ -1,4 +1,4 @@
-// The dot product instructions: each lane adds the products of two bfloat16 or four int8 to its sum.
+// The dot product instructions: each lane adds the products of two 16-bit values or four int8 to its sum.
 #pragma once
 #include "vector.h"
 
@@ -20,6 +20,12 @@
 #define INT8_ZERO (HAS_AMX ? 128 : 0)
 #endif
 
+#if !HAS_AMX && (LANES == 8 || defined(__AVX512BW__))
+#define HAS_INT16_DOT 1
+#else
+#define HAS_INT16_DOT 0
+#endif
+
 // Whether inputs are rounded to this format and multiplied in it, by these instructions or by AMX.
 INLINE int has_dot(int format) {
     if (format == BFLOAT16) return HAS_BFLOAT16_DOT || HAS_AMX;
@@ -33,6 +39,20 @@ INLINE floats dot_bfloat16(floats sum, words weights, words input) {
     __asm__("bfdot %0.4s, %1.8h, %2.2h[0]" : "+w"(sum) : "w"(weights), "w"(input[0]));
 #elif HAS_BFLOAT16_DOT
     __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(input));
+#endif
+    return sum;
+}
+
+// The sum holds integers, whatever its type says.
+INLINE floats dot_int16(floats sum, words weights, words input) {
+#if HAS_INT16_DOT && HAS_INT8_DOT && LANES == 8
+    __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(input));
+#elif HAS_INT16_DOT && HAS_INT8_DOT
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(input));
+#elif LANES == 8
+    __asm__("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)weights, (__m256i)input)));
+#elif HAS_INT16_DOT
+    __asm__("vpaddd %1, %0, %0" : "+v"(sum) : "v"(_mm512_madd_epi16((__m512i)weights, (__m512i)input)));
 #endif
     return sum;
 }

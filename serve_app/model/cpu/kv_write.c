@@ -14,21 +14,40 @@ static void store_int8(const float *from, int64_t size, char *block, int64_t slo
         else
             AT(bytes, block + slot * size + i) = narrowed;
     }
-    slot_scales(block, size)[slot] = isfinite(lane_sum(total)) ? scale : NAN;
+    slot_scales(INT8, block, size)[slot] = isfinite(lane_sum(total)) ? scale : NAN;
+}
+
+// In int16 the head's length sets the scale, so that no dot product of two heads can overflow.
+// A NaN or an infinity makes the scale NaN.
+float round_for_pairs(const float *head, int64_t size, uint16_t *to) {
+    if (PAIR_FORMAT == BFLOAT16) {
+        for (int64_t i = 0; i < size; i += LANES) AT(halves, to + i) = narrow(BFLOAT16, AT(floats, head + i));
+        return 1;
+    }
+    floats squares = splat(1e-36f); // never zero, so that it can be divided by
+    for (int64_t i = 0; i < size; i += LANES) squares += AT(floats, head + i) * AT(floats, head + i);
+    const float scale = sqrtf(lane_sum(squares)) / INT16_RANGE, inverse = 1 / scale;
+    for (int64_t i = 0; i < size; i += LANES) AT(halves, to + i) = to_int16(AT(floats, head + i) * inverse);
+    return isfinite(scale) ? scale : NAN;
 }
 
 static void store_pairs(const float *key, const float *value, int64_t size, char *keys, char *values,
                         int64_t slot) {
     uint16_t rounded[MOST_HEAD_SIZE];
+    const float key_scale = round_for_pairs(key, size, rounded);
+    for (int64_t pair = 0; pair < size / 2; pair++) memcpy(keys + (pair * BLOCK + slot) * 4, rounded + 2 * pair, 4);
+
     // Attention multiplies the slots that are yet to be written by zero, so they must be finite.
     if (!slot) memset(values, 0, BLOCK * size * 2);
+    const float value_scale = round_for_pairs(value, size, rounded);
     const int shift = slot % 2 * 16;
     for (int64_t i = 0; i < size; i += LANES) {
-        AT(halves, rounded + i) = narrow(BFLOAT16, AT(floats, key + i));
         words *pairs = (words *)(values + value_pair_offset(i, slot));
-        *pairs = (*pairs & 0xffff0000 >> shift) | bfloat16_bits(AT(floats, value + i)) << shift;
+        *pairs = (*pairs & 0xffff0000 >> shift) | load_halves(rounded + i) << shift;
     }
-    for (int64_t pair = 0; pair < size / 2; pair++) memcpy(keys + (pair * BLOCK + slot) * 4, rounded + 2 * pair, 4);
+    if (!has_scales(PAIR_FORMAT)) return;
+    slot_scales(INT16, keys, size)[slot] = key_scale;
+    slot_scales(INT16, values, size)[slot] = value_scale;
 }
 
 static void write_token(const struct step *s, const struct layer *layer, int64_t token, int64_t head) {

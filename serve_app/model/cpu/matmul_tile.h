@@ -41,14 +41,6 @@ INLINE words pair_of(const uint32_t *from, int part) {
 #endif
 }
 
-// The addition is assembly for the same reason as in dot.h.
-INLINE floats add_pairs(floats sum, words weights, words input) {
-#if HAS_INT16_PAIRS
-    __asm__("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)weights, (__m256i)input)));
-#endif
-    return sum;
-}
-
 INLINE int sums_integers(int format) { return format == INT8 && (HAS_INT8_DOT || HAS_INT16_PAIRS); }
 
 INLINE void begin_tile(const int rows, const int format, const struct tile *t, tile_sums sums) {
@@ -82,7 +74,7 @@ INLINE void multiply_word(const int rows, const int format, const uint32_t *from
             EACH_VECTOR weights[v] = pair_of(from + v * LANES, part);
             EACH_ROW {
                 uint32_t pair = ((const uint32_t *)(inputs + row * stride))[2 * word + part];
-                EACH_VECTOR sums[row][v] = add_pairs(sums[row][v], weights[v], (words){0} + pair);
+                EACH_VECTOR sums[row][v] = dot_int16(sums[row][v], weights[v], (words){0} + pair);
             }
         }
     } else {

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from serve_app.model.cpu.compiler import load_library
 
-FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3, torch.uint8: 4}
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.uint8, torch.int16)
+FORMATS = {dtype: number for number, dtype in enumerate(_DTYPES)}
 WHOLE_LAYER, ONLY_KV, ALL_BUT_KV = range(3)
 WIDEST_VECTOR = 16
 MOST_HEAD_SIZE = 256
@@ -54,6 +55,7 @@ _ARGUMENTS: dict[str, list[type]] = {
     "panel_width": [],
     "may_use_tiles": [],
     "instruction_name": [c_int64],
+    "pair_format": [],
     "thread_bytes": [],
     "operand_bytes": [_MATRIX, c_int64],
     "layer_scratch_bytes": [_STEP, c_void_p],
@@ -106,6 +108,11 @@ def instruction_name(library: ctypes.CDLL, dtype: torch.dtype) -> str:
     """What the library multiplies weights of this type with."""
     name: bytes = library.instruction_name(FORMATS[dtype])
     return name.decode()
+
+
+def prefers_int16(library: ctypes.CDLL) -> bool:
+    """Whether it has attention in int16, which is as fast as in bfloat16 and more exact."""
+    return bool(library.pair_format() == FORMATS[torch.int16])
 
 
 def allocate(size: int) -> Tensor:

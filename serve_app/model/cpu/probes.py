@@ -69,7 +69,7 @@ def between_products_fault(fast: Backend) -> str | None:
         return backend.attend_and_activate(fused, cache, batch, backend.plan(host, batch))
 
     fault = _mismatch(fast.norm(hidden, norm), plain.norm(hidden, norm), torch.float32)
-    return fault or _mismatch(mixed(fast), mixed(plain), fast.kv_dtype)
+    return fault or _mismatch(mixed(fast), mixed(plain), plain.kv_dtype)
 
 
 def adapters_fault(fast: Slots, plain: Slots) -> str | None:

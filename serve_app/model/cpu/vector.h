@@ -57,7 +57,7 @@
     default: function(6, __VA_ARGS__);          \
     }
 
-enum format { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4 };
+enum format { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4, INT16 };
 
 INLINE int64_t format_bytes(int format) { return format == FLOAT32 ? 4 : format == INT8 ? 1 : 2; }
 
@@ -198,6 +198,10 @@ INLINE halves to_halves(words x) {
     return CONVERT(x, halves);
 #endif
 }
+
+// The nearest whole numbers. They are scaled to at most INT16_RANGE, which leaves room for rounding.
+#define INT16_RANGE 32700
+INLINE halves to_int16(floats x) { return to_halves((words)(x + ROUNDER)); }
 
 // Of whole numbers from -127 to 127.
 INLINE bytes to_bytes(floats x) {

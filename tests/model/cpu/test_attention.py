@@ -7,6 +7,7 @@ import torch
 
 from serve_app.model.batch import to_device
 from serve_app.model.config import ModelConfig
+from serve_app.model.cpu import native
 from serve_app.model.cpu.backend import CompiledBackend
 from serve_app.model.gptj import GPTJ
 from serve_app.model.kv import allocate_kv
@@ -22,16 +23,19 @@ CONFIG = ModelConfig(
 
 
 def both(library, config, dtype, sinks=0):
-    int8 = dtype == torch.int8
-    common = (config, CPU, torch.float32 if int8 else dtype, sinks)
+    """A cache in int16 is held to plain torch's in float32."""
+    int8, int16 = dtype == torch.int8, dtype == torch.int16
+    if int16 and not native.prefers_int16(library):
+        pytest.skip("this build has no attention in int16")
+    common = (config, CPU, dtype if dtype.is_floating_point else torch.float32, sinks)
     return [
-        CompiledBackend(*common, library=library, int8_cache=int8),
+        CompiledBackend(*common, library=library, int8_cache=int8, int16_cache=int16),
         Backend(*common, int8_cache=int8),
     ]
 
 
 def poisoned_cache(backend, blocks):
-    poison = -1 if backend.int8_cache else torch.nan  # Four such bytes are a NaN scale.
+    poison = torch.nan if backend.kv_dtype.is_floating_point else -1  # All ones are a NaN scale.
     return torch.full((2, blocks, *backend.block_shape), poison, dtype=backend.kv_dtype)
 
 
@@ -43,7 +47,13 @@ def attend_and_activate(backend, fused, cache, host):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "limit"),
-    [(torch.float32, 2e-5), (torch.bfloat16, 1e-2), (torch.float16, 2e-3), (torch.int8, 2e-2)],
+    [
+        (torch.float32, 2e-5),
+        (torch.bfloat16, 1e-2),
+        (torch.float16, 2e-3),
+        (torch.int8, 2e-2),
+        (torch.int16, 2e-3),
+    ],
 )
 @pytest.mark.parametrize(
     ("head_size", "rotary", "sinks"), [(16, 16, 0), (80, 20, 16), (256, 64, 4)]
@@ -92,7 +102,7 @@ def test_the_cache_rounds_as_torch_does(library, dtype):
     torch.testing.assert_close(got, values.to(dtype).float(), atol=0, rtol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8, torch.int16])
 def test_a_nan_score_stays_in_its_own_sequence(library, dtype):
     backend, _ = both(library, CONFIG, dtype)
     fused = torch.ones(6, 144)
@@ -111,7 +121,7 @@ def test_norm_matches_torch_far_from_zero(library, rows):
     torch.testing.assert_close(fast.norm(hidden, norm), plain.norm(hidden, norm), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int16])
 @pytest.mark.parametrize("scheme", ["none", "int8", "int4"])
 @pytest.mark.parametrize(("inner", "tokens"), [(96, 20), (1120, 70)])
 def test_all_layers_in_one_call_equal_one_operation_at_a_time(
@@ -119,7 +129,7 @@ def test_all_layers_in_one_call_equal_one_operation_at_a_time(
 ):
     config = replace(CONFIG, layers=3, inner=inner)
     backend, _ = both(library, config, dtype)
-    model = GPTJ(backend, random_parts(config, dtype, scheme=scheme, device="cpu"))
+    model = GPTJ(backend, random_parts(config, backend.dtype, scheme=scheme, device="cpu"))
     tables = np.array([[1, 2, 4, 5, 6], [3, 0, 0, 0, 0]])
     host = step([(0, tokens), (0, 1)], tables, [0, 0], [0, 0], 0)
     batch, hidden, results = to_device(host, CPU), torch.randn(tokens + 1, 32), []
@@ -167,7 +177,9 @@ def test_scores_that_climb_or_fall_along_the_sequence(library, dtype, limit, ris
     torch.testing.assert_close(got, expected, atol=limit, rtol=0)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.int16]
+)
 @pytest.mark.parametrize("window", [0, 70])
 def test_a_query_has_the_same_bits_however_its_prompt_is_cut(library, dtype, window):
     config = replace(CONFIG, width=160)
@@ -190,7 +202,7 @@ def test_a_query_has_the_same_bits_however_its_prompt_is_cut(library, dtype, win
     assert torch.equal(in_steps([3, 8, 63, 65, 130, 147, 200]), whole)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8, torch.int16])
 @pytest.mark.parametrize("branches", [2, 4, 19])
 def test_branches_that_read_their_prefix_together_get_the_bits_of_one_alone(
     library, dtype, branches

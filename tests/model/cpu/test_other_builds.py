@@ -8,6 +8,7 @@ import pytest
 from serve_app.model.cpu import compiler
 from tests.support.other_builds.one_layer import (
     CACHES,
+    INT16_CACHE,
     PRECISIONS,
     check_attention,
     check_products,
@@ -66,6 +67,14 @@ def test_a_layer_matches_plain_torch_and_has_the_same_bits_in_any_step(emulated,
 @pytest.mark.parametrize("cache", CACHES)
 def test_beams_and_windows_match_plain_torch_and_have_the_same_bits_alone(emulated, cache):
     check_attention(emulated[0], CACHES[cache])
+
+
+def test_a_cache_in_int16_matches_plain_torch_and_has_the_same_bits_in_any_step(emulated, request):
+    run, instructions = emulated
+    if request.node.callspec.params["emulated"] in ARM or instructions["int8"] == "AMX":
+        pytest.skip("this build has no attention in int16")
+    check_products(run, INT16_CACHE)
+    check_attention(run, INT16_CACHE)
 
 
 def test_the_flags_for_apples_clang_give_kernels_that_start_threads(tmp_path, monkeypatch):

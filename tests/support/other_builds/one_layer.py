@@ -38,6 +38,7 @@ class Precision:
     limit: float
     offsets: bool = False
     int8_cache: bool = False
+    int16_cache: bool = False
 
 
 PRECISIONS = {
@@ -54,6 +55,7 @@ CACHES = {
     **{name: PRECISIONS[name] for name in ("float32", "bfloat16", "float16")},
     "int8": replace(PRECISIONS["bfloat16"], int8_cache=True),
 }
+INT16_CACHE = Precision(torch.float32, "none", 1e-3, int16_cache=True)
 
 
 def check_products(run, precision):
@@ -96,7 +98,10 @@ class OneLayer:
         common = (config, CPU, precision.dtype, SINKS)
         self.plain = Backend(*common, int8_cache=precision.int8_cache)
         self.backend = CompiledBackend(
-            *common, library=native.kernels(), int8_cache=precision.int8_cache
+            *common,
+            library=native.kernels(),
+            int8_cache=precision.int8_cache,
+            int16_cache=precision.int16_cache,
         )
 
     def check(self, run, steps, hidden):
