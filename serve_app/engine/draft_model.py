@@ -11,6 +11,7 @@ from itertools import takewhile
 import numpy as np
 import torch
 
+from serve_app.engine.decoding.draft_length import Stopping
 from serve_app.engine.sampling import choosing
 from serve_app.engine.sampling.params import SAMPLING_PARAMS
 from serve_app.engine.scheduling.sequences import Sequence
@@ -65,6 +66,8 @@ class DraftModel:
         self.name = weights.name
         self.runner = draft_runner(weights, info.settings)
         self.most_sequences = DRAFT_SEQUENCES[info.device]
+        self.stops_early = info.device == "cpu"
+        """Whether it can judge each token as it comes. A GPU would idle while the host did so."""
         value_bytes = torch_dtype(info.dtype).itemsize
         model_bytes = info.config.weight_bytes(value_bytes, info.settings.quantize)
         self.cost = _OVERHEAD[info.device] + weights.bytes_read * info.settings.ranks / model_bytes
@@ -75,7 +78,9 @@ class DraftModel:
         warm_up = self.runner.logits(self.runner.run(self._batch(self._slots[:1], [[0]])))
         self._choose = choosing.fastest_choice(self.runner.sample_tokens, warm_up)
 
-    def guess(self, sequences: list[Sequence], count: int) -> list[list[int]]:
+    def guess(
+        self, sequences: list[Sequence], count: int, stopping: list[Stopping] | None = None
+    ) -> list[list[int]]:
         """Up to `count` tokens after each. The host must know all of their own."""
         count = min(count, self._config.context - 1)
         slots = self._slots_for(sequences)
@@ -83,19 +88,24 @@ class DraftModel:
         room = self._config.context - count
         new = [slot.uncomputed(one, room) for slot, one in zip(slots, sequences, strict=True)]
         picked: list[torch.Tensor] = []
-        for ahead in range(count):
+        lengths = [count] * len(slots)
+        while len(picked) < max(lengths):
             # From the second on, a step takes its tokens from the device, with no wait.
             carried = Carried(picked[-1][:, 0]) if picked else None
             logits = self.runner.logits(self.runner.run(self._batch(slots, new), carried))
-            keys = noise_keys(_draws(sequences, ahead)) if params["random"].any() else None
+            keys = noise_keys(_draws(sequences, len(picked))) if params["random"].any() else None
+            probabilities = logits.softmax(1) if stopping else logits  # Choosing overwrites them.
             picked.append(self._choose(logits, params, keys))
+            for row, rule in enumerate(stopping or ()):
+                if not rule.goes_on(float(probabilities[row, int(picked[-1][row])])):
+                    lengths[row] = min(lengths[row], len(picked))
             new = [[0]] * len(slots)
         on_host = download(torch.cat(picked, dim=1))
         self.runner.fence()()
         guesses: list[list[int]] = on_host.tolist()
         for slot, guess in zip(slots, guesses, strict=True):
-            slot.tokens[len(slot.tokens) - count + 1 :] = guess[:-1]
-        return guesses
+            slot.tokens[len(slot.tokens) - len(guess) + 1 :] = guess[:-1]
+        return [guess[:length] for guess, length in zip(guesses, lengths, strict=True)]
 
     def _slots_for(self, sequences: list[Sequence]) -> list[_Slot]:
         held = {slot.sequence: slot for slot in self._slots if slot.sequence in sequences}

@@ -70,6 +70,19 @@ def test_sampled_text_and_its_logprobs_are_the_same_in_fewer_steps(drafting, pla
     assert steps < plain_steps
 
 
+def test_stopping_drafts_early_has_more_of_their_tokens_accepted(drafting, plain, monkeypatch):
+    def write(engine):
+        return [written(run(engine, "Once", **SAMPLED | {"seed": seed})) for seed in range(8)]
+
+    shares, expected = {}, write(plain)
+    for stops_early in (False, True):
+        monkeypatch.setattr(drafting.draft_model, "stops_early", stops_early)
+        found, _, drafted, accepted = counted(drafting, lambda: write(drafting))
+        assert found == expected
+        shares[stops_early] = accepted / drafted
+    assert shares[True] > shares[False]
+
+
 def test_a_sequence_may_outgrow_the_drafts_context_again_and_again(drafting, plain):
     prompt = (drafting.processor.tokenizer.encode(STORY) * 9)[: DRAFT_CONTEXT - 9]
     options = SAMPLED | {"max_tokens": 160, "temperature": 1.0}
@@ -96,7 +109,7 @@ def test_a_full_batch_does_not_run_it(drafting, monkeypatch):
 def test_one_that_is_always_wrong_is_soon_only_tried_now_and_then(drafting, monkeypatch):
     asked = []
 
-    def guess(sequences, count):
+    def guess(sequences, count, stopping):
         asked.append((len(sequences[0].tokens), count))
         return [[50000] * count]
 

@@ -2,21 +2,19 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import accumulate, cycle, islice
+from itertools import cycle, islice
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
+from serve_app.engine.decoding.draft_length import LONGEST_REST, Record, Stopping
 from serve_app.engine.scheduling.kv_cache import KVCacheManager
 from serve_app.engine.scheduling.scheduler import Schedule
 from serve_app.engine.scheduling.sequences import Sequence
 from serve_app.settings.engine import Device
 
 MATCH_LENGTHS = (5, 3)
-LONGEST_REST = 16
 _WORTH_A_WAIT = 0.25
 """The next step must wait for one with drafts, so this share of its sequences must have some."""
-_MEMORY = 0.95
-"""The weight that a draft model's record keeps at each step."""
 FREE_ROWS: dict[Device, int] = {"cpu": 6, "cuda": 64}
 """Up to about this many rows, a step costs little more than reading the weights does."""
 
@@ -26,8 +24,11 @@ class Guesser(Protocol):
 
     cost: float
     most_sequences: int
+    stops_early: bool
 
-    def guess(self, sequences: list[Sequence], count: int) -> list[list[int]]: ...
+    def guess(
+        self, sequences: list[Sequence], count: int, stopping: list[Stopping] | None = None
+    ) -> list[list[int]]: ...
 
 
 @dataclass
@@ -64,39 +65,6 @@ class _Lookup:
         self.expected_length = end + 2
 
 
-def best_draft_length(acceptance: float, cost: float, most: int) -> int:
-    """The one that writes the most tokens in a given time. Each draft token takes `cost` steps."""
-    expected_tokens = list(accumulate(acceptance**place for place in range(most + 1)))
-    return max(range(most + 1), key=lambda length: expected_tokens[length] / (1 + cost * length))
-
-
-@dataclass
-class _Record:
-    """How often the draft model has lately been right about one sequence."""
-
-    right: float = 2
-    tried: float = 3
-    last_end: int = 0
-    unchecked: int = 0
-    """The length of the draft that followed `last_end`, until it has been counted."""
-
-    def worthwhile(self, end: int, cost: float, most: int) -> int:
-        """How many tokens to draft, at a `cost` in steps for each."""
-        if self.unchecked and end > self.last_end:
-            accepted = min(end - self.last_end - 1, self.unchecked)
-            self.right = _MEMORY * self.right + accepted
-            self.tried = _MEMORY * self.tried + min(accepted + 1, self.unchecked)
-            self.unchecked = 0
-        if count := best_draft_length(self.right / self.tried, cost, most):
-            return count
-        is_due_a_trial = cost < 1 and end - self.last_end >= LONGEST_REST
-        return min(most, 1) if is_due_a_trial else 0
-
-    def note_draft(self, end: int, length: int) -> None:
-        self.last_end = end
-        self.unchecked = length
-
-
 class Drafter:
     """Proposes draft tokens for a step: by prompt lookup, or else with a draft model."""
 
@@ -115,7 +83,7 @@ class Drafter:
         self._model = model
         self._least_share = _WORTH_A_WAIT if overlaps else 0
         self._lookups: WeakKeyDictionary[Sequence, _Lookup] = WeakKeyDictionary()
-        self._records: WeakKeyDictionary[Sequence, _Record] = WeakKeyDictionary()
+        self._records: WeakKeyDictionary[Sequence, Record] = WeakKeyDictionary()
 
     def waits_for(self, sampled: list[Sequence]) -> bool:
         """Whether the draft model wants the tokens that a step on the device is sampling."""
@@ -158,7 +126,11 @@ class Drafter:
         counts = self._worth_the_model(sequences)
         if not counts or spare < len(counts):
             return
-        guesses = self._model.guess(list(counts), min(max(counts.values()), spare // len(counts)))
+        longest = min(max(counts.values()), spare // len(counts))
+        stopping = None
+        if self._model.stops_early:
+            stopping = [self._records[one].stopping(self._model.cost, longest) for one in counts]
+        guesses = self._model.guess(list(counts), longest, stopping)
         for (sequence, count), guess in zip(counts.items(), guesses, strict=True):
             self._add(
                 schedule, sequence, len(sequence.tokens), guess[:count], self._records[sequence]
@@ -170,8 +142,9 @@ class Drafter:
         counts = {}
         for sequence in sequences:
             end = len(sequence.tokens)
-            record = self._records.setdefault(sequence, _Record())
-            if count := record.worthwhile(end, self._model.cost, self._most_tokens(sequence, end)):
+            record = self._records.setdefault(sequence, Record())
+            most = self._most_tokens(sequence, end)
+            if count := record.worthwhile(end, self._model.cost, most, self._model.stops_early):
                 counts[sequence] = count
         return counts
 
@@ -191,7 +164,7 @@ class Drafter:
         sequence: Sequence,
         end: int,
         draft: list[int],
-        source: _Lookup | _Record,
+        source: _Lookup | Record,
     ) -> int:
         """Returns the rows that it takes."""
         if not draft or not self._cache.reserve([(sequence, end + len(draft))], schedule.copies):

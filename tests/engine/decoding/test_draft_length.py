@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from serve_app.engine.decoding.drafts import best_draft_length
+from serve_app.engine.decoding.draft_length import Record, best_draft_length
 
 
 @pytest.mark.parametrize("cost", [0, 0.05, 0.16, 0.4, 1.2])
@@ -20,3 +20,19 @@ def test_a_token_that_pays_for_itself_is_left_out_if_it_lowers_the_rate():
     assert best_draft_length(0.5, 0.12, 4) == 2
     assert best_draft_length(0.5, 0.12, 1) == 1
     assert best_draft_length(0.5, 0.12, 0) == 0
+
+
+def length_of_draft(record, probabilities, cost=0.15):
+    stopping = record.stopping(cost, len(probabilities))
+    return 1 + sum(map(stopping.goes_on, probabilities[:-1]))
+
+
+def test_a_draft_goes_on_while_its_model_is_sure():
+    half_right = Record(right=10, tried=20)
+    assert length_of_draft(half_right, [0.99, 0.99, 0.99, 0.99]) == 4
+    assert length_of_draft(half_right, [0.99, 0.01, 0.99, 0.99]) == 2
+    assert length_of_draft(half_right, [0.01, 0.99, 0.99, 0.99]) == 1
+
+
+def test_a_model_that_is_always_right_goes_on_however_unsure_it_is():
+    assert length_of_draft(Record(right=20, tried=20), [0.01] * 4) == 4
