@@ -12,6 +12,14 @@ void widen_int4(int has_offsets, const struct tile *t, struct widened_group *to)
         }
 }
 
+// One group's share of the next tile's inputs. With many rows, they have left the nearer caches.
+INLINE void fetch_next_inputs(const int rows, const int vectors, int first, const struct grouped_input *inputs,
+                              int64_t group) {
+    const int64_t share = rows * sizeof *inputs / CHUNK_GROUPS / (TILE_VECTORS / vectors);
+    const char *from = (const char *)(inputs + rows) + (first / vectors * CHUNK_GROUPS + group) * share;
+    UNROLL for (int line = 0; line < share; line += CACHE_LINE) PREFETCH(from + line);
+}
+
 #define EACH_OF_THE_VECTORS UNROLL for (int v = 0; v < vectors; v++)
 
 // `vectors` of the panel from `first` on. From the tile's own weights, unless it is given them `widened`.
@@ -26,6 +34,7 @@ INLINE void multiply_vectors(const int rows, const int vectors, int first, const
     EACH_ROW EACH_OF_THE_VECTORS in_registers[row][v] = stored[row * TILE_VECTORS + v];
     for (int64_t group = 0; group < groups; group++, weights += stride, t->upcoming += pace) {
         for (int64_t line = 0; line < pace; line += CACHE_LINE) PREFETCH(t->upcoming + line);
+        if (is_widened) fetch_next_inputs(rows, vectors, first, inputs, group);
         if (!TOTALS_IN_REGISTERS) MEMORY_BARRIER(); // or GCC would put them there, and spill the sums
         ints sums[TILE_ROWS][TILE_VECTORS];
         EACH_ROW EACH_OF_THE_VECTORS sums[row][v] = (ints){0} + inputs[row].roundings[group].offset;
