@@ -111,7 +111,7 @@ def instruction_name(library: ctypes.CDLL, dtype: torch.dtype) -> str:
 
 
 def prefers_int16(library: ctypes.CDLL) -> bool:
-    """Whether it has attention in int16, which is as fast as in bfloat16 and more exact."""
+    """Whether it has attention in int16, which then takes the place of that in bfloat16."""
     return bool(library.pair_format() == FORMATS[torch.int16])
 
 
