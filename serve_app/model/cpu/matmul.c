@@ -7,7 +7,10 @@
 #include "matmul_tile.h"
 
 #define FEWEST_ROWS 192 // of a band that is cut to give the threads more tasks
-#define WIDENS_FROM_ROWS (HAS_AMX ? 12 : 64) // fewer do not repay widening int4 to bytes
+
+// Fewer rows do not repay widening int4 to bytes. On AMD with AVX-512 none do: it unpacks nibbles on
+// ports that the dot products leave idle, and a widened chunk would not fit its first-level cache.
+#define WIDENS_FROM_ROWS (HAS_AMX ? 12 : IS_AMD && LANES == 16 ? INT32_MAX : 64)
 
 INLINE void multiply_tile(const int rows, const int format, const int is_lone, struct tile t) {
     tile_sums sums;

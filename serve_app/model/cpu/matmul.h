@@ -112,12 +112,14 @@ INLINE int64_t chunk_inputs(const struct matrix *m) {
     return m->format == INT4 ? CHUNK_GROUPS * GROUP : CHUNK_WORDS * values_per_word(m->format);
 }
 
-// AMD's processors stream a little faster what they need not keep. Intel's would bypass a cache that helps.
 #ifdef __SSE4A__
-#define READ_ONCE 0
+#define IS_AMD 1
 #else
-#define READ_ONCE 3
+#define IS_AMD 0
 #endif
+
+// AMD's processors stream a little faster what they need not keep. Intel's would bypass a cache that helps.
+#define READ_ONCE (IS_AMD ? 0 : 3)
 
 // The processor's own prefetching stops at the end of each small page, and shared memory has no others.
 #define BYTES_AHEAD 4096

@@ -28,18 +28,19 @@ INLINE void multiply_vectors(const int rows, const int vectors, int first, const
     const struct grouped_input *inputs = (const struct grouped_input *)t->inputs;
     const int64_t stride = group_bytes(has_offsets), groups = groups_in(t, has_offsets);
     const int64_t pace = t->length * t->pace * vectors / TILE_VECTORS / groups;
+    const int is_lone = !is_widened && int4_passes(rows) == 1 && !t->pace; // the only pass over these weights
     const char *weights = (const char *)t->weights;
     floats in_registers[TILE_ROWS][TILE_VECTORS], *stored = (floats *)t->sums + first;
     floats *totals = TOTALS_IN_REGISTERS ? in_registers[0] : stored;
     EACH_ROW EACH_OF_THE_VECTORS in_registers[row][v] = stored[row * TILE_VECTORS + v];
     for (int64_t group = 0; group < groups; group++, weights += stride, t->upcoming += pace) {
         for (int64_t line = 0; line < pace; line += CACHE_LINE) PREFETCH(t->upcoming + line);
-        if (is_widened) fetch_next_inputs(rows, vectors, first, inputs, group);
+        if (is_widened || int4_passes(rows) > 1) fetch_next_inputs(rows, vectors, first, inputs, group);
         if (!TOTALS_IN_REGISTERS) MEMORY_BARRIER(); // or GCC would put them there, and spill the sums
         ints sums[TILE_ROWS][TILE_VECTORS];
         EACH_ROW EACH_OF_THE_VECTORS sums[row][v] = (ints){0} + inputs[row].roundings[group].offset;
         UNROLL for (int word = 0; word < GROUP_WORDS; word++) {
-            if (!is_widened && !t->pace) fetch_ahead(weights + word * stride / GROUP_WORDS, stride / GROUP_WORDS, 1);
+            if (is_lone) fetch_ahead(weights + word * stride / GROUP_WORDS, stride / GROUP_WORDS, 1);
             UNROLL for (int high = 0; high < 2; high++) {
                 const int at = high * GROUP_WORDS + word;
                 words levels[TILE_VECTORS];

@@ -11,8 +11,8 @@
 #define EACH_PANEL UNROLL for (int p = 0; p < SKINNY_PANELS; p++)
 #define FEWEST_TASKS 4 // for each thread, or some would idle while the last ones end
 
-// With more rows, too many sums spill from the registers. Only a Zen 3 has been timed, so vectors of
-// another width take none.
+// With more rows, too many sums spill from the registers. Vectors of another width take none: a
+// Zen 5 gains nothing, and Arm has not been timed.
 INLINE int64_t most_skinny_rows(int format) { return LANES != 8 ? 0 : format == INT8 ? 3 : 2; }
 
 // Much further ahead, these requests would take the place of the prefetcher's, of which more can be in flight.
