@@ -60,6 +60,7 @@ static void load_queries(const struct task *task, struct query *queries, int for
     for (int64_t token = task->token; token < task->token + task->count; token++, queries++) {
         int64_t position = for_sinks ? MIN(s->positions[token], s->context - 1) : s->positions[token];
         const float *query = task->layer->qkv + token * task->layer->qkv_stride + task->head * s->head_size;
+        fetch_later_head(s, task->layer, query);
         rotate(s, query, position, queries->rotated);
         if (in_pairs(s->format)) queries->scale = round_for_pairs(queries->rotated, s->head_size, queries->rounded);
     }

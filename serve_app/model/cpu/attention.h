@@ -46,6 +46,13 @@ INLINE float *slot_scales(int format, const char *block, int64_t head_size) {
     return (float *)(block + BLOCK * head_size * format_bytes(format));
 }
 
+// The same head of a later token's q, k or v. Tokens lie far apart, so the processor would not see it coming.
+#define TOKENS_AHEAD 2
+INLINE void fetch_later_head(const struct step *s, const struct layer *layer, const float *head) {
+    head += TOKENS_AHEAD * layer->qkv_stride;
+    for (int64_t i = 0; i < s->head_size; i += CACHE_LINE / sizeof(float)) __builtin_prefetch(head + i);
+}
+
 // Rounds one head to PAIR_FORMAT. Returns the scale that undoes it.
 float round_for_pairs(const float *head, int64_t size, uint16_t *to);
 

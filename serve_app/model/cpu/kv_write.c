@@ -56,6 +56,8 @@ static void write_token(const struct step *s, const struct layer *layer, int64_t
     char *keys = layer->keys + block, *values = layer->values + block;
     const float *query = layer->qkv + token * layer->qkv_stride + head * size;
     const float *value = query + 2 * attention_width(s);
+    fetch_later_head(s, layer, query + attention_width(s));
+    fetch_later_head(s, layer, value);
     float key[MOST_HEAD_SIZE];
     rotate(s, query + attention_width(s), s->positions[token], key);
     if (in_pairs(s->format)) {
