@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from serve_app.model.cpu.huge_pages import in_huge_pages
 from serve_app.model.cpu.native import (
     FORMATS,
     MatrixFields,
@@ -36,7 +37,9 @@ class CompiledProducts:
         self.results: defaultdict[int, Scratch] = defaultdict(Scratch)
 
     def place(self, matrix: Matrix, exact_output: bool = False) -> Linear:
-        if self.pack and not matrix.packed_from:
+        if matrix.packed_from:  # by the conversion task, so it lies in the object store
+            matrix = replace(matrix, weight=in_huge_pages(matrix.weight))
+        elif self.pack:
             matrix = self.packed(matrix)
         return CompiledLinear(self, matrix, exact_output)
 
