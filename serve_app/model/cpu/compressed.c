@@ -44,19 +44,20 @@ int64_t compress_chunk(const uint32_t *plain, int64_t length, struct compressed_
     return chunk.bytes;
 }
 
-INLINE void multiply_compressed(const int rows, const int keeps, struct tile t, words *plain) {
+INLINE void multiply_compressed(const int rows, const int keeps, const int is_lone, struct tile t, words *plain) {
     // `multiply_chunk` never asks for more, so that case is not compiled.
     if (rows > TILE_ROWS - ROWS_LOST_TO_RESTORING) __builtin_unreachable();
     const struct compressed_chunk *chunk = (const struct compressed_chunk *)t.weights;
     const words *from = (const words *)chunk->units;
     const words base = broadcast_word(&chunk->base);
+    const int fetches_ahead = is_lone || !IS_AMD_AVX512;
     tile_sums sums;
     begin_tile(rows, BFLOAT16, &t, sums);
     for (uint64_t number = 0; number < (uint64_t)t.length / UNIT_WORDS; number++) {
         unit weights;
-        fetch_ahead(from, (UNIT_VECTORS - 1) * sizeof(words), !keeps);
+        if (fetches_ahead) fetch_ahead(from, (UNIT_VECTORS - 1) * sizeof(words), is_lone);
         if (is_plain_unit(chunk, number)) {
-            fetch_ahead(from + UNIT_VECTORS - 1, sizeof(words), !keeps);
+            if (fetches_ahead) fetch_ahead(from + UNIT_VECTORS - 1, sizeof(words), is_lone);
             UNROLL for (int v = 0; v < UNIT_VECTORS; v++) weights[v] = *from++;
         } else {
             decode(rows, from, loop_constant(rows, &base), weights);
@@ -64,7 +65,7 @@ INLINE void multiply_compressed(const int rows, const int keeps, struct tile t, 
         }
         if (keeps) UNROLL for (int v = 0; v < UNIT_VECTORS; v++) *plain++ = weights[v];
         UNROLL for (int word = 0; word < UNIT_WORDS; word++) {
-            if (keeps) fetch_upcoming_word(rows, BFLOAT16, &t, number * UNIT_WORDS + word);
+            if (!is_lone) fetch_upcoming_word(rows, BFLOAT16, &t, number * UNIT_WORDS + word);
             multiply_word(rows, BFLOAT16, (const uint32_t *)(weights + word * TILE_VECTORS), t.inputs,
                           number * UNIT_WORDS + word, sums);
         }
@@ -74,10 +75,12 @@ INLINE void multiply_compressed(const int rows, const int keeps, struct tile t, 
 
 void compressed_tile(int rows, const struct tile *t, uint32_t *plain) {
     if (HAS_AMX) {
-        multiply_compressed(0, 1, *t, (words *)plain);
+        multiply_compressed(0, 1, 0, *t, (words *)plain);
     } else if (plain) {
-        WITH_CONSTANT_ROWS(rows, multiply_compressed, 1, *t, (words *)plain)
+        WITH_CONSTANT_ROWS(rows, multiply_compressed, 1, 0, *t, (words *)plain)
+    } else if (IS_AMD_AVX512 && t->pace) {
+        WITH_CONSTANT_ROWS(rows, multiply_compressed, 0, 0, *t, 0)
     } else {
-        WITH_CONSTANT_ROWS(rows, multiply_compressed, 0, *t, 0)
+        WITH_CONSTANT_ROWS(rows, multiply_compressed, 0, 1, *t, 0)
     }
 }

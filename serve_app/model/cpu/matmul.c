@@ -8,9 +8,9 @@
 
 #define FEWEST_ROWS 192 // of a band that is cut to give the threads more tasks
 
-// Fewer rows do not repay widening int4 to bytes. On AMD with AVX-512 none do: it unpacks nibbles on
-// ports that the dot products leave idle, and a widened chunk would not fit its first-level cache.
-#define WIDENS_FROM_ROWS (HAS_AMX ? 12 : IS_AMD && LANES == 16 ? INT32_MAX : 64)
+// Weights are unpacked once for all of a chunk's tiles, if there are enough to repay storing them.
+#define WIDENS_FROM_ROWS (HAS_AMX ? 12 : IS_AMD_AVX512 ? INT32_MAX : 64) // int4, to bytes
+#define RESTORES_FROM_TILES (IS_AMD_AVX512 ? 7 : 2)                      // bfloat16, to 16 bits
 
 INLINE void multiply_tile(const int rows, const int format, const int is_lone, struct tile t) {
     tile_sums sums;
@@ -20,7 +20,7 @@ INLINE void multiply_tile(const int rows, const int format, const int is_lone, s
             fetch_ahead(t.weights, PANEL * 4, 1);
         } else {
             fetch_upcoming_word(rows, format, &t, word);
-            fetch_ahead(t.weights, PANEL * 4, 0);
+            if (!IS_AMD_AVX512) fetch_ahead(t.weights, PANEL * 4, 0);
         }
         multiply_word(rows, format, t.weights, t.inputs, word, sums);
     }
@@ -63,10 +63,12 @@ static void multiply_chunk(const struct task *task, int64_t chunk, int is_final,
     const int64_t tiles = on_amx ? 1 : CEIL_DIV(count + is_compressed(m) * ROWS_LOST_TO_RESTORING, TILE_ROWS);
     const int64_t passes = tiles * (m->format == INT4 ? int4_passes(count) : 1);
     const int64_t word_bytes = is_compressed(m) ? PANEL * 3 + 1 : PANEL * 4;
+    int reads_compressed = is_compressed(m);
     if (widens) widen_int4(m->has_offsets, &t, task->own->widened);
-    if (on_amx && is_compressed(m)) {
+    if (on_amx && reads_compressed) {
         compressed_tile(0, &t, task->own->plain);
         t.weights = task->own->plain;
+        reads_compressed = 0;
     }
     // A lone pass reads without pause, and looks only a little way ahead.
     if (passes > 1 || on_amx) t.pace = CEIL_DIV(word_bytes, tiles);
@@ -78,11 +80,14 @@ static void multiply_chunk(const struct task *task, int64_t chunk, int is_final,
         t.sums = task->own->sums + (row - task->first) * PANEL;
         t.upcoming = upcoming + index * t.length * t.pace;
         if (is_final) fetch_destinations(task, row / terms, (row + rows) / terms);
-        if (!index && !on_amx && is_compressed(m)) {
-            compressed_tile(rows, &t, tiles > 1 ? task->own->plain : 0);
-            t.weights = task->own->plain;
-        } else {
+        if (!reads_compressed) {
             run_tile(m, rows, &t, widens ? task->own->widened : 0);
+        } else if (tiles < RESTORES_FROM_TILES) {
+            compressed_tile(rows, &t, 0);
+        } else {
+            compressed_tile(rows, &t, task->own->plain);
+            t.weights = task->own->plain;
+            reads_compressed = 0;
         }
         if (is_final) finish_rows(task, row / terms, (row + rows) / terms, t.sums);
         row += rows;

@@ -118,6 +118,10 @@ INLINE int64_t chunk_inputs(const struct matrix *m) {
 #define IS_AMD 0
 #endif
 
+// Zen 4 and Zen 5. Their dot products leave two vector ports idle, so a tile unpacks weights almost for
+// free. They also bring a chunk from the second-level cache faster when left to themselves.
+#define IS_AMD_AVX512 (IS_AMD && LANES == 16 && !HAS_AMX)
+
 // AMD's processors stream a little faster what they need not keep. Intel's would bypass a cache that helps.
 #define READ_ONCE (IS_AMD ? 0 : 3)
 

@@ -20,7 +20,7 @@ SIZE = 6 * HUGE_PAGE
 
 
 def shared_bytes(file_offset=0, flags=mmap.MAP_SHARED):
-    with open(os.memfd_create(NAME), "r+b") as file:
+    with os.fdopen(os.memfd_create(NAME), "r+b") as file:
         file.truncate(file_offset + SIZE)
         mapping = mmap.mmap(file.fileno(), SIZE, flags, offset=file_offset)
     memory = torch.frombuffer(mapping, dtype=torch.uint8)

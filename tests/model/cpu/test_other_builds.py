@@ -39,7 +39,6 @@ X86 = {
     "laptop with VNNI": ("vector", "VNNI", "arrow_lake", "gcc", "-march=alderlake"),
     "AMX": ("AMX", "AMX", "sapphire_rapids", "gcc", "-march=sapphirerapids"),
     "AMX with Clang": ("AMX", "AMX", "sapphire_rapids", "clang", "-march=sapphirerapids"),
-    # These are the instructions of Zen 4 and Zen 5, too.
     "AMX refused": (
         *("AVX512-BF16", "VNNI", "sapphire_rapids", "gcc"),
         *("-march=sapphirerapids", "-DWITHOUT_AMX"),
@@ -75,6 +74,16 @@ def test_a_cache_in_int16_matches_plain_torch_and_has_the_same_bits_in_any_step(
         pytest.skip("this build has no attention in int16")
     check_products(run, INT16_CACHE)
     check_attention(run, INT16_CACHE)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
+def test_amds_avx512_kernels_which_unpack_in_every_tile_have_the_same_bits_in_any_step(tmp_path):
+    # The kernels know AMD by SSE4a, and use none of its instructions.
+    options = ("-march=sapphirerapids", "-DWITHOUT_AMX", "-msse4a")
+    run = under_bochs(tmp_path, "sapphire_rapids", "gcc", *options)
+    for name, instruction in [("bfloat16", "AVX512-BF16"), ("int4", "VNNI")]:
+        # Steps of 1, 7, 9, 36 and 37 rows, on both sides of each choice of tile.
+        assert check_products(run, PRECISIONS[name], (1, 8, 17, 53)) == instruction
 
 
 def test_the_flags_for_apples_clang_give_kernels_that_start_threads(tmp_path, monkeypatch):

@@ -58,7 +58,7 @@ CACHES = {
 INT16_CACHE = Precision(torch.float32, "none", 1e-3, int16_cache=True)
 
 
-def check_products(run, precision):
+def check_products(run, precision, step_ends=(1, 3, 6, 10, 15, 21, 89)):
     """A prompt, whole and in steps of many sizes. Returns the name of the instruction used."""
     layer = OneLayer(RAGGED, precision)
     table = 1 + np.random.default_rng(0).permutation(6)[None]
@@ -68,7 +68,7 @@ def check_products(run, precision):
 
     hidden = torch.randn(TOKENS, RAGGED.width)
     found, instruction = layer.check(run, steps(TOKENS), hidden)
-    in_pieces, _ = layer.compiled(run, steps(1, 3, 6, 10, 15, 21, 89, TOKENS), hidden)
+    in_pieces, _ = layer.compiled(run, steps(*step_ends, TOKENS), hidden)
     assert torch.equal(in_pieces, found)
     return instruction
 
