@@ -125,7 +125,7 @@ INLINE int64_t chunk_inputs(const struct matrix *m) {
 // AMD's processors stream a little faster what they need not keep. Intel's would bypass a cache that helps.
 #define READ_ONCE (IS_AMD ? 0 : 3)
 
-// The processor's own prefetching stops at the end of each small page, and shared memory has no others.
+// The processor's own prefetching stops at the end of each small page, and weights may lie in those.
 #define BYTES_AHEAD 4096
 INLINE void fetch_ahead(const void *from, int bytes, const int is_read_once) {
     UNROLL for (int line = 0; line < bytes; line += CACHE_LINE) {
