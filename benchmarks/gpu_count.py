@@ -8,7 +8,6 @@ from collections import Counter
 from statistics import mean
 from typing import NamedTuple
 
-from benchmarks import host_time
 from benchmarks.cards import CARDS
 from benchmarks.gpu_loads import add_requests, loads, steps
 from benchmarks.harness import launch_costs
@@ -126,10 +125,8 @@ def run(options) -> None:
     figures = decode_step_figures(**settings)
     print_table({"A decode step on an H100": name, "Counted": n} for name, n in figures.items())
 
-    print("Output tokens a second that each card's bandwidth and arithmetic allow: an estimate\n")
-    rows = [estimated_rates(name, options.tokens, **settings) for name in options.cards or CARDS]
-    published = {load.name: f"{load.published:,}" for load in loads()}
-    print_table([*rows, {"Card": "TensorRT-LLM, H100, measured", "Batch size": ""} | published])
-
-    if options.against:
-        host_time.compare(options.against)
+    print(
+        "Output tokens a second at each card's published limits: upper bounds, not measurements\n"
+    )
+    cards = options.cards or CARDS
+    print_table(estimated_rates(name, options.tokens, **settings) for name in cards)

@@ -10,6 +10,7 @@ from serve_app.errors import GptjError
 from serve_app.protocol.messages import Output
 from serve_app.protocol.options import Options
 
+LOAD_NAMES = ("batch-1", "batch-64", "batch-1024", "MLPerf")
 MLPERF_REQUESTS = 384
 """Twice as many as TensorRT-LLM ran at once."""
 
@@ -40,9 +41,9 @@ def loads(tokens: int = 128) -> list[Load]:
         for _ in range(MLPERF_REQUESTS)
     ]
     return [
-        Load("batch 1", 185, [(tokens, tokens)]),
-        Load("batch 64", 10_907, [(tokens, tokens)] * 64),
-        Load("batch 1,024", 26_150, [(tokens, tokens)] * 1024),
+        Load("batch-1", 185, [(tokens, tokens)]),
+        Load("batch-64", 10_907, [(tokens, tokens)] * 64),
+        Load("batch-1024", 26_150, [(tokens, tokens)] * 1024),
         Load("MLPerf", 2_583, summaries, beams=4),
     ]
 

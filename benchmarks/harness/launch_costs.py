@@ -32,7 +32,7 @@ def cost(launch) -> Counter:
     if name in ("mm", "addmm", "_scaled_mm_v2"):
         flops = 2 * given["result"].numel() * len(given["mat2"])
         found["fp8_flops" if name == "_scaled_mm_v2" else "flops"] = flops
-    elif name in ("row_product", "tile_product"):
+    elif name == "product":
         found["flops"] = 2 * given["out"].numel() * given["x"].shape[1]
     return found
 
@@ -53,6 +53,9 @@ def _pointwise_bytes(name: str, given: dict) -> int:
         sizes["hidden"] *= 2
     if name == "rotate_and_store":  # It reads q, k and v, and writes k, v and two queries.
         return 7 * sizes["queries"] // 2
+    if name == "restore":  # It reads only the weights of the outputs that it writes.
+        share = len(given["out"]) / given["outputs"]
+        return sizes.pop("out") + int(share * sum(sizes.values()))
     if name == "merge_and_activate":  # `decode` counts the partial results, both ways.
         del sizes["partials"]
         sizes["fused"] = len(given["fused"]) * given["INNER"] * given["fused"].itemsize
@@ -70,13 +73,14 @@ def _indexing(given: dict, moved: int) -> Counter:
 
 def _attention(name: str, given: dict) -> Counter:
     work, keys = given["tiles"].numpy(), given["keys"]
-    work = work[work[:, tiles.COUNT] > 0]
+    if name == "decode":
+        work = work[: int(given["tile_count"])]
     seen = work[:, tiles.END] - work[:, tiles.FIRST]
     token_bytes = 2 * keys[0].nbytes // keys.shape[2]
     width, queries = given["HEADS"] * given["HEAD"], int(work[:, tiles.COUNT].sum())
     if name == "decode":
         read = int(seen.sum()) * token_bytes
-        results = 2 * queries * given["partials"][0, :, 0].nbytes
+        results = 2 * queries * given["partials"][0].nbytes
     else:
         tables = work[:, tiles.TABLE]
         read = sum(int(seen[tables == table].max()) for table in np.unique(tables)) * token_bytes

@@ -1,7 +1,4 @@
-"""An engine on the simulated card in which no kernel runs, so that any shape is quick.
-
-It uses only what release f475959 has too, so that the host's time can be compared with that.
-"""
+"""An engine on the simulated card in which no kernel runs, so that any shape is quick."""
 
 from contextlib import ExitStack
 from unittest.mock import patch
@@ -25,7 +22,7 @@ def engine_of_shapes(config, dtype="float16", **settings):
     """The checks at start compare numbers, so they are left out. Any adapter is all zeros."""
     simulated.card.computes = False
     settings = EngineSettings(device="cuda", speculate=0, max_adapter_rank=16, **settings)
-    card = ModelInfo(
+    info = ModelInfo(
         name="shapes",
         config=config,
         device="cuda",
@@ -41,7 +38,7 @@ def engine_of_shapes(config, dtype="float16", **settings):
         stack.enter_context(
             patch.object(choosing, "checked", lambda sample_tokens, _: sample_tokens)
         )
-        return build_engine(card, parts, fetch_adapter=lambda _: {})
+        return build_engine(info, parts, fetch_adapter=lambda _: {})
 
 
 def _parts(config, dtype, scheme):

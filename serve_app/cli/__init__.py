@@ -8,7 +8,18 @@ import typer
 
 from serve_app.errors import GptjError, say
 
-COMMANDS = ("serve", "status", "stop", "complete", "batch", "convert", "inspect", "eval", "bench")
+COMMANDS = (
+    "serve",
+    "status",
+    "stop",
+    "complete",
+    "batch",
+    "convert",
+    "inspect",
+    "eval",
+    "bench",
+    "tune",
+)
 
 
 def build_cli() -> typer.Typer:

@@ -2,8 +2,9 @@
 
 import os
 import re
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,18 +12,12 @@ from tokenizers import Tokenizer
 
 from benchmarks.harness.server import running_server, wait_for
 from tests.serving.calls import Stream, complete
-from tests.support import card
 from tests.support.engines import reference_generate, reference_greedy
+from tests.support.gpu import on_this_card
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.ray
 
-MACHINE = Path(card.__file__).with_name("machine")
-SIMULATED = {
-    "PYTHONPATH": os.pathsep.join([str(MACHINE), str(Path(__file__).parents[2])]),
-    "PATH": os.pathsep.join([str(MACHINE), os.environ["PATH"]]),
-    "RAY_OVERRIDE_RESOURCES": '{"GPU": 1}',
-}
 PROMPTS = [[5], list(range(40, 49)), list(range(60, 81))]
 
 
@@ -33,10 +28,13 @@ def folder(request):
 
 
 @pytest.fixture(scope="module")
-def server(folder):
+def server(folder, tmp_path_factory):
+    """After `gptj tune`."""
+    env = on_this_card(tmp_path_factory.mktemp("cache"))
+    tune = [sys.executable, "-m", "serve_app", "tune", "--model", folder]
+    subprocess.run(tune, env=os.environ | env, check=True)
     # No device is named: the launcher must find the card. Small steps mean few graphs to check.
     settings = {"model": folder, "max_step_tokens": 16, "kv_cache_tokens": 1024}
-    env = {} if torch.cuda.is_available() else SIMULATED
     with running_server(env=env, **settings) as running:
         yield running
 
@@ -46,7 +44,8 @@ def assert_on_the_fast_path(server, replicas):
     assert len(ready) == replicas
     for line in ready:
         assert "float32, cuda)" in line
-        assert "Triton kernels, CUDA graphs up to 16 tokens, sampling in one kernel" in line
+        assert "Triton kernels tuned for this card, CUDA graphs up to 16 tokens" in line
+        assert "sampling in one kernel" in line
     assert "failed their check" not in server.log() and "failed its check" not in server.log()
 
 

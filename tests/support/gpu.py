@@ -1,6 +1,8 @@
 """Small models for the GPU path, and ways to make its start quick in Triton's interpreter."""
 
+import os
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -8,6 +10,7 @@ from serve_app.model.config import ModelConfig
 from serve_app.model.gpu import checks, graphs
 from serve_app.model.precision import prepare_part
 from serve_app.model.weights import Embedding, Head, Layer, Matrix, Norm
+from tests.support import card
 
 SMALL = ModelConfig(
     vocab_size=45, width=32, layers=1, heads=1, inner=48, rotary_dim=8, context=64, eos_token_id=0
@@ -16,9 +19,23 @@ WIDE_HEADS = replace(SMALL, width=512, heads=2, inner=200, rotary_dim=64, contex
 
 
 def shorten_start(monkeypatch, buckets=(1, 2, 4)):
-    """Fewer graphs, and a long prefill that is not long. `test_executor.py` has the full start."""
+    """Fewer graphs, and a long prefill that is not long. `test_runner.py` has the full start."""
     monkeypatch.setattr(graphs, "BUCKETS", buckets)
     monkeypatch.setattr(checks, "LONG_PREFILL", 18)
+
+
+def on_this_card(cache):
+    """The variables that give a new process a real card, or else the simulated one.
+
+    What it tunes is kept in the folder `cache`.
+    """
+    env = {"XDG_CACHE_HOME": str(cache)}
+    if card.installed() or not torch.cuda.is_available():
+        machine = Path(card.__file__).with_name("machine")
+        env["PYTHONPATH"] = os.pathsep.join([str(machine), str(Path(__file__).parents[2])])
+        env["PATH"] = os.pathsep.join([str(machine), os.environ["PATH"]])
+        env["RAY_OVERRIDE_RESOURCES"] = '{"GPU": 1}'
+    return env
 
 
 def random_parts(config, dtype=torch.float32, scheme="none", device="cuda"):

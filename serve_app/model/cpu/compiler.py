@@ -11,6 +11,8 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from serve_app.model.machine.cache_folder import cache_folder
+
 SOURCES = Path(__file__).parent
 _TIMEOUT_SECONDS = 600
 
@@ -30,7 +32,7 @@ def load_library(*options: str) -> ctypes.CDLL:
             digest.update(source.read_bytes())
         name = f"kernels-{digest.hexdigest()[:24]}.so"
         try:
-            return _load_or_build(command, _cache_folder() / name)
+            return _load_or_build(command, cache_folder() / name)
         except OSError:
             with tempfile.TemporaryDirectory() as folder:
                 return _load_or_build(command, Path(folder) / name)
@@ -60,10 +62,6 @@ def compile_objects(command: list[str], folder: Path) -> list[str]:
 
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         return list(threads.map(compiled, sorted(SOURCES.glob("*.c"))))
-
-
-def _cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gptj-serve"
 
 
 def _load_or_build(command: list[str], library: Path) -> ctypes.CDLL:

@@ -1,10 +1,9 @@
 """The GPU path: Triton kernels and CUDA graphs, each checked at start, with plain torch behind."""
 
 import logging
-from collections.abc import Callable, Iterable
-from dataclasses import fields
+from collections.abc import Callable, Iterable, Iterator
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import torch
 
@@ -13,12 +12,14 @@ from serve_app.model.adapters.slots import StackedSlots
 from serve_app.model.config import ModelConfig
 from serve_app.model.gptj import GPTJ
 from serve_app.model.gpu import memory
+from serve_app.model.gpu.backends import fused_backend, plain_backend
 from serve_app.model.gpu.checks import check_graphs, check_kernels
 from serve_app.model.gpu.device import Gpu
 from serve_app.model.gpu.graphs import DecodeGraphs
 from serve_app.model.gpu.plain import PlainBackend
 from serve_app.model.gpu.runner import GpuRunner
-from serve_app.model.gpu.tuning import FIRST_WITH_FP8, Tuning, tuning_for
+from serve_app.model.gpu.tuning import Tuning, tuning_for
+from serve_app.model.gpu.tuning_cache import load_tuning, tuning_path
 from serve_app.model.plain.backend import Backend
 from serve_app.model.weights import Part
 from serve_app.settings.engine import EngineSettings
@@ -27,14 +28,6 @@ if TYPE_CHECKING:
     from serve_app.model.gpu.fused import FusedBackend
 
 log = logging.getLogger(__name__)
-
-_WHAT_COMES_NEXT = {
-    "fp8": "restoring the FP8 weights for each product, which is slow",
-    # Matrix products are the part of Triton most likely to fail on an old card.
-    "all": "trying the decode kernels alone",
-    "decode": "using plain torch, which is much slower",
-}
-"""The sets of kernels, fastest first, and what is said when one fails."""
 
 
 @torch.inference_mode()
@@ -48,21 +41,10 @@ def gpu_runner(
 ) -> GpuRunner:
     """Place a model, or one rank's parts of it, on the current GPU."""
     gpu = Gpu()
-    if dtype == torch.bfloat16 and gpu.capability < (8, 0):
-        raise SettingsError(f"dtype: the {gpu.name} has no bfloat16; use dtype=float16")
-    if settings.quantize == "fp8" and gpu.capability < FIRST_WITH_FP8:
-        raise SettingsError(f"quantize: the {gpu.name} has no FP8; use quantize=int8")
+    plain = plain_backend(gpu, config, dtype, settings)
     memory.check_weights_fit(gpu, config, dtype, settings)
-    plain = PlainBackend(
-        config,
-        gpu.device,
-        dtype,
-        settings.attention_sinks,
-        settings.tensor_parallel,
-        int8_cache=settings.kv_dtype == "int8",
-    )
     try:
-        backend = plain if settings.gpu_path == "plain" else _checked_backend(gpu, plain, settings)
+        backend = plain if settings.gpu_path == "plain" else checked_backend(gpu, plain, settings)
         model = assemble(backend, parts)
         if slots := settings.adapter_slots:
             rank = settings.max_adapter_rank or 1
@@ -82,56 +64,66 @@ def gpu_runner(
     return runner
 
 
-def _checked_backend(gpu: Gpu, plain: PlainBackend, settings: EngineSettings) -> Backend:
+def checked_backend(gpu: Gpu, plain: PlainBackend, settings: EngineSettings) -> Backend:
+    """The fastest back end that passes its check. Each that fails is named in a warning."""
     if find_spec("triton") is None:
         log.warning("Triton is not installed, so the GPU runs plain torch, which is much slower")
         return plain
-    for kernels, otherwise in _WHAT_COMES_NEXT.items():
-        if kernels == "fp8" and settings.quantize != "fp8":
-            continue
+    for attempt in _attempts(gpu, plain, settings):
         try:
-            fused = _fused_backend(kernels, gpu, plain, settings)
+            fused = fused_backend(gpu, plain, settings, attempt.tuning, fp8=attempt.fp8)
+            fused.tuned = attempt.tuned
             check_kernels(fused, plain, settings.quantize)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            _report(gpu, "Triton kernels", error, otherwise, safe_path="plain")
+            what = "The tuned Triton kernels" if attempt.tuned else "Triton kernels"
+            path = tuning_path(gpu, plain, settings.quantize)
+            remedy = f"{path} deleted" if attempt.tuned else "gpu_path=plain"
+            _report(gpu, what, error, attempt.otherwise, start_with=remedy)
         else:
             return fused
     return plain
 
 
-def _fused_backend(
-    kernels: str, gpu: Gpu, plain: PlainBackend, settings: EngineSettings
-) -> "FusedBackend":
-    from serve_app.model.gpu.fp8 import Fp8Backend
-    from serve_app.model.gpu.fused import FusedBackend
+class _Attempt(NamedTuple):
+    """A set of kernels to try at the start."""
 
-    given = {field.name: getattr(plain, field.name) for field in fields(plain)}
-    given["processors"] = gpu.processors
-    given["tuning"] = Tuning() if kernels == "decode" else tuning_for(gpu.capability, plain.dtype)
-    if kernels == "fp8":
-        return Fp8Backend(**given, has_adapters=settings.adapter_slots > 0)
-    return FusedBackend(**given)
+    tuning: Tuning
+    otherwise: str
+    """What the warning says comes next, if it fails."""
+    fp8: bool = False
+    tuned: bool = False
+
+
+def _attempts(gpu: Gpu, plain: PlainBackend, settings: EngineSettings) -> Iterator[_Attempt]:
+    """The fastest first."""
+    fp8 = settings.quantize == "fp8"
+    defaults = tuning_for(gpu.capability, plain.dtype, plain.int8_cache)
+    if tuned := load_tuning(gpu, plain, settings.quantize):
+        yield _Attempt(tuned, "using the default tiles", fp8, tuned=True)
+    if fp8:
+        yield _Attempt(defaults, "restoring the FP8 weights for each product, which is slow", fp8)
+    # Matrix products are the part of Triton most likely to fail on an old card.
+    yield _Attempt(defaults, "trying the decode kernels alone")
+    yield _Attempt(Tuning(), "using plain torch, which is much slower")
 
 
 def _checked_graphs(gpu: Gpu, runner: GpuRunner, rows: int) -> DecodeGraphs | None:
     model = runner.model
-    kv = runner.kv
+    cutter = cast("FusedBackend", model.backend).cutter
     try:
-        graphs = DecodeGraphs(model, kv, runner.origins.slots, rows, gpu.capture)
+        graphs = DecodeGraphs(model, cutter, runner.kv, runner.origins.slots, rows, gpu.capture)
         check_graphs(graphs, model, runner.blocks)
     except Exception as error:
-        _report(gpu, "CUDA graphs", error, "decoding without them", safe_path="kernels")
+        _report(gpu, "CUDA graphs", error, "decoding without them", start_with="gpu_path=kernels")
         return None
     return graphs
 
 
-def _report(gpu: Gpu, what: str, error: Exception, otherwise: str, *, safe_path: str) -> None:
+def _report(gpu: Gpu, what: str, error: Exception, otherwise: str, *, start_with: str) -> None:
     """Warn, unless the failure has broken the CUDA context, which only a new process mends."""
     failure = f"{what} failed their check on the {gpu.name} ({type(error).__name__}: {error})"
-    try:
-        torch.ones(1, device=gpu.device).item()
-    except RuntimeError:
-        raise SettingsError(f"{failure}; start again with gpu_path={safe_path}") from error
+    if gpu.is_broken():
+        raise SettingsError(f"{failure}; start again with {start_with}") from error
     log.warning("%s; %s", failure, otherwise)

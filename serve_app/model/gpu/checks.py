@@ -1,10 +1,11 @@
 """Checks at start: the kernels against plain torch, then the graphs against the same kernels.
 
-They use the model's real shapes, so they also compile every kernel that serving will need.
+They use the model's real shapes and types, so they run every variant of a kernel that serving will.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import count
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,15 +15,17 @@ from torch import Tensor
 from serve_app.model.adapters.slots import StackedSlots
 from serve_app.model.adapters.weights import NO_ADAPTER
 from serve_app.model.batch import HostBatch, to_device
-from serve_app.model.config import BLOCK_SIZE, INT4_GROUP, MAX_POSITIONS, PADDING_BLOCK
+from serve_app.model.config import BLOCK_SIZE, MAX_POSITIONS, PADDING_BLOCK
 from serve_app.model.dummy_batches import Span, dummy_batch, fresh_spans
 from serve_app.model.gptj import GPTJ
 from serve_app.model.gpu.graphs import DecodeGraphs
+from serve_app.model.gpu.random_inputs import MatrixShape, Noise, matrix_shapes, random_matrices
+from serve_app.model.gpu.tuning import ROW_COUNTS
 from serve_app.model.kv import BeamOrigins, allocate_kv, copy_blocks
 from serve_app.model.plain.backend import Activations, Backend
 from serve_app.model.plain.cache import read, write
-from serve_app.model.quantize import STORED_AS, fp8
-from serve_app.model.weights import Matrix, Norm
+from serve_app.model.quantize import fp8
+from serve_app.model.weights import Norm
 from serve_app.settings.engine import Quantization
 
 if TYPE_CHECKING:
@@ -50,45 +53,57 @@ def compare(what: str, found: Tensor, expected: Tensor, dtype: torch.dtype, slac
 
 @torch.inference_mode()
 def check_kernels(fused: "FusedBackend", plain: Backend, scheme: Quantization) -> None:
-    config = plain.config
     check_norm(fused, plain)
-
-    far = min(config.context + 40, MAX_POSITIONS - 20)
-    beams = Span(40, 1, branches=3, prefix=35, beams=True)
-    decodes = [Span(70, 1), beams, Span(far, 2, window=40)]
-    prompts = [Span(far, 18, window=16), Span(0, 19, bidirectional=19), Span(45, 18)]
-    # With no processors to fill, histories stay whole; with many, they are split.
-    check_attention(replace(fused, processors=0), plain, decodes + prompts)
-    check_attention(replace(fused, processors=3 * plain.heads), plain, decodes)
-    check_attention(fused, plain, [Span(9, 1), Span(5, LONG_PREFILL)])
-
-    if scheme != "none":
-        attended = plain.heads * config.head_size
-        check_product(fused, plain, scheme, 3 * attended + plain.inner, config.width)
-        check_product(fused, plain, scheme, config.width, attended + plain.inner)
-        head = "int8" if scheme == "fp8" else scheme
-        check_product(fused, plain, head, config.vocab_size, config.width, exact_output=True)
+    check_decode(fused, plain, shared=False)
+    check_decode(fused, plain, shared=True)
+    check_prefill(fused, plain)
+    if scheme == "none":
+        return
+    # For each tile, one row fewer than the most that take it. Then the fewest that take none.
+    most_rows = dict(zip(fused.tuning.products, ROW_COUNTS, strict=True))
+    counts = {max(rows - 1, 1) for tile, rows in most_rows.items() if tile}
+    restored = next(rows for rows in count(1) if not fused.tuning.product_tile(rows))
+    check_products(fused, plain, scheme, sorted({*counts, restored}))
 
 
-def check_norm(fused: Backend, plain: Backend) -> None:
+def check_norm(fused: "FusedBackend", plain: Backend) -> None:
     width = plain.config.width
-    noise = _Noise(plain.device)
+    noise = Noise(plain.device)
     hidden = noise(3, width) + 1
     norm = Norm(noise(width), noise(width))
     compare("LayerNorm", fused.norm(hidden, norm), plain.norm(hidden, norm), plain.dtype)
-    update = noise(3, width).to(plain.dtype)
     stream = hidden.clone()
-    found = fused.add_and_norm(stream, update, norm)
-    _compare_input("LayerNorm", found, plain.add_and_norm(hidden, update, norm), plain.dtype)
+    for update in (None, noise(3, width).to(fused.product_dtype)):  # The first layer has none.
+        found = fused.add_and_norm(stream, update, norm)
+        _compare_input("LayerNorm", found, plain.add_and_norm(hidden, update, norm), plain.dtype)
     compare("the residual stream", stream, hidden, torch.float32)
 
 
-def check_attention(fused: Backend, plain: Backend, spans: Sequence[Span]) -> None:
+def check_decode(fused: "FusedBackend", plain: Backend, *, shared: bool) -> None:
+    """Beams read through their origins whether or not their prompt is long enough to share."""
+    beams = Span(40, 1, branches=3, prefix=35 if shared else 3, beams=True)
+    spans = [Span(70, 1), beams, Span(_past_the_context(plain), 2, window=40)]
+    # With no processors to fill, histories stay whole; with many, they are split.
+    check_attention(replace(fused, processors=plain.heads if shared else 0), plain, spans)
+
+
+def check_prefill(fused: "FusedBackend", plain: Backend) -> None:
+    windowed = Span(_past_the_context(plain), 18, window=16)
+    masked = [windowed, Span(0, 19, bidirectional=19), Span(45, 18)]
+    check_attention(fused, plain, [*masked, Span(70, 1), Span(0, 18), Span(5, LONG_PREFILL)])
+
+
+def _past_the_context(backend: Backend) -> int:
+    """A position at which sinks are scored against a query of their own."""
+    return min(backend.config.context + 40, MAX_POSITIONS - 20)
+
+
+def check_attention(fused: "FusedBackend", plain: Backend, spans: Sequence[Span]) -> None:
     host = dummy_batch(spans, plain.sinks)
-    noise = _Noise(plain.device)
+    noise = Noise(plain.device)
     batch = to_device(host, plain.device)
     attended = plain.heads * plain.config.head_size
-    projected = noise(len(host.tokens), 3 * attended + plain.inner).to(plain.dtype)
+    projected = noise(len(host.tokens), 3 * attended + plain.inner).to(fused.product_dtype)
     expected_cache = _filled_cache(plain, host, noise)
     copy_blocks(expected_cache[None], batch.copies)
     found_cache = expected_cache.clone()
@@ -96,7 +111,7 @@ def check_attention(fused: Backend, plain: Backend, spans: Sequence[Span]) -> No
     if len(host.beams):
         origins.reorder(host, None)
     expected = plain.attend_and_activate(
-        projected, expected_cache, batch, plain.plan(host, batch, origins.slots)
+        projected.float(), expected_cache, batch, plain.plan(host, batch, origins.slots)
     )
     found = fused.attend_and_activate(
         projected, found_cache, batch, fused.plan(host, batch, origins.slots)
@@ -108,29 +123,27 @@ def check_attention(fused: Backend, plain: Backend, spans: Sequence[Span]) -> No
     _compare_input("GELU", found, expected, plain.dtype, slice(attended, None))
 
 
-def check_product(
-    fused: "FusedBackend",
-    plain: Backend,
-    scheme: Quantization,
-    outputs: int,
-    inputs: int,
-    *,
-    exact_output: bool = False,
+def check_products(
+    fused: "FusedBackend", plain: Backend, scheme: Quantization, counts: Sequence[int]
 ) -> None:
-    """With each number of rows that takes another way."""
-    noise = _Noise(plain.device)
-    tuning = fused.tuning
-    # FP8's product is rounded to bfloat16.
-    rounding = torch.bfloat16 if scheme == "fp8" else plain.dtype
-    for matrix in _random_matrices(scheme, outputs, inputs, noise):
-        found, expected = (one.linear(matrix, exact_output=exact_output) for one in (fused, plain))
-        for rows in (2, 7, max(tuning.by_row, tuning.by_tile) + 1):
-            x = noise(rows, inputs).to(plain.dtype)
-            given: Activations = x
-            if scheme == "fp8" and (target := fused.new_input(rows, inputs)).rounded is not None:
-                values, scales = fp8.rounded(x)
-                given = target._replace(rounded=values, scales=scales[:, None])
-            compare(f"an {scheme} product of {rows} rows", found(given), expected(x), rounding)
+    """Each of the model's quantised matrices, with these numbers of rows."""
+    for shape in matrix_shapes(plain, scheme):
+        check_product(fused, plain, shape, counts)
+
+
+def check_product(
+    fused: "FusedBackend", plain: Backend, shape: MatrixShape, counts: Sequence[int]
+) -> None:
+    noise = Noise(plain.device)
+    rounding = torch.bfloat16 if shape.scheme == "fp8" else plain.dtype  # As FP8's product rounds.
+    for matrix in random_matrices(shape, noise):
+        found, expected = (one.linear(matrix, exact_output=shape.is_head) for one in (fused, plain))
+        for rows in counts:
+            x = noise(rows, shape.inputs).to(plain.dtype)
+            given = fused.as_input(x) if shape.scheme == "fp8" else x
+            compare(
+                f"an {shape.scheme} product of {rows} rows", found(given), expected(x), rounding
+            )
 
 
 def check_graphs(graphs: DecodeGraphs, model: GPTJ, blocks: int) -> None:
@@ -140,7 +153,7 @@ def check_graphs(graphs: DecodeGraphs, model: GPTJ, blocks: int) -> None:
     It writes to the cache's first blocks, so it must run before any request.
     """
     backend = model.backend
-    noise = _Noise(model.backend.device)
+    noise = Noise(model.backend.device)
     if isinstance(model.adapters, StackedSlots):
         # Any slot is overwritten when an adapter is loaded into it.
         for down, _, up in model.adapters.stacks.values():
@@ -183,32 +196,6 @@ def _compare_input(
     compare(f"{what} in FP8", restored[:, columns], expected[:, columns], fp8.DTYPE)
 
 
-class _Noise:
-    """Repeatable random tensors that leave torch's global generator alone."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.generator = torch.Generator(device).manual_seed(0)
-
-    def __call__(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self.generator, device=self.generator.device)
-
-
-def _random_matrices(
-    scheme: Quantization, outputs: int, inputs: int, noise: _Noise
-) -> list[Matrix]:
-    bias = noise(outputs)
-    size = inputs**-0.5
-    stored = inputs // 2 if scheme == "int4" else inputs
-    weight = torch.empty(outputs, stored, dtype=torch.int8, device=bias.device)
-    weight.random_(-127, 128, generator=noise.generator)
-    if scheme == "int4":
-        scale, offset = (noise(2, outputs, inputs // INT4_GROUP) * size / 4).half()
-        plain = Matrix(weight.view(torch.uint8), bias, scale)
-        return [plain, replace(plain, offset=offset)]
-    scale = (noise(outputs).abs() + 0.5) * size / 64
-    return [Matrix(weight.to(STORED_AS[scheme]), bias, scale)]
-
-
 def _every_slot(cache: Tensor) -> tuple[Tensor, Tensor]:
     slots = torch.arange(cache.shape[1] * BLOCK_SIZE, device=cache.device)
     return slots // BLOCK_SIZE, slots % BLOCK_SIZE
@@ -218,7 +205,7 @@ def _contents(cache: Tensor) -> Tensor:
     return torch.stack([read(half, *_every_slot(cache)) for half in cache]).nan_to_num(1)
 
 
-def _filled_cache(backend: Backend, batch: HostBatch, noise: _Noise) -> Tensor:
+def _filled_cache(backend: Backend, batch: HostBatch, noise: Noise) -> Tensor:
     """A history for every sequence, and NaN wherever a kernel has no business reading."""
     blocks = int(batch.block_tables.max()) + 1
     heads = noise(2, blocks, BLOCK_SIZE, backend.heads, backend.config.head_size)

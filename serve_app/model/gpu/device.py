@@ -23,10 +23,19 @@ class Gpu:
         self.name: str = properties.name
         self.capability: tuple[int, int] = (properties.major, properties.minor)
         self.processors: int = properties.multi_processor_count
+        self.cache_bytes: int = properties.L2_cache_size
 
     def free_bytes(self) -> int:
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(self.device)[0]
+
+    def is_broken(self) -> bool:
+        """Whether a kernel's fault has broken the CUDA context, which only a new process mends."""
+        try:
+            torch.ones(1, device=self.device).item()
+        except RuntimeError:
+            return True
+        return False
 
     def peak_bytes(self, action: Action) -> int:
         """The most memory that `action` takes from the driver, fragmentation included."""

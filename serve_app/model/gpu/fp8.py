@@ -26,6 +26,10 @@ class Fp8Backend(FusedBackend):
     has_adapters: bool = False
     """Adapters read the inputs as they were before rounding, so those must be written too."""
 
+    @property
+    def product_dtype(self) -> torch.dtype:
+        return PRODUCT_DTYPE
+
     def describe(self) -> str:
         return f"{super().describe()}, FP8 products"
 
@@ -34,6 +38,10 @@ class Fp8Backend(FusedBackend):
         rounded = torch.empty_like(out, dtype=fp8.DTYPE)
         scales = out.new_empty(rows, 1, dtype=torch.float32)
         return ProductInput(out, self.has_adapters, rounded, scales)
+
+    def as_input(self, x: Tensor) -> ProductInput:
+        rounded, scales = fp8.rounded(x)
+        return ProductInput(x, self.has_adapters, rounded, scales[:, None])
 
     def unrounded(self, activations: ProductInput) -> Tensor:
         return activations.out

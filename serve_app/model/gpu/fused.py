@@ -4,7 +4,9 @@ A layer of a decode step is six launches: add and norm, the first product, rotar
 write, attention, merging with GELU, and the second product.
 """
 
+import math
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,20 +15,19 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from serve_app.model.batch import DeviceBatch, HostBatch
-from serve_app.model.gpu.kernels import attention, pointwise, products, sampling
+from serve_app.model.gpu import products
+from serve_app.model.gpu.kernels import attention, pointwise, sampling
 from serve_app.model.gpu.plain import PlainBackend
-from serve_app.model.gpu.tiles import Plan, cut_tiles
-from serve_app.model.gpu.tuning import (
-    DECODE_KEYS,
-    DRAW_LANES,
-    PREFIX_QUERIES,
-    Tuning,
-    key_splits,
-)
-from serve_app.model.plain.backend import Activations
-from serve_app.model.quantize import fp8
+from serve_app.model.gpu.sdpa import attend_prompt
+from serve_app.model.gpu.tiles import Plan, TileCutter
+from serve_app.model.gpu.tuning import DRAW_LANES, AttentionTile, Tuning
+from serve_app.model.plain.attention import plan_attention
+from serve_app.model.plain.backend import Activations, Linear
 from serve_app.model.transfer import upload_together
 from serve_app.model.weights import Matrix, Norm
+
+_LONGEST_GRID = 2**16 - 1
+"""CUDA's limit for a grid's second axis."""
 
 
 class ProductInput(NamedTuple):
@@ -44,17 +45,30 @@ class FusedBackend(PlainBackend):
 
     processors: int
     tuning: Tuning
+    tuned: bool = False
+    """Whether `tuning` is the result of `gptj tune`."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         head_size = self.config.head_size
-        self._lanes = max(16, next_power_of_2(head_size))
+        # Each half of a head must be as deep as a tensor core's product.
+        self._lanes = max(32, next_power_of_2(head_size))
         self._heads = {"HEADS": self.heads, "HEAD": head_size, "LANES": self._lanes}
-        self._scoring = {"SINKS": self.sinks, "SCALE": head_size**-0.5}
-        self.shares_prefixes = self.tuning.prefill_queries > 0
+        self._scale = head_size**-0.5 * math.log2(math.e)
+        self.cutter = TileCutter(self.tuning, self.processors, self.heads, self.sinks)
+        programs = max((tile.programs for tile in self.tuning.products if tile), default=0)
+        counters = programs * self.processors + 1
+        self._arrivals = torch.zeros(counters, dtype=torch.int32, device=self.device)
+
+    @property
+    def product_dtype(self) -> torch.dtype:
+        """The type in which the kernels get the results of a layer's products."""
+        return self.dtype
 
     def describe(self) -> str:
-        return "Triton kernels" + ("" if self.tuning.prefill_queries else " for decode only")
+        if self.tuning.shared is None:
+            return "Triton kernels for decode only"
+        return "Triton kernels" + (" tuned for this card" if self.tuned else "")
 
     def norm(self, hidden: Tensor, norm: Norm) -> Tensor:
         out = hidden.new_empty(hidden.shape, dtype=self.dtype)
@@ -69,36 +83,21 @@ class FusedBackend(PlainBackend):
     def new_input(self, rows: int, width: int) -> ProductInput:
         return ProductInput(torch.empty(rows, width, dtype=self.dtype, device=self.device))
 
-    def multiply(self, matrix: Matrix, x: Tensor) -> Tensor:
-        rows = len(x)
-        tuning = self.tuning
-        (outputs, inputs) = matrix.shape
-        x = x.to(self.dtype).contiguous()
-        if matrix.weight.dtype == fp8.DTYPE:
-            return super().multiply(matrix, x)
-        if matrix.scale is None or rows > max(tuning.by_row, tuning.by_tile):
-            return super().multiply(matrix, x)
-        out = matrix.bias.new_empty(rows, outputs)
-        stored = matrix.weight.shape[1]
-        tensors = (x, matrix.weight, matrix.scale, matrix.offset, matrix.bias, out)
-        shape = (outputs, stored, parts := inputs // stored)
-        if rows <= tuning.by_row:
-            products.row_product[rows, cdiv(outputs, 8)](*tensors, *shape, SPAN=8, DEPTH=512)
-        else:
-            tile = {"SPAN": 32, "DEPTH": tuning.tile_bytes // parts, "ROWS": tuning.tile_rows}
-            grid = (cdiv(rows, tuning.tile_rows), cdiv(outputs, 32))
-            products.tile_product[grid](*tensors, rows, *shape, **tile)
-        return out
+    def as_input(self, x: Tensor) -> Activations:
+        """`x` in the form in which the kernels leave it for a layer's product."""
+        return x
 
-    def restore(self, matrix: Matrix) -> Tensor:
-        if matrix.weight.dtype != torch.uint8:
-            return super().restore(matrix)
-        outputs, stored = matrix.weight.shape
-        out = matrix.weight.new_empty(matrix.shape, dtype=self.dtype)
-        products.restore_int4[cdiv(outputs, 8), cdiv(stored, 256)](
-            matrix.weight, matrix.scale, matrix.offset, out, outputs, stored, SPAN=8, DEPTH=256
-        )
-        return out
+    def _place(self, matrix: Matrix) -> Linear:
+        if matrix.weight.is_floating_point():
+            return super()._place(matrix)
+        return partial(self.multiply_packed, products.pack(matrix, self.device))
+
+    def multiply_packed(self, matrix: products.PackedMatrix, x: Tensor) -> Tensor:
+        x = x.to(self.dtype).contiguous()
+        if tile := self.tuning.product_tile(len(x)):
+            return products.multiply(matrix, x, tile, self.processors, self._arrivals)
+        restore = partial(products.restore, matrix, dtype=self.dtype)
+        return self._restoring_product(x, restore, matrix.bias)
 
     def sample_tokens(self, logits: Tensor, shaping: Tensor, keys: Tensor) -> Tensor:
         tokens = logits.new_empty(len(logits), 1, dtype=torch.int64)
@@ -110,34 +109,95 @@ class FusedBackend(PlainBackend):
         return tokens
 
     def plan(self, host: HostBatch, batch: DeviceBatch, origins: Tensor | None = None) -> Plan:
-        tiles = cut_tiles(host, self.tuning.prefill_queries, share_prefixes=self.shares_prefixes)
-        arrays = [tiles.prefill, np.concatenate([tiles.prefix, tiles.single]), tiles.merges]
-        prefill, decode, merges = upload_together(arrays, self.device)
-        return Plan(prefill, decode, len(tiles.prefix), merges, batch.block_tables, origins)
+        tiles = self.cutter.cut(host, prompts_apart=True)
+        arrays = [tiles.prefill, tiles.decode, np.array([len(tiles.decode)]), tiles.merges]
+        prefill, decode, decode_count, merges = upload_together(arrays, self.device)
+        by_torch = [] if self.tuning.prefill else tiles.prompts.tolist()
+        return Plan(
+            prefill=prefill,
+            views=plan_attention(host, self.sinks, self.device, None, by_torch) if by_torch else [],
+            decode=decode,
+            decode_count=decode_count,
+            tile=self.cutter.decode_tile(tiles.shared),
+            programs=min(len(tiles.decode), _LONGEST_GRID),
+            parts=int(tiles.merges[:, 1].sum()),
+            merges=merges,
+            tables=batch.block_tables,
+            origins=origins,
+        )
 
     def attend_and_activate(
         self, fused: Tensor, cache: Tensor, batch: DeviceBatch, plan: Plan
     ) -> Activations:
-        tokens = len(fused)
-        config = self.config
-        target = self.new_input(tokens, self.heads * config.head_size + self.inner)
-        queries = target.out.new_empty(tokens, self.heads, 2, config.head_size)
-        qkv = (queries, *cache.unbind())
-        pointwise.rotate_and_store[tokens, self.heads](
+        target = self.new_input(len(fused), self.heads * self.config.head_size + self.inner)
+        queries = self.rotate_and_store(fused, cache, batch)
+        self.prefill(queries, cache, plan, target.out)
+        self.merge_and_activate(fused, self.decode(queries, cache, plan), plan, target)
+        return target if target.rounded is not None else target.out
+
+    def rotate_and_store(self, fused: Tensor, cache: Tensor, batch: DeviceBatch) -> Tensor:
+        """Write the new keys and values to the cache, and return the queries."""
+        queries = fused.new_empty(len(fused), self.heads, 2, self._lanes, dtype=self.dtype)
+        pointwise.rotate_and_store[len(fused), self.heads](
             fused,
             self.rotary,
             batch.positions,
             batch.slots,
-            *qkv,
+            queries,
+            *cache.unbind(),
             **self._heads,
             INNER=self.inner,
-            ROTARY=config.rotary_dim,
-            CONTEXT=config.context,
+            ROTARY=self.config.rotary_dim,
+            CONTEXT=self.config.context,
         )
-        if len(plan.prefill):
-            self._prefill(qkv, plan, target.out)
-        self._merge_and_activate(fused, self._decode(qkv, plan), plan, target)
-        return target if target.rounded is not None else target.out
+        return queries
+
+    def prefill(self, queries: Tensor, cache: Tensor, plan: Plan, out: Tensor) -> None:
+        """Write the attention of the step's prompts to their rows of `out`."""
+        for view in plan.views:
+            attended = attend_prompt(queries, cache, view, self.config.head_size)
+            out[view.rows, : attended.shape[1]] = attended
+        if self.tuning.prefill and len(plan.prefill):
+            attention.prefill[self.heads, len(plan.prefill)](
+                queries,
+                *cache.unbind(),
+                plan.prefill,
+                plan.tables,
+                out,
+                INNER=self.inner,
+                SINKS=self.sinks,
+                **self._attention_options(self.tuning.prefill),
+            )
+
+    def decode(self, queries: Tensor, cache: Tensor, plan: Plan) -> Tensor:
+        """The partial results of the step's other rows."""
+        state = self._lanes + attention.STATE_EXTRA.value
+        partials = torch.empty(max(plan.parts, 1), self.heads, state, device=self.device)
+        if plan.programs:
+            attention.decode[self.heads, plan.programs](
+                queries,
+                *cache.unbind(),
+                plan.decode,
+                plan.decode_count,
+                plan.tables,
+                plan.origins,
+                plan.merges,
+                partials,
+                **self._attention_options(plan.tile),
+            )
+        return partials
+
+    def _attention_options(self, tile: AttentionTile) -> dict[str, float | None]:
+        return {
+            **self._heads,
+            "SCALE": self._scale,
+            "QUERIES": tile.queries,
+            "KEYS": tile.keys,
+            "PIECES": tile.pieces,
+            "STAGES": tile.stages,
+            "num_warps": tile.warps,
+            "maxnreg": tile.registers,
+        }
 
     def _add_and_norm(
         self, hidden: Tensor, update: Tensor | None, norm: Norm, target: ProductInput
@@ -157,48 +217,7 @@ class FusedBackend(PlainBackend):
             num_warps=8,
         )
 
-    def _prefill(self, qkv: tuple[Tensor, ...], plan: Plan, out: Tensor) -> None:
-        attention.prefill[len(plan.prefill), self.heads](
-            *qkv,
-            plan.prefill,
-            plan.tables,
-            out,
-            **self._heads,
-            **self._scoring,
-            INNER=self.inner,
-            KEYS=self.tuning.prefill_keys,
-            QUERIES=self.tuning.prefill_queries,
-            num_stages=self.tuning.prefill_stages,
-            num_warps=self.tuning.prefill_warps,
-        )
-
-    def _decode(self, qkv: tuple[Tensor, ...], plan: Plan) -> Tensor:
-        """Returns the partial results of the single and prefix tiles."""
-        singles = len(plan.decode) - plan.prefix_tiles
-        splits = key_splits(singles * self.heads, self.processors) if singles else 1
-        state = self._lanes + attention.STATE_EXTRA.value
-        partials = torch.empty(max(singles, 1), self.heads, 2, splits, state, device=self.device)
-        if singles:
-            attention.decode[len(plan.decode) * self.heads, splits](
-                *qkv,
-                plan.decode,
-                plan.tables,
-                plan.origins,
-                plan.merges,
-                partials,
-                plan.prefix_tiles,
-                **self._heads,
-                **self._scoring,
-                KEYS=DECODE_KEYS,
-                PREFIX_KEYS=self.tuning.prefill_keys,
-                # The code for prefixes takes registers, so a step with none runs without it.
-                PREFIX_QUERIES=PREFIX_QUERIES if plan.prefix_tiles else 0,
-                # More stages take shared memory, and single tiles need many programs at once.
-                num_stages=1,
-            )
-        return partials
-
-    def _merge_and_activate(
+    def merge_and_activate(
         self, fused: Tensor, partials: Tensor, plan: Plan, target: ProductInput
     ) -> None:
         whole_rows = target.rounded is not None
@@ -210,7 +229,6 @@ class FusedBackend(PlainBackend):
             target.out,
             target.rounded,
             target.scales,
-            splits=partials.shape[3],
             **self._heads,
             INNER=self.inner,
             TOGETHER=next_power_of_2(self.heads // shares),

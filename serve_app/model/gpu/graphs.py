@@ -19,7 +19,7 @@ from serve_app.model.batch import Batch, DeviceBatch, HostBatch
 from serve_app.model.config import MAX_POSITIONS, blocks_for
 from serve_app.model.gptj import GPTJ
 from serve_app.model.gpu.device import Action
-from serve_app.model.gpu.tiles import FIELDS, Plan, cut_tiles
+from serve_app.model.gpu.tiles import FIELDS, Plan, TileCutter
 from serve_app.model.gpu.tuning import SINGLE_TOKENS
 from serve_app.model.transfer import pinned
 
@@ -38,21 +38,19 @@ class Variant(NamedTuple):
     rows: int
     adapters: bool
     prefixes: bool
-
-    @property
-    def prefix_tiles(self) -> int:
-        return self.rows // 2 if self.prefixes else 0  # Each has at least two rows.
+    """For steps with a shared prompt, if those have a decode tile of their own."""
 
 
 @cache
-def _layout(variant: Variant) -> dict[str, int]:
+def _layout(rows: int, spare_tiles: int) -> dict[str, int]:
     """Where each input starts in the buffer that all graphs read.
 
     Zeros are padding: such a row writes its KV to the padding block and attends to nothing.
     The block tables come last, so that only the part in use need be copied.
     """
-    sizes = dict.fromkeys(_COLUMNS, variant.rows)
-    sizes |= {"merges": 2 * variant.rows, "tiles": (variant.prefix_tiles + variant.rows) * FIELDS}
+    sizes = dict.fromkeys(_COLUMNS, rows)
+    # Beside its single tile, a row may have a prefix tile or a sink tile.
+    sizes |= {"merges": 2 * rows, "count": 1, "tiles": (2 * rows + spare_tiles) * FIELDS}
     # Even lengths keep every input 16-byte aligned, which the kernels are compiled for.
     starts = accumulate((size + size % 2 for size in sizes.values()), initial=0)
     return dict(zip([*sizes, "tables"], starts, strict=True))
@@ -64,6 +62,7 @@ class DecodeGraphs:
     def __init__(
         self,
         model: GPTJ,
+        cutter: TileCutter,
         kv: Tensor,
         origins: Tensor,
         most_rows: int,
@@ -72,7 +71,8 @@ class DecodeGraphs:
         self._model = model
         self._kv = kv
         self._origins = origins
-        self._share_prefixes: bool = getattr(model.backend, "shares_prefixes", False)
+        self._cutter = cutter
+        self._prefixes_apart = cutter.decode_tile(True) != cutter.decode_tile(False)
         self.buckets = BUCKETS[: bisect_left(BUCKETS, most_rows) + 1]
         # The largest goes first, so that the others fit in the memory that it leaves.
         self.variants = [
@@ -81,11 +81,12 @@ class DecodeGraphs:
                 self.buckets[::-1], (True, False), (True, False)
             )
             if (model.adapters or not adapters)
-            and ((self._share_prefixes and rows > 1) or not prefixes)
+            and ((self._prefixes_apart and rows > 1) or not prefixes)
         ]
         self.loaded = largest = self.variants[0]
         # A row may be an output twice: once to be sampled, and once to be scored.
-        size = _layout(largest)["tables"] + largest.rows * (blocks_for(MAX_POSITIONS) + 2)
+        size = max(self._layout(variant)["tables"] for variant in self.variants)
+        size += largest.rows * (blocks_for(MAX_POSITIONS) + 2)
         self._inputs = torch.zeros(size, dtype=torch.int64, device=kv.device)
         self._hidden = torch.zeros(largest.rows, model.backend.config.width, device=kv.device)
         empty = self._inputs[:0]
@@ -105,10 +106,10 @@ class DecodeGraphs:
     def load(self, batch: HostBatch) -> DeviceBatch:
         """Send a step to the device in one copy. Returns its tokens, positions and output rows."""
         tokens = len(batch.tokens)
-        tiles = cut_tiles(batch, 0, share_prefixes=self._share_prefixes)
+        tiles = self._cutter.cut(batch, prompts_apart=False)
         rows = self.buckets[bisect_left(self.buckets, tokens)]
-        self.loaded = Variant(rows, len(batch.adapters) > 0, len(tiles.prefix) > 0)
-        layout = _layout(self.loaded)
+        self.loaded = Variant(rows, len(batch.adapters) > 0, tiles.shared and self._prefixes_apart)
+        layout = self._layout(self.loaded)
         outputs = layout["tables"] + batch.block_tables.size
         end = outputs + len(batch.output_rows)
 
@@ -116,8 +117,8 @@ class DecodeGraphs:
         for start, values in [
             *((layout[name], getattr(batch, name)) for name in _COLUMNS),
             (layout["merges"], tiles.merges),
-            (layout["tiles"], tiles.prefix),
-            (layout["tiles"] + self.loaded.prefix_tiles * FIELDS, tiles.single),
+            (layout["count"], np.array([len(tiles.decode)])),
+            (layout["tiles"], tiles.decode),
             (layout["tables"], batch.block_tables),
             (outputs, batch.output_rows),
         ]:
@@ -140,15 +141,23 @@ class DecodeGraphs:
         self._run_layers(self.loaded)
         return result
 
+    def _layout(self, variant: Variant) -> dict[str, int]:
+        return _layout(variant.rows, self._cutter.spare_tiles(variant.rows, variant.prefixes))
+
     def _run_layers(self, variant: Variant) -> None:
         rows = variant.rows
-        tiles = variant.prefix_tiles + variant.rows
-        inputs = {name: self._inputs[start:] for name, start in _layout(variant).items()}
+        tile = self._cutter.decode_tile(variant.prefixes)
+        spare = self._cutter.spare_tiles(rows, variant.prefixes)
+        inputs = {name: self._inputs[start:] for name, start in self._layout(variant).items()}
         batch = replace(self._no_batch, **{name: inputs[name][:rows] for name in _COLUMNS})
         plan = Plan(
             prefill=self._inputs[:0],
-            decode=inputs["tiles"][: tiles * FIELDS].view(tiles, FIELDS),
-            prefix_tiles=variant.prefix_tiles,
+            views=[],
+            decode=inputs["tiles"][: (2 * rows + spare) * FIELDS].view(-1, FIELDS),
+            decode_count=inputs["count"][:1],
+            tile=tile,
+            programs=rows + spare,
+            parts=2 * rows + spare * tile.queries,
             merges=inputs["merges"][: 2 * rows],
             tables=inputs["tables"],
             origins=self._origins,

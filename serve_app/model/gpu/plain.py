@@ -1,7 +1,10 @@
 """The GPU back end that needs only torch: the fallback, and what the kernels are checked by."""
 
+import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -12,10 +15,14 @@ from serve_app.model.quantize import fp8, widened
 from serve_app.model.quantize.int8 import hadamard
 from serve_app.model.weights import Matrix
 
+log = logging.getLogger(__name__)
+
 WIDENED_ROWS = 4096
 """Rows of a 16-bit matrix that are held in float32 at a time, where cuBLAS cannot help."""
 RESTORED_VALUES = 2**25
 """Of a quantised matrix, at a time. A whole one could take a tenth of a small card."""
+CUBLAS_TILE = 256
+"""Outputs are restored in multiples of this, since cuBLAS is much slower on ragged sizes."""
 
 
 @dataclass
@@ -27,22 +34,34 @@ class PlainBackend(Backend):
 
     def linear(self, matrix: Matrix, *, exact_output: bool = False) -> Linear:
         bias = matrix.bias.to(torch.float32 if exact_output else self.dtype)
-        placed = replace(matrix, bias=bias).map(lambda own: own.to(self.device).contiguous())
+        multiply = self._place(replace(matrix, bias=bias))
         if matrix.rotation:  # `gptj convert` writes int8 as a CPU needs it.
-            return lambda x: self.multiply(placed, hadamard(x.float(), matrix.rotation))
-        return partial(self.multiply, placed)
+            return lambda x: multiply(hadamard(x.float(), matrix.rotation))
+        return multiply
 
-    def multiply(self, matrix: Matrix, x: Tensor) -> Tensor:
-        """The result has the bias's type."""
+    def _place(self, matrix: Matrix) -> Linear:
+        """Put a matrix on the card. Its products have the bias's type."""
+        return partial(self._multiply, matrix.map(lambda own: own.to(self.device).contiguous()))
+
+    def _multiply(self, matrix: Matrix, x: Tensor) -> Tensor:
         x = x.to(self.dtype)
         if matrix.scale is None:
             return self._product(x, matrix.weight, matrix.bias)
         if matrix.weight.dtype == fp8.DTYPE:
             x = fp8.as_multiplied(x).to(self.dtype)
-        slices = matrix.slices(max(RESTORED_VALUES // x.shape[1], 1))
-        return torch.cat([self._product(x, self.restore(own), own.bias) for own in slices], dim=1)
+        return self._restoring_product(x, partial(self._restore, matrix), matrix.bias)
 
-    def restore(self, matrix: Matrix) -> Tensor:
+    def _restoring_product(
+        self, x: Tensor, restore: Callable[[slice], Tensor], bias: Tensor
+    ) -> Tensor:
+        """Multiply in cuBLAS, with the weights that `restore` gives for some outputs at a time."""
+        step = max(RESTORED_VALUES // x.shape[1] // CUBLAS_TILE, 1) * CUBLAS_TILE
+        slices = (slice(first, first + step) for first in range(0, len(bias), step))
+        pieces = [self._product(x, restore(outputs), bias[outputs]) for outputs in slices]
+        return torch.cat(pieces, dim=1) if len(pieces) > 1 else pieces[0]
+
+    def _restore(self, matrix: Matrix, outputs: slice) -> Tensor:
+        matrix = matrix.map(itemgetter(outputs))
         if matrix.weight.dtype != torch.int8 or matrix.scale is None:
             return widened(matrix).to(self.dtype)
         restored = torch.empty_like(matrix.weight, dtype=self.dtype)
@@ -63,6 +82,16 @@ class PlainBackend(Backend):
         x = torch.full((8, 64), 63, dtype=self.dtype, device=self.device)
         x[:, 0] = 0
         try:
-            return bool((torch.mm(x, x.T, out_dtype=torch.float32) == 63**3).all())
-        except RuntimeError:
-            return False
+            if (torch.mm(x, x.T, out_dtype=torch.float32) == 63**3).all():
+                return True
+            fault = "its sums are rounded"
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            fault = f"{type(error).__name__}: {error}"
+        log.warning(
+            "cuBLAS's product with float32 results failed its check (%s); "
+            "widening the head's weights at every step, which is slow",
+            fault,
+        )
+        return False

@@ -1,13 +1,15 @@
 """The attention kernels' work lists, made on the host once a step.
 
-A tile is a run of neighbouring queries and the keys that they read. There are three kinds:
+A tile is a run of neighbouring queries and the keys that they read. A *prefill* tile has many of
+one prompt's tokens. The decode kernel's tiles are of three kinds:
 
-- A *prefill* tile has many of one prompt's tokens.
 - A *single* tile has one token.
 - A *prefix* tile has the tokens of several beams or choices of a request, and only the keys of
   their common prompt, which is so read once. Their single tiles read the rest.
+- A *sink* tile has one token under a window, and only the sinks.
 
-The last two leave partial results, which are then merged for each row.
+Any of those three is cut into pieces if it has many keys. Each piece leaves a partial result for
+each of its rows, and a row's partial results are then merged.
 """
 
 from typing import NamedTuple
@@ -18,87 +20,139 @@ from torch import Tensor
 
 from serve_app.model.batch import HostBatch
 from serve_app.model.config import BLOCK_SIZE, MAX_POSITIONS
-from serve_app.model.gpu.tuning import PREFIX_QUERIES, SINGLE_TOKENS
+from serve_app.model.gpu.tuning import MAX_SPLITS, SINGLE_TOKENS, AttentionTile, Tuning
+from serve_app.model.plain.attention import SequenceView
 
 Ints = NDArray[np.int64]
 
-# A tile's fields. One of zeros does nothing.
+# A tile's fields.
 ROW = 0  # Its first row in the batch.
 COUNT = 1  # Its number of rows.
 POSITION = 2  # The first row's position.
-FIRST = 3  # Its keys begin here, or where its window does.
+FIRST = 3  # Its first key. Under a window, that comes after the sinks.
 END = 4
 BIDIRECTIONAL = 5
 WINDOW = 6
 TABLE = 7  # Where its sequence's block table starts.
 INDIRECT = 8  # From this position on, keys are found through `BeamOrigins`.
-FIELDS = 9
+PART = 9  # Which of each row's partial results it writes.
+OF_SINKS = 10  # 1 in a sink tile, whose query is rotated for another position.
+FIELDS = 11
 
 
 class Tiles(NamedTuple):
+    prompts: Ints
+    """The sequences that have no decode tiles."""
     prefill: Ints
-    prefix: Ints
-    single: Ints
+    decode: Ints
+    """The longest come first, so that none starts late and keeps the card waiting."""
     merges: Ints
-    """[tokens, 2]: each row's index in `single`, and how many tiles leave it partial results."""
+    """[tokens, 2]: where each row's partial results start, and how many it has."""
+    shared: bool
+    """Whether any is a prefix tile."""
 
 
 class Plan(NamedTuple):
-    """A step's tiles on the device."""
+    """A step's tiles on the device, and how to launch the decode kernel on them."""
 
     prefill: Tensor
+    views: list[SequenceView]
+    """The prompts that go through torch's attention, where there is no prefill kernel."""
     decode: Tensor
-    """The prefix tiles, which are the longest and so start first, and then the single ones."""
-    prefix_tiles: int
+    decode_count: Tensor
+    tile: AttentionTile
+    programs: int
+    """For each head. They take the tiles in turn, so there may be fewer or more than tiles."""
+    parts: int
+    """Room for this many partial results."""
     merges: Tensor
     tables: Tensor
     origins: Tensor | None
 
 
-def cut_tiles(batch: HostBatch, prefill_queries: int, *, share_prefixes: bool) -> Tiles:
-    """With 0 `prefill_queries`, every token gets a single tile."""
-    rows = owners = np.arange(len(batch.tokens))
-    prefill = prefix = np.zeros((0, FIELDS), np.int64)
-    if len(rows) > len(batch.lengths):
-        new = np.diff(batch.starts)
-        owners = np.arange(len(new)).repeat(new)
-        if prefill_queries:
-            in_prompt = (new > SINGLE_TOKENS)[owners]
-            # Late tiles see the most keys, so they start first.
-            firsts = rows[in_prompt & ((rows - batch.starts[owners]) % prefill_queries == 0)][::-1]
-            counts = np.minimum(batch.starts[owners[firsts] + 1] - firsts, prefill_queries)
-            prefill = _tiles(batch, firsts, owners[firsts], counts)
-            rows = rows[~in_prompt]
-            owners = owners[~in_prompt]
-    single = _tiles(batch, rows, owners, 1)
-    merges = np.zeros((len(batch.tokens), 2), np.int64)
-    merges[rows, 0] = np.arange(len(rows))
-    merges[rows, 1] = 1
-    if share_prefixes and len(rows) > 1 and batch.prefixes.max() >= BLOCK_SIZE:
-        prefix = _take_prefixes(single, batch.groups[owners], batch.prefixes[owners])
-        merges[rows, 1] = 1 + (single[:, FIRST] > 0)
-    return Tiles(prefill, prefix, single, merges)
+class TileCutter(NamedTuple):
+    """Plans steps for one model on one card."""
+
+    tuning: Tuning
+    processors: int
+    heads: int
+    sinks: int
+
+    def decode_tile(self, shared: bool) -> AttentionTile:
+        return (shared and self.tuning.shared) or self.tuning.decode
+
+    def spare_tiles(self, rows: int, shared: bool) -> int:
+        """The most tiles that cutting long ones into pieces adds to a step of this many rows."""
+        programs = self.decode_tile(shared).programs * self.processors
+        return min(programs // self.heads, rows * (MAX_SPLITS - 1))
+
+    def cut(self, batch: HostBatch, *, prompts_apart: bool) -> Tiles:
+        """Without `prompts_apart`, every token gets a single tile."""
+        rows = owners = np.arange(len(batch.tokens))
+        prompts = rows[:0]
+        prefill = prefix = np.zeros((0, FIELDS), np.int64)
+        if len(rows) > len(batch.lengths):
+            new = np.diff(batch.starts)
+            owners = np.arange(len(new)).repeat(new)
+            if prompts_apart:
+                prompts = np.flatnonzero(new > SINGLE_TOKENS)
+                in_prompt = (new > SINGLE_TOKENS)[owners]
+                prefill = self._prefill_tiles(batch, rows[in_prompt], owners[in_prompt])
+                rows, owners = rows[~in_prompt], owners[~in_prompt]
+        single = self._tiles(batch, rows, owners, 1)
+        if self.tuning.shared and len(rows) > 1 and batch.prefixes.max() >= BLOCK_SIZE:
+            most = self.tuning.shared.queries
+            prefix = _take_prefixes(single, batch.groups[owners], batch.prefixes[owners], most)
+        shared = len(prefix) > 0
+        decode, merges = _cut_into_pieces(
+            np.concatenate([prefix, self._sink_tiles(single), single]),
+            singles=len(single),
+            tokens=len(batch.tokens),
+            spare=self.spare_tiles(len(rows), shared),
+            step=self.decode_tile(shared).keys,
+        )
+        return Tiles(prompts, prefill, decode, merges, shared)
+
+    def _tiles(self, batch: HostBatch, rows: Ints, owners: Ints, counts: Ints | int) -> Ints:
+        """Tiles that start at these rows, which are of these sequences."""
+        tiles = np.zeros((len(rows), FIELDS), np.int64)
+        tiles[:, ROW] = rows
+        tiles[:, COUNT] = counts
+        tiles[:, POSITION] = positions = batch.positions[rows]
+        tiles[:, BIDIRECTIONAL] = both_ways = batch.bidirectional[owners]
+        ends = np.maximum(positions + counts, np.minimum(both_ways, batch.lengths[owners]))
+        tiles[:, END] = ends
+        if batch.windows.any():
+            tiles[:, WINDOW] = windows = batch.windows[owners]
+            oldest = np.maximum(positions - windows + 1, np.minimum(ends, self.sinks))
+            tiles[:, FIRST] = oldest * (windows > 0)
+        tiles[:, TABLE] = owners * batch.block_tables.shape[1]
+        tiles[:, INDIRECT] = MAX_POSITIONS
+        if len(batch.beams):
+            indirect = np.full(len(batch.lengths), MAX_POSITIONS)
+            indirect[batch.beams] = batch.prefixes[batch.beams]
+            tiles[:, INDIRECT] = indirect[owners]
+        return tiles
+
+    def _prefill_tiles(self, batch: HostBatch, rows: Ints, owners: Ints) -> Ints:
+        if self.tuning.prefill is None:
+            return np.zeros((0, FIELDS), np.int64)
+        queries = self.tuning.prefill.queries
+        is_first = (rows - batch.starts[owners]) % queries == 0
+        # Late tiles see the most keys, so they start first.
+        firsts, owners = rows[is_first][::-1], owners[is_first][::-1]
+        counts = np.minimum(batch.starts[owners + 1] - firsts, queries)
+        return self._tiles(batch, firsts, owners, counts)
+
+    def _sink_tiles(self, single: Ints) -> Ints:
+        tiles: Ints = single[single[:, WINDOW] > 0]
+        tiles[:, FIRST] = 0
+        tiles[:, END] = np.minimum(tiles[:, END], self.sinks)
+        tiles[:, OF_SINKS] = 1
+        return tiles
 
 
-def _tiles(batch: HostBatch, rows: Ints, owners: Ints, counts: Ints | int) -> Ints:
-    """Tiles that start at these rows, which are of these sequences."""
-    tiles = np.zeros((len(rows), FIELDS), np.int64)
-    tiles[:, ROW] = rows
-    tiles[:, COUNT] = counts
-    tiles[:, POSITION] = positions = batch.positions[rows]
-    tiles[:, BIDIRECTIONAL] = both_ways = batch.bidirectional[owners]
-    tiles[:, END] = np.maximum(positions + counts, np.minimum(both_ways, batch.lengths[owners]))
-    tiles[:, WINDOW] = batch.windows[owners]
-    tiles[:, TABLE] = owners * batch.block_tables.shape[1]
-    tiles[:, INDIRECT] = MAX_POSITIONS
-    if len(batch.beams):
-        indirect = np.full(len(batch.lengths), MAX_POSITIONS)
-        indirect[batch.beams] = batch.prefixes[batch.beams]
-        tiles[:, INDIRECT] = indirect[owners]
-    return tiles
-
-
-def _take_prefixes(single: Ints, groups: Ints, prefixes: Ints) -> Ints:
+def _take_prefixes(single: Ints, groups: Ints, prefixes: Ints, most_rows: int) -> Ints:
     """Make the prefix tiles, and move the start of their rows' single tiles past the prefix."""
     # Under a window, each row sees another part of the prompt.
     may_share = (prefixes >= BLOCK_SIZE) & (single[:, WINDOW] == 0)
@@ -111,12 +165,50 @@ def _take_prefixes(single: Ints, groups: Ints, prefixes: Ints) -> Ints:
     continues[1:] &= may_share[1:] & may_share[:-1]
 
     place_in_run = indices - np.maximum.accumulate(indices * ~continues)
-    is_first = place_in_run % PREFIX_QUERIES == 0
+    is_first = place_in_run % most_rows == 0
     tile_of = is_first.cumsum() - 1
     counts = np.bincount(tile_of)
     tiles = single[is_first]
     tiles[:, COUNT] = counts
     tiles[:, END] = prefixes[is_first]
-    single[:, FIRST] = prefixes * (counts > 1)[tile_of]
+    single[:, FIRST] += prefixes * (counts > 1)[tile_of]
     shared: Ints = tiles[counts > 1]
     return shared
+
+
+def _cut_into_pieces(
+    tiles: Ints, *, singles: int, tokens: int, spare: int, step: int
+) -> tuple[Ints, Ints]:
+    """The decode tiles and the merges, from the prefix and sink tiles followed by the single ones.
+
+    No piece has more than 1 / `spare` of all the keys, so at most `spare` tiles are added. Its
+    length is a multiple of the kernel's `step`. A tile with no keys is dropped.
+    """
+    lengths = tiles[:, END] - tiles[:, FIRST]
+    longest = (int(lengths.sum()) // (spare * step) + 1) * step if spare else MAX_POSITIONS
+    pieces = -(-lengths // longest)
+
+    # A row has at most one prefix or sink tile, whose partial results come before its own.
+    merges = np.zeros((tokens, 2), np.int64)
+    parts, leading = merges[:, 1], len(tiles) - singles
+    rows = tiles[leading:, ROW]
+    if leading:
+        counts = tiles[:leading, COUNT]
+        covered = tiles[:leading, ROW].repeat(counts) + _ramps(counts)
+        parts[covered] = pieces[:leading].repeat(counts)
+        tiles[leading:, PART] = parts[rows]
+    parts[rows] += pieces[leading:]
+    merges[:, 0] = parts.cumsum() - parts
+
+    if (pieces != 1).any():
+        tiles, piece = tiles.repeat(pieces, axis=0), _ramps(pieces)
+        tiles[:, PART] += piece
+        tiles[:, FIRST] += piece * longest
+        tiles[:, END] = np.minimum(tiles[:, END], tiles[:, FIRST] + longest)
+    return tiles[np.argsort(tiles[:, FIRST] - tiles[:, END], kind="stable")], merges
+
+
+def _ramps(counts: Ints) -> Ints:
+    """0 up to each count, end to end: [2, 3] gives [0, 1, 0, 1, 2]."""
+    ramps: Ints = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
+    return ramps

@@ -1,55 +1,142 @@
-"""Tile sizes for the kernels, chosen to fit registers and shared memory. None has been timed."""
+"""The tile sizes that the kernels are launched with, and each kind of card's defaults.
 
-from dataclasses import dataclass
+The defaults were chosen from the compiled code, to fit registers and shared memory. None has been
+timed. `gptj tune` times others against them on the user's own card.
+"""
+
+from bisect import bisect_left
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import torch
 
 SINGLE_TOKENS = 17
 """A sequence with at most this many new tokens (one and its drafts) is decoded a token a row."""
 
-PREFIX_QUERIES = 16
-"""Rows that read a common prompt together: the fewest that a tensor core multiplies."""
+ROW_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
+"""A quantised product's tile is chosen by the first of these that holds its rows."""
 
 MAX_SPLITS = 16
-PROGRAMS_PER_PROCESSOR = 4
-DECODE_KEYS = 32
+"""The most pieces that a product's depth, or an average sequence's history, is cut into."""
+
 DRAW_LANES = 4096
+FIRST_WITH_TENSOR_CORES = (8, 0)
+"""A T4 has them too, but Triton does not use them."""
 FIRST_WITH_FP8 = (8, 9)
+HOPPER = (9, 0)
+
+THREE_PROGRAMS = 168
+"""The most registers a thread may have if three programs of four warps are to share a processor."""
+
+
+@dataclass(frozen=True)
+class AttentionTile:
+    """How one program of an attention kernel goes through its keys."""
+
+    queries: int
+    """Rows that read the same keys together. A single row takes no tensor core."""
+    keys: int
+    """Keys in each step of the loop."""
+    warps: int = 4
+    stages: int = 1
+    """Of the pipeline. A key's address takes up to two loads, and they share these stages."""
+    pieces: int = 2
+    """A head is multiplied whole, or in two halves."""
+    registers: int | None = None
+    """The most that a thread may have."""
+    programs: int = 8
+    """Decode splits long histories, so that none is longer than the work of a processor / this."""
+
+
+@dataclass(frozen=True)
+class ProductTile:
+    """The part of an int8 or int4 product that one program computes."""
+
+    rows: int
+    """A single row takes no tensor core."""
+    span: int
+    """Outputs."""
+    depth: int
+    """Inputs in each step of the loop: at least 128."""
+    warps: int = 4
+    stages: int = 3
+    registers: int | None = None
+    programs: int = 3
+    """The depth is split until each processor has this many programs."""
+
+
+Tile = AttentionTile | ProductTile | None
+Slot = Literal["decode", "shared", "prefill"] | int
+"""What a tile is chosen for: an attention kernel, or the products of one of ROW_COUNTS."""
+SLOTS: tuple[Slot, ...] = ("decode", "shared", "prefill", *ROW_COUNTS)
+
+ONE_QUERY = AttentionTile(queries=1, keys=32)
+ONE_ROW = ProductTile(rows=1, span=8, depth=1024, stages=1, programs=4)
 
 
 @dataclass(frozen=True)
 class Tuning:
-    prefill_queries: int = 0
-    """With 0, no attention kernel multiplies matrices: every token reads all its own keys."""
-    prefill_keys: int = 16
-    prefill_stages: int = 1
-    prefill_warps: int = 8
-    by_row: int = 8
-    """The most rows that quantised weights are multiplied with one at a time."""
-    by_tile: int = 0
-    """Likewise in tiles. With more rows, restoring the weights for cuBLAS is the faster way."""
-    tile_rows: int = 16
-    tile_bytes: int = 64
-    """Of each output's weights, at a time."""
+    """A tile for each kernel. `Tuning()` multiplies no matrices in Triton."""
+
+    decode: AttentionTile = ONE_QUERY
+    shared: AttentionTile | None = None
+    """For decode steps in which beams or choices share a prompt. With None, each reads it alone."""
+    prefill: AttentionTile | None = None
+    """With None, prompts go through torch's scaled_dot_product_attention."""
+    products: tuple[ProductTile | None, ...] = (ONE_ROW,) * 4 + (None,) * 6
+    """One for each of ROW_COUNTS. With None, or more rows, the weights are restored for cuBLAS."""
+
+    def product_tile(self, rows: int) -> ProductTile | None:
+        return self.products[bisect_left(ROW_COUNTS, rows)] if rows <= ROW_COUNTS[-1] else None
+
+    def tile(self, slot: Slot) -> Tile:
+        return self.product_tile(slot) if isinstance(slot, int) else getattr(self, slot)
+
+    def with_tile(self, slot: Slot, tile: Any) -> "Tuning":
+        if not isinstance(slot, int):
+            return replace(self, **{slot: tile})
+        index = ROW_COUNTS.index(slot)
+        return replace(self, products=(*self.products[:index], tile, *self.products[index + 1 :]))
 
 
-def tuning_for(capability: tuple[int, int], dtype: torch.dtype) -> Tuning:
-    # Triton uses tensor cores only from Ampere on, and they cannot do exact float32.
-    if capability < (8, 0) or dtype == torch.float32:
-        # Restoring moves 5 bytes a weight, which takes a T4 as long as 32 rows of plain arithmetic.
-        return Tuning(prefill_queries=16, by_row=4, by_tile=32)
-    return Tuning(
-        prefill_queries=64,
-        prefill_keys=32,
-        prefill_stages=2,
-        prefill_warps=4,
-        by_row=2,
-        by_tile=128,
-        tile_rows=32,
-        tile_bytes=256,
+def has_tensor_cores(capability: tuple[int, int], dtype: torch.dtype) -> bool:
+    """Whether Triton's matrix products use them. They cannot do exact float32."""
+    return capability >= FIRST_WITH_TENSOR_CORES and dtype != torch.float32
+
+
+def tuning_for(capability: tuple[int, int], dtype: torch.dtype, int8_cache: bool = False) -> Tuning:
+    """The defaults for a card."""
+    if not has_tensor_cores(capability, dtype):
+        return _without_tensor_cores(dtype)
+    hopper = capability == HOPPER
+    # An int8 step takes half the shared memory, which leaves room for a second one in flight.
+    stages = 7 if int8_cache and capability in (FIRST_WITH_TENSOR_CORES, HOPPER) else 4
+    decode = AttentionTile(16, 32, stages=stages, registers=THREE_PROGRAMS)
+    if hopper:
+        # Each product with widened values is waited for, so those are not cut in two.
+        prefill = AttentionTile(128, 32, warps=8, stages=3, pieces=1 if int8_cache else 2)
+    elif int8_cache:
+        prefill = AttentionTile(32, 32, stages=3)
+    else:
+        prefill = AttentionTile(128, 16, warps=8, stages=3)
+    few = ProductTile(8, 64, 256)
+    many = ProductTile(128, 128, 128, 8, registers=THREE_PROGRAMS if hopper else None, programs=1)
+    products = (
+        *[few] * 4,
+        ProductTile(16, 64, 256),
+        # With no limit stated, the compiler spills registers here to fit one more program.
+        ProductTile(32, 64, 128, registers=THREE_PROGRAMS),
+        ProductTile(64, 128, 128, warps=8, programs=2),
+        *[many] * 2,  # Logits come 256 rows at a time, so a quantised head is never restored.
+        None,
     )
+    return Tuning(decode, decode, prefill, products)
 
 
-def key_splits(programs: int, processors: int) -> int:
-    """Into how many pieces to divide each history, so that a small batch fills the device."""
-    return max(1, min(MAX_SPLITS, PROGRAMS_PER_PROCESSOR * processors // programs))
+def _without_tensor_cores(dtype: torch.dtype) -> Tuning:
+    # torch's attention does use a T4's tensor cores. Models in float32 are small, and its several
+    # launches for each prompt would cost them more than it saves.
+    prefill = AttentionTile(16, 16, warps=8) if dtype == torch.float32 else None
+    # Restoring moves 5 bytes a weight, which takes a T4 as long as 32 rows of plain arithmetic.
+    tiles = (*[ONE_ROW] * 3, *[ProductTile(16, 32, 128, stages=1)] * 3, *[None] * 4)
+    return Tuning(ONE_QUERY, AttentionTile(4, 16), prefill, tiles)

@@ -1,6 +1,6 @@
 """Paged attention in plain torch, in float32: the reference that every kernel must match."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -25,26 +25,38 @@ class SequenceView:
     """[queries, keys]; None for a lone query, which sees every key listed."""
     sinks: int
     """How many of the first keys are sinks."""
+    causal: bool
+    """Whether the queries are the keys' own tokens, and each sees itself and those before it."""
 
 
 def plan_attention(
-    batch: HostBatch, sinks: int, device: torch.device, origins: Tensor | None = None
+    batch: HostBatch,
+    sinks: int,
+    device: torch.device,
+    origins: Tensor | None = None,
+    sequences: Sequence[int] | None = None,
 ) -> list[SequenceView]:
-    sequences = range(len(batch.lengths))
+    """A view for each of these sequences, or for all of the batch's."""
+    sequences = range(len(batch.lengths)) if sequences is None else sequences
     keys = [_visible_keys(batch, index, sinks) for index in sequences]
-    slots = _locate(batch, keys, device, origins)
+    slots = _locate(batch, sequences, keys, device, origins)
     counts = [len(own) for own in keys]
     blocks = (slots // BLOCK_SIZE).split(counts)
     offsets = (slots % BLOCK_SIZE).split(counts)
     return [
         SequenceView(
             rows=slice(int(batch.starts[index]), int(batch.starts[index + 1])),
-            blocks=blocks[index],
-            offsets=offsets[index],
-            unseen=_unseen(batch, index, keys[index], sinks, device),
-            sinks=min(sinks, counts[index]) if batch.windows[index] else 0,
+            blocks=blocks[place],
+            offsets=offsets[place],
+            unseen=_unseen(batch, index, keys[place], sinks, device),
+            sinks=min(sinks, counts[place]) if batch.windows[index] else 0,
+            causal=not (
+                batch.positions[batch.starts[index]]
+                or batch.windows[index]
+                or batch.bidirectional[index]
+            ),
         )
-        for index in sequences
+        for place, index in enumerate(sequences)
     ]
 
 
@@ -57,10 +69,14 @@ def _visible_keys(batch: HostBatch, index: int, sinks: int) -> np.ndarray:
 
 
 def _locate(
-    batch: HostBatch, keys: list[np.ndarray], device: torch.device, origins: Tensor | None
+    batch: HostBatch,
+    sequences: Sequence[int],
+    keys: list[np.ndarray],
+    device: torch.device,
+    origins: Tensor | None,
 ) -> Tensor:
-    """The slots of every sequence's keys, end to end, sent to the device in one copy."""
-    owners = np.repeat(np.arange(len(keys)), [len(own) for own in keys])
+    """The slots of these sequences' keys, end to end, sent to the device in one copy."""
+    owners = np.repeat(sequences, [len(own) for own in keys])
     positions = np.concatenate(keys)
     blocks = batch.block_tables[owners, positions // BLOCK_SIZE]
     slots = upload(blocks * BLOCK_SIZE + positions % BLOCK_SIZE, device)

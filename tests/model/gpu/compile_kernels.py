@@ -1,11 +1,14 @@
 """Compiles what the back end launches for GPT-J-6B, with no GPU, and prints each kernel's needs.
 
+    python -m tests.model.gpu.compile_kernels 90-float16
+
 A script, because Triton cannot compile in a process that also interprets.
 """
 
+import argparse
+import itertools
 import json
-import sys
-from dataclasses import replace
+from functools import partial
 
 import torch
 import triton
@@ -15,11 +18,25 @@ from triton.runtime import JITFunction, driver
 from serve_app.model.batch import to_device
 from serve_app.model.config import GPTJ_6B
 from serve_app.model.dummy_batches import Span, dummy_batch
-from serve_app.model.gpu.fp8 import PRODUCT_DTYPE, Fp8Backend
+from serve_app.model.gpu.candidates import candidates
+from serve_app.model.gpu.fp8 import Fp8Backend
 from serve_app.model.gpu.fused import FusedBackend
-from serve_app.model.gpu.tuning import FIRST_WITH_FP8, Tuning, tuning_for
+from serve_app.model.gpu.random_inputs import MatrixShape, Noise, random_matrices
+from serve_app.model.gpu.tuning import (
+    FIRST_WITH_FP8,
+    ROW_COUNTS,
+    SLOTS,
+    Tuning,
+    has_tensor_cores,
+    tuning_for,
+)
 from serve_app.model.kv import BeamOrigins, allocate_kv
-from serve_app.model.weights import Matrix, Norm
+from serve_app.model.weights import Norm
+from tests.support.machine_code import needs
+
+CPU = torch.device("cpu")
+LABELS = ("QUERIES", "KEYS", "STAGES", "PARTS", "ROWS", "SPAN", "WORDS", "num_warps")
+"""The arguments that tell a kernel's variants apart in the report."""
 
 
 class AbsentCard:
@@ -36,58 +53,83 @@ class AbsentCard:
         return GPUTarget("cuda", self.architecture, 32)
 
 
-def launch_everything(architecture, dtype):
-    cpu, config = torch.device("cpu"), GPTJ_6B
-    tuning = tuning_for(divmod(architecture, 10), dtype)
-    backend = FusedBackend(config, cpu, dtype, 4, processors=100, tuning=tuning)
-    backends = [backend, replace(backend, int8_cache=True), replace(backend, tuning=Tuning())]
-    if divmod(architecture, 10) >= FIRST_WITH_FP8:
-        for has_adapters in (False, True):
-            given = {"processors": 100, "tuning": tuning, "has_adapters": has_adapters}
-            backends.append(Fp8Backend(config, cpu, dtype, 4, **given))
-    hidden, norm = torch.zeros(1, config.width), Norm(*torch.zeros(2, config.width))
-    backend.norm(hidden, norm)
-    host = dummy_batch([Span(40, 1, branches=2, prefix=32, beams=True), Span(0, 20)], 4)
-    batch, origins = to_device(host, cpu), BeamOrigins(8, cpu).slots
-    for each in backends:
-        products = PRODUCT_DTYPE if isinstance(each, Fp8Backend) else dtype
-        each.add_and_norm(hidden, hidden.to(products), norm)
-        fused = torch.empty(22, 3 * config.width + config.inner, dtype=products)
-        each.attend_and_activate(
-            fused, allocate_kv(each, 1, 8)[0], batch, each.plan(host, batch, origins)
-        )
-    backend.sample_tokens(
-        torch.empty(1, config.vocab_size), torch.empty(1, 4), torch.empty(1, 2).int()
-    )
-    outputs, inputs = config.width, config.width + config.inner
-    bias, groups = torch.zeros(outputs), torch.empty(outputs, inputs // 32, dtype=torch.float16)
-    int8 = Matrix(torch.empty(outputs, inputs, dtype=torch.int8), bias, bias)
-    int4 = Matrix(torch.empty(outputs, inputs // 2, dtype=torch.uint8), bias, groups)
-    for matrix in (int8, int4, replace(int4, offset=groups)):
-        for rows in (1, 8):
-            backend.linear(matrix)(torch.empty(rows, inputs))
-    backend.restore(int4)
+def launch_attention(backend):
+    """A step with a shared prompt and one with none, each beside a prompt."""
+    for prefix in (32, 3):
+        host = dummy_batch([Span(40, 1, branches=2, prefix=prefix, beams=True), Span(0, 20)], 4)
+        batch = to_device(host, CPU)
+        plan = backend.plan(host, batch, BeamOrigins(9, CPU).slots)._replace(views=[])
+        fused = torch.empty(22, 3 * GPTJ_6B.width + GPTJ_6B.inner, dtype=backend.product_dtype)
+        backend.attend_and_activate(fused, allocate_kv(backend, 1, 9)[0], batch, plan)
 
 
-def compile_for(architecture, dtype):
-    compiled, run = [], JITFunction.run
+def launch_products(backend, counts):
+    """Sizes are arguments, so any that are multiples of 16 give GPT-J-6B's kernels."""
+    for scheme in ("int8", "int4"):
+        for matrix in random_matrices(MatrixShape(scheme, 64, 2048), Noise(CPU)):
+            linear = backend.linear(matrix)
+            for rows in counts:
+                linear(torch.empty(rows, 2048))
+
+
+def launch_defaults(capability, dtype):
+    def backend_of(kind=FusedBackend, int8_cache=False, **given):
+        given = {"tuning": tuning_for(capability, dtype, int8_cache)} | given
+        return kind(GPTJ_6B, CPU, dtype, 4, int8_cache=int8_cache, processors=100, **given)
+
+    backends = [backend_of(), backend_of(int8_cache=True), backend_of(tuning=Tuning())]
+    if capability >= FIRST_WITH_FP8:
+        backends += [backend_of(Fp8Backend, has_adapters=has) for has in (False, True)]
+    hidden, norm = torch.zeros(1, GPTJ_6B.width), Norm(*torch.zeros(2, GPTJ_6B.width))
+    backends[0].norm(hidden, norm)
+    for backend in backends:
+        backend.add_and_norm(hidden, hidden.to(backend.product_dtype), norm)
+        launch_attention(backend)
+    logits = torch.empty(1, GPTJ_6B.vocab_size)
+    backends[0].sample_tokens(logits, torch.empty(1, 4), torch.empty(1, 2).int())
+    launch_products(backends[0], ROW_COUNTS)
+
+
+def launch_candidates(capability, dtype):
+    for slot, int8_cache in itertools.product(SLOTS, (False, True)):
+        defaults = tuning_for(capability, dtype, int8_cache)
+        for tile in candidates(slot, defaults, has_tensor_cores(capability, dtype)):
+            given = {"int8_cache": int8_cache, "tuning": defaults.with_tile(slot, tile)}
+            backend = FusedBackend(GPTJ_6B, CPU, dtype, 4, processors=100, **given)
+            if isinstance(slot, int):
+                launch_products(backend, [slot])
+            else:
+                launch_attention(backend)
+
+
+def compile_for(architecture, launch):
+    compiled, run = {}, JITFunction.run
 
     def compile_only(self, *args, **kwargs):
-        compiled.append(run(self, *args, **kwargs | {"warmup": True}))
+        kernel = run(self, *args, **kwargs | {"warmup": True})
+        given = dict(zip(self.arg_names, args, strict=False)) | kwargs
+        label = {name: given[name] for name in LABELS if name in given}
+        if "keys" in given:
+            label["cache"] = str(given["keys"].dtype).removeprefix("torch.")
+        compiled[kernel.hash] = kernel, label
 
     driver.set_active(AbsentCard(architecture))
     JITFunction.run = compile_only
     try:
-        launch_everything(architecture, dtype)
+        launch()
     finally:
         JITFunction.run = run
-    return compiled
+    return [needs(kernel) | label for kernel, label in compiled.values()]
 
 
 if __name__ == "__main__":
-    report = {"version": triton.__version__}
-    for target in sys.argv[1:]:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("targets", nargs="+", help="such as 90-float16, for an H100")
+    parser.add_argument("--candidates", action="store_true", help="all that `gptj tune` tries")
+    options = parser.parse_args()
+    for target in options.targets:
         architecture, dtype = target.split("-")
-        kernels = compile_for(int(architecture), getattr(torch, dtype))
-        report[target] = [(k.name, k.metadata.shared, len(k.asm["cubin"])) for k in kernels]
-    print(json.dumps(report))
+        launch = launch_candidates if options.candidates else launch_defaults
+        launch = partial(launch, divmod(int(architecture), 10), getattr(torch, dtype))
+        for kernel in compile_for(int(architecture), launch):
+            print(json.dumps({"target": target, "triton": triton.__version__} | kernel))

@@ -2,18 +2,24 @@ import json
 import os
 import subprocess
 import sys
+import textwrap
+from functools import cache
 from pathlib import Path
 
 import pytest
 
 pytest.importorskip("triton")
+
+from tests.support.machine_code import inner_loops
+
 pytestmark = pytest.mark.slow
 
-# The most shared memory one program may have on a T4, an A10G, an L4 and an H100. The second
-# limit is lower than an A100's, and they all run the same code.
+# The most shared memory one program may have on a T4, an A10G, an L4 and an H100. An A100 has
+# more than an A10G, and is held to the same limit.
 LIMITS = {
     "75-float16": 64 * 1024,
     "80-float16": 99 * 1024,
+    "86-float16": 99 * 1024,
     "89-float16": 99 * 1024,
     "90-float16": 227 * 1024,
     "90-bfloat16": 227 * 1024,
@@ -24,30 +30,87 @@ EVERYWHERE = {
     "rotate_and_store",
     "decode",
     "merge_and_activate",
-    "prefill",
-    "row_product",
-    "tile_product",
-    "restore_int4",
+    "product",
+    "restore",
     "sample_tokens",
 }
+ON_AN_H100 = pytest.mark.parametrize("target", ["90-float16", "90-bfloat16"])
 
 
-@pytest.fixture(scope="module", params=["installed", "oldest"])
-def compiled(request):
+@cache
+def compiled(target, triton="installed"):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    if request.param == "oldest":
+    if triton == "oldest":
         if not OLDEST_TRITON.exists():
             pytest.skip("`make test` installs the oldest Triton beside the pinned one")
         env["PYTHONPATH"] = str(OLDEST_TRITON)
-    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), *LIMITS]
-    report = json.loads(subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE).stdout)
-    assert request.param == "installed" or report["version"].startswith("3.6")
-    return report
+    command = [sys.executable, "-m", "tests.model.gpu.compile_kernels", target]
+    lines = subprocess.check_output(command, env=env, cwd=Path(__file__).parents[3]).splitlines()
+    kernels = list(map(json.loads, lines))
+    assert triton == "installed" or kernels[0]["triton"].startswith("3.6")
+    return kernels
+
+
+def named(target, *names):
+    kernels = [kernel for kernel in compiled(target) if kernel["name"] in names]
+    assert {kernel["name"] for kernel in kernels} == set(names)
+    return kernels
+
+
+@pytest.mark.parametrize(
+    ("target", "triton"),
+    [
+        *((target, "installed") for target in LIMITS),
+        *((target, "oldest") for target in LIMITS if target != "86-float16"),
+    ],
+)
+def test_kernels_compile_within_shared_memory(target, triton):
+    kernels = compiled(target, triton)
+    prefill = set() if target == "75-float16" else {"prefill"}  # A T4 takes torch's attention.
+    assert {kernel["name"] for kernel in kernels} == EVERYWHERE | prefill
+    assert max(kernel["shared"] for kernel in kernels) <= LIMITS[target]
 
 
 @pytest.mark.parametrize("target", LIMITS)
-def test_kernels_compile_within_shared_memory(compiled, target):
-    names, shared, sizes = zip(*compiled[target], strict=True)
-    assert set(names) == EVERYWHERE
-    assert max(shared) <= LIMITS[target]
-    assert all(sizes)
+def test_no_kernel_spills_registers(target):
+    assert [kernel for kernel in compiled(target) if kernel["spilled"]] == []
+
+
+@ON_AN_H100
+def test_prefills_matrix_instructions_do_not_wait_for_each_other(target):
+    kernels = named(target, "prefill")
+    assert len(kernels) == 2  # One for each type of cache.
+    assert all(kernel["wgmma"] >= 18 and 1 <= kernel["wgmma waits"] <= 2 for kernel in kernels)
+
+
+@ON_AN_H100
+@pytest.mark.parametrize("slow", ["conversions", "short loads"])
+def test_inner_loops_keep_off_the_slow_instructions(target, slow):
+    assert [kernel for kernel in compiled(target) if kernel[slow] > 8] == []
+
+
+@ON_AN_H100
+def test_a_decode_steps_layers_leave_registers_for_three_programs(target):
+    kernels = named(target, *EVERYWHERE - {"sample_tokens"})
+    assert [kernel for kernel in kernels if kernel["registers"] > 168] == []
+
+
+@pytest.mark.parametrize("target", [target for target in LIMITS if target != "75-float16"])
+def test_attention_and_products_fetch_ahead_and_use_the_tensor_cores(target):
+    kernels = named(target, "decode", "prefill", "product")
+    tiled = [kernel for kernel in kernels if kernel.get("QUERIES", kernel.get("ROWS")) > 1]
+    assert len(tiled) > 10
+    assert all(kernel["copies ahead"] and kernel["mma"] + kernel["wgmma"] for kernel in tiled)
+    assert not any(kernel["blocking loads"] for kernel in tiled if kernel["name"] != "product")
+
+
+def test_the_counts_see_slow_instructions_in_inner_loops_only():
+    assembly = """
+        .L_x_0:
+        /*0000*/ I2F.S8 R0, R1 ;
+        .L_x_1:
+        /*0010*/ @!P0 LDG.E.U16 R2, [R4] ;
+        /*0020*/ @P1 BRA `(.L_x_1) ;
+        /*0030*/ @P2 BRA `(.L_x_0) ;
+    """
+    assert inner_loops(textwrap.dedent(assembly)) == [["LDG.E.U16.", "BRA."]]

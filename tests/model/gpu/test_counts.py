@@ -9,6 +9,7 @@ pytest.importorskip("triton")
 from benchmarks import gpu, gpu_count, host_time
 from benchmarks.cards import CARDS
 from benchmarks.gpu_count import count_steps, start
+from benchmarks.gpu_loads import add_requests, steps
 from serve_app.model.config import GPTJ_6B
 from serve_app.model.gpu import graphs
 
@@ -81,21 +82,29 @@ def test_the_largest_steps_fit_in_what_a_full_cache_leaves(card, monkeypatch):
 
 
 @pytest.mark.usefixtures("two_layers")
-def test_the_command_prints_the_counts_and_an_estimate_for_each_card(capsys):
-    gpu.main(["--count", "--quantize", "fp8", "--tokens", "2", "--cards", "T4", "L4", "--against="])
+def test_the_command_prints_the_counts_and_a_bound_for_each_card(capsys):
+    gpu.main(["--count", "--quantize", "fp8", "--tokens", "2", "--cards", "T4", "L4"])
     report = capsys.readouterr().out
-    assert "| Launches a layer | 6 |" in report and "an estimate" in report
+    assert "| Launches a layer | 6 |" in report and "upper bounds" in report
     assert "| T4 | refused |" in report and "| L4 | 1024 | " in report
-    assert "| 185 | 10,907 | 26,150 | 2,583 |" in report
+    assert "TensorRT" not in report
 
 
-def test_the_hosts_time_is_compared_with_another_commits(capsys, monkeypatch):
-    if not (host_time.ROOT / ".git").exists():
-        pytest.skip("needs a git checkout")
-    monkeypatch.setattr(host_time, "CASES", dict(list(host_time.CASES.items())[:1]))
+@pytest.mark.usefixtures("two_layers")
+@pytest.mark.parametrize("quantize", ["int8", "int4", "fp8"])
+def test_a_decode_step_of_256_rows_restores_no_weights(card, monkeypatch, quantize):
+    monkeypatch.setattr(graphs, "BUCKETS", (256,))
+    engine = start("H100", quantize=quantize)
+    with card.recording() as launches:
+        add_requests(engine, [(1, 3)] * 256)
+        list(steps(engine))
+    heads = [one for one in launches if one.arguments.get("outputs") == GPTJ_6B.vocab_size]
+    assert len(heads) == 3 and "restore" not in {launch.name for launch in launches}
+    assert count_steps(engine, [(1, 3)] * 256)[-1].launches_a_layer == 6
+
+
+@pytest.mark.usefixtures("two_layers")
+def test_the_hosts_time_is_measured(monkeypatch):
     monkeypatch.setattr(host_time, "ROUNDS", 1)
-    host_time.compare("HEAD")
-    name, ours, theirs, _ = (
-        capsys.readouterr().out.strip().splitlines()[-1].strip("| ").split(" | ")
-    )
-    assert name == "64 sequences" and float(ours) > 0 and float(theirs) > 0
+    row = host_time.measure(start("H100"), "64 sequences")
+    assert float(row["The host's time, ms"].split()[0]) > 0

@@ -6,34 +6,36 @@ from functools import partial
 import pytest
 import torch
 
-from serve_app.errors import SettingsError
-
 pytest.importorskip("triton")
 
 from serve_app.model.batch import to_device
 from serve_app.model.dummy_batches import Span, dummy_batch
+from serve_app.model.gpu import products
 from serve_app.model.gpu.checks import check_attention, check_norm, check_product, compare
 from serve_app.model.gpu.fp8 import Fp8Backend
 from serve_app.model.gpu.fused import FusedBackend
-from serve_app.model.gpu.kernels.attention import SINK_KEYS
 from serve_app.model.gpu.plain import PlainBackend
+from serve_app.model.gpu.random_inputs import MatrixShape
 from serve_app.model.gpu.tuning import Tuning, tuning_for
+from serve_app.model.kv import allocate_kv
 from serve_app.model.plain.backend import Backend
-from serve_app.model.quantize import quantize
+from serve_app.model.quantize import quantize, widened
 from serve_app.model.weights import Matrix, Norm
-from serve_app.settings.engine import EngineSettings
 from tests.support import card as simulated
 from tests.support.gpu import SMALL, WIDE_HEADS
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda", 0)
 AMPERE, TURING = tuning_for((8, 0), torch.float16), tuning_for((7, 5), torch.float16)
+FLOAT32 = tuning_for((8, 0), torch.float32)
+"""As a T4's, but with the prefill kernel in place of torch's attention."""
+PREFILLS = pytest.mark.parametrize("tuning", [FLOAT32, TURING], ids=["kernel", "torch"])
 
 
 def backends(
     config,
     dtype=torch.float32,
-    tuning=TURING,
+    tuning=FLOAT32,
     sinks=4,
     processors=0,
     shards=1,
@@ -41,7 +43,7 @@ def backends(
     **cache,
 ):
     if torch.cuda.get_device_capability() < (8, 0) and (
-        dtype == torch.bfloat16 or tuning is AMPERE
+        dtype == torch.bfloat16 or tuning.decode.queries > 1
     ):
         pytest.skip("needs an Ampere card")
     common = (config, CUDA, dtype, sinks, shards)
@@ -75,6 +77,7 @@ def test_long_prefills_at_head_size_256(dtype, queries):
 @pytest.mark.parametrize(
     "spans",
     [
+        [Span(0, 33), Span(2, 18)],
         [Span(0, 33, bidirectional=33)],
         [Span(0, 36, bidirectional=20)],
         [Span(0, 5, bidirectional=5), Span(9, 2, bidirectional=9)],
@@ -86,19 +89,16 @@ def test_long_prefills_at_head_size_256(dtype, queries):
     ],
     ids=str,
 )
-def test_every_mask(spans):
-    check_attention(*backends(SMALL), spans)
+@PREFILLS
+def test_every_mask(spans, tuning):
+    check_attention(*backends(SMALL, tuning=tuning), spans)
 
 
 @pytest.mark.parametrize("sinks", [0, 16])
-def test_fewest_and_most_sinks(sinks):
+@PREFILLS
+def test_fewest_and_most_sinks(sinks, tuning):
     spans = [Span(90, 18, window=16), Span(90, 1, window=16)]
-    check_attention(*backends(SMALL, sinks=sinks), spans)
-
-
-def test_the_kernels_read_as_many_sinks_as_the_setting_allows():
-    with pytest.raises(SettingsError, match="at most"):
-        EngineSettings(attention_sinks=SINK_KEYS.value + 1)
+    check_attention(*backends(SMALL, tuning=tuning, sinks=sinks), spans)
 
 
 def test_odd_head_size_exact_gelu_and_no_prefill_kernel():
@@ -131,14 +131,44 @@ def test_layer_norm_of_an_offset_stream():
 @pytest.mark.parametrize("tuning", [TURING, AMPERE], ids=["T4", "Ampere"])
 @pytest.mark.parametrize(("scheme", "inputs"), [("int8", 600), ("int4", 608)])
 def test_quantised_products_with_ragged_edges(dtype, exact_output, tuning, scheme, inputs):
-    check_product(*backends(SMALL, dtype, tuning), scheme, 37, inputs, exact_output=exact_output)
+    shape = MatrixShape(scheme, 37, inputs, exact_output)
+    check_product(*backends(SMALL, dtype, tuning), shape, (2, 7, 33, 129, 257))
+
+
+@pytest.mark.parametrize("processors", [1, 2, 100])
+@pytest.mark.parametrize("tuning", [TURING, AMPERE], ids=["T4", "Ampere"])
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+def test_a_product_split_over_its_depth(scheme, tuning, processors):
+    """Each launch finds the counts of arrivals as the one before left them."""
+    both = backends(SMALL, torch.float16, tuning, processors=processors)
+    check_product(*both, MatrixShape(scheme, 9, 4256), (1, 17, 1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+def test_every_level_is_widened_exactly(scheme, dtype):
+    """In both bytes of a word, and beside every other byte."""
+    every_byte = torch.arange(256, dtype=torch.uint8)
+    weight = torch.cat([every_byte.expand(256, 256), every_byte[:, None].expand(256, 256)], dim=1)
+    matrix = Matrix(weight, torch.zeros(256), torch.ones(256, 32).half())
+    if scheme == "int8":
+        matrix = Matrix(weight.view(torch.int8), torch.zeros(256), torch.ones(256))
+    backends(SMALL, dtype)  # It skips a type that the card lacks.
+    found = products.restore(products.pack(matrix, CUDA), slice(None), dtype)
+    assert torch.equal(found.cpu().float(), widened(matrix))
 
 
 @pytest.mark.parametrize("scheme", ["int8", "int4"])
-@pytest.mark.parametrize(("tuning", "rows"), [(TURING, 9), (TURING, 32), (AMPERE, 128)])
+def test_a_matrix_is_restored_some_outputs_at_a_time(monkeypatch, scheme):
+    monkeypatch.setattr("serve_app.model.gpu.plain.RESTORED_VALUES", 1)
+    check_product(*backends(SMALL, torch.float16), MatrixShape(scheme, 300, 64), [33])
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+@pytest.mark.parametrize(("tuning", "rows"), [(TURING, 9), (TURING, 32), (AMPERE, 256)])
 def test_no_matrix_is_restored_for_a_small_batch(monkeypatch, scheme, tuning, rows):
     fused, plain = backends(SMALL, torch.float16, tuning)
-    monkeypatch.setattr(fused, "restore", pytest.fail)
+    monkeypatch.setattr(products, "restore", pytest.fail)
     torch.manual_seed(0)
     matrix = quantize(Matrix(torch.randn(20, 64), torch.randn(20)), scheme, SMALL, "cuda")
     x = torch.randn(rows, 64).half().to(CUDA)
@@ -148,7 +178,9 @@ def test_no_matrix_is_restored_for_a_small_batch(monkeypatch, scheme, tuning, ro
 @pytest.mark.parametrize("kind", [FusedBackend, Fp8Backend], ids=["restored", "the card's own"])
 @pytest.mark.usefixtures("fp8_card")
 def test_fp8_products(kind):
-    check_product(*backends(SMALL, torch.float16, kind=kind), "fp8", 48, 64)
+    check_product(
+        *backends(SMALL, torch.float16, kind=kind), MatrixShape("fp8", 48, 64), (2, 7, 33)
+    )
 
 
 @pytest.mark.parametrize("has_adapters", [False, True])
@@ -188,8 +220,11 @@ def test_a_nan_survives_rounding_to_fp8_and_stays_in_its_row(column):
     ],
     ids=["beams", "two groups", "drafts", "more than a tile", "window", "bidirectional"],
 )
-def test_groups_that_share_a_prompt(spans, processors):
-    check_attention(*backends(SMALL, processors=processors), spans)
+@pytest.mark.parametrize(
+    ("dtype", "tuning"), [(torch.float32, FLOAT32), (torch.float16, AMPERE)], ids=["4", "16"]
+)
+def test_groups_that_share_a_prompt(spans, processors, dtype, tuning):
+    check_attention(*backends(SMALL, dtype, tuning, processors=processors), spans)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -206,7 +241,33 @@ def test_an_int8_cache(dtype, processors):
     check_attention(*backends(SMALL, dtype, processors=processors, int8_cache=True), spans)
 
 
-@pytest.mark.parametrize("rows", [40, 200], ids=["two tiles", "restored"])
+@pytest.mark.parametrize("capability", [(7, 5), (8, 6), (9, 0)], ids=str)
+@pytest.mark.parametrize("int8_cache", [False, True])
+def test_each_cards_tiles_at_a_head_size_that_is_no_power_of_two(capability, int8_cache):
+    if not simulated.installed() and torch.cuda.get_device_capability() < capability:
+        pytest.skip("needs a later card")
+    config = replace(SMALL, width=160, heads=2, rotary_dim=20)
+    tuning = tuning_for(capability, torch.float16, int8_cache)
+    both = backends(config, torch.float16, tuning, processors=1, int8_cache=int8_cache)
+    check_attention(*both, [Span(40, 1), Span(90, 19, window=16), Span(0, 20)])
+
+
+def test_an_int8_caches_small_values_keep_their_precision():
+    """Their scales, times the weights of unlikely keys, are below float16's range."""
+    fused, plain = backends(SMALL, torch.float16, AMPERE, int8_cache=True)
+    host = dummy_batch([Span(0, 60)], 4)
+    batch, projected = to_device(host, CUDA), torch.randn(60, 144).half()
+    projected[:, 64:96] *= 1e-3
+    results = [
+        one.attend_and_activate(
+            projected.to(CUDA), allocate_kv(one, 1, 5)[0], batch, one.plan(host, batch)
+        )[:, :32]
+        for one in (fused, plain)
+    ]
+    compare("attention", *results, torch.float16)
+
+
+@pytest.mark.parametrize("rows", [40, 200, 300], ids=["one tile", "two tiles", "restored"])
 def test_int8_products_of_many_rows(rows):
     fused, _ = backends(SMALL, torch.float16, AMPERE)
     torch.manual_seed(0)

@@ -28,6 +28,7 @@ pytest.importorskip("triton")
 
 from serve_app.model.gpu.fp8 import Fp8Backend
 from serve_app.model.gpu.fused import FusedBackend
+from tests.support.card import kernels as simulated_kernels
 
 CONFIG = replace(SMALL, layers=2)
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
@@ -104,6 +105,72 @@ def test_a_graphed_step_is_one_copy_in_and_reads_nothing_back(card, runner):
     assert [launch.name for launch in launches if launch.replayed] == [*layer * 2, "add_"]
 
 
+@torch.inference_mode()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_graphs_have_room_for_the_most_tiles_and_partial_results(card, monkeypatch, dtype):
+    """Every row has a prefix or a sink tile, and every history is cut into pieces."""
+    card.become("A100", processors=4)
+    shorten_start(monkeypatch, buckets=(4,))
+    runner, plain = start(dtype=dtype, kv_cache_tokens=640), reference(41)
+    runner.kv.copy_(plain.kv.normal_(generator=torch.manual_seed(0)))
+    for spans in [
+        [Span(500, 1, branches=4, prefix=490)],
+        [Span(200, 1, window=64)] * 4,
+        [Span(300, 1), Span(2, 1), Span(70, 1, branches=2, prefix=16)],
+    ]:
+        batch = step(*spans)
+        assert runner.graphs.takes(batch)
+        checks.compare("a step", runner.run(batch).cpu(), plain.run(batch), dtype)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "given"),
+    [
+        ("T4", torch.float16, {"quantize": "int4"}),
+        ("A100", torch.bfloat16, {"quantize": "int8"}),
+        ("H100", torch.float16, {"quantize": "fp8", "kv_dtype": "int8"}),
+    ],
+)
+def test_the_check_runs_every_variant_of_a_kernel_that_is_served(
+    card, monkeypatch, name, dtype, given
+):
+    card.become(name)
+    shorten_start(monkeypatch, buckets=(2,))
+    check, checked = checks.check_kernels, set()
+
+    def watched(*arguments):
+        simulated_kernels.compiled.clear()
+        check(*arguments)
+        checked.update(simulated_kernels.compiled)
+
+    monkeypatch.setattr(gpu_path, "check_kernels", watched)
+    runner = start(replace(CONFIG, inner=64), dtype, kv_cache_tokens=640, **given)
+    card.profiling = True  # The launches are noted, and no kernel need run.
+    group = Span(20, 1, branches=3, prefix=18, beams=True)
+    try:
+        for rows in (1, 3, 9, 17, 33, 65, 129, 257):
+            for spans in ([Span(0, rows)], [Span(70, rows, window=16), group]):
+                runner.logits(runner.run(step(*spans))[:LOGIT_ROWS])
+    finally:
+        card.profiling = False
+    assert {variant[0].__name__ for variant in checked} >= {"decode", "product", "restore"}
+    assert simulated_kernels.compiled == checked
+
+
+@pytest.mark.warns
+def test_a_head_that_must_be_widened_at_every_step_is_reported(monkeypatch, caplog):
+    def without_out_dtype(*_, **__):
+        raise NotImplementedError("no kernel for mm.dtype")
+
+    monkeypatch.setattr(torch, "mm", without_out_dtype)
+    runner = start(dtype=torch.float16, gpu_path="plain")
+    batch, plain = step(Span(0, 3)), reference(2)
+    found, expected = runner.logits(runner.run(batch)), plain.logits(plain.run(batch))
+    checks.compare("logits", found.cpu(), expected, torch.float16)
+    [warning] = caplog.messages
+    assert "no kernel for mm.dtype" in warning and "widening the head" in warning
+
+
 @pytest.mark.parametrize("sequences", [1, 9])
 def test_a_plain_step_does_not_wait_and_copies_no_more_for_more_sequences(card, sequences):
     runner = start(gpu_path="plain", kv_cache_tokens=160)
@@ -149,7 +216,7 @@ def test_without_triton_it_warns_and_runs_plain_torch(monkeypatch, caplog):
 @pytest.mark.usefixtures("quick_checks")
 @pytest.mark.parametrize(
     ("method", "named"),
-    [("norm", "LayerNorm"), ("attend_and_activate", "attention"), ("multiply", "an int8")],
+    [("norm", "LayerNorm"), ("attend_and_activate", "attention"), ("multiply_packed", "an int8")],
 )
 @pytest.mark.warns
 def test_a_kernel_that_disagrees_is_dropped(monkeypatch, caplog, method, named):
@@ -164,7 +231,7 @@ def test_a_kernel_that_disagrees_is_dropped(monkeypatch, caplog, method, named):
 def test_a_prefill_kernel_that_goes_wrong_only_after_300_queries_is_noticed(monkeypatch, caplog):
     def attend_and_activate(self, fused, cache, batch, plan):
         mixed = Backend.attend_and_activate(self, fused, cache, batch, plan)
-        mixed[300:] *= 1.01 if self.tuning.prefill_queries else 1
+        mixed[300:] *= 1.01 if self.tuning.prefill else 1
         return mixed
 
     monkeypatch.setattr(FusedBackend, "plan", Backend.plan)
@@ -176,7 +243,7 @@ def test_a_prefill_kernel_that_goes_wrong_only_after_300_queries_is_noticed(monk
 @pytest.mark.warns
 def test_a_prefill_kernel_that_does_not_compile_leaves_the_others(monkeypatch, caplog):
     def check(fused, plain, int8):
-        if fused.tuning.prefill_queries:
+        if fused.tuning.prefill:
             raise RuntimeError("out of resource: shared memory")
 
     monkeypatch.setattr(gpu_path, "check_kernels", check)

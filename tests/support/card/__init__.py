@@ -84,6 +84,7 @@ def _cuda_module():
             major=major,
             minor=minor,
             multi_processor_count=card.processors,
+            L2_cache_size=0,
             total_memory=card.total,
         )
 

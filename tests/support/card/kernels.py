@@ -18,12 +18,14 @@ from tests.support.card.tensors import OnCard, unwrap
 NARROW = {tl.bfloat16: (torch.bfloat16, np.uint16), tl.float8e4nv: (torch.float8_e4m3fn, np.uint8)}
 """The interpreter keeps these as bits, and rounds to them wrongly."""
 
-_interpret, _cast, _dot = (
+_interpret, _cast, _dot, _binary = (
     InterpretedFunction.run,
     InterpreterBuilder.cast_impl,
     InterpreterBuilder.create_dot,
+    InterpreterBuilder.binary_op,
 )
-_compiled = set()
+compiled = set()
+"""Every variant of a kernel that has been launched."""
 _patched_modules = set()
 
 
@@ -33,6 +35,10 @@ def install():
     InterpreterBuilder.cast_impl = _rounding_cast
     InterpreterBuilder.create_fp_to_fp = lambda self, x, to, _: _rounding_cast(self, x, to)
     InterpreterBuilder.create_dot = _widening_dot
+    InterpreterBuilder.binary_op = _rounding_binary
+    InterpreterBuilder.get_bf16 = lambda self, x: _rounding_cast(
+        self, self.get_fp32(x), tl.bfloat16
+    )
     # The rest only saves time. A release build of a kernel does not check for overflow either.
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)
@@ -56,9 +62,9 @@ def _launch(kernel, *args, grid, warmup, **kwargs):
         arguments = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
         _check_pointers(kernel, arguments)
         variant = _variant(kernel, arguments)
-        if variant not in _compiled:
+        if variant not in compiled:
             card.refuse_in_capture(f"compiling {kernel.__name__}")
-            _compiled.add(variant)
+            compiled.add(variant)
         if card.graph or card.launches is not None:
             card.note(Launch(kernel.__name__, shapes_of(unwrap(arguments))))
         if card.graph:
@@ -110,6 +116,14 @@ def _rounding_cast(builder, source, target):
     narrow, bits = NARROW[target.scalar]
     values = torch.tensor(_widened(source).data).to(narrow)
     return TensorHandle(values.view(getattr(torch, bits.__name__)).numpy(), target.scalar)
+
+
+def _rounding_binary(builder, a, b, operation):
+    """The interpreter would do bfloat16's arithmetic on its bits, as integers."""
+    if a.dtype.scalar not in NARROW:
+        return _binary(builder, a, b, operation)
+    result = _binary(builder, _widened(a), _widened(b), operation)
+    return result if result.data.dtype == bool else _rounding_cast(builder, result, a.dtype)
 
 
 def _widening_dot(builder, a, b, *rest):

@@ -1,4 +1,7 @@
-"""Triton kernels. Their tensors are contiguous, and they compute in float32."""
+"""Triton kernels. Their tensors are contiguous, and they compute in float32.
+
+Triton reads annotations, so a tuple that grows in an unrolled loop cannot be given one for mypy.
+"""
 
 import os
 

@@ -1,29 +1,32 @@
-# mypy: allow-untyped-decorators
+# mypy: allow-untyped-decorators, disable-error-code="assignment"
 """Attention straight from the paged cache, with a running softmax. `tiles.py` plans the work.
 
-`best` is the highest score so far, `total` the sum of exp(score - best), and `mixed` the values
-summed with those weights. Keys that no query of a tile sees are never read.
+`best` is the highest score so far, `total` the sum of 2**(score - best), and `mixed` the values
+summed with those weights. SCALE therefore includes log2(e). A head is multiplied in the PIECES that
+`cache.read` gives. An int8 cache's scales multiply the scores and the weights, which are far fewer
+than its values. Keys that no query of a tile sees are never read.
 """
 
 import triton
 import triton.language as tl
 
 from serve_app.model.gpu import tiles as tile_format
-from serve_app.model.gpu.kernels.cache import locate, read
+from serve_app.model.gpu.kernels.cache import locate, piece_lanes, read, read_scales
 
 ROW, COUNT = tl.constexpr(tile_format.ROW), tl.constexpr(tile_format.COUNT)
 POSITION, FIRST = tl.constexpr(tile_format.POSITION), tl.constexpr(tile_format.FIRST)
 END, BIDIRECTIONAL = tl.constexpr(tile_format.END), tl.constexpr(tile_format.BIDIRECTIONAL)
 WINDOW, TABLE = tl.constexpr(tile_format.WINDOW), tl.constexpr(tile_format.TABLE)
-INDIRECT, FIELDS = tl.constexpr(tile_format.INDIRECT), tl.constexpr(tile_format.FIELDS)
+INDIRECT, PART = tl.constexpr(tile_format.INDIRECT), tl.constexpr(tile_format.PART)
+OF_SINKS, FIELDS = tl.constexpr(tile_format.OF_SINKS), tl.constexpr(tile_format.FIELDS)
 
-SINK_KEYS = tl.constexpr(16)
-"""At least the largest `attention_sinks`."""
 STATE_EXTRA = tl.constexpr(4)
 """A partial result is `mixed`, then `best`, `total`, and padding to a multiple of 16 bytes."""
 LOWEST = tl.constexpr(-1e30)
 """Finite, so that a query which has seen no key yet gives no NaN."""
 TINY = tl.constexpr(1e-30)
+HEADROOM = tl.constexpr(64.0)
+"""Multiplies an int8 value's scale, lest its product with a small weight underflow float16."""
 
 
 @triton.jit
@@ -32,213 +35,159 @@ def _field(tile: tl.tensor, field: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _visible(tile: tl.tensor, SINKS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """A tile sees the keys below `sinks`, and those from `first` up to `end`."""
-    window, end = _field(tile, WINDOW), _field(tile, END)
-    sinks = tl.where(window > 0, tl.minimum(end, SINKS), 0)
-    oldest = tl.maximum(_field(tile, POSITION) - window + 1, sinks)
-    return sinks, tl.where(window > 0, oldest, _field(tile, FIRST)), end
+def _read_queries(
+    starts: tl.tensor, present: tl.tensor, PIECES: tl.constexpr, LANES: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """[queries, LANES / PIECES] for each piece. They were stored in the order of the keys."""
+    pieces = ()
+    for piece in tl.static_range(PIECES):
+        lanes = piece * (LANES // PIECES) + tl.arange(0, LANES // PIECES)
+        pieces += (tl.load(starts[:, None] + lanes[None, :], mask=present[:, None], other=0.0),)
+    return pieces
 
 
 @triton.jit
-def _read_both(
+def _add_product(sums: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """sums + a @ b. A single row is multiplied without the tensor cores."""
+    if a.shape[0] == 1:
+        sums += tl.sum(tl.trans(a).to(tl.float32) * b.to(tl.float32), 0)[None, :]
+    else:
+        sums = tl.dot(a.to(b.dtype), b, sums, input_precision="ieee")
+    return sums
+
+
+@triton.jit
+def _empty_state(
+    QUERIES: tl.constexpr, TOTALS: tl.constexpr, PIECES: tl.constexpr, LANES: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """`best`, `total` and the pieces of `mixed`, before any key.
+
+    TOTALS is 1, or a step's number of keys. Then each has a column of `total`, which takes
+    registers and saves a sum across warps at every step.
+    """
+    best, total = tl.full([QUERIES], LOWEST, tl.float32), tl.zeros([QUERIES, TOTALS], tl.float32)
+    mixed = ()
+    for _ in tl.static_range(PIECES):
+        mixed += (tl.zeros([QUERIES, LANES // PIECES], tl.float32),)
+    return best, total, mixed
+
+
+@triton.jit
+def _absorb(
+    state: tl.tensor,
+    query: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    table: tl.tensor,
-    origins: tl.tensor,
-    indirect: tl.tensor,
-    at: tl.tensor,
-    end: tl.tensor,
+    slots: tl.tensor,
+    seen: tl.tensor,
     head: tl.tensor,
     HEADS: tl.constexpr,
     HEAD: tl.constexpr,
     LANES: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """The keys and values at the positions `at`, with zeros from `end` on."""
-    live, lanes = at < end, tl.arange(0, LANES)
-    slots = locate(table, at, live)
-    if origins is not None:
-        slots = tl.load(origins + slots, mask=live & (at >= indirect), other=slots)
-    key = read(keys, slots, live, head, lanes, HEADS, HEAD)
-    return key, read(values, slots, live, head, lanes, HEADS, HEAD)
-
-
-@triton.jit
-def _absorb_for_one(
-    query: tl.tensor,
-    key: tl.tensor,
-    value: tl.tensor,
-    seen: tl.tensor,
-    best: tl.tensor,
-    total: tl.tensor,
-    mixed: tl.tensor,
-) -> tuple[tl.tensor, ...]:
-    scores = tl.where(seen, tl.sum(key.to(tl.float32) * query[None, :], 1), -float("inf"))
-    higher = tl.maximum(best, tl.max(scores, 0))
-    fade, weights = tl.exp(best - higher), tl.exp(scores - higher)
-    mixed = mixed * fade + tl.sum(weights[:, None] * value.to(tl.float32), 0)
-    return higher, total * fade + tl.sum(weights, 0), mixed
-
-
-@triton.jit
-def _absorb_for_many(
-    query: tl.tensor,
-    key: tl.tensor,
-    value: tl.tensor,
-    seen: tl.tensor,
-    best: tl.tensor,
-    total: tl.tensor,
-    mixed: tl.tensor,
     SCALE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    scores = tl.dot(query, tl.trans(key.to(query.dtype)), input_precision="ieee") * SCALE
+    """Add the keys and values at `slots` to the running softmax, for the queries that see them."""
+    best, total, mixed = state
+    PIECES: tl.constexpr = len(query)
+    key = read(keys, slots, head, 0, PIECES, query[0].dtype, HEADS, HEAD, LANES)
+    value = read(values, slots, head, 1, PIECES, query[0].dtype, HEADS, HEAD, LANES)
+    scores = tl.zeros([best.shape[0], slots.shape[0]], tl.float32)
+    for piece in tl.static_range(PIECES):
+        scores = _add_product(scores, query[piece], key[piece])
+    scores *= SCALE
+    if keys.dtype.element_ty == tl.int8:
+        scores *= read_scales(keys, slots, head, HEADS, HEAD)[None, :]
     scores = tl.where(seen, scores, -float("inf"))
     higher = tl.maximum(best, tl.max(scores, 1))
-    fade, weights = tl.exp(best - higher), tl.exp(scores - higher[:, None])
-    value = value.to(query.dtype)
-    mixed = tl.dot(weights.to(value.dtype), value, mixed * fade[:, None], input_precision="ieee")
-    return higher, total * fade + tl.sum(weights, 1), mixed
+    fade, weights = tl.exp2(best - higher)[:, None], tl.exp2(scores - higher[:, None])
+    total = total * fade + (tl.sum(weights, 1)[:, None] if total.shape[1] == 1 else weights)
+    if values.dtype.element_ty == tl.int8:
+        weights *= read_scales(values, slots, head, HEADS, HEAD)[None, :] * HEADROOM
+    remixed = ()
+    for piece in tl.static_range(PIECES):
+        remixed += (_add_product(mixed[piece] * fade, weights, value[piece]),)
+    return higher, total, remixed
 
 
 @triton.jit
-def _causal(asking: tl.tensor, at: tl.tensor, both_ways: tl.tensor, end: tl.tensor) -> tl.tensor:
-    before = (at[None, :] <= asking[:, None]) | (
-        tl.maximum(at[None, :], asking[:, None]) < both_ways
-    )
-    return before & (at < end)[None, :]
-
-
-@triton.jit
-def _attend_single(
-    queries: tl.tensor,
-    keys: tl.tensor,
+def _store_mixed(
+    starts: tl.tensor,
+    present: tl.tensor,
+    mixed: tl.tensor,
+    factor: tl.tensor,
     values: tl.tensor,
-    tile: tl.tensor,
-    tables: tl.tensor,
-    origins: tl.tensor,
-    merges: tl.tensor,
-    partials: tl.tensor,
-    head: tl.tensor,
-    HEADS: tl.constexpr,
     HEAD: tl.constexpr,
     LANES: tl.constexpr,
-    SINKS: tl.constexpr,
-    SCALE: tl.constexpr,
-    KEYS: tl.constexpr,
 ) -> None:
-    split, splits = tl.program_id(1), tl.num_programs(1)
-    row, table = tl.load(tile + ROW), tables + tl.load(tile + TABLE)
-    sinks, first, end = _visible(tile, SINKS)
-    indirect, lanes = _field(tile, INDIRECT), tl.arange(0, LANES)
-    pair = queries + (row * HEADS + head) * 2 * HEAD + lanes
-    best, total = tl.full([], LOWEST, tl.float32), tl.zeros([], tl.float32)
-    mixed = tl.zeros([LANES], tl.float32)
-
-    if (split == 0) & (sinks > 0):
-        near = tl.load(pair + HEAD, mask=lanes < HEAD, other=0.0).to(tl.float32) * SCALE
-        early = tl.arange(0, SINK_KEYS)
-        sink_key, sink_value = _read_both(
-            keys, values, table, origins, indirect, early, sinks, head, HEADS, HEAD, LANES
-        )
-        best, total, mixed = _absorb_for_one(
-            near, sink_key, sink_value, early < sinks, best, total, mixed
-        )
-
-    query = tl.load(pair, mask=lanes < HEAD, other=0.0).to(tl.float32) * SCALE
-    for start in range(first + split * KEYS, end, splits * KEYS):
-        at = start + tl.arange(0, KEYS)
-        key, value = _read_both(
-            keys, values, table, origins, indirect, at, end, head, HEADS, HEAD, LANES
-        )
-        best, total, mixed = _absorb_for_one(query, key, value, at < end, best, total, mixed)
-
-    part = (tl.load(merges + 2 * row) * HEADS + head) * 2 * splits + split
-    state = partials + part * (LANES + STATE_EXTRA)
-    tl.store(state + lanes, mixed)
-    tl.store(state + LANES, best)
-    tl.store(state + LANES + 1, total)
+    """Write each query's `mixed` times `factor`, with its dimensions back in order."""
+    starts, present = starts[:, None], present[:, None]
+    if values.dtype.element_ty == tl.int8:
+        if len(mixed) == 2:
+            whole = tl.interleave(mixed[0], mixed[1])
+        else:
+            halves = mixed[0].reshape(starts.shape[0], 2, LANES // 2)
+            whole = halves.permute(0, 2, 1).reshape(starts.shape[0], LANES)
+        lanes = tl.arange(0, LANES)[None, :]
+        tl.store(starts + lanes, whole * (factor / HEADROOM), mask=present & (lanes < HEAD))
+    else:
+        for piece in tl.static_range(len(mixed)):
+            lanes = piece_lanes(values, piece, len(mixed), LANES)[None, :]
+            tl.store(starts + lanes, mixed[piece] * factor, mask=present & (lanes < HEAD))
 
 
 @triton.jit
-def _attend_prefix(
-    queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    tile: tl.tensor,
-    tables: tl.tensor,
-    merges: tl.tensor,
-    partials: tl.tensor,
-    head: tl.tensor,
-    HEADS: tl.constexpr,
-    HEAD: tl.constexpr,
-    LANES: tl.constexpr,
-    SCALE: tl.constexpr,
-    KEYS: tl.constexpr,
-    QUERIES: tl.constexpr,
-) -> None:
-    """Every query comes after the whole prefix, so there is no causal mask."""
-    split, splits = tl.program_id(1), tl.num_programs(1)
-    lanes, members = tl.arange(0, LANES), tl.arange(0, QUERIES)
-    rows, present = tl.load(tile + ROW) + members, members < _field(tile, COUNT)
-    table, end = tables + tl.load(tile + TABLE), _field(tile, END)
-    pairs = queries + ((rows * HEADS + head) * 2 * HEAD)[:, None] + lanes[None, :]
-    query = tl.load(pairs, mask=present[:, None] & (lanes < HEAD)[None, :], other=0.0)
-    best, total = tl.full([QUERIES], LOWEST, tl.float32), tl.zeros([QUERIES], tl.float32)
-    mixed = tl.zeros([QUERIES, LANES], tl.float32)
-
-    for start in range(split * KEYS, end, splits * KEYS):
-        at = start + tl.arange(0, KEYS)
-        key, value = _read_both(keys, values, table, None, 0, at, end, head, HEADS, HEAD, LANES)
-        seen = (at < end)[None, :]
-        best, total, mixed = _absorb_for_many(query, key, value, seen, best, total, mixed, SCALE)
-
-    singles = tl.load(merges + 2 * rows, mask=present, other=0)
-    parts = (singles * HEADS + head) * 2 * splits + splits + split
-    states = partials + parts * (LANES + STATE_EXTRA)
-    tl.store(states[:, None] + lanes[None, :], mixed, mask=present[:, None])
-    tl.store(states + LANES, best, mask=present)
-    tl.store(states + LANES + 1, total, mask=present)
-
-
-@triton.jit(do_not_specialize=["prefix_tiles"])
 def decode(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     tiles: tl.tensor,
+    tile_count: tl.tensor,
     tables: tl.tensor,
     origins: tl.tensor,
     merges: tl.tensor,
     partials: tl.tensor,
-    prefix_tiles: tl.tensor,
     HEADS: tl.constexpr,
     HEAD: tl.constexpr,
     LANES: tl.constexpr,
-    SINKS: tl.constexpr,
     SCALE: tl.constexpr,
+    QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
-    PREFIX_KEYS: tl.constexpr,
-    PREFIX_QUERIES: tl.constexpr,
+    PIECES: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
-    """Grid: tiles times heads, splits of the keys. The first `prefix_tiles` are of prefixes.
+    """Grid: heads, and programs that take the tiles in turn. Each query sees all of a tile's keys.
 
-    `partials` is [single tiles, heads, 2, splits, LANES + STATE_EXTRA]: a row's results from its
-    own keys, then those from its group's prefix. With 0 PREFIX_QUERIES there are no prefix tiles.
+    A graph's grid is fixed, so the number of tiles is read from memory. `partials` is
+    [parts, heads, LANES + STATE_EXTRA], and gets one part for each query of each tile.
     """
-    index, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
-    tile = tiles + index * FIELDS
-    busy = _field(tile, COUNT) > 0
-    if busy & (index >= prefix_tiles):
-        _attend_single(
-            queries, keys, values, tile, tables, origins, merges, partials, head,
-            HEADS, HEAD, LANES, SINKS, SCALE, KEYS,
-        )  # fmt: skip
-    if PREFIX_QUERIES > 0:  # noqa: SIM102  The outer test is made when the kernel is compiled.
-        if busy & (index < prefix_tiles):
-            _attend_prefix(
-                queries, keys, values, tile, tables, merges, partials, head,
-                HEADS, HEAD, LANES, SCALE, PREFIX_KEYS, PREFIX_QUERIES,
-            )  # fmt: skip
+    head, members = tl.program_id(0), tl.arange(0, QUERIES)
+    for index in range(tl.program_id(1), tl.load(tile_count).to(tl.int32), tl.num_programs(1)):
+        tile = tiles + index * FIELDS
+        table, indirect = tables + tl.load(tile + TABLE), _field(tile, INDIRECT)
+        rows, present = tl.load(tile + ROW) + members, members < _field(tile, COUNT)
+        starts = queries + ((rows * HEADS + head) * 2 + _field(tile, OF_SINKS)) * LANES
+        query = _read_queries(starts, present, PIECES, LANES)
+        state = _empty_state(QUERIES, KEYS, PIECES, LANES)
+        end = _field(tile, END)
+        for start in tl.range(_field(tile, FIRST), end, KEYS, num_stages=STAGES):
+            at = start + tl.arange(0, KEYS)
+            # Reading the last key again, with no weight, costs less than a mask on every load.
+            held = tl.minimum(at, end - 1)
+            slots = locate(table, held)
+            if origins is not None:
+                moved = tl.load(origins + slots, mask=held >= indirect, other=0)
+                slots = tl.where(held >= indirect, moved.to(tl.uint32), slots)
+            seen = (at < end)[None, :]
+            state = _absorb(
+                state, query, keys, values, slots, seen, head, HEADS, HEAD, LANES, SCALE
+            )
+
+        best, total, mixed = state
+        parts = tl.load(merges + 2 * rows, mask=present, other=0) + _field(tile, PART)
+        results = partials + (parts * HEADS + head) * (LANES + STATE_EXTRA)
+        _store_mixed(results, present, mixed, 1.0, values, LANES, LANES)
+        tl.store(results + LANES, best, mask=present)
+        tl.store(results + LANES + 1, tl.sum(total, 1), mask=present)
 
 
 @triton.jit
@@ -255,43 +204,43 @@ def prefill(
     LANES: tl.constexpr,
     SINKS: tl.constexpr,
     SCALE: tl.constexpr,
-    KEYS: tl.constexpr,
     QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    PIECES: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
-    """Grid: tiles of up to QUERIES queries, heads.
+    """Grid: heads, and tiles of up to QUERIES of a prompt's tokens.
 
     A beam brings many tokens only when it is computed afresh, so no key is read indirectly.
     """
-    tile, head = tiles + tl.program_id(0) * FIELDS, tl.program_id(1)
-    table = tables + tl.load(tile + TABLE)
+    head, tile = tl.program_id(0), tiles + tl.program_id(1) * FIELDS
+    table, members = tables + tl.load(tile + TABLE), tl.arange(0, QUERIES)
+    row, present = tl.load(tile + ROW), members < _field(tile, COUNT)
+    asking = _field(tile, POSITION) + members
     window, both_ways = _field(tile, WINDOW), _field(tile, BIDIRECTIONAL)
-    sinks, first, end = _visible(tile, SINKS)
-    lanes, members = tl.arange(0, LANES), tl.arange(0, QUERIES)
-    rows, asking = tl.load(tile + ROW) + members, _field(tile, POSITION) + members
-    present = (members < _field(tile, COUNT))[:, None] & (lanes < HEAD)[None, :]
-    pairs = queries + ((rows * HEADS + head) * 2 * HEAD)[:, None] + lanes[None, :]
-    best, total = tl.full([QUERIES], LOWEST, tl.float32), tl.zeros([QUERIES], tl.float32)
-    mixed = tl.zeros([QUERIES, LANES], tl.float32)
+    newest = tl.where(asking < both_ways, both_ways - 1, asking)
+    sinks = tl.where(window > 0, tl.minimum(_field(tile, END), SINKS), 0)
+    state = _empty_state(QUERIES, 1, PIECES, LANES)
 
-    if sinks > 0:
-        near = tl.load(pairs + HEAD, mask=present, other=0.0)
-        early = tl.arange(0, SINK_KEYS)
-        sink_key, sink_value = _read_both(
-            keys, values, table, None, 0, early, sinks, head, HEADS, HEAD, LANES
-        )
-        visible = _causal(asking, early, both_ways, sinks)
-        best, total, mixed = _absorb_for_many(
-            near, sink_key, sink_value, visible, best, total, mixed, SCALE
-        )
+    # Sinks take a second pass through the same loop. Under a branch of their own, their products
+    # would make each of a Hopper card's matrix instructions wait for the one before. Addresses
+    # that the compiler moved out of this loop would spill registers.
+    for of_sinks in tl.range(1 + (sinks > 0), disable_licm=True):
+        own = queries + ((row * HEADS + head) * 2 + of_sinks) * LANES
+        query = _read_queries(own + members * (HEADS * 2 * LANES), present, PIECES, LANES)
+        first = tl.where(of_sinks == 1, 0, _field(tile, FIRST))
+        end = tl.where(of_sinks == 1, sinks, _field(tile, END))
+        oldest = tl.where((window > 0) & (of_sinks == 0), asking - window + 1, 0)[:, None]
+        last = tl.minimum(newest, end - 1)[:, None]
+        for start in tl.range(first, end, KEYS, num_stages=STAGES):
+            at = start + tl.arange(0, KEYS)
+            slots = locate(table, tl.minimum(at, end - 1))
+            seen = (oldest <= at[None, :]) & (at[None, :] <= last)
+            state = _absorb(
+                state, query, keys, values, slots, seen, head, HEADS, HEAD, LANES, SCALE
+            )
 
-    query = tl.load(pairs, mask=present, other=0.0)
-    too_old = tl.where(window > 0, asking - window, -1)
-    for start in range(first, end, KEYS):
-        at = start + tl.arange(0, KEYS)
-        key, value = _read_both(keys, values, table, None, 0, at, end, head, HEADS, HEAD, LANES)
-        seen = _causal(asking, at, both_ways, end) & (at[None, :] > too_old[:, None])
-        best, total, mixed = _absorb_for_many(query, key, value, seen, best, total, mixed, SCALE)
-
-    result = (mixed / tl.maximum(total, TINY)[:, None]).to(out.dtype.element_ty)
-    targets = out + (rows * (HEADS * HEAD + INNER) + head * HEAD)[:, None] + lanes[None, :]
-    tl.store(targets, result, mask=present)
+    _, total, mixed = state
+    stride: tl.constexpr = HEADS * HEAD + INNER
+    results = out + (row * stride + head * HEAD) + members * stride
+    _store_mixed(results, present, mixed, 1 / tl.maximum(total, TINY), values, HEAD, LANES)

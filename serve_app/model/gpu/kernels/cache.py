@@ -1,10 +1,11 @@
-# mypy: allow-untyped-decorators
+# mypy: allow-untyped-decorators, disable-error-code="assignment"
 """Writing and reading one head in the cache, as `plain/cache.py` lays it out."""
 
 import triton
 import triton.language as tl
 
 from serve_app.model import config
+from serve_app.model.gpu.kernels.widening import widen_int8
 
 BLOCK = tl.constexpr(config.BLOCK_SIZE)
 SCALE_BYTES = tl.constexpr(config.KV_SCALE_BYTES)
@@ -19,7 +20,7 @@ def _head_block(
     HEAD: tl.constexpr,
 ) -> tl.tensor:
     slot: tl.constexpr = HEAD + SCALE_BYTES * (cache.dtype.element_ty == tl.int8)
-    return cache + (block * HEADS + head) * (BLOCK * slot)
+    return cache + (block * HEADS + head).to(tl.int64) * (BLOCK * slot)
 
 
 @triton.jit
@@ -48,26 +49,72 @@ def write(
 
 
 @triton.jit
-def locate(table: tl.tensor, positions: tl.tensor, live: tl.tensor) -> tl.tensor:
+def locate(table: tl.tensor, positions: tl.tensor) -> tl.tensor:
     """The slots of a sequence's positions."""
-    return tl.load(table + positions // BLOCK, mask=live, other=0) * BLOCK + positions % BLOCK
+    positions = positions.to(tl.uint32)
+    return tl.load(table + positions // BLOCK).to(tl.uint32) * BLOCK + positions % BLOCK
 
 
 @triton.jit
 def read(
     cache: tl.tensor,
     slots: tl.tensor,
-    live: tl.tensor,
     head: tl.tensor,
-    lanes: tl.tensor,
+    AXIS: tl.constexpr,
+    PIECES: tl.constexpr,
+    DTYPE: tl.constexpr,
     HEADS: tl.constexpr,
     HEAD: tl.constexpr,
+    LANES: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """One head at these slots, with its dimensions along AXIS, in the order of `piece_lanes`.
+
+    It comes whole or in two PIECES. An int8 cache is read as words, whose low bytes make the first
+    half and whose high bytes the second, and its levels come unscaled.
+
+    The caller chooses AXIS because a transposed result would keep the loads out of the pipeline.
+    """
+    is_int8: tl.constexpr = cache.dtype.element_ty == tl.int8
+    # Counting in units of several values keeps each slot's arithmetic within 32 bits.
+    unit: tl.constexpr = BLOCK if HEAD // BLOCK * BLOCK == HEAD else 2 if is_int8 else 1
+    block_units: tl.constexpr = HEADS * BLOCK * (HEAD + SCALE_BYTES * is_int8) // unit
+    units = slots // BLOCK * block_units + slots % BLOCK * (HEAD // unit)
+    units = tl.expand_dims(units, AXIS).to(tl.int64)
+    start = _head_block(cache, 0, head, HEADS, HEAD)
+    lanes = tl.expand_dims(tl.arange(0, LANES // 2), 1 - AXIS)
+    if is_int8:
+        tl.static_assert(HEAD % 2 == 0, "an int8 cache needs an even head size")
+        places = start.to(tl.pointer_type(tl.uint16)) + lanes + units * (unit // 2)
+        words = tl.load(places, mask=lanes < HEAD // 2, other=0)
+        first, second = widen_int8(words, 0, DTYPE), widen_int8(words, 1, DTYPE)
+    else:
+        places = start + lanes + units * unit
+        first = tl.load(places, mask=lanes < HEAD, other=0.0).to(DTYPE)
+        second = tl.load(places + LANES // 2, mask=lanes < HEAD - LANES // 2, other=0.0).to(DTYPE)
+    if PIECES == 2:
+        pieces = first, second
+    elif AXIS == 0:
+        pieces = (tl.join(first, second).permute(2, 0, 1).reshape(LANES, slots.shape[0]),)
+    else:
+        pieces = (tl.join(first, second).permute(0, 2, 1).reshape(slots.shape[0], LANES),)
+    return pieces
+
+
+@triton.jit
+def piece_lanes(
+    cache: tl.tensor, piece: tl.constexpr, PIECES: tl.constexpr, LANES: tl.constexpr
 ) -> tl.tensor:
-    """[slots, lanes], with zeros for the slots that are not `live`."""
-    start = _head_block(cache, slots // BLOCK, head, HEADS, HEAD)
-    places = (start + slots % BLOCK * HEAD)[:, None] + lanes[None, :]
-    values = tl.load(places, mask=live[:, None] & (lanes < HEAD)[None, :], other=0.0)
+    """The dimensions of a head in one of `read`'s pieces. In int8 the even ones come first."""
+    lanes = piece * (LANES // PIECES) + tl.arange(0, LANES // PIECES)
     if cache.dtype.element_ty == tl.int8:
-        scales = tl.load(_scales(start, HEAD) + slots % BLOCK, mask=live, other=0.0)
-        values = values.to(tl.float32) * scales[:, None]
-    return values
+        lanes = lanes % (LANES // 2) * 2 + lanes // (LANES // 2)
+    return lanes
+
+
+@triton.jit
+def read_scales(
+    cache: tl.tensor, slots: tl.tensor, head: tl.tensor, HEADS: tl.constexpr, HEAD: tl.constexpr
+) -> tl.tensor:
+    """The scales of one head of an int8 cache at these slots."""
+    start = _head_block(cache, slots // BLOCK, head, HEADS, HEAD)
+    return tl.load(_scales(start, HEAD) + slots % BLOCK)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from serve_app.model.gpu.kernels.attention import LOWEST, STATE_EXTRA, TINY
-from serve_app.model.gpu.kernels.cache import write
+from serve_app.model.gpu.kernels.cache import piece_lanes, write
 from serve_app.model.quantize import fp8
 
 FP8_LARGEST = tl.constexpr(fp8.LARGEST)
@@ -85,7 +85,8 @@ def rotate_and_store(
 ) -> None:
     """Grid: tokens, heads. Rotary embedding and the KV write.
 
-    `queries` is [tokens, heads, 2, HEAD]: the query, then the one that sinks are scored against.
+    `queries` is [tokens, heads, 2, LANES]: the query, then the one that sinks are scored against.
+    Their dimensions are in the order in which attention reads the keys, and are padded with zeros.
     """
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     lanes = tl.arange(0, LANES)
@@ -96,9 +97,9 @@ def rotate_and_store(
     sink_angles = rotary + tl.minimum(position, CONTEXT - 1) * ROTARY
 
     query = fused + row * (3 * HEADS * HEAD + INNER) + head * HEAD
-    pair = queries + (row * HEADS + head) * 2 * HEAD + lanes
-    tl.store(pair, _rotated(query, angles, lanes, HEAD, ROTARY).to(stored), mask=live)
-    tl.store(pair + HEAD, _rotated(query, sink_angles, lanes, HEAD, ROTARY).to(stored), mask=live)
+    pair, order = queries + (row * HEADS + head) * 2 * LANES + lanes, piece_lanes(keys, 0, 1, LANES)
+    tl.store(pair, _rotated(query, angles, order, HEAD, ROTARY).to(stored))
+    tl.store(pair + LANES, _rotated(query, sink_angles, order, HEAD, ROTARY).to(stored))
 
     key = _rotated(query + HEADS * HEAD, angles, lanes, HEAD, ROTARY)
     value = tl.load(query + 2 * HEADS * HEAD + lanes, mask=live, other=0.0).to(tl.float32)
@@ -108,21 +109,26 @@ def rotate_and_store(
 
 @triton.jit
 def _merged(
-    states: tl.tensor, present: tl.tensor, count: tl.tensor, LANES: tl.constexpr, STEP: tl.constexpr
+    states: tl.tensor,
+    present: tl.tensor,
+    count: tl.tensor,
+    HEADS: tl.constexpr,
+    LANES: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> tl.tensor:
-    """[heads, LANES] from the `count` partial results at each of `states`, STEP at a time."""
+    """[heads, LANES] from the `count` partial results from each of `states`, STEP at a time."""
     lanes = tl.arange(0, LANES)
     best, total = tl.full(states.shape, LOWEST, tl.float32), tl.zeros(states.shape, tl.float32)
     mixed = tl.zeros([states.shape[0], LANES], tl.float32)
     for start in range(0, count, STEP):
         parts = start + tl.arange(0, STEP)
-        at = states[:, None] + parts[None, :] * (LANES + STATE_EXTRA)
+        at = states[:, None] + parts[None, :] * (HEADS * (LANES + STATE_EXTRA))
         used = present[:, None] & (parts < count)[None, :]
         bests = tl.load(at + LANES, mask=used, other=LOWEST)
         totals = tl.load(at + LANES + 1, mask=used, other=0.0)
         sums = tl.load(at[:, :, None] + lanes[None, None, :], mask=used[:, :, None], other=0.0)
         higher = tl.maximum(best, tl.max(bests, 1))
-        fade, weights = tl.exp(best - higher), tl.exp(bests - higher[:, None])
+        fade, weights = tl.exp2(best - higher), tl.exp2(bests - higher[:, None])
         total = total * fade + tl.sum(totals * weights, 1)
         mixed = mixed * fade[:, None] + tl.sum(sums * weights[:, :, None], 1)
         best = higher
@@ -139,7 +145,7 @@ def _gelu(x: tl.tensor, TANH: tl.constexpr) -> tl.tensor:
     return x * gate
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit
 def merge_and_activate(
     fused: tl.tensor,
     partials: tl.tensor,
@@ -147,7 +153,6 @@ def merge_and_activate(
     out: tl.tensor,
     rounded: tl.tensor,
     scales: tl.tensor,
-    splits: tl.tensor,
     HEADS: tl.constexpr,
     HEAD: tl.constexpr,
     INNER: tl.constexpr,
@@ -172,18 +177,18 @@ def merge_and_activate(
     units = share * UNITS + tl.arange(0, UNITS)
     unit_places, live_units = start + HEADS * HEAD + units, units < INNER
 
-    single, tiles = tl.load(merges + 2 * row), tl.load(merges + 2 * row + 1).to(tl.int32)
-    states = partials + (single * HEADS + heads) * 2 * splits * (LANES + STATE_EXTRA)
-    attended = _merged(states, heads < HEADS, tiles * splits, LANES, STEP).to(stored)
+    first_part, parts = tl.load(merges + 2 * row), tl.load(merges + 2 * row + 1).to(tl.int32)
+    states = partials + (first_part * HEADS + heads) * (LANES + STATE_EXTRA)
+    attended = _merged(states, heads < HEADS, parts, HEADS, LANES, STEP).to(stored)
     mlp = fused + row * (3 * HEADS * HEAD + INNER) + 3 * HEADS * HEAD
     x = tl.load(mlp + units, mask=live_units, other=0.0).to(tl.float32)
     activated = _gelu(x, TANH).to(stored)
 
     if WRITES_OUT:
-        tl.store(out + head_places, attended, mask=live_heads & (tiles > 0))
+        tl.store(out + head_places, attended, mask=live_heads & (parts > 0))
         tl.store(out + unit_places, activated, mask=live_units)
     if rounded is not None:
-        prefilled = tl.load(out + head_places, mask=live_heads & (tiles == 0), other=0.0)
+        prefilled = tl.load(out + head_places, mask=live_heads & (parts == 0), other=0.0)
         left = attended.to(tl.float32) + prefilled.to(tl.float32)
         right = activated.to(tl.float32)
         scale = tl.maximum(_fp8_scale(left), _fp8_scale(right), propagate_nan=tl.PropagateNan.ALL)

@@ -1,18 +1,48 @@
-# mypy: allow-untyped-decorators
+# mypy: allow-untyped-decorators, disable-error-code="assignment"
 """Products with int8 and int4 weights, which are widened on the chip, after they are read.
 
-A row of weights is BYTES long, and each byte has PARTS values: 1 in int8, 2 in int4.
-Rows are the grid's first axis: programs that share weights run together, and meet in the cache.
+`gpu/products.py` lays the weights out. Each output has `words` 16-bit words, and each word has
+PARTS levels: 2 in int8, and 4 in int4. Part p of word w multiplies input p * words + w, so one
+part of a run of words meets a run of inputs, and nothing need be shuffled.
 """
 
 import triton
 import triton.language as tl
 
 from serve_app.model.config import INT4_GROUP
-from serve_app.model.quantize import int4
+from serve_app.model.gpu.kernels.widening import widen_int4, widen_int8
 
-GROUP_BYTES = tl.constexpr(INT4_GROUP // 2)
-ZERO = tl.constexpr(int4.ZERO)
+GROUP = tl.constexpr(INT4_GROUP)
+
+
+@triton.jit
+def _read_words(
+    weight: tl.tensor, own: tl.tensor, start: tl.tensor, words: tl.tensor, WORDS: tl.constexpr
+) -> tl.tensor:
+    """[outputs, WORDS] for the outputs `own`."""
+    at = start + tl.arange(0, WORDS)[None, :]
+    places = weight.to(tl.pointer_type(tl.uint16)) + own.to(tl.int64)[:, None] * words + at
+    return tl.load(places, mask=at < words, other=0)
+
+
+@triton.jit
+def _read_groups(
+    table: tl.tensor,
+    own: tl.tensor,
+    start: tl.tensor,
+    outputs: tl.tensor,
+    words: tl.tensor,
+    WORDS: tl.constexpr,
+) -> tl.tensor:
+    """int4's scales or offsets for those words. One int64 holds a float16 for each part."""
+    groups = start // GROUP + tl.arange(0, WORDS // GROUP)[None, :]
+    places = table.to(tl.pointer_type(tl.int64)) + groups * outputs + own[:, None]
+    return tl.load(places, mask=groups < words // GROUP, other=0)
+
+
+@triton.jit
+def _for_part(groups: tl.tensor, part: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    return (groups >> 16 * part).to(tl.int16).to(tl.float16, bitcast=True).to(DTYPE)[:, :, None]
 
 
 @triton.jit
@@ -20,117 +50,139 @@ def _read_weights(
     weight: tl.tensor,
     scale: tl.tensor,
     offset: tl.tensor,
+    own: tl.tensor,
+    start: tl.tensor,
     outputs: tl.tensor,
-    at: tl.tensor,
-    part: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    BYTES: tl.constexpr,
+    words: tl.tensor,
+    DTYPE: tl.constexpr,
     PARTS: tl.constexpr,
+    WORDS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """One part of the bytes `at`, and the inputs that it multiplies. int8 is yet to be scaled."""
-    live = (outputs < OUTPUTS)[:, None] & (at < BYTES)[None, :]
-    rows = outputs.to(tl.int64)[:, None]
-    stored = tl.load(weight + rows * BYTES + at[None, :], mask=live, other=0)
-    if PARTS == 1:
-        values, inputs = stored.to(tl.float32), at
+    """[outputs, WORDS] for each part. int8 is yet to be multiplied by its outputs' scales."""
+    packed = _read_words(weight, own, start, words, WORDS)
+    if PARTS == 2:
+        parts = widen_int8(packed, 0, DTYPE), widen_int8(packed, 1, DTYPE)
     else:
-        groups = rows * (BYTES // GROUP_BYTES) + (at // GROUP_BYTES)[None, :]
-        levels = (stored >> 4 * part & 15).to(tl.float32) - ZERO
-        values = levels * tl.load(scale + groups, mask=live, other=0.0).to(tl.float32)
+        scales = _read_groups(scale, own, start, outputs, words, WORDS)
         if offset is not None:
-            values += tl.load(offset + groups, mask=live, other=0.0).to(tl.float32)
-        inputs = (at // GROUP_BYTES * 2 + part) * GROUP_BYTES + at % GROUP_BYTES
-    return values, inputs
+            offsets = _read_groups(offset, own, start, outputs, words, WORDS)
+        parts = ()
+        for part in tl.static_range(PARTS):
+            levels = widen_int4(packed, part, DTYPE).reshape(own.shape[0], WORDS // GROUP, GROUP)
+            values = levels * _for_part(scales, part, DTYPE)
+            if offset is not None:
+                values += _for_part(offsets, part, DTYPE)
+            parts += (values.reshape(own.shape[0], WORDS),)
+    return parts
 
 
 @triton.jit
-def row_product(
-    x: tl.tensor,
-    weight: tl.tensor,
-    scale: tl.tensor,
-    offset: tl.tensor,
-    bias: tl.tensor,
-    out: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    BYTES: tl.constexpr,
-    PARTS: tl.constexpr,
-    SPAN: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> None:
-    """Grid: rows, spans of outputs."""
-    row = tl.program_id(0)
-    outputs = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
-    sums = tl.zeros([SPAN, DEPTH], tl.float32)
-    for start in range(0, BYTES, DEPTH):
-        at = start + tl.arange(0, DEPTH)
-        for part in tl.static_range(PARTS):
-            weights, inputs = _read_weights(
-                weight, scale, offset, outputs, at, part, OUTPUTS, BYTES, PARTS
-            )
-            piece = tl.load(x + row * BYTES * PARTS + inputs, mask=at < BYTES, other=0.0)
-            sums += weights * piece.to(tl.float32)[None, :]
-    live = outputs < OUTPUTS
-    y = tl.sum(sums, 1)
-    if PARTS == 1:
-        y *= tl.load(scale + outputs, mask=live)
-    y += tl.load(bias + outputs, mask=live)
-    tl.store(out + row * OUTPUTS + outputs, y.to(out.dtype.element_ty), mask=live)
+def _sum_of_splits(
+    sums: tl.tensor, partials: tl.tensor, arrivals: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """Leave this split's sums in `partials`. Returns the tile's sums, and whether they are whole.
+
+    The split that arrives last adds them all, always in the same order, so a result does not
+    depend on which that is. It also clears the tile's count for the next launch.
+    """
+    split, splits = tl.program_id(2), tl.num_programs(2)
+    tile = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+    cells = tl.arange(0, sums.shape[0])[:, None] * sums.shape[1] + tl.arange(0, sums.shape[1])
+    places = partials + tile * splits * sums.numel + cells
+    tl.store(places + split * sums.numel, sums)
+    tl.debug_barrier()  # One thread counts, and only once every thread has stored.
+    is_last = tl.atomic_add(arrivals + tile, 1, sem="acq_rel") == splits - 1
+    if is_last:
+        tl.store(arrivals + tile, 0)
+        sums = tl.zeros_like(sums)
+        for other in range(splits):
+            # Another processor wrote them, so this one's own cache must be passed by.
+            sums += tl.load(places + other * sums.numel, cache_modifier=".cg")
+    return sums, is_last
 
 
 @triton.jit(do_not_specialize=["count"])
-def tile_product(
+def product(
     x: tl.tensor,
     weight: tl.tensor,
     scale: tl.tensor,
     offset: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    partials: tl.tensor,
+    arrivals: tl.tensor,
     count: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    BYTES: tl.constexpr,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    words: tl.tensor,
     PARTS: tl.constexpr,
-    SPAN: tl.constexpr,
-    DEPTH: tl.constexpr,
     ROWS: tl.constexpr,
+    SPAN: tl.constexpr,
+    WORDS: tl.constexpr,
 ) -> None:
-    """Grid: tiles of ROWS of the `count` rows, spans of outputs."""
+    """Grid: tiles of ROWS of the `count` rows, spans of outputs, and splits of the words.
+
+    Rows come first, so that programs which share weights run together and meet in the cache. The
+    weights are the left operand, which a tensor core takes from registers, where they are widened.
+    """
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    outputs = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
-    present = (rows < count)[:, None]
-    sums = tl.zeros([ROWS, SPAN], tl.float32)
-    for start in range(0, BYTES, DEPTH):
-        at = start + tl.arange(0, DEPTH)
+    spanned = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    own, present = tl.minimum(spanned, outputs - 1), (rows < count)[None, :]
+    share = tl.cdiv(words, WORDS * tl.num_programs(2)) * WORDS
+    first = tl.program_id(2) * share
+    # A single row takes no tensor core. It keeps a sum for each word until the end.
+    sums = tl.zeros([SPAN, WORDS if ROWS == 1 else ROWS], tl.float32)
+    for start in range(first, tl.minimum(first + share, words), WORDS):
+        weights = _read_weights(
+            weight, scale, offset, own, start, outputs, words, x.dtype.element_ty, PARTS, WORDS
+        )
+        at = start + tl.arange(0, WORDS)
         for part in tl.static_range(PARTS):
-            weights, inputs = _read_weights(
-                weight, scale, offset, outputs, at, part, OUTPUTS, BYTES, PARTS
-            )
-            places = x + rows[:, None] * (BYTES * PARTS) + inputs[None, :]
-            piece = tl.load(places, mask=present & (at < BYTES)[None, :], other=0.0)
-            sums = tl.dot(piece, tl.trans(weights.to(piece.dtype)), sums, input_precision="ieee")
-    live = outputs < OUTPUTS
-    if PARTS == 1:
-        sums *= tl.load(scale + outputs, mask=live)[None, :]
-    y = sums + tl.load(bias + outputs, mask=live)[None, :]
-    targets = out + rows[:, None] * OUTPUTS + outputs[None, :]
-    tl.store(targets, y.to(out.dtype.element_ty), mask=present & live[None, :])
+            live = at < tl.minimum(words, inputs - part * words)
+            places = x + (part * words + at)
+            if ROWS == 1:
+                piece = tl.load(places + tl.program_id(0) * inputs, mask=live, other=0.0)
+                sums += weights[part].to(tl.float32) * piece.to(tl.float32)[None, :]
+            else:
+                places = places[:, None] + rows[None, :] * inputs
+                piece = tl.load(places, mask=live[:, None] & present, other=0.0)
+                sums = tl.dot(weights[part], piece, sums, input_precision="ieee")
+    y = tl.sum(sums, 1)[:, None] if ROWS == 1 else sums
+    finished = tl.num_programs(2) == 1
+    if not finished:
+        y, finished = _sum_of_splits(y, partials, arrivals)
+    if finished:
+        if PARTS == 2:
+            y *= tl.load(scale + own)[:, None]
+        y += tl.load(bias + own)[:, None]
+        places = out + rows[None, :] * outputs + spanned[:, None]
+        tl.store(places, y.to(out.dtype.element_ty), mask=present & (spanned < outputs)[:, None])
 
 
-@triton.jit
-def restore_int4(
+@triton.jit(do_not_specialize=["first", "end"])
+def restore(
     weight: tl.tensor,
     scale: tl.tensor,
     offset: tl.tensor,
     out: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    BYTES: tl.constexpr,
+    first: tl.tensor,
+    end: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    words: tl.tensor,
+    PARTS: tl.constexpr,
     SPAN: tl.constexpr,
-    DEPTH: tl.constexpr,
+    WORDS: tl.constexpr,
 ) -> None:
-    """Grid: spans of outputs, and of their bytes."""
-    outputs = tl.program_id(0) * SPAN + tl.arange(0, SPAN)
-    at = tl.program_id(1) * DEPTH + tl.arange(0, DEPTH)
-    live = (outputs < OUTPUTS)[:, None] & (at < BYTES)[None, :]
-    for part in tl.static_range(2):
-        values, inputs = _read_weights(weight, scale, offset, outputs, at, part, OUTPUTS, BYTES, 2)
-        targets = out + outputs[:, None] * (2 * BYTES) + inputs[None, :]
-        tl.store(targets, values.to(out.dtype.element_ty), mask=live)
+    """Grid: runs of words, and spans of the outputs from `first` to `end`, which `out` gets."""
+    start, spanned = tl.program_id(0) * WORDS, tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    own = tl.minimum(first + spanned, end - 1)
+    DTYPE: tl.constexpr = out.dtype.element_ty
+    weights = _read_weights(weight, scale, offset, own, start, outputs, words, DTYPE, PARTS, WORDS)
+    at = start + tl.arange(0, WORDS)[None, :]
+    for part in tl.static_range(PARTS):
+        values = weights[part]
+        if PARTS == 2:
+            values = (values.to(tl.float32) * tl.load(scale + own)[:, None]).to(DTYPE)
+        live = (first + spanned < end)[:, None] & (at < tl.minimum(words, inputs - part * words))
+        tl.store(out + spanned[:, None] * inputs + part * words + at, values, mask=live)

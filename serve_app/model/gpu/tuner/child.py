@@ -1,0 +1,92 @@
+"""An object in a child process, whose calls have a deadline. A child that dies is replaced."""
+
+import multiprocessing
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Any, Protocol
+
+from serve_app.errors import GptjError
+
+
+class CallFailed(Exception):
+    """A call raised an unexpected error, ended its process, or ran out of time."""
+
+
+class TooSlow(CallFailed):
+    """A call missed its deadline."""
+
+
+class Hosted(Protocol):
+    def is_broken(self) -> bool:
+        """Whether an error has left the process unfit for further calls."""
+
+
+class Child:
+    """`make` builds the object there. A `GptjError` is for the user, and is raised as it is."""
+
+    def __init__(self, make: Callable[[], Hosted]) -> None:
+        self._make = make
+        self._running: tuple[BaseProcess, Connection] | None = None
+
+    def call(self, method: str, *arguments: Any, deadline: float) -> Any:
+        """`deadline` is a `time.monotonic()`, and must allow for a new child's start."""
+        process, pipe = self._running or self._start()
+        try:
+            pipe.send((method, arguments))
+            if not pipe.poll(max(deadline - time.monotonic(), 0)):
+                self.close()
+                raise TooSlow("it did not finish in time")
+            result, error, broken = pipe.recv()
+        except (EOFError, OSError):
+            self.close()
+            raise CallFailed(f"its process ended with status {process.exitcode}") from None
+        if broken:
+            self.close()
+        if error:
+            raise error
+        return result
+
+    def close(self) -> None:
+        if self._running:
+            (process, pipe), self._running = self._running, None
+            process.kill()
+            process.join()
+            pipe.close()
+
+    def _start(self) -> tuple[BaseProcess, Connection]:
+        context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
+        ours, theirs = context.Pipe()
+        process = context.Process(target=_answer, args=(self._make, theirs), daemon=True)
+        process.start()
+        theirs.close()
+        self._running = process, ours
+        return self._running
+
+
+def _answer(make: Callable[[], Hosted], pipe: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C the parent ends this process.
+    hosted = None
+    with suppress(EOFError, BrokenPipeError):
+        while True:
+            method, arguments = pipe.recv()
+            try:
+                hosted = hosted or make()
+                result = getattr(hosted, method)(*arguments)
+            except Exception as error:
+                pipe.send((None, _portable(error), hosted is None or hosted.is_broken()))
+            else:
+                pipe.send((result, None, False))
+
+
+def _portable(error: Exception) -> Exception:
+    """Other libraries' errors may not survive pickling."""
+    if isinstance(error, GptjError):
+        return error
+    # Triton's messages quote the kernel's source, and end with the cause.
+    lines = str(error).strip().splitlines() or [""]
+    cause = lines[-1] if type(error).__module__.startswith("triton") else lines[0]
+    return CallFailed(f"{type(error).__name__}: {cause}")
