@@ -20,6 +20,8 @@ ROOT = Path(__file__).parents[1]
 GPU_TESTS = ["tests/model/gpu", "tests/model/parallel"]
 """Every test marked `gpu` is in these, and collecting the others needs Ray."""
 PYTEST = ["-m", "pytest", "-m", "gpu", "-q", "--tb=short", "-p", "no:cacheprovider"]
+NO_TESTS = 5
+"""pytest's exit status if a file has none that is marked."""
 USUAL_STAGES = ("float16", "fp8", "kernels", "int8", "int4", "tests")
 OTHER_STAGES = ("logits", "transformers", "tuned")
 SMALL_LOADS = ["--loads", "batch-1", "batch-64"]
@@ -36,6 +38,7 @@ class Job(NamedTuple):
 
     arguments: list[str]
     label: str = ""
+    passing_statuses: tuple[int, ...] = (0,)
 
 
 def jobs_of(stage: str, trial_flags: list[str]) -> list[Job]:
@@ -43,7 +46,7 @@ def jobs_of(stage: str, trial_flags: list[str]) -> list[Job]:
         files = sorted(file for path in GPU_TESTS for file in (ROOT / path).rglob("test_*.py"))
         command = [*PYTEST, "-p", "benchmarks.harness.instant_failures"]
         marked = (file for file in files if "mark.gpu" in file.read_text())
-        return [Job([*command, str(file)], f"{file.stem}: ") for file in marked]
+        return [Job([*command, str(file)], f"{file.stem}: ", (0, NO_TESTS)) for file in marked]
     module, *flags = {
         "logits": ["gpu", "--loads"],
         "float16": ["gpu"],
@@ -78,7 +81,7 @@ def run_job(job: Job, deadline: float, say: Say) -> str:
             reported_failure |= line.startswith(FAILED)
             say(job.label + line.rstrip())
     watchdog.cancel()
-    if process.returncode == 0:
+    if process.returncode in job.passing_statuses:
         return PASSED
     return UNFINISHED if time.monotonic() >= deadline and not reported_failure else FAILED
 

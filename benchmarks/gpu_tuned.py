@@ -30,7 +30,7 @@ def save_with_expectations(info, folder, prompts):
     """For each prompt, transformers' logits at each step of its greedy text."""
     model = Transformers(info).model
     model.config.eos_token_id = info.config.eos_token_id
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, state_dict={n: t.cpu() for n, t in model.state_dict().items()})
     Path(folder, "tokenizer.json").write_text(info.tokenizer_json)
     expected = []
     for prompt in prompts:

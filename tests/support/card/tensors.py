@@ -9,6 +9,8 @@ from tests.support.card.state import CardError, Launch, card, each, every, poiso
 aten = torch.ops.aten
 CUDA, CPU, META = torch.device("cuda", 0), torch.device("cpu"), torch.device("meta")
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+ONE_KERNEL_ON_A_CARD = {aten.scaled_dot_product_attention}
+"""A CPU build would take it apart, and hold every score in memory."""
 INDEXING = {aten.index, aten.index_put_, aten.index_put, aten._index_put_impl_}
 READ_BY_THE_HOST = {
     aten._local_scalar_dense,
@@ -79,7 +81,8 @@ def _dispatch(op, args, kwargs):
     to_card = devices[0].type == "cuda" if devices else from_card
     if not (from_card or to_card):
         return op(*args, **kwargs)
-    if op.has_kernel_for_dispatch_key(COMPOSITE):  # Inference mode hands these over whole.
+    # Inference mode hands composite operations over whole.
+    if op.has_kernel_for_dispatch_key(COMPOSITE) and op.overloadpacket not in ONE_KERNEL_ON_A_CARD:
         with CardMode():
             return op._op_dk(COMPOSITE, *args, **kwargs)
     raw, named = unwrap((args, kwargs))
