@@ -13,7 +13,7 @@ import torch
 SINGLE_TOKENS = 17
 """A sequence with at most this many new tokens (one and its drafts) is decoded a token a row."""
 
-ROW_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
+ROW_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048)
 """A quantised product's tile is chosen by the first of these that holds its rows."""
 
 MAX_SPLITS = 16
@@ -83,7 +83,7 @@ class Tuning:
     """For decode steps in which beams or choices share a prompt. With None, each reads it alone."""
     prefill: AttentionTile | None = None
     """With None, prompts go through torch's scaled_dot_product_attention."""
-    products: tuple[ProductTile | None, ...] = (ONE_ROW,) * 4 + (None,) * 6
+    products: tuple[ProductTile | None, ...] = (ONE_ROW,) * 4 + (None,) * 8
     """One for each of ROW_COUNTS. With None, or more rows, the weights are restored for cuBLAS."""
 
     def product_tile(self, rows: int) -> ProductTile | None:
@@ -128,7 +128,7 @@ def tuning_for(capability: tuple[int, int], dtype: torch.dtype, int8_cache: bool
         ProductTile(32, 64, 128, registers=THREE_PROGRAMS),
         ProductTile(64, 128, 128, warps=8, programs=2),
         *[many] * 2,  # Logits come 256 rows at a time, so a quantised head is never restored.
-        None,
+        *[None] * 3,
     )
     return Tuning(decode, decode, prefill, products)
 
@@ -138,5 +138,5 @@ def _without_tensor_cores(dtype: torch.dtype) -> Tuning:
     # launches for each prompt would cost them more than it saves.
     prefill = AttentionTile(16, 16, warps=8) if dtype == torch.float32 else None
     # Restoring moves 5 bytes a weight, which takes a T4 as long as 32 rows of plain arithmetic.
-    tiles = (*[ONE_ROW] * 3, *[ProductTile(16, 32, 128, stages=1)] * 3, *[None] * 4)
+    tiles = (*[ONE_ROW] * 3, *[ProductTile(16, 32, 128, stages=1)] * 3, *[None] * 6)
     return Tuning(ONE_QUERY, AttentionTile(4, 16), prefill, tiles)
