@@ -7,13 +7,14 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from serve_app.checkpoints.adapters.folded_norms import norms_after_ours, read_origin
 from serve_app.checkpoints.adapters.places import AdapterFolder, listed_adapters
 from serve_app.checkpoints.adapters.soft_prompts import load_soft_prompts
 from serve_app.checkpoints.adapters.unmerged import read_unmerged
 from serve_app.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from serve_app.checkpoints.drafts import read_draft
 from serve_app.checkpoints.formats.stored import main_form
-from serve_app.checkpoints.layouts import configs, pythia
+from serve_app.checkpoints.layouts import configs
 from serve_app.checkpoints.rounded import RoundedCache
 from serve_app.checkpoints.sources.folders import on_disk
 from serve_app.engine.draft_model import DraftModel
@@ -157,8 +158,9 @@ def _with_adapters(info: ModelInfo, checkpoint: Checkpoint) -> ModelInfo:
     settings = info.settings
     if settings.adapters_dir:
         AdapterFolder(settings.adapters_dir).check()
-    if checkpoint.layout == configs.PYTHIA:
-        info = replace(info, folded_norms=pythia.folded_norms(checkpoint.weights).numpy())
+    if origin := read_origin(checkpoint.weights, checkpoint.folder):
+        norms = norms_after_ours(origin, checkpoint.weights)
+        info = replace(info, folded_norms=norms, has_gptj_names=origin.was_stock)
     info = replace(info, sketches=checkpoint.sketches())
     sources = listed_adapters(settings)
     adapters = {name: read_unmerged(info, name, sources[name])[0] for name in sources}

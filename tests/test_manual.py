@@ -15,6 +15,7 @@ from benchmarks.harness.cluster import Cluster
 from benchmarks.harness.private_ray import free_port, private_ray
 from serve_app.settings.api import DEFAULT_URL
 from tests.support.http import Api
+from tests.support.models import TRAINED
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -42,12 +43,13 @@ def test_the_readme_lists_every_page():
 
 @pytest.mark.ray
 @pytest.mark.timeout(1500)
-def test_the_first_hour(trained_folder, tmp_path, monkeypatch):
-    """As it is written, but for a smaller model and a free port."""
+@pytest.mark.usefixtures("trained_folder")  # Which downloads the model.
+def test_the_first_hour(tmp_path, monkeypatch):
+    """As it is written, but for a smaller Pythia and a free port."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     page = (ROOT / "docs/guides/first-hour.md").read_text("utf-8").replace(DEFAULT_URL, url)
-    page = page.replace("EleutherAI/pythia-160m", str(trained_folder))
+    page = page.replace("EleutherAI/pythia-160m", TRAINED)
     blocks = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
     _install, serve, ask, tune, evaluate, label, shrink, make_key, *blocks = blocks
     serve_tuned, export_key, client, printed, bench, roll_out = blocks

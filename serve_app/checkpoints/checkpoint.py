@@ -77,7 +77,7 @@ def open_checkpoint(
     folders = [folder]
     tokenizer_folder = folder
     if adapter:
-        weights = merged(weights, adapter)
+        weights = merged(weights, adapter, folder)
         folders.insert(0, adapter.folder)
         if not tokenizer and adapter.folder.find_optional(*TOKENIZER_FILES):
             tokenizer_folder = adapter.folder

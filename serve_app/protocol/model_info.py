@@ -66,7 +66,9 @@ class ModelInfo:
     adapters: dict[str, AdapterInfo] = field(default_factory=dict)
     """The listed ones."""
     folded_norms: NDArray[np.float32] | None = field(default=None, repr=False)
-    """For adapters on a Pythia: [layers, attention | MLP, scale | shift, width]."""
+    """For adapters trained on a Pythia: [layers, attention | MLP, scale | shift, width]."""
+    has_gptj_names: bool = True
+    """Whether an adapter that names GPT-J's modules can have been trained on this model."""
     sketches: dict[str, NDArray[np.float32]] = field(default_factory=dict, repr=False)
     """For adapters that bring copies of the embedding and the head: what to compare those with."""
     source_paths: tuple[str, ...] = ()

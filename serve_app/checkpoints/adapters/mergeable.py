@@ -5,6 +5,7 @@ from serve_app.checkpoints.adapters.sketches import AT_EITHER_END, same_rows, sk
 from serve_app.checkpoints.chat import TokenizerNotes
 from serve_app.checkpoints.formats.files import read_json, reading, some
 from serve_app.checkpoints.formats.stored import FLOATS, Stored
+from serve_app.checkpoints.layouts import gptj, pythia
 from serve_app.errors import CheckpointError
 from serve_app.protocol.model_info import ModelInfo
 from serve_app.protocol.tokenizer import SPARE_ROW_NAME, Tokenizer
@@ -22,11 +23,11 @@ def refuse_if_only_mergeable(adapter: Adapter, model: ModelInfo, notes: Tokenize
 def _reason_to_merge(adapter: Adapter, model: ModelInfo, notes: TokenizerNotes) -> str | None:
     # PEFT's save_embedding_layers adds these, though nothing has trained them.
     copies = {
-        name: stored
+        _as_in_model(name, model): stored
         for name, stored in adapter.replacements.items()
         if AT_EITHER_END.fullmatch(name) and not adapter.fields.get("modules_to_save")
     }
-    changed = [name for name in adapter.replacements if name not in copies]
+    changed = [name for name in adapter.replacements if _as_in_model(name, model) not in copies]
     changed += [*adapter.token_rows, *adapter.classifier]
     changed += [module for module in adapter.factors if module.endswith(_OUTER_MODULES)]
     if changed:
@@ -40,6 +41,11 @@ def _reason_to_merge(adapter: Adapter, model: ModelInfo, notes: TokenizerNotes) 
     if tokens := _own_tokens(adapter, model, notes):
         return f"adds {some(tokens)} to the tokenizer"
     return None
+
+
+def _as_in_model(name: str, model: ModelInfo) -> str:
+    """A Pythia that has been converted to a stock GPT-J has GPT-J's name for its embedding."""
+    return gptj.EMBEDDING if name == pythia.EMBEDDING and gptj.EMBEDDING in model.sketches else name
 
 
 def _is_the_models(name: str, stored: Stored, model: ModelInfo) -> bool:

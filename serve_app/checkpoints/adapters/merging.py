@@ -7,6 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from serve_app.checkpoints.adapters.folded_norms import norms_after_ours, read_origin
+from serve_app.checkpoints.adapters.layers import GPTJ_MODULES, layer_factors
 from serve_app.checkpoints.adapters.lora import Adapter, StoredFactors, base_name
 from serve_app.checkpoints.formats.stored import (
     CheckedTensors,
@@ -15,13 +17,16 @@ from serve_app.checkpoints.formats.stored import (
     as_floats,
     check_tensors,
 )
+from serve_app.checkpoints.layouts import gptj
 from serve_app.checkpoints.layouts.configs import QUANTISED
+from serve_app.checkpoints.sources.folders import Folder
 from serve_app.errors import CheckpointError
 
 _EMBEDDING = re.compile(r".*\.(wte|embed_in)\.weight")
 
 
-def merged(weights: CheckedTensors, adapter: Adapter) -> CheckedTensors:
+def merged(weights: CheckedTensors, adapter: Adapter, folder: Folder) -> CheckedTensors:
+    """`folder` is the model's."""
     if weights.layout == QUANTISED:
         raise CheckpointError(
             f"{adapter.folder} cannot be merged into a folder that `gptj convert` has quantised. "
@@ -32,6 +37,11 @@ def merged(weights: CheckedTensors, adapter: Adapter) -> CheckedTensors:
         weights = _as_classifier(weights, adapter)
     weights = _replaced(weights, adapter)
     tensors = dict(weights.tensors)
+    # Converting a Pythia or a CodeGen to a stock GPT-J renames and reorders its matrices.
+    moved = [module for module in adapter.factors if base_name(f"{module}.weight") not in tensors]
+    moved = moved if gptj.EMBEDDING in tensors else []
+    if moved:
+        tensors |= _merged_after_conversion(weights, adapter, moved, folder)
     for module, rows in adapter.token_rows.items():
         base = _matrix(tensors, module, adapter, rows)
         tokens = adapter.trained_tokens(module, base.shape[0])
@@ -40,6 +50,8 @@ def merged(weights: CheckedTensors, adapter: Adapter) -> CheckedTensors:
         # A tied head is the same tensor under a second name.
         tensors |= {name: trained for name, stored in tensors.items() if stored is base}
     for module, stored in adapter.factors.items():
+        if module in moved:
+            continue
         base = _matrix(tensors, module, adapter, next(iter(stored.values())))
         name = base_name(f"{module}.weight")
         embedding = bool(_EMBEDDING.fullmatch(name))
@@ -53,6 +65,31 @@ def merged(weights: CheckedTensors, adapter: Adapter) -> CheckedTensors:
             load = partial(_add_bias, tensors.get(name), factors.bias, factors.scale)
             tensors[name] = replace(factors.bias, load=load)
     return replace(weights, tensors=tensors)
+
+
+def _merged_after_conversion(
+    weights: CheckedTensors, adapter: Adapter, modules: list[str], folder: Folder
+) -> Tensors:
+    origin = read_origin(weights, folder)
+    norms = norms_after_ours(origin, weights) if origin else None
+    changed: Tensors = {}
+    for module in modules:
+        factors = layer_factors(adapter, module, weights.config, norms, gptj_names=True)
+        for (layer, target), (down, shift, up) in factors:
+            if adapter.fields.get("use_dora"):
+                adapter.fields.refuse("use_dora", "merge it into the model that it was trained on")
+            name = f"transformer.h.{layer}.{GPTJ_MODULES[target]}"
+            if (base := weights.tensors.get(f"{name}.weight")) is None:
+                raise adapter.foreign(next(iter(adapter.factors[module].values())))
+            changed[f"{name}.weight"] = replace(base, load=partial(_add_product, base, up.T, down))
+            if shift.any():
+                load = partial(_add_product, weights.tensors.get(f"{name}.bias"), up.T, shift)
+                changed[f"{name}.bias"] = Stored(base.origin, base.shape[:1], torch.float32, load)
+    return changed
+
+
+def _add_product(base: Stored | None, left: Tensor, right: Tensor) -> Tensor:
+    return left @ right + (base.read() if base else 0)
 
 
 def _as_classifier(weights: CheckedTensors, adapter: Adapter) -> CheckedTensors:

@@ -1,43 +1,23 @@
 """Prepares a LoRA adapter to be served beside the model's own weights."""
 
 import hashlib
-import re
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from serve_app.checkpoints.adapters.lora import Adapter, base_name
+from serve_app.checkpoints.adapters.layers import layer_factors
+from serve_app.checkpoints.adapters.lora import Adapter
 from serve_app.checkpoints.adapters.mergeable import refuse_if_only_mergeable
 from serve_app.checkpoints.chat import TokenizerNotes, chat_format, end_tokens, read_notes
 from serve_app.checkpoints.fine_tunes import recognise
 from serve_app.checkpoints.generation import read_generation
-from serve_app.checkpoints.layouts import codegen, pythia
 from serve_app.checkpoints.sources.locating import open_folder, settled
 from serve_app.checkpoints.tokenizer import added_tokens
 from serve_app.errors import CheckpointError
-from serve_app.model.adapters.weights import EXPANDING, AdapterWeights, Factors, Target
+from serve_app.model.adapters.weights import AdapterWeights, Factors
 from serve_app.model.precision import cast
 from serve_app.protocol.model_info import AdapterInfo, ModelInfo
-
-_GPTJ: dict[str, tuple[Target, ...]] = {
-    "attn.q_proj": ("q",),
-    "attn.k_proj": ("k",),
-    "attn.v_proj": ("v",),
-    "attn.qkv_proj": ("q", "k", "v"),  # CodeGen's.
-    "attn.out_proj": ("out",),
-    "mlp.fc_in": ("fc_in",),
-    "mlp.fc_out": ("fc_out",),
-}
-_PYTHIA: dict[str, tuple[Target, ...]] = {
-    "attention.query_key_value": ("q", "k", "v"),
-    "attention.dense": ("out",),
-    "mlp.dense_h_to_4h": ("fc_in",),
-    "mlp.dense_4h_to_h": ("fc_out",),
-}
-_IN_A_LAYER = re.compile(r"(?:transformer\.h|gpt_neox\.layers)\.(\d+)\.(.+)\.weight")
 
 
 def read_unmerged(model: ModelInfo, name: str, source: str) -> tuple[AdapterInfo, AdapterWeights]:
@@ -49,7 +29,9 @@ def read_unmerged(model: ModelInfo, name: str, source: str) -> tuple[AdapterInfo
     weights = AdapterWeights()
     digest = hashlib.sha256()
     for module in sorted(adapter.factors):
-        for place, factors in _factors(adapter, module, model):
+        for place, factors in layer_factors(
+            adapter, module, model.config, model.folded_norms, gptj_names=model.has_gptj_names
+        ):
             arrays = [cast(tensor, kept_as, f"{module} in {source}").numpy() for tensor in factors]
             weights[place] = Factors(*arrays)
             digest.update(repr(place).encode())
@@ -93,33 +75,3 @@ def _with_generation(
         end_tokens=tuple(sorted(ends - set(model.end_tokens))),
         defaults=generation.defaults() if has_defaults else None,
     )
-
-
-def _factors(
-    adapter: Adapter, module: str, model: ModelInfo
-) -> Iterator[tuple[tuple[int, Target], tuple[Tensor, ...]]]:
-    config = model.config
-    norms = model.folded_norms
-    found = _IN_A_LAYER.fullmatch(base_name(f"{module}.weight"))
-    targets = found and (_GPTJ if norms is None else _PYTHIA).get(found[2])
-    if not (found and targets) or (layer := int(found[1])) >= config.layers:
-        raise adapter.foreign(next(iter(adapter.factors[module].values())))
-    outputs = config.inner if "fc_in" in targets else config.width * len(targets)
-    stored = adapter.factors_of(
-        module, outputs, config.inner if "fc_out" in targets else config.width
-    )
-    down = stored.down.read().float().clone()
-    up = stored.up.read().float().T
-    shift = torch.zeros(len(down))
-    if norms is not None and targets[0] in EXPANDING:
-        scale, offset = torch.tensor(norms[layer, int("fc_in" in targets)])
-        down, shift = down * scale, down @ offset
-    if stored.bias:  # One more rank, whose input is always 1.
-        down = torch.cat([down, torch.zeros_like(down[:1])])
-        shift = torch.cat([shift, torch.ones(1)])
-        up = torch.cat([up, stored.bias.read()[None]])
-    up = up * stored.scale
-    if len(targets) > 1:
-        up = up[:, (codegen if norms is None else pythia).qkv_order(config)]
-    for target, own in zip(targets, up.chunk(len(targets), 1), strict=True):
-        yield (layer, target), (down, shift, own)

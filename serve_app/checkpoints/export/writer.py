@@ -13,6 +13,7 @@ import tokenizers
 import torch
 from torch import Tensor
 
+from serve_app.checkpoints.adapters.folded_norms import read_origin, write_origin
 from serve_app.checkpoints.adapters.sketches import SKETCH_FILE, write_sketches
 from serve_app.checkpoints.chat import TEMPLATE_FILE, spelt
 from serve_app.checkpoints.checkpoint import Checkpoint
@@ -122,8 +123,11 @@ def _write_folder(
         with atomic_folder(out.resolve(), overwrite=overwrite) as folder:
             check_space(folder, weights.size, out)
             _write_weights(weights, folder)
-            if weights.marks.get("model_type") == OWN_TYPE:
+            is_stock = weights.marks.get("model_type") != OWN_TYPE
+            if not is_stock:
                 write_sketches(folder / SKETCH_FILE, checkpoint.sketches())
+            if origin := read_origin(checkpoint.weights, checkpoint.folder):
+                write_origin(folder, origin._replace(was_stock=origin.was_stock or is_stock))
             _write_tokenizer(checkpoint, folder)
             for name, file in embedder_files(checkpoint.folder).items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)

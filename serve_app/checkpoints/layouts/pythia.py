@@ -14,7 +14,7 @@ from serve_app.checkpoints.layouts.masks import is_prefix_lm
 from serve_app.model.config import ModelConfig
 from serve_app.model.weights import Embedding, Head, Layer, Matrix, Norm, Part
 
-_EMBEDDING = "gpt_neox.embed_in.weight"
+EMBEDDING = "gpt_neox.embed_in.weight"
 _HEAD = "lm_head.weight"
 _BUFFER = re.compile(r"\.(attention\.(masked_)?bias|rotary_emb\.inv_freq)$")
 
@@ -28,9 +28,9 @@ def read_weights(declared: Declaration, tensors: Tensors, where: object) -> Chec
     prefix_lm = is_prefix_lm(tensors, where)
     tensors = {rename(name): stored for name, stored in tensors.items() if not _BUFFER.search(name)}
     is_tied = declared.fields.get("tie_word_embeddings") and declared.config.has_lm_head
-    if is_tied and _EMBEDDING in tensors:
-        tensors = {_HEAD: tensors[_EMBEDDING]} | tensors
-    config = with_stored_rows(declared.config, tensors, _EMBEDDING)
+    if is_tied and EMBEDDING in tensors:
+        tensors = {_HEAD: tensors[EMBEDDING]} | tensors
+    config = with_stored_rows(declared.config, tensors, EMBEDDING)
     check_tensors(tensors, _shapes(config), where)
     return CheckedTensors(PYTHIA, config, tensors, _fuse, prefix_lm=prefix_lm)
 
@@ -48,7 +48,7 @@ def _shapes(config: ModelConfig) -> dict[str, Shape]:
     }
     modules = {f"layers.{n}.{name}": layer[name] for n in range(config.layers) for name in layer}
     modules["final_layer_norm"] = (width,)
-    tables = (_EMBEDDING, _HEAD) if config.has_lm_head else (_EMBEDDING,)
+    tables = (EMBEDDING, _HEAD) if config.has_lm_head else (EMBEDDING,)
     shapes: dict[str, Shape] = dict.fromkeys(tables, (config.vocab_size, width))
     for name, shape in modules.items():
         shapes |= {f"gpt_neox.{name}.weight": shape, f"gpt_neox.{name}.bias": shape[:1]}
@@ -67,7 +67,7 @@ def folded_norms(weights: CheckedTensors) -> Tensor:
 
 
 def _fuse(config: ModelConfig, tensors: Tensors) -> Iterator[Part]:
-    yield Embedding(tensors[_EMBEDDING].read().clone())
+    yield Embedding(tensors[EMBEDDING].read().clone())
     for index in range(config.layers):
         yield _layer(config, tensors, f"gpt_neox.layers.{index}")
     merged_bias = tensors.get("lm_head.bias")

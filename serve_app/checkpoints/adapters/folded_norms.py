@@ -1,0 +1,67 @@
+"""Pythia's two norms of each layer, which its adapters need after they have been folded away.
+
+An adapter of q, k, v or fc_in was trained on a norm's output. Converting a Pythia folds the norms
+into the weights, so the converted folder keeps them in a file of their own.
+"""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from serve_app.checkpoints.formats.files import reading
+from serve_app.checkpoints.formats.stored import CheckedTensors
+from serve_app.checkpoints.layouts import gptj, pythia
+from serve_app.checkpoints.layouts.configs import PYTHIA, QUANTISED
+from serve_app.checkpoints.sources.folders import Folder
+from serve_app.errors import CheckpointError
+
+NORMS_FILE = "pythia_norms.npz"
+_VERSION = 1
+
+Norms = NDArray[np.float32]
+"""[layers, attention | MLP, scale | shift, width]"""
+
+
+class PythiaOrigin(NamedTuple):
+    """What a checkpoint keeps of the Pythia that it is, or was converted from."""
+
+    norms: Norms
+    was_stock: bool
+    """Whether it has been a stock GPT-J, on which adapters with GPT-J's names can be trained."""
+
+
+def read_origin(weights: CheckedTensors, folder: Folder) -> PythiaOrigin | None:
+    if weights.layout == PYTHIA:
+        return PythiaOrigin(pythia.folded_norms(weights).numpy(), was_stock=False)
+    if (path := folder.find_optional(NORMS_FILE)) is None:
+        return None
+    with reading(path), np.load(path) as saved:
+        if saved["version"] != _VERSION:
+            raise CheckpointError(f"{path} has version {saved['version']}. Update gptj-serve")
+        origin = PythiaOrigin(saved["norms"].astype(np.float32), bool(saved["was_stock"]))
+    if origin.norms.shape != (weights.config.layers, 2, 2, weights.config.width):
+        raise CheckpointError(f"{path} is another model's. Delete it, or convert the model again")
+    return origin
+
+
+def write_origin(folder: Path, origin: PythiaOrigin) -> None:
+    np.savez(folder / NORMS_FILE, allow_pickle=False, version=_VERSION, **origin._asdict())
+
+
+def norms_after_ours(origin: PythiaOrigin, weights: CheckedTensors) -> Norms:
+    """The scales and shifts that turn the output of each layer's one norm into Pythia's two.
+
+    A stock conversion's own norm has a shift, which carries the attention's biases.
+    """
+    if weights.layout == PYTHIA:
+        return origin.norms
+    name = "layers.{}.norm" if weights.layout == QUANTISED else "transformer.h.{}.ln_1"
+    norms = torch.tensor(origin.norms)
+    for layer, pair in enumerate(norms):
+        own = gptj.read_norm(weights.tensors, name.format(layer))
+        pair[:, 0] /= own.weight.float()
+        pair[:, 1] -= pair[:, 0] * own.bias.float()
+    return norms.numpy()
