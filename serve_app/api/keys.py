@@ -47,7 +47,11 @@ class Keys:
         digest = _digest(token)
         if (name := self._listed.get(digest, self._fixed.get(digest))) is None:
             return None
-        return Key(hashlib.sha256(b"key id" + digest).hexdigest()[:32], name)
+        return Key(_key_id(digest), name)
+
+    def is_operators(self, key: Key) -> bool:
+        """Whether it may see every key's usage: the key of the settings, or one named for that."""
+        return key.name == "operator" or key.id in map(_key_id, self._fixed)
 
     def _stamp_now(self) -> tuple[int, ...] | None:
         try:
@@ -84,6 +88,10 @@ def read_keys(path: Path) -> dict[bytes, str]:
     if not keys:
         raise SettingsError(f"api_key_file: {path} has no keys")
     return keys
+
+
+def _key_id(digest: bytes) -> str:
+    return hashlib.sha256(b"key id" + digest).hexdigest()[:32]
 
 
 def _digest(key: str) -> bytes:

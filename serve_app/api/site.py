@@ -1,5 +1,6 @@
 """The routes about the server itself: the playground, the health check, status and metrics."""
 
+import asyncio
 import time
 from dataclasses import replace
 from typing import Any, Literal
@@ -11,6 +12,7 @@ from typing_extensions import TypedDict
 from serve_app.api.activity import Recent, ReplicaStatus, summarise
 from serve_app.api.call import Call
 from serve_app.api.playground import page
+from serve_app.api.private_metrics import as_seen_by
 from serve_app.api.replies import Json
 from serve_app.model.config import BLOCK_SIZE
 
@@ -106,7 +108,10 @@ def _replica(replica: ReplicaStatus) -> Replica:
 @metrics_router.get("/metrics", response_class=PlainTextResponse, tags=["health"])
 async def metrics(http: Request) -> Response:
     """Every ingress's and replica's metrics, for Prometheus."""
-    page = await Call.of(http).service.engine_client.metrics()
+    call = Call.of(http)
+    page = await call.service.engine_client.metrics()
+    if call.service.settings.guarded and not call.service.keys.is_operators(call.key):
+        page = await asyncio.to_thread(as_seen_by, call.key.name, page)
     return Response(page, media_type="text/plain; version=0.0.4")
 
 

@@ -9,6 +9,7 @@ from ray import serve
 from ray.serve import metrics as ray_metrics
 
 from serve_app.api.activity import CallRecord
+from serve_app.api.private_metrics import Families
 from serve_app.protocol.messages import EngineStats, Output
 
 __all__ = ["EngineMetrics", "Family", "IngressMetrics", "page_of"]
@@ -167,9 +168,4 @@ def page_of(processes: Iterable[list[Family]]) -> bytes:
     for family in (family for families in processes for family in families):
         if merged.setdefault(family.name, family) is not family:
             merged[family.name].samples += family.samples
-    return prometheus_client.generate_latest(_Collected(merged.values()))
-
-
-class _Collected(list[Family]):
-    def collect(self) -> list[Family]:
-        return self
+    return prometheus_client.generate_latest(Families(merged.values()))

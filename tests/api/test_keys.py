@@ -2,7 +2,9 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import prometheus_client
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from serve_app.api.keys import Keys
 from serve_app.errors import SettingsError
@@ -31,6 +33,31 @@ def test_keys_rotate_and_a_broken_file_opens_nothing(api, tmp_path):
             assert accepted(server) == ["fixed", *keys]
         file.unlink()
         assert accepted(server) == ["fixed"]
+
+
+def test_only_the_operator_sees_other_keys_in_the_metrics(api, tmp_path, monkeypatch):
+    registry = prometheus_client.CollectorRegistry()
+    counter = prometheus_client.Counter("tokens", "Used.", ["key"], registry=registry)
+    for name, count in {"": 1, "sales": 20, "support": 300, "legal": 4000}.items():
+        counter.labels(name).inc(count)
+
+    async def page():
+        return prometheus_client.generate_latest(registry)
+
+    monkeypatch.setattr(api.engine_client, "metrics", page)
+    (file := tmp_path / "keys").write_text("k1 name=sales\nk2\nk3 name=operator\n")
+    with serving(api.engine_client, api_key="fixed", api_key_file=file) as server:
+
+        def seen(key):
+            text = server.get("/metrics", headers={"Authorization": f"Bearer {key}"}).text
+            samples = [one for own in text_string_to_metric_families(text) for one in own.samples]
+            counts = {one.labels["key"]: one.value for one in samples if one.name == "tokens_total"}
+            assert {one.labels["key"] for one in samples} == set(counts)
+            return counts
+
+        assert seen("fixed") == seen("k3") == {"": 1, "sales": 20, "support": 300, "legal": 4000}
+        assert seen("k1") == {"": 4301, "sales": 20}
+        assert seen("k2") == {"": 4321}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
