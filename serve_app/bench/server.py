@@ -14,6 +14,16 @@ from serve_app.errors import GptjError, UnavailableError
 
 CLIENT_OUT_OF_SOCKETS = "the client has no more sockets"
 _QUESTION_SECONDS = 30
+_GOOD_ENDINGS = (
+    "stop",
+    "length",
+    "tool_calls",
+    "function_call",
+    "eos",
+    "eos_token",
+    "stop_sequence",
+)
+"""OpenAI's, and those of Together and TGI."""
 _SOCKET_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL)
 
 
@@ -107,9 +117,15 @@ async def _read(reply: aiohttp.ClientResponse, timing: Timing) -> str | None:
             return f"the stream failed: {_message(event)}"
         usage = event.get("usage") or usage
         for choice in event.get("choices") or ():
-            has_text = bool(choice.get("text") or (choice.get("delta") or {}).get("content"))
-            is_finished = is_finished or bool(choice.get("finish_reason"))
-            if has_text or choice.get("finish_reason"):
+            # A delta's tokens may be content, reasoning under either of its names, or a tool call.
+            delta = choice.get("delta") or {}
+            has_text = bool(choice.get("text")) or any(
+                delta[key] for key in delta.keys() - {"role"}
+            )
+            if (reason := choice.get("finish_reason")) and reason not in _GOOD_ENDINGS:
+                return f"the stream ended with the finish_reason {reason!a:.60}"
+            is_finished = is_finished or bool(reason)
+            if has_text or reason:
                 timing.last_token = time.monotonic()
                 timing.first_token = min(timing.first_token, timing.last_token)
             timing.new_tokens += has_text  # For a server that sends no usage.
