@@ -1,8 +1,10 @@
 """How often a model gives the right label, and which it confuses."""
 
 import math
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
@@ -45,11 +47,10 @@ def accuracy(
         if classifier.problem_type == "regression":
             raise SettingsError(f"{engine.info.name} gives scores, so it has no accuracy")
         labels = classifier.labels
-        by_id = {str(index): label for index, label in enumerate(labels)}
-        truths = [truth if truth in labels else by_id.get(truth, truth) for truth in truths]
+        truths = truths if choices else _as_names(rows, truths, labels)
         given = _classified(engine, options, rows)
     else:
-        labels = tuple(choices or sorted(set(truths)))
+        labels = tuple(choices or _distinct_labels(rows, truths))
         if not 2 <= len(labels) <= MAX_LABELS:
             raise InputError(
                 f"the label column has {len(labels)} different value(s), and 2 to {MAX_LABELS} "
@@ -69,6 +70,45 @@ def accuracy(
     margin = _Z * math.sqrt(right * (count - right) / count + _Z**2 / 4) / (count + _Z**2)
     confusion = {truth: {label: pairs[truth, label] for label in labels} for truth in labels}
     return Accuracy(right / count, centre - margin, centre + margin, count, confusion)
+
+
+def _as_names(rows: Sequence[Row], truths: Sequence[str], labels: Sequence[str]) -> Sequence[str]:
+    """A column holds a classifier's names throughout, or their numbers throughout."""
+    by_number = {str(index): label for index, label in enumerate(labels)}
+    values = set(truths)
+    are_names, are_numbers = values <= set(labels), values <= set(by_number)
+    if are_names and are_numbers and any(by_number[value] != value for value in values):
+        raise InputError(
+            f"the label column could hold the classifier's names, {labels!r:.200}, or their "
+            "numbers from 0. If they are names, list them with --choice. If not, write the names"
+        )
+    if are_numbers:
+        return [by_number[truth] for truth in truths]
+    if not are_names and values <= {*labels, *by_number}:
+        line = next(row.line for row, own in zip(rows, truths, strict=True) if own not in labels)
+        raise InputError(f"line {line} has a label's number, where other lines have names")
+    return truths
+
+
+def _distinct_labels(rows: Sequence[Row], truths: Sequence[str]) -> list[str]:
+    """Two spellings of one label would be two classes, between which the model must choose."""
+    spellings: dict[object, str] = {}
+    for row, truth in zip(rows, truths, strict=True):
+        if (earlier := spellings.setdefault(_without_spelling(truth), truth)) != truth:
+            raise InputError(
+                f"line {row.line}: {truth!a:.60} differs from {earlier!a:.60} only in how it is "
+                "written. Spell them alike, or if they are two labels, list all with --choice"
+            )
+    return sorted(spellings.values())
+
+
+def _without_spelling(label: str) -> object:
+    with suppress(ValueError):  # In a number, a sign or a point is no matter of spelling.
+        if math.isfinite(number := float(label)):
+            return number
+    folded = unicodedata.normalize("NFKC", label).casefold()
+    # What goes is punctuation, spaces, and characters that cannot be seen.
+    return "".join(one for one in folded if unicodedata.category(one)[0] not in "PZC") or folded
 
 
 def _classified(engine: Engine, options: Options, rows: Sequence[Row]) -> Iterator[str]:

@@ -115,6 +115,47 @@ def test_accuracy_and_confusion_of_a_language_model_and_a_classifier(tiny_folder
     assert re.search(r"\n +bad +fair +good\nbad +\d +\d +\d\n", shown)
 
 
+LABELLED = ["--label-column", "Stars", "--template", "{Review}"]
+
+
+def write_labels(truths):
+    write_rows([{"Review": text, "Stars": own} for text, own in zip(TEXTS, truths, strict=False)])
+
+
+@pytest.mark.parametrize(
+    "other", ["Très bon", "très  bon", "très bon.", "tre\u0300s bon", "très_bon"]
+)
+def test_two_spellings_of_a_label_are_not_two_classes(tiny_folder, capsys, other):
+    write_labels(["très bon", "bad", other])
+    ran = gptj(capsys, "eval", "in.jsonl", tiny_folder, *LABELLED, "--kv-cache-tokens", 2048)
+    assert ran.code == 1 and re.search("line 3: .* only in how it is written", ran.err)
+
+
+def test_numbers_and_listed_labels_are_taken_as_written(tiny_folder, capsys):
+    for labels, listed in [(["-1", "1", "1.5", "15"], False), (["A", "A-"], True)]:
+        write_labels(labels)
+        choices = [f"--choice={label}" for label in labels if listed]
+        (found,) = evaluated(capsys, tiny_folder, *LABELLED, *choices)
+        assert list(found["accuracy"]["confusion"]) == labels
+
+
+def test_a_column_is_a_classifiers_names_or_numbers_as_a_whole(tiny_folder, tmp_path, capsys):
+    heads.classifier(tiny_folder, tmp_path / "stars", labels=["1", "2", "3"])
+
+    def rows_of_each_label(truths, *flags):
+        write_labels(truths)
+        (found,) = evaluated(capsys, "stars", *LABELLED, *flags)
+        return [sum(row.values()) for row in found["accuracy"]["confusion"].values()]
+
+    assert rows_of_each_label([0, 1, 1, 2, 2, 2]) == [1, 2, 3]
+    assert rows_of_each_label([1, 2, 2, 3, 3, 3]) == [1, 2, 3]
+    assert rows_of_each_label([1, 2, 2], "--choice=1", "--choice=2") == [1, 2, 0]
+    for truths, words in [([1, 2], "or their numbers"), ([3, 0], "line 2 has a label's number")]:
+        write_labels(truths)
+        ran = gptj(capsys, "eval", "in.jsonl", "stars", *LABELLED, "--kv-cache-tokens", 2048)
+        assert ran.code == 1 and words in ran.err
+
+
 def test_each_mistake_gets_one_line_before_any_model_loads(tiny_folder, trained_folder, capsys):
     Path("empty.csv").touch()
     for arguments, words in [
