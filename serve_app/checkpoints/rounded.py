@@ -3,13 +3,16 @@
 import logging
 import pickle
 import shutil
+import zipfile
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 
+from serve_app.checkpoints.formats.files import reading
 from serve_app.checkpoints.identity import identify, identify_code
 from serve_app.checkpoints.sources.atomic import atomic_folder, check_space
 from serve_app.checkpoints.sources.cache import cache_path
@@ -70,8 +73,11 @@ class RoundedCache:
         return cache_path("rounded", ascii([*facts, identify(given), identify_code()]))
 
     def _read(self, config: ModelConfig) -> deque[Part]:
-        """Mapped, so that a damaged file is found before any part is used."""
+        """All are verified and mapped, so that a damaged file is found before any part is used."""
         files = [self._folder / f"{index}.pt" for index in range(config.layers + 2)]
+        with ThreadPoolExecutor() as threads:
+            if not all(threads.map(_is_intact, files)):
+                return deque()
         try:
             with torch.serialization.safe_globals([Embedding, Layer, Head, Matrix, Norm]):
                 parts = deque(torch.load(file, mmap=True, weights_only=True) for file in files)
@@ -111,3 +117,10 @@ class RoundedCache:
         )
         for entry in entries[MODELS_KEPT - 1 :]:
             shutil.rmtree(entry, ignore_errors=True)
+
+
+def _is_intact(file: Path) -> bool:
+    """torch saves a zip archive with a checksum for each tensor, and loads it without checking."""
+    with suppress(CheckpointError), reading(file), zipfile.ZipFile(file) as archive:
+        return archive.testzip() is None
+    return False

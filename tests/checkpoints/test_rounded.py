@@ -88,6 +88,18 @@ def test_a_damaged_entry_is_replaced(start, entries, length):
     assert start() == (expected, False)
 
 
+@pytest.mark.parametrize("zeroed", [1, 2**20])
+def test_an_entry_with_some_bytes_zeroed_is_replaced(start, entries, zeroed):
+    expected, _ = start()
+    file = entries()[0] / "1.pt"
+    data = bytearray(file.read_bytes())
+    first = next(at for at in range(len(data) // 4, len(data)) if data[at])
+    data[first : first + zeroed] = bytes(zeroed)
+    file.write_bytes(data)
+    assert start() == (expected, True)
+    assert start() == (expected, False)
+
+
 def test_a_disk_that_fills_up_costs_only_the_cache(start, entries, monkeypatch):
     expected, _ = start(cache_rounded=False)
     save = torch.save
