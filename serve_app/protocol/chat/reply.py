@@ -2,14 +2,15 @@
 
 import json
 import re
-from typing import NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from serve_app.protocol.chat.formats import ChatFormat
 from serve_app.protocol.chat.tools import CALL_END, CALL_START, ToolUse
 
 _NAMED_CALL = re.compile(r'\{"name": "([^"]+)", "arguments": ')
 """How the grammar of a call among several tools makes it begin."""
-_MARKED_CALL = re.compile(f"{CALL_START}(.*?)(?:{CALL_END}|\\Z)", re.DOTALL)
+_CALL_END = re.compile(rf"\s*(?:{CALL_END}|\Z)")
 
 
 class CallPiece(NamedTuple):
@@ -48,7 +49,7 @@ class ReplyReader:
     def __init__(self, text: ReplyText, use: ToolUse) -> None:
         self._text = text
         self._use = use
-        self._held = ""
+        self._held = self._whole = ""
         self.calls = 0
         """How many have begun."""
 
@@ -69,13 +70,15 @@ class ReplyReader:
     def _forced_call(self, piece: str, finish_reason: str | None) -> tuple[CallPiece, ...]:
         name = None if self.calls else self._use.tools[0].name
         if len(self._use.tools) > 1:
+            self._whole += piece
             text = self._held = self._held + piece
             if not self.calls:
                 if (start := _NAMED_CALL.match(text)) is None:
                     return ()
                 name, text = start[1], text[start.end() :]
             # The last brace closes the call itself, unless the reply was cut short.
-            piece = text if finish_reason == "length" else text.removesuffix("}")
+            is_cut = finish_reason == "length" and not _is_whole_json(self._whole)
+            piece = text if is_cut else text.removesuffix("}")
             self._held = text[len(piece) :]
         self.calls = 1
         return (CallPiece(0, name, piece),) if name or piece else ()
@@ -84,21 +87,44 @@ class ReplyReader:
         """Whatever is not a valid call of an offered tool stays text."""
         calls: list[CallPiece] = []
         names = [tool.name for tool in self._use.tools]
-
-        def taken(marked: re.Match[str]) -> str:
-            try:
-                call = json.loads(marked[1])
-            except (ValueError, RecursionError):
-                return marked[0]
-            match call:
-                case {"name": name, "arguments": dict(arguments)} if name in names:
-                    calls.append(CallPiece(len(calls), name, json.dumps(arguments)))
-                    return ""
-            return marked[0]
-
-        text = _MARKED_CALL.sub(taken, self._held)
+        text, rest = "", self._held
+        while CALL_START in rest:
+            before, _, rest = rest.partition(CALL_START)
+            text += before
+            if call := _leading_call(rest, names):
+                name, arguments, rest = call
+                calls.append(CallPiece(len(calls), name, json.dumps(arguments)))
+            else:
+                text += CALL_START
+        text += rest
         self.calls = len(calls)
         return ReplyPiece(self._text.read(text.rstrip() if calls else text), tuple(calls))
+
+
+def _leading_call(text: str, names: list[str]) -> tuple[str, dict[str, Any], str] | None:
+    """The name and arguments of the call that the text starts with, and what follows its end mark.
+
+    The JSON is read first, since one of its strings may hold that mark.
+    """
+    text = text.lstrip()
+    with suppress(ValueError, RecursionError):
+        call, length = json.JSONDecoder().raw_decode(text)
+        end = _CALL_END.match(text, length)
+        if end and isinstance(call, dict) and call.get("name") in names:
+            # Arguments under some other key must not be taken for a call that has none.
+            arguments = {} if call.keys() == {"name"} else call.get("arguments")
+            if isinstance(arguments, str):  # As OpenAI writes them.
+                arguments = json.loads(arguments)
+            if isinstance(arguments, dict):
+                return call["name"], arguments, text[end.end() :]
+    return None
+
+
+def _is_whole_json(text: str) -> bool:
+    with suppress(ValueError, RecursionError):
+        json.loads(text)
+        return True
+    return False
 
 
 def _may_start_call(text: str) -> bool:

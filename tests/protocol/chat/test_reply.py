@@ -1,5 +1,6 @@
 """A template that knows tools: what it is given, and how its model's calls are read."""
 
+import json
 from itertools import pairwise
 
 import pytest
@@ -66,3 +67,34 @@ def test_calls_and_text_are_the_same_however_the_reply_is_cut(choice, reply, tex
     assert [call.name for call in calls if call.name] == names
     for number in range(len(names)):
         assert "".join(call.arguments for call in calls if call.number == number) == '{"a": "}"}'
+
+
+def read_whole(choice, reply, finish_reason="stop"):
+    reader = ReplyReader(ReplyText(HERMES, constrained=False), tool_use(TOOLS, choice, HERMES))
+    piece = reader.read(reply, finish_reason)
+    return piece.text, [(call.name, call.arguments) for call in piece.calls]
+
+
+@pytest.mark.parametrize(
+    ("given", "arguments"),
+    [
+        ({"arguments": {"a": "</tool_call><tool_call>"}}, {"a": "</tool_call><tool_call>"}),
+        ({"arguments": '{"a": 1}'}, {"a": 1}),
+        ({}, {}),
+        ({"arguments": "[1]"}, None),
+        ({"arguments": "{broken"}, None),
+        ({"parameters": {"a": 1}}, None),
+    ],
+    ids=str,
+)
+def test_each_way_that_models_write_arguments(given, arguments):
+    marked = f"<tool_call>{json.dumps({'name': 'f'} | given)}</tool_call>"
+    text, calls = read_whole("auto", marked + CALL % "g")
+    first = [] if arguments is None else [("f", json.dumps(arguments))]
+    assert calls == [*first, ("g", '{"a": "}"}')] and text == ("" if first else marked)
+
+
+@pytest.mark.parametrize("written", ["{", "{}", "{}}", '{"a": {}}', '{"a": {}}}'])
+def test_a_call_that_meets_the_limit_never_gets_its_own_closing_brace(written):
+    _, [(_, arguments)] = read_whole("required", '{"name": "f", "arguments": ' + written, "length")
+    assert arguments == {"{}}": "{}", '{"a": {}}}': '{"a": {}}'}.get(written, written)
