@@ -1,5 +1,6 @@
 """The engine from Python, with no Ray and no server."""
 
+import gc
 import os
 import weakref
 from collections.abc import Generator, Sequence
@@ -69,8 +70,12 @@ class LLM:
             return build_engine(info, parts, fetch_adapter=fetch)
 
         self._thread = EngineThread(build)
-        self._engine = self._thread.engine
-        weakref.finalize(self, self._thread.stop)
+        weakref.finalize(self, _free, self._thread)
+
+    @property
+    def _engine(self) -> Engine:
+        """Only the thread holds it, so that `_free` can let go of it."""
+        return self._thread.engine
 
     def generate(
         self,
@@ -208,6 +213,14 @@ class LLM:
         requests = [replace(request, group_id=requests[0].id) for request in requests]
         with self._thread.running(requests) as group:
             yield from group.stream_blocking()
+
+
+def _free(thread: EngineThread) -> None:
+    """Give back a deleted model's memory now. An engine's parts refer to each other."""
+    if thread.stop():
+        del thread.engine
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def _each(prompts: Any, field: str) -> list[Prompt]:

@@ -1,7 +1,9 @@
+import gc
 import math
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -124,6 +126,38 @@ def test_the_engines_thread_ends_with_the_model(tiny_folder):
     [thread] = [one for one in set(threading.enumerate()) - before if one.name == "engine"]
     del llm
     assert not thread.is_alive()
+
+
+def test_deleting_the_model_frees_its_cache_without_the_garbage_collector(tiny_folder):
+    llm = LLM(tiny_folder, kv_cache_tokens=64)
+    llm.generate("Hello", max_tokens=2)
+    cache = weakref.ref(llm._engine.runner.kv)
+    gc.disable()
+    try:
+        del llm
+        assert cache() is None
+    finally:
+        gc.enable()
+
+
+def test_a_forked_process_is_told_what_to_do_and_its_parent_goes_on(tiny_folder):
+    script = """
+import multiprocessing, sys
+from serve_app import LLM, GptjError
+
+def ask(_):
+    try:
+        return len(llm.generate("Hi", max_tokens=2, ignore_eos=True)[0].token_ids)
+    except GptjError as error:
+        return str(error)
+
+llm = LLM(sys.argv[1], kv_cache_tokens=64)
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    print(*pool.map(ask, [0]), ask(0), sep="\\n")
+"""
+    command = [sys.executable, "-c", script, tiny_folder]
+    child, parent = subprocess.check_output(command, text=True, timeout=120).splitlines()
+    assert "Load the model in the process that uses it" in child and parent == "2"
 
 
 def test_a_program_may_exit_in_the_middle_of_a_stream(tiny_folder):

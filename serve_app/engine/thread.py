@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
@@ -45,6 +46,7 @@ class EngineThread:
         self.stream_rate = stream_rate
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._lock = threading.Lock()
+        self._process = os.getpid()
         self._open: set[OutputQueue] = set()
         self._failure: str | None = None
         self._owners: dict[str, OutputQueue] = {}
@@ -83,6 +85,11 @@ class EngineThread:
 
     def open(self, queue: OutputQueue) -> None:
         """Register a queue for `submit`, so that it fails if the engine does."""
+        if os.getpid() != self._process:
+            raise UnavailableError(
+                "the engine's thread did not survive the fork of this process. Load the model in "
+                "the process that uses it, or share it between threads, whose calls are batched"
+            )
         with self._lock:
             if self._failure:
                 raise UnavailableError(self._failure)
@@ -122,11 +129,17 @@ class EngineThread:
             queue.fail(UnavailableError(self._failure))
         self._commands.put(lambda: None)
 
-    def stop(self) -> None:
-        """Close it, and wait for its step. A process that exits in the middle of one may abort."""
+    def stop(self) -> bool:
+        """Close it, and wait for its step. A process that exits in the middle of one may abort.
+
+        Returns whether the thread has ended. It cannot wait for itself, and a fork has none.
+        """
+        if os.getpid() != self._process:
+            return False
         self.close()
         if threading.current_thread() is not self._thread:
             self._thread.join()
+        return not self._thread.is_alive()
 
     def _main(self, build: Callable[[], "Engine"], built: Future[None]) -> None:
         try:
