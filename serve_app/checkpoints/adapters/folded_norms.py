@@ -13,12 +13,15 @@ from numpy.typing import NDArray
 
 from serve_app.checkpoints.formats.files import reading
 from serve_app.checkpoints.formats.stored import CheckedTensors
+from serve_app.checkpoints.generation import read_first
 from serve_app.checkpoints.layouts import gptj, pythia
 from serve_app.checkpoints.layouts.configs import PYTHIA, QUANTISED
 from serve_app.checkpoints.sources.folders import Folder
 from serve_app.errors import CheckpointError
 
 NORMS_FILE = "pythia_norms.npz"
+NORMS_KEY = "has_pythia_norms"
+"""In config.json. Without it the file is not sought, which at a URL or a hub takes a request."""
 _VERSION = 1
 
 Norms = NDArray[np.float32]
@@ -36,7 +39,8 @@ class PythiaOrigin(NamedTuple):
 def read_origin(weights: CheckedTensors, folder: Folder) -> PythiaOrigin | None:
     if weights.layout == PYTHIA:
         return PythiaOrigin(pythia.folded_norms(weights).numpy(), was_stock=False)
-    if (path := folder.find_optional(NORMS_FILE)) is None:
+    is_marked = read_first([folder], "config.json").get(NORMS_KEY)
+    if not is_marked or (path := folder.find(NORMS_FILE)) is None:
         return None
     with reading(path), np.load(path) as saved:
         if saved["version"] != _VERSION:

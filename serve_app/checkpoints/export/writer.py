@@ -13,7 +13,7 @@ import tokenizers
 import torch
 from torch import Tensor
 
-from serve_app.checkpoints.adapters.folded_norms import read_origin, write_origin
+from serve_app.checkpoints.adapters.folded_norms import NORMS_KEY, read_origin, write_origin
 from serve_app.checkpoints.adapters.sketches import SKETCH_FILE, write_sketches
 from serve_app.checkpoints.chat import TEMPLATE_FILE, spelt
 from serve_app.checkpoints.checkpoint import Checkpoint
@@ -128,6 +128,7 @@ def _write_folder(
                 write_sketches(folder / SKETCH_FILE, checkpoint.sketches())
             if origin := read_origin(checkpoint.weights, checkpoint.folder):
                 write_origin(folder, origin._replace(was_stock=origin.was_stock or is_stock))
+                weights = weights._replace(marks={**weights.marks, NORMS_KEY: True})
             _write_tokenizer(checkpoint, folder)
             for name, file in embedder_files(checkpoint.folder).items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
