@@ -41,6 +41,7 @@ def choose_checkpoint(run: Path) -> RunChoice | None:
             f"{run} is a training run with no complete checkpoint: {numbered[-1].name} lacks its "
             f"config, some of its weights or {_STATE}"
         )
+    _refuse_two_runs(run, whole)
     named = _state(whole[-1]).get("best_model_checkpoint")
     if not isinstance(named, str):
         return RunChoice(whole[-1], "the run's latest complete checkpoint")
@@ -54,6 +55,20 @@ def within_run(path: Path) -> Path:
     """The checkpoint that a training run stands for, or else the path itself."""
     choice = choose_checkpoint(path)
     return choice.checkpoint if choice else path
+
+
+def _refuse_two_runs(run: Path, whole: list[Path]) -> None:
+    """A shorter run in a reused folder leaves the earlier run's later checkpoints in place.
+
+    Copying may shuffle the files' times, and resuming may change a run's length, so it takes both.
+    """
+    with suppress(OSError):
+        newest = max(whole, key=lambda folder: (folder / _STATE).stat().st_mtime_ns)
+        if _state(newest).get("max_steps") != _state(whole[-1]).get("max_steps"):
+            raise CheckpointError(
+                f"{run} seems to hold two training runs: {newest.name} is newer than "
+                f"{whole[-1].name}. Name the checkpoint's own folder, or delete the earlier run's"
+            )
 
 
 def _numbered(run: Path) -> list[Path]:

@@ -40,7 +40,9 @@ def url_version(url: str) -> str:
     try:
         remote = probe(url, patient=not known)
     except CheckpointError as error:
-        if not known:
+        # Another refusal may be only a signature that has expired.
+        is_gone = isinstance(error, RefusedError) and error.status in (404, 410)
+        if is_gone or not known:
             raise
         logger.warning("Any cached copy is used, since %s", error)
         return known

@@ -56,6 +56,14 @@ def test_the_best_checkpoint_is_served_and_named(run, caplog):
     assert survey(EngineSettings(model=run)).width == 32
 
 
+def test_a_folder_that_a_shorter_run_has_reused_is_refused(run):
+    rows = [{"input_ids": IDS[0], "labels": IDS[0]}] * 4
+    arguments = TrainingArguments(str(run), max_steps=2, report_to=[], use_cpu=True)
+    Trainer(small_gptj(), arguments, train_dataset=rows).train()
+    with pytest.raises(CheckpointError, match="checkpoint-2 is newer than checkpoint-12"):
+        within_run(run)
+
+
 def test_else_the_latest_that_is_complete(run):
     identities = [identify(EngineSettings(model=run))]
     for lost, chosen in [("4/config.json", 12), ("12/trainer_state.json", 8)]:

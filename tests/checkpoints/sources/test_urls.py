@@ -63,6 +63,12 @@ def test_a_ggml_file_is_fetched_once_and_then_needs_no_network(site, ggml, out):
     assert_same_logits(f"{site.url}/my%20model.bin?Signature=3", logits(ggml), out)
 
 
+def test_a_file_that_has_been_removed_is_not_served_from_the_cache(site, ggml):
+    open_checkpoint(url := f"{site.url}/my%20model.bin")
+    (site.folder / "my model.bin").unlink()
+    assert_refused(url, "404")
+
+
 @pytest.mark.parametrize("others", ["forbidden", "a page", "the same file"])
 def test_whatever_a_server_answers_for_other_names(site, ggml, out, others):
     site.absent = {
