@@ -143,6 +143,27 @@ def test_truncation_makes_room(api):
     assert api.ask(RESPONSES, **body)["usage"]["input_tokens"] == 2040
 
 
+def test_truncation_drops_the_oldest_turns_and_keeps_the_instructions(api):
+    def turn(word, count):
+        return [
+            {"role": "user", "content": f" {word}" * count},
+            {"role": "assistant", "content": "Yes"},
+        ]
+
+    def answer(items, **more):
+        given = {"instructions": "Be brief.", "max_output_tokens": 8, "temperature": 0} | more
+        reply = api.ask(RESPONSES, input=items, **given)
+        return reply["usage"]["input_tokens"], reply["output"][0]["content"][0]["text"]
+
+    kept = [*turn("c", 900), *turn("d", 900), {"role": "user", "content": "Well?"}]
+    assert answer([*turn("a", 900), *turn("b", 900), *kept], truncation="auto") == answer(kept)
+    assert answer(kept, truncation="auto") == answer(kept)
+    room = 2040 - answer("a")[0]
+    assert answer("b" + " a" * 3000, truncation="auto") == answer("a" + " a" * room)
+    refused = api.post(RESPONSES, {"instructions": " a" * 3000, "input": "a", "truncation": "auto"})
+    assert refused.status_code == 400 and "instructions and tools alone" in refused.text
+
+
 @pytest.mark.parametrize(
     ("body", "words"),
     [

@@ -1,6 +1,7 @@
 """What chat completions and responses have in common: a conversation, its tools and its hints."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from pydantic import Field
@@ -15,6 +16,7 @@ from serve_app.protocol.chat.messages import checked_messages
 from serve_app.protocol.chat.prompt import chat_prompt, with_chat_stops
 from serve_app.protocol.chat.reply import ReplyReader, ReplyText
 from serve_app.protocol.chat.tools import ToolUse, tool_use
+from serve_app.protocol.chat.truncation import shortened
 from serve_app.protocol.input_processor import InputProcessor
 from serve_app.protocol.messages import Request, TokenScore
 from serve_app.protocol.options import Options
@@ -83,9 +85,10 @@ def conversation(
     *,
     invite: bool = True,
     carry_on: bool = False,
+    most_tokens: int | None = None,
     **how: Any,
 ) -> Conversation:
-    """`how` is for `InputProcessor.maker`."""
+    """A prompt of more than `most_tokens` is shortened. `how` is for `InputProcessor.maker`."""
     chat = processor.chat_format(options)
     use = tool_use(body.tools, body.tool_choice, chat)
     if use.forced:
@@ -97,6 +100,7 @@ def conversation(
         **how,
     )
     checked = checked_messages(messages)
-    prompt = chat_prompt(processor, chat, checked, invite=invite, carry_on=carry_on, use=use)
+    render = partial(chat_prompt, processor, chat, invite=invite, carry_on=carry_on, use=use)
+    prompt = shortened(processor, render, checked, most_tokens) if most_tokens else render(checked)
     [request] = within_limits([make(prompt)])
     return Conversation(request, chat, use, carry_on)

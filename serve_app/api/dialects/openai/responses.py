@@ -88,11 +88,14 @@ def _translate(call: Call, given: dict[str, Any], processor: InputProcessor) -> 
             raise RequestError(name, f"is not supported: {advice}")
     body = _BODY.read(call, given)
     options = body.options()
+    most_tokens = None
     if body.truncation == "auto" and not options.truncate_prompt_tokens:
         room = processor.room(options)
         reply = body.max_output_tokens or room // _TRUNCATED_REPLY_SHARE
-        options = options.but(truncate_prompt_tokens=max(room - reply, 1))
-    talk = conversation(call, processor, body, _messages(body), options, stream=body.stream)
+        most_tokens = max(room - reply, 1)
+    talk = conversation(
+        call, processor, body, _messages(body), options, most_tokens=most_tokens, stream=body.stream
+    )
     echoed = {
         "instructions": body.instructions,
         "max_output_tokens": body.max_output_tokens,

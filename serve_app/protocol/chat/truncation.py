@@ -1,0 +1,46 @@
+"""Shortens a conversation that is too long: the oldest turns go, and the instructions stay."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from itertools import takewhile
+
+from serve_app.errors import RequestError
+from serve_app.protocol.chat.messages import Message
+from serve_app.protocol.input_processor import InputProcessor, Prompt
+
+
+def shortened(
+    processor: InputProcessor,
+    render: Callable[[list[Message]], Prompt],
+    messages: list[Message],
+    most_tokens: int,
+) -> Prompt:
+    """A turn begins at a user's message, so a tool's result is dropped together with its call."""
+
+    def start_of(prompt: Prompt) -> list[int]:
+        return processor.first_tokens(prompt, most_tokens + 1, "messages")
+
+    def from_turn(first: int) -> list[Message]:
+        return [one for at, one in enumerate(messages) if at >= first or one["role"] == "system"]
+
+    def fits(first: int) -> bool:
+        return len(start_of(render(from_turn(first)))) <= most_tokens
+
+    if fits(0):
+        return render(messages)
+    turns = [at for at, one in enumerate(messages) if one["role"] == "user"] or [0]
+    if (found := bisect_left(turns, True, key=fits)) < len(turns):
+        return render(from_turn(turns[found]))
+
+    # The last turn is too long by itself, so its text loses its start.
+    last = from_turn(turns[-1])
+    emptied = [one | {"content": ""} if one["role"] == "user" else one for one in last]
+    prompt = render(last)
+    pairs = zip(start_of(prompt), start_of(render(emptied)), strict=False)
+    head = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
+    if len(head) >= most_tokens:
+        problem = (
+            f"its instructions and tools alone take more than the {most_tokens} tokens that fit"
+        )
+        raise RequestError("messages", problem)
+    return head + processor.last_tokens(prompt, most_tokens - len(head), "messages")
