@@ -16,7 +16,7 @@ from serve_app.api.dialect import Dialect
 from serve_app.api.keys import NO_KEY, Key
 from serve_app.api.lanes import Kind
 from serve_app.api.service import Service
-from serve_app.errors import GenerationError, RequestError, StrictnessError
+from serve_app.errors import GenerationError, RequestError
 from serve_app.protocol.constraints.grammars import UncheckedError
 from serve_app.protocol.fields.translate import in_our_fields
 from serve_app.protocol.input_processor import InputProcessor
@@ -32,6 +32,8 @@ HUNG_UP = 499
 _TRIVIAL_BODY_BYTES = 2048
 _TRIVIAL_TOKENS = 64
 _REPLY_BYTES_A_TOKEN = 16
+_EMPTY: tuple[object, ...] = (None, "", [], {})
+_IGNORING_HINT = ". If it does not matter, the server's operator can list it in ignore_fields"
 _MOST_IGNORED = 100
 
 
@@ -100,20 +102,23 @@ class Call:
             except UncheckedError as unchecked:
                 await self.service.check_grammar(unchecked.constraint)
 
-    def checked(self, body: type[B], given: dict[str, Any], *, ignores_unknown: bool = False) -> B:
-        """`given` as a `body`. Only a field that no server is known to act on is ever ignored."""
-        fields = body.model_fields
+    def checked(self, body: type[B], given: dict[str, Any], *, off_at_zero: bool = False) -> B:
+        """`given` as a `body`. An unknown field must be empty, or be in `ignore_fields`.
+
+        With `off_at_zero`, 0 and false count as empty too.
+        """
+        fields, ignored = body.model_fields, self.service.settings.ignore_fields
+        given = {name: given[name] for name in given if name in fields or name not in ignored}
         if body.runs_model and not given.keys() <= fields.keys():
             given = self._in_own_fields(body, given)
         unknown = [name for name in given if name not in fields]
         if len(unknown) > _MOST_IGNORED or any(misspelt(name[:60], fields) for name in unknown):
             body.refuse_unknown(unknown, fields)
-        if unknown and not (self.service.settings.lenient or ignores_unknown):
-            try:
-                body.refuse_unknown(unknown, fields)
-            except RequestError as error:
-                raise StrictnessError(error.field, error.problem) from None
-        self.service.note_ignored(unknown)
+        empty = (*_EMPTY, 0) if off_at_zero else _EMPTY
+        try:
+            body.refuse_unknown([name for name in unknown if given[name] not in empty], fields)
+        except RequestError as error:
+            raise RequestError(error.field, error.problem + _IGNORING_HINT) from None
         return body.of({name: value for name, value in given.items() if name in fields})
 
     def _in_own_fields(self, body: type[B], given: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """What the calls of one application share."""
 
 import asyncio
-import logging
 import os
 from collections.abc import AsyncGenerator, Container, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,9 +19,6 @@ from serve_app.protocol.messages import Output, Request
 from serve_app.protocol.model_info import AdapterInfo, AdapterStatus, ModelInfo
 from serve_app.settings.api import ApiSettings
 
-logger = logging.getLogger("serve_app.api")
-
-_MOST_NOTED = 1000
 _MOST_LISTED = 30
 
 
@@ -79,7 +75,6 @@ class Service:
         self._loading = asyncio.Lock()
         self.lanes = Lanes()
         self._grammar_lane = ThreadPoolExecutor(2, "gptj-grammar")
-        self._noted: set[str] = set()
 
     async def processor(self) -> InputProcessor:
         """Once this has returned, there are `info`, `adapters` and `names` too."""
@@ -126,13 +121,6 @@ class Service:
         """In a lane of its own, so that a slow one holds up only other new grammars."""
         check = (await self.processor()).grammars.check
         await asyncio.get_running_loop().run_in_executor(self._grammar_lane, check, constraint)
-
-    def note_ignored(self, fields: Iterable[str]) -> None:
-        """Logs each unknown field once."""
-        new = sorted({ascii(name[:60]) for name in fields} - self._noted)
-        if new := new[: _MOST_NOTED - len(self._noted)]:
-            self._noted.update(new)
-            logger.warning("Ignoring unknown fields, now and from here on: %s", ", ".join(new))
 
 
 class ModelNames:

@@ -30,8 +30,10 @@ class ApiSettings(Declared):
     cors_origins: Texts = described((), "Origins whose pages may call the server, or * for all.")
     served_names: Texts = described((), "The model's public names. Default: its source.")
     lenient: bool = described(
-        False,
-        "Take any model name, cut max_tokens to fit, and ignore fields that no server acts on.",
+        False, "Take any model name, and cut max_tokens or an input to embed until it fits."
+    )
+    ignore_fields: Texts = described(
+        (), "Request fields to drop in place of refusing them. A route's own fields always count."
     )
     max_body_bytes: int = described(4 * 2**20, "Largest request body.", ge=1024)
     request_deadline: float = described(

@@ -13,7 +13,7 @@ from tests.support.http import serving
 
 ROUTE = "/v1/completions"
 GREEDY = {"temperature": 0, "return_token_ids": True}
-STRICT = [{"model": "gpt-4"}, {"prompt": [5] * 2045, "max_tokens": 9}, {"colour": 0}]
+STRICT = [{"model": "gpt-4"}, {"prompt": [5] * 2045, "max_tokens": 9}]
 
 
 def message(reply):
@@ -89,11 +89,9 @@ def test_what_lenient_lifts_says_so(api, body):
         assert server.ask(ROUTE, **body, ignore_eos=True)["usage"]["completion_tokens"] in (3, 16)
 
 
-def test_lenient_logs_an_unknown_field_once_and_still_refuses_the_rest(api, caplog):
+def test_lenient_still_refuses_the_rest(api):
     with serving(api.engine_client, lenient=True) as server:
-        assert server.choice("a", seed=1, colour=1) == server.choice("a", seed=1, colour=2)
-        assert caplog.text.count("'colour'") == 1
-        for body in ({"prompt": [5] * 2048}, {"top_p": 2}):
+        for body in ({"prompt": [5] * 2048}, {"top_p": 2}, {"colour": 0}):
             assert "lenient" not in message(server.post(ROUTE, body))
 
 

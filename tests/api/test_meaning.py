@@ -121,12 +121,40 @@ def test_llama_cpps_grammar_holds_on_a_lenient_server_too(api):
         {"guidance_scale": 2},
         {"bad_words_ids": [[5]]},
         {"temprature": 0.1},
+        {"layer": 2},
+        {"logits": True},
+        {"forced_eos_token_id": 0},
+        {"repeat_last_n": 0, "repeat_penalty": 1.3},
     ],
 )
 def test_what_would_change_the_result_is_refused_even_by_a_lenient_server(api, route, fields):
     with serving(api.engine_client, lenient=True) as lenient:
         message = refusal(lenient, route, **fields)
     assert next(iter(fields)) in message and "lenient" not in message
+
+
+@every_route
+def test_an_unknown_field_is_dropped_only_if_it_is_empty_or_the_operator_says(api, route):
+    seeded = {"seed": 1, "max_tokens": 4}
+    expected = text_from(api, route, "a", **seeded)
+    assert text_from(api, route, "a", layer=None, tags=[], note="", extra={}, **seeded) == expected
+    assert "ignore_fields" in refusal(api, route, layer=2)
+    if route == KOBOLD:
+        assert text_from(api, route, "a", new_sampler=0, new_switch=False, **seeded) == expected
+    else:
+        assert "layer" in refusal(api, route, layer=0)
+    with serving(api.engine_client, ignore_fields=["layer", "dry_multiplier"]) as server:
+        assert text_from(server, route, "a", layer=2, dry_multiplier=0.8, **seeded) == expected
+        assert "pooling" in refusal(server, route, pooling="lasttoken")
+
+
+@pytest.mark.parametrize(
+    "fields", [{"pooling": "lasttoken"}, {"embed_dtype": "float16"}, {"use_activation": False}]
+)
+def test_a_lenient_server_refuses_a_pooling_option_that_it_lacks(api, fields):
+    with serving(api.engine_client, lenient=True) as lenient:
+        reply = lenient.post("/v1/embeddings", {"input": "a"} | fields)
+    assert reply.status_code == 400 and reply.json()["error"]["param"] == next(iter(fields))
 
 
 @every_route

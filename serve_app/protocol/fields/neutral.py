@@ -45,6 +45,8 @@ _WITHOUT_EFFECT = _names("""
 """)
 """First the settings of samplers that a field above turns on, and then those about no text."""
 
+_TOKEN_IDS = ("forced_bos_token_id", "forced_eos_token_id")
+"""Only null turns these off, since 0 is a token: Pythia's end token."""
 _REPETITION_FIELDS = ("rep_pen_range", "rep_pen_slope")
 _ORDER_FIELDS = ("temperature_last", "sampler_order", "samplers", "sampler_priority")
 _OUR_ORDER = ("temperature", *FILTER_OPTIONS)
@@ -74,7 +76,7 @@ def objection(name: str, value: Any, honoured: Mapping[str, Any]) -> str | None:
             return None
         return "is not supported: repetition_penalty covers the whole text evenly; send 0"
     if name in _OFF_AT_ZERO:
-        is_off = isinstance(value, int | float) and value <= 0
+        is_off = isinstance(value, int | float) and value <= 0 and name not in _TOKEN_IDS
     elif name in SAMPLERS_OFF_AT_ONE or name == "best_of":
         is_off = value == 1
     else:

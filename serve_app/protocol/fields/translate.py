@@ -56,6 +56,7 @@ def in_our_fields(
             unhonoured[name] = value
     if ours.get("structured_outputs") == {"whitespace_pattern": given.get(_STYLE)}:
         del ours["structured_outputs"]  # A style with no JSON to apply it to.
+    _refuse_llama_cpps_empty_range(given, ours)
     _honour_switches(ours, unhonoured, fields, sent_as)
     for name, value in unhonoured.items():
         if problem := neutral.objection(SYNONYMS.get(name, name), value, ours):
@@ -93,6 +94,21 @@ def _listed(value: Any) -> list[Any]:
     if value in (None, ""):
         return []
     return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _refuse_llama_cpps_empty_range(given: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
+    """A range of 0 is the whole text in other servers, and in llama.cpp none of it.
+
+    A client that sends it under the others' names too means what they do.
+    """
+    ranges = {name for name in given if SYNONYMS.get(name, name) == "rep_pen_range"}
+    if ranges == {"repeat_last_n"} and given["repeat_last_n"] == 0:
+        is_repeating = any(
+            ours.get(name) not in (None, 1) for name in ("repetition_penalty", "rep_pen")
+        )
+        if is_repeating or ours.get("presence_penalty") or ours.get("frequency_penalty"):
+            problem = "0 turns the penalties off in llama.cpp, and on for the whole text elsewhere"
+            raise RequestError("repeat_last_n", f"{problem}. Send -1, or no penalty")
 
 
 def _honour_switches(

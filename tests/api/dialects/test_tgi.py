@@ -21,7 +21,7 @@ def events(api, inputs=PROMPT, **parameters):
 
 def test_it_is_greedy_unless_asked_and_the_root_gives_the_full_text(trained_api, trained_reference):
     text = trained_reference.text(PROMPT, 8)
-    assert generate(trained_api, unknown=1) == {"generated_text": text}
+    assert generate(trained_api, unknown=None) == {"generated_text": text}
     assert generate(trained_api, path="/") == [{"generated_text": PROMPT + text}]
     assert generate(trained_api, path="/", return_full_text=False) == [{"generated_text": text}]
     for way in ({"do_sample": True}, {"temperature": 1.5}, {"top_k": 40.0}):

@@ -59,5 +59,5 @@ async def token_count(http: fastapi.Request) -> fastapi.Response:
 
 
 def _count(call: Call, given: dict[str, Any], processor: InputProcessor) -> Json:
-    ids = processor.tokens(call.checked(CountBody, given, ignores_unknown=True).prompt)
+    ids = processor.tokens(call.checked(CountBody, given, off_at_zero=True).prompt)
     return Json({"value": len(ids), "ids": ids})

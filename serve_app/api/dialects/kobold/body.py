@@ -108,7 +108,8 @@ def translate(
     call.field_names |= BODY.own_names
     if add_constraint(given, "grammar", given.pop("grammar", None)):
         call.field_names["structured_outputs"] = "grammar"
-    body = call.checked(BODY, given, ignores_unknown=True)
+    # Kobold's clients add samplers with each release, and send those that are off as 0 or false.
+    body = call.checked(BODY, given, off_at_zero=True)
     body = body.with_defaults(processor.defaults(vars(body)["adapter"]))
     options = _options(body)
     constraint = constraint_of(options)

@@ -105,9 +105,9 @@ def translate(
         if name in _PARAMETERS.model_fields and value not in (None, False):
             raise RequestError(name, "belongs inside parameters")
     given = {name: value for name, value in given.items() if name not in _PARAMETERS.model_fields}
-    body = call.checked(TgiBody, given, ignores_unknown=True)
+    body = call.checked(TgiBody, given)
     stream = body.stream if stream is None else stream
-    own = call.checked(_PARAMETERS, with_whole_numbers(body.parameters), ignores_unknown=True)
+    own = call.checked(_PARAMETERS, with_whole_numbers(body.parameters))
     if own.watermark:
         raise RequestError("watermark", "is not supported")
     if own.best_of > 1 and (stream or not own.samples):
