@@ -213,8 +213,7 @@ class Ingress:
         if self._draining:
             raise UnavailableError("the server is shutting down")
         limit = self.most_prompts()
-        # An idle server takes any one request, which could otherwise never succeed.
-        if self._in_flight and not self._queue_places.has_room(key_id, places, limit):
+        if not self._queue_places.has_room(key_id, places, limit):
             self._metrics.rejections.inc()
             raise OverloadedError(
                 f"the server is full: {self._in_flight} prompts are in flight, of at most {limit}"

@@ -6,7 +6,8 @@ from collections import Counter
 class Shares:
     """One key may fill all the places while it is alone, and yet never shuts another out.
 
-    A key with less than an equal share gets in even when they are full, up to twice the limit.
+    A key with less than an equal share gets in even when they are full, up to twice the limit. A key
+    that holds nothing always gets one call in, since a large one could otherwise never succeed.
     """
 
     def __init__(self) -> None:
@@ -14,9 +15,9 @@ class Shares:
         self._held: Counter[str] = Counter()
 
     def has_room(self, key_id: str, wanted: int, limit: int) -> bool:
-        if self.total + wanted <= limit:
+        if self.total + wanted <= limit or key_id not in self._held:
             return True
-        keys = len(self._held) + (key_id not in self._held)
+        keys = len(self._held)
         within_share = self._held[key_id] + wanted <= max(limit // keys, 1)
         return within_share and self.total + wanted <= 2 * limit
 
