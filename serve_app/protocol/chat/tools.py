@@ -12,6 +12,8 @@ from serve_app.protocol.constraints.schemas import parts
 from serve_app.protocol.options import Options, check_unicode
 
 MAX_TOOLS = 128
+MAX_TOOL_CHARACTERS = 2**18
+"""Of those that the model is told of. That is more than any grammar or context holds."""
 CALL_START = "<tool_call>"
 CALL_END = "</tool_call>"
 """The marks of Hermes, Qwen and most ChatML templates, around a JSON name and arguments."""
@@ -95,7 +97,11 @@ def tool_use(tools: Any, choice: Any, chat: ChatFormat) -> ToolUse:
         raise RequestError("tool_choice", "asks for a call, but tools has no function")
     if mode == "none" or (mode == "auto" and not knows_tools(chat)):
         return ToolUse()
-    return ToolUse(tuple(tool for tool in offered if tool.name in names), mode == "required")
+    used = tuple(tool for tool in offered if tool.name in names)
+    # Walking schemas of several megabytes would take many seconds, only to end in a refusal.
+    if (size := len(_json(used))) > MAX_TOOL_CHARACTERS:
+        raise RequestError("tools", f"have {size} characters; the limit is {MAX_TOOL_CHARACTERS}")
+    return ToolUse(used, mode == "required")
 
 
 def _checked_tools(given: Any) -> list[Tool]:

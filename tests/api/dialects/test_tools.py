@@ -134,3 +134,10 @@ def test_langchains_structured_output(connection, method, responses):
 def test_refusals(api, body, words):
     reply = api.post(CHAT, {"messages": ASKED, "tools": TOOLS, "tool_choice": "required"} | body)
     assert reply.status_code == 400 and words in reply.json()["error"]["message"]
+
+
+def test_huge_tools_are_refused_by_their_size(api):
+    many = {f"field_{number}": {"type": "string"} for number in range(100_000)}
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"properties": many}}}
+    reply = api.post(CHAT, {"messages": ASKED, "tools": [tool], "tool_choice": "required"})
+    assert reply.status_code == 400 and "the limit is 262144" in reply.text
