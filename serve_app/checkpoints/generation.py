@@ -58,6 +58,14 @@ def _ends(values: dict[str, Any], added: Collection[int], rows: int) -> tuple[in
     given = values.get("eos_token_id")
     listed = given if isinstance(given, list) else [given]
     ends = [token for token in listed if type(token) is int and 0 <= token < rows]
-    # Fine-tunes with their own tokenizer often keep GPT-J's, by then an ordinary word.
-    ends = [token for token in ends if token != GPTJ_6B.eos_token_id or token in added]
-    return tuple(dict.fromkeys(ends))
+    return tuple(dict.fromkeys(token for token in ends if not is_leftover_end(token, added)))
+
+
+def is_leftover_end(token: int, added: Collection[int]) -> bool:
+    """Whether a config's end token is an ordinary word, and was meant for another tokenizer.
+
+    Fine-tunes with their own tokenizer often keep GPT-J's 50256. CodeGen's first configs have 2,
+    which in GPT-2's tokenizer is `#`.
+    """
+    gpt2s = GPTJ_6B.eos_token_id
+    return token not in added and (token == gpt2s or (token == 2 and gpt2s in added))

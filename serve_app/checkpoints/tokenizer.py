@@ -5,6 +5,7 @@ import logging
 import shutil
 import tempfile
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ import tokenizers
 
 from serve_app.checkpoints.formats.files import first_line, read_json, reading, some
 from serve_app.checkpoints.formats.stored import CheckedTensors
+from serve_app.checkpoints.generation import is_leftover_end
 from serve_app.checkpoints.layouts.configs import PYTHIA
 from serve_app.checkpoints.sources.folders import Folder
 from serve_app.checkpoints.sources.locating import open_folder
@@ -26,6 +28,7 @@ SPARE_ROW = "<|extratoken_{}|>"
 _GPT2_ROWS = range(50257, GPTJ_6B.vocab_size + 1)
 _USUAL_ENDS = ("<|endoftext|>", "[EOS]", "</s>")
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json")
+_OTHER_VOCABULARIES = (".model", ".spm", ".tiktoken", "vocab.txt")
 _DESCRIPTIONS = ("tokenizer_config.json", "special_tokens_map.json")
 _ADVICE = "Name the model's own tokenizer (tokenizer=ID_OR_FOLDER, or --tokenizer)"
 
@@ -49,6 +52,11 @@ def read_tokenizer(weights: CheckedTensors, folder: Folder, chosen: str | None) 
                 f"{folder} has no tokenizer.json or vocab.json for this model's vocabulary of "
                 f"{rows}. {_ADVICE}"
             )
+        if other := _other_tokenizer(folder):
+            raise CheckpointError(
+                f"{folder} has its tokenizer in {other}, which is not read. Load it in "
+                "transformers and save it with save_pretrained, which writes a tokenizer.json"
+            )
         logger.warning("%s has no tokenizer files: using GPT-2's, as GPT-J-6B does", folder)
         return read_tokenizer(weights, folder, GPT2)
     spec = _from_vocabulary(folder, path) if path.name == "vocab.json" else read_json(path)
@@ -59,6 +67,13 @@ def read_tokenizer(weights: CheckedTensors, folder: Folder, chosen: str | None) 
     _check_spellings(tokenizer, weights.spellings, path)
     end = _end_token(tokenizer, weights.config, folder)
     return FoundTokenizer(text, end, tokenizer.decode([end], skip_special_tokens=False), folder)
+
+
+def _other_tokenizer(folder: Folder) -> str | None:
+    """A vocabulary of SentencePiece, tiktoken or WordPiece, which GPT-2's must not stand in for."""
+    with suppress(CheckpointError, OSError):
+        return next((name for name in folder.names() if name.endswith(_OTHER_VOCABULARIES)), None)
+    return None
 
 
 @lru_cache(1)  # Every adapter asks it of the same model.
@@ -130,12 +145,11 @@ def _fit(spec: dict[str, Any], rows: int, path: Path) -> None:
 
 
 def _end_token(tokenizer: tokenizers.Tokenizer, config: ModelConfig, folder: Folder) -> int:
-    """Fine-tunes with their own tokenizer often keep GPT-J's 50256, by then an ordinary word."""
     configured = config.eos_token_id
     if configured in tokenizer.get_added_tokens_decoder():
         return configured
     known = 0 <= configured < 1 << 32 and tokenizer.id_to_token(configured) is not None
-    if known and configured != GPTJ_6B.eos_token_id:
+    if known and not is_leftover_end(configured, tokenizer.get_added_tokens_decoder()):
         return configured
     # A row that the tokenizer has no name for still ends a text, but cannot start one.
     passed_over = known or configured >= config.vocab_size

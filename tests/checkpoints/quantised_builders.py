@@ -74,7 +74,7 @@ def _words(levels, bits):
     return torch.from_numpy(np.bitwise_or.reduce(fields << shifts, axis=1).view(np.int32))
 
 
-def save_gptq(model, folder, bits=4, group=32, shuffled=False, form="gptq", early=False):
+def save_gptq(model, folder, bits=4, group=32, shuffled=False, form="gptq", early=False, sym=False):
     """`early` files have no g_idx, no settings, a name of their own, and biases in attention."""
     save(model, folder)
     (folder / "model.safetensors").unlink()
@@ -86,8 +86,12 @@ def save_gptq(model, folder, bits=4, group=32, shuffled=False, form="gptq", earl
         groups = torch.tensor([int(place) // group for place in places])
         members = [weight[groups == number] for number in groups.unique()]
         low, high = (torch.stack([end(m, 0) for m in members]) for end in (torch.amin, torch.amax))
+        if sym:
+            high = torch.maximum(high, -low)
+            low = -high
         scales = ((high - low) / (2**bits - 1)).half()
         zeros = (-low / scales).round().clamp(1, 2**bits - 1)
+        zeros = torch.full_like(zeros, 2 ** (bits - 1)) if sym else zeros
         levels = (weight / scales[groups] + zeros[groups]).round().clamp(0, 2**bits - 1)
         state[name] = ((levels - zeros[groups]) * scales[groups]).T
         tensors[f"{module}.qweight"] = _words(levels, bits)

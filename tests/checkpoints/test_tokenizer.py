@@ -36,6 +36,18 @@ def test_gpt2_stands_in_when_the_vocabulary_fits(rows, tmp_path, caplog):
     assert "using GPT-2's" in caplog.text
 
 
+def test_gpt2_does_not_stand_in_for_a_sentencepiece_model(tmp_path):
+    (without_tokenizer(50400, tmp_path) / "spiece.model").touch()
+    assert_refused(tmp_path, "spiece.model", "save_pretrained")
+
+
+def test_codegens_first_configs_do_not_end_a_text_at_a_hash_sign(tmp_path, caplog):
+    small_gptj(vocab_size=50400, n_embd=16, eos_token_id=2).save_pretrained(tmp_path)
+    checkpoint = open_checkpoint(str(tmp_path))
+    assert (checkpoint.config.eos_token_id, checkpoint.other_end_tokens) == (50256, ())
+    assert "The end token is <|endoftext|> (50256), not 2" in caplog.text
+
+
 def test_a_vocabulary_of_its_own(tmp_path, caplog):
     """KoGPT: 64512 rows, and 50256 is an ordinary word."""
     folder = without_tokenizer(64512, tmp_path)

@@ -48,6 +48,7 @@ _NAMED_WEIGHTS = re.compile(
 class GptqSettings(NamedTuple):
     format: str
     four_bits_in_order: bool
+    symmetric: bool
 
 
 class Declaration(NamedTuple):
@@ -84,14 +85,18 @@ def _gptq_settings(fields: Fields, folder: Folder) -> GptqSettings | None:
     if not fields.values:
         return None
     method = str(fields.get("quant_method", "bitsandbytes")).lower()
-    form = "marlin" if fields.get("is_marlin_format") else fields.get("checkpoint_format", "gptq")
+    # GPTQModel writes `format`, where earlier quantisers wrote `checkpoint_format`.
+    form = fields.get("checkpoint_format", fields.get("format", "gptq"))
+    if fields.get("format", form) != form:
+        fields.refuse("format", f"checkpoint_format says {form!s:.40}. Remove the wrong one")
+    form = "marlin" if fields.get("is_marlin_format") else form
     if method != "gptq" or form not in ("gptq", "gptq_v2"):
         name = method if method != "gptq" else f"GPTQ in the format {form}"
         raise CheckpointError(
             f"{folder} is quantised with {name!s:.80}, which is not supported. {UNQUANTISED_ADVICE}"
         )
     shuffled = fields.get("desc_act") and fields.get("group_size") != -1
-    return GptqSettings(form, fields.get("bits") == 4 and not shuffled)
+    return GptqSettings(form, fields.get("bits") == 4 and not shuffled, fields.get("sym") is True)
 
 
 def find_weights(folder: Folder) -> Path:

@@ -24,6 +24,7 @@ def unpacked(declared: Declaration, tensors: Tensors, where: object) -> Tensors:
     tensors = dict(tensors)
     config = declared.config
     second_version = declared.gptq is not None and declared.gptq.format == "gptq_v2"
+    symmetric = declared.gptq is not None and declared.gptq.symmetric
     for module in [name.removesuffix(".qweight") for name in tensors if name.endswith(".qweight")]:
         if f"{module}.zeros" in tensors:
             raise CheckpointError(
@@ -32,7 +33,9 @@ def unpacked(declared: Declaration, tensors: Tensors, where: object) -> Tensors:
             )
         pieces = {n: tensors.pop(f"{module}.{n}") for n in _PIECES if f"{module}.{n}" in tensors}
         inputs = config.inner if module.endswith(_MLP_OUTPUTS) else config.width
-        tensors[f"{module}.weight"] = _Packed(pieces, inputs, not second_version).stored()
+        tensors[f"{module}.weight"] = _Packed(
+            pieces, inputs, not second_version, symmetric
+        ).stored()
         # Early files give attention the biases that GPT-J lacks, filled with zeros.
         bias = tensors.get(f"{module}.bias")
         if module.endswith("_proj") and bias and not bias.read().any():
@@ -45,6 +48,7 @@ class _Packed:
     pieces: Tensors
     inputs: int
     zeros_lack_one: bool
+    symmetric: bool
 
     def stored(self) -> Stored:
         weight = self.pieces["qweight"]
@@ -96,7 +100,13 @@ class _Packed:
 
     def _read(self, groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Levels, and the scales and zeros of these groups, each with a row for every output."""
-        zeros = self._split(self.pieces["qzeros"].read()).float() + self.zeros_lack_one
+        zeros = self._split(self.pieces["qzeros"].read()).float()
+        # A symmetric zero is the middle level. That shows the version of a file that misstates it.
+        middle = 2 ** (self.bits - 1)
+        if self.symmetric and any((zeros == stored).all() for stored in (middle - 1, middle)):
+            zeros.fill_(middle)
+        else:
+            zeros += self.zeros_lack_one
         scales = self.pieces["scales"].read().float()
         return self._split(self.pieces["qweight"].read().T), scales.T[:, groups], zeros.T[:, groups]
 

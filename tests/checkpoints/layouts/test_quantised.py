@@ -112,6 +112,26 @@ def test_gptq(model, tmp_path, out, options, scheme):
         assert_same_logits(folder, logits(meant), out)
 
 
+@pytest.mark.parametrize(
+    ("written", "said"),
+    [
+        ({"form": "gptq_v2"}, {"format": "gptq_v2"}),
+        ({"form": "gptq_v2", "sym": True}, {"sym": True}),
+        ({"form": "gptq", "sym": True}, {"sym": True}),
+        ({"form": "gptq", "sym": True}, {"sym": True, "format": "gptq_v2"}),
+    ],
+    ids=str,
+)
+def test_gptqs_version_is_told_by_either_name_or_by_symmetric_zeros(model, tmp_path, written, said):
+    meant = save_gptq(model, folder := tmp_path / "gptq", **written)
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 32} | said
+    builders.edit_json(folder / "config.json", quantization_config=settings)
+    assert_served(folder, meant, "int4")
+    settings |= {"format": "gptq_v2", "checkpoint_format": "gptq"}
+    builders.edit_json(folder / "config.json", quantization_config=settings)
+    assert_refused(folder, "checkpoint_format says gptq")
+
+
 def test_gptq_of_three_bits_is_refused_by_name(model, tmp_path):
     save_gptq(model, folder := tmp_path / "gptq")
     three_bits = {"transformer.h.0.attn.q_proj.qweight": torch.zeros(6, 64, dtype=torch.int32)}
