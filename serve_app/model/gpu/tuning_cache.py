@@ -51,7 +51,7 @@ def load_tuning(gpu: Gpu, backend: Backend, scheme: Quantization) -> Tuning | No
     """None if this card has not been tuned for this model, or, with a warning, if it is damaged."""
     path = tuning_path(gpu, backend, scheme)
     try:
-        tuning = _FORMAT.validate_json(path.read_bytes(), strict=True, extra="forbid")
+        tuning = _FORMAT.validate_json(path.read_bytes(), strict=True)
         _check_tiles(tuning, gpu, backend)
     except (FileNotFoundError, NotADirectoryError):
         return None

@@ -6,8 +6,8 @@ from collections import Counter
 class Shares:
     """One key may fill all the places while it is alone, and yet never shuts another out.
 
-    A key with less than an equal share gets in even when they are full, up to twice the limit. A key
-    that holds nothing always gets one call in, since a large one could otherwise never succeed.
+    A key with less than an equal share gets in even when they are full, up to twice the limit.
+    A key that holds nothing always gets one call in, or a large one could never succeed.
     """
 
     def __init__(self) -> None:
