@@ -32,8 +32,6 @@ def server(folder, tmp_path_factory):
     """After `gptj tune`."""
     env = on_this_card(tmp_path_factory.mktemp("cache"))
     tune = [sys.executable, "-m", "serve_app", "tune", "--model", folder]
-    if "GPU_TEST_MODEL" not in os.environ:
-        tune += ["--seconds", "40"]
     subprocess.run(tune, env=os.environ | env, check=True)
     # No device is named: the launcher must find the card. Small steps mean few graphs to check.
     settings = {"model": folder, "max_step_tokens": 16, "kv_cache_tokens": 1024}

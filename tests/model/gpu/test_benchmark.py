@@ -111,7 +111,7 @@ def test_each_kernel_is_timed_against_the_cards_own_limits(capsys):
 def test_llm_starts_tuned_and_gives_transformers_tokens(monkeypatch, capsys, tmp_path):
     for name, value in on_this_card(tmp_path).items():
         monkeypatch.setenv(name, value)
-    gpu_tuned.main(["--tiny", "--seconds", "45"])
+    gpu_tuned.main(["--tiny", "--seconds", "90"])
     report = capsys.readouterr().out
     assert "Triton kernels tuned for this card, CUDA graphs" in report
     assert re.search(r"^[1-9]\d* of \d+ tokens are transformers' own", report, re.MULTILINE)

@@ -277,6 +277,16 @@ def test_int8_products_of_many_rows(rows):
     compare("int8", found.cpu(), x @ (weight * scale[:, None]).T + bias, torch.float16)
 
 
+@pytest.mark.parametrize("rows", [3, 300], ids=["in a tile", "restored"])
+def test_int8_that_was_rotated_for_a_cpu(rows):
+    fused, _ = backends(SMALL, torch.float16, AMPERE)
+    weight, bias, x = torch.randn(37, 32), torch.randn(37), torch.randn(rows, 32)
+    matrix = quantize(Matrix(weight, bias), "int8", SMALL, "cpu")
+    assert matrix.rotation == 32
+    found = fused.linear(matrix)(x.to(CUDA)).cpu().float()
+    assert (found - (x @ weight.T + bias)).norm() < 0.02 * found.norm()
+
+
 def test_logits_are_not_rounded_to_16_bits():
     torch.manual_seed(0)
     weight, x, bias = torch.randn(5000, 32).half(), torch.randn(3, 32).half(), torch.randn(5000)

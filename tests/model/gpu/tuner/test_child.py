@@ -8,7 +8,7 @@ from serve_app.errors import SettingsError
 from serve_app.model.gpu.tuner.child import CallFailed, Child, TooSlow
 from tests.support.hosted import Troubled
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 
 def test_a_child_outlives_an_error_and_is_replaced_after_a_fault_a_crash_or_a_hang():

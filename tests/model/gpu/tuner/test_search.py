@@ -13,6 +13,8 @@ from serve_app.model.gpu.tuner.search import Search, proven_speed_up
 from serve_app.model.gpu.tuner.trials import Lineup
 from serve_app.model.gpu.tuning import ONE_QUERY, ONE_ROW, ROW_COUNTS, SLOTS, tuning_for
 
+pytestmark = pytest.mark.gpu
+
 DEFAULTS = tuning_for((9, 0), torch.float16)
 TILES = {slot: candidates(slot, DEFAULTS, tensor_cores=True) for slot in SLOTS}
 LINEUP = Lineup("a card", DEFAULTS, TILES, Path())

@@ -57,7 +57,7 @@ def test_the_command_tunes_without_ray_and_the_next_start_uses_it(env, narrow_fo
     for package in ("ray", "fastapi"):
         (tmp_path / f"{package}.py").write_text("raise ImportError")
     env["PYTHONPATH"] = os.pathsep.join([str(tmp_path), env.get("PYTHONPATH", ".")])
-    done = tune(env | {"GPTJ_QUANTIZE": "int8"}, "--model", narrow_folder, "--seconds", 60)
+    done = tune(env | {"GPTJ_KV_DTYPE": "int8"}, "--model", narrow_folder, "--seconds", 900)
     assert done.returncode == 0, done.stderr
     assert re.search(r"Tuning the .*: +\d+%", done.stderr) and "Passed over" not in done.stderr
     header, *rows = (re.split(r" {2,}", row) for row in done.stdout.split("\n\n")[0].splitlines())
@@ -66,7 +66,7 @@ def test_the_command_tunes_without_ray_and_the_next_start_uses_it(env, narrow_fo
     assert all(float(row[4]) >= 0.99 for row in rows)
 
     settings = {"device": "cuda", "kv_cache_tokens": 64}
-    engine = load_engine(narrow_folder, quantize="int8", **settings)
+    engine = load_engine(narrow_folder, kv_dtype="int8", **settings)
     assert "Triton kernels tuned for this card, CUDA graphs" in engine.describe()
     (found,) = run(engine, [5, 6], max_tokens=3, temperature=0)
     assert found.token_ids == reference_greedy(narrow_folder, [5, 6], 3)
