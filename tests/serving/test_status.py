@@ -18,11 +18,11 @@ from tests.support.http import ENDLESS, Api
 
 pytestmark = pytest.mark.ray
 
-ADA, BOB = ({"Authorization": f"Bearer {key}"} for key in ("s3cr3t", "other"))
+ADA, BOB, OPERATOR = ({"Authorization": f"Bearer {key}"} for key in ("s3cr3t", "other", "watcher"))
 
 
 def test_who_used_what_and_what_it_is_doing(tiny_folder, tmp_path, capsys, monkeypatch):
-    (tmp_path / "keys").write_text("s3cr3t name=ada\nother\n")
+    (tmp_path / "keys").write_text("s3cr3t name=ada\nother\nwatcher name=operator\n")
     for name in ("tuned", "unasked"):
         save_adapter(reference(tiny_folder), tmp_path / "live" / name, target_modules=["v_proj"])
     settings = {"api_key_file": "keys", "adapters_dir": "live", "served_names": "base"}
@@ -51,7 +51,9 @@ def test_who_used_what_and_what_it_is_doing(tiny_folder, tmp_path, capsys, monke
             wait_for(lambda: client.status()["running"] == 2, "fresh figures")
             screen = gptj(capsys, "status", "--url", server.url).out
             now = json.loads(gptj(capsys, "status", "--url", server.url, "--json").out)
-            page = Api(server.url).get("/metrics", headers=BOB).text
+            page = Api(server.url).get("/metrics", headers=OPERATOR).text
+            bobs = Api(server.url).get("/metrics", headers=BOB).text
+            assert "gptj_usage_new_tokens_total" in bobs and '"ada"' not in bobs
         log = server.log()
 
     for line in [
