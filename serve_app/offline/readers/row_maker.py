@@ -172,6 +172,9 @@ class RowMaker:
             name: as_whole(values[name]) for name in sorted(values.keys() & self.option_fields)
         }
         try:
+            for value in given.values():
+                if isinstance(value, RequestError):
+                    raise value
             given = in_our_fields(given, OPTION_FIELDS)
             if "adapter" in given and not self._has_adapters:
                 raise RequestError("adapter", "needs --adapters")

@@ -21,6 +21,7 @@ from serve_app.offline.readers.rows import (
 from serve_app.offline.readers.text_files import MAX_ROW_CHARACTERS, lines_of
 from serve_app.protocol.fields.synonyms import CONSTRAINT_KINDS, SYNONYMS
 from serve_app.protocol.fields.translate import FOREIGN_FIELDS
+from serve_app.protocol.options import Options
 
 HEADER_WITHIN = 20
 """Lines searched for the header."""
@@ -30,6 +31,11 @@ _NO_SEPARATOR = "\udcfe"  # Decoding never produces it.
 _SEPARATOR_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 _DECIMAL_COMMA = re.compile(r"\s*-?\d+,(\d{1,2}|\d{4,})\s*|\s*-?0,\d+\s*")
 _PHRASE_FIELDS = ("stop", "bad_words")
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}([.,]\d{3})+")
+_WHOLE_FIELDS = tuple(
+    name for name, field in Options.model_fields.items() if field.annotation in (int, int | None)
+)
+_ID_LISTS = ("stop_token_ids", "allowed_token_ids")
 _TEXT_CONSTRAINTS = ("regex", "grammar", "whitespace_pattern")
 _TITLE_LINES = 2
 _MOST_LISTED = 20
@@ -186,6 +192,12 @@ def _read_records(
                 ) from None
             yield Row(line=line, error=f"has a stray quote; {advice}")
             continue
+        if header.separator == "\t" and _are_several_rows(cells, len(header.names)):
+            raise InputError(
+                f"{path}, lines {line} to {header.line + reader.line_num}: these could be one row "
+                "with a quoted cell, or several rows with a plain quote in their text. Save the "
+                "table as CSV or JSONL"
+            )
         if any(cell.strip() for cell in cells[width:]):
             problem = f"has {len(cells)} fields under a header of {width}"
             yield Row(line=line, error=f"{problem}; quote text that contains {header.separator!r}")
@@ -196,14 +208,26 @@ def _read_records(
             yield maker.row(line, {name: cell or None for name, cell in filled.items()}, typed)
 
 
+def _are_several_rows(cells: list[str], width: int) -> bool:
+    """Whether each line of a row has all its tabs. Many programs write TSV with no quoting."""
+    lines = "\t".join(cells).split("\n")
+    return len(lines) > 1 and all(line.count("\t") == width - 1 for line in lines)
+
+
 def option_in_cell(name: str, cell: str) -> object:
+    """A cell that is ambiguous gives the error for its row."""
     if CONSTRAINT_KINDS.get(name) in _TEXT_CONSTRAINTS:
         return cell or None
     if cell.startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             return json.loads(cell)
-    if SYNONYMS.get(name, name) in _PHRASE_FIELDS:
+    if (option := SYNONYMS.get(name, name)) in _PHRASE_FIELDS:
         return [cell] if cell else None
+    if option in _WHOLE_FIELDS + _ID_LISTS and _THOUSANDS.fullmatch(cell.strip()):
+        problem = f"{cell.strip()!a:.40} is ambiguous: write a whole number with no separator"
+        return RequestError(name, problem + (", or a list like [1, 2]" * (option in _ID_LISTS)))
+    if option in _ID_LISTS and re.fullmatch(r"\s*\d{1,9}(\s*,\s*\d{1,9})+\s*", cell):
+        return list(map(int, cell.split(",")))
     text = (cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell).strip()
     if name in FOREIGN_FIELDS and name != "adapter_id":  # These have no declared type to go by.
         with suppress(ValueError):

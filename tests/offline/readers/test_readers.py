@@ -374,3 +374,19 @@ def test_unmarked_utf_16_that_starts_outside_latin_1_needs_its_encoding_named(re
 
 def test_a_byte_order_mark_outranks_a_named_encoding(read):
     assert prompts(read("a.txt", "café".encode("utf-16"), encoding="cp1252")) == ["café"]
+
+
+def test_a_tsv_whose_quotes_could_be_text_is_refused(read):
+    with pytest.raises(InputError, match="lines 2 to 4: these could be one row"):
+        read("a.tsv", 'prompt\tid\n"Run, she said\t1\nplain\t2\nsize 5"\t3\n')
+    rows = [["prompt", "id"], ['two\nlines, "quoted"', "1"]]
+    assert prompts(read("b.tsv", table(rows, delimiter="\t"))) == [rows[1][0]]
+
+
+def test_separators_in_whole_numbers_and_lists_of_ids_are_not_guessed(read):
+    header = ["prompt", "max_tokens", "stop_token_ids", "temperature"]
+    cells = [["a", "12.0", "198,50256", "1.000"], ["b", "1.000", "", ""], ["c", "", "50,256", ""]]
+    clear, *ambiguous = read("a.csv", table([header, *cells]))
+    assert clear.options == {"max_tokens": 12, "stop_token_ids": (198, 50256), "temperature": 1}
+    assert "max_tokens: '1.000' is ambiguous" in ambiguous[0].error
+    assert "stop_token_ids: '50,256' is ambiguous" in ambiguous[1].error
