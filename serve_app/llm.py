@@ -139,8 +139,7 @@ class LLM:
         asked = EmbeddingOptions.of(own)
         task = Embedding(self._engine.processor, asked, self._reading(options), truncate=truncate)
         vectors = [task.result(output) for output in self._pooled(task, inputs)]
-        width = asked.dimensions or self._engine.info.config.width
-        return np.array(vectors, np.float32).reshape(-1, width)
+        return np.array(vectors, np.float32).reshape(-1, task.dimensions)
 
     def classify(
         self, inputs: Prompt | Sequence[Prompt], *, truncate: bool = False, **options: Any

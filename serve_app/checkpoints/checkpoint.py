@@ -89,7 +89,7 @@ def open_checkpoint(
     sources = [name for name in origins if name and isinstance(name, str)]
     fine_tune = recognise(sources)
     names = [name for one in sources for name in own_names(one)]
-    embedder = read_embedder(folder, fields, names, notes.settings.get("model_max_length"))
+    embedder = read_embedder(folder, fields, names, notes.settings)
     if adapter and adapter.classifier:
         # PEFT saves no labels, so they are the base model's unless a config has been put there.
         fields = Fields(read_first(folders, "config.json"), "config.json")

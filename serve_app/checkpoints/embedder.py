@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from serve_app.checkpoints.formats.fields import Fields
 from serve_app.checkpoints.formats.files import escapes, reading
@@ -25,6 +25,19 @@ _MODE_FLAGS = {
     "pooling_mode_weightedmean_tokens": "weightedmean",
 }
 """Older releases saved a flag for each mode. The other flags end in their mode's name."""
+_READ_OR_IDLE = {
+    *("max_seq_length", "do_lower_case", "prompts", "default_prompt_name", "truncate_dim"),
+    *("pooling_mode", "include_prompt", "embedding_dimension", "word_embedding_dimension"),
+    *("__version__", "similarity_fn_name", "unpad_inputs"),
+}
+"""The settings that are honoured, or that change no vector."""
+_USUAL_VALUES = {
+    "model_type": "SentenceTransformer",
+    "transformer_task": "feature-extraction",
+    "module_output_name": "token_embeddings",
+    # A tokenizer's chat template adds a "message" here, and is then applied to every text.
+    "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
+}
 
 
 def embedder_files(folder: Folder) -> dict[str, Path]:
@@ -37,9 +50,9 @@ def embedder_files(folder: Folder) -> dict[str, Path]:
 
 
 def read_embedder(
-    folder: Folder, config: Fields, names: Iterable[str], tokenizer_limit: object
+    folder: Folder, config: Fields, names: Iterable[str], tokenizer: Mapping[str, Any]
 ) -> Embedder:
-    """`names` are the model's own. `tokenizer_limit` is its tokenizer's model_max_length."""
+    """`names` are the model's own. `tokenizer` is its tokenizer_config.json."""
     config.require(BRACKETS_KEY, False, True)
     is_specb = any(re.search(r"\bspecb\b", name.replace("_", "-"), re.IGNORECASE) for name in names)
     plain = Embedder(brackets=config.get(BRACKETS_KEY, is_specb))
@@ -58,10 +71,14 @@ def read_embedder(
     if len(modes) != 1 or modes[0] not in get_args(PoolingMode):
         supported = f"only one of {', '.join(get_args(PoolingMode))} is supported"
         return replace(plain, fault=f"it pools by {modes!r:.100}, and {supported}")
-    prefixes = _prefixes(optional(_PROMPTS_FILE))
+    transformer, model = optional(_TRANSFORMER_FILE), optional(_PROMPTS_FILE)
+    for fields in (transformer, model, pooling):
+        if name := _not_understood(fields):
+            return replace(plain, fault=f"its setting {name!a:.60} is not supported as it is")
+    prefixes = _prefixes(model)
     if any(prefixes.values()) and not pooling.get("include_prompt", True):
         return replace(plain, fault="it leaves its prompts out of the pooling")
-    transformer = optional(_TRANSFORMER_FILE)
+    tokenizer_limit = tokenizer.get("model_max_length")
     limit = tokenizer_limit if type(tokenizer_limit) is int and tokenizer_limit > 0 else None
     if transformer.get("max_seq_length") is not None:
         limit = transformer.count("max_seq_length")
@@ -72,7 +89,18 @@ def read_embedder(
         max_tokens=limit,
         lower_case=bool(transformer.get("do_lower_case")),
         prefixes=prefixes,
+        keeps_end=tokenizer.get("truncation_side") == "left",
+        dimensions=model.count("truncate_dim") if model.get("truncate_dim") else None,
     )
+
+
+def _not_understood(fields: Fields) -> str | None:
+    """The first setting that might change a vector in a way that we do not."""
+    for name, value in fields.values.items():
+        is_known = name in _READ_OR_IDLE or name.startswith("pooling_mode_")
+        if not (is_known or value in (None, "", [], {}) or value == _USUAL_VALUES.get(name)):
+            return name
+    return None
 
 
 def _modules(path: Path) -> list[tuple[str, str]]:
@@ -102,9 +130,10 @@ def _prefixes(settings: Fields) -> dict[str | None, str]:
     if not all(isinstance(prompt, str | None) for prompt in prompts.values()):
         settings.refuse("prompts", "each must be text")
     default = prompts.get(str(settings.get("default_prompt_name"))) or ""
-    documents = (prompts.get(name) for name in ("document", "passage", "corpus"))
+    documents = (prompts[name] for name in ("document", "passage", "corpus") if name in prompts)
+    # The default is only for a text of no stated type.
     return {
         None: default,
-        "query": prompts.get("query") or default,
-        "document": next(filter(None, documents), default),
+        "query": prompts.get("query") or "",
+        "document": next(documents, "") or "",
     }

@@ -26,6 +26,10 @@ class Embedder:
     mode: PoolingMode = "weightedmean"
     normalizes: bool = True
     max_tokens: int | None = None
+    keeps_end: bool = False
+    """Whether a text that is too long loses its start, and not its end."""
+    dimensions: int | None = None
+    """How many to keep, unless a request says. As in sentence-transformers, after normalising."""
     lower_case: bool = False
     prefixes: dict[str | None, str] = field(default_factory=dict)
     """The text that goes before a "query", a "document", or (None) an input of no stated type."""

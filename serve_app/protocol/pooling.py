@@ -48,6 +48,7 @@ class _Task:
         self._processor = processor
         self._truncate = truncate
         self._keep_last = options.truncate_prompt_tokens
+        self._cuts_start = False
         reading = options.for_reading().but(max_tokens=0, priority=options.priority, seed=0)
         self._make = processor.maker(reading, pooling=mode)
         self._limit = processor.room(reading)
@@ -59,6 +60,8 @@ class _Task:
         room = max(self._limit - len(before) - len(after), 1)
         if self._keep_last:
             tokens = processor.last_tokens(prompt, self._keep_last, "input")
+        elif self._truncate and self._cuts_start:
+            tokens = processor.last_tokens(prompt, room, "input")
         else:
             tokens = processor.first_tokens(prompt, room + 1, "input")
         if not tokens:
@@ -90,6 +93,8 @@ class Embedding(_Task):
             raise RequestError("dimensions", f"must be at most {width}, not {asked.dimensions}")
         super().__init__(processor, embedder.mode, options, truncate)
         self._asked = asked
+        self.dimensions = min(asked.dimensions or embedder.dimensions or width, width)
+        self._cuts_start = embedder.keeps_end
         self._limit = min(self._limit, embedder.max_tokens or self._limit)
 
     def request(self, prompt: Prompt) -> Request:
@@ -112,7 +117,7 @@ class Embedding(_Task):
         normalize = self._asked.normalize
         if self._embedder.normalizes if normalize is None else normalize:
             vector = vector / max(np.linalg.norm(vector), np.float32(1e-12))
-        return vector
+        return vector[: self.dimensions]
 
 
 class Classifying(_Task):

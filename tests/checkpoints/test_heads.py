@@ -76,6 +76,56 @@ def test_each_pooling_is_that_of_sentence_transformers(tiny_folder, tmp_path, mo
     close(llm.embed(STORY, truncate=True), model.encode([STORY]))
 
 
+def resaved(base, folder, change, **options):
+    """A model with one of sentence-transformers' options set, as that library loads it again."""
+    from sentence_transformers import SentenceTransformer
+
+    model = heads.sentence_model(base, folder, "mean", normalize=True, length=16, **options)
+    change(model[0])
+    model.save(str(folder), create_model_card=False)
+    return SentenceTransformer(str(folder), device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("options", "side"),
+    [
+        ({"truncate_dim": 8}, "right"),
+        ({}, "left"),
+        ({"prompts": {"query": "", "other": "Text: "}, "default_prompt_name": "other"}, "right"),
+    ],
+    ids=str,
+)
+def test_a_saved_option_is_honoured_and_survives_converting(tiny_folder, tmp_path, options, side):
+    def set_side(trunk):
+        trunk.tokenizer.truncation_side = trunk.tokenizer.init_kwargs["truncation_side"] = side
+
+    model = resaved(tiny_folder, tmp_path / "saved", set_side, **options)
+    assert model.tokenizer.truncation_side == side
+    convert(str(tmp_path / "saved"), tmp_path / "converted")
+    for folder in ("saved", "converted"):
+        llm = load(tmp_path / folder)
+        close(llm.embed(TEXTS, truncate=True), model.encode(TEXTS))
+        close(llm.embed(TEXTS, truncate=True, input_type="query"), model.encode_query(TEXTS))
+        close(llm.embed(TEXTS, truncate=True, input_type="document"), model.encode_document(TEXTS))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("query_length", 4),
+        ("document_length", 4),
+        ("processing_kwargs", {"text": {"max_length": 4}}),
+        ("modality_config", {"message": {"method": "forward", "method_output_name": "x"}}),
+    ],
+)
+def test_a_saved_option_that_we_lack_is_refused_by_name(tiny_folder, tmp_path, name, value):
+    model = heads.sentence_model(tiny_folder, tmp_path)
+    setattr(model[0], name, value)
+    model.save(str(tmp_path), create_model_card=False)
+    with pytest.raises(RequestError, match=f"its setting '{name}' is not supported"):
+        load(tmp_path).embed("A cat")
+
+
 def test_sgpts_own_files_and_its_limit(sgpt):
     folder, model = sgpt
     llm = load(folder)

@@ -192,6 +192,7 @@ def _write_tokenizer(checkpoint: Checkpoint, folder: Path) -> None:
         "model_max_length": min(checkpoint.embedder.max_tokens or config.context, config.context),
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
+        "truncation_side": "left" if checkpoint.embedder.keeps_end else "right",
     }
     _write_json(folder / "tokenizer_config.json", settings | _special_tokens(checkpoint, tokenizer))
     if checkpoint.notes.template:
