@@ -38,7 +38,7 @@ ON_AN_H100 = pytest.mark.parametrize("target", ["90-float16", "90-bfloat16"])
 
 
 @cache
-def compiled(target, triton="installed"):
+def compiled(target, triton):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     if triton == "oldest":
         if not OLDEST_TRITON.exists():
@@ -52,7 +52,7 @@ def compiled(target, triton="installed"):
 
 
 def named(target, *names):
-    kernels = [kernel for kernel in compiled(target) if kernel["name"] in names]
+    kernels = [kernel for kernel in compiled(target, "installed") if kernel["name"] in names]
     assert {kernel["name"] for kernel in kernels} == set(names)
     return kernels
 
@@ -73,7 +73,7 @@ def test_kernels_compile_within_shared_memory(target, triton):
 
 @pytest.mark.parametrize("target", LIMITS)
 def test_no_kernel_spills_registers(target):
-    assert [kernel for kernel in compiled(target) if kernel["spilled"]] == []
+    assert [kernel for kernel in compiled(target, "installed") if kernel["spilled"]] == []
 
 
 @ON_AN_H100
@@ -86,7 +86,7 @@ def test_prefills_matrix_instructions_do_not_wait_for_each_other(target):
 @ON_AN_H100
 @pytest.mark.parametrize("slow", ["conversions", "short loads"])
 def test_inner_loops_keep_off_the_slow_instructions(target, slow):
-    assert [kernel for kernel in compiled(target) if kernel[slow] > 8] == []
+    assert [kernel for kernel in compiled(target, "installed") if kernel[slow] > 8] == []
 
 
 @ON_AN_H100
