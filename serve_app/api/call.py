@@ -18,6 +18,7 @@ from serve_app.api.lanes import Kind
 from serve_app.api.service import Service
 from serve_app.errors import GenerationError, RequestError
 from serve_app.protocol.constraints.grammars import UncheckedError
+from serve_app.protocol.fields.neutral import EMPTY
 from serve_app.protocol.fields.translate import in_our_fields
 from serve_app.protocol.input_processor import InputProcessor
 from serve_app.protocol.messages import Output, Request, merge_outputs
@@ -32,7 +33,6 @@ HUNG_UP = 499
 _TRIVIAL_BODY_BYTES = 2048
 _TRIVIAL_TOKENS = 64
 _REPLY_BYTES_A_TOKEN = 16
-_EMPTY: tuple[object, ...] = (None, "", [], {})
 _IGNORING_HINT = ". If it does not matter, the server's operator can list it in ignore_fields"
 _MOST_IGNORED = 100
 
@@ -114,7 +114,7 @@ class Call:
         unknown = [name for name in given if name not in fields]
         if len(unknown) > _MOST_IGNORED or any(misspelt(name[:60], fields) for name in unknown):
             body.refuse_unknown(unknown, fields)
-        empty = (*_EMPTY, 0) if off_at_zero else _EMPTY
+        empty = (*EMPTY, 0) if off_at_zero else EMPTY
         try:
             body.refuse_unknown([name for name in unknown if given[name] not in empty], fields)
         except RequestError as error:

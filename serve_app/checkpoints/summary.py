@@ -7,9 +7,8 @@ from serve_app.checkpoints.layouts.configs import QUANTISED, read_config
 from serve_app.checkpoints.layouts.detect import find_source, read_source, weights_at_hand
 from serve_app.checkpoints.sources.hub import HubFolder
 from serve_app.checkpoints.sources.locating import settled
-from serve_app.checkpoints.survey import stored_quantization
 from serve_app.model.config import ModelConfig
-from serve_app.settings.engine import EngineSettings, Quantization
+from serve_app.settings.engine import Quantization
 
 CARDS_GB = (6, 8, 16, 24, 80)
 WORKING_BYTES = 1_500_000_000
@@ -36,8 +35,8 @@ class Summary:
     checked: bool
     """False for a hub model that is known only by its config."""
     prefix_lm: bool = False
-    quantized: Quantization = "none"
-    """How it is served if no `quantize` is asked for."""
+    quantized: Quantization | None = None
+    """How it is served if no `quantize` is asked for. None unless it is `checked`."""
 
 
 @dataclass(frozen=True)
@@ -59,12 +58,16 @@ def summarise(source: str, revision: str | None, training_config: str | None) ->
         layout, config, fields, quantized, gptq = read_config(hub)
         declared = "GPTQ" if gptq else fields.get("dtype", fields.get("torch_dtype", "unknown"))
         dtype = quantized if layout == QUANTISED else str(declared)
-        served = stored_quantization(EngineSettings(model=source, revision=revision))
-        return Summary(layout, config, dtype, checked=False, quantized=served)
+        return Summary(layout, config, dtype, checked=False)
     weights, _ = read_source(place, training_config)
     dtype = weights.quantized if weights.layout == QUANTISED else main_form(weights.tensors)
     return Summary(
-        weights.layout, weights.config, dtype, True, weights.prefix_lm, weights.quantized
+        weights.layout,
+        weights.config,
+        dtype,
+        checked=True,
+        prefix_lm=weights.prefix_lm,
+        quantized=weights.quantized,
     )
 
 

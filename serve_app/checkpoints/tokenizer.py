@@ -146,10 +146,11 @@ def _fit(spec: dict[str, Any], rows: int, path: Path) -> None:
 
 def _end_token(tokenizer: tokenizers.Tokenizer, config: ModelConfig, folder: Folder) -> int:
     configured = config.eos_token_id
-    if configured in tokenizer.get_added_tokens_decoder():
+    added = tokenizer.get_added_tokens_decoder()
+    if configured in added:
         return configured
     known = 0 <= configured < 1 << 32 and tokenizer.id_to_token(configured) is not None
-    if known and not is_leftover_end(configured, tokenizer.get_added_tokens_decoder()):
+    if known and not is_leftover_end(configured, added):
         return configured
     # A row that the tokenizer has no name for still ends a text, but cannot start one.
     passed_over = known or configured >= config.vocab_size

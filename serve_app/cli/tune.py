@@ -81,13 +81,14 @@ def tune(
 def _trials_for(settings: EngineSettings) -> "partial[Trials]":
     """Only the checkpoint's shape is read, and none of its weights."""
     from serve_app.checkpoints.summary import summarise
+    from serve_app.checkpoints.survey import stored_quantization
     from serve_app.model.config import check_fit
     from serve_app.model.gpu.tuner.trials import Trials
     from serve_app.model.precision import torch_dtype
 
     summary = summarise(str(settings.model), settings.revision, settings.training_config)
     if settings.quantize == "none" and not settings.lora:
-        settings = settings.but(quantize=summary.quantized)
+        settings = settings.but(quantize=summary.quantized or stored_quantization(settings))
     check_fit(summary.config, settings)
     dtype = torch_dtype(choose_precision(settings, summary.config.width))
     return partial(Trials, summary.config, dtype, settings)

@@ -37,10 +37,7 @@ def merged(weights: CheckedTensors, adapter: Adapter, folder: Folder) -> Checked
         weights = _as_classifier(weights, adapter)
     weights = _replaced(weights, adapter)
     tensors = dict(weights.tensors)
-    # Converting a Pythia or a CodeGen to a stock GPT-J renames and reorders its matrices.
-    moved = [module for module in adapter.factors if base_name(f"{module}.weight") not in tensors]
-    moved = moved if gptj.EMBEDDING in tensors else []
-    if moved:
+    if moved := _moved_by_conversion(adapter, tensors):
         tensors |= _merged_after_conversion(weights, adapter, moved, folder)
     for module, rows in adapter.token_rows.items():
         base = _matrix(tensors, module, adapter, rows)
@@ -65,6 +62,13 @@ def merged(weights: CheckedTensors, adapter: Adapter, folder: Folder) -> Checked
             load = partial(_add_bias, tensors.get(name), factors.bias, factors.scale)
             tensors[name] = replace(factors.bias, load=load)
     return replace(weights, tensors=tensors)
+
+
+def _moved_by_conversion(adapter: Adapter, tensors: Tensors) -> list[str]:
+    """Converting a Pythia or a CodeGen to a stock GPT-J renames and reorders its matrices."""
+    if gptj.EMBEDDING not in tensors:
+        return []
+    return [module for module in adapter.factors if base_name(f"{module}.weight") not in tensors]
 
 
 def _merged_after_conversion(

@@ -77,9 +77,11 @@ def checked_backend(gpu: Gpu, plain: PlainBackend, settings: EngineSettings) -> 
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            what = "The tuned Triton kernels" if attempt.tuned else "Triton kernels"
-            path = tuning_path(gpu, plain, settings.quantize)
-            remedy = f"{path} deleted" if attempt.tuned else "gpu_path=plain"
+            if attempt.tuned:
+                what = "The tuned Triton kernels"
+                remedy = f"{tuning_path(gpu, plain, settings.quantize)} deleted"
+            else:
+                what, remedy = "Triton kernels", "gpu_path=plain"
             _report(gpu, what, error, attempt.otherwise, start_with=remedy)
         else:
             return fused

@@ -41,6 +41,11 @@ class Variant(NamedTuple):
     """For steps with a shared prompt, if those have a decode tile of their own."""
 
 
+def _tile_values(rows: int, spare_tiles: int) -> int:
+    """Beside its single tile, a row may have a prefix tile or a sink tile."""
+    return (2 * rows + spare_tiles) * FIELDS
+
+
 @cache
 def _layout(rows: int, spare_tiles: int) -> dict[str, int]:
     """Where each input starts in the buffer that all graphs read.
@@ -49,8 +54,7 @@ def _layout(rows: int, spare_tiles: int) -> dict[str, int]:
     The block tables come last, so that only the part in use need be copied.
     """
     sizes = dict.fromkeys(_COLUMNS, rows)
-    # Beside its single tile, a row may have a prefix tile or a sink tile.
-    sizes |= {"merges": 2 * rows, "count": 1, "tiles": (2 * rows + spare_tiles) * FIELDS}
+    sizes |= {"merges": 2 * rows, "count": 1, "tiles": _tile_values(rows, spare_tiles)}
     # Even lengths keep every input 16-byte aligned, which the kernels are compiled for.
     starts = accumulate((size + size % 2 for size in sizes.values()), initial=0)
     return dict(zip([*sizes, "tables"], starts, strict=True))
@@ -153,7 +157,7 @@ class DecodeGraphs:
         plan = Plan(
             prefill=self._inputs[:0],
             views=[],
-            decode=inputs["tiles"][: (2 * rows + spare) * FIELDS].view(-1, FIELDS),
+            decode=inputs["tiles"][: _tile_values(rows, spare)].view(-1, FIELDS),
             decode_count=inputs["count"][:1],
             tile=tile,
             programs=rows + spare,

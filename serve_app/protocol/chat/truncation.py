@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import cache
 from itertools import takewhile
 
 from serve_app.errors import RequestError
@@ -23,19 +24,23 @@ def shortened(
     def from_turn(first: int) -> list[Message]:
         return [one for at, one in enumerate(messages) if at >= first or one["role"] == "system"]
 
+    @cache
+    def prompt_from(first: int) -> Prompt:
+        return render(from_turn(first))
+
     def fits(first: int) -> bool:
-        return len(start_of(render(from_turn(first)))) <= most_tokens
+        return len(start_of(prompt_from(first))) <= most_tokens
 
     if fits(0):
-        return render(messages)
+        return prompt_from(0)
     turns = [at for at, one in enumerate(messages) if one["role"] == "user"] or [0]
     if (found := bisect_left(turns, True, key=fits)) < len(turns):
-        return render(from_turn(turns[found]))
+        return prompt_from(turns[found])
 
     # The last turn is too long by itself, so its text loses its start.
     last = from_turn(turns[-1])
     emptied = [one | {"content": ""} if one["role"] == "user" else one for one in last]
-    prompt = render(last)
+    prompt = prompt_from(turns[-1])
     pairs = zip(start_of(prompt), start_of(render(emptied)), strict=False)
     head = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
     if len(head) >= most_tokens:

@@ -11,6 +11,9 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+EMPTY: tuple[object, ...] = (None, "", [], {})
+"""The values at which any field asks for nothing."""
+
 SAMPLERS_OFF_AT_ZERO = _names("""
     top_a mirostat dry_multiplier xtc_probability top_n_sigma nsigma smoothing_factor skew
     dynamic_temperature dynatemp_range dynatemp_min dynatemp_max adaptive_target epsilon_cutoff
@@ -65,7 +68,7 @@ KNOWN = (
 
 def objection(name: str, value: Any, honoured: Mapping[str, Any]) -> str | None:
     """Why one of `KNOWN` cannot be left out of a request with these other fields, if it cannot."""
-    if name in _WITHOUT_EFFECT or value in (None, "", [], {}):
+    if name in _WITHOUT_EFFECT or value in EMPTY:
         return None
     if name in _ORDER_FIELDS:
         if _keeps_our_order(name, value, honoured):
