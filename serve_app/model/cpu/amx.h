@@ -1,13 +1,13 @@
-// Intel's matrix units: eight tile registers of up to 16 rows of 64 bytes.
+// Wrappers for Intel's AMX, which has eight tile registers of up to 16 rows of 64 bytes.
 //
-// The kernels use only the operations below. The tests define them in plain C before this file is
-// read, and so run the same source on any processor.
+// The kernels use AMX only through the macros below. The tests define those macros in plain C before this
+// file is included, and so run the same source on any processor.
 #pragma once
 #include <stdint.h>
 
 #define MEMORY_BARRIER() __asm__ volatile("" ::: "memory")
 
-// Older versions of Clang have other names for these than GCC's.
+// Older versions of Clang spell these feature macros differently from GCC.
 #if (defined(__AMX_INT8__) && defined(__AMX_BF16__)) || (defined(__AMXINT8__) && defined(__AMXBF16__))
 #define TARGET_HAS_AMX
 #endif
@@ -19,7 +19,7 @@
 #include <unistd.h>
 #define HAS_AMX 1
 
-// GCC does not know that its tile intrinsics read and write memory.
+// GCC does not know that its tile intrinsics read and write memory, hence the memory barriers.
 #define request_tiles() (!syscall(SYS_arch_prctl, 0x1023 /* may use */, 18 /* tile data */))
 #define configure_tiles(shapes) __asm__ volatile("ldtilecfg %0" ::"m"(shapes) : "memory")
 #define release_tiles() _tile_release()
@@ -43,7 +43,8 @@ struct tile_shapes {
     uint8_t rows[16];
 } __attribute__((aligned(64)));
 
-// Tiles 0 to 3 hold sums, 4 and 5 inputs, and 6 and 7 weights. One product covers `words` words.
+// The configuration of the tile registers: 0 to 3 hold sums, 4 and 5 inputs, and 6 and 7 weights. One tile
+// multiplication consumes `words` words of each input row.
 #define TILE_SHAPES(words)                                                \
     {.palette = 1,                                                        \
      .row_bytes = {64, 64, 64, 64, 4 * (words), 4 * (words), 64, 64},     \

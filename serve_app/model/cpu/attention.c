@@ -1,21 +1,24 @@
-// Attention straight from the paged cache: which queries meet which spans of keys, and on which thread.
+// Paged attention: divides a batch's queries into tasks for the threads, and walks each task's keys.
 //
-// Every query meets its spans in the same order whatever shares its task, so its bits never change.
+// A query visits its spans of keys in the same order whatever other queries are in its task, so its result
+// does not depend on the batch.
 #include "attention_tiles.h"
 
-// Tokens `token` to `token + count` in one head: part of one sequence, or several that begin alike.
+// The queries of one head for tokens `token` up to `token + count`. The tokens are part of one sequence, or
+// belong to several sequences with a common prefix.
 struct task {
     const struct step *s;
     const struct layer *layer;
     int64_t head, token, count, sequence, sequences;
-    int64_t shared; // the leading positions that all of several sequences have in common
+    int64_t shared; // the length of the common prefix, if the task has several sequences
 };
 
 INLINE const int64_t *table_of(const struct step *s, int64_t sequence) {
     return s->block_tables + sequence * s->table_width;
 }
 
-// The keys of a span's worth of positions from `start`, which repeat the sequence's last block.
+// Finds the key blocks of the span at position `start`. Past the sequence's end, its last block is
+// repeated.
 static void find_keys(const struct task *task, int64_t sequence, int64_t head, int64_t start, const char **keys) {
     const struct step *s = task->s;
     for (int64_t i = 0; i < SPAN_BLOCKS; i++) {
@@ -24,7 +27,8 @@ static void find_keys(const struct task *task, int64_t sequence, int64_t head, i
     }
 }
 
-// A guess at the span after the one at `start`. Decoding waits for memory, so it must not begin cold.
+// Guesses which key blocks will be read after the span at `start`, so that they can be prefetched. Decoding
+// is bound by memory, so a span must not begin with cache misses.
 static void find_next_keys(const struct task *task, int64_t sequence, int64_t start, const char **keys) {
     const struct step *s = task->s;
     if (start + SPAN < s->lengths[sequence])
@@ -35,7 +39,8 @@ static void find_next_keys(const struct task *task, int64_t sequence, int64_t st
         find_keys(task, 0, (task->head + 1) % s->heads, 0, keys);
 }
 
-// Against the keys of `sequence`.
+// Runs attention for `queries` over the KV cache of `sequence`, each query within its own range of
+// positions.
 static void attend_ranges(const struct task *task, int64_t sequence, struct query *queries, int64_t count) {
     const struct step *s = task->s;
     const int64_t *table = table_of(s, sequence);
@@ -54,7 +59,9 @@ static void attend_ranges(const struct task *task, int64_t sequence, struct quer
     }
 }
 
-// The model has never seen a key further away than its context, so the sinks stay at that distance.
+// Applies the rotary embedding to the task's queries. The model was never trained on a key further away
+// than its context, so `for_sinks` caps the queries' positions to keep the attention sinks within that
+// distance.
 static void load_queries(const struct task *task, struct query *queries, int for_sinks) {
     const struct step *s = task->s;
     for (int64_t token = task->token; token < task->token + task->count; token++, queries++) {
@@ -66,7 +73,8 @@ static void load_queries(const struct task *task, struct query *queries, int for
     }
 }
 
-// The task's queries of one sequence, against what they see of the positions from `from` up to `to`.
+// Runs attention for the task's queries in one sequence, over the positions from `from` up to `to` that
+// their masks allow.
 static void attend_sequence(const struct task *task, int64_t sequence, struct query *queries,
                             int64_t from, int64_t to, int64_t window) {
     const struct step *s = task->s;
@@ -82,7 +90,8 @@ static void attend_sequence(const struct task *task, int64_t sequence, struct qu
     attend_ranges(task, sequence, queries, last - first);
 }
 
-// How many leading positions two sequences keep in the same blocks, and all their new tokens see.
+// Returns how many leading positions two sequences store in the same KV blocks and all their new tokens
+// attend to, at most `limit` and rounded down to whole spans.
 static int64_t common_prefix(const struct step *s, int64_t one, int64_t other, int64_t limit) {
     if (s->windows[one] || s->windows[other]) return 0;
     limit = MIN(limit, MIN(s->positions[s->starts[one]], s->positions[s->starts[other]]));
@@ -91,7 +100,8 @@ static int64_t common_prefix(const struct step *s, int64_t one, int64_t other, i
     return blocks * BLOCK / SPAN * SPAN;
 }
 
-// Beams, `n` choices and requests with a cached prefix read what they share once.
+// Runs attention over the common prefix for all the task's queries at once. Beams, `n` choices and requests
+// with a cached prefix thus read their shared blocks only once.
 static void attend_common_prefix(const struct task *task, struct query *queries) {
     for (int64_t row = 0; row < task->count; row++) {
         queries[row].first = 0;
@@ -128,7 +138,7 @@ static void run(struct task *task) {
     }
 }
 
-// Moves on to the tokens after the task's own. Returns 0 if there are none.
+// Turns `task` into the next task of the same head. Returns 0 if no tokens are left.
 static int advance(struct task *task) {
     const struct step *s = task->s;
     task->token += task->count;
@@ -145,7 +155,7 @@ static int advance(struct task *task) {
 
 int64_t pair_format(void) { return PAIR_FORMAT; }
 
-// Head by head, so that a prefix which many sequences share stays in the processor's cache.
+// Tasks are ordered by head, so that a prefix which many sequences share stays in the processor's cache.
 void attend(struct member *me, const struct step *s, const struct layer *layer) {
 #if HAS_AMX
     static const struct tile_shapes shapes = TILE_SHAPES(BLOCK / 2);

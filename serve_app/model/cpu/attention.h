@@ -1,10 +1,13 @@
-// What lies between a layer's two products. `Batch` in batch.py describes a step and its mask.
+// Declarations for the part of a layer between its two matrix products: rotary, the KV write and attention.
+// `Batch` in batch.py describes the step's tokens and their attention mask.
 //
-// A block of one head holds its keys as [head_size][BLOCK], so that one vector scores many keys,
-// and its values as [BLOCK][head_size]. In integers, each is followed by a float32 scale for every slot.
+// For each head, a KV block holds its keys as [head_size][BLOCK], so that one vector scores many keys, and
+// its values as [BLOCK][head_size]. In an integer cache, the keys and the values are each followed by a
+// float32 scale for every slot.
 //
-// Where 16-bit values have a dot product, each word holds the pair that it sums: keys are
-// [head_size / 2][BLOCK][2], and values [head_size / 16][BLOCK / 2][16][2].
+// If the processor has a dot product instruction for the cache's 16-bit type, the cache is stored in pairs:
+// each 32-bit word holds the two values that the instruction sums. Keys are then [head_size / 2][BLOCK][2],
+// and values [head_size / 16][BLOCK / 2][16][2].
 #pragma once
 #include "dot.h"
 #include "team.h"
@@ -12,6 +15,7 @@
 #define BLOCK 16
 #define MOST_HEAD_SIZE 256
 
+// A batch and the model's dimensions. `StepFields` in native.py has the same layout.
 struct step {
     const float *rotary; // [positions][cosines, sines][rotary_dim / 2]
     const int64_t *positions, *slots, *starts, *lengths, *bidirectional, *windows, *block_tables;
@@ -19,15 +23,17 @@ struct step {
     int64_t heads, head_size, inner, rotary_dim, context, sinks, format, tanh_gelu;
 };
 
+// One layer's attention input, KV cache and output.
 struct layer {
-    const float *qkv; // [tokens][q | k | v], a row every `qkv_stride`
+    const float *qkv; // [tokens][q | k | v], with rows `qkv_stride` floats apart
     int64_t qkv_stride;
     char *keys, *values;
     float *result; // [tokens][attention | mlp]
 };
 
-// The cache that this processor multiplies in pairs, if any. Keys often share a large bias, and int16
-// keeps far more of what tells them apart than bfloat16 does. AMX and Arm have no dot product for it.
+// The KV cache type that this processor stores and multiplies in pairs, or -1 if there is none. int16 is
+// preferred: keys often share a large bias, and int16 keeps their differences far more precisely than
+// bfloat16 does. AMX and Arm have no dot product for int16.
 #define PAIR_FORMAT (HAS_INT16_DOT ? INT16 : has_dot(BFLOAT16) ? BFLOAT16 : -1)
 
 INLINE int in_pairs(int format) { return format == PAIR_FORMAT; }
@@ -46,20 +52,21 @@ INLINE float *slot_scales(int format, const char *block, int64_t head_size) {
     return (float *)(block + BLOCK * head_size * format_bytes(format));
 }
 
-// The same head of a later token's q, k or v. Tokens lie far apart, so the processor would not see it coming.
+// Prefetches the same head of a later token's q, k or v. Rows are too far apart for the hardware
+// prefetcher.
 #define TOKENS_AHEAD 2
 INLINE void fetch_later_head(const struct step *s, const struct layer *layer, const float *head) {
     head += TOKENS_AHEAD * layer->qkv_stride;
     for (int64_t i = 0; i < s->head_size; i += CACHE_LINE / sizeof(float)) __builtin_prefetch(head + i);
 }
 
-// Rounds one head to PAIR_FORMAT. Returns the scale that undoes it.
+// Rounds one head's vector to PAIR_FORMAT. Returns the scale that restores the original magnitude.
 float round_for_pairs(const float *head, int64_t size, uint16_t *to);
 
 void rotate(const struct step *s, const float *head, int64_t position, float *to);
 void normalise(const float *from, const float *weight, const float *bias, int64_t width, float epsilon,
                float *to);
 
-// These two are phases of a team.
+// Every thread of a team calls these two functions: each is one phase (see team.h).
 void write_cache(struct member *me, const struct step *s, const struct layer *layer);
 void attend(struct member *me, const struct step *s, const struct layer *layer);

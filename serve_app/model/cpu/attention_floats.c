@@ -1,6 +1,7 @@
-// Attention's arithmetic in float32, for every cache but one in pairs.
+// Attention computed in float32, for every type of KV cache that is not stored in pairs.
 #include "attention_tiles.h"
 
+// Computes the dot products of `rows` queries with the span's keys, and prefetches the span's values.
 INLINE void score(const int rows, const int format, const struct query *queries,
                   const struct span *span, floats scores[TILE_ROWS][TILE_VECTORS]) {
     const int64_t size = format_bytes(format);
@@ -21,7 +22,7 @@ INLINE void score(const int rows, const int format, const struct query *queries,
     EACH_ROW EACH_VECTOR scores[row][v] = sums[row][v];
 }
 
-// Adds the weighted values to `vectors` vectors of each output, from element `i` on.
+// Adds the span's weighted values to `vectors` vectors of each query's output, starting at element `i`.
 INLINE void gather(const int rows, const int format, const int vectors, struct query *queries,
                    const struct span *span, int64_t i, const float *weights) {
     const int64_t size = format_bytes(format), stride = span->head_size * size;

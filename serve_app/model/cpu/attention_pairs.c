@@ -1,4 +1,4 @@
-// Attention's arithmetic in bfloat16 or int16, where the processor multiplies pairs of those.
+// Attention computed in bfloat16 or int16, on processors whose dot product instruction takes such pairs.
 #include "attention_tiles.h"
 
 #define MOST_ROWS queries_in_tile(PAIR_FORMAT)
@@ -6,22 +6,23 @@
 #define ROW_STRIDE sizeof(struct query)
 #define WORD_STRIDE (BLOCK * 4)
 
-// A field of each query, and for each vector of sums the columns that it is multiplied by.
+// The operands of a product. `rows` points at a field of the first query, and `columns` has the keys or
+// values for each vector of sums.
 struct pairs {
     const char *rows, *columns[TILE_VECTORS];
     int64_t words;
 };
 
-// The blocks that the next product reads. They are fetched in order, at an even pace over all the tiles.
+// The KV blocks that the next product will read. They are prefetched in order, evenly over all the tiles.
 struct upcoming {
     const char *const *blocks;
-    int64_t fetched, pace; // bytes of each block: so far, and for each word that is multiplied
+    int64_t fetched, pace; // bytes of each block: those fetched so far, and those to fetch for each word multiplied
 };
 
-// The first `vectors` sums of each row go to a field of its query.
+// Where a product's results go: the first `vectors` sums of each row are stored in a field of its query.
 struct destination {
     char *rows;
-    const char *scales; // the field that undoes the rounding of a row, in int16
+    const char *scales; // the query's field that holds the row's scale, for int16
     int vectors, accumulates;
 };
 
@@ -92,7 +93,8 @@ INLINE void multiply_pairs(int rows, const struct pairs *p, int count, struct up
 }
 #endif
 
-// In either product, a tile multiplies as many words as a block has cache lines.
+// Spreads the prefetching of `blocks` over all the tiles of `queries` queries. In both of attention's
+// products, a tile multiplies as many words as a block has cache lines.
 INLINE struct upcoming paced(const char *const *blocks, int64_t queries) {
     return (struct upcoming){blocks, 0, CEIL_DIV(CACHE_LINE, CEIL_DIV(queries, MOST_ROWS))};
 }
@@ -113,11 +115,11 @@ INLINE void weigh_in_int16(struct query *query, const struct span *span) {
     EACH_VECTOR weights[v] = query->scores[v] * scales_of(span->keys, v, span->head_size);
     soften(0, query, span, weights);
     EACH_VECTOR {
-        // A slot that is yet to be written may have any scale.
+        // A slot that has not been written yet may hold any scale, even NaN.
         weights[v] = choose(weights[v] != 0, weights[v] * scales_of(span->values, v, span->head_size), splat(0));
         total += weights[v];
     }
-    // Their sum sets the scale, so that the sum of the weighted values cannot overflow.
+    // The weights are scaled by their sum, so that the sum of the weighted values cannot overflow.
     const float sum = lane_sum(total), inverse = INT16_RANGE / sum;
     query->weight_scale = sum * (1.f / INT16_RANGE);
     EACH_VECTOR query->weights[v] = to_int16(weights[v] * inverse);
@@ -130,6 +132,7 @@ INLINE void weigh_in_bfloat16(struct query *query, const struct span *span) {
     EACH_VECTOR query->weights[v] = to_halves((words)weights[v] >> 16);
 }
 
+// Scores the span's keys, and stores each query's softmax weights in 16 bits.
 static NOINLINE void weigh_keys(struct query *queries, int64_t count, const struct span *span) {
     struct pairs keys = {.words = span->head_size / 2};
     struct upcoming values = paced(span->values, count);
@@ -146,11 +149,13 @@ static NOINLINE void weigh_keys(struct query *queries, int64_t count, const stru
     }
 }
 
-// It reads whole blocks, which kv_write.c keeps finite.
+// Adds the span's weighted values to each query's output. Whole blocks are read, so kv_write.c keeps their
+// unwritten slots finite.
 static NOINLINE void add_values(struct query *queries, int64_t count, const struct span *span) {
     const int64_t size = span->head_size;
     struct upcoming keys = paced(span->next_keys, count);
-    // A panel at a time, so that its values stay in the first-level cache for all the queries.
+    // Work on PANEL elements of the head at a time, so that those values stay in the L1 cache for all the
+    // queries.
     for (int64_t i = 0; i < size; i += PANEL) {
         struct pairs values[SPAN_BLOCKS];
         for (int block = 0; block < SPAN_BLOCKS; block++) {

@@ -1,3 +1,4 @@
+// Compresses bfloat16 weights into the format of compressed.h, and multiplies by them.
 #include "compressed.h"
 
 #include "matmul_tile.h"
@@ -15,6 +16,7 @@ INLINE void encode(const words *plain, uint32_t base, words *to) {
 
 INLINE shorts magnitudes(words pairs) { return (shorts)(pairs & ~SIGN); }
 
+// Returns the chunk's base: the smallest magnitude from which 11 bits still reach its largest weight.
 static uint32_t base_of(const words *plain, int64_t vectors) {
     shorts largest = (shorts){0} + MOST_ABOVE_BASE;
     for (int64_t i = 0; i < vectors; i++) {
@@ -45,19 +47,18 @@ int64_t compress_chunk(const uint32_t *plain, int64_t length, struct compressed_
 }
 
 INLINE void multiply_compressed(const int rows, const int keeps, const int is_lone, struct tile t, words *plain) {
-    // `multiply_chunk` never asks for more, so that case is not compiled.
+    // `multiply_chunk` never passes more rows than this, so no code is generated for them.
     if (rows > TILE_ROWS - ROWS_LOST_TO_RESTORING) __builtin_unreachable();
     const struct compressed_chunk *chunk = (const struct compressed_chunk *)t.weights;
     const words *from = (const words *)chunk->units;
     const words base = broadcast_word(&chunk->base);
-    const int fetches_ahead = is_lone || !IS_AMD_AVX512;
     tile_sums sums;
     begin_tile(rows, BFLOAT16, &t, sums);
     for (uint64_t number = 0; number < (uint64_t)t.length / UNIT_WORDS; number++) {
         unit weights;
-        if (fetches_ahead) fetch_ahead(from, (UNIT_VECTORS - 1) * sizeof(words), is_lone);
+        fetch_weights_ahead(from, (UNIT_VECTORS - 1) * sizeof(words), is_lone);
         if (is_plain_unit(chunk, number)) {
-            if (fetches_ahead) fetch_ahead(from + UNIT_VECTORS - 1, sizeof(words), is_lone);
+            fetch_weights_ahead(from + UNIT_VECTORS - 1, sizeof(words), is_lone);
             UNROLL for (int v = 0; v < UNIT_VECTORS; v++) weights[v] = *from++;
         } else {
             decode(rows, from, loop_constant(rows, &base), weights);

@@ -1,8 +1,8 @@
-// A decoder layer, as the phases of one team of threads.
+// Runs decoder layers as a series of phases on one team of threads.
 //
-// `run_layers` keeps what lies between the products narrow and in the caches, and stays out of the
-// interpreter. `attend_and_activate` is the middle of a layer alone, for when adapters or other ranks
-// must see each product's result. The two give the same bits.
+// `run_layers` runs whole layers without returning to Python, and keeps the intermediate results in narrow
+// types and in the caches. `attend_and_activate` runs only the part between a layer's two products, for
+// when LoRA or tensor parallelism needs each product's result. The two paths give identical results.
 #include "decoder_layers.h"
 
 struct layers {

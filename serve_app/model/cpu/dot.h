@@ -1,4 +1,5 @@
-// The dot product instructions: each lane adds the products of two 16-bit values or four int8 to its sum.
+// Wrappers for the dot product instructions, which add the products of two 16-bit values or four int8
+// values to each lane's sum.
 #pragma once
 #include "vector.h"
 
@@ -26,14 +27,16 @@
 #define HAS_INT16_DOT 0
 #endif
 
-// Whether inputs are rounded to this format and multiplied in it, by these instructions or by AMX.
+// Whether this processor multiplies in `format` itself, with these instructions or AMX. Inputs are then
+// rounded to that format.
 INLINE int has_dot(int format) {
     if (format == BFLOAT16) return HAS_BFLOAT16_DOT || HAS_AMX;
     return format == INT8 && (HAS_INT8_DOT || HAS_AMX);
 }
 
-// Assembly, because with the intrinsics GCC moves the sums between registers on every word. `input`
-// is the same in every lane. Arm's instructions can read just the first, which saves a broadcast.
+// These wrappers use assembly, because with the intrinsics GCC moves the sums between registers on every
+// word. `input` must be the same in every lane. Arm's instructions can read only its first lane, which
+// saves a broadcast.
 INLINE floats dot_bfloat16(floats sum, words weights, words input) {
 #if HAS_BFLOAT16_DOT && defined(__aarch64__)
     __asm__("bfdot %0.4s, %1.8h, %2.2h[0]" : "+w"(sum) : "w"(weights), "w"(input[0]));
@@ -43,7 +46,7 @@ INLINE floats dot_bfloat16(floats sum, words weights, words input) {
     return sum;
 }
 
-// The sum holds integers, whatever its type says.
+// `sum` holds the bits of int32 values, although its type is `floats`.
 INLINE floats dot_int16(floats sum, words weights, words input) {
 #if HAS_INT16_DOT && HAS_INT8_DOT && LANES == 8
     __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(input));
@@ -57,7 +60,7 @@ INLINE floats dot_int16(floats sum, words weights, words input) {
     return sum;
 }
 
-// A macro, so that sums of either vector type need no cast, which GCC would spend a move on.
+// This is a macro so that `sum` can be `ints` or `floats` with no cast, which would cost a move in GCC.
 #if HAS_INT8_DOT && defined(__aarch64__)
 #define ADD_INT8_DOT(sum, weights, input) \
     __asm__("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sum) : "w"(weights), "w"(input[0]))

@@ -1,7 +1,7 @@
-// Writes a step's keys and values into the paged cache, in the order that attention.h describes.
+// Writes a step's keys and values into the paged KV cache, in the layout that attention.h describes.
 #include "attention.h"
 
-// A NaN or an infinity makes the scale NaN.
+// Quantises one head's key or value into a slot. A NaN or an infinity makes the slot's scale NaN.
 static void store_int8(const float *from, int64_t size, char *block, int64_t slot, int transposed) {
     float scale = largest_magnitude((const floats *)from, size / LANES) / 127, inverse = 1 / scale;
     floats total = {0};
@@ -17,14 +17,14 @@ static void store_int8(const float *from, int64_t size, char *block, int64_t slo
     slot_scales(INT8, block, size)[slot] = isfinite(lane_sum(total)) ? scale : NAN;
 }
 
-// In int16 the head's length sets the scale, so that no dot product of two heads can overflow.
-// A NaN or an infinity makes the scale NaN.
+// For int16, the vector's Euclidean norm sets the scale, so that no dot product of two such vectors can
+// overflow. A NaN or an infinity makes the scale NaN.
 float round_for_pairs(const float *head, int64_t size, uint16_t *to) {
     if (PAIR_FORMAT == BFLOAT16) {
         for (int64_t i = 0; i < size; i += LANES) AT(halves, to + i) = narrow(BFLOAT16, AT(floats, head + i));
         return 1;
     }
-    floats squares = splat(1e-36f); // never zero, so that it can be divided by
+    floats squares = splat(1e-36f); // never zero, since the scale is a divisor
     for (int64_t i = 0; i < size; i += LANES) squares += AT(floats, head + i) * AT(floats, head + i);
     const float scale = sqrtf(lane_sum(squares)) / INT16_RANGE, inverse = 1 / scale;
     for (int64_t i = 0; i < size; i += LANES) AT(halves, to + i) = to_int16(AT(floats, head + i) * inverse);
@@ -37,7 +37,7 @@ static void store_pairs(const float *key, const float *value, int64_t size, char
     const float key_scale = round_for_pairs(key, size, rounded);
     for (int64_t pair = 0; pair < size / 2; pair++) memcpy(keys + (pair * BLOCK + slot) * 4, rounded + 2 * pair, 4);
 
-    // Attention multiplies the slots that are yet to be written by zero, so they must be finite.
+    // Attention multiplies a block's unwritten slots by zero, so they must be finite.
     if (!slot) memset(values, 0, BLOCK * size * 2);
     const float value_scale = round_for_pairs(value, size, rounded);
     const int shift = slot % 2 * 16;
@@ -77,13 +77,13 @@ static void write_token(const struct step *s, const struct layer *layer, int64_t
     }
 }
 
-// The first token from this one on that is not in the block of the token before it.
+// Returns the first token at or after `token` that goes into a different KV block from the token before it.
 static int64_t next_block_start(const struct step *s, int64_t token) {
     while (token && token < s->tokens && s->slots[token] / BLOCK == s->slots[token - 1] / BLOCK) token++;
     return MIN(token, s->tokens);
 }
 
-// One thread writes all of a block, since neighbouring slots share words.
+// A single thread writes all of a block's new slots, since neighbouring slots share 32-bit words.
 void write_cache(struct member *me, const struct step *s, const struct layer *layer) {
     EACH_TASK(me, task, CEIL_DIV(s->tokens, BLOCK) * s->heads) {
         int64_t about = task / s->heads * BLOCK, end = next_block_start(s, about + BLOCK);

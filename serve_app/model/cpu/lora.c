@@ -1,9 +1,11 @@
-// Adds each row's LoRA adapter to a product: out += (x @ down.T + shift) @ up.
+// Adds each row's LoRA update to the result of a matrix product: out += (x @ down.T + shift) @ up.
 //
-// Rows with the same adapter share its reads. Their sums do not depend on one another.
+// Rows with the same adapter are computed together, so its weights are read once. No row's result depends
+// on the other rows.
 #include "vector.h"
 
-// Of one target. Its columns are whole vectors, and its rank is 0 if the adapter leaves it alone.
+// An adapter's factors for one target module. The ranges of inputs and outputs are multiples of the vector
+// width. The rank is 0 if the adapter does not change this target.
 struct factors {
     const float *down, *shift, *up;
     int64_t rank, first_input, inputs, first_output, outputs;
@@ -53,7 +55,8 @@ INLINE void adapt_tile(const int rows, const struct factors *f, const float **x,
     for (; column < f->outputs; column += LANES) expand(rows, 1, f, column, reduced, out);
 }
 
-// Row `order[i]` takes `targets` factors from `tables[i] + first`. Equal tables are neighbours.
+// Row `order[i]` gets the `targets` factors that start at `tables[i] + first`. Rows with the same table
+// must be adjacent in `order`.
 void adapt(const int64_t *order, const struct factors *const *tables, int64_t count, int64_t first,
            int64_t targets, const float *x, int64_t inputs, float *out, int64_t outputs,
            int64_t threads) {
@@ -70,7 +73,7 @@ void adapt(const int64_t *order, const struct factors *const *tables, int64_t co
             from[row] = x + order[starts[tile] + row] * inputs;
             to[row] = out + order[starts[tile] + row] * outputs;
         }
-        // One thread takes all of a row's targets, since two of them share their outputs.
+        // A single thread handles all of a row's targets, since two targets add to the same outputs.
         const struct factors *f = tables[starts[tile]] + first;
         for (const struct factors *end = f + targets; f < end; f++)
             if (f->rank) WITH_CONSTANT_ROWS(rows, adapt_tile, f, from, to)

@@ -1,14 +1,15 @@
-// x @ weight.T * scale + bias, summed and returned in float32.
+// The matrix product x @ weight.T * scale + bias, accumulated and returned in float32.
 //
-// Each row's sums are taken in the same order whatever its neighbours, so results do not depend
-// on the batch. While one chunk of weights is multiplied, the next is fetched at an even pace:
-// a product takes the longer of its reading and its arithmetic, not their sum.
+// Each row is summed in the same order whatever other rows are present, so results do not depend on the
+// batch. While one chunk of weights is multiplied, the next is prefetched at an even pace. A product
+// therefore takes as long as the slower of its memory reads and its arithmetic, and not their sum.
 #include "matmul_task.h"
 #include "matmul_tile.h"
 
-#define FEWEST_ROWS 192 // of a band that is cut to give the threads more tasks
+#define FEWEST_ROWS 192 // the smallest band into which rows are split to give the threads more tasks
 
-// Weights are unpacked once for all of a chunk's tiles, if there are enough to repay storing them.
+// From these sizes on, a chunk is unpacked once into memory for all its tiles. With less work, it is
+// cheaper for each tile to unpack the weights in registers.
 #define WIDENS_FROM_ROWS (HAS_AMX ? 12 : IS_AMD_AVX512 ? INT32_MAX : 64) // int4, to bytes
 #define RESTORES_FROM_TILES (IS_AMD_AVX512 ? 7 : 2)                      // bfloat16, to 16 bits
 
@@ -16,12 +17,8 @@ INLINE void multiply_tile(const int rows, const int format, const int is_lone, s
     tile_sums sums;
     begin_tile(rows, format, &t, sums);
     for (int64_t word = 0; word < t.length; word++, t.weights += PANEL) {
-        if (is_lone) {
-            fetch_ahead(t.weights, PANEL * 4, 1);
-        } else {
-            fetch_upcoming_word(rows, format, &t, word);
-            if (!IS_AMD_AVX512) fetch_ahead(t.weights, PANEL * 4, 0);
-        }
+        if (!is_lone) fetch_upcoming_word(rows, format, &t, word);
+        fetch_weights_ahead(t.weights, PANEL * 4, is_lone);
         multiply_word(rows, format, t.weights, t.inputs, word, sums);
     }
     end_tile(rows, format, &t, sums);
@@ -53,13 +50,14 @@ static void run_tile(const struct matrix *m, int64_t rows, const struct tile *t,
     else widened_int4_tile(rows, m->has_offsets, t, widened);
 }
 
-// All the task's rows by one chunk. `t` has that chunk's fields, and `upcoming` is the one to fetch meanwhile.
+// Multiplies all the task's rows by the chunk of weights that `t` describes, and prefetches the chunk at
+// `upcoming`. After the panel's final chunk, it also runs the epilogue.
 static void multiply_chunk(const struct task *task, int64_t chunk, int is_final, struct tile t, const char *upcoming) {
     const struct operands *x = task->x;
     const struct matrix *m = x->m;
     const int64_t terms = terms_of(m), count = task->last - task->first;
     const int widens = m->format == INT4 && count >= WIDENS_FROM_ROWS;
-    const int on_amx = HAS_AMX && (widens || has_dot(m->format)); // which takes all the rows in one call
+    const int on_amx = HAS_AMX && (widens || has_dot(m->format)); // AMX takes all the rows in one call.
     const int64_t tiles = on_amx ? 1 : CEIL_DIV(count + is_compressed(m) * ROWS_LOST_TO_RESTORING, TILE_ROWS);
     const int64_t passes = tiles * (m->format == INT4 ? int4_passes(count) : 1);
     const int64_t word_bytes = is_compressed(m) ? PANEL * 3 + 1 : PANEL * 4;
@@ -70,10 +68,10 @@ static void multiply_chunk(const struct task *task, int64_t chunk, int is_final,
         t.weights = task->own->plain;
         reads_compressed = 0;
     }
-    // A lone pass reads without pause, and looks only a little way ahead.
+    // A single pass over the weights reads without pause, so it prefetches only a short way ahead (pace 0).
     if (passes > 1 || on_amx) t.pace = CEIL_DIV(word_bytes, tiles);
     for (int64_t index = 0, row = task->first; index < tiles; index++) {
-        int64_t rows = (task->last - row) / terms / (tiles - index) * terms; // the first has the fewest
+        int64_t rows = (task->last - row) / terms / (tiles - index) * terms; // The first tile is the smallest.
         int64_t at = chunk * x->count * terms + row;
         t.inputs = x->values + at * input_row_bytes(m->format);
         t.roundings = x->roundings + at;

@@ -1,13 +1,14 @@
-// What the parts of a matrix product share.
+// The data layouts and declarations that the files of the matrix product share.
 //
-// A word is four bytes of one weight row: one float32, two 16-bit floats or four int8. Packed weights
-// are [panels][words][PANEL], so one core reads a panel from start to end. Inputs are
-// [chunks][rows][a chunk's values], in the form that the multiplying instruction takes.
+// A word is four bytes of one weight row: one float32, two 16-bit floats or four int8 values. A panel is
+// PANEL consecutive weight rows (outputs), and a chunk is a run of a panel's words. Packed weights are
+// [panels][words][PANEL], so one core reads a panel sequentially. Inputs are [chunks][rows][a chunk's
+// values], in the type that the multiply instruction takes.
 //
 // In bfloat16, each chunk is then compressed: see compressed.h.
 //
-// In float16, and in int8 that is multiplied in pairs, a vector of words has all their first halves
-// and then all their second ones.
+// For float16, and for int8 that is multiplied in pairs, each vector stores the first halves of all its
+// words and then their second halves.
 //
 // In int4, each group of 32 inputs has four words of eight values, then the panel's float16
 // scales, and then its offsets if there are any. So two groups take nine or ten words.
@@ -25,52 +26,55 @@
 // With no int8 dot product, AVX2 multiplies pairs of 16-bit integers twice as fast as floats.
 #define HAS_INT16_PAIRS (LANES == 8 && !HAS_INT8_DOT)
 
+// A weight matrix. `MatrixFields` in native.py has the same layout.
 struct matrix {
     const char *weight;
     const float *bias, *scale; // padded to whole panels
-    const uint16_t *group_scales, *group_offsets; // of int4 weights that are not packed
+    const uint16_t *group_scales, *group_offsets; // for int4 weights that are not packed yet
     int64_t outputs, inputs, format, packed, rotation, has_offsets;
-    int64_t terms; // rows of int8 for each input row: its value, then what rounding left over
+    int64_t terms; // int8 rows for each input row: 1, or 2 to add a row for the rounding error
 };
 
-// How to undo the rounding of one row of one chunk, or for int4 of one group.
+// The quantisation parameters of one input row within one chunk, or for int4 within one group.
 struct rounding {
     float step;
-    // Cancels the INT8_ZERO or ZERO_LEVEL that makes weights unsigned. In int4 it fits 16 bits, and
-    // with no dot product the upper half is cleared, so read its value as an int16_t.
+    // Cancels the INT8_ZERO or ZERO_LEVEL that was added to make the weights unsigned. For int4 the offset
+    // fits in 16 bits, and builds with no dot product clear its upper half, so read it as an int16_t.
     int32_t offset;
 };
 
+// One chunk of one input row, quantised for int4 weights.
 struct grouped_input {
     int8_t values[CHUNK_GROUPS * GROUP];
     struct rounding roundings[CHUNK_GROUPS];
-    float totals[CHUNK_GROUPS]; // of each group's values, for weights that have offsets
+    float totals[CHUNK_GROUPS]; // the sum of each group's values, for weights that have offsets
 };
 
-// A product's input rows, in the form that its instruction takes.
+// A product's input rows, converted to the type that its multiply instruction takes.
 struct operands {
     const struct matrix *m;
-    int64_t count; // of rows, each of which has `terms_of(m)` terms
+    int64_t count; // the number of rows, each of which is stored as `terms_of(m)` terms
     char *values;
     struct rounding *roundings;
 };
 
-// What becomes of a product's results as they leave the registers.
+// Where a product's results are stored, and what is fused into that store.
 struct epilogue {
     float *result;
     int64_t stride;
-    int accumulates; // whether they are added to `result`, as to the residual stream
+    int accumulates; // whether to add to `result` (the residual stream) and not overwrite it
     const struct activation *activation;
 };
 
-// The outputs from `first` on go through GELU, and become the inputs of `next` from `next_first` on.
+// A fused activation: the outputs from column `first` on go through GELU, and become the inputs of the
+// product `next` from column `next_first` on.
 struct activation {
     int64_t first, tanh_form, next_first;
     const struct operands *next;
-    float *unrounded; // if it is not null, they go to these rows of inputs, to be rounded later
+    float *unrounded; // if not null, the results go to these float rows, and the caller rounds them later
 };
 
-// Some rows by one chunk of one panel.
+// One call of a micro-kernel: a few input rows multiplied by one chunk of one panel.
 struct tile {
     const char *inputs;
     const struct rounding *roundings;
@@ -82,7 +86,7 @@ struct tile {
     int fresh; // whether `sums` holds nothing yet
 };
 
-// One group of one int4 panel with a byte for each weight, for a chunk that many rows will read.
+// One group of an int4 panel, unpacked to a byte for each weight. It is used when many rows read a chunk.
 struct widened_group {
     uint32_t levels[GROUP / 4][PANEL];
     float scales[PANEL], offsets[PANEL];
@@ -118,33 +122,44 @@ INLINE int64_t chunk_inputs(const struct matrix *m) {
 #define IS_AMD 0
 #endif
 
-// Zen 4 and Zen 5. Their dot products leave two vector ports idle, so a tile unpacks weights almost for
-// free. They also bring a chunk from the second-level cache faster when left to themselves.
+// True on Zen 4 and Zen 5. Their dot products leave two vector ports idle, so a tile unpacks weights almost
+// for free. They also read a chunk from the L2 cache faster with no software prefetching.
 #define IS_AMD_AVX512 (IS_AMD && LANES == 16 && !HAS_AMX)
 
-// AMD's processors stream a little faster what they need not keep. Intel's would bypass a cache that helps.
+// The prefetch hint for data that is read once. A non-temporal hint is a little faster on AMD. On Intel it
+// would bypass a cache that helps.
 #define READ_ONCE (IS_AMD ? 0 : 3)
 
-// The processor's own prefetching stops at the end of each small page, and weights may lie in those.
-#define BYTES_AHEAD 4096
-INLINE void fetch_ahead(const void *from, int bytes, const int is_read_once) {
+// Prefetches `bytes` bytes, starting `distance` bytes after `from`.
+INLINE void fetch_ahead(const void *from, const int distance, int bytes, const int is_read_once) {
     UNROLL for (int line = 0; line < bytes; line += CACHE_LINE) {
-        if (is_read_once) __builtin_prefetch((const char *)from + BYTES_AHEAD + line, 0, READ_ONCE);
-        else __builtin_prefetch((const char *)from + BYTES_AHEAD + line);
+        if (is_read_once) __builtin_prefetch((const char *)from + distance + line, 0, READ_ONCE);
+        else __builtin_prefetch((const char *)from + distance + line);
     }
 }
 
-// Scratch memory is `thread_bytes` for each thread, and then `operand_bytes` for each set of operands.
+// The usual prefetch distance. The hardware prefetcher stops at the end of each small page, and weights may
+// lie in small pages.
+#define BYTES_AHEAD 4096
+
+// Prefetches the weights that a tile is about to read. `is_lone` says that no other tile reads this chunk.
+INLINE void fetch_weights_ahead(const void *from, int bytes, const int is_lone) {
+    if (is_lone || !IS_AMD_AVX512) fetch_ahead(from, BYTES_AHEAD, bytes, is_lone);
+}
+
+// A product's scratch memory is `thread_bytes` for each thread, followed by `operand_bytes` for each set of
+// operands.
 int64_t thread_bytes(void);
 int64_t operand_bytes(const struct matrix *m, int64_t rows);
 struct operands operands_at(const struct matrix *m, int64_t rows, char *memory);
 
-// Inputs `first` to `first + count` of one row, from `values[0]` on. See `rounds_by_panel`.
+// Converts inputs `first` up to `first + count` of one row into the operands `x`. `values[0]` is input
+// `first`. See `rounds_by_panel` for the ranges that are allowed.
 void prepare_inputs(const struct operands *x, int64_t row, int64_t first, int64_t count, const float *values);
-// Whether `prepare_inputs` takes any whole panel by itself. If not, it needs whole rows.
+// Whether `prepare_inputs` can convert one panel's width of inputs at a time. If not, it needs whole rows.
 int rounds_by_panel(const struct matrix *m);
 
-// These two are phases of a team.
+// Every thread of a team calls these two functions, which run as its phases (see team.h).
 void prepare_rows(struct member *me, const struct operands *x, const float *rows, int64_t inputs);
 void multiply_operands(struct member *me, const struct operands *x, int64_t first_output, int64_t end_output,
                        const struct epilogue *epilogue, char *scratch);
@@ -157,7 +172,8 @@ void amx_tile(int64_t rows, int format, const struct tile *t);
 void amx_int4_tile(int64_t rows, int has_offsets, const struct tile *t, const struct widened_group *groups);
 void gelu(const float *from, int64_t count, int64_t tanh_form, float *to);
 
-// AVX-512 and Arm have 32 registers: enough for the sums and the totals of half an int4 tile.
+// AVX-512 and Arm have 32 registers, which hold both the integer sums and the float totals of half an int4
+// tile.
 #define TOTALS_IN_REGISTERS (HAS_INT8_DOT && LANES != 8)
 INLINE int int4_passes(int64_t rows) { return TOTALS_IN_REGISTERS && rows > TILE_ROWS / 2 ? 2 : 1; }
 
@@ -165,7 +181,8 @@ INLINE int64_t groups_in(const struct tile *t, int has_offsets) {
     return t->length * PANEL * 4 / group_bytes(has_offsets);
 }
 
-// Every int4 kernel ends a group in this way, which is why they agree to the bit.
+// Scales one group's integer sum and adds it to `total`. Every int4 kernel uses this function, so their
+// results are identical.
 INLINE floats add_group(const int has_offsets, floats total, ints sum, floats scale, floats offset,
                         const struct grouped_input *input, int64_t group) {
     floats scaled = CONVERT(sum, floats) * scale;

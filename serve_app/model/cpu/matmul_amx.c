@@ -1,6 +1,7 @@
-// A product's tiles on Intel's matrix units, which read the packed weights as they lie.
+// The matrix product's micro-kernels for AMX, which reads the packed layout directly.
 //
-// A tile always has 16 rows. Those past the last are computed from whatever follows it, and dropped.
+// An AMX tile always has 16 rows. Rows past the last real row are computed from whatever memory follows,
+// and discarded.
 #include "matmul.h"
 
 #if HAS_AMX
@@ -42,7 +43,7 @@ INLINE void store_block(int64_t rows, block_sums to) {
     store_tile(3, &to[AMX_ROWS][LANES], sizeof to[0]);
 }
 
-// The bytes of the next chunk to fetch in each of a block's `steps`.
+// Returns how many bytes of the next chunk to prefetch in each of a block's `steps` steps.
 INLINE int64_t pace_of(int64_t rows, const struct tile *t, int64_t steps) {
     int64_t blocks = PANEL / BLOCK_SIDE * CEIL_DIV(rows, BLOCK_SIDE);
     return CEIL_DIV(t->length * t->pace, blocks * steps * CACHE_LINE) * CACHE_LINE;
@@ -52,7 +53,8 @@ INLINE void fetch_upcoming(struct tile *t, int64_t bytes) {
     for (const char *end = t->upcoming + bytes; t->upcoming < end; t->upcoming += CACHE_LINE) PREFETCH(t->upcoming);
 }
 
-// Half a panel at a time, so that its weights stay in the first-level cache for all the rows.
+// Multiplies `count` rows by a chunk, half a panel at a time, so that those weights stay in the L1 cache
+// for all the rows.
 INLINE void multiply_chunk(const int format, int64_t count, struct tile t) {
     const int64_t stride = input_row_bytes(format), pace = pace_of(count, &t, t.length / WORD_MULTIPLE);
     block_sums block;

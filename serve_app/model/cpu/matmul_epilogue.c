@@ -1,7 +1,8 @@
-// What follows a tile's sums: the scale and bias, and then a store, the residual sum or GELU.
+// The matrix product's epilogue: it applies the scale and bias, and then stores the results, adds them to
+// the residual stream, or passes them through GELU.
 #include "matmul_task.h"
 
-// How many of the panel's outputs there are, and how many of those come before the activated ones.
+// The number of real outputs in the task's panel, and the number of those that skip the activation.
 INLINE int64_t present_outputs(const struct task *task) { return MIN(PANEL, task->x->m->outputs - task->panel * PANEL); }
 INLINE int64_t plain_outputs(const struct task *task) {
     const struct activation *a = task->epilogue->activation;
@@ -26,7 +27,8 @@ INLINE float *unrounded_at(const struct activation *a, int64_t row, int64_t colu
     return a->unrounded + row * a->next->m->inputs + a->next_first + column - a->first;
 }
 
-// Rows `first` up to `last` have their results in `values`, a panel's worth each.
+// Applies GELU to rows `first` up to `last`, and passes them to the next product. `values` has PANEL
+// results for each row.
 INLINE void activate_rows(const struct task *task, int64_t first, int64_t last, float *values) {
     const struct activation *a = task->epilogue->activation;
     const int64_t plain = plain_outputs(task), count = present_outputs(task) - plain;
@@ -55,7 +57,7 @@ void finish_rows(const struct task *task, int64_t first, int64_t last, float *su
     activate_rows(task, first, last, sums);
 }
 
-// Rows lie far apart, so the processor would not see these writes coming.
+// Prefetches the memory that the epilogue will write. Rows are too far apart for the hardware prefetcher.
 void fetch_destinations(const struct task *task, int64_t first, int64_t last) {
     const struct epilogue *e = task->epilogue;
     const int64_t column = task->panel * PANEL, plain = plain_outputs(task);

@@ -1,7 +1,7 @@
-// Putting a product's input rows in the form that its instruction takes.
+// Converts a product's input rows to the type that its multiply instruction takes.
 #include "matmul.h"
 
-#define MOST_ROTATED 128 // values that are mixed with each other
+#define MOST_ROTATED 128 // the largest group of the Hadamard rotation
 #define ROTATED_VECTORS (MOST_ROTATED / LANES)
 #define EACH_ROTATED UNROLL for (int i = 0; i < ROTATED_VECTORS; i++)
 #define BUTTERFLY(distance)                                                                 \
@@ -10,7 +10,7 @@
         EACH_ROTATED x[i] = x[i] * signs + SHUFFLE(x[i], x[i], LANE_XOR, distance);         \
     }
 
-// Of each `group` among MOST_ROTATED values, which stay in the registers meanwhile.
+// Applies a Hadamard transform to each run of `group` values among MOST_ROTATED, all in registers.
 INLINE void hadamard(const float *from, int64_t group, float normaliser, floats *to) {
     floats x[ROTATED_VECTORS];
     EACH_ROTATED x[i] = AT(floats, from + i * LANES);
@@ -27,7 +27,8 @@ INLINE void hadamard(const float *from, int64_t group, float normaliser, floats 
     EACH_ROTATED to[i] = x[i] * normaliser;
 }
 
-// It may leave the remainders in `values`. A NaN or an infinity makes the step NaN.
+// Quantises `values` to int8. With `leaves_rest`, the rounding errors replace `values`. A NaN or an
+// infinity makes the step NaN.
 INLINE struct rounding round_to_int8(floats *values, int64_t vectors, bytes *to, int zero, const int leaves_rest) {
     floats total = {0};
     float step = largest_magnitude(values, vectors) / 127, inverse = 1 / step;
@@ -41,7 +42,7 @@ INLINE struct rounding round_to_int8(floats *values, int64_t vectors, bytes *to,
     return isfinite(sum) ? (struct rounding){step, -zero * (int32_t)sum} : (struct rounding){NAN, 0};
 }
 
-// With 14 bits, a chunk's sum cannot overflow.
+// Quantises `values` to int16, using only 14 bits of magnitude so that a chunk's sum cannot overflow.
 static struct rounding round_to_int16(const floats *values, int64_t vectors, int16_t *to) {
     floats total = {0};
     float step = largest_magnitude(values, vectors) / 16383, inverse = 1 / step;
@@ -67,7 +68,7 @@ INLINE void round_in_groups(const int terms, const float *from, int64_t first, i
     }
 }
 
-// With one step for the whole chunk.
+// Rotates and quantises one chunk of a row for int8 weights, with one step for the whole chunk.
 static void round_chunk(const struct matrix *m, const float *from, int64_t count, char *to,
                         struct rounding *rounding) {
     enum { SIZE = CHUNK_WORDS * 4, VECTORS = SIZE / LANES };
@@ -79,7 +80,7 @@ static void round_chunk(const struct matrix *m, const float *from, int64_t count
     }
     const float normaliser = 1 / sqrtf(MAX(m->rotation, 1));
     for (int64_t i = 0; i < SIZE; i += MOST_ROTATED) {
-        fetch_ahead(from + i, MOST_ROTATED * sizeof(float), 0);
+        fetch_ahead(from + i, BYTES_AHEAD, MOST_ROTATED * sizeof(float), 0);
         hadamard(from + i, m->rotation, normaliser, values + i / LANES);
     }
     if (has_pairs(INT8))
@@ -96,7 +97,8 @@ INLINE void store_input(int narrows, floats values, char *to, int64_t at) {
     else AT(floats, to + at * 4) = values;
 }
 
-// A row's end is padded with zeros to `padded` values.
+// Copies `count` inputs for float weights, as bfloat16 or float32, and pads them with zeros to `padded`
+// values.
 static void copy_floats(const struct matrix *m, const float *from, int64_t first, int64_t count,
                         int64_t padded, char *to) {
     const int narrows = has_dot(m->format);
@@ -130,9 +132,10 @@ void prepare_inputs(const struct operands *x, int64_t row, int64_t first, int64_
 
 int rounds_by_panel(const struct matrix *m) { return m->format == INT4 ? PANEL % GROUP == 0 : m->format != INT8; }
 
-// The first `inputs` of each of the `rows`.
+// Converts the first `inputs` values of each of the `rows` into the operands `x`.
 void prepare_rows(struct member *me, const struct operands *x, const float *rows, int64_t inputs) {
-    // A lone row is shared out in pieces. Many rows go whole, since claiming a task has a cost.
+    // With fewer rows than threads, each row is split into pieces. Otherwise a task is a whole row, since
+    // claiming a task has a cost.
     int64_t piece = x->count < me->threads ? 4 * chunk_inputs(x->m) : inputs, pieces = CEIL_DIV(inputs, piece);
     EACH_TASK(me, task, x->count * pieces) {
         int64_t row = task / pieces, first = task % pieces * piece;
@@ -140,7 +143,7 @@ void prepare_rows(struct member *me, const struct operands *x, const float *rows
     }
 }
 
-// AMX reads whole tiles of rows, so the last chunk is followed by spare ones.
+// AMX reads whole tiles of 16 rows, so spare rows are reserved after the last chunk.
 static int64_t value_bytes(const struct matrix *m, int64_t pieces) {
     return (pieces + HAS_AMX * AMX_ROWS) * input_row_bytes(m->format);
 }

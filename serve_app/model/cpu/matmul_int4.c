@@ -1,4 +1,4 @@
-// One tile of a product with 4-bit weights.
+// The matrix product's micro-kernels for int4 weights.
 #include "matmul_int4.h"
 
 void widen_int4(int has_offsets, const struct tile *t, struct widened_group *to) {
@@ -12,7 +12,8 @@ void widen_int4(int has_offsets, const struct tile *t, struct widened_group *to)
         }
 }
 
-// One group's share of the next tile's inputs. With many rows, they have left the nearer caches.
+// Prefetches one group's share of the next tile's inputs. With many rows, those inputs are no longer in the
+// nearest caches.
 INLINE void fetch_next_inputs(const int rows, const int vectors, int first, const struct grouped_input *inputs,
                               int64_t group) {
     const int64_t share = rows * sizeof *inputs / CHUNK_GROUPS / (TILE_VECTORS / vectors);
@@ -22,7 +23,8 @@ INLINE void fetch_next_inputs(const int rows, const int vectors, int first, cons
 
 #define EACH_OF_THE_VECTORS UNROLL for (int v = 0; v < vectors; v++)
 
-// `vectors` of the panel from `first` on. From the tile's own weights, unless it is given them `widened`.
+// Computes `vectors` vectors of the panel's outputs, starting at vector `first`. The weights come from
+// `widened` if `is_widened` is set, and otherwise from the tile's packed chunk.
 INLINE void multiply_vectors(const int rows, const int vectors, int first, const int has_offsets,
                              const int is_widened, struct tile *t, const struct widened_group *widened) {
     const struct grouped_input *inputs = (const struct grouped_input *)t->inputs;
@@ -36,11 +38,12 @@ INLINE void multiply_vectors(const int rows, const int vectors, int first, const
     for (int64_t group = 0; group < groups; group++, weights += stride, t->upcoming += pace) {
         for (int64_t line = 0; line < pace; line += CACHE_LINE) PREFETCH(t->upcoming + line);
         if (is_widened || int4_passes(rows) > 1) fetch_next_inputs(rows, vectors, first, inputs, group);
-        if (!TOTALS_IN_REGISTERS) MEMORY_BARRIER(); // or GCC would put them there, and spill the sums
+        // Without this, GCC would keep the totals in registers and spill the sums.
+        if (!TOTALS_IN_REGISTERS) MEMORY_BARRIER();
         ints sums[TILE_ROWS][TILE_VECTORS];
         EACH_ROW EACH_OF_THE_VECTORS sums[row][v] = (ints){0} + inputs[row].roundings[group].offset;
         UNROLL for (int word = 0; word < GROUP_WORDS; word++) {
-            if (is_lone) fetch_ahead(weights + word * stride / GROUP_WORDS, stride / GROUP_WORDS, 1);
+            if (is_lone) fetch_weights_ahead(weights + word * stride / GROUP_WORDS, stride / GROUP_WORDS, 1);
             UNROLL for (int high = 0; high < 2; high++) {
                 const int at = high * GROUP_WORDS + word;
                 words levels[TILE_VECTORS];

@@ -1,14 +1,15 @@
-// The steps of a tile with 4-bit weights.
+// The building blocks of the int4 micro-kernels.
 //
-// Inputs are rounded to 8 bits with a step for each group, so a huge one flattens only its own 32.
-// A group's products are summed as integers, and then scaled.
+// Inputs are quantised to int8 with a step for each group, so an outlier costs precision only within its
+// own 32 values. A group's products are summed as integers, and then scaled.
 #pragma once
 #include "matmul.h"
 
 #define NIBBLES 0x0f0f0f0f
 
-// With no dot product, each half of a lane has a 16-bit sum. The high one has 16 products of at most
-// 15 and 127. The low one starts from the offset, which leaves it 32 of at most 8 and 127. Both just fit.
+// Adds the products of 4-bit weights and int8 inputs to `sum`. With no dot product instruction, each half
+// of a lane is a 16-bit sum. The high half adds 16 products of at most 15 * 127. The low half starts from
+// the offset, which in effect makes it 32 products of at most 8 * 127. Both just fit.
 INLINE ints add_products(ints sum, words levels, words input) {
 #if HAS_INT8_DOT
     ADD_INT8_DOT(sum, levels, input);
@@ -24,6 +25,7 @@ INLINE ints add_products(ints sum, words levels, words input) {
 #endif
 }
 
+// Turns a sum from `add_products` into one int32 for each lane.
 INLINE ints whole_sum(ints sum) {
 #if HAS_INT8_DOT
     return sum;
@@ -34,7 +36,8 @@ INLINE ints whole_sum(ints sum) {
 #endif
 }
 
-// A packed word has four of a group's first 16 weights in its low nibbles, and four of the rest above.
+// Unpacks 4-bit weights to bytes. A packed word has four of a group's first 16 weights in its low nibbles,
+// and four of the last 16 in its high nibbles.
 INLINE words levels_of(const char *group, int word, int high, int v) {
     return AT(words, group + (word * PANEL + v * LANES) * 4) >> 4 * high & NIBBLES;
 }

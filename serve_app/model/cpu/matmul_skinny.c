@@ -1,25 +1,24 @@
-// Products of very few rows, which take as long as reading their weights does.
+// Matrix products of very few rows, which are bound by reading the weights.
 //
-// The processor's prefetcher runs only so far ahead of one stream of addresses. So these kernels
-// multiply several panels side by side, a cache line of each in turn. A row's sums are taken in the
-// same order as in any other tile.
+// The hardware prefetcher runs only a limited distance ahead of each stream of addresses. So these kernels
+// multiply several panels at once, a cache line of each in turn. Each row is summed in the same order as in
+// the other kernels.
 #include "matmul_int4.h"
 #include "matmul_task.h"
 #include "matmul_tile.h"
 
 #define SKINNY_PANELS 4
 #define EACH_PANEL UNROLL for (int p = 0; p < SKINNY_PANELS; p++)
-#define FEWEST_TASKS 4 // for each thread, or some would idle while the last ones end
+#define FEWEST_TASKS 4 // for each thread; with fewer, threads would idle while the last tasks finish
 
-// With more rows, too many sums spill from the registers. Vectors of another width take none: a
-// Zen 5 gains nothing, and Arm has not been timed.
+// The most rows that these kernels take, since with more the sums spill from the registers. Only AVX2
+// builds use them: a Zen 5 with AVX-512 gains nothing, and Arm has not been timed.
 INLINE int64_t most_skinny_rows(int format) { return LANES != 8 ? 0 : format == INT8 ? 3 : 2; }
 
-// Much further ahead, these requests would take the place of the prefetcher's, of which more can be in flight.
+// The prefetch distance. If it were much longer, software prefetches would replace the hardware
+// prefetcher's, of which more can be in flight.
 #define NEAR_BYTES 384
-INLINE void fetch_near(const void *from, int bytes) {
-    UNROLL for (int line = 0; line < bytes; line += CACHE_LINE) __builtin_prefetch((const char *)from + NEAR_BYTES + line);
-}
+INLINE void fetch_near(const void *from, int bytes) { fetch_ahead(from, NEAR_BYTES, bytes, 0); }
 
 INLINE void multiply_words(const int rows, const int format, const struct tile *t) {
     tile_sums sums[SKINNY_PANELS];
@@ -88,7 +87,7 @@ INLINE void multiply_groups(const int rows, const int has_offsets, const struct 
     }
 }
 
-// The first test is a constant, so no kernel is compiled for more rows than its format takes.
+// The test of `rows` is constant, so no kernel is compiled for more rows than its format allows.
 INLINE int is_case(const int rows, const struct matrix *m, const int format) {
     return rows <= most_skinny_rows(format) && m->format == format;
 }
@@ -106,7 +105,8 @@ static NOINLINE void skinny_tiles(const struct matrix *m, int rows, const struct
     WITH_CONSTANT_ROWS(rows, multiply_rows, m, t)
 }
 
-// The task's panel and those that follow it at intervals of `apart`. Each stream runs on into the next task's.
+// Multiplies SKINNY_PANELS panels: the task's own, and those after it at intervals of `apart`. Each panel
+// is followed in memory by the next task's, so the streams of reads continue from task to task.
 static void multiply_panels(struct task task, int64_t apart) {
     const struct operands *x = task.x;
     const struct matrix *m = x->m;

@@ -1,4 +1,4 @@
-// The steps of a tile on the vector units, for float and int8 weights.
+// The building blocks of the vector micro-kernels for float and int8 weights.
 #pragma once
 #include "matmul.h"
 
@@ -6,6 +6,7 @@ typedef floats tile_sums[TILE_ROWS][TILE_VECTORS];
 
 static const words HIGH_HALVES = {EACH_LANE(LANE_SAME, 0xffff0000)};
 
+// Converts value number `part` of each word to float32.
 INLINE floats widen(int format, const uint32_t *from, int part, words high_halves) {
     if (format == FLOAT16) return load_as_floats(FLOAT16, from + part * LANES / 2);
     words packed = AT(words, from);
@@ -14,8 +15,8 @@ INLINE floats widen(int format, const uint32_t *from, int part, words high_halve
     return CONVERT((ints)(packed << (24 - 8 * part)) >> 24, floats);
 }
 
-// With the intrinsic, compilers move the sums between registers, and AVX2 has none to spare. GCC
-// does better with it in all but the tallest tiles.
+// Returns weights * input + sum. With the intrinsic, compilers move the sums between registers, and AVX2
+// has none to spare, so assembly is used. GCC does better with the intrinsic for all but the tallest tiles.
 INLINE floats accumulate(const int rows, floats weights, float input, floats sum) {
 #if LANES == 8 && defined(__FMA__)
     if (IS_CLANG || rows >= TILE_ROWS - 1) {
@@ -32,7 +33,8 @@ INLINE floats dot(int format, floats sum, words weights, words input) {
     return sum;
 }
 
-// The first two bytes of each word as 16-bit integers, or else the last two.
+// Returns two int8 weights of each word as 16-bit integers: the first two for part 0, and the last two for
+// part 1.
 INLINE words pair_of(const uint32_t *from, int part) {
 #if HAS_INT16_PAIRS
     return (words)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)from + part));
@@ -47,7 +49,8 @@ INLINE void begin_tile(const int rows, const int format, const struct tile *t, t
     EACH_ROW EACH_VECTOR sums[row][v] = (floats)((ints){0} + (sums_integers(format) ? t->roundings[row].offset : 0));
 }
 
-// One word's part of the next chunk's weights, which is at most half a word's, and of the next tile's inputs.
+// Issues one word's share of the prefetches for the next chunk's weights and the next tile's inputs. A
+// chunk has at least two tiles here, so the share is at most half a word's worth of weights.
 INLINE void fetch_upcoming_word(const int rows, const int format, struct tile *t, int64_t word) {
     const int64_t tile_bytes = rows * input_row_bytes(format);
     UNROLL for (int line = 0; line < PANEL * 2; line += CACHE_LINE) PREFETCH(t->upcoming + line);
@@ -55,7 +58,8 @@ INLINE void fetch_upcoming_word(const int rows, const int format, struct tile *t
     if (rows >= TILE_ROWS - 1) PREFETCH(t->inputs + tile_bytes + word * (tile_bytes / CHUNK_WORDS));
 }
 
-// Whether a full tile loads a word again for its second part. Keeping it would spill a sum in these builds.
+// Whether a full tile reloads a word for its second value. In these builds, keeping the word in a register
+// would spill a sum.
 #define RELOADS_WORDS (LANES == 4 || (LANES == 8 && IS_CLANG))
 
 INLINE void multiply_word(const int rows, const int format, const uint32_t *from, const char *inputs, int64_t word,

@@ -1,4 +1,4 @@
-// Packing weights into the panels that matmul.h describes.
+// Packs row-major weights into the panels that matmul.h describes.
 #include "compressed.h"
 
 INLINE void transpose(words square[LANES]) {
@@ -12,8 +12,8 @@ INLINE void transpose(words square[LANES]) {
     }
 }
 
-// Words `first` to `first + count` of one panel, from row-major weights, padded with zeros.
-// After every four of them, `gap` bytes are left free.
+// Packs words `first` up to `first + count` of one panel, padded with zeros. After every four words, `gap`
+// bytes are left free for int4's scales.
 INLINE void pack_words(const struct matrix *m, int64_t panel, int64_t first, int64_t count,
                        const int64_t gap, char *to) {
     int64_t stride = m->format == INT4 ? m->inputs / 2 : m->inputs * format_bytes(m->format);
@@ -61,7 +61,7 @@ void pack_chunk(const struct matrix *m, int64_t panel, int64_t first, int64_t co
         }
 }
 
-// Writes one panel, unless `to` is null. Returns its size either way.
+// Packs one panel into `to`, and returns its size in bytes. If `to` is null, only the size is computed.
 static int64_t pack_panel(const struct matrix *m, int64_t panel, char *to) {
     int64_t length = padded_words(m), size = 0;
     for (int64_t word = 0; word < length; word += chunk_words(m)) {
@@ -78,7 +78,7 @@ static int64_t pack_panel(const struct matrix *m, int64_t panel, char *to) {
     return size;
 }
 
-// Also notes where each panel will start, for `pack`.
+// Returns the size of the packed matrix, and fills `starts` with each panel's byte offset, for `pack`.
 int64_t packed_bytes(const struct matrix *m, int64_t *starts, int64_t threads) {
     int64_t panels = CEIL_DIV(m->outputs, PANEL);
     int64_t total = m->format == BFLOAT16 ? CEIL_DIV(panels * sizeof *starts, CACHE_LINE) * CACHE_LINE : 0;

@@ -1,4 +1,5 @@
-// LayerNorm, rotary and GELU. Each is compiled once, so that every caller gets the same bits.
+// LayerNorm, the rotary embedding and GELU. They are never inlined, so that every caller gets identical
+// results.
 #include "attention.h"
 #include "matmul.h"
 
@@ -37,7 +38,8 @@ NOINLINE void rotate(const struct step *s, const float *head, int64_t position, 
     }
 }
 
-// Both forms are x times a distribution function, whose tail is worked out for -|x|.
+// GELU in its tanh or erf form. Both are x times a cumulative distribution function, which is computed from
+// its tail at -|x|.
 INLINE floats gelu_lanes(floats x, int tanh_form) {
     floats size = magnitude(x), tail;
     if (tanh_form) {

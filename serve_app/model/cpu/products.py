@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from serve_app.model.cpu.huge_pages import in_huge_pages
 from serve_app.model.cpu.native import (
     FORMATS,
     MatrixFields,
@@ -37,9 +36,7 @@ class CompiledProducts:
         self.results: defaultdict[int, Scratch] = defaultdict(Scratch)
 
     def place(self, matrix: Matrix, exact_output: bool = False) -> Linear:
-        if matrix.packed_from:  # by the conversion task, so it lies in the object store
-            matrix = replace(matrix, weight=in_huge_pages(matrix.weight))
-        elif self.pack:
+        if self.pack and not matrix.packed_from:  # The conversion task may have packed it already.
             matrix = self.packed(matrix)
         return CompiledLinear(self, matrix, exact_output)
 

@@ -1,9 +1,11 @@
-// A row's token under `gumbel_noise`, by the method of the GPU's kernel in sampling.py.
+// Samples one token from each row of logits, with the noise of `gumbel_noise` in noise.py. The method is
+// that of the GPU's kernel, which gpu/kernels/sampling.py describes.
 #include "vector.h"
 
 // Below this many logits, waking the other threads costs more than they save.
 #define PARALLEL_LOGITS 100000
 
+// One row's sampling parameters, which `SamplingKernel` describes.
 struct shaping {
     float temperature, tail, log_share, lowest;
 };
@@ -32,13 +34,15 @@ INLINE floats scaled(const struct row *row, int64_t start) {
     return (kept(row, start) - row->peak) / row->shaping.temperature;
 }
 
+// Returns the best token under the noise, among those whose scaled logit is above `rejected`.
 static int64_t best_above(const struct row *row, const uint32_t *keys, float rejected) {
     float best = -INFINITY;
     int64_t token = 0;
     for (int64_t start = 0; start < row->width; start += LANES) {
         words bits = scramble((words)(LANE_NUMBERS + (int32_t)start) * 0x9e3779b9 + keys[0]);
         floats uniform = (CONVERT((ints)scramble(bits ^ keys[1]) & 0x7fffffff, floats) + 0.5f) * 0x1p-31f;
-        // The noise is under -log(uniform), which a float's bits bound, so few need a logarithm.
+        // An upper bound on the noise. The noise is below -log(uniform), which can be bounded from the
+        // float's bits, so few tokens need a logarithm.
         floats most = 88.04f - CONVERT((ints)uniform, floats) * (0.693147181f * 0x1p-23f);
         floats levels = scaled(row, start);
         ints hopeful = (levels > rejected) & (levels >= row->shaping.log_share) & (levels + most >= best);
@@ -52,6 +56,7 @@ static int64_t best_above(const struct row *row, const uint32_t *keys, float rej
     return token;
 }
 
+// Whether a token with this scaled logit lies outside the top_p nucleus.
 static int in_tail(const struct row *row, float level) {
     double total = 0, below = 0;
     for (int64_t start = 0; start < row->width; start += LANES) {

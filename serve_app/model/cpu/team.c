@@ -1,8 +1,10 @@
+// The thread team that team.h describes.
 #include "team.h"
 
 #include <time.h>
 
-// A wait longer than this means that the other thread has lost its core. Sleeping offers it this one.
+// How long to spin. A longer wait means that another thread has lost its core, so the waiting thread sleeps
+// to offer its own.
 #define SPIN_NANOSECONDS 200000
 #define SLEEP_NANOSECONDS 20000
 
@@ -29,10 +31,11 @@ static void wait_until_done(const struct counter *done, int64_t tasks) {
     }
 }
 
-// How many of a share's `size` tasks were claimed before this one, or -1 if none is left.
+// Claims the next of a share's `size` tasks. Returns its index within the share, or -1 if none is left.
 static int64_t claim_from(struct counter *claimed, int64_t phase_start, int64_t size) {
     int64_t seen = __atomic_load_n(&claimed->tasks, __ATOMIC_RELAXED);
-    // Adding would be cheaper, but could take a task of the next phase and then be kept from it.
+    // An atomic add would be cheaper, but a late thread could take a task of the next phase and then never
+    // run it.
     for (int64_t next; (next = MAX(seen, phase_start)) < phase_start + size;)
         if (__atomic_compare_exchange_n(&claimed->tasks, &seen, next + 1, 1, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
             return next - phase_start;

@@ -1,4 +1,4 @@
-// Vectors as wide as the processor's, through the extensions that GCC and Clang share.
+// SIMD types and helpers at the processor's vector width, using the extensions that GCC and Clang share.
 #pragma once
 #include <math.h>
 #include <stdint.h>
@@ -32,7 +32,7 @@
 #define ALIGNED __attribute__((aligned(CACHE_LINE)))
 #ifdef __clang__
 #define IS_CLANG 1
-// Given a factor, Clang would unroll by it before inlining has made the loop's count a constant.
+// Given an unroll factor, Clang would apply it before inlining has made the loop's count a constant.
 #define UNROLL _Pragma("clang loop unroll(full)")
 #else
 #define IS_CLANG 0
@@ -46,7 +46,8 @@
 #define EACH_ROW UNROLL for (int row = 0; row < rows; row++)
 #define EACH_VECTOR UNROLL for (int v = 0; v < TILE_VECTORS; v++)
 
-// Sums stay in registers only if the compiler knows how many rows there are.
+// Calls `function` with `rows` as a compile-time constant. Sums stay in registers only if the compiler
+// knows the number of rows.
 #define WITH_CONSTANT_ROWS(rows, function, ...) \
     switch (rows) {                             \
     case 1: function(1, __VA_ARGS__); break;    \
@@ -90,16 +91,16 @@ typedef int16_t shorts __attribute__((vector_size(sizeof(words))));
 #define SHUFFLE(a, b, f, x) __builtin_shuffle(a, b, (ints){EACH_LANE(f, x)})
 #endif
 
-// Or GCC may load a value again for each use, until the loads are the limit.
+// Forces a value into a register. Otherwise GCC may reload it for each use, until loads are the bottleneck.
 #ifdef __AVX512F__
 #define KEEP_IN_REGISTER(x) __asm__("" : "+v"(x))
 #else
 #define KEEP_IN_REGISTER(x)
 #endif
 
-// AVX2 has 16 registers. When a loop's sums crowd them, GCC spills sums and keeps constants, at a cost
-// of up to a quarter of the speed. So such a loop loads its constants for each use. Two rows are a
-// crowd in matmul_skinny.c, which has sums for four panels.
+// AVX2 has 16 registers. When a loop's sums nearly fill them, GCC spills sums and keeps constants, which
+// costs up to a quarter of the speed. So such a loop reloads its constants for each use. Two rows count as
+// crowded because matmul_skinny.c keeps sums for four panels.
 INLINE int is_crowded(int rows) { return LANES == 8 && (rows >= 4 || rows == 2); }
 INLINE words loop_constant(const int rows, const words *constant) {
     return is_crowded(rows) ? *(const volatile words *)constant : *constant;
@@ -121,7 +122,7 @@ INLINE floats larger(floats a, floats b) {
 INLINE floats magnitude(floats x) { return (floats)((words)x & 0x7fffffff); }
 INLINE floats plus(floats a, floats b) { return a + b; }
 
-// Spelt out, or GCC would fuse the two operations for some numbers of rows and not for others.
+// An explicit fused multiply-add. Left to itself, GCC would fuse the operations for some row counts only.
 INLINE floats multiply_add_lanes(floats a, floats b, floats sum) {
 #ifdef __AVX512F__
     return _mm512_fmadd_ps(a, b, sum);
@@ -152,7 +153,7 @@ INLINE int any(ints mask) {
 #endif
 }
 
-// Adding this pushes the fraction out of a float, and leaves the integer in its low bits.
+// Adding this constant rounds a float to an integer, which is left in the low bits of the mantissa.
 #define ROUNDER 0x1.8p23f
 INLINE floats nearest(floats x) { return x + ROUNDER - ROUNDER; }
 
@@ -166,7 +167,7 @@ INLINE floats exponential(floats x) {
     return choose(x < -60.f, splat(0), series * (floats)(((words)shifted + 127) << 23));
 }
 
-// GCC splits the generic conversion into halves, at twice the cost.
+// Loads 16-bit values into 32-bit lanes. GCC would split the generic conversion in two, at twice the cost.
 INLINE words load_halves(const void *from) {
 #ifdef __AVX512F__
     return (words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from));
@@ -187,7 +188,7 @@ INLINE ints load_bytes(const void *from) {
 #endif
 }
 
-// The low half of each word.
+// Returns the low 16 bits of each word.
 INLINE halves to_halves(words x) {
 #ifdef __AVX512F__
     return (halves)_mm512_cvtepi32_epi16((__m512i)x);
@@ -199,11 +200,12 @@ INLINE halves to_halves(words x) {
 #endif
 }
 
-// The nearest whole numbers. They are scaled to at most INT16_RANGE, which leaves room for rounding.
+// `to_int16` rounds to the nearest integers. Callers scale values to at most INT16_RANGE, which leaves room
+// for rounding.
 #define INT16_RANGE 32700
 INLINE halves to_int16(floats x) { return to_halves((words)(x + ROUNDER)); }
 
-// Of whole numbers from -127 to 127.
+// Converts floats to int8. They must be whole numbers from -127 to 127.
 INLINE bytes to_bytes(floats x) {
 #ifdef __AVX512F__
     return (bytes)_mm512_cvtepi32_epi8((__m512i)CONVERT(x, ints));
@@ -215,7 +217,7 @@ INLINE bytes to_bytes(floats x) {
 #endif
 }
 
-// Never zero, so that it can be divided by.
+// Returns the largest absolute value. The result is never zero, so it is safe as a divisor.
 INLINE float largest_magnitude(const floats *values, int64_t vectors) {
     floats largest = splat(1e-30f);
     UNROLL for (int64_t i = 0; i < vectors; i++) largest = larger(largest, magnitude(values[i]));
@@ -241,14 +243,14 @@ INLINE floats load_as_floats(int format, const void *from) {
 #endif
 }
 
-// The nearest bfloat16, ties to even, in the low half of each word.
+// Rounds to the nearest bfloat16, ties to even, and returns it in the low half of each word.
 INLINE words bfloat16_bits(floats x) {
     words bits = (words)x;
     return ((bits + 0x7fff + (bits >> 16 & 1)) >> 16 | (words)(x != x)) & 0xffff;
 }
 
-// Round to the nearest 16-bit float, ties to even. What overflows float16 becomes a NaN, since an
-// infinite key could pass unnoticed.
+// Rounds to the nearest 16-bit float, ties to even. A value that overflows float16 becomes NaN, since an
+// infinite key could go unnoticed.
 INLINE halves narrow(int format, floats x) {
 #ifdef __AVX512BF16__
     if (format == BFLOAT16) return (halves)_mm512_cvtneps_pbh(x);
