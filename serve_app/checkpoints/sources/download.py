@@ -1,12 +1,12 @@
 """A download over HTTP that goes on from where an earlier attempt, or process, stopped."""
 
 import re
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import requests
+import tenacity
 
 from serve_app.checkpoints.sources.atomic import check_space
 from serve_app.checkpoints.sources.progress import ProgressBar
@@ -54,23 +54,30 @@ def download(url: str, target: Path) -> None:
 
 
 def _retrying(url: str, attempt: Callable[[], T], attempts: int, progress: Callable[[], int]) -> T:
-    """Gives up after so many attempts in a row that get no further."""
-    failures = furthest = 0
+    """Call `attempt` until it succeeds, or fails `attempts` times in a row with no progress."""
+    furthest = progress()
+    while_stuck = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(
+            lambda error: isinstance(error, requests.RequestException) and progress() <= furthest
+        ),
+        stop=tenacity.stop_after_attempt(attempts),
+        wait=tenacity.wait_exponential(_FIRST_PAUSE_S),
+        reraise=True,
+    )
     while True:
         try:
-            return attempt()
+            return while_stuck(attempt)
         except requests.RequestException as error:
-            size = progress()
-            failures, furthest = (0, size) if size > furthest else (failures + 1, furthest)
-            if failures == attempts:
-                answer = error.response
-                cause = type(error).__name__ if answer is None else f"HTTP {answer.status_code}"
-                malformed = isinstance(error, ValueError)
-                raise (CheckpointError if malformed else OutageError)(
-                    f"{public_name(url)} could not be downloaded ({cause}). Check the address and "
-                    "the network; the same command goes on from where this one stopped"
-                ) from None
-            time.sleep(_FIRST_PAUSE_S * 2**failures)
+            if (size := progress()) > furthest:
+                furthest = size
+                continue
+            answer = error.response
+            cause = type(error).__name__ if answer is None else f"HTTP {answer.status_code}"
+            malformed = isinstance(error, ValueError)
+            raise (CheckpointError if malformed else OutageError)(
+                f"{public_name(url)} could not be downloaded ({cause}). Check the address and "
+                "the network; running the same command again resumes the download"
+            ) from None
 
 
 def _first_bytes(url: str, timeout: float) -> RemoteFile:

@@ -33,16 +33,17 @@ def choose_checkpoint(run: Path) -> RunChoice | None:
     if not numbered or _is_a_model(run):
         return None
     whole = list(filter(_has_weights, numbered))
+    states = {folder: _state(folder) for folder in whole}
     # Folders that were saved by hand have no state at all.
     if any(os.path.isfile(folder / _STATE) for folder in numbered):  # noqa: PTH113
-        whole = [folder for folder in whole if _state(folder)]
+        whole = [folder for folder in whole if states[folder]]
     if not whole:
         raise CheckpointError(
             f"{run} is a training run with no complete checkpoint: {numbered[-1].name} lacks its "
             f"config, some of its weights or {_STATE}"
         )
-    _refuse_two_runs(run, whole)
-    named = _state(whole[-1]).get("best_model_checkpoint")
+    _refuse_two_runs(run, whole, states)
+    named = states[whole[-1]].get("best_model_checkpoint")
     if not isinstance(named, str):
         return RunChoice(whole[-1], "the run's latest complete checkpoint")
     # By its last part, since the run may have been moved, even from another system.
@@ -57,14 +58,14 @@ def within_run(path: Path) -> Path:
     return choice.checkpoint if choice else path
 
 
-def _refuse_two_runs(run: Path, whole: list[Path]) -> None:
+def _refuse_two_runs(run: Path, whole: list[Path], states: dict[Path, dict[str, object]]) -> None:
     """A shorter run in a reused folder leaves the earlier run's later checkpoints in place.
 
     Copying may shuffle the files' times, and resuming may change a run's length, so it takes both.
     """
     with suppress(OSError):
         newest = max(whole, key=lambda folder: (folder / _STATE).stat().st_mtime_ns)
-        if _state(newest).get("max_steps") != _state(whole[-1]).get("max_steps"):
+        if states[newest].get("max_steps") != states[whole[-1]].get("max_steps"):
             raise CheckpointError(
                 f"{run} seems to hold two training runs: {newest.name} is newer than "
                 f"{whole[-1].name}. Name the checkpoint's own folder, or delete the earlier run's"

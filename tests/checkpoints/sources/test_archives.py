@@ -128,7 +128,7 @@ def test_a_download_resumes_and_then_needs_no_network(mesh, site, mesh_options, 
 )
 def test_a_later_run_resumes_only_the_same_file(mesh, site, mesh_options, out, change, start):
     site.faults = ["cut", *[503] * 4]
-    assert_refused(site.url, "HTTP 503", "goes on from where", **mesh_options)
+    assert_refused(site.url, "HTTP 503", "resumes the download", **mesh_options)
     vars(site).update(change)
     assert_same_logits(site.url, mesh.logits(), out, **mesh_options)
     assert site.starts == [0, start]
