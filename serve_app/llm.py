@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from serve_app.checkpoints.adapters.registry import AdapterRegistry
 from serve_app.checkpoints.adapters.unmerged import read_from_folder
+from serve_app.checkpoints.sources.commits import begin_start
 from serve_app.engine.engine import Engine
 from serve_app.engine.thread import EngineThread
 from serve_app.errors import GenerationError, RequestError, SettingsError, naming_item
@@ -54,6 +55,7 @@ class LLM:
         chosen = EngineSettings.model_validate({"model": model, **settings})
         if chosen.ranks > 1:
             raise SettingsError("tensor_parallel and pipeline_parallel need Ray: use gptj serve")
+        begin_start()
         info, parts = prepare(resolve(chosen, gpu=use_gpu(chosen)))
         self._adapters = adapters = AdapterRegistry(info, partial(read_from_folder, info))
         gpu = torch.cuda.current_device() if info.device == "cuda" else None

@@ -115,7 +115,7 @@ def prepare_checkpoint(
 
 def read_adapter(info: ModelInfo, adapter: AdapterInfo) -> AdapterWeights:
     """Weights are not kept with their cards, since there may be hundreds."""
-    found, weights = read_unmerged(info, adapter.name, adapter.source)
+    found, weights = read_unmerged(info, adapter.name, adapter.source, adapter.commit)
     if found != adapter:
         raise CheckpointError(f"the files of the adapter {adapter.name} have changed")
     return weights

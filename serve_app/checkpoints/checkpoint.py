@@ -96,7 +96,7 @@ def open_checkpoint(
     chat = chat_format(chat_template, notes, fine_tune, found.end_name, added)
     generation = read_generation(folders, added.values(), weights.config.vocab_size)
     ends = {*generation.end_tokens, *generation.configured_ends, *end_tokens(notes, chat, added)}
-    return Checkpoint(
+    checkpoint = Checkpoint(
         layout=weights.layout,
         config=replace(weights.config, eos_token_id=found.end_token),
         dtype=dtype_name(main_dtype(weights.tensors)),
@@ -113,3 +113,6 @@ def open_checkpoint(
         folder=folder,
         weights=weights,
     )
+    for read in (*folders, found.folder):
+        read.mark_complete()
+    return checkpoint

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from serve_app.checkpoints.identity import Identity, identify
+from serve_app.checkpoints.sources.commits import Commits, begin_start, pinned_commits
 from serve_app.cluster.logs import show_logs
 from serve_app.cluster.process import import_engine
 from serve_app.errors import CheckpointError, GptjError, OutageError, say
@@ -59,6 +60,7 @@ def convert(
     pack: bool = False,
     variables: Mapping[str, str] | None = None,
     identity: Identity | None = None,
+    commits: Commits = pinned_commits,
 ) -> StoredModel:
     """Prepare the weights in a task on this node. Relative paths start from `folder`.
 
@@ -72,6 +74,7 @@ def convert(
         pack,
         download_variables() if variables is None else variables,
         identity,
+        commits,
     )
     results = list(task)
     try:
@@ -164,6 +167,7 @@ def _convert(
     pack: bool,
     variables: Mapping[str, str],
     identity: Identity | None,
+    commits: Commits,
 ) -> Iterator[Any]:
     """Yields any draft model, the parts, the adapters and the info.
 
@@ -171,6 +175,7 @@ def _convert(
     """
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Page faults are most of the work.
     act_as_deployer(folder, variables)
+    begin_start(commits)
     import_engine()
     import torch
 

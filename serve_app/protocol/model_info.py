@@ -21,6 +21,8 @@ class AdapterInfo:
     version: str = ""
     """A hash of the weights."""
     source: str = field(default="", compare=False)
+    commit: str | None = field(default=None, compare=False)
+    """The commit that a hub adapter was read at. A later push does not change a running model."""
     rank: int = field(default=0, compare=False)
     end_tokens: tuple[int, ...] = field(default=(), compare=False)
     chat: ChatFormat | None = field(default=None, compare=False)

@@ -8,6 +8,7 @@ from typing import Any
 import ray
 from ray import serve
 
+from serve_app.checkpoints.sources.commits import begin_start
 from serve_app.cluster import connection, head, ray_compat
 from serve_app.cluster.preflight import StorePlan, check_start, plan_store
 from serve_app.errors import GptjError, SettingsError
@@ -47,6 +48,7 @@ def build(arguments: Mapping[str, Any], command: start.Command | None) -> serve.
     if ray_compat.application_being_built() and not head.is_head():
         os.environ.update(head.head_settings() | os.environ)
     engine, api, settings = load_settings(arguments)
+    begin_start()
     local = connection.starts_local_ray(command.address if command else None)
     store = StorePlan()
     if command:

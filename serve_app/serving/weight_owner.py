@@ -14,6 +14,7 @@ import ray
 
 from serve_app.checkpoints.adapters.registry import AdapterRegistry
 from serve_app.checkpoints.identity import Identity
+from serve_app.checkpoints.sources.commits import Commits
 from serve_app.cluster.logs import show_logs
 from serve_app.cluster.store import AdapterConverter, StoredModel, convert
 from serve_app.errors import GptjError, OutageError
@@ -44,6 +45,8 @@ class Recipe:
     variables: Mapping[str, str] = field(repr=False)
     identity: Identity | None = None
     """Of the files, as they were when the fingerprint was taken, if they could be looked at."""
+    commits: Commits = field(default_factory=dict)
+    """The hub commits that were deployed. A later conversion reads the same ones."""
 
 
 class WeightOwner:
@@ -121,6 +124,7 @@ class WeightOwner:
                     recipe.pack,
                     recipe.variables,
                     recipe.identity,
+                    recipe.commits,
                 )
                 break
             except OutageError as error:

@@ -13,6 +13,7 @@ from ray.exceptions import ObjectLostError, RayActorError
 
 from serve_app.checkpoints.adapters.places import AdapterFolder
 from serve_app.checkpoints.identity import Identity, identify, identify_code
+from serve_app.checkpoints.sources.commits import Commits, pinned_commits
 from serve_app.cluster.head import ON_THE_HEAD
 from serve_app.cluster.store import act_as_deployer, download_variables
 from serve_app.errors import CheckpointError, GptjError, UnavailableError
@@ -31,11 +32,12 @@ def make_recipe(settings: EngineSettings, pack: bool, *, on_head: bool) -> Recip
     variables = download_variables()
     if on_head:
         mark, identity = fingerprint_of(settings)
+        commits = dict(pinned_commits)
     else:
         # It ends with its process, so that no other task inherits the credentials.
         task: Any = ray.remote(max_calls=1, **ON_THE_HEAD)(_fingerprint_as_deployer)
-        mark, identity = ray.get(task.remote(settings, folder, variables))
-    return Recipe(mark, settings, folder, pack, variables, identity)
+        mark, identity, commits = ray.get(task.remote(settings, folder, variables))
+    return Recipe(mark, settings, folder, pack, variables, identity, commits)
 
 
 def fingerprint_of(settings: EngineSettings) -> tuple[str, Identity | None]:
@@ -60,9 +62,9 @@ def fingerprint_of(settings: EngineSettings) -> tuple[str, Identity | None]:
 
 def _fingerprint_as_deployer(
     settings: EngineSettings, folder: Path, variables: Mapping[str, str]
-) -> tuple[str, Identity | None]:
+) -> tuple[str, Identity | None, Commits]:
     act_as_deployer(folder, variables)
-    return fingerprint_of(settings)
+    return *fingerprint_of(settings), pinned_commits
 
 
 class Weights:

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import constants
 
+from serve_app.checkpoints.sources.commits import begin_start
 from tests.checkpoints import builders
 from tests.checkpoints.mesh_builder import MeshModel
 
@@ -93,6 +94,12 @@ def hub(folder, listen, tmp_path, monkeypatch):
     hub.down = lambda path: False
     hub.absent = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": hub.commit}
 
+    def push(digit):
+        hub.commit = digit * 40
+        hub.absent["X-Repo-Commit"] = hub.commit
+
+    hub.push = push
+
     def answer(request):
         hub.asked.append(request.path)
         if hub.down(request.path):
@@ -128,4 +135,6 @@ def hub(folder, listen, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    return hub
+    begin_start()
+    yield hub
+    begin_start()

@@ -16,6 +16,7 @@ from huggingface_hub import constants
 
 from serve_app.checkpoints import digests
 from serve_app.checkpoints.identity import identify
+from serve_app.checkpoints.sources.commits import begin_start
 from serve_app.loading import prepare
 from serve_app.serving.weights import fingerprint_of
 from serve_app.settings.engine import EngineSettings
@@ -204,8 +205,8 @@ def test_a_hub_branch_that_moves(hub, tmp_path, monkeypatch):
     assert identify(settings) == before and hub.asked == []
 
     def on_a_new_machine(commit):
-        hub.commit = commit * 40
-        hub.absent["X-Repo-Commit"] = commit * 40
+        hub.push(commit)
+        begin_start()
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / commit))
         return identify(settings)
 

@@ -20,9 +20,11 @@ from serve_app.model.precision import cast
 from serve_app.protocol.model_info import AdapterInfo, ModelInfo
 
 
-def read_unmerged(model: ModelInfo, name: str, source: str) -> tuple[AdapterInfo, AdapterWeights]:
+def read_unmerged(
+    model: ModelInfo, name: str, source: str, commit: str | None = None
+) -> tuple[AdapterInfo, AdapterWeights]:
     source = settled(source)
-    adapter = Adapter(open_folder(source))
+    adapter = Adapter(open_folder(source, commit))
     notes = read_notes(adapter.folder)
     refuse_if_only_mergeable(adapter, model, notes)
     kept_as = torch.float16 if model.dtype == "float16" else torch.float32
@@ -41,8 +43,13 @@ def read_unmerged(model: ModelInfo, name: str, source: str) -> tuple[AdapterInfo
     most = model.settings.max_adapter_rank
     if most and rank > most:
         raise CheckpointError(f"{source} has rank {rank}, but max_adapter_rank is {most}")
-    info = AdapterInfo(name=name, version=digest.hexdigest(), source=source, rank=rank)
-    return _with_generation(info, adapter, notes, model), weights
+    commit = adapter.folder.commit
+    info = AdapterInfo(
+        name=name, version=digest.hexdigest(), source=source, commit=commit, rank=rank
+    )
+    info = _with_generation(info, adapter, notes, model)
+    adapter.folder.mark_complete()
+    return info, weights
 
 
 def read_from_folder(

@@ -27,6 +27,8 @@ class Folder:
 
     chosen: str | None = None
     """The weights file that a remote source names, in place of the usual one."""
+    commit: str | None = None
+    """The commit that a hub repository is read at."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -66,6 +68,9 @@ class Folder:
         if (path := self.find(name)) is None:
             raise CheckpointError(f"{self} has no file {name}. Check its name")
         return path
+
+    def mark_complete(self) -> None:
+        """Record that every needed file has been fetched, so this version can be used offline."""
 
     def as_whole(self) -> Path | None:
         """A copy of all of a remote folder, if it is one that cannot be read a file at a time."""

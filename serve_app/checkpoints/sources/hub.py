@@ -1,6 +1,9 @@
 """A repository on the Hugging Face Hub, through the cache that transformers and `hf` share."""
 
 import errno
+import logging
+import re
+import secrets
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
@@ -11,17 +14,25 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 
 from serve_app.checkpoints.formats.files import first_line
+from serve_app.checkpoints.sources.commits import pinned_commits
 from serve_app.checkpoints.sources.folders import Folder
 from serve_app.checkpoints.sources.progress import ProgressBar
 from serve_app.errors import CheckpointError, OutageError
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 # Its main branch is the same model in float32, at twice the size.
 _DEFAULT_REVISIONS = {"eleutherai/gpt-j-6b": "float16"}
+_TIMEOUT_S = 60
+_TIMEOUT_IF_CACHED_S = 5
+"""For the question of which commit a branch is at. A lower HF_HUB_ETAG_TIMEOUT shortens it."""
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
 _WEIGHTS = (".safetensors", ".bin", ".pt")
 _OPTIONAL = (
+    "config.json",
     "generation_config.json",
     "chat_template.jinja",
     "quantize_config.json",
@@ -37,6 +48,11 @@ def _statuses(error: Exception) -> set[int]:
     return {answer.status_code for answer in answers if answer is not None}
 
 
+def _is_refusal(error: Exception) -> bool:
+    """Go by the HTTP status, since the client reports some refusals as failures to connect."""
+    return bool(_statuses(error) & {401, 403, 404}) or isinstance(error, errors.HFValidationError)
+
+
 class HubFolder(Folder):
     """Downloads a file at a time. The hub's cache also remembers which files do not exist."""
 
@@ -46,8 +62,11 @@ class HubFolder(Folder):
         self.revision = revision or _DEFAULT_REVISIONS.get(repository.lower(), "main")
         if not revision and constants.HF_HUB_OFFLINE and not self._cached_commit():
             self.revision = "main"  # What transformers caches.
-        # Every file must come from one commit, even if the branch moves meanwhile.
-        self._commit = self._cached_commit() or self._ask("config.json", self._resolve)
+        branch = (repository, self.revision)
+        self.commit: str = pinned_commits.get(branch) or self._current_commit()
+        pinned_commits[branch] = self.commit
+        if not self._cached_commit():  # There is no cached model to lose.
+            self.mark_complete()
 
     def __str__(self) -> str:
         return f"{self.repository}/{self._prefix}".rstrip("/")
@@ -60,7 +79,7 @@ class HubFolder(Folder):
         """The hub's hash of the file, which is also its name in the cache."""
         if path := self.local(name):
             # A cache that was copied without its links has only the commit to go by.
-            return path.readlink().name if path.is_symlink() else self._commit
+            return path.readlink().name if path.is_symlink() else self.commit
         return self._ask(name, partial(self._etag, name)) if self._may_have(name) else None
 
     def fetch(self, name: str) -> Path | None:
@@ -80,14 +99,29 @@ class HubFolder(Folder):
 
     def names(self) -> list[str]:
         listing = partial(
-            huggingface_hub.HfApi().list_repo_files, self.repository, revision=self._commit
+            huggingface_hub.HfApi().list_repo_files, self.repository, revision=self.commit
         )
         return self._cached_names() or self._within(self._ask("its list of files", listing))
+
+    def mark_complete(self) -> None:
+        """Point the cache's branch at this commit, which then serves when the hub is unreachable.
+
+        huggingface_hub moves the branch before any download, and so loses the cached model if the
+        download fails.
+        """
+        if self._cached_commit() != self.commit:
+            folder = "--".join(["models", *self.repository.split("/")])
+            branch = Path(constants.HF_HUB_CACHE, folder, "refs", self.revision)
+            draft = branch.with_name(f"{branch.name}.{secrets.token_hex(4)}.tmp")
+            with suppress(OSError):  # The cache may be read-only.
+                branch.parent.mkdir(parents=True, exist_ok=True)
+                draft.write_text(self.commit)
+                draft.replace(branch)
 
     def _in_cache(self, name: str) -> object:
         """The file's path, a mark that it is absent, or None if the cache does not know."""
         return huggingface_hub.try_to_load_from_cache(
-            self.repository, self._prefix + name, revision=self._commit
+            self.repository, self._prefix + name, revision=self.commit
         )
 
     def _may_have(self, name: str) -> bool:
@@ -97,28 +131,46 @@ class HubFolder(Folder):
     def _within(self, paths: Iterable[str]) -> list[str]:
         return [path.removeprefix(self._prefix) for path in paths if path.startswith(self._prefix)]
 
-    def _resolve(self, cached: bool = False) -> str:
-        found = huggingface_hub.HfApi().resolve_revision(
-            self.repository, revision=self.revision, local_files_only=cached
-        )
-        return found.resolved
+    def _current_commit(self) -> str:
+        """Return the commit that the hub has for the revision, or the cached one in an outage."""
+        cached = self._cached_commit()
+        if cached and (cached == self.revision or constants.HF_HUB_OFFLINE):
+            return cached
+        timeout = min(_TIMEOUT_IF_CACHED_S, constants.HF_HUB_ETAG_TIMEOUT) if cached else _TIMEOUT_S
+        try:
+            found = huggingface_hub.HfApi().model_info(
+                self.repository, revision=self.revision, timeout=timeout
+            )
+            if not (commit := _COMMIT.fullmatch(str(found.sha))):
+                raise ValueError("its answer names no commit")
+            return commit[0]
+        except Exception as error:
+            if not cached or _is_refusal(error):
+                raise self._explain(error, "config.json") from None
+            logger.warning(
+                "Using the cached copy of %s, since the Hugging Face Hub cannot be reached (%s)",
+                self,
+                first_line(error),
+            )
+            return cached
 
     def _cached_commit(self) -> str | None:
         with suppress(errors.RevisionResolutionError, errors.HFValidationError):
-            return self._resolve(cached=True)
+            found = huggingface_hub.HfApi().resolve_revision(
+                self.repository, revision=self.revision, local_files_only=True
+            )
+            return found.resolved
         return None
 
     def _cached_names(self) -> list[str]:
         """`hf download` keeps the repository's list of files, and no note of each absent one."""
         with suppress(errors.CachedRepoTreeNotFoundError):
-            tree = huggingface_hub.get_cached_repo_tree(self.repository, revision=self._commit)
+            tree = huggingface_hub.get_cached_repo_tree(self.repository, revision=self.commit)
             return self._within(file.path for file in tree)
         return []
 
     def _etag(self, name: str) -> str | None:
-        url = huggingface_hub.hf_hub_url(
-            self.repository, self._prefix + name, revision=self._commit
-        )
+        url = huggingface_hub.hf_hub_url(self.repository, self._prefix + name, revision=self.commit)
         try:
             return huggingface_hub.get_hf_file_metadata(url).etag
         except errors.HfHubHTTPError as error:
@@ -129,7 +181,7 @@ class HubFolder(Folder):
     def _download(self, name: str) -> None:
         try:
             huggingface_hub.hf_hub_download(
-                self.repository, self._prefix + name, revision=self._commit, tqdm_class=ProgressBar
+                self.repository, self._prefix + name, revision=self.commit, tqdm_class=ProgressBar
             )
         except errors.EntryNotFoundError as error:
             # A mirror's 404 lacks the header by which the client knows that a file is absent.
@@ -151,12 +203,12 @@ class HubFolder(Folder):
             return CheckpointError(
                 f"{self} is gated: accept its terms on the Hugging Face Hub, and set HF_TOKEN"
             )
-        # The client reports a refusal that it does not recognise as a failure to connect.
-        if _statuses(error) & {401, 403, 404} or isinstance(error, errors.HFValidationError):
+        if _is_refusal(error):
             at = "" if self.revision == "main" else f" at revision '{self.revision}'"
             return CheckpointError(
                 f"'{self}' is neither a folder here nor a model on the Hugging Face Hub{at}. "
                 "Check the name; a private model needs HF_TOKEN"
+                + (". HF_HUB_OFFLINE=1 uses the cached copy" if self._cached_commit() else "")
             )
         lasting = constants.HF_HUB_OFFLINE or getattr(error, "errno", None) in _DISK_FAULTS
         return (CheckpointError if lasting else OutageError)(

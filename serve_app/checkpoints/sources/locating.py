@@ -50,13 +50,15 @@ def locate(source: str, revision: str | None = None) -> Path | Folder:
     if path := on_disk(source):
         return path if name else folder.path
     if name and ARCHIVE.search(name):
-        return folder.require(name)
+        archive = folder.require(name)
+        folder.mark_complete()
+        return archive
     return folder.as_whole() or folder
 
 
-def open_folder(source: str) -> Folder:
+def open_folder(source: str, revision: str | None = None) -> Folder:
     """The folder or repository `source`, or the folder that holds the file `source`."""
-    place = locate(source)
+    place = locate(source, revision)
     if isinstance(place, Folder):
         return place
     return Folder(place if place.is_dir() else place.parent)

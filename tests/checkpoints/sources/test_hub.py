@@ -1,24 +1,32 @@
 """The real hub client, against a small hub on loopback."""
 
 import shutil
+import threading
 
 import pytest
+import torch
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 
+from serve_app import LLM
 from serve_app.checkpoints.checkpoint import open_checkpoint
+from serve_app.checkpoints.identity import identify
+from serve_app.checkpoints.sources.commits import begin_start, pinned_commits
 from serve_app.checkpoints.survey import survey
 from serve_app.cli.inspect import inspect
-from serve_app.errors import OutageError
+from serve_app.errors import CheckpointError, OutageError
 from serve_app.settings.engine import EngineSettings
 from tests.checkpoints.builders import (
+    IDS,
     as_pickle,
     assert_refused,
     assert_same_logits,
     edit_json,
     logits,
     save,
+    small_gptj,
 )
 from tests.checkpoints.quantised_builders import Kind, save_ggml
+from tests.support.adapters import KINDS, save_adapter
 
 
 def test_only_the_needed_files_are_downloaded_and_only_once(hub, expected, out):
@@ -181,3 +189,88 @@ def test_an_outage_is_told_from_a_refusal_and_costs_no_file(hub, failing, monkey
         open_checkpoint(hub.name)
     hub.down = lambda path: False
     assert open_checkpoint(hub.name).other_end_tokens == (7,)
+
+
+def start(source, **settings):
+    return LLM(source, kv_cache_tokens=64, **settings)
+
+
+def assert_serves(llm, model, **options):
+    (found,) = llm.generate(IDS[0].tolist(), max_tokens=1, logits=True, **options)
+    wanted = model(IDS).logits[0, -1].detach()
+    torch.testing.assert_close(torch.tensor(found.logits[-1]), wanted, atol=2e-4, rtol=0)
+
+
+def push_another_model(hub):
+    save(other := small_gptj(seed=1), hub.folder)
+    hub.push("a")
+    return other
+
+
+def test_each_start_asks_once_and_follows_a_push(hub, model, monkeypatch):
+    start(hub.name)
+    hub.asked.clear()
+    assert_serves(start(hub.name, tokenizer=hub.name), model)
+    identify(EngineSettings(model=hub.name))
+    assert hub.asked == [f"/api/models/{hub.name}/revision/main"]
+    other = push_another_model(hub)
+    assert_serves(start(hub.name), other)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_serves(start(hub.name), other)
+    assert hub.commit in hf_hub_download(hub.name, "model.safetensors")
+
+
+def test_a_named_commit_needs_no_question(hub):
+    start(hub.name, revision=hub.commit)
+    assert not any(path.startswith("/api/") for path in hub.asked)
+
+
+def test_a_push_during_a_start_does_not_reach_its_other_processes(hub, expected, out):
+    open_checkpoint(hub.name)
+    handed_on = dict(pinned_commits)
+    push_another_model(hub)
+    begin_start(handed_on)
+    assert_same_logits(hub.name, expected, out)
+
+
+@pytest.mark.parametrize("failing", ["model.safetensors", "tokenizer.json"])
+def test_a_failed_download_of_a_push_leaves_the_cached_model(hub, model, failing, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)  # The client's own back-off.
+    start(hub.name)
+    push_another_model(hub)
+    hub.down = lambda path: failing in path
+    with pytest.raises(OutageError):
+        start(hub.name)
+    hub.down = lambda path: True
+    assert_serves(start(hub.name), model)
+
+
+def test_a_hub_that_never_answers_is_given_up_on(hub, model, monkeypatch, caplog):
+    start(hub.name)
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.05)
+    released = threading.Event()
+    hub.down = lambda path: released.wait(60)
+    hub.asked.clear()
+    assert_serves(start(hub.name), model)
+    released.set()
+    assert len(hub.asked) <= 1 and f"Using the cached copy of {hub.name}" in caplog.text
+
+
+def test_a_repository_that_has_gone_is_not_served_from_the_cache(hub):
+    start(name := hub.name)
+    hub.name = "me/renamed"
+    with pytest.raises(CheckpointError, match="HF_HUB_OFFLINE=1 uses the cached copy"):
+        start(name)
+
+
+def test_a_pushed_adapter_serves_from_the_next_start_on(hub, model, pristine, tmp_path):
+    hub.folder = tmp_path / "adapter"
+    old = save_adapter(model, hub.folder, **KINDS["narrow"])
+    running = start(pristine, adapters=hub.name)
+    new = save_adapter(model, hub.folder, seed=2, **KINDS["narrow"])
+    hub.push("a")
+    assert_serves(start(pristine, adapters=hub.name), new, adapter="tuned")
+    assert_serves(start(pristine, lora=hub.name), new)
+    hub.asked.clear()
+    assert_serves(running, old, adapter="tuned")
+    assert hub.asked == []
