@@ -62,7 +62,7 @@ def tune(
             lineup, lambda slot, tile, by: child.call("run", slot, tile, deadline=by), deadline
         )
         total = len(search.trials())
-        bar = {"desc": f"Tuning the {lineup.card}", "unit": " candidates", "unit_scale": False}
+        bar = {"desc": f"Tuning the {lineup.gpu_name}", "unit": " candidates", "unit_scale": False}
         tried = sum(1 for _ in ProgressBar(iterable=search.run(), total=total, **bar))
     for slot, tile, cause in search.failures:
         say(f"Passed over for {_kernel(slot)}: {_described(slot, tile)} ({cause})")

@@ -63,7 +63,7 @@ def check_start(settings: EngineSettings) -> Outlook:
 
     The disk starts to read the weights, and goes on while Ray starts.
     """
-    sought = settings.device == "cuda" or (settings.device == "auto" and nvidia.has_card())
+    sought = settings.device == "cuda" or (settings.device == "auto" and nvidia.has_gpu())
     settings = resolve(settings, gpu=sought and nvidia.use_gpu(settings, partial(_ask, "gpu")))
     config = None
     with suppress(OutageError):  # The conversion tries again.

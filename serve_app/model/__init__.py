@@ -1,1 +1,1 @@
-"""Tensors in, logits out: the forward pass, its back ends and KV storage."""
+"""The model, which turns a batch into logits: the forward pass, its back ends and the KV cache."""

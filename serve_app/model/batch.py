@@ -1,4 +1,4 @@
-"""One packed step: the new tokens of every sequence, end to end, with no padding."""
+"""The input of one step: the new tokens of every sequence, end to end, with no padding."""
 
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -13,7 +13,9 @@ Array = TypeVar("Array")
 
 @dataclass(frozen=True, kw_only=True)
 class Batch(Generic[Array]):
-    """Integers are int64. The engine builds it from numpy arrays; the model reads tensors.
+    """One step's tokens and attention metadata. All integers are int64.
+
+    The engine builds a batch of numpy arrays, and the model reads a batch of tensors.
 
     A query at position p sees the key at position j when both of these hold:
 
@@ -24,39 +26,44 @@ class Batch(Generic[Array]):
     """
 
     tokens: Array
-    """[tokens]"""
+    """[tokens]: the token ids."""
     positions: Array
-    """[tokens]"""
+    """[tokens]: each token's position in its sequence."""
     slots: Array
     """[tokens]: block * BLOCK_SIZE + offset, where each token's key and value are written."""
     starts: Array
     """[sequences + 1]: sequence i owns tokens starts[i] up to starts[i + 1]."""
     lengths: Array
-    """[sequences]: cached and new tokens together."""
+    """[sequences]: each sequence's length, counting cached and new tokens."""
     bidirectional: Array
-    """[sequences]"""
+    """[sequences]: the length of the prefix whose tokens all attend to each other, or 0."""
     windows: Array
-    """[sequences]"""
+    """[sequences]: the size of the sliding attention window, or 0 for none."""
     groups: Array
-    """[sequences]: neighbours with the same number are choices or beams of one request."""
+    """[sequences]: adjacent sequences with the same number are one request's choices or beams."""
     prefixes: Array
-    """[sequences]: how many leading positions have the same KV in all of its group."""
+    """[sequences]: how many leading positions have the same KV in every sequence of the group."""
     block_tables: Array
-    """[sequences, blocks]: entry j // BLOCK_SIZE holds position j. Unseen ones are padding."""
+    """[sequences, blocks]: entry j // BLOCK_SIZE is the KV block of position j.
+
+    An entry that no query attends to is the padding block."""
     output_rows: Array
     """[outputs]: the tokens whose hidden states are wanted."""
     override_rows: Array
     """[overrides]: the tokens whose embeddings are replaced, for soft prompts."""
     overrides: Array
-    """[overrides, width], float32."""
+    """[overrides, width]: the float32 embeddings that replace those of `override_rows`."""
     adapters: Array
-    """[tokens]: each one's adapter slot, or NO_ADAPTER. Empty if none has one."""
+    """[tokens]: each token's LoRA slot, or NO_ADAPTER. Empty if no token uses an adapter."""
     copies: Array
-    """[copies, 2]: source and destination blocks, copied at once before the step runs."""
+    """[copies, 2]: source and destination KV blocks, copied simultaneously before the step."""
     beams: Array
-    """[beams]: the sequences that are beams. Past its prefix, each has blocks of its own."""
+    """[beams]: the indices of the sequences that are beams.
+
+    Each owns its blocks past the prefix.
+    """
     beam_parents: Array
-    """[beams]: whose history each one continues from this step on, as an index into `beams`."""
+    """[beams]: the beam whose history each beam continues, as an index into `beams`."""
 
 
 HostBatch = Batch[NDArray[Any]]
@@ -64,22 +71,26 @@ DeviceBatch = Batch[torch.Tensor]
 
 
 class Carried(NamedTuple):
-    """The part of a batch that the host does not know: the step before left it on the device."""
+    """Inputs of a batch that the previous step left on the device, unread by the host."""
 
     tokens: torch.Tensor
+    """The tokens that the previous step sampled."""
     parent_offsets: torch.Tensor | None = None
-    """To be added to the batch's `beam_parents`."""
+    """Offsets to add to the batch's `beam_parents`."""
     rows: torch.Tensor | None = None
+    """The indices of the batch's tokens that `tokens` replaces. None means all, in order."""
     beams: torch.Tensor | None = None
-    """Which of the batch's tokens and beams those two are for. None stands for all, in order."""
+    """The indices of the beams that `parent_offsets` applies to. None means all, in order."""
 
     def fill_in(self, tokens: torch.Tensor) -> None:
+        """Write the carried tokens into a batch's `tokens`, in place."""
         if self.rows is None:
             tokens.copy_(self.tokens)
         else:
             tokens.index_copy_(0, self.rows, self.tokens)
 
     def parents(self, known: torch.Tensor) -> torch.Tensor:
+        """Return the batch's `beam_parents`, given as `known`, with the carried offsets added."""
         if self.parent_offsets is None:
             return known
         if self.beams is None:

@@ -1,4 +1,4 @@
-"""Places prepared weights on a device, beside a KV cache sized from the memory that is left."""
+"""Builds a model runner: places the weights on a device, and sizes the KV cache from the rest."""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -28,7 +28,10 @@ def build_runner(
     replicas_here: int = 1,
     assemble: Callable[[Backend, Iterable[Part]], GPTJ] = GPTJ,
 ) -> ModelRunner:
-    """A whole model, or one rank's parts. `replicas_here` may come to share this machine."""
+    """Build the runner for a whole model, or for one rank's parts.
+
+    `replicas_here` is the most replicas that may share this machine's memory.
+    """
     if settings.device == "cuda":
         from serve_app.model.gpu import gpu_runner
 
@@ -54,6 +57,6 @@ def build_runner(
     tenants = replicas_here * settings.ranks
     runner = LocalRunner(model, host_memory.kv_blocks(config, size, settings, tenants))
     if settings.kv_cache_tokens:
-        # A stated size is claimed now: it cannot fail later, and no request pays for page faults.
+        # Touch every page now, so that memory cannot run out later and no request pays for faults.
         runner.kv.zero_()
     return runner

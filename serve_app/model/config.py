@@ -1,4 +1,4 @@
-"""The shape of a GPT-J model, and whether settings suit it."""
+"""The shape of a GPT-J model, and the check that the engine's settings fit that shape."""
 
 import math
 from dataclasses import dataclass
@@ -8,22 +8,25 @@ from serve_app.errors import SettingsError
 from serve_app.settings.engine import EngineSettings, Quantization
 
 BLOCK_SIZE = 16
-"""Tokens in one block of the KV cache."""
+"""The number of tokens in one block of the KV cache."""
 
 PADDING_BLOCK = 0
-"""Never given to a sequence: it fills unused block table entries and takes padding's writes."""
+"""A KV block that no sequence owns.
+
+It fills unused block table entries, and padding rows write to it.
+"""
 
 INT4_GROUP = 32
-"""Neighbouring inputs whose 4-bit weights share a scale."""
+"""The number of consecutive int4 weights in a row that share a scale."""
 
 QUANTISED_BYTES: dict[Quantization, float] = {"int8": 1, "fp8": 1, "int4": 0.5 + 2 / INT4_GROUP}
 KV_SCALE_BYTES = 4
-"""In an int8 cache, each head's key and value have a float32 scale."""
+"""The size of the float32 scale that an int8 cache stores for each head's key and value."""
 
 ROTARY_BASE = 10000
 
 MAX_POSITIONS = 32768
-"""How far a sequence may run under an attention window."""
+"""The longest that a sequence may grow with a sliding attention window."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +42,7 @@ class ModelConfig:
     activation: Literal["gelu_tanh", "gelu"] = "gelu_tanh"
     norm_eps: float = 1e-5
     has_lm_head: bool = True
-    """An embedding model or a classifier has none, and so cannot generate."""
+    """False for an embedding model or a classifier, which therefore cannot generate."""
 
     @property
     def head_size(self) -> int:
@@ -47,7 +50,7 @@ class ModelConfig:
 
     @property
     def parameters(self) -> int:
-        """Counted as a stock GPT-J stores them, without q, k and v biases."""
+        """The number of parameters that a stock GPT-J stores, which has no q, k or v biases."""
         matrices = 4 * self.width**2 + 2 * self.width * self.inner
         layer = matrices + self.inner + 3 * self.width
         lm_head = self.vocab_size * (self.width + 1) if self.has_lm_head else 0
@@ -81,6 +84,7 @@ def blocks_for(tokens: int) -> int:
 
 
 def check_fit(config: ModelConfig, settings: EngineSettings) -> None:
+    """Raise `SettingsError` if the parallelism, quantisation or window does not fit the model."""
     shards = settings.tensor_parallel
     stages = settings.pipeline_parallel
     most = math.gcd(config.heads, config.inner)

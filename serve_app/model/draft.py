@@ -1,4 +1,4 @@
-"""A draft model's weights, and their place on a device."""
+"""The draft model for speculative decoding: its weights, and the runner that holds them."""
 
 from dataclasses import dataclass, replace
 
@@ -13,14 +13,14 @@ from serve_app.model.weights import Matrix, Part
 from serve_app.settings.engine import Device, EngineSettings
 
 DRAFT_CONTEXT = 256
-"""A draft model reads only this many of a sequence's latest tokens, which bounds its cost."""
+"""The number of a sequence's latest tokens that a draft model reads. This bounds its cost."""
 DRAFT_SEQUENCES: dict[Device, int] = {"cpu": 3, "cuda": 16}
-"""It drafts for no more at once, since a larger step has few rows to spare."""
+"""The most sequences to draft for at once. A larger batch has little spare compute for drafts."""
 
 
 @dataclass(frozen=True)
 class DraftWeights:
-    """A whole draft model, prepared for a device. Its context is at most DRAFT_CONTEXT."""
+    """A draft model's weights, prepared for a device. Its context is at most DRAFT_CONTEXT."""
 
     name: str
     config: ModelConfig
@@ -30,18 +30,18 @@ class DraftWeights:
 
     @property
     def bytes_read(self) -> int:
-        """By each step."""
+        """The bytes of weight matrices that one step of the draft model reads."""
         fields = (value for part in self.parts for value in vars(part).values())
         return sum(value.weight.nbytes for value in fields if isinstance(value, Matrix))
 
 
 def draft_dtype(device: Device) -> torch.dtype:
-    """Of its activations. Small models lose much in bfloat16."""
+    """Return the dtype of a draft model's activations. Small models lose accuracy in bfloat16."""
     return torch.float16 if device == "cuda" else torch.float32
 
 
 def draft_runner(weights: DraftWeights, target: EngineSettings) -> ModelRunner:
-    """Its cache has a whole context for each of its sequences."""
+    """Build a draft model's runner, with a KV cache of DRAFT_CONTEXT tokens for each sequence."""
     sequences = DRAFT_SEQUENCES[weights.device]
     settings = EngineSettings(
         device=weights.device,
@@ -49,9 +49,8 @@ def draft_runner(weights: DraftWeights, target: EngineSettings) -> ModelRunner:
         quantize="int8" if weights.device == "cpu" else "none",
         kv_cache_tokens=sequences * DRAFT_CONTEXT,
         max_batch_size=sequences,
-        max_step_tokens=max(
-            2 * sequences, 16
-        ),  # The largest graph. Steps themselves may be larger.
+        # This only sizes the largest CUDA graph. A step may have more tokens.
+        max_step_tokens=max(2 * sequences, 16),
         attention_sinks=0,
     )
     config = replace(weights.config, inner=IDLE_UNITS) if weights.is_gpt_neo else weights.config

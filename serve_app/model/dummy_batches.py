@@ -1,4 +1,4 @@
-"""Made-up steps, for profiling and for the checks at start."""
+"""Synthetic batches, for memory profiling and for the kernel checks at start."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from serve_app.model.config import BLOCK_SIZE, PADDING_BLOCK, blocks_for
 
 
 class Span(NamedTuple):
-    """One request's part of a step: `branches` sequences, each with `new` tokens after `cached`."""
+    """One synthetic request: `branches` sequences, each of `cached` old and `new` new tokens."""
 
     cached: int
     new: int
@@ -19,15 +19,19 @@ class Span(NamedTuple):
     branches: int = 1
     prefix: int = 0
     beams: bool = False
-    """If true, each branch continues the history of the next."""
+    """If true, the branches are beams, and each continues the history of the next branch."""
 
 
 def fresh_spans(tokens: int, longest: int) -> list[Span]:
+    """Divide `tokens` tokens into uncached prompts of at most `longest` tokens each."""
     return [Span(0, min(longest, tokens - done)) for done in range(0, tokens, longest)]
 
 
 def dummy_batch(spans: Sequence[Span], sinks: int) -> HostBatch:
-    """Blocks are numbered from 1, out of order. Those behind a window are given up, as in use."""
+    """Build a batch for `spans`, with shuffled KV blocks that are numbered from 1.
+
+    Blocks that have left a sliding window are replaced by the padding block, as in a real batch.
+    """
     groups = np.repeat(np.arange(len(spans)), [span.branches for span in spans])
     columns = np.array(spans, np.int64)[groups].T.copy()
     cached, new, windows, bidirectional, branches, prefixes, are_beams = columns
@@ -35,7 +39,7 @@ def dummy_batch(spans: Sequence[Span], sinks: int) -> HostBatch:
     firsts = np.arange(blocks_for(int(lengths.max()))) * BLOCK_SIZE
     oldest = np.where(windows > 0, cached - windows + 1, 0)[:, None]
     held = (firsts < lengths[:, None]) & ((firsts + BLOCK_SIZE > oldest) | (firsts < sinks))
-    # A group shares its prefix's whole blocks, and each has a copy of the one in which it ends.
+    # A group shares its prefix's full blocks. Each sequence gets a copy of the last, partial block.
     sequences = np.arange(len(groups))
     leaders = np.searchsorted(groups, groups)
     borrowed = (firsts + BLOCK_SIZE <= prefixes[:, None]) & (sequences > leaders)[:, None]

@@ -1,7 +1,7 @@
-"""GPT-Neo's forward pass, for a draft model, from the operations that GPT-J's back ends have.
+"""GPT-Neo's forward pass, for use as a draft model, built from the operations of GPT-J's back ends.
 
-Its parts are the token embedding, the position embedding, two `Layer`s for each of its layers (the
-attention, and then the MLP), and the head.
+The model's parts are the token embedding, the position embedding, two `Layer`s for each GPT-Neo
+layer (its attention and then its MLP), and the head.
 """
 
 from collections.abc import Iterable
@@ -18,11 +18,11 @@ from serve_app.model.plain.backend import Backend
 from serve_app.model.weights import Embedding, Part
 
 IDLE_UNITS = 32
-"""The kernels compute an MLP beside attention. Here that is this many units, with no weights."""
+"""The size of a dummy MLP with zero weights. The kernels always compute an MLP beside attention."""
 
 
 class GPTNeo(GPTJ):
-    """The back end's config must have `inner=IDLE_UNITS`."""
+    """A GPT-Neo model. The back end's config must have `inner=IDLE_UNITS`."""
 
     def __init__(self, backend: Backend, parts: Iterable[Part]) -> None:
         tokens, positions, *rest = parts

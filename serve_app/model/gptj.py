@@ -1,4 +1,4 @@
-"""The forward pass, the same on every device."""
+"""GPT-J's forward pass, which is the same on every device."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -15,7 +15,10 @@ from serve_app.model.weights import Embedding, Layer, Norm, Part
 
 
 class GPTJ:
-    """A whole model, or the parts that one rank holds. `reduce` sums over tensor-parallel ranks."""
+    """A whole GPT-J model, or the parts that one rank holds.
+
+    `reduce` sums a layer's output over the tensor-parallel ranks.
+    """
 
     def __init__(
         self,
@@ -83,7 +86,7 @@ class GPTJ:
         return self.output(self.backend.norm(hidden, self.final_norm)).float()
 
     def final_states(self, hidden: Tensor) -> Tensor:
-        """What every head reads. Unlike a back end's own norm, this never rounds its result."""
+        """Apply the final LayerNorm in float32. A back end's own norm might round its result."""
         config = self.backend.config
         norm = self.final_norm
         return functional.layer_norm(

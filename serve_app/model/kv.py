@@ -17,11 +17,14 @@ def block_bytes(backend: Backend, layers: int) -> int:
 
 
 def allocate_kv(backend: Backend, layers: int, blocks: int) -> Tensor:
-    """Zeroed [layers, 2, blocks, *block_shape]; `blocks` counts the padding one."""
+    """Allocate a zeroed KV cache, [layers, 2, blocks, *block_shape].
+
+    `blocks` includes the padding.
+    """
     shape = _shape(backend, layers, blocks)
     if backend.device.type != "cpu":
         return torch.zeros(shape, dtype=backend.kv_dtype, device=backend.device)
-    # numpy leaves the zeroing to the kernel, so a block costs memory only once it is used.
+    # numpy gets zeroed pages from the operating system, so a block costs memory only once used.
     size = blocks * block_bytes(backend, layers)
     cache_line = 64
     pages = torch.from_numpy(np.zeros(size + cache_line, np.uint8))
@@ -30,19 +33,19 @@ def allocate_kv(backend: Backend, layers: int, blocks: int) -> Tensor:
 
 
 def copy_blocks(kv: Tensor, copies: Tensor) -> None:
-    """Every source is read before any destination is written."""
+    """Copy KV blocks by (source, destination) pairs, as if all reads came before any write."""
     if not len(copies):
         return
     if not kv.is_cpu:
         kv[:, :, copies[:, 1]] = kv[:, :, copies[:, 0]]
         return
-    # A CPU's indexing moves one value at a time, and through fresh memory.
+    # On a CPU, torch's advanced indexing copies one value at a time through a temporary.
     source_of = {destination: source for source, destination in copies.tolist()}
     saved: dict[int, Tensor] = {}
     while source_of:
         unread = set(source_of.values()) - set(saved)
         ready = [block for block in source_of if block not in unread]
-        if not ready:  # What is left goes round in circles, and saving one block breaks one.
+        if not ready:  # The remaining copies form cycles. Saving one block breaks a cycle.
             block = next(iter(source_of))
             saved = {block: kv[:, :, block].clone()}
         for destination in ready:
@@ -51,10 +54,11 @@ def copy_blocks(kv: Tensor, copies: Tensor) -> None:
 
 
 class BeamOrigins:
-    """For each slot of a beam's own blocks, the slot in which that position's KV was written.
+    """Maps each KV slot in a beam's own blocks to the slot where that position's KV was written.
 
-    A beam that continues another takes over these numbers in place of the KV itself. A GPU then
-    reads through them, like TensorRT-LLM's cache indirection. A CPU copies the blocks that differ.
+    When a beam continues another beam, it inherits these slot numbers and not the KV itself. A GPU
+    then reads the KV through them, like TensorRT-LLM's cache indirection. A CPU copies the blocks
+    whose numbers differ.
     """
 
     def __init__(self, blocks: int, device: torch.device) -> None:
@@ -62,7 +66,7 @@ class BeamOrigins:
         self._by_block = self.slots.view(blocks, BLOCK_SIZE)
 
     def reorder(self, batch: HostBatch, carried: Carried | None, kv: Tensor | None = None) -> None:
-        """Give each of the batch's beams its parent's history, and with `kv`, a copy of it."""
+        """Give each beam its parent's slot numbers. If `kv` is given, also copy the parent's KV."""
         arrays = [_own_blocks(batch), batch.beam_parents, batch.slots]
         blocks, parents, written = upload_together(arrays, self.slots.device)
         sources = blocks.index_select(0, carried.parents(parents) if carried else parents)
@@ -75,7 +79,7 @@ class BeamOrigins:
 
 
 def _own_blocks(batch: HostBatch) -> np.ndarray:
-    """[beams, blocks]: each beam's blocks from the one in which its prefix ends, then padding."""
+    """Return [beams, blocks]: each beam's blocks from the one where its prefix ends, padded."""
     beams = batch.beams[:, None]
     first = batch.prefixes[beams] // BLOCK_SIZE
     last = (batch.lengths[beams] - 1) // BLOCK_SIZE

@@ -1,7 +1,7 @@
-"""Stateless randomness: a draw depends only on the seed, the branch and the position.
+"""Gumbel noise for sampling. It has no state: it depends only on the seed, branch and position.
 
-The best of `logits + Gumbel noise` is an exact sample. Unlike a search through cumulative sums, it
-hardly ever changes when another batch rounds the logits differently.
+The argmax of `logits + Gumbel noise` is an exact sample. Unlike a search through cumulative sums,
+it hardly ever changes when a different batch rounds the logits differently.
 """
 
 from collections.abc import Iterable
@@ -20,12 +20,13 @@ SECOND = -0x3D4D51CB
 
 
 def noise_keys(draws: Iterable[tuple[int, int, int]]) -> Tensor:
-    """[rows, 2] on the host, a row for each (seed, branch, position)."""
+    """Hash each (seed, branch, position) into a row of two int32 keys, on the host."""
     digests = [blake2b(b"(%d, %d, %d)" % draw, digest_size=8).digest() for draw in draws]
     return torch.frombuffer(bytearray().join(digests), dtype=torch.int32).view(-1, 2)
 
 
 def gumbel_noise(keys: Tensor, like: Tensor) -> Tensor:
+    """Return Gumbel noise with a row for each row of `keys`, and the width and device of `like`."""
     bits = _scramble(_spread(like.shape[1], like.device) + keys[:, :1])
     bits = _scramble(bits.bitwise_xor_(keys[:, 1:])).bitwise_and_(0x7FFFFFFF)
     # Float32 is finest near 0, so that is where the rare large values of the noise come from.
@@ -39,7 +40,7 @@ def _spread(tokens: int, device: torch.device) -> Tensor:
 
 
 def _scramble(bits: Tensor) -> Tensor:
-    # Torch's shifts carry the sign along, and on a CPU they take one value at a time.
+    # Use numpy's unsigned type on a CPU: torch's shifts are signed, and not vectorised there.
     work: Any = bits.numpy().view(np.uint32) if bits.is_cpu else bits
     for shift, factor in ((16, FIRST), (13, SECOND), (16, None)):
         work ^= work >> shift if bits.is_cpu else (work >> shift) & (2 ** (32 - shift) - 1)

@@ -1,4 +1,4 @@
-"""Which precision a model runs in, and the conversion of its weights to it."""
+"""Converts a model's weights to the dtype and the quantisation that it will run in."""
 
 from dataclasses import replace
 
@@ -20,6 +20,7 @@ def torch_dtype(precision: Precision) -> torch.dtype:
 
 
 def cast(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
+    """Convert a tensor to `dtype`. Raise `CheckpointError` if a value would overflow float16."""
     if dtype == torch.float16 and tensor.dtype != dtype and tensor.numel():
         peak = max(abs(bound.item()) for bound in tensor.aminmax())
         if peak > torch.finfo(dtype).max:
@@ -28,7 +29,7 @@ def cast(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
             )
     if {tensor.dtype, dtype} != {torch.float16, torch.bfloat16}:
         return tensor.to(dtype).contiguous()
-    # torch converts between these a value at a time, but to and from float32 a vector at a time.
+    # torch converts between these two a value at a time, but through float32 it is vectorised.
     result = torch.empty(tensor.shape, dtype=dtype)
     sources, targets = (whole.reshape(-1).split(_CAST_AT_ONCE) for whole in (tensor, result))
     for source, target in zip(sources, targets, strict=True):
@@ -44,7 +45,11 @@ def prepare_part(
     dtype: torch.dtype,
     scheme: Quantization,
 ) -> Part:
-    """Matrices in `scheme`, or else as they were quantised or in `dtype`; the rest in float32."""
+    """Convert one part of a model for the engine.
+
+    Matrices are quantised to `scheme`. With "none", quantised matrices stay as they are and float
+    matrices are cast to `dtype`. Norms and biases become float32.
+    """
 
     def matrix(source: Matrix, scheme: Quantization = scheme) -> Matrix:
         source = replace(source, bias=source.bias.float())
@@ -63,5 +68,5 @@ def prepare_part(
         return Layer(norm, matrix(part.expand), matrix(part.contract))
     if part.output is None:
         return Head(norm, None)
-    # A card's FP8 product gives only 16 bits, which is too few for logits.
+    # A GPU's FP8 product returns only 16 bits, which is too few for logits.
     return Head(norm, matrix(part.output, "int8" if scheme == "fp8" else scheme))

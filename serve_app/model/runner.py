@@ -1,4 +1,4 @@
-"""What the engine needs of a loaded model, and the plain way to provide it."""
+"""The model runner: the engine's interface to a loaded model, and its form on one device."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -15,63 +15,65 @@ from serve_app.model.kv import BeamOrigins, allocate_kv, copy_blocks
 from serve_app.settings.engine import USUAL_BATCH_SIZE
 
 SamplingKernel = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""[rows, 1] tokens from contiguous logits, their shaping, and their keys for `gumbel_noise`.
+"""A function of (logits, shaping, keys) that returns [rows, 1] sampled tokens.
 
-A row of shaping is the temperature or 0 for greedy, 1 - top_p, log(min_p), and the lowest logit
-that top_k keeps.
-"""
+The logits are contiguous, and the keys are those of `gumbel_noise`. Each row of `shaping` has the
+temperature (0 for greedy), 1 - top_p, log(min_p), and the lowest logit that top_k keeps."""
 
 
 class ModelRunner(ABC):
     """Runs the model on a step's batch, and owns its weights and KV cache."""
 
     blocks: int
-    """Blocks in the KV cache, the padding block included."""
+    """The number of blocks in the KV cache, including the padding block."""
     default_batch_size = USUAL_BATCH_SIZE
-    """The `max_batch_size` that suits this device, for when the settings name none."""
+    """The `max_batch_size` that suits this device, used if the settings give none."""
     asynchronous = False
-    """Whether `run` returns while the device works on, and can be given carried tokens."""
+    """Whether `run` returns before the device has finished, and accepts carried tokens."""
     sample_tokens: SamplingKernel | None = None
-    """A kernel that samples, if there is one. It has yet to be checked."""
+    """The back end's sampling kernel, if it has one. The caller must check it before use."""
 
     @abstractmethod
     def run(self, batch: HostBatch, carried: Carried | None = None) -> Tensor:
-        """One step. Returns the hidden states of `batch.output_rows`, valid until the next."""
+        """Run one step.
+
+        Return the hidden states of `batch.output_rows`, valid until the next step.
+        """
 
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:
-        """New float32 logits for at most LOGIT_ROWS hidden states."""
+        """Return a new tensor of float32 logits for at most LOGIT_ROWS hidden states."""
 
     @abstractmethod
     def final_states(self, hidden: Tensor) -> Tensor:
-        """Hidden states after the final norm, in float32."""
+        """Return the hidden states after the final LayerNorm, in float32."""
 
     def stage_adapter(self, weights: AdapterWeights) -> Callable[[int], None]:
-        """Do the slow part of loading an adapter, on any thread.
+        """Do the slow part of loading a LoRA adapter. Safe to call from any thread.
 
-        What it returns puts the adapter in a slot, for the steps launched from then on.
+        Returns a function that puts the adapter in a given slot, for all steps launched afterwards.
         """
         raise NotImplementedError
 
     def fence(self) -> Callable[[], None]:
-        """Returns a function that waits for the steps and downloads queued so far."""
+        """Return a function that waits for the steps and downloads queued so far."""
         return lambda: None
 
     def progress(self) -> int:
-        """A count that grows within a step, by which a long one is told from a stuck one."""
+        """Return a counter that grows during a step, to tell a slow step from a stuck step."""
         return 0
 
     def describe(self) -> str:
-        """The paths in use, for the start-up log."""
+        """Name the kernels in use, for the start-up log."""
         return type(self).__name__
 
 
 LOGIT_ROWS = 256
-"""Logits are made this many rows at a time, which bounds their memory."""
+"""The most rows of logits that are computed at once. This bounds their memory."""
 
 
 class LocalRunner(ModelRunner):
-    """A whole model on one device."""
+    """The runner for a model whose weights and KV cache are on one device in this process."""
 
     def __init__(self, model: GPTJ, blocks: int) -> None:
         self.model = model

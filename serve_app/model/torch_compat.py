@@ -1,4 +1,4 @@
-"""Every use of torch's private parts. Its test fails if an upgrade moves one."""
+"""All uses of torch's private API. A test fails if an upgrade of torch moves any of them."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Copies between the host and a device, for which neither waits."""
+"""Asynchronous copies between the host and a device."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,12 +10,18 @@ from torch import Tensor
 
 
 def pinned(values: Tensor, device: torch.device) -> Tensor:
-    """From any other memory, a copy to a GPU may first wait for all the work that is queued."""
+    """Return `values` in pinned memory if `device` is a GPU.
+
+    A copy to a GPU from unpinned memory may first wait for all queued work.
+    """
     return values.pin_memory() if device.type == "cuda" else values
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """A list, array or tensor on the device. On a CPU it may share the array's memory."""
+    """Copy a list, array or tensor to the device.
+
+    On a CPU the result may share the input's memory.
+    """
     # torch warns of read-only arrays, such as those from the object store.
     if isinstance(values, np.ndarray) and not values.flags.carray:
         values = values.copy()
@@ -24,7 +30,7 @@ def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) 
 
 
 def upload_together(arrays: Sequence[NDArray[np.int64]], device: torch.device) -> list[Tensor]:
-    """Several arrays in one copy. Each is 16-byte aligned, as the kernels are compiled for."""
+    """Upload several int64 arrays in one copy. Each is 16-byte aligned, as the kernels require."""
     if device.type == "cpu":
         return [upload(array, device) for array in arrays]
     pieces = []
@@ -38,12 +44,12 @@ def upload_together(arrays: Sequence[NDArray[np.int64]], device: torch.device) -
 
 
 def download(values: Tensor) -> Tensor:
-    """Start a copy to the host. It may be read once a later `fence` has been waited for."""
+    """Start a copy to the host. The result is valid once a later `fence` has been waited for."""
     return values.to("cpu", non_blocking=True)
 
 
 def fence(device: torch.device) -> Callable[[], None]:
-    """Returns a function that waits for the work queued so far, and for none queued later."""
+    """Return a function that waits for the work queued so far, and not for work queued later."""
     if device.type != "cuda":
         return lambda: None
     event = torch.cuda.Event()

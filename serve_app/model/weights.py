@@ -1,4 +1,4 @@
-"""The fused weights that checkpoints yield and the model consumes, a part at a time.
+"""The fused weights that checkpoint readers yield and the model consumes, one part at a time.
 
 A model is one `Embedding`, then each `Layer` in order, then one `Head`.
 """
@@ -15,26 +15,30 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Matrix:
-    """`x @ weight.T + bias`. The weight's type tells how it is quantised: uint8 is int4."""
+    """A linear layer, `x @ weight.T + bias`.
+
+    The weight's dtype gives its quantisation: uint8 is int4.
+    """
 
     weight: Tensor
     bias: Tensor
     scale: Tensor | None = None
-    """The factor that restores each row; for int4, a float16 one for each group in it."""
+    """The dequantisation scale of each row, or for int4 a float16 scale for each group of a row."""
     rotation: int = 0
-    """If not 0, inputs need a normalised Hadamard transform in groups of this width first."""
+    """If not 0, inputs must first get a normalised Hadamard transform in groups of this width."""
     packed_from: tuple[int, int] | None = None
-    """If `weight` is in the order of this processor's kernels, the shape that it had before."""
+    """The original shape, if `weight` has been packed for this processor's CPU kernels."""
     offset: Tensor | None = None
-    """For int4, a float16 to add to each group. Only other programs' files have it."""
+    """For int4, a float16 to add to each group. Only other programs' checkpoints have offsets."""
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The (outputs, inputs) of the layer, however its weight is stored."""
         outputs, stored = self.weight.shape
         return self.packed_from or (outputs, stored * (1 + (self.weight.dtype == torch.uint8)))
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Matrix":
-        """With each of its tensors changed. All of them have a row for each output."""
+        """Return a copy with `change` applied to each tensor. Every tensor has a row per output."""
         fields = vars(self).items()
         changed: dict[str, Any] = {n: change(v) for n, v in fields if isinstance(v, Tensor)}
         return replace(self, **changed)
@@ -45,10 +49,13 @@ class Matrix:
 
 
 def stacked(matrices: Sequence[Matrix], dim: int = 0) -> Matrix:
-    """Matrices of one kind, as one with all their outputs or, summed, with all their inputs."""
+    """Concatenate matrices of one quantisation, along their outputs (`dim` 0) or inputs (`dim` 1).
+
+    Along the inputs, the result computes the sum of the matrices' products, so biases are added.
+    """
 
     def join(tensors: list[Tensor | None]) -> Tensor | None:
-        """A matrix with no offsets has offsets of 0."""
+        """Concatenate the matrices' scales or offsets. Missing offsets count as zeros."""
         if all(tensor is None for tensor in tensors):
             return None
         scales = [matrix.scale for matrix in matrices if matrix.scale is not None]
@@ -78,14 +85,14 @@ class Embedding:
     weight: Tensor
     scale: Tensor | None = None
     offset: Tensor | None = None
-    """With `scale`, as in an int4 matrix."""
+    """`scale` and `offset` are set for an int4 table, and mean the same as in `Matrix`."""
 
 
 @dataclass(frozen=True)
 class Layer:
     norm: Norm
     expand: Matrix
-    """q, k, v and fc_in stacked: [3 * width + inner, width]. Rotary pairs are neighbours."""
+    """q, k, v and fc_in stacked: [3 * width + inner, width]. Rotary pairs are adjacent rows."""
     contract: Matrix
     """out_proj and fc_out side by side: [width, width + inner]."""
 

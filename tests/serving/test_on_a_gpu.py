@@ -44,7 +44,7 @@ def assert_on_the_fast_path(server, replicas):
     assert len(ready) == replicas
     for line in ready:
         assert "float32, cuda)" in line
-        assert "Triton kernels tuned for this card, CUDA graphs up to 16 tokens" in line
+        assert "Triton kernels tuned for this GPU, CUDA graphs up to 16 tokens" in line
         assert "sampling in one kernel" in line
     assert "failed their check" not in server.log() and "failed its check" not in server.log()
 

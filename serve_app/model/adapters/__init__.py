@@ -1,1 +1,1 @@
-"""LoRA adapters that are applied beside the weights, each to its own rows of a step."""
+"""LoRA adapters, applied without merging so that each row of a batch can have its own adapter."""

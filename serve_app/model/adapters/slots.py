@@ -1,4 +1,4 @@
-"""The adapters that a model holds, and two ways to apply them to a step."""
+"""Slots that hold the loaded LoRA adapters, and apply them to a batch on a CPU or a GPU."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -16,20 +16,23 @@ from serve_app.model.plain.backend import Backend
 from serve_app.model.transfer import pinned
 
 Adapt = Callable[[int, tuple[Target, ...], Tensor, Tensor], None]
-"""Given a layer, a product's targets and its input, adds the adapters' part to its output."""
+"""Adds LoRA's update in place, given (layer, targets, a product's input, its output)."""
 _Placed = dict[tuple[int, Target], tuple[Tensor, ...]]
 _ALIGNED_RANKS = 8
 
 
 class Slots(ABC):
-    """A fixed number of places for adapters' weights on the model's device."""
+    """A fixed number of slots for LoRA weights on the model's device."""
 
     def __init__(self, backend: Backend) -> None:
         attention = backend.heads * backend.config.head_size
         self.columns = target_columns(backend.config.width, attention, backend.inner)
 
     def stage(self, weights: AdapterWeights) -> Any:
-        """The weights in the form that `load` takes. Any thread may call it."""
+        """Convert an adapter's weights to the form that `load` takes.
+
+        Safe to call from any thread.
+        """
         return weights
 
     @abstractmethod
@@ -37,11 +40,14 @@ class Slots(ABC):
 
     @abstractmethod
     def select(self, host: NDArray[Any], placed: Tensor) -> Adapt:
-        """For a step whose tokens have these slots."""
+        """Return the function that applies LoRA to one batch.
+
+        `host` and `placed` both give each token's adapter slot, on the host and on the device.
+        """
 
 
 class SeparateSlots(Slots):
-    """For a CPU, where arithmetic counts: each adapter multiplies only its own runs of rows."""
+    """LoRA slots for a CPU, where arithmetic is the cost: an adapter multiplies only its rows."""
 
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend)
@@ -71,9 +77,10 @@ class SeparateSlots(Slots):
 
 
 class StackedSlots(Slots):
-    """For a GPU, where launches count: every row meets every slot, and a mask keeps its own.
+    """LoRA slots for a GPU, where kernel launches are the cost.
 
-    So no shape or address depends on which adapters a step has, and a graph can hold it.
+    Every row is multiplied by every slot, and a mask keeps the result of the row's own adapter. No
+    shape or address then depends on which adapters a batch uses, so a CUDA graph can capture it.
     """
 
     def __init__(self, backend: Backend, layers: int, slots: int, rank: int) -> None:
@@ -88,7 +95,7 @@ class StackedSlots(Slots):
         self.stacks = self._by_place(self._factors, self._shifts)
 
     def stage(self, weights: AdapterWeights) -> tuple[Tensor, Tensor]:
-        """One slot's part of the two tensors, ready to be copied to the device."""
+        """Lay out an adapter as one slot's factors and shifts, in pinned host memory."""
         factors, shifts = self._zeros(self._rank, self._factors.dtype, torch.device("cpu"))
         stacks = self._by_place(factors, shifts)
         for place, arrays in weights.items():
@@ -103,7 +110,10 @@ class StackedSlots(Slots):
         self._shifts[:, own].copy_(shifts, non_blocking=True)
 
     def _zeros(self, rows: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Every matrix lies side by side in the first, so that a slot's rows are one copy."""
+        """Allocate zeroed factors and shifts for `rows` LoRA ranks.
+
+        The factors of every layer and target lie side by side, so a slot is loaded with one copy.
+        """
         factors = torch.zeros(rows, sum(self._widths), dtype=dtype, device=device)
         return factors, factors.new_zeros(len(self._places), rows)
 

@@ -1,4 +1,4 @@
-"""A prepared adapter, and where each of its targets lies in a layer's two products. No torch."""
+"""A LoRA adapter's weights, and each target's columns in a layer's two products. Needs no torch."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -11,7 +11,7 @@ NO_ADAPTER = -1
 
 
 class Factors(NamedTuple):
-    """Adds `(x @ down.T + shift) @ up`, with LoRA's scale already in `up`."""
+    """One target's LoRA update, `(x @ down.T + shift) @ up`. LoRA's scale is folded into `up`."""
 
     down: NDArray[Any]
     shift: NDArray[Any]
@@ -19,11 +19,14 @@ class Factors(NamedTuple):
 
 
 AdapterWeights = dict[tuple[int, Target], Factors]
-"""By layer and target."""
+"""Maps (layer, target) to the adapter's factors."""
 
 
 def target_columns(width: int, attention: int, inner: int) -> dict[Target, tuple[slice, slice]]:
-    """Each target's columns of its product's input and output. A shard has part of `attention`."""
+    """Map each target to its (input, output) columns in the fused product that computes it.
+
+    With tensor parallelism, `attention` and `inner` are the widths of one shard.
+    """
     whole = slice(0, width)
     mlp = 3 * attention
     return {

@@ -1,1 +1,1 @@
-"""The CPU's fast path: kernels in C, compiled for the processor at hand and checked at start."""
+"""The CPU back end: kernels in C, compiled for the local processor and checked at start."""

@@ -1,4 +1,4 @@
-"""A step's adapters in one compiled call for each product, however many there are."""
+"""LoRA on a CPU: one kernel call for each product, however many adapters are in use."""
 
 import ctypes
 import logging
@@ -27,6 +27,7 @@ _TARGETS = EXPANDING + CONTRACTING
 
 
 def cpu_slots(backend: CpuBackend) -> Slots:
+    """Return LoRA slots that use the compiled kernel if it passes its check, or else torch."""
     if isinstance(backend, CompiledBackend):
         if not (fault := probes.adapters_fault(CompiledSlots(backend), SeparateSlots(backend))):
             return CompiledSlots(backend)
@@ -35,7 +36,7 @@ def cpu_slots(backend: CpuBackend) -> Slots:
 
 
 class CompiledSlots(SeparateSlots):
-    """Adapter slots that the compiled kernel applies."""
+    """LoRA slots whose adapters are applied by the compiled kernel."""
 
     def __init__(self, backend: CompiledBackend) -> None:
         super().__init__(backend)
@@ -52,8 +53,8 @@ class CompiledSlots(SeparateSlots):
             inputs = given.stop - given.start
             outputs = made.stop - made.start
             if (down.shape, up.shape) != ((rank, inputs), (rank, outputs)):
-                raise ValueError(f"the adapter's {target} was not made for this back end")
-            table[_place(layer, target)] = FactorFields(
+                raise ValueError(f"the adapter's {target} does not match this model's shape")
+            table[_table_index(layer, target)] = FactorFields(
                 down.data_ptr(),
                 shift.data_ptr(),
                 up.data_ptr(),
@@ -71,7 +72,8 @@ class CompiledSlots(SeparateSlots):
         rows = torch.from_numpy(order)
 
         def adapt(layer: int, targets: tuple[Target, ...], x: Tensor, out: Tensor) -> None:
-            if out.dtype != torch.float32 or not out.is_contiguous():  # As torch's own may be.
+            # A product that torch computed may be in a form that the kernel does not take.
+            if out.dtype != torch.float32 or not out.is_contiguous():
                 plain(layer, targets, x, out)
                 return
             inputs, outputs = (columns.stop for columns in self.columns[targets[-1]])
@@ -82,7 +84,7 @@ class CompiledSlots(SeparateSlots):
                 rows.data_ptr(),
                 tables.data_ptr(),
                 len(order),
-                _place(layer, targets[0]),
+                _table_index(layer, targets[0]),
                 len(targets),
                 x.data_ptr(),
                 inputs,
@@ -94,5 +96,5 @@ class CompiledSlots(SeparateSlots):
         return adapt
 
 
-def _place(layer: int, target: Target) -> int:
+def _table_index(layer: int, target: Target) -> int:
     return layer * len(_TARGETS) + _TARGETS.index(target)

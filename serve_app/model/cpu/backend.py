@@ -1,4 +1,4 @@
-"""The forward pass's operations on a CPU: our compiled kernels, or else torch's."""
+"""The CPU back ends: one that calls our compiled kernels, and a fallback in torch."""
 
 import ctypes
 import logging
@@ -24,7 +24,7 @@ from serve_app.model.weights import Matrix, Norm
 logger = logging.getLogger(__name__)
 
 COMPILED_WEIGHTS = (torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.uint8)
-"""The last is int4, two to a byte."""
+"""The weight dtypes that the compiled kernels multiply. uint8 holds two int4 weights to a byte."""
 
 
 def cpu_backend(
@@ -36,7 +36,10 @@ def cpu_backend(
     pack: bool = True,
     int8_cache: bool = False,
 ) -> "CpuBackend":
-    """The fastest that works here. Without `pack`, its weights are used where they lie."""
+    """Return the fastest CPU back end that builds and passes its checks on this machine.
+
+    Without `pack`, the back end reads the weights in place and makes no reordered copy.
+    """
     common = (config, torch.device("cpu"), dtype, sinks, shards, pack)
 
     def built_with(*options: str) -> CompiledBackend:
@@ -64,7 +67,7 @@ def cpu_backend(
 
 @dataclass
 class CpuBackend(Backend):
-    """Plain torch, but with float weights in oneDNN's order, where they multiply faster."""
+    """The plain torch back end, with float weights reordered for oneDNN, which is faster."""
 
     pack: bool = True
 
@@ -80,7 +83,10 @@ class CpuBackend(Backend):
 
     def linear(self, matrix: Matrix, *, exact_output: bool = False) -> Linear:
         if matrix.packed_from:
-            raise SettingsError("the weights are packed for kernels that this process cannot use")
+            raise SettingsError(
+                "the weights are packed for the compiled CPU kernels, which this process cannot "
+                "use; install a C compiler on this machine, or set pack_weights=false"
+            )
         if self._takes_onednn(matrix.weight.dtype, exact_output=exact_output):
             self._products_in_use["oneDNN on packed weights"] = None
             return onednn_product(matrix)
@@ -90,24 +96,27 @@ class CpuBackend(Backend):
     def _takes_onednn(self, dtype: torch.dtype, *, exact_output: bool) -> bool:
         if not self.pack or dtype.itemsize == 1:
             return False
-        if exact_output and dtype != torch.float32:  # Its results have the weights' type.
+        if exact_output and dtype != torch.float32:  # oneDNN's results have the weights' dtype.
             return False
         return _onednn_multiplies(dtype)
 
 
 @cache
 def _onednn_multiplies(dtype: torch.dtype) -> bool:
-    """On many processors it has no 16-bit products, which is nothing to warn of."""
+    """Return whether oneDNN can multiply this dtype here.
+
+    Many processors lack its 16-bit products.
+    """
     return probes.product_fault(onednn_product, dtype) is None
 
 
 @dataclass
 class CompiledBackend(CpuBackend):
-    """Our own kernels. Only FP8, which a CPU merely simulates, is left to plain torch."""
+    """The back end that calls our C kernels. Only FP8, which a CPU simulates, uses plain torch."""
 
     library: ctypes.CDLL = field(kw_only=True)
     int16_cache: bool = field(default=False, kw_only=True)
-    """Only for a library that `native.prefers_int16`. No other has the kernel."""
+    """Whether the KV cache is int16. Only a library that `native.prefers_int16` supports this."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -123,15 +132,16 @@ class CompiledBackend(CpuBackend):
         self._attended = Scratch()
 
     def fault(self) -> str | None:
-        """Why it cannot be used for this model on this processor."""
+        """Return why the kernels cannot run this model on this processor, or None if they can."""
         head_size = self.config.head_size
         vector = native.WIDEST_VECTOR
         if head_size % vector or self.inner % vector or head_size > native.MOST_HEAD_SIZE:
             return (
-                f"they need heads of at most {native.MOST_HEAD_SIZE} values, and those and the "
-                f"MLP in multiples of {vector}"
+                f"the kernels need a head size of at most {native.MOST_HEAD_SIZE}, and head and "
+                f"MLP sizes that are multiples of {vector}"
             )
-        # With many threads, the probe's matrix is too small for some kernels.
+        # Also probe on one thread: with many, the probe's matrix is too small to reach some
+        # kernels.
         on_one_thread = CompiledProducts(self.library, self.dtype, self.pack, threads=1)
         for products in (self.products, on_one_thread):
             for dtype in COMPILED_WEIGHTS:
@@ -167,7 +177,10 @@ class CompiledBackend(CpuBackend):
         return result
 
     def plan(self, host: HostBatch, batch: DeviceBatch, origins: Tensor | None = None) -> Any:
-        """Addresses within `batch`, which the caller keeps alive for the whole step."""
+        """Describe the step to the kernels.
+
+        The result points into `batch`, which must stay alive.
+        """
         assert origins is None, "the kernel reads whole blocks, so beams must be copied"
         names = "positions slots starts lengths bidirectional windows block_tables"
         arrays: dict[str, Tensor] = {name: getattr(batch, name) for name in names.split()}

@@ -1,4 +1,4 @@
-"""Builds the kernels for this processor with the system's C compiler, once."""
+"""Compiles the CPU kernels for this processor with the system's C compiler, and caches them."""
 
 import ctypes
 import hashlib
@@ -22,10 +22,13 @@ class BuildError(Exception):
 
 
 def load_library(*options: str) -> ctypes.CDLL:
-    """`options` go to the compiler, and may name another processor than this one."""
+    """Load the kernels' shared library, and build it first if it is not in the cache.
+
+    `options` are passed to the compiler, and may target another processor.
+    """
     command = [*shlex.split(os.environ.get("CC") or "cc"), *flags(*options)]
     try:
-        # The predefined macros name the compiler's version and every instruction it may use.
+        # The predefined macros identify the compiler's version and the instructions it may use.
         digest = hashlib.sha256(_run([*command, "-dM", "-E", "-x", "c", os.devnull]))
         digest.update(shlex.join(command).encode())
         for source in sorted(SOURCES.glob("*.[ch]")):
@@ -44,8 +47,8 @@ def flags(*options: str) -> list[str]:
     if not any(option.startswith(("-march", "-mcpu")) for option in options):
         is_arm = platform.machine() in ("arm64", "aarch64")
         options = ("-mcpu=native" if is_arm else "-march=native", *options)
-    # Either way, the library shares the OpenMP threads that torch has already started. Apple's
-    # compiler has no OpenMP library to link, but it does understand the directives.
+    # On every platform, the library shares the OpenMP threads that torch has already started.
+    # Apple's compiler has no OpenMP library to link, but it does understand the directives.
     openmp = ["-Xclang", "-fopenmp"] if sys.platform == "darwin" else ["-fopenmp"]
     # On Arm, GCC would reorder a tile's loop before it assigns registers, and spill half the sums.
     tuning = ["-O2", "-ffp-contract=fast", "-fno-math-errno", "-fno-schedule-insns"]
@@ -53,7 +56,7 @@ def flags(*options: str) -> list[str]:
 
 
 def compile_objects(command: list[str], folder: Path) -> list[str]:
-    """All at once, since a first start waits for them."""
+    """Compile the C files into `folder`, in parallel, and return the paths of the object files."""
 
     def compiled(source: Path) -> str:
         target = str(folder / f"{source.stem}.o")
@@ -69,12 +72,12 @@ def _load_or_build(command: list[str], library: Path) -> ctypes.CDLL:
         return ctypes.CDLL(str(library))
     except OSError:
         library.parent.mkdir(parents=True, exist_ok=True)
-    # Replicas may build at the same moment, so none may see another's half-written file.
+    # Replicas may build at the same time, so the finished library is moved into place atomically.
     with tempfile.TemporaryDirectory(dir=library.parent) as folder:
         built = Path(folder) / library.name
         link = [*command, "-shared", *compile_objects(command, Path(folder)), "-lm"]
         if sys.platform == "darwin":
-            link.append("-Wl,-undefined,dynamic_lookup")  # OpenMP is found in torch, on loading.
+            link.append("-Wl,-undefined,dynamic_lookup")  # OpenMP's symbols come from torch.
         _run([*link, "-o", str(built)])
         with built.open("rb") as file:
             os.fsync(file.fileno())

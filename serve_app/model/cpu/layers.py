@@ -1,4 +1,4 @@
-"""A model's layers in the compiled kernel that runs them whole."""
+"""Runs whole decoder layers in the compiled kernel, with no Python between the operations."""
 
 import ctypes
 from collections.abc import Iterator, Sequence
@@ -14,13 +14,21 @@ from serve_app.model.cpu.products import CompiledLinear
 from serve_app.model.plain.backend import Block
 
 MOST_TOKENS = 32
-"""Up to this many, all layers are one call. Larger steps report their progress after each."""
+"""A step of up to this many tokens runs all its layers in one call.
+
+A larger step makes one call per layer, so that it can report progress.
+"""
 TOKENS_PER_OUTPUT = 4
-"""From this many on, the last layer does no more than write the other tokens' keys and values."""
+"""The tokens per output row from which the last layer is trimmed.
+
+A trimmed layer writes every token's KV, but computes the rest only for the output rows."""
 
 
 class CompiledLayers:
-    """Describes the layers to the kernel. They all have the same shapes and types."""
+    """Runs a model's layers through `run_layers`.
+
+    All layers must have the same shapes and dtypes.
+    """
 
     def __init__(self, library: ctypes.CDLL, config: ModelConfig, blocks: Sequence[Block]) -> None:
         self._library = library
@@ -59,7 +67,7 @@ class CompiledLayers:
     def _finish_outputs(
         self, hidden: Tensor, kv: Tensor, plan: StepFields, batch: DeviceBatch
     ) -> None:
-        """The rest of the last layer, as a step in which each output is a sequence of its own."""
+        """Finish the last layer for the output rows only, treating each row as its own sequence."""
         rows = batch.output_rows
         owners = torch.searchsorted(batch.starts, rows, right=True) - 1
         arrays = {

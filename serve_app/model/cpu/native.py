@@ -1,4 +1,4 @@
-"""The compiled kernels' interface, as the C headers beside this file declare it."""
+"""The ctypes interface of the compiled kernels, which mirrors the C headers in this folder."""
 
 import ctypes
 from ctypes import c_char_p, c_double, c_int64, c_void_p
@@ -94,42 +94,47 @@ _ARGUMENTS: dict[str, list[type]] = {
 
 @cache
 def kernels(*options: str) -> ctypes.CDLL:
+    """Load the kernels, built with these compiler options, and declare their signatures."""
     library = load_library(*options)
     for name, arguments in _ARGUMENTS.items():
         function = getattr(library, name)
         function.argtypes = arguments
         function.restype = c_int64
     library.instruction_name.restype = c_char_p
-    # A process must ask Linux for AMX, and a sandbox may say no.
+    # A process must ask Linux for permission to use AMX, and a sandbox may refuse.
     return library if library.may_use_tiles() else kernels(*options, WITHOUT_AMX)
 
 
 def instruction_name(library: ctypes.CDLL, dtype: torch.dtype) -> str:
-    """What the library multiplies weights of this type with."""
+    """Return the name of the instruction set that multiplies weights of this dtype."""
     name: bytes = library.instruction_name(FORMATS[dtype])
     return name.decode()
 
 
 def prefers_int16(library: ctypes.CDLL) -> bool:
-    """Whether it has attention in int16, which then takes the place of that in bfloat16."""
+    """Return whether the library has int16 attention, which then replaces bfloat16 attention."""
     return bool(library.pair_format() == FORMATS[torch.int16])
 
 
 def allocate(size: int) -> Tensor:
-    """Aligned bytes. numpy asks Linux for huge pages, which are faster to stream through."""
+    """Allocate bytes aligned to a cache line.
+
+    numpy asks Linux for huge pages, which read faster.
+    """
     memory = torch.from_numpy(np.empty(size + _CACHE_LINE, np.uint8))
     start = -memory.data_ptr() % _CACHE_LINE
     return memory[start : start + size]
 
 
 class Scratch:
-    """Float32 memory that is used again and again, since fresh pages cost a fault each."""
+    """A float32 buffer that is reused and only grows, since each fresh page costs a page fault."""
 
     def __init__(self) -> None:
         self._memory = self._latest = torch.empty(0)
         self._shape = (0, 0)
 
     def take(self, rows: int, columns: int) -> Tensor:
+        """Return a [rows, columns] view of the buffer, which the next user will overwrite."""
         if self._shape != (rows, columns):
             self.address(4 * rows * columns)
             self._latest = self._memory[: rows * columns].view(rows, columns)
@@ -137,14 +142,17 @@ class Scratch:
         return self._latest
 
     def address(self, size: int) -> int:
-        """Of at least `size` bytes."""
+        """Grow the buffer to at least `size` bytes, and return its address."""
         if self._memory.nbytes < size:
             self._memory = allocate(size).view(torch.float32)
         return self._memory.data_ptr()
 
 
 def dense(x: Tensor, columns: int) -> Tensor:
-    """Rows as the kernels read them. They would read past the end of shorter ones."""
+    """Return `x` as contiguous float32 rows.
+
+    Check their width, or a kernel could read past them.
+    """
     if x.shape[1:] != (columns,):
         raise ValueError(f"expected rows of {columns} values, not the shape {tuple(x.shape)}")
     return x if x.dtype is torch.float32 and x.is_contiguous() else x.float().contiguous()

@@ -1,4 +1,4 @@
-"""Packs weights ahead of loading, so that a machine's replicas can compute from one copy."""
+"""Packs weights for the CPU kernels before loading, so that a machine's replicas share one copy."""
 
 from dataclasses import replace
 from typing import Any
@@ -16,7 +16,11 @@ from serve_app.settings.engine import Quantization
 def packer(
     config: ModelConfig, dtype: torch.dtype, scheme: Quantization
 ) -> CompiledProducts | None:
-    """None where replicas would use other products, whose order only their own process knows."""
+    """Return the compiled products that pack weights for this model.
+
+    Returns None if replicas would use torch or oneDNN, whose packed weights cannot be shared
+    between processes.
+    """
     backend = cpu_backend(config, dtype, sinks=0)
     if isinstance(backend, CompiledBackend) and STORED_AS.get(scheme, dtype) in COMPILED_WEIGHTS:
         return backend.products

@@ -1,4 +1,4 @@
-"""Quick comparisons of a fast path with plain torch. Each returns what is wrong, or None."""
+"""Start-up checks of the CPU kernels against plain torch. Each returns what is wrong, or None."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,7 +17,7 @@ from serve_app.model.quantize import int4, widened
 from serve_app.model.quantize.int8 import hadamard
 from serve_app.model.weights import Matrix, Norm
 
-# Relative to the largest value: well above rounding, and far below any real mistake.
+# The error allowed, relative to the largest value: well above rounding, far below a real bug.
 _TOLERANCE = {
     torch.float32: 1e-4,
     torch.float16: 4e-3,
@@ -25,13 +25,14 @@ _TOLERANCE = {
     torch.int8: 4e-2,
     torch.uint8: 2e-2,
 }
-# Each height of tile is code of its own, and many rows take other kernels again.
+# Each tile height from 1 to 6 is compiled separately, and more rows take other kernels.
 _ROWS = (1, 2, 3, 4, 5, 6, 13, 66)
-# On one thread, enough for the kernels that read several panels side by side.
+# Enough outputs for one thread to take the kernels of matmul_skinny.c.
 _OUTPUTS = 272
 
 
 def product_fault(place: Callable[[Matrix], Linear], dtype: torch.dtype) -> str | None:
+    """Check the linear layer that `place` builds from random weights of this dtype."""
     random = torch.Generator().manual_seed(0)
     x = torch.randn(max(_ROWS), 1152, generator=random)
     weight = torch.randn(_OUTPUTS, 1152, generator=random)
@@ -52,6 +53,7 @@ def product_fault(place: Callable[[Matrix], Linear], dtype: torch.dtype) -> str 
 
 
 def between_products_fault(fast: Backend) -> str | None:
+    """Check a back end's LayerNorm, rotary, KV write, attention and GELU."""
     plain = Backend(
         fast.config, fast.device, fast.dtype, fast.sinks, fast.shards, int8_cache=fast.int8_cache
     )
@@ -73,6 +75,7 @@ def between_products_fault(fast: Backend) -> str | None:
 
 
 def adapters_fault(fast: Slots, plain: Slots) -> str | None:
+    """Check that `fast` applies a random LoRA adapter as `plain` does."""
     random = np.random.default_rng(0)
     host = np.array([0, NO_ADAPTER, *[0] * 7])
     inputs, outputs = plain.columns["fc_out"]

@@ -1,4 +1,4 @@
-"""Matrix products that are faster than `F.linear`."""
+"""CPU matrix products that are faster than `F.linear`: our compiled kernel, and oneDNN's."""
 
 import ctypes
 from collections import defaultdict
@@ -22,7 +22,7 @@ from serve_app.model.weights import Matrix
 
 
 class CompiledProducts:
-    """Float, int8 and int4 products, with float32 results, that share their scratch."""
+    """Builds the compiled kernel's linear layers, which share scratch memory and return float32."""
 
     def __init__(
         self, library: ctypes.CDLL, dtype: torch.dtype, pack: bool, threads: int | None = None
@@ -30,7 +30,7 @@ class CompiledProducts:
         self.library = library
         self.threads = threads  # None follows torch's count, which may change.
         self.pack = pack
-        # A model that needs float32 needs more than 8 bits of its activations, too.
+        # In float32, quantised products take each input as two int8 terms, for more precision.
         self.terms = 2 if dtype == torch.float32 else 1
         self.operands = Scratch()
         self.results: defaultdict[int, Scratch] = defaultdict(Scratch)
@@ -41,6 +41,7 @@ class CompiledProducts:
         return CompiledLinear(self, matrix, exact_output)
 
     def packed(self, matrix: Matrix) -> Matrix:
+        """Return a copy of `matrix` in the kernel's layout, which matmul.h describes."""
         matrix = matrix.map(Tensor.contiguous)
         fields = _weight_fields(matrix)
         threads = torch.get_num_threads()
@@ -74,7 +75,7 @@ def _weight_fields(matrix: Matrix) -> MatrixFields:
 
 
 class CompiledLinear:
-    """A linear layer whose weights are packed for the compiled kernel."""
+    """A linear layer that the compiled kernel computes."""
 
     def __init__(self, products: CompiledProducts, matrix: Matrix, keep_results: bool) -> None:
         library = products.library
@@ -107,7 +108,10 @@ class CompiledLinear:
 
 
 def onednn_product(matrix: Matrix) -> Linear:
-    """A product over weights in oneDNN's own order. Its results have their type."""
+    """Return a linear layer on weights reordered for oneDNN.
+
+    Its results have the weights' dtype.
+    """
     dtype = matrix.weight.dtype
     weight = onednn_pack(matrix.weight)
     bias = matrix.bias.to(dtype)

@@ -1,4 +1,4 @@
-"""The GPU path: Triton kernels and CUDA graphs, each checked at start, with plain torch behind."""
+"""The GPU back end: Triton kernels and CUDA graphs, checked at start, or else plain torch."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
@@ -39,7 +39,7 @@ def gpu_runner(
     *,
     assemble: Callable[[Backend, Iterable[Part]], GPTJ] = GPTJ,
 ) -> GpuRunner:
-    """Place a model, or one rank's parts of it, on the current GPU."""
+    """Build the runner for a model, or for one rank's parts of it, on the current GPU."""
     gpu = Gpu()
     plain = plain_backend(gpu, config, dtype, settings)
     memory.check_weights_fit(gpu, config, dtype, settings)
@@ -65,7 +65,7 @@ def gpu_runner(
 
 
 def checked_backend(gpu: Gpu, plain: PlainBackend, settings: EngineSettings) -> Backend:
-    """The fastest back end that passes its check. Each that fails is named in a warning."""
+    """Return the fastest back end that passes its checks, and warn about each that fails."""
     if find_spec("triton") is None:
         log.warning("Triton is not installed, so the GPU runs plain torch, which is much slower")
         return plain
@@ -89,24 +89,24 @@ def checked_backend(gpu: Gpu, plain: PlainBackend, settings: EngineSettings) -> 
 
 
 class _Attempt(NamedTuple):
-    """A set of kernels to try at the start."""
+    """A configuration of the Triton kernels to try at start."""
 
     tuning: Tuning
     otherwise: str
-    """What the warning says comes next, if it fails."""
+    """The warning's words for what happens next if this attempt fails."""
     fp8: bool = False
     tuned: bool = False
 
 
 def _attempts(gpu: Gpu, plain: PlainBackend, settings: EngineSettings) -> Iterator[_Attempt]:
-    """The fastest first."""
+    """Yield the configurations to try, fastest first."""
     fp8 = settings.quantize == "fp8"
     defaults = tuning_for(gpu.capability, plain.dtype, plain.int8_cache)
     if tuned := load_tuning(gpu, plain, settings.quantize):
         yield _Attempt(tuned, "using the default tiles", fp8, tuned=True)
     if fp8:
         yield _Attempt(defaults, "restoring the FP8 weights for each product, which is slow", fp8)
-    # Matrix products are the part of Triton most likely to fail on an old card.
+    # Matrix products are the part of Triton most likely to fail on an old GPU.
     yield _Attempt(defaults, "trying the decode kernels alone")
     yield _Attempt(Tuning(), "using plain torch, which is much slower")
 
@@ -124,7 +124,7 @@ def _checked_graphs(gpu: Gpu, runner: GpuRunner, rows: int) -> DecodeGraphs | No
 
 
 def _report(gpu: Gpu, what: str, error: Exception, otherwise: str, *, start_with: str) -> None:
-    """Warn, unless the failure has broken the CUDA context, which only a new process mends."""
+    """Warn of a failed check, or raise if it broke the CUDA context, which needs a new process."""
     failure = f"{what} failed their check on the {gpu.name} ({type(error).__name__}: {error})"
     if gpu.is_broken():
         raise SettingsError(f"{failure}; start again with {start_with}") from error

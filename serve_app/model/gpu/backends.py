@@ -1,4 +1,4 @@
-"""Makes the GPU's back ends for a model's shape and settings."""
+"""Builds the GPU's back ends for a model's shape and settings."""
 
 from dataclasses import fields
 from typing import TYPE_CHECKING
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def plain_backend(
     gpu: Gpu, config: ModelConfig, dtype: torch.dtype, settings: EngineSettings
 ) -> PlainBackend:
-    """Refuses a number format that the card lacks."""
+    """Build the plain torch back end. Raise `SettingsError` for a dtype that the GPU lacks."""
     if dtype == torch.bfloat16 and gpu.capability < (8, 0):
         raise SettingsError(f"dtype: the {gpu.name} has no bfloat16; use dtype=float16")
     if settings.quantize == "fp8" and gpu.capability < FIRST_WITH_FP8:
@@ -37,7 +37,10 @@ def plain_backend(
 def fused_backend(
     gpu: Gpu, plain: PlainBackend, settings: EngineSettings, tuning: Tuning, *, fp8: bool
 ) -> "FusedBackend":
-    """The Triton kernels for the same model, unchecked. With `fp8`, the card's own FP8 product."""
+    """Build the Triton back end for the same model as `plain`, without checking it.
+
+    With `fp8`, the back end uses the GPU's native FP8 product.
+    """
     from serve_app.model.gpu.fp8 import Fp8Backend
     from serve_app.model.gpu.fused import FusedBackend
 

@@ -1,4 +1,4 @@
-"""The tiles that `gptj tune` tries for each kernel, beside the card's default."""
+"""The tile sizes that `gptj tune` tries for each kernel."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from serve_app.model.gpu.tuning import (
 
 
 def candidates(slot: Slot, defaults: Tuning, tensor_cores: bool) -> list[Tile]:
-    """The default comes first, and then the others from the likeliest to win."""
+    """Return the tiles to try for a slot: the default first, then the likeliest winners."""
     default = defaults.tile(slot)
     others: list[Tile]
     if isinstance(slot, int):
@@ -29,7 +29,7 @@ def candidates(slot: Slot, defaults: Tuning, tensor_cores: bool) -> list[Tile]:
 
 
 def _decodes(default: AttentionTile, tensor_cores: bool, *, shared: bool) -> list[Tile]:
-    # A tile of one query cannot share a prompt.
+    # A tile of one query cannot read a shared prompt for several sequences.
     alone = [] if shared else [ONE_QUERY, replace(ONE_QUERY, keys=16, warps=2)]
     if tensor_cores:
         together = [
@@ -56,7 +56,11 @@ def _prefills(tensor_cores: bool) -> list[Tile]:
 
 
 def _products(rows: int, tensor_cores: bool) -> list[Tile]:
-    """Neighbouring row counts share candidates, which finds where one gives way to the next."""
+    """Return the candidate tiles for a quantised product of up to `rows` rows.
+
+    Neighbouring row counts share candidates, so tuning finds where one kind of tile overtakes
+    another.
+    """
     by_row = [ONE_ROW, replace(ONE_ROW, span=16, depth=512)] if rows <= 8 else []
     if tensor_cores:
         height = min(max(rows, 8), 128)

@@ -1,6 +1,7 @@
-"""Checks at start: the kernels against plain torch, then the graphs against the same kernels.
+"""Start-up checks: the Triton kernels against plain torch, then CUDA graphs against those kernels.
 
-They use the model's real shapes and types, so they run every variant of a kernel that serving will.
+The checks use the model's real shapes and dtypes, so they compile and run every kernel variant that
+serving will use.
 """
 
 from collections.abc import Sequence
@@ -32,23 +33,27 @@ if TYPE_CHECKING:
     from serve_app.model.gpu.fused import FusedBackend
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2, fp8.DTYPE: 7e-2}
-"""The error allowed in any row, as a share of its length: several roundings' worth."""
+"""The error allowed in any row, relative to the row's norm. It covers several roundings."""
 
 SHORT_PROMPT = 6 * BLOCK_SIZE
-"""Whole blocks, so that a step of as many tokens as the cache holds fits in it."""
+"""The prompt length in the graphs' check. It is whole blocks, so the prompts can fill the cache."""
 LONG_PREFILL = 333
-"""Some miscompilations show only in tiles that are full, and that follow many others."""
+"""The length of the long prompt.
+
+Some miscompilations show only in full tiles, after many others.
+"""
 
 
 class Disagreement(Exception):
-    """A fast path gave other numbers than the path it stands in for."""
+    """A fast path's result differs from its reference's by more than the tolerance."""
 
 
 def compare(what: str, found: Tensor, expected: Tensor, dtype: torch.dtype, slack: int = 1) -> None:
+    """Raise `Disagreement` if a row's relative error exceeds `slack` times its tolerance."""
     errors = (found.float() - expected.float()).norm(dim=-1)
     worst = float((errors / expected.float().norm(dim=-1).clamp(min=1e-6)).max())
     if not worst <= slack * TOLERANCES[dtype]:
-        raise Disagreement(f"{what} is off by {worst:.2g} of its size")
+        raise Disagreement(f"{what} has a relative error of {worst:.2g}")
 
 
 @torch.inference_mode()
@@ -59,7 +64,7 @@ def check_kernels(fused: "FusedBackend", plain: Backend, scheme: Quantization) -
     check_prefill(fused, plain)
     if scheme == "none":
         return
-    # For each tile, one row fewer than the most that take it. Then the fewest that take none.
+    # Check each tile with one row fewer than its maximum, and cuBLAS with its fewest rows.
     most_rows = dict(zip(fused.tuning.products, ROW_COUNTS, strict=True))
     counts = {max(rows - 1, 1) for tile, rows in most_rows.items() if tile}
     restored = next(rows for rows in count(1) if not fused.tuning.product_tile(rows))
@@ -80,10 +85,15 @@ def check_norm(fused: "FusedBackend", plain: Backend) -> None:
 
 
 def check_decode(fused: "FusedBackend", plain: Backend, *, shared: bool) -> None:
-    """Beams read through their origins whether or not their prompt is long enough to share."""
+    """Check decode attention for a plain sequence, a group of beams and a sliding window.
+
+    With `shared`, the beams' prompt is long enough to be read once for all of them. Beams read
+    through `BeamOrigins` in both cases.
+    """
     beams = Span(40, 1, branches=3, prefix=35 if shared else 3, beams=True)
     spans = [Span(70, 1), beams, Span(_past_the_context(plain), 2, window=40)]
-    # With no processors to fill, histories stay whole; with many, they are split.
+    # With `processors=0` no history is split into pieces. With many processors, histories are
+    # split.
     check_attention(replace(fused, processors=plain.heads if shared else 0), plain, spans)
 
 
@@ -94,11 +104,12 @@ def check_prefill(fused: "FusedBackend", plain: Backend) -> None:
 
 
 def _past_the_context(backend: Backend) -> int:
-    """A position at which sinks are scored against a query of their own."""
+    """Return a position beyond the model's context, where attention sinks need their own query."""
     return min(backend.config.context + 40, MAX_POSITIONS - 20)
 
 
 def check_attention(fused: "FusedBackend", plain: Backend, spans: Sequence[Span]) -> None:
+    """Check the KV write, attention and GELU on a synthetic batch of `spans`."""
     host = dummy_batch(spans, plain.sinks)
     noise = Noise(plain.device)
     batch = to_device(host, plain.device)
@@ -126,7 +137,7 @@ def check_attention(fused: "FusedBackend", plain: Backend, spans: Sequence[Span]
 def check_products(
     fused: "FusedBackend", plain: Backend, scheme: Quantization, counts: Sequence[int]
 ) -> None:
-    """Each of the model's quantised matrices, with these numbers of rows."""
+    """Check a product at each of the model's quantised shapes, with each row count in `counts`."""
     for shape in matrix_shapes(plain, scheme):
         check_product(fused, plain, shape, counts)
 
@@ -135,7 +146,7 @@ def check_product(
     fused: "FusedBackend", plain: Backend, shape: MatrixShape, counts: Sequence[int]
 ) -> None:
     noise = Noise(plain.device)
-    rounding = torch.bfloat16 if shape.scheme == "fp8" else plain.dtype  # As FP8's product rounds.
+    rounding = torch.bfloat16 if shape.scheme == "fp8" else plain.dtype  # FP8 products return this.
     for matrix in random_matrices(shape, noise):
         found, expected = (one.linear(matrix, exact_output=shape.is_head) for one in (fused, plain))
         for rows in counts:
@@ -147,15 +158,16 @@ def check_product(
 
 
 def check_graphs(graphs: DecodeGraphs, model: GPTJ, blocks: int) -> None:
-    """Each replay against the same launches made directly.
+    """Check each CUDA graph's replay against the same kernels launched directly.
 
-    Other kernels would round differently, and 28 layers in FP8 amplify that past any useful limit.
-    It writes to the cache's first blocks, so it must run before any request.
+    Plain torch is no reference here: it rounds differently, and 28 layers in FP8 amplify that past
+    any useful tolerance. The check writes to the cache's first blocks, so it must run before any
+    request.
     """
     backend = model.backend
     noise = Noise(model.backend.device)
     if isinstance(model.adapters, StackedSlots):
-        # Any slot is overwritten when an adapter is loaded into it.
+        # Fill slot 0 with random weights. Loading a real adapter overwrites them.
         for down, _, up in model.adapters.stacks.values():
             down[0] = noise(down.shape[1]) * down.shape[1] ** -0.5
             up[0] = noise(up.shape[1])
@@ -171,7 +183,7 @@ def check_graphs(graphs: DecodeGraphs, model: GPTJ, blocks: int) -> None:
             batch = replace(batch, adapters=np.resize([0, NO_ADAPTER], len(batch.tokens)))
         hidden = noise(len(batch.tokens), backend.config.width)
         graphs.load(batch)
-        # The graph goes first, or it could pass on the keys that the other run wrote.
+        # Replay first, or a broken graph could pass by reading the KV that the direct run wrote.
         found = graphs.replay(hidden) - hidden
         expected = graphs.run_directly(hidden) - hidden
         # cuBLAS may sum in another order inside a graph.
@@ -185,13 +197,13 @@ def _compare_input(
     dtype: torch.dtype,
     columns: slice = slice(None),
 ) -> None:
-    """A product's input, in each form that the kernel wrote."""
+    """Compare a product's input with `expected`, in each form that the kernel wrote."""
     if isinstance(found, Tensor):
         compare(what, found[:, columns], expected[:, columns], dtype)
         return
     if found.writes_out:
         compare(what, found.out[:, columns], expected[:, columns], dtype)
-    # Against the unrounded values, since one between two levels may be rounded to either.
+    # Compare with the unrounded values, since one between two levels may be rounded to either.
     restored = found.rounded.float() * found.scales
     compare(f"{what} in FP8", restored[:, columns], expected[:, columns], fp8.DTYPE)
 
@@ -206,7 +218,7 @@ def _contents(cache: Tensor) -> Tensor:
 
 
 def _filled_cache(backend: Backend, batch: HostBatch, noise: Noise) -> Tensor:
-    """A history for every sequence, and NaN wherever a kernel has no business reading."""
+    """Return a KV cache of random histories, with NaN in the slots that no kernel may read."""
     blocks = int(batch.block_tables.max()) + 1
     heads = noise(2, blocks, BLOCK_SIZE, backend.heads, backend.config.head_size)
     heads[:, PADDING_BLOCK] = torch.nan

@@ -1,4 +1,4 @@
-"""The CUDA device: what it is, how much memory it has, and how a graph is recorded on it."""
+"""The CUDA device: its properties, its memory, and CUDA graph capture."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -30,7 +30,7 @@ class Gpu:
         return torch.cuda.mem_get_info(self.device)[0]
 
     def is_broken(self) -> bool:
-        """Whether a kernel's fault has broken the CUDA context, which only a new process mends."""
+        """Return whether a kernel's fault has broken this process's CUDA context for good."""
         try:
             torch.ones(1, device=self.device).item()
         except RuntimeError:
@@ -38,7 +38,7 @@ class Gpu:
         return False
 
     def peak_bytes(self, action: Action) -> int:
-        """The most memory that `action` takes from the driver, fragmentation included."""
+        """Run `action`, and return the peak memory that it reserved, fragmentation included."""
         torch.cuda.empty_cache()
         before = torch.cuda.memory_reserved(self.device)
         torch.cuda.reset_peak_memory_stats(self.device)
@@ -47,7 +47,7 @@ class Gpu:
         return torch.cuda.max_memory_reserved(self.device) - before
 
     def capture(self, action: Action) -> Action:
-        """Record `action` as a CUDA graph, and return what replays it.
+        """Capture `action` as a CUDA graph, and return the function that replays it.
 
         Graphs share one memory pool, so `action` must leave its results in tensors made earlier.
         """

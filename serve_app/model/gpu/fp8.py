@@ -1,4 +1,4 @@
-"""The back end for a card's own FP8 product. Importing it needs Triton."""
+"""The back end for GPUs with a native FP8 matrix product. Importing it needs Triton."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -13,18 +13,19 @@ from serve_app.model.quantize import fp8
 from serve_app.model.weights import Matrix
 
 PRODUCT_DTYPE = torch.bfloat16
-"""The one result that every card and release of torch allows with a scale for each row."""
+"""The only output dtype that every GPU and torch release supports with row-wise scales."""
 
 
 @dataclass(kw_only=True)
 class Fp8Backend(FusedBackend):
-    """The kernels that make a product's input round it too, and the product adds the bias.
+    """The Triton back end with FP8 weights and activations.
 
-    Each token has a scale of its own, so that no request's rounding depends on another.
+    The kernels that write a product's input also quantise it, and the product adds the bias. Each
+    token has its own scale, so no request's rounding depends on another request.
     """
 
     has_adapters: bool = False
-    """Adapters read the inputs as they were before rounding, so those must be written too."""
+    """Whether LoRA is on. LoRA reads the unquantised inputs, so the kernels must write them too."""
 
     @property
     def product_dtype(self) -> torch.dtype:

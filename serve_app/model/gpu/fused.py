@@ -31,7 +31,7 @@ _LONGEST_GRID = 2**16 - 1
 
 
 class ProductInput(NamedTuple):
-    """Where a kernel writes a product's input: in the model's type, in FP8, or both."""
+    """The buffers that a kernel writes a product's input to: in 16 or 32 bits, FP8, or both."""
 
     out: Tensor
     writes_out: bool = True
@@ -62,13 +62,13 @@ class FusedBackend(PlainBackend):
 
     @property
     def product_dtype(self) -> torch.dtype:
-        """The type in which the kernels get the results of a layer's products."""
+        """The dtype of the results of a layer's two products, which the kernels read."""
         return self.dtype
 
     def describe(self) -> str:
         if self.tuning.shared is None:
             return "Triton kernels for decode only"
-        return "Triton kernels" + (" tuned for this card" if self.tuned else "")
+        return "Triton kernels" + (" tuned for this GPU" if self.tuned else "")
 
     def norm(self, hidden: Tensor, norm: Norm) -> Tensor:
         out = hidden.new_empty(hidden.shape, dtype=self.dtype)
@@ -84,7 +84,7 @@ class FusedBackend(PlainBackend):
         return ProductInput(torch.empty(rows, width, dtype=self.dtype, device=self.device))
 
     def as_input(self, x: Tensor) -> Activations:
-        """`x` in the form in which the kernels leave it for a layer's product."""
+        """Convert `x` to the form in which the kernels would pass it to a layer's product."""
         return x
 
     def _place(self, matrix: Matrix) -> Linear:
@@ -170,7 +170,7 @@ class FusedBackend(PlainBackend):
             )
 
     def decode(self, queries: Tensor, cache: Tensor, plan: Plan) -> Tensor:
-        """The partial results of the step's other rows."""
+        """Run attention for the rows that prefill does not take, and return the partial results."""
         state = self._lanes + attention.STATE_EXTRA.value
         partials = torch.empty(max(plan.parts, 1), self.heads, state, device=self.device)
         if plan.programs:

@@ -1,7 +1,8 @@
-"""Decode steps over fixed buffers, so that each can be replayed as one CUDA graph.
+"""CUDA graphs for decode steps, which read their inputs from fixed buffers.
 
-Every new token is a row of its own. All rows write their keys before any attends, so drafts see
-the tokens before them, and steps with drafts or short prompts use the same graphs as plain ones.
+Every new token is a row of its own. All rows write their KV before any row attends, so a draft
+token sees the tokens before it. Steps with drafts or short prompts thus use the same graphs as
+plain decode steps.
 """
 
 from bisect import bisect_left
@@ -24,34 +25,43 @@ from serve_app.model.gpu.tuning import SINGLE_TOKENS
 from serve_app.model.transfer import pinned
 
 BUCKETS = (1, 2, 4, 8, *range(16, 64, 8), *range(64, 256, 16), *range(256, 1025, 32))
-"""Rows in each graph. A step is padded to the next."""
+"""The row counts for which graphs are captured. A step is padded to the next of these."""
 
 _MOST_PROMPT_READS = 256 * 256
-"""Queries times keys. A row of its own reads all its keys, which only a short prompt can afford."""
+"""The most queries times keys that a step's prompts may have and still use a graph.
+
+In a graph each row reads all its keys separately, which only a short prompt can afford.
+"""
 
 _COLUMNS = ("tokens", "positions", "slots", "adapters")
 
 
 class Variant(NamedTuple):
-    """Which graph a step needs. One with no adapter or group so pays nothing for them."""
+    """Identifies the graph that a step needs.
+
+    Steps without LoRA or shared prompts do not pay for them.
+    """
 
     rows: int
     adapters: bool
     prefixes: bool
-    """For steps with a shared prompt, if those have a decode tile of their own."""
+    """Whether the graph uses the decode tile for shared prompts, where that is a different tile."""
 
 
 def _tile_values(rows: int, spare_tiles: int) -> int:
-    """Beside its single tile, a row may have a prefix tile or a sink tile."""
+    """Return the size of the tile list.
+
+    A row has a single tile, and perhaps a prefix or sink tile.
+    """
     return (2 * rows + spare_tiles) * FIELDS
 
 
 @cache
 def _layout(rows: int, spare_tiles: int) -> dict[str, int]:
-    """Where each input starts in the buffer that all graphs read.
+    """Map each input's name to its offset in the buffer that all graphs read.
 
-    Zeros are padding: such a row writes its KV to the padding block and attends to nothing.
-    The block tables come last, so that only the part in use need be copied.
+    Zeros are padding: such a row writes its KV to the padding block and attends to nothing. The
+    block tables come last, so that only the part in use need be copied.
     """
     sizes = dict.fromkeys(_COLUMNS, rows)
     sizes |= {"merges": 2 * rows, "count": 1, "tiles": _tile_values(rows, spare_tiles)}
@@ -61,7 +71,10 @@ def _layout(rows: int, spare_tiles: int) -> dict[str, int]:
 
 
 class DecodeGraphs:
-    """Graphs for steps of up to `most_rows` tokens. They hold the layers and nothing else."""
+    """The CUDA graphs for steps of up to `most_rows` tokens.
+
+    They capture only the decoder layers.
+    """
 
     def __init__(
         self,
@@ -78,7 +91,7 @@ class DecodeGraphs:
         self._cutter = cutter
         self._prefixes_apart = cutter.decode_tile(True) != cutter.decode_tile(False)
         self.buckets = BUCKETS[: bisect_left(BUCKETS, most_rows) + 1]
-        # The largest goes first, so that the others fit in the memory that it leaves.
+        # Capture the largest graph first, so that the others fit in the memory that it frees.
         self.variants = [
             Variant(rows, adapters, prefixes)
             for rows, adapters, prefixes in product(
@@ -100,6 +113,7 @@ class DecodeGraphs:
         }
 
     def takes(self, batch: HostBatch) -> bool:
+        """Return whether this batch can run in a graph."""
         if len(batch.tokens) > self.buckets[-1] or len(batch.override_rows):
             return False
         if len(batch.tokens) == len(batch.lengths):
@@ -108,7 +122,10 @@ class DecodeGraphs:
         return int((new * batch.lengths)[new > SINGLE_TOKENS].sum()) <= _MOST_PROMPT_READS
 
     def load(self, batch: HostBatch) -> DeviceBatch:
-        """Send a step to the device in one copy. Returns its tokens, positions and output rows."""
+        """Upload a batch in one copy, and choose its graph.
+
+        The returned batch has only the tokens, positions and output rows.
+        """
         tokens = len(batch.tokens)
         tiles = self._cutter.cut(batch, prompts_apart=False)
         rows = self.buckets[bisect_left(self.buckets, tokens)]
@@ -134,13 +151,13 @@ class DecodeGraphs:
         return Batch(**vars(self._no_batch) | placed)
 
     def replay(self, hidden: Tensor) -> Tensor:
-        """Run the layers for the loaded step. The result is overwritten by the next."""
+        """Run the layers for the loaded batch. The next step overwrites the result."""
         result = self._hidden[: len(hidden)].copy_(hidden)
         self._replays[self.loaded]()
         return result
 
     def run_directly(self, hidden: Tensor) -> Tensor:
-        """As `replay`, by the same launches but with no graph."""
+        """Do what `replay` does by launching the same kernels without a graph."""
         result = self._hidden[: len(hidden)].copy_(hidden)
         self._run_layers(self.loaded)
         return result

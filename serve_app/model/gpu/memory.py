@@ -1,4 +1,4 @@
-"""How much of the GPU is left for the KV cache, once the worst step has had its share."""
+"""Profiles the GPU memory that the largest step needs, and gives the rest to the KV cache."""
 
 from dataclasses import replace
 from functools import partial
@@ -19,22 +19,22 @@ from serve_app.settings.engine import LARGEST_BATCH_SIZE, USUAL_BATCH_SIZE, Engi
 
 MIB = 2**20
 SAMPLING_COPIES = 10
-"""Temporaries as large as the logits that sampling may hold at once."""
+"""The most temporaries of the logits' size that sampling holds at once."""
 COPY_BYTES = 128 * MIB
-"""The most that copying blocks holds at once."""
+"""The most temporary memory that copying KV blocks may use."""
 UNTRACKED_BYTES = 256 * MIB
-"""For what CUDA takes later behind torch's back: kernels, graphs, another thread's cuBLAS."""
+"""A reserve for what CUDA allocates later, outside torch: kernels, graphs and cuBLAS handles."""
 NCCL_BYTES = 768 * MIB
-"""Ranks connect only once they are loaded."""
+"""A reserve for NCCL, which allocates only after profiling, when the ranks connect."""
 TOKENS_A_SEQUENCE = 256
-"""The default batch is as large as fills the KV cache with sequences of this length."""
+"""The default batch size is the number of sequences of this length that fill the KV cache."""
 FEWEST_GRAPH_ROWS = 256
-"""Drafts and short prompts are rows too, so a small batch also has graphs up to this size."""
+"""Graphs reach this many rows even for a small batch size, since drafts and prompts add rows."""
 
 
 class MemoryBudget(NamedTuple):
     blocks: int
-    """Of the KV cache, the padding block included."""
+    """The number of blocks in the KV cache, including the padding block."""
     batch_size: int
     graph_rows: int
 
@@ -56,7 +56,7 @@ def too_little_memory(gpu: Gpu, settings: EngineSettings, problem: str) -> Setti
 def check_weights_fit(
     gpu: Gpu, config: ModelConfig, dtype: torch.dtype, settings: EngineSettings
 ) -> None:
-    """Refuse a hopeless case before any weight is read."""
+    """Raise `SettingsError` if the weights alone would exceed the GPU's free memory."""
     needed = config.weight_bytes(dtype.itemsize, settings.quantize) // settings.ranks
     if needed > (free := gpu.free_bytes()):
         problem = f"the weights need {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB is free"
@@ -66,7 +66,7 @@ def check_weights_fit(
 def divide_memory(
     gpu: Gpu, model: GPTJ, settings: EngineSettings, *, with_graphs: bool
 ) -> MemoryBudget:
-    """Size the batch, the graphs and the KV cache, once the weights are on the card."""
+    """Size the batch, the graphs and the KV cache, once the weights are on the GPU."""
     block = block_bytes(model.backend, len(model.blocks))
     reserved = _working_bytes(gpu, model, settings)
     tokens = settings.kv_cache_tokens or (gpu.free_bytes() - reserved) // block * BLOCK_SIZE
@@ -86,7 +86,7 @@ def _batch_size_for(cache_tokens: int) -> int:
 
 
 def _kv_blocks(gpu: Gpu, settings: EngineSettings, room: int, context: int) -> int:
-    """How many of the `room` blocks that fit to take."""
+    """Return how many KV blocks to allocate, of the `room` that fit. Raise if too few fit."""
     needed = blocks_for(settings.kv_cache_tokens or context)
     if room < needed:
         fits = f"the KV cache has room for {max(room, 0) * BLOCK_SIZE} tokens"
@@ -98,11 +98,13 @@ def _kv_blocks(gpu: Gpu, settings: EngineSettings, room: int, context: int) -> i
         raise too_little_memory(gpu, settings, problem)
     if settings.kv_cache_tokens:
         return needed
-    # A small model would get millions of blocks. This is a full batch, and as much for prefixes.
+    # A small model could get millions of blocks. Allow a full batch, and as much for the prefix
+    # cache.
     return min(room, 2 * max(settings.max_batch_size or USUAL_BATCH_SIZE, 16) * needed)
 
 
 def _working_bytes(gpu: Gpu, model: GPTJ, settings: EngineSettings) -> int:
+    """Return the memory to reserve for the largest step's activations, logits and sampling."""
     config = model.backend.config
     # Any request may ask for prefix_lm, which makes its whole prompt one step.
     tokens = max(settings.step_tokens("cuda"), config.context)
@@ -118,7 +120,10 @@ def _working_bytes(gpu: Gpu, model: GPTJ, settings: EngineSettings) -> int:
 
 
 def _step(model: GPTJ, spans: list[Span]) -> None:
-    """Every token goes to the padding block: the numbers are nonsense, the memory is the same."""
+    """Run a step to profile its memory.
+
+    All KV goes to the padding block, so results are garbage.
+    """
     backend = model.backend
     host = dummy_batch(spans, backend.sinks)
     host = replace(

@@ -1,4 +1,4 @@
-"""The GPU back end that needs only torch: the fallback, and what the kernels are checked by."""
+"""The GPU back end in plain torch: the fallback, and the reference for the Triton kernels."""
 
 import logging
 from collections.abc import Callable
@@ -18,11 +18,14 @@ from serve_app.model.weights import Matrix
 log = logging.getLogger(__name__)
 
 WIDENED_ROWS = 4096
-"""Rows of a 16-bit matrix that are held in float32 at a time, where cuBLAS cannot help."""
+"""The rows of a 16-bit matrix to convert to float32 at a time, if cuBLAS cannot return float32."""
 RESTORED_VALUES = 2**25
-"""Of a quantised matrix, at a time. A whole one could take a tenth of a small card."""
+"""The weights to dequantise at a time.
+
+A whole matrix could take a tenth of a small GPU's memory.
+"""
 CUBLAS_TILE = 256
-"""Outputs are restored in multiples of this, since cuBLAS is much slower on ragged sizes."""
+"""Outputs are dequantised in multiples of this, since cuBLAS is much slower on ragged sizes."""
 
 
 @dataclass
@@ -35,12 +38,12 @@ class PlainBackend(Backend):
     def linear(self, matrix: Matrix, *, exact_output: bool = False) -> Linear:
         bias = matrix.bias.to(torch.float32 if exact_output else self.dtype)
         multiply = self._place(replace(matrix, bias=bias))
-        if matrix.rotation:  # `gptj convert` writes int8 as a CPU needs it.
+        if matrix.rotation:  # `gptj convert` writes int8 with the rotation that a CPU needs.
             return lambda x: multiply(hadamard(x.float(), matrix.rotation))
         return multiply
 
     def _place(self, matrix: Matrix) -> Linear:
-        """Put a matrix on the card. Its products have the bias's type."""
+        """Put a matrix on the GPU, and return its product. The results have the bias's dtype."""
         return partial(self._multiply, matrix.map(lambda own: own.to(self.device).contiguous()))
 
     def _multiply(self, matrix: Matrix, x: Tensor) -> Tensor:
@@ -54,7 +57,7 @@ class PlainBackend(Backend):
     def _restoring_product(
         self, x: Tensor, restore: Callable[[slice], Tensor], bias: Tensor
     ) -> Tensor:
-        """Multiply in cuBLAS, with the weights that `restore` gives for some outputs at a time."""
+        """Multiply with cuBLAS, a slice of outputs at a time, which `restore` dequantises."""
         step = max(RESTORED_VALUES // x.shape[1] // CUBLAS_TILE, 1) * CUBLAS_TILE
         slices = (slice(first, first + step) for first in range(0, len(bias), step))
         pieces = [self._product(x, restore(outputs), bias[outputs]) for outputs in slices]
@@ -78,7 +81,10 @@ class PlainBackend(Backend):
 
     @cached_property
     def _widens_in_cublas(self) -> bool:
-        """Whether a 16-bit product can keep its float32 sums. No 16-bit type can hold 63**3."""
+        """Whether cuBLAS can return a 16-bit product's float32 sums unrounded.
+
+        The probe's sums are 63**3, which no 16-bit float can hold.
+        """
         x = torch.full((8, 64), 63, dtype=self.dtype, device=self.device)
         x[:, 0] = 0
         try:

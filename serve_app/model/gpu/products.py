@@ -1,4 +1,4 @@
-"""int8 and int4 matrices on a card: their layout, and the launches that multiply with them.
+"""int8 and int4 matrices on a GPU: their layout, and the kernel launches that multiply by them.
 
 Importing it needs Triton.
 """
@@ -16,19 +16,19 @@ from serve_app.model.gpu.tuning import MAX_SPLITS, ProductTile
 from serve_app.model.weights import Matrix
 
 _PACKED_AT_ONCE = 2**24
-"""Values. Packing a whole matrix at once would leave large holes in the card's memory."""
+"""The weights to pack at a time. Packing a whole matrix at once would fragment the GPU's memory."""
 _FEWEST_STEPS = 2
-"""Of each split of the depth."""
+"""The fewest loop iterations that each split of a product's depth (split-K) must have."""
 
 
 @dataclass(frozen=True)
 class PackedMatrix:
-    """A quantised matrix in the order that `kernels/products.py` describes."""
+    """A quantised matrix in the layout that `kernels/products.py` describes."""
 
     weight: Tensor
-    """[outputs, 2 * words] bytes. `words` is a multiple of int4's group, and is padded to it."""
+    """[outputs, 2 * words] bytes. `words` is padded to a multiple of int4's group size."""
     scale: Tensor
-    """int8 has one for each output. int4 has [words / group, outputs, 4 parts]."""
+    """For int8, one scale for each output. For int4, [words / group, outputs, 4 parts]."""
     offset: Tensor | None
     bias: Tensor
     inputs: int
@@ -47,7 +47,7 @@ class PackedMatrix:
 
 
 def _parts(weight: Tensor) -> int:
-    """The levels in a word."""
+    """Return the number of weights in a 16-bit word."""
     return 4 if weight.dtype == torch.uint8 else 2
 
 
@@ -72,7 +72,7 @@ def pack(matrix: Matrix, device: torch.device) -> PackedMatrix:
 
 
 def _int4_halves(stored: Tensor) -> Tensor:
-    """From ggml's order to every word's low byte, followed by every word's high byte."""
+    """Reorder int4 weights from ggml's order to all the words' low bytes, then their high bytes."""
     groups = stored.view(len(stored), -1, INT4_GROUP // 2)
     levels = torch.cat([groups & 15, groups >> 4], dim=2).view(len(stored), 2, 2, -1)
     return levels[:, :, 0] | levels[:, :, 1] << 4
@@ -81,12 +81,16 @@ def _int4_halves(stored: Tensor) -> Tensor:
 def multiply(
     matrix: PackedMatrix, x: Tensor, tile: ProductTile, processors: int, arrivals: Tensor
 ) -> Tensor:
-    """One launch. `arrivals` is an int32 zero for each program wanted, and is left that way."""
+    """Multiply `x` by a quantised matrix in one launch.
+
+    `arrivals` holds the split-K counters: an int32 zero for each of `tile.programs * processors`
+    programs. The kernel leaves them zero again.
+    """
     words = tile.depth // matrix.parts
     grid = (cdiv(len(x), tile.rows), cdiv(matrix.outputs, tile.span))
     tiles, steps = grid[0] * grid[1], cdiv(matrix.words, words)
     splits = max(min(tile.programs * processors // tiles, steps // _FEWEST_STEPS, MAX_SPLITS), 1)
-    splits = cdiv(steps, cdiv(steps, splits))  # None is left without a step.
+    splits = cdiv(steps, cdiv(steps, splits))  # Leave no split empty.
     sums = tiles * splits * tile.rows * tile.span if splits > 1 else 1
     out = matrix.bias.new_empty(len(x), matrix.outputs)
     products.product[*grid, splits](
@@ -114,7 +118,7 @@ def multiply(
 
 
 def restore(matrix: PackedMatrix, outputs: slice, dtype: torch.dtype) -> Tensor:
-    """The weights of some outputs, as floats."""
+    """Dequantise the weights of a slice of outputs to `dtype`."""
     first, end, _ = outputs.indices(matrix.outputs)
     out = matrix.weight.new_empty(end - first, matrix.inputs, dtype=dtype)
     span, words = 16, 128

@@ -1,4 +1,4 @@
-"""Random tensors and matrices at a model's shapes, to check and to time the kernels on."""
+"""Random tensors and matrices at a model's shapes, for checking and timing the kernels."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from serve_app.settings.engine import Quantization
 
 
 class Noise:
-    """Repeatable random tensors that leave torch's global generator alone."""
+    """A source of repeatable random tensors that leaves torch's global generator alone."""
 
     def __init__(self, device: torch.device) -> None:
         self.generator = torch.Generator(device).manual_seed(0)
@@ -31,7 +31,7 @@ class MatrixShape(NamedTuple):
 
 
 def matrix_shapes(backend: Backend, scheme: Quantization) -> list[MatrixShape]:
-    """A layer's two matrices, and the head."""
+    """Return the shapes of a layer's two matrices and of the LM head."""
     config = backend.config
     attended = backend.heads * config.head_size
     head: Quantization = "int8" if scheme == "fp8" else scheme
@@ -43,7 +43,7 @@ def matrix_shapes(backend: Backend, scheme: Quantization) -> list[MatrixShape]:
 
 
 def random_matrices(shape: MatrixShape, noise: Noise) -> list[Matrix]:
-    """One of each form that a quantised matrix takes. int4's second has offsets."""
+    """Return a random quantised matrix of this shape. For int4, add a second that has offsets."""
     scheme, outputs, inputs, _ = shape
     bias = noise(outputs)
     size = inputs**-0.5

@@ -1,4 +1,4 @@
-"""Steps on one GPU: through a graph where one fits, and launch by launch otherwise."""
+"""Runs steps on one GPU: as a CUDA graph if the batch fits one, and kernel by kernel otherwise."""
 
 from collections.abc import Callable
 
@@ -41,7 +41,10 @@ class GpuRunner(LocalRunner):
         return super().describe() + graphs
 
     def _copy(self, copies: Tensor) -> None:
-        """A few layers at a time: many forks in one step would otherwise take a gigabyte."""
+        """Copy KV blocks, a few layers at a time.
+
+        Many forks at once would need a gigabyte otherwise.
+        """
         layer_bytes = len(copies) * self.kv[0, :, 0].nbytes
         for layers in self.kv.split(max(1, COPY_BYTES // layer_bytes)):
             copy_blocks(layers, copies)

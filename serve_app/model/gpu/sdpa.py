@@ -1,6 +1,6 @@
-"""Prompts through torch's fused attention, which uses tensor cores on cards where Triton does not.
+"""Prefill through torch's fused attention, which uses tensor cores on GPUs where Triton does not.
 
-It cannot read a paged cache, so each prompt's keys and values are gathered first.
+torch's kernel cannot read a paged cache, so each prompt's keys and values are gathered first.
 """
 
 import torch
@@ -12,11 +12,14 @@ from serve_app.model.plain.attention import SequenceView
 from serve_app.model.plain.cache import read
 
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-"""cuDNN's is left out, because it builds a new plan for every length."""
+"""The kernels that torch may choose. cuDNN's is left out: it builds a new plan for every length."""
 
 
 def attend_prompt(queries: Tensor, cache: Tensor, view: SequenceView, head_size: int) -> Tensor:
-    """[the prompt's tokens, heads * head_size], from `queries` as `rotate_and_store` left them."""
+    """Return one prompt's attention, as [tokens, heads * head_size].
+
+    `queries` are in the layout that the `rotate_and_store` kernel writes.
+    """
     pairs = queries[view.rows]
     if cache.dtype == torch.int8:
         pairs = pairs.unflatten(3, (2, -1)).transpose(3, 4).flatten(3)
@@ -24,7 +27,8 @@ def attend_prompt(queries: Tensor, cache: Tensor, view: SequenceView, head_size:
     keys, values = (read(half, view.blocks, view.offsets).to(pairs.dtype) for half in cache)
     query = pairs[:, :, 0]
     if view.sinks:
-        # Sinks meet the second query. With both side by side, zeros hide the one a key ignores.
+        # Sinks are scored against the second query. The two queries are concatenated, and each key
+        # is padded with zeros opposite the query that does not apply to it.
         query, keys = pairs.flatten(2), functional.pad(keys, (0, head_size))
         keys[: view.sinks] = keys[: view.sinks].roll(head_size, 2)
     query, keys, values = (tensor.transpose(0, 1)[None] for tensor in (query, keys, values))

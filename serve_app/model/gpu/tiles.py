@@ -1,12 +1,12 @@
-"""The attention kernels' work lists, made on the host once a step.
+"""Builds the attention kernels' work lists on the host, once for each step.
 
-A tile is a run of neighbouring queries and the keys that they read. A *prefill* tile has many of
+A tile is a run of consecutive queries and the keys that they read. A *prefill* tile has many of
 one prompt's tokens. The decode kernel's tiles are of three kinds:
 
 - A *single* tile has one token.
 - A *prefix* tile has the tokens of several beams or choices of a request, and only the keys of
-  their common prompt, which is so read once. Their single tiles read the rest.
-- A *sink* tile has one token under a window, and only the sinks.
+  their common prompt, which is thus read only once. Those tokens' single tiles read the rest.
+- A *sink* tile has one token under a sliding window, and only the keys of the attention sinks.
 
 Any of those three is cut into pieces if it has many keys. Each piece leaves a partial result for
 each of its rows, and a row's partial results are then merged.
@@ -25,31 +25,33 @@ from serve_app.model.plain.attention import SequenceView
 
 Ints = NDArray[np.int64]
 
-# A tile's fields.
-ROW = 0  # Its first row in the batch.
-COUNT = 1  # Its number of rows.
+# The columns of a tile's row in a work list.
+ROW = 0  # The tile's first row in the batch.
+COUNT = 1  # The number of rows.
 POSITION = 2  # The first row's position.
-FIRST = 3  # Its first key. Under a window, that comes after the sinks.
-END = 4
+FIRST = 3  # The first key's position. Under a window, it comes after the sinks.
+END = 4  # One past the last key's position.
 BIDIRECTIONAL = 5
 WINDOW = 6
-TABLE = 7  # Where its sequence's block table starts.
+TABLE = 7  # The offset of the sequence's block table.
 INDIRECT = 8  # From this position on, keys are found through `BeamOrigins`.
-PART = 9  # Which of each row's partial results it writes.
+PART = 9  # The index of the partial result that the tile writes for each row.
 OF_SINKS = 10  # 1 in a sink tile, whose query is rotated for another position.
 FIELDS = 11
 
 
 class Tiles(NamedTuple):
+    """The attention work of one step, on the host."""
+
     prompts: Ints
-    """The sequences that have no decode tiles."""
+    """The indices of the sequences that take the prefill path, and so have no decode tiles."""
     prefill: Ints
     decode: Ints
-    """The longest come first, so that none starts late and keeps the card waiting."""
+    """The decode tiles, longest first, so that the GPU does not wait for a late, long tile."""
     merges: Ints
     """[tokens, 2]: where each row's partial results start, and how many it has."""
     shared: bool
-    """Whether any is a prefix tile."""
+    """Whether any decode tile is a prefix tile."""
 
 
 class Plan(NamedTuple):
@@ -62,16 +64,16 @@ class Plan(NamedTuple):
     decode_count: Tensor
     tile: AttentionTile
     programs: int
-    """For each head. They take the tiles in turn, so there may be fewer or more than tiles."""
+    """The programs to launch for each head. They loop over the tiles, so any number works."""
     parts: int
-    """Room for this many partial results."""
+    """The number of partial results to allocate."""
     merges: Tensor
     tables: Tensor
     origins: Tensor | None
 
 
 class TileCutter(NamedTuple):
-    """Plans steps for one model on one card."""
+    """Cuts each step's attention into tiles, for one model on one GPU."""
 
     tuning: Tuning
     processors: int
@@ -82,12 +84,12 @@ class TileCutter(NamedTuple):
         return (shared and self.tuning.shared) or self.tuning.decode
 
     def spare_tiles(self, rows: int, shared: bool) -> int:
-        """The most tiles that cutting long ones into pieces adds to a step of this many rows."""
+        """Return the most tiles that splitting long tiles can add to a step of this many rows."""
         programs = self.decode_tile(shared).programs * self.processors
         return min(programs // self.heads, rows * (MAX_SPLITS - 1))
 
     def cut(self, batch: HostBatch, *, prompts_apart: bool) -> Tiles:
-        """Without `prompts_apart`, every token gets a single tile."""
+        """Cut a batch into tiles. Without `prompts_apart`, prompt tokens get single tiles too."""
         rows = owners = np.arange(len(batch.tokens))
         prompts = rows[:0]
         prefill = prefix = np.zeros((0, FIELDS), np.int64)
@@ -114,7 +116,7 @@ class TileCutter(NamedTuple):
         return Tiles(prompts, prefill, decode, merges, shared)
 
     def _tiles(self, batch: HostBatch, rows: Ints, owners: Ints, counts: Ints | int) -> Ints:
-        """Tiles that start at these rows, which are of these sequences."""
+        """Make tiles of `counts` rows that start at `rows`. `owners` gives each tile's sequence."""
         tiles = np.zeros((len(rows), FIELDS), np.int64)
         tiles[:, ROW] = rows
         tiles[:, COUNT] = counts
@@ -154,11 +156,11 @@ class TileCutter(NamedTuple):
 
 def _take_prefixes(single: Ints, groups: Ints, prefixes: Ints, most_rows: int) -> Ints:
     """Make the prefix tiles, and move the start of their rows' single tiles past the prefix."""
-    # Under a window, each row sees another part of the prompt.
+    # Under a window, each row attends to a different part of the prompt, so nothing is shared.
     may_share = (prefixes >= BLOCK_SIZE) & (single[:, WINDOW] == 0)
     may_share &= single[:, POSITION] >= prefixes
     indices = np.arange(len(single))
-    # Rows that a prefill tile lies between are no neighbours.
+    # Two rows with a prefill tile between them are not consecutive, so cannot share a tile.
     skipped = single[:, ROW] - indices
     continues = np.zeros(len(single), bool)
     continues[1:] = (groups[1:] == groups[:-1]) & (skipped[1:] == skipped[:-1])
@@ -179,10 +181,11 @@ def _take_prefixes(single: Ints, groups: Ints, prefixes: Ints, most_rows: int) -
 def _cut_into_pieces(
     tiles: Ints, *, singles: int, tokens: int, spare: int, step: int
 ) -> tuple[Ints, Ints]:
-    """The decode tiles and the merges, from the prefix and sink tiles followed by the single ones.
+    """Split long tiles into pieces, and return `Tiles.decode` and `Tiles.merges`.
 
-    No piece has more than 1 / `spare` of all the keys, so at most `spare` tiles are added. Its
-    length is a multiple of the kernel's `step`. A tile with no keys is dropped.
+    `tiles` has the prefix and sink tiles, followed by `singles` single tiles. No piece has more
+    than 1 / `spare` of all the keys, so at most `spare` tiles are added. A full piece's length is a
+    multiple of the kernel's `step`. A tile with no keys is dropped.
     """
     lengths = tiles[:, END] - tiles[:, FIRST]
     longest = (int(lengths.sum()) // (spare * step) + 1) * step if spare else MAX_POSITIONS
@@ -209,6 +212,6 @@ def _cut_into_pieces(
 
 
 def _ramps(counts: Ints) -> Ints:
-    """0 up to each count, end to end: [2, 3] gives [0, 1, 0, 1, 2]."""
+    """Concatenate `range(count)` for each count: [2, 3] gives [0, 1, 0, 1, 2]."""
     ramps: Ints = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
     return ramps

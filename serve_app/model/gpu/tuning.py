@@ -1,7 +1,9 @@
-"""The tile sizes that the kernels are launched with, and each kind of card's defaults.
+"""The tile sizes that the kernels are launched with, and the defaults for each kind of GPU.
 
 The defaults were chosen from the compiled code, to fit registers and shared memory. None has been
-timed. `gptj tune` times others against them on the user's own card.
+timed. `gptj tune` times other sizes against them on the user's own GPU.
+
+A "processor" here is one of the GPU's streaming multiprocessors (SMs).
 """
 
 from bisect import bisect_left
@@ -11,63 +13,63 @@ from typing import Any, Literal
 import torch
 
 SINGLE_TOKENS = 17
-"""A sequence with at most this many new tokens (one and its drafts) is decoded a token a row."""
+"""A sequence with at most this many new tokens (one and its drafts) takes the decode kernel."""
 
 ROW_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048)
-"""A quantised product's tile is chosen by the first of these that holds its rows."""
+"""The row counts that have their own product tile. A product uses the smallest that is enough."""
 
 MAX_SPLITS = 16
 """The most pieces that a product's depth, or an average sequence's history, is cut into."""
 
 DRAW_LANES = 4096
 FIRST_WITH_TENSOR_CORES = (8, 0)
-"""A T4 has them too, but Triton does not use them."""
+"""The first compute capability whose tensor cores Triton uses. It does not use a T4's."""
 FIRST_WITH_FP8 = (8, 9)
 HOPPER = (9, 0)
 
 THREE_PROGRAMS = 168
-"""The most registers a thread may have if three programs of four warps are to share a processor."""
+"""The most registers per thread with which three programs of four warps fit on one SM."""
 
 
 @dataclass(frozen=True)
 class AttentionTile:
-    """How one program of an attention kernel goes through its keys."""
+    """The launch configuration of an attention kernel."""
 
     queries: int
-    """Rows that read the same keys together. A single row takes no tensor core."""
+    """The rows that read the same keys together. With one row, tensor cores are not used."""
     keys: int
-    """Keys in each step of the loop."""
+    """The number of keys in each iteration of the loop."""
     warps: int = 4
     stages: int = 1
-    """Of the pipeline. A key's address takes up to two loads, and they share these stages."""
+    """The software pipeline's stages. A key's address takes up to two loads, which share them."""
     pieces: int = 2
-    """A head is multiplied whole, or in two halves."""
+    """1 to multiply a head whole, or 2 to multiply it in halves."""
     registers: int | None = None
-    """The most that a thread may have."""
+    """The limit on registers per thread."""
     programs: int = 8
-    """Decode splits long histories, so that none is longer than the work of a processor / this."""
+    """The programs per SM that decode aims for when it splits long histories."""
 
 
 @dataclass(frozen=True)
 class ProductTile:
-    """The part of an int8 or int4 product that one program computes."""
+    """The launch configuration of an int8 or int4 product: what one program computes."""
 
     rows: int
-    """A single row takes no tensor core."""
+    """The number of input rows. With one row, tensor cores are not used."""
     span: int
-    """Outputs."""
+    """The number of outputs."""
     depth: int
-    """Inputs in each step of the loop: at least 128."""
+    """The number of inputs in each iteration of the loop, which is at least 128."""
     warps: int = 4
     stages: int = 3
     registers: int | None = None
     programs: int = 3
-    """The depth is split until each processor has this many programs."""
+    """The depth is split (split-K) until each SM has this many programs."""
 
 
 Tile = AttentionTile | ProductTile | None
 Slot = Literal["decode", "shared", "prefill"] | int
-"""What a tile is chosen for: an attention kernel, or the products of one of ROW_COUNTS."""
+"""What a tile is chosen for: an attention kernel, or products with one of the ROW_COUNTS."""
 SLOTS: tuple[Slot, ...] = ("decode", "shared", "prefill", *ROW_COUNTS)
 
 ONE_QUERY = AttentionTile(queries=1, keys=32)
@@ -80,11 +82,14 @@ class Tuning:
 
     decode: AttentionTile = ONE_QUERY
     shared: AttentionTile | None = None
-    """For decode steps in which beams or choices share a prompt. With None, each reads it alone."""
+    """The tile for decode steps whose beams or choices share a prompt.
+
+    With None, each sequence reads the prompt separately.
+    """
     prefill: AttentionTile | None = None
     """With None, prompts go through torch's scaled_dot_product_attention."""
     products: tuple[ProductTile | None, ...] = (ONE_ROW,) * 4 + (None,) * 8
-    """One for each of ROW_COUNTS. With None, or more rows, the weights are restored for cuBLAS."""
+    """A tile for each of ROW_COUNTS. With None, or more rows, cuBLAS gets dequantised weights."""
 
     def product_tile(self, rows: int) -> ProductTile | None:
         return self.products[bisect_left(ROW_COUNTS, rows)] if rows <= ROW_COUNTS[-1] else None
@@ -100,20 +105,20 @@ class Tuning:
 
 
 def has_tensor_cores(capability: tuple[int, int], dtype: torch.dtype) -> bool:
-    """Whether Triton's matrix products use them. They cannot do exact float32."""
+    """Return whether Triton's products use tensor cores, which cannot compute exact float32."""
     return capability >= FIRST_WITH_TENSOR_CORES and dtype != torch.float32
 
 
 def tuning_for(capability: tuple[int, int], dtype: torch.dtype, int8_cache: bool = False) -> Tuning:
-    """The defaults for a card."""
+    """Return the default tiles for a GPU of this compute capability."""
     if not has_tensor_cores(capability, dtype):
         return _without_tensor_cores(dtype)
     hopper = capability == HOPPER
-    # An int8 step takes half the shared memory, which leaves room for a second one in flight.
+    # An int8 iteration takes half the shared memory, which leaves room for a second in flight.
     stages = 7 if int8_cache and capability in (FIRST_WITH_TENSOR_CORES, HOPPER) else 4
     decode = AttentionTile(16, 32, stages=stages, registers=THREE_PROGRAMS)
     if hopper:
-        # Each product with widened values is waited for, so those are not cut in two.
+        # Hopper waits for each product of converted int8 values, so an int8 head stays whole.
         prefill = AttentionTile(128, 32, warps=8, stages=3, pieces=1 if int8_cache else 2)
     elif int8_cache:
         prefill = AttentionTile(32, 32, stages=3)
@@ -127,7 +132,7 @@ def tuning_for(capability: tuple[int, int], dtype: torch.dtype, int8_cache: bool
         # With no limit stated, the compiler spills registers here to fit one more program.
         ProductTile(32, 64, 128, registers=THREE_PROGRAMS),
         ProductTile(64, 128, 128, warps=8, programs=2),
-        *[many] * 2,  # Logits come 256 rows at a time, so a quantised head is never restored.
+        *[many] * 2,  # Logits come 256 rows at a time, so the head is never dequantised.
         *[None] * 3,
     )
     return Tuning(decode, decode, prefill, products)
@@ -137,6 +142,6 @@ def _without_tensor_cores(dtype: torch.dtype) -> Tuning:
     # torch's attention does use a T4's tensor cores. Models in float32 are small, and its several
     # launches for each prompt would cost them more than it saves.
     prefill = AttentionTile(16, 16, warps=8) if dtype == torch.float32 else None
-    # Restoring moves 5 bytes a weight, which takes a T4 as long as 32 rows of plain arithmetic.
+    # Dequantising moves 5 bytes a weight, which takes a T4 as long as 32 rows of plain arithmetic.
     tiles = (*[ONE_ROW] * 3, *[ProductTile(16, 32, 128, stages=1)] * 3, *[None] * 6)
     return Tuning(ONE_QUERY, AttentionTile(4, 16), prefill, tiles)

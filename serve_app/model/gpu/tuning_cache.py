@@ -1,4 +1,4 @@
-"""The results of `gptj tune` on disk: a file for each card, set of libraries and model shape."""
+"""Stores the results of `gptj tune`, in a file for each GPU, set of libraries and model shape."""
 
 import hashlib
 import json
@@ -22,11 +22,14 @@ _FORMAT = TypeAdapter(Tuning)
 
 
 def tuning_path(gpu: Gpu, backend: Backend, scheme: Quantization) -> Path:
-    """Its name is a digest of all that the timings depend on. This needs Triton."""
+    """Return the tuning file's path, named by a digest of all that affects timings.
+
+    Needs Triton.
+    """
     import triton
 
     key = {
-        "card": [gpu.name, gpu.capability, gpu.processors],
+        "gpu": [gpu.name, gpu.capability, gpu.processors],
         "libraries": [torch.__version__, torch.version.cuda, triton.__version__],
         "shape": [backend.config.width, backend.heads, backend.config.head_size, backend.inner],
         "precision": [str(backend.dtype), str(backend.kv_dtype), scheme],
@@ -39,7 +42,7 @@ def tuning_path(gpu: Gpu, backend: Backend, scheme: Quantization) -> Path:
 
 
 def save_tuning(path: Path, tuning: Tuning) -> None:
-    """A replica may be starting at this moment, so the file appears whole."""
+    """Write a tuning file atomically, since a replica may be reading it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         written = Path(folder, path.name)
@@ -48,7 +51,7 @@ def save_tuning(path: Path, tuning: Tuning) -> None:
 
 
 def load_tuning(gpu: Gpu, backend: Backend, scheme: Quantization) -> Tuning | None:
-    """None if this card has not been tuned for this model, or, with a warning, if it is damaged."""
+    """Return the saved tuning for this GPU and model, or None. A damaged file gives a warning."""
     path = tuning_path(gpu, backend, scheme)
     try:
         tuning = _FORMAT.validate_json(path.read_bytes(), strict=True)
@@ -67,7 +70,10 @@ def load_tuning(gpu: Gpu, backend: Backend, scheme: Quantization) -> Tuning | No
 
 
 def _check_tiles(tuning: Tuning, gpu: Gpu, backend: Backend) -> None:
-    """Any other tile might be right and yet slow, or might take the compiler hours."""
+    """Raise `ValueError` for a tile that `gptj tune` never tries.
+
+    Such a tile might be correct but slow, or might take hours to compile.
+    """
     if len(tuning.products) != len(ROW_COUNTS):
         raise ValueError(f"it has {len(tuning.products)} products, not {len(ROW_COUNTS)}")
     defaults = tuning_for(gpu.capability, backend.dtype, backend.int8_cache)

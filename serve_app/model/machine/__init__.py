@@ -1,1 +1,1 @@
-"""What this machine has to offer. Importing it needs no torch."""
+"""This machine's memory, GPU and cache folder. Importing the package needs no torch."""

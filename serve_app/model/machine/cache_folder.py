@@ -1,4 +1,4 @@
-"""Where what suits only this machine is kept: the compiled CPU kernels, and a card's tuning."""
+"""The folder for machine-specific files: the compiled CPU kernels and the GPU's tuning results."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""How much of this machine's memory there is, and how much the weights and KV caches may take."""
+"""Measures the host's free memory, and sizes a CPU engine's KV cache from it."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +10,7 @@ from serve_app.model.config import BLOCK_SIZE, ModelConfig, blocks_for
 from serve_app.settings.engine import USUAL_BATCH_SIZE, EngineSettings
 
 KV_SHARE = 0.3
-"""Of free memory, for all of a machine's KV caches together."""
+"""The fraction of free memory that all the KV caches on a machine may take together."""
 
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -24,9 +24,10 @@ def check_weights_fit(needed: int, free: int) -> None:
 
 
 def kv_blocks(config: ModelConfig, block_bytes: int, settings: EngineSettings, tenants: int) -> int:
-    """For one of the `tenants` caches that this machine may come to hold, padding block included.
+    """Return the number of blocks for one KV cache, including the padding block.
 
-    A cache takes its pages only as it fills, so free memory does not show what others will take.
+    The memory is divided among `tenants` caches, the most that this machine may come to hold. A
+    cache takes pages only as it fills, so free memory does not show what other caches will take.
     """
     free = free_host_memory()
     one_sequence = blocks_for(config.context)
@@ -46,7 +47,7 @@ def kv_blocks(config: ModelConfig, block_bytes: int, settings: EngineSettings, t
 
 
 def free_host_memory() -> int:
-    """Within a container's limit, which the machine's own figure does not show."""
+    """Return the free memory in bytes, capped by the container's cgroup limit if there is one."""
     free = psutil.virtual_memory().available
     with suppress(OSError, ValueError, KeyError):
         limit = int((_CGROUP / "memory.max").read_text())

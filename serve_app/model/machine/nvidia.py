@@ -1,4 +1,7 @@
-"""Whether this machine's NVIDIA GPU can be used, and if not, why. Only `gpu_fault` needs torch."""
+"""Finds out whether this machine's NVIDIA GPU is usable, and if not, why.
+
+Imports torch only on use.
+"""
 
 import logging
 import os
@@ -22,22 +25,23 @@ _OTHER_BUILD = "install PyTorch's CUDA 12 build (docs/guides/install.md)"
 
 
 class Driver(NamedTuple):
-    info: str
+    gpu_name: str
     version: str
 
 
 def working_driver() -> Driver | None:
+    """Return the first GPU's name and driver version from nvidia-smi, or None if that fails."""
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     try:
         listed = subprocess.run(query, capture_output=True, text=True, check=True, timeout=60)
     except (OSError, subprocess.SubprocessError):
         return None
-    info, _, version = listed.stdout.partition("\n")[0].rpartition(", ")
-    return Driver(info, version) if info else None
+    gpu_name, _, version = listed.stdout.partition("\n")[0].rpartition(", ")
+    return Driver(gpu_name, version) if gpu_name else None
 
 
-def has_card() -> bool:
-    """With or without a driver, unless the user has hidden it."""
+def has_gpu() -> bool:
+    """Return whether the machine has an NVIDIA GPU, even with no driver, that is not hidden."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
     return working_driver() is not None or any(
@@ -48,7 +52,7 @@ def has_card() -> bool:
 
 
 def gpu_fault() -> str | None:
-    """Why torch cannot compute on the current GPU, or None if it just has."""
+    """Try a computation on the current GPU. Return why it failed, or None if it worked."""
     import torch
 
     try:
@@ -60,14 +64,14 @@ def gpu_fault() -> str | None:
 
 
 def use_gpu(settings: EngineSettings, find_fault: Callable[[], str | None] = gpu_fault) -> bool:
-    """Whether to run on this machine's GPU. One that is there and unusable never goes unsaid."""
+    """Decide whether to run on the GPU. A GPU that is present but unusable raises or warns."""
     if settings.device == "cpu":
         return False
     if (fault := find_fault()) is None:
         return True
     if settings.device == "cuda":
         raise SettingsError(f"device: {fault}. Or use device=cpu")
-    if has_card():
+    if has_gpu():
         if settings.model is None and working_driver():
             raise SettingsError(
                 f"the GPU cannot be used: {fault}. Or use device=cpu, which serves {CPU_MODEL}"
@@ -77,6 +81,7 @@ def use_gpu(settings: EngineSettings, find_fault: Callable[[], str | None] = gpu
 
 
 def _explain(error: str) -> str:
+    """Turn torch's error about the GPU into its likely cause and the remedy."""
     import torch
 
     build = f"torch {torch.__version__}"
@@ -100,4 +105,4 @@ def _explain(error: str) -> str:
             f"{build} has no code for the {torch.cuda.get_device_name()} (sm_{major}{minor}), only "
             f"for {', '.join(torch.cuda.get_arch_list())}; {remedy}"
         )
-    return f"{build} fails on the {driver.info}: {error}"
+    return f"{build} fails on the {driver.gpu_name}: {error}"

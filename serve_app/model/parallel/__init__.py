@@ -1,1 +1,4 @@
-"""One model over several devices: who holds what, and how the ranks talk. No Ray."""
+"""Tensor and pipeline parallelism: what each rank holds, and how ranks communicate.
+
+Needs no Ray.
+"""

@@ -1,4 +1,4 @@
-"""Which layers, and which share of each, every rank holds."""
+"""Assigns each rank its pipeline stage and its tensor-parallel shard."""
 
 from dataclasses import dataclass
 
@@ -6,12 +6,12 @@ from serve_app.model.config import ModelConfig
 from serve_app.settings.engine import EngineSettings
 
 LEADER = 0
-"""The rank that lives with the engine. It is in the last stage, and alone holds the head."""
+"""The rank in the engine's process. It is in the last stage, and only it holds the LM head."""
 
 
 @dataclass(frozen=True)
 class RankLayout:
-    """One rank's place. Ranks count through the shards of a stage, from the last stage back."""
+    """One rank's stage and shard. Ranks are numbered shard by shard, from the last stage back."""
 
     rank: int
     shards: int
@@ -35,7 +35,7 @@ class RankLayout:
 
     @property
     def upstream(self) -> int | None:
-        """The rank whose hidden states this one continues."""
+        """The rank in the previous stage that sends this rank its hidden states, if any."""
         return self.rank + self.shards if self.stage else None
 
     @property
@@ -43,12 +43,12 @@ class RankLayout:
         return self.rank - self.shards if self.rank >= self.shards else None
 
     def layers(self, config: ModelConfig) -> range:
-        # Spare layers go to early stages: the last one also has the head and the sampling to fit.
+        # Spare layers go to early stages, since the last stage also holds the head and samples.
         first, end = (-(-config.layers * s // self.stages) for s in (self.stage, self.stage + 1))
         return range(first, end)
 
     def parts(self, config: ModelConfig) -> list[int]:
-        """Its places in the model's list of parts: the embedding, the layers, the head."""
+        """Return the indices of this rank's parts, in the list of embedding, layers and head."""
         embedding = [0] if self.stage == 0 else []
         head = [config.layers + 1] if self.rank == LEADER else []
         return [*embedding, *(1 + layer for layer in self.layers(config)), *head]

@@ -1,4 +1,4 @@
-"""How ranks talk: steps go out over gloo, and tensors travel over NCCL, or gloo on a CPU."""
+"""Communication between ranks. Batches go over gloo, and tensors over NCCL, or gloo on a CPU."""
 
 import ipaddress
 import os
@@ -22,24 +22,24 @@ IDLE = timedelta(days=36500)
 
 
 Address = str | tuple[str, int]
-"""A file, or a host and port."""
+"""A rendezvous address: the path of a file, or a host and port."""
 Order = HostBatch | tuple[int, AdapterWeights]
-"""A step, or an adapter and its slot."""
+"""A message from the leader: a batch to run, or a slot and the LoRA adapter to load into it."""
 
 
 class Meeting:
-    """The leader's rendezvous, for ranks that reach it at `host`."""
+    """The rendezvous store that the leader opens for ranks that reach it at `host`."""
 
     def __init__(self, host: str) -> None:
         self.address: Address
         self.store: dist.Store
         if ipaddress.ip_address(host).is_loopback:
-            # All on one machine. A TCPStore would ask the DNS server for its peers' names.
+            # All ranks are on one machine. A TCPStore would look its peers' names up in DNS.
             self._folder = tempfile.TemporaryDirectory(prefix="gptj-ranks-")
             self.address = f"{self._folder.name}/meeting"
             self.store = _open_store(self.address)
             return
-        # Left to itself, torch listens on every interface.
+        # Bind the socket here, since torch would listen on every interface.
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, 0), family=family)
         self.address = (host, listener.getsockname()[1])
@@ -53,7 +53,7 @@ class Meeting:
 
 
 class Links:
-    """One rank's connections. A process can be only one rank."""
+    """One rank's process groups. A process can be only one rank."""
 
     def __init__(self, layout: RankLayout) -> None:
         self.layout = layout
@@ -61,12 +61,12 @@ class Links:
         self._everyone: dist.ProcessGroup | None = None
 
     def join(self, meeting: Meeting | Address, host: str, device: str) -> None:
-        """Wait for every other rank. `host` is this rank's own address."""
+        """Connect to the other ranks, and wait for all of them. `host` is this rank's address."""
         layout = self.layout
         if interface := _interface_of(host):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-        self._meeting = meeting  # It must last: NCCL connects through it on first use.
+        self._meeting = meeting  # Keep the store alive: NCCL connects through it on first use.
         store = meeting.store if isinstance(meeting, Meeting) else _open_store(meeting)
         dist.init_process_group(
             "gloo", store=store, rank=layout.rank, world_size=layout.ranks, timeout=PATIENCE
@@ -80,6 +80,7 @@ class Links:
             self._stage, _ = dist.new_subgroups(layout.shards, timeout=PATIENCE, backend=backend)
 
     def announce(self, order: Order) -> None:
+        """Send an order from the leader to every other rank."""
         message = torch.frombuffer(bytearray(pickle.dumps(order)), dtype=torch.uint8)
         # The first stage, which has the highest ranks, should start first.
         for rank in range(self.layout.ranks - 1, LEADER, -1):
@@ -87,7 +88,7 @@ class Links:
             dist.send(message, rank)
 
     def next_order(self) -> Order:
-        """Waits however long the server is idle, and raises once the leader is gone."""
+        """Wait for the leader's next order, with no timeout. Raises if the leader has died."""
         size = torch.zeros(1, dtype=torch.int64)
         arrival = dist.irecv(size, LEADER)
         assert arrival is not None
@@ -98,7 +99,10 @@ class Links:
         return order
 
     def reduce(self, update: Tensor) -> Tensor:
-        """Sum over the stage. Ranks profile themselves before they join, and then sum nothing."""
+        """All-reduce `update` over the stage's shards.
+
+        Before `join`, as in profiling, do nothing.
+        """
         if self._stage is not None:
             update = update.contiguous()
             dist.all_reduce(update, group=self._stage)
@@ -113,13 +117,13 @@ class Links:
 
 
 def configure_nccl() -> None:
-    """Turn off the transports that are known to fail, unless the user has chosen."""
+    """Turn off NCCL's transports that are known to fail, unless the user has chosen them."""
     from accelerate.utils import check_cuda_p2p_ib_support
 
-    # Where NVSwitch multicast cannot be bound, as in many VMs and containers, NCCL 2.29 fails to
-    # start in place of falling back to plain NVLink.
+    # NVSwitch multicast cannot be bound in many VMs and containers. NCCL 2.29 then fails to start,
+    # and does not fall back to plain NVLink.
     os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
-    # Under older drivers, RTX 40 cards claim to reach each other directly, and NCCL then hangs.
+    # Under older drivers, RTX 40 GPUs wrongly report peer-to-peer access, and NCCL then hangs.
     if not check_cuda_p2p_ib_support():
         os.environ.setdefault("NCCL_P2P_DISABLE", "1")
         os.environ.setdefault("NCCL_IB_DISABLE", "1")
@@ -132,7 +136,11 @@ def _open_store(address: Address) -> dist.Store:
 
 
 def _interface_of(host: str) -> str | None:
-    """Otherwise gloo listens wherever the host name points, which may be the wrong network."""
+    """Return the name of the network interface that has the address `host`.
+
+    Unless it is told the interface, gloo listens at the host name's address, which may be on the
+    wrong network.
+    """
     for name, addresses in psutil.net_if_addrs().items():
         if any(address.address == host for address in addresses):
             return name

@@ -1,4 +1,4 @@
-"""One rank: its part of the model, and the steps that it takes with the others."""
+"""One rank of a parallel model: its part of the weights, and its side of each step."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -24,11 +24,11 @@ from serve_app.settings.engine import EngineSettings
 
 
 class RankFailure(RuntimeError):
-    """The ranks are out of step, so that this model can never run again."""
+    """A step failed midway, so the ranks are out of step and this model can never run again."""
 
 
 class Stage(GPTJ):
-    """Some of the layers. After the first stage, input is the stage before's hidden states."""
+    """One pipeline stage's layers. Later stages receive hidden states and do not embed tokens."""
 
     def __init__(self, backend: Backend, parts: Iterable[Part], links: Links) -> None:
         super().__init__(backend, parts, links.reduce)
@@ -42,9 +42,10 @@ class Stage(GPTJ):
 
 
 class Rank:
-    """Loads without the others, so that a slow or failed load holds up no collective.
+    """One rank's model runner and connections.
 
-    `parts` are those that `layout.parts` lists, still whole.
+    A rank loads before it connects, so that a slow or failed load holds up no collective. `parts`
+    are those that `layout.parts` lists, not yet sharded.
     """
 
     def __init__(
@@ -69,7 +70,7 @@ class Rank:
 
     @torch.inference_mode()
     def follow(self) -> NoReturn:
-        """Take every step that the leader announces."""
+        """Run every step and load every adapter that the leader announces, for ever."""
         while True:
             batch = self.links.next_order()
             if isinstance(batch, tuple):
@@ -83,9 +84,9 @@ class Rank:
 
 
 class LeadingRunner(ModelRunner):
-    """The whole model, as the engine sees it from the leader.
+    """The engine's runner for a parallel model. It runs the leader, and drives the other ranks.
 
-    The other ranks get their tokens from this host, so no step can be launched ahead.
+    The other ranks get their tokens from this host, so steps cannot overlap.
     """
 
     def __init__(self, leader: Rank, follower_blocks: Iterable[int]) -> None:
@@ -101,7 +102,7 @@ class LeadingRunner(ModelRunner):
             self._links.announce(batch)
             return self._local.run(batch)
         except Exception as error:
-            # Even running out of memory is final here: the others wait in the middle of the step.
+            # Even running out of memory is fatal here, since the other ranks are waiting mid-step.
             raise RankFailure(f"a step failed across the ranks: {error}") from error
 
     def stage_adapter(self, weights: AdapterWeights) -> Callable[[int], None]:

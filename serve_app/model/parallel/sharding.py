@@ -1,4 +1,4 @@
-"""One rank's share of a layer: some of the heads and some of the MLP."""
+"""Cuts a layer or a LoRA adapter into tensor-parallel shards, by attention heads and MLP units."""
 
 from dataclasses import replace
 
@@ -13,15 +13,16 @@ from serve_app.model.weights import Layer, Part
 
 
 def shard_part(part: Part, config: ModelConfig, shard: int, shards: int) -> Part:
-    """The shards' outputs sum to the whole layer's. Parts other than layers stay whole.
+    """Return one shard of a layer, or any other part unchanged.
 
-    Cuts fall between heads, where `quantize` also ends its rotation groups.
+    The shards' outputs sum to the whole layer's output. Cuts fall between heads, where `quantize`
+    also ends its rotation groups.
     """
     if shards == 1 or not isinstance(part, Layer):
         return part
 
     def share(tensor: Tensor, sections: list[int], dim: int = 0) -> Tensor:
-        """Each section is of that many values, however they are stored."""
+        """Take this shard's piece of each section. Sizes count values, however they are stored."""
         stored = [size * tensor.shape[dim] // sum(sections) for size in sections]
         return torch.cat(
             [piece.chunk(shards, dim)[shard] for piece in tensor.split(stored, dim)], dim
@@ -40,7 +41,7 @@ def shard_part(part: Part, config: ModelConfig, shard: int, shards: int) -> Part
 def shard_adapter(
     weights: AdapterWeights, config: ModelConfig, layout: RankLayout
 ) -> AdapterWeights:
-    """As `shard_part`, for the rank's own layers, which it counts from 0."""
+    """Return one rank's shard of a LoRA adapter, with its layers renumbered from 0."""
     layers = layout.layers(config)
     own = AdapterWeights()
     for (layer, target), (down, shift, up) in weights.items():
@@ -48,7 +49,7 @@ def shard_adapter(
             up = np.hsplit(up, layout.shards)[layout.shard]
         else:
             down = np.hsplit(down, layout.shards)[layout.shard]
-            if layout.shard > 0:  # The shards' results are summed, so only one adds it.
+            if layout.shard > 0:  # The shards' results are summed, so only one adds the shift.
                 shift = np.zeros_like(shift)
         if layer in layers:
             own[layer - layers.start, target] = Factors(down, shift, up)

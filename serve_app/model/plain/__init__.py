@@ -1,1 +1,1 @@
-"""The forward pass's operations in plain torch, by which every faster path is checked."""
+"""The reference back end in plain torch, against which every faster back end is checked."""

@@ -16,17 +16,17 @@ from serve_app.model.transfer import upload
 
 @dataclass(frozen=True)
 class SequenceView:
-    """The keys that one sequence's new tokens may look at."""
+    """One sequence's rows in the batch, the cache slots of its keys, and its attention mask."""
 
     rows: slice
     blocks: Tensor
     offsets: Tensor
     unseen: Tensor | None
-    """[queries, keys]; None for a lone query, which sees every key listed."""
+    """[queries, keys], True where masked. None for a single query, which sees every listed key."""
     sinks: int
-    """How many of the first keys are sinks."""
+    """The number of leading keys that are attention sinks."""
     causal: bool
-    """Whether the queries are the keys' own tokens, and each sees itself and those before it."""
+    """Whether the mask is the plain causal mask of a prompt with nothing cached."""
 
 
 def plan_attention(
@@ -36,7 +36,7 @@ def plan_attention(
     origins: Tensor | None = None,
     sequences: Sequence[int] | None = None,
 ) -> list[SequenceView]:
-    """A view for each of these sequences, or for all of the batch's."""
+    """Return a view of each of `sequences`, or by default of every sequence in the batch."""
     sequences = range(len(batch.lengths)) if sequences is None else sequences
     keys = [_visible_keys(batch, index, sinks) for index in sequences]
     slots = _locate(batch, sequences, keys, device, origins)
@@ -61,7 +61,7 @@ def plan_attention(
 
 
 def _visible_keys(batch: HostBatch, index: int, sinks: int) -> np.ndarray:
-    """The positions that any of a sequence's new tokens sees."""
+    """Return the positions that at least one of a sequence's new tokens attends to."""
     keys = np.arange(batch.lengths[index])
     if window := batch.windows[index]:
         keys = keys[(keys > batch.positions[batch.starts[index]] - window) | (keys < sinks)]
@@ -75,7 +75,7 @@ def _locate(
     device: torch.device,
     origins: Tensor | None,
 ) -> Tensor:
-    """The slots of these sequences' keys, end to end, sent to the device in one copy."""
+    """Return the KV slots of these sequences' keys, concatenated and uploaded in one copy."""
     owners = np.repeat(sequences, [len(own) for own in keys])
     positions = np.concatenate(keys)
     blocks = batch.block_tables[owners, positions // BLOCK_SIZE]
@@ -101,7 +101,7 @@ def _unseen(
 def attend(
     query: Tensor, sink_query: Callable[[], Tensor], kv: Tensor, plan: list[SequenceView]
 ) -> Tensor:
-    """Attention for [tokens, heads, head_size]. Sinks are scored against `sink_query()`."""
+    """Compute attention for [tokens, heads, head_size] queries. Sinks use `sink_query()`."""
     sink_query = cache(sink_query)
     result = torch.empty_like(query)
     for view in plan:

@@ -19,10 +19,12 @@ from serve_app.model.quantize.int8 import hadamard
 from serve_app.model.weights import Matrix, Norm
 
 Activations = Any
-"""A product's input: a tensor, or a back end's own rounded form of one."""
+"""A matrix product's input: a tensor, or a back end's own quantised form of a tensor."""
 Linear = Callable[[Activations], Tensor]
 Layers = Callable[[Tensor, Tensor, DeviceBatch, Any], Iterator[int]]
-"""Runs every layer, given the arguments of `GPTJ.transform`. Yields counts of finished layers."""
+"""A function that runs every layer, given the first four arguments of `GPTJ.transform`.
+
+As it goes, it yields the number of layers that it has just finished."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Block:
 
 @dataclass
 class Backend:
-    """The portable reference. Activations between its operations may be of any float type.
+    """The reference back end, which runs on any device. Its activations may have any float dtype.
 
     Weights may be shared with other processes through the object store: never change them in place.
     """
@@ -58,13 +60,14 @@ class Backend:
         self.rotary = rotary_table(self.config.rotary_dim).to(self.device)
 
     def describe(self) -> str:
-        """The paths in use, for the start-up log."""
+        """Name the kernels in use, for the start-up log."""
         return "plain torch"
 
     def linear(self, matrix: Matrix, *, exact_output: bool = False) -> Linear:
-        """Place a matrix. With `exact_output`, its results are not rounded to 16 bits.
+        """Put a matrix on the device, and return the function that multiplies by it.
 
-        Only those results are the caller's to keep: the next product may overwrite any other.
+        With `exact_output`, results are not rounded to 16 bits, and the caller may keep them.
+        Without it, the next product may overwrite a result.
         """
         matrix = matrix.map(lambda tensor: tensor.to(self.device))
         weight = matrix.weight
@@ -73,39 +76,40 @@ class Backend:
         return partial(_widening_linear, matrix=matrix)
 
     def joined(self, blocks: Sequence[Block]) -> Layers | None:
-        """A faster way through these than one operation at a time, if there is one."""
+        """Return a function that runs all these layers at once, if this back end has one."""
         return None
 
     def norm(self, hidden: Tensor, norm: Norm) -> Tensor:
-        """LayerNorm of the float32 residual stream."""
+        """Apply LayerNorm to the float32 residual stream."""
         shape = (self.config.width,)
         return functional.layer_norm(hidden, shape, norm.weight, norm.bias, self.config.norm_eps)
 
     def add_and_norm(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Activations:
-        """Add the layer before's `update` to the stream in place, and give this layer's input."""
+        """Add the previous layer's `update` to `hidden` in place, and return its LayerNorm."""
         if update is not None:
             hidden += update
         return self.norm(hidden, norm)
 
     def unrounded(self, activations: Activations) -> Tensor:
-        """A product's input as adapters read it."""
+        """Return a product's input as an ordinary float tensor, which is what LoRA reads."""
         return cast(Tensor, activations)
 
     def plan(self, host: HostBatch, batch: DeviceBatch, origins: Tensor | None = None) -> Any:
-        """Whatever `attend_and_activate` needs that is the same for every layer of a step.
+        """Prepare the attention metadata that `attend_and_activate` uses in every layer of a step.
 
-        With `origins`, the slots of `BeamOrigins`, beams read their own blocks through it.
+        If `origins` is given, it is `BeamOrigins.slots`, and beams read their own blocks through
+        it.
         """
         return plan_attention(host, self.sinks, self.device, origins)
 
     def attend_and_activate(
         self, fused: Tensor, cache: Tensor, batch: DeviceBatch, plan: Any
     ) -> Activations:
-        """All that lies between a layer's two products: rotary, KV write, attention and GELU.
+        """Run what lies between a layer's two products: rotary, the KV write, attention and GELU.
 
-        `fused` is [tokens, q | k | v | mlp] and the result is [tokens, attention | mlp].
-        `cache` is [2, blocks, *block_shape]; the order within one block is the
-        back end's own. Slots that a query cannot see may hold anything, even NaN.
+        `fused` is [tokens, q | k | v | mlp] and the result is [tokens, attention | mlp]. `cache` is
+        [2, blocks, *block_shape], and each back end chooses the layout within a block. Slots that a
+        query does not attend to may hold anything, even NaN.
         """
         tokens = len(fused)
         head_size = self.config.head_size
@@ -116,7 +120,8 @@ class Backend:
         offsets = batch.slots % BLOCK_SIZE
         write(cache[0], blocks, offsets, rotate(key, angles))
         write(cache[1], blocks, offsets, value)
-        # The model has never seen a key further away than its context, so the sinks stay there.
+        # The model was never trained on a key further away than its context. Capping the query's
+        # position keeps the attention sinks within that distance.
         sink_angles = self.rotary[batch.positions.clamp(max=self.config.context - 1)]
         attended = attend(rotate(query, angles), lambda: rotate(query, sink_angles), cache, plan)
         tanh = self.config.activation == "gelu_tanh"
@@ -129,7 +134,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def _widening_linear(x: Tensor, matrix: Matrix) -> Tensor:
-    """A float32 result from narrower weights, which are converted a slice at a time."""
+    """Multiply in float32 by narrower weights, converting a slice of them at a time."""
     x = hadamard(x.float(), matrix.rotation)
     if matrix.weight.dtype == fp8.DTYPE:
         x = fp8.as_multiplied(x)

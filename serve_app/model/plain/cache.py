@@ -1,7 +1,8 @@
-"""Writing and reading one layer's keys and values.
+"""Writes and reads one layer's KV cache in plain torch.
 
 In int8, a head's block has its [BLOCK_SIZE, head_size] values and then a float32 scale for each
-slot. So the cache is one tensor, and blocks are copied and shared alike at every precision.
+slot. The cache is thus one tensor, and blocks are copied and shared in the same way at every
+precision.
 """
 
 import torch
@@ -13,7 +14,7 @@ _LIMIT = 127
 
 
 def write(cache: Tensor, blocks: Tensor, offsets: Tensor, heads: Tensor) -> None:
-    """[tokens, heads, head_size] into the [blocks, heads, BLOCK_SIZE, …] of keys or of values."""
+    """Write [tokens, heads, head_size] keys or values to a [blocks, heads, BLOCK_SIZE, …] cache."""
     if cache.dtype != torch.int8:
         cache[blocks, :, offsets] = heads.to(cache.dtype)
         return
@@ -24,7 +25,7 @@ def write(cache: Tensor, blocks: Tensor, offsets: Tensor, heads: Tensor) -> None
 
 
 def read(cache: Tensor, blocks: Tensor, offsets: Tensor) -> Tensor:
-    """Float32 [tokens, heads, head_size]."""
+    """Read keys or values from the given slots, as float32 [tokens, heads, head_size]."""
     if cache.dtype != torch.int8:
         return cache[blocks, :, offsets].float()
     levels, scales = _split(cache)

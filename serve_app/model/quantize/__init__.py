@@ -1,4 +1,4 @@
-"""Rounding a matrix to fewer bits, and restoring it."""
+"""Quantises weight matrices to int8, int4 or FP8, and dequantises them."""
 
 import torch
 from torch import Tensor
@@ -14,11 +14,14 @@ STORED_AS: dict[Quantization, torch.dtype] = {
     "fp8": fp8.DTYPE,
 }
 _VALUES_AT_ONCE = 2**18
-"""Few enough to stay in the cache through several passes."""
+"""The weights to process at a time: few enough to stay in the CPU's cache over several passes."""
 
 
 def quantize(matrix: Matrix, scheme: Quantization, config: ModelConfig, device: Device) -> Matrix:
-    """One that is already in that form is left as it is."""
+    """Quantise a matrix to `scheme`, with no calibration.
+
+    Return it as it is if already so stored.
+    """
     if matrix.weight.dtype == STORED_AS[scheme]:
         return matrix
 
@@ -36,7 +39,7 @@ def rows_at_once(matrix: Matrix) -> int:
 
 
 def widened(stored: Matrix | Embedding) -> Tensor:
-    """The weight in float32, and still rotated."""
+    """Dequantise a weight to float32, without undoing its Hadamard rotation."""
     if stored.scale is None:
         return stored.weight.float()
     if stored.weight.dtype == torch.uint8:
@@ -45,7 +48,7 @@ def widened(stored: Matrix | Embedding) -> Tensor:
 
 
 def restored(matrix: Matrix) -> Matrix:
-    """With a plain float weight."""
+    """Dequantise a matrix and undo its Hadamard rotation. A float matrix is returned as it is."""
     if matrix.scale is None:
         return matrix
     return Matrix(int8.hadamard(widened(matrix), matrix.rotation), matrix.bias)

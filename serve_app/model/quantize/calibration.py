@@ -1,4 +1,4 @@
-"""Rounds a model to int4 a part at a time, running text through each part as it goes."""
+"""Quantises a model to int4 one part at a time, running calibration text through each part."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -35,13 +35,16 @@ significant difference between the groups (p = 0.32).
 I tried this recipe last night and honestly it was great! Just add more garlic, and don't skip the \
 lemon. Le train est en retard, aber das macht nichts. Let x be a real number such that 2x + 3 > 0.
 """
-"""Many kinds of text in little space, for when there is no time for more."""
+"""A short text in many styles, for quick calibration when there is no time for a data set."""
 
 
 def calibrated(
     config: ModelConfig, parts: Iterable[Part], texts: Sequence[Sequence[int]], fit: Fit
 ) -> Iterator[Part]:
-    """Each matrix is fitted to what the rounded ones before it give. The embedding is left be."""
+    """Yield the model's parts with their matrices quantised by `fit`. The embedding is unchanged.
+
+    Each matrix is calibrated on the activations that the already quantised matrices give it.
+    """
     run = _Calibration(config, texts, fit)
     for part in parts:
         if isinstance(part, Embedding):
@@ -56,7 +59,10 @@ def calibrated(
 def read_unrounded(
     config: ModelConfig, parts: Iterable[Part], texts: Sequence[Sequence[int]]
 ) -> tuple[list[Tensor], Matrix | None]:
-    """Each text's final hidden states in float32, and the LM head. One part is held at a time."""
+    """Run the texts through the model in float32, holding one part in memory at a time.
+
+    Returns each text's final hidden states, and the LM head.
+    """
 
     def in_float32(matrix: Matrix, _: Tensor) -> Matrix:
         return restored(matrix).map(Tensor.float)
@@ -74,6 +80,8 @@ def read_unrounded(
 
 
 class _Calibration:
+    """The calibration texts' hidden states, which advance through the model a layer at a time."""
+
     def __init__(self, config: ModelConfig, texts: Sequence[Sequence[int]], fit: Fit) -> None:
         self.config = config
         self.texts = texts
@@ -119,7 +127,10 @@ class _Calibration:
         return self.fit(matrix, torch.cat(inputs))
 
     def _fitted_in_two(self, matrix: Matrix, inputs: list[Tensor]) -> Matrix:
-        """Attention's outputs and the MLP's differ in size, so each is damped by its own."""
+        """Quantise a layer's second matrix as two halves, for attention's outputs and the MLP's.
+
+        The two sets of inputs differ in magnitude, so each needs its own damping.
+        """
         if matrix.weight.dtype == torch.uint8:
             return matrix
         whole = restored(matrix)

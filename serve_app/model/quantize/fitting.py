@@ -1,6 +1,6 @@
-"""Two ways to round a matrix to int4 for the inputs that it meets, a quick one and a careful one.
+"""Two calibrated int4 quantisers: `weighted` is quick, and `compensated` is more accurate.
 
-Both move the error that the mean input would meet into the bias, where it costs nothing.
+Both correct the bias for the error on the mean input, which costs nothing at run time.
 """
 
 from collections.abc import Callable
@@ -14,16 +14,18 @@ from serve_app.model.quantize import int4, restored, rows_at_once, widened
 from serve_app.model.weights import Matrix, stacked
 
 Fit = Callable[[Matrix, Tensor], Matrix]
-"""Takes a matrix and float32 [tokens, inputs], which it may overwrite."""
+"""A function that quantises a matrix, given float32 [tokens, inputs] that it may overwrite."""
 
 _DAMPING = 0.1
-"""Of the mean variance, added to each input's: a sample never shows all that an input can do."""
+"""The fraction of the mean variance that is added to each input's variance.
+
+A calibration sample never shows an input's whole range."""
 _BLOCK = 2048
 _VALUES_AT_ONCE = 2**26
 
 
 def weighted(matrix: Matrix, inputs: Tensor) -> Matrix:
-    """Chooses each scale so that the inputs which vary most meet the least error."""
+    """Round to the nearest level, with scales that favour the inputs of highest variance."""
     mean, importance = _centre(inputs)
 
     def fitted(rows: Matrix) -> Matrix:
@@ -35,9 +37,9 @@ def weighted(matrix: Matrix, inputs: Tensor) -> Matrix:
 
 
 def compensated(matrix: Matrix, inputs: Tensor) -> Matrix:
-    """Rounds one input's weights at a time, and lets the rest make up for their errors.
+    """Quantise one input's weights at a time, and adjust the remaining weights for their error.
 
-    This is GPTQ in its LDL form, which needs no inverse, with the strongest inputs taken first.
+    This is GPTQ in its LDL form, which needs no inverse. The inputs of highest variance go first.
     """
     mean, importance = _centre(inputs)
     order = importance.argsort(stable=True)
@@ -57,14 +59,14 @@ def compensated(matrix: Matrix, inputs: Tensor) -> Matrix:
 
 
 def _centre(inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """Takes the mean out of `inputs`, and returns it with their damped variances."""
+    """Subtract the mean from `inputs` in place. Return the mean and the damped variances."""
     mean = inputs.mean(0)
     variance = inputs.sub_(mean).square().mean(0)
     return mean, variance + _DAMPING * variance.mean().clamp(min=1e-12)
 
 
 def _feedback(inputs: Tensor, diagonal: Tensor) -> Tensor:
-    """Entry [j, k] is how much of input j's error input k should take up, for k < j."""
+    """Return the matrix whose entry [j, k], for k < j, is how much of j's error input k absorbs."""
     covariance = torch.zeros(len(diagonal), len(diagonal))
     for start in range(0, len(diagonal), _BLOCK):  # The factorisation reads only the lower half.
         end = start + _BLOCK
@@ -75,7 +77,10 @@ def _feedback(inputs: Tensor, diagonal: Tensor) -> Tensor:
 
 
 class _Rounding:
-    """Of [inputs, outputs], last input first. Each weight is replaced by its error."""
+    """GPTQ's rounding of [inputs, outputs] weights, from the last input to the first.
+
+    Each weight is overwritten with its quantisation error.
+    """
 
     def __init__(self, weights: Tensor, scales: Tensor, groups: Tensor, feedback: Tensor) -> None:
         self.errors = weights
@@ -87,7 +92,10 @@ class _Rounding:
         self.levels = torch.empty(weights.shape, dtype=torch.int8)
 
     def settle(self, start: int, end: int) -> None:
-        """Halving the range makes nearly all of the work large products."""
+        """Quantise inputs `start` up to `end`.
+
+        Halving the range turns most work into large products.
+        """
         if end - start == 1:
             group = self.groups[start]
             self.levels[start] = chosen = int4.nearest(self.targets[start], self.inverses[group])

@@ -15,15 +15,17 @@ ZERO = 8
 LOWEST = -ZERO
 HIGHEST = ZERO - 1
 _PEAK_LEVELS = (-8.0, -7.5, -8.5, -7.0)
-"""Where a group's largest value may be put. The first is ggml's rule."""
+"""The levels that a group's largest value may be mapped to. The first is ggml's choice."""
 
 
 def pack(levels: Tensor) -> Tensor:
+    """Pack levels from 0 to 15 two to a byte, in ggml's order."""
     low, high = levels.to(torch.uint8).reshape(len(levels), -1, 2, INT4_GROUP // 2).unbind(2)
     return (low | high << 4).flatten(1)
 
 
 def values(weight: Tensor, scale: Tensor, offset: Tensor | None = None) -> Tensor:
+    """Dequantise packed int4 weights to float32."""
     pairs = weight.unflatten(1, (-1, INT4_GROUP // 2))
     groups = (
         torch.cat([pairs & 15, pairs >> 4], 2).float().sub_(ZERO).mul_(scale[..., None].float())
@@ -32,7 +34,10 @@ def values(weight: Tensor, scale: Tensor, offset: Tensor | None = None) -> Tenso
 
 
 def rounded(matrix: Matrix, importance: Tensor | None = None) -> Matrix:
-    """Each value at its nearest level. `importance` weighs each input's squared error."""
+    """Quantise each weight to its nearest level.
+
+    `importance` weights each input's squared error.
+    """
     scale = best_scales(matrix.weight, importance)
     groups = matrix.weight.float().unflatten(1, (-1, INT4_GROUP))
     levels = nearest(groups, inverse(scale)[..., None]).add_(ZERO)
@@ -40,7 +45,11 @@ def rounded(matrix: Matrix, importance: Tensor | None = None) -> Matrix:
 
 
 def best_scales(weight: Tensor, importance: Tensor | None) -> Tensor:
-    """Tries a few ways to give out the levels, each with its least-squares scale."""
+    """Return each group's float16 scale.
+
+    Without `importance` this is ggml's rule. With it, each of `_PEAK_LEVELS` is tried with its
+    least-squares scale, and the scale with the least weighted error wins.
+    """
     groups = weight.float().unflatten(1, (-1, INT4_GROUP))
     low = groups.amin(2)
     high = groups.amax(2)
@@ -68,4 +77,5 @@ def nearest(values: Tensor, inverse_scale: Tensor) -> Tensor:
 
 
 def inverse(scale: Tensor) -> Tensor:
+    """Return 1 / scale in float32, and 0 where the scale is 0."""
     return scale.float().reciprocal().nan_to_num_(0, 0, 0)

@@ -1,4 +1,4 @@
-"""int8 weights, made without calibration data."""
+"""int8 weight quantisation, which needs no calibration data."""
 
 import math
 from functools import cache
@@ -15,10 +15,11 @@ _LIMIT = 127
 
 
 def rounded(matrix: Matrix, config: ModelConfig, device: Device) -> Matrix:
-    """With one scale a row.
+    """Quantise a matrix to int8, with one scale for each row.
 
-    A CPU rounds the activations too, and their few huge values would flatten all the others.
-    Rotating both sides spreads those out and leaves the product as it was.
+    A CPU quantises the activations too, and their outliers would take the precision from all other
+    values. So for a CPU, weights and activations both get a Hadamard rotation, which spreads the
+    outliers and leaves the product unchanged.
     """
     group = rotation(matrix.weight.shape[1], config) if device == "cpu" else 0
     values = hadamard(matrix.weight.float(), group)
@@ -28,13 +29,14 @@ def rounded(matrix: Matrix, config: ModelConfig, device: Device) -> Matrix:
 
 
 def hadamard(values: Tensor, group: int) -> Tensor:
-    """The normalised transform, which is its own inverse, of each group of float32 columns."""
+    """Apply the normalised Hadamard transform, its own inverse, to each `group` float32 columns."""
     if not group:
         return values
     return (values.reshape(-1, group) @ _hadamard_matrix(group, values.device)).view(values.shape)
 
 
 def rotation(columns: int, config: ModelConfig) -> int:
+    """Return the width of the Hadamard groups for a matrix with this many inputs, or 0 for none."""
     group = math.gcd(WIDEST_ROTATION, columns)
     if columns != config.width:
         # Tensor parallelism cuts these columns between heads, and no group may straddle a cut.

@@ -113,7 +113,7 @@ def test_llm_starts_tuned_and_gives_transformers_tokens(monkeypatch, capsys, tmp
         monkeypatch.setenv(name, value)
     gpu_tuned.main(["--tiny", "--seconds", "90"])
     report = capsys.readouterr().out
-    assert "Triton kernels tuned for this card, CUDA graphs" in report
+    assert "Triton kernels tuned for this GPU, CUDA graphs" in report
     assert re.search(r"^[1-9]\d* of \d+ tokens are transformers' own", report, re.MULTILINE)
 
 

@@ -1,9 +1,10 @@
-"""Triton kernels. Their tensors are contiguous, and they compute in float32.
+"""The Triton kernels. They take contiguous tensors, and compute in float32.
 
-Triton reads annotations, so a tuple that grows in an unrolled loop cannot be given one for mypy.
+Triton evaluates annotations, so a tuple that grows in an unrolled loop cannot be annotated for
+mypy.
 """
 
 import os
 
-# Triton 3.9 warns unless it is told, and later releases stop fusing multiplies with adds.
+# Without this, Triton 3.9 warns, and later releases stop fusing multiplies with adds.
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")

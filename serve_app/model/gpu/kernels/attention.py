@@ -1,10 +1,10 @@
 # mypy: allow-untyped-decorators, disable-error-code="assignment"
-"""Attention straight from the paged cache, with a running softmax. `tiles.py` plans the work.
+"""Paged attention with an online softmax, for decode and prefill. `tiles.py` plans the work.
 
 `best` is the highest score so far, `total` the sum of 2**(score - best), and `mixed` the values
 summed with those weights. SCALE therefore includes log2(e). A head is multiplied in the PIECES that
-`cache.read` gives. An int8 cache's scales multiply the scores and the weights, which are far fewer
-than its values. Keys that no query of a tile sees are never read.
+`cache.read` returns. An int8 cache's scales are applied to the scores and the weights, which are
+far fewer than the cache's values. Keys that no query of a tile attends to are never read.
 """
 
 import triton
@@ -21,12 +21,12 @@ INDIRECT, PART = tl.constexpr(tile_format.INDIRECT), tl.constexpr(tile_format.PA
 OF_SINKS, FIELDS = tl.constexpr(tile_format.OF_SINKS), tl.constexpr(tile_format.FIELDS)
 
 STATE_EXTRA = tl.constexpr(4)
-"""A partial result is `mixed`, then `best`, `total`, and padding to a multiple of 16 bytes."""
+"""The floats after `mixed` in a partial result: `best`, `total`, and padding to 16 bytes."""
 LOWEST = tl.constexpr(-1e30)
-"""Finite, so that a query which has seen no key yet gives no NaN."""
+"""The initial `best`. It is finite, so that a query which has seen no key yet gives no NaN."""
 TINY = tl.constexpr(1e-30)
 HEADROOM = tl.constexpr(64.0)
-"""Multiplies an int8 value's scale, lest its product with a small weight underflow float16."""
+"""A factor on int8 values' scales, so that a scale times a weight does not underflow float16."""
 
 
 @triton.jit
@@ -38,7 +38,7 @@ def _field(tile: tl.tensor, field: tl.constexpr) -> tl.tensor:
 def _read_queries(
     starts: tl.tensor, present: tl.tensor, PIECES: tl.constexpr, LANES: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """[queries, LANES / PIECES] for each piece. They were stored in the order of the keys."""
+    """Load the queries as PIECES tensors of [queries, LANES / PIECES], in the keys' lane order."""
     pieces = ()
     for piece in tl.static_range(PIECES):
         lanes = piece * (LANES // PIECES) + tl.arange(0, LANES // PIECES)
@@ -48,7 +48,7 @@ def _read_queries(
 
 @triton.jit
 def _add_product(sums: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """sums + a @ b. A single row is multiplied without the tensor cores."""
+    """Return sums + a @ b. A single row is multiplied without the tensor cores."""
     if a.shape[0] == 1:
         sums += tl.sum(tl.trans(a).to(tl.float32) * b.to(tl.float32), 0)[None, :]
     else:
@@ -60,10 +60,10 @@ def _add_product(sums: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
 def _empty_state(
     QUERIES: tl.constexpr, TOTALS: tl.constexpr, PIECES: tl.constexpr, LANES: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """`best`, `total` and the pieces of `mixed`, before any key.
+    """Return the online softmax's initial `best`, `total` and pieces of `mixed`.
 
-    TOTALS is 1, or a step's number of keys. Then each has a column of `total`, which takes
-    registers and saves a sum across warps at every step.
+    TOTALS is 1, or the number of keys in an iteration. In that case each key has its own column of
+    `total`, which takes registers but saves a sum across warps in every iteration.
     """
     best, total = tl.full([QUERIES], LOWEST, tl.float32), tl.zeros([QUERIES, TOTALS], tl.float32)
     mixed = ()
@@ -119,7 +119,7 @@ def _store_mixed(
     HEAD: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """Write each query's `mixed` times `factor`, with its dimensions back in order."""
+    """Store each query's `mixed` times `factor`, with the head's dimensions back in order."""
     starts, present = starts[:, None], present[:, None]
     if values.dtype.element_ty == tl.int8:
         if len(mixed) == 2:
@@ -155,10 +155,11 @@ def decode(
     PIECES: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Grid: heads, and programs that take the tiles in turn. Each query sees all of a tile's keys.
+    """Compute decode attention's partial results. Each query attends to all of its tile's keys.
 
-    A graph's grid is fixed, so the number of tiles is read from memory. `partials` is
-    [parts, heads, LANES + STATE_EXTRA], and gets one part for each query of each tile.
+    The grid is (heads, programs), and the programs take the tiles in turn. A CUDA graph's grid is
+    fixed, so the number of tiles is read from memory. `partials` is [parts, heads, LANES +
+    STATE_EXTRA], and gets one part for each query of each tile.
     """
     head, members = tl.program_id(0), tl.arange(0, QUERIES)
     for index in range(tl.program_id(1), tl.load(tile_count).to(tl.int32), tl.num_programs(1)):
@@ -209,9 +210,9 @@ def prefill(
     PIECES: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Grid: heads, and tiles of up to QUERIES of a prompt's tokens.
+    """Compute prefill attention. The grid is (heads, tiles of up to QUERIES of a prompt's tokens).
 
-    A beam brings many tokens only when it is computed afresh, so no key is read indirectly.
+    A beam has many new tokens only when it is recomputed, so no key is read through `BeamOrigins`.
     """
     head, tile = tl.program_id(0), tiles + tl.program_id(1) * FIELDS
     table, members = tables + tl.load(tile + TABLE), tl.arange(0, QUERIES)
@@ -222,9 +223,9 @@ def prefill(
     sinks = tl.where(window > 0, tl.minimum(_field(tile, END), SINKS), 0)
     state = _empty_state(QUERIES, 1, PIECES, LANES)
 
-    # Sinks take a second pass through the same loop. Under a branch of their own, their products
-    # would make each of a Hopper card's matrix instructions wait for the one before. Addresses
-    # that the compiler moved out of this loop would spill registers.
+    # Sinks take a second pass through the same loop. In a branch of their own, their products would
+    # make each of a Hopper GPU's matrix instructions wait for the one before. Hoisting is disabled
+    # because addresses that the compiler moved out of this loop would spill registers.
     for of_sinks in tl.range(1 + (sinks > 0), disable_licm=True):
         own = queries + ((row * HEADS + head) * 2 + of_sinks) * LANES
         query = _read_queries(own + members * (HEADS * 2 * LANES), present, PIECES, LANES)

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-decorators, disable-error-code="assignment"
-"""Writing and reading one head in the cache, as `plain/cache.py` lays it out."""
+"""Writes and reads one head in the KV cache, in the layout of `plain/cache.py`."""
 
 import triton
 import triton.language as tl
@@ -40,7 +40,7 @@ def write(
 ) -> None:
     start = _head_block(cache, slot // BLOCK, head, HEADS, HEAD)
     if cache.dtype.element_ty == tl.int8:
-        # The sum carries any NaN, which the maximum would pass over.
+        # The sum propagates any NaN, which the maximum would ignore.
         scale = tl.maximum(tl.max(tl.abs(values), 0), 1e-30) / 127 + tl.sum(values - values, 0)
         tl.store(_scales(start, HEAD) + slot % BLOCK, scale)
         values = tl.floor(values / scale + 0.5)
@@ -50,7 +50,7 @@ def write(
 
 @triton.jit
 def locate(table: tl.tensor, positions: tl.tensor) -> tl.tensor:
-    """The slots of a sequence's positions."""
+    """Look up the KV slots of a sequence's `positions` in its block table."""
     positions = positions.to(tl.uint32)
     return tl.load(table + positions // BLOCK).to(tl.uint32) * BLOCK + positions % BLOCK
 
@@ -67,12 +67,12 @@ def read(
     HEAD: tl.constexpr,
     LANES: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """One head at these slots, with its dimensions along AXIS, in the order of `piece_lanes`.
+    """Load one head at these slots, with its dimensions along AXIS, in the order of `piece_lanes`.
 
-    It comes whole or in two PIECES. An int8 cache is read as words, whose low bytes make the first
-    half and whose high bytes the second, and its levels come unscaled.
+    The head is returned whole or in two PIECES. An int8 cache is read as 16-bit words, whose low
+    bytes make the first half and whose high bytes the second. Its values are not scaled.
 
-    The caller chooses AXIS because a transposed result would keep the loads out of the pipeline.
+    The caller chooses AXIS because transposing the result would keep the loads out of the pipeline.
     """
     is_int8: tl.constexpr = cache.dtype.element_ty == tl.int8
     # Counting in units of several values keeps each slot's arithmetic within 32 bits.
@@ -104,7 +104,10 @@ def read(
 def piece_lanes(
     cache: tl.tensor, piece: tl.constexpr, PIECES: tl.constexpr, LANES: tl.constexpr
 ) -> tl.tensor:
-    """The dimensions of a head in one of `read`'s pieces. In int8 the even ones come first."""
+    """Return the head's dimensions in one of `read`'s pieces.
+
+    In int8 the even dimensions are first.
+    """
     lanes = piece * (LANES // PIECES) + tl.arange(0, LANES // PIECES)
     if cache.dtype.element_ty == tl.int8:
         lanes = lanes % (LANES // 2) * 2 + lanes // (LANES // 2)
@@ -115,6 +118,6 @@ def piece_lanes(
 def read_scales(
     cache: tl.tensor, slots: tl.tensor, head: tl.tensor, HEADS: tl.constexpr, HEAD: tl.constexpr
 ) -> tl.tensor:
-    """The scales of one head of an int8 cache at these slots."""
+    """Load the scales of one head of an int8 cache at these slots."""
     start = _head_block(cache, slots // BLOCK, head, HEADS, HEAD)
     return tl.load(_scales(start, HEAD) + slots % BLOCK)

@@ -1,7 +1,7 @@
 # mypy: allow-untyped-decorators
-"""The work on one token at a time, before and after attention.
+"""The kernels that work on one token at a time: LayerNorm, rotary, the KV write, merging and GELU.
 
-The two kernels that make a product's input also round it to FP8, if they are given `rounded`.
+The two kernels that write a product's input also quantise it to FP8, if they are given `rounded`.
 """
 
 import triton
@@ -17,7 +17,10 @@ FP8_SMALLEST_PEAK = tl.constexpr(fp8.SMALLEST_PEAK)
 
 @triton.jit
 def _fp8_scale(values: tl.tensor) -> tl.tensor:
-    """The sum makes it NaN if any value is, which the maximum would pass over."""
+    """Return the FP8 scale for `values`.
+
+    The sum propagates any NaN, which the maximum would ignore.
+    """
     peak = tl.maximum(tl.max(tl.abs(values)), FP8_SMALLEST_PEAK)
     return peak / FP8_LARGEST + tl.sum(values - values)
 
@@ -36,7 +39,7 @@ def add_and_norm(
     LANES: tl.constexpr,
     WRITES_OUT: tl.constexpr,
 ) -> None:
-    """Grid: tokens. Adds `update`, if there is one, to `hidden` in place, and then normalises."""
+    """Add `update`, if given, to `hidden` in place, and apply LayerNorm. The grid is (tokens)."""
     row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
     places, live = row * WIDTH + lanes, lanes < WIDTH
     x = tl.load(hidden + places, mask=live, other=0.0)
@@ -83,9 +86,9 @@ def rotate_and_store(
     ROTARY: tl.constexpr,
     CONTEXT: tl.constexpr,
 ) -> None:
-    """Grid: tokens, heads. Rotary embedding and the KV write.
+    """Apply the rotary embedding, and write the KV cache. The grid is (tokens, heads).
 
-    `queries` is [tokens, heads, 2, LANES]: the query, then the one that sinks are scored against.
+    `queries` is [tokens, heads, 2, LANES]: the usual query, then the query for attention sinks.
     Their dimensions are in the order in which attention reads the keys, and are padded with zeros.
     """
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
@@ -116,7 +119,7 @@ def _merged(
     LANES: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tensor:
-    """[heads, LANES] from the `count` partial results from each of `states`, STEP at a time."""
+    """Merge the `count` partial results at each of `states` into [heads, LANES], STEP at a time."""
     lanes = tl.arange(0, LANES)
     best, total = tl.full(states.shape, LOWEST, tl.float32), tl.zeros(states.shape, tl.float32)
     mixed = tl.zeros([states.shape[0], LANES], tl.float32)
@@ -163,10 +166,11 @@ def merge_and_activate(
     TANH: tl.constexpr,
     WRITES_OUT: tl.constexpr,
 ) -> None:
-    """Grid: tokens, and shares of a row, each of TOGETHER heads and UNITS of the MLP's units.
+    """Merge decode attention's partial results, and apply GELU, to make the second product's input.
 
-    A row with no partial results has its attention in `out` already, from the prefill kernel.
-    FP8 has one scale for a row, so it needs the whole row in one program.
+    The grid is (tokens, shares of a row), and a share has TOGETHER heads and UNITS of the MLP's
+    units. A row with no partial results already has its attention in `out`, from prefill. FP8 has
+    one scale for a row, so it needs the whole row in one program.
     """
     row, share = tl.program_id(0).to(tl.int64), tl.program_id(1)
     start = row * (HEADS * HEAD + INNER)

@@ -1,9 +1,9 @@
 # mypy: allow-untyped-decorators, disable-error-code="assignment"
-"""Products with int8 and int4 weights, which are widened on the chip, after they are read.
+"""Matrix products with int8 and int4 weights, which are dequantised in registers.
 
 `gpu/products.py` lays the weights out. Each output has `words` 16-bit words, and each word has
-PARTS levels: 2 in int8, and 4 in int4. Part p of word w multiplies input p * words + w, so one
-part of a run of words meets a run of inputs, and nothing need be shuffled.
+PARTS weights: 2 in int8, and 4 in int4. Part p of word w multiplies input p * words + w. One part
+of consecutive words therefore multiplies consecutive inputs, and nothing need be shuffled.
 """
 
 import triton
@@ -19,7 +19,7 @@ GROUP = tl.constexpr(INT4_GROUP)
 def _read_words(
     weight: tl.tensor, own: tl.tensor, start: tl.tensor, words: tl.tensor, WORDS: tl.constexpr
 ) -> tl.tensor:
-    """[outputs, WORDS] for the outputs `own`."""
+    """Load [outputs, WORDS] packed words for the outputs `own`, starting at word `start`."""
     at = start + tl.arange(0, WORDS)[None, :]
     places = weight.to(tl.pointer_type(tl.uint16)) + own.to(tl.int64)[:, None] * words + at
     return tl.load(places, mask=at < words, other=0)
@@ -34,7 +34,7 @@ def _read_groups(
     words: tl.tensor,
     WORDS: tl.constexpr,
 ) -> tl.tensor:
-    """int4's scales or offsets for those words. One int64 holds a float16 for each part."""
+    """Load int4's scales or offsets for WORDS words. One int64 holds a float16 for each part."""
     groups = start // GROUP + tl.arange(0, WORDS // GROUP)[None, :]
     places = table.to(tl.pointer_type(tl.int64)) + groups * outputs + own[:, None]
     return tl.load(places, mask=groups < words // GROUP, other=0)
@@ -58,7 +58,10 @@ def _read_weights(
     PARTS: tl.constexpr,
     WORDS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """[outputs, WORDS] for each part. int8 is yet to be multiplied by its outputs' scales."""
+    """Load the weights as [outputs, WORDS] floats for each part.
+
+    int8's scales are not applied yet.
+    """
     packed = _read_words(weight, own, start, words, WORDS)
     if PARTS == 2:
         parts = widen_int8(packed, 0, DTYPE), widen_int8(packed, 1, DTYPE)
@@ -80,23 +83,23 @@ def _read_weights(
 def _sum_of_splits(
     sums: tl.tensor, partials: tl.tensor, arrivals: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """Leave this split's sums in `partials`. Returns the tile's sums, and whether they are whole.
+    """Store this split's sums in `partials`. Return the tile's sums, and whether they are complete.
 
-    The split that arrives last adds them all, always in the same order, so a result does not
-    depend on which that is. It also clears the tile's count for the next launch.
+    The split that finishes last adds up all the splits in a fixed order, so the result does not
+    depend on timing. That split also resets the tile's counter for the next launch.
     """
     split, splits = tl.program_id(2), tl.num_programs(2)
     tile = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
     cells = tl.arange(0, sums.shape[0])[:, None] * sums.shape[1] + tl.arange(0, sums.shape[1])
     places = partials + tile * splits * sums.numel + cells
     tl.store(places + split * sums.numel, sums)
-    tl.debug_barrier()  # One thread counts, and only once every thread has stored.
+    tl.debug_barrier()  # One thread increments the counter, after every thread has stored.
     is_last = tl.atomic_add(arrivals + tile, 1, sem="acq_rel") == splits - 1
     if is_last:
         tl.store(arrivals + tile, 0)
         sums = tl.zeros_like(sums)
         for other in range(splits):
-            # Another processor wrote them, so this one's own cache must be passed by.
+            # Another SM wrote these sums, so bypass this SM's L1 cache.
             sums += tl.load(places + other * sums.numel, cache_modifier=".cg")
     return sums, is_last
 
@@ -120,17 +123,18 @@ def product(
     SPAN: tl.constexpr,
     WORDS: tl.constexpr,
 ) -> None:
-    """Grid: tiles of ROWS of the `count` rows, spans of outputs, and splits of the words.
+    """Multiply `count` rows of `x` by quantised weights, and add the bias.
 
-    Rows come first, so that programs which share weights run together and meet in the cache. The
-    weights are the left operand, which a tensor core takes from registers, where they are widened.
+    The grid is (tiles of ROWS rows, spans of outputs, splits of the words). Rows come first, so
+    that programs which read the same weights run together and hit the cache. The weights are the
+    left operand, which a tensor core can take from the registers where they were dequantised.
     """
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     spanned = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
     own, present = tl.minimum(spanned, outputs - 1), (rows < count)[None, :]
     share = tl.cdiv(words, WORDS * tl.num_programs(2)) * WORDS
     first = tl.program_id(2) * share
-    # A single row takes no tensor core. It keeps a sum for each word until the end.
+    # A single row does not use tensor cores, and keeps a sum for each word until the end.
     sums = tl.zeros([SPAN, WORDS if ROWS == 1 else ROWS], tl.float32)
     for start in range(first, tl.minimum(first + share, words), WORDS):
         weights = _read_weights(
@@ -174,7 +178,10 @@ def restore(
     SPAN: tl.constexpr,
     WORDS: tl.constexpr,
 ) -> None:
-    """Grid: runs of words, and spans of the outputs from `first` to `end`, which `out` gets."""
+    """Dequantise outputs `first` up to `end` into `out`.
+
+    The grid is (runs of words, output spans).
+    """
     start, spanned = tl.program_id(0) * WORDS, tl.program_id(1) * SPAN + tl.arange(0, SPAN)
     own = tl.minimum(first + spanned, end - 1)
     DTYPE: tl.constexpr = out.dtype.element_ty

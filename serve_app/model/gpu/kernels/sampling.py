@@ -1,9 +1,9 @@
 # mypy: allow-untyped-decorators
-"""Temperature, top_p, noise and the choice of a token, in one kernel and with no sort.
+"""The sampling kernel: temperature, top_p, Gumbel noise and the choice of a token, with no sort.
 
-The token drawn from a nucleus is the best of its members under the noise. So the best of all is
-tried first. If it lies outside, so does every token that is no likelier, and the best of the rest
-is tried. That takes about 1 / top_p rounds.
+A sample from the top_p nucleus is its best member under the noise. So the best of all tokens is
+tried first. If that token is outside the nucleus, so is every token that is no likelier, and the
+best of the remaining tokens is tried. This takes about 1 / top_p rounds.
 """
 
 import triton
@@ -26,7 +26,7 @@ def _scramble(bits: tl.tensor) -> tl.tensor:
 def _gumbel(tokens: tl.tensor, keys: tl.tensor) -> tl.tensor:
     bits = _scramble(_scramble(tokens * SPREAD + tl.load(keys)) ^ tl.load(keys + 1))
     uniform = tl.minimum(((bits & 0x7FFFFFFF).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
-    # -log1p(-uniform): the quotient cancels what rounding `rest` has lost.
+    # This is -log1p(-uniform). The quotient cancels the rounding error of `rest`.
     rest = 1 - uniform
     wait = -tl.log(rest) * (uniform / tl.maximum(1 - rest, 2.0**-31))
     return -tl.log(tl.where(rest == 1, uniform, wait))
@@ -47,7 +47,10 @@ def sample_tokens(
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """Grid: rows. `SamplingKernel` describes the arguments."""
+    """Sample one token for each row.
+
+    The grid is (rows). `SamplingKernel` describes the arguments.
+    """
     index, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
     row, own = logits + index * WIDTH, shaping + index * 4
     temperature, tail = tl.load(own), tl.load(own + 1)

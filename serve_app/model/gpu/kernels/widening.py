@@ -1,10 +1,10 @@
 # mypy: allow-untyped-decorators
-"""Integer levels to floats, by bit operations on 16-bit words.
+"""Converts int8 and int4 values to floats, by bit operations on 16-bit words.
 
-A card converts integers to floats on a narrow pipe, which cannot keep up with its memory. So a
-level is written into the mantissa of a float whose last bit is worth 1, and that float's own value
-is subtracted. The result is exact. The compiler handles two words in each instruction, and loads
-words straight into a tensor core's layout, which it does not do for bytes.
+A GPU's own conversion from integers is too slow to keep up with its memory. So the integer is
+written into the mantissa of a float whose last bit is worth 1, and that float's own value is
+subtracted. The result is exact. The compiler handles two words in each instruction, and loads words
+straight into a tensor core's layout, which it does not do for bytes.
 """
 
 import triton
@@ -20,7 +20,7 @@ INT4_ZERO = tl.constexpr(int4.ZERO)
 
 @triton.jit
 def widen_int8(words: tl.tensor, part: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """The signed byte of each uint16 word: the low one for `part` 0, and the high one for 1."""
+    """Convert a signed byte of each uint16 word: the low byte for `part` 0, the high byte for 1."""
     words = words >> 8 * part
     if tl.bfloat16 == DTYPE:
         # bfloat16's mantissa has only seven bits, so the sign bit is subtracted separately.
@@ -34,7 +34,7 @@ def widen_int8(words: tl.tensor, part: tl.constexpr, DTYPE: tl.constexpr) -> tl.
 
 @triton.jit
 def widen_int4(words: tl.tensor, part: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """Bits 4 * `part` to 4 * `part` + 3 of each uint16 word, less int4's zero."""
+    """Convert 4-bit field number `part` of each uint16 word, and subtract int4's zero point."""
     if tl.bfloat16 == DTYPE:
         biased = (words >> 4 * part & 0x0F | BFLOAT16_128).to(tl.bfloat16, bitcast=True)
         levels = biased - (128 + INT4_ZERO)

@@ -1,1 +1,1 @@
-"""`gptj tune`: times the kernels' candidate tiles on this card, and keeps those that win."""
+"""`gptj tune`: times the kernels' candidate tiles on this GPU, and keeps the fastest."""

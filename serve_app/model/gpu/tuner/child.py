@@ -1,4 +1,4 @@
-"""An object in a child process, whose calls have a deadline. A child that dies is replaced."""
+"""Calls an object's methods in a child process, with deadlines. A child that dies is replaced."""
 
 import multiprocessing
 import signal
@@ -22,18 +22,23 @@ class TooSlow(CallFailed):
 
 class Hosted(Protocol):
     def is_broken(self) -> bool:
-        """Whether an error has left the process unfit for further calls."""
+        """Return whether an error has left the process unfit for further calls."""
 
 
 class Child:
-    """`make` builds the object there. A `GptjError` is for the user, and is raised as it is."""
+    """A proxy for an object that `make` builds in a child process."""
 
     def __init__(self, make: Callable[[], Hosted]) -> None:
         self._make = make
         self._running: tuple[BaseProcess, Connection] | None = None
 
     def call(self, method: str, *arguments: Any, deadline: float) -> Any:
-        """`deadline` is a `time.monotonic()`, and must allow for a new child's start."""
+        """Call a method in the child, and return its result.
+
+        `deadline` is a `time.monotonic()` value, and must leave time for a new child to start. A
+        `GptjError` is meant for the user, and is raised unchanged. Other errors become
+        `CallFailed`.
+        """
         process, pipe = self._running or self._start()
         try:
             pipe.send((method, arguments))
@@ -83,7 +88,7 @@ def _answer(make: Callable[[], Hosted], pipe: Connection) -> None:
 
 
 def _portable(error: Exception) -> Exception:
-    """Other libraries' errors may not survive pickling."""
+    """Return an error that can be pickled, which other libraries' errors may not be."""
     if isinstance(error, GptjError):
         return error
     # Triton's messages quote the kernel's source, and end with the cause.

@@ -1,4 +1,4 @@
-"""Which candidates are tried, in what order, and which of them win."""
+"""The tuner's search: the order in which candidate tiles are tried, and the rule for a winner."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -12,14 +12,14 @@ from serve_app.model.gpu.tuner.trials import Lineup, Times
 from serve_app.model.gpu.tuning import Slot, Tile, Tuning
 
 LEAST_GAIN = 1.03
-"""A candidate must be this many times as fast as the default, in every round of two trials."""
+"""The speed-up over the default that a candidate needs, in every round of two trials."""
 NOISE = 1.01
-"""On no workload may it be slower by more than this."""
+"""The most by which a winning candidate may be slower than the default on any workload."""
 SECONDS_A_TRIAL = 60
-"""Enough to start a process and compile a kernel. A trial that takes longer has hung."""
+"""A trial's time limit, which allows for starting a process and compiling a kernel."""
 
 RunTrial = Callable[[Slot, Tile, float], Times]
-"""Given a slot, a tile and a deadline. It raises `CallFailed` for a tile that does not work."""
+"""A function of (slot, tile, deadline) that times the tile, or raises `CallFailed`."""
 
 
 class Choice(NamedTuple):
@@ -36,22 +36,25 @@ class Failure(NamedTuple):
 
 @dataclass
 class Search:
-    """It may be stopped after any trial, and then holds the winners so far."""
+    """A search for the fastest tiles.
+
+    If it is stopped after any trial, it has the winners so far.
+    """
 
     lineup: Lineup
     run_trial: RunTrial
     deadline: float
     choices: dict[Slot, Choice] = field(default_factory=dict)
-    """For each slot whose default has been timed."""
+    """The best tile so far, for each slot whose default has been timed."""
     failures: list[Failure] = field(default_factory=list)
 
     def trials(self) -> list[tuple[Slot, Tile]]:
-        """Each slot's first candidate, then each one's second, so that time runs out evenly."""
+        """Return the trials round-robin over the slots, so that a deadline cuts all evenly."""
         queues = [[(slot, tile) for tile in own] for slot, own in self.lineup.candidates.items()]
         return [trial for turn in zip_longest(*queues) for trial in turn if trial]
 
     def run(self) -> Iterator[None]:
-        """Yields after each candidate. It ends early if the deadline comes."""
+        """Run the trials until they end or the deadline comes, and yield after each candidate."""
         for slot, tile in self.trials():
             try:
                 self._try(slot, tile)
@@ -73,13 +76,13 @@ class Search:
             unchanged = {name: [(one, one) for one, _ in own] for name, own in times.items()}
             self.choices[slot] = Choice(tile, unchanged)
             return
-        if slot not in self.choices:  # Its default has failed, so there is nothing to compare with.
+        if slot not in self.choices:  # The default failed, so there is nothing to compare with.
             return
         for _ in range(2):
             times = self._time(slot, tile)
             if (speed_up := proven_speed_up(times)) <= self.choices[slot].speed_up:
                 return
-        # The second trial's figures, since the first's were picked for being good.
+        # Keep the second trial's times: the first's are biased, having been selected as good.
         self.choices[slot] = Choice(tile, times, speed_up)
 
     def _time(self, slot: Slot, tile: Tile) -> Times:
@@ -87,7 +90,10 @@ class Search:
 
 
 def proven_speed_up(times: Times) -> float:
-    """The mean over the workloads in the candidate's worst round, or 1 if that does not count."""
+    """Return the candidate's geometric mean speed-up in its worst round.
+
+    Returns 1 if that is below LEAST_GAIN, or if the candidate is slower on some workload.
+    """
     ratios = [[before / after for before, after in rounds] for rounds in times.values()]
     worst = min(map(geometric_mean, zip(*ratios, strict=True)))
     never_slower = all(median(rounds) * NOISE >= 1 for rounds in ratios)

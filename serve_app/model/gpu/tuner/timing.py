@@ -1,4 +1,4 @@
-"""Timing launches on a card as serving meets them: with cold caches, and mostly from a graph."""
+"""Times kernel launches as serving runs them: with a cold L2 cache, and usually from a graph."""
 
 import math
 import time
@@ -9,19 +9,19 @@ import torch
 from serve_app.model.gpu.device import Action, Gpu
 
 Timer = Callable[[], float]
-"""Each call measures afresh, and gives the seconds of one launch."""
+"""A function that takes a new measurement, and returns the seconds per launch."""
 
 _SECONDS_A_MEASUREMENT = 0.01
 _MOST_COPIES = 64
 
 
 def copies_to_rotate(gpu: Gpu, size: int) -> int:
-    """How many buffers of this many bytes must take turns, for none to be in the L2 cache."""
+    """Return how many buffers of `size` bytes must take turns for none to stay in L2."""
     return min(2 * gpu.cache_bytes // size + 1, _MOST_COPIES)
 
 
 def timer(launches: Sequence[Action], *, graphed: bool = True) -> Timer:
-    """For launches that do the same work on different buffers."""
+    """Return a timer for `launches`, which do the same work on different buffers."""
 
     def launch_all() -> None:
         for launch in launches:
@@ -32,7 +32,7 @@ def timer(launches: Sequence[Action], *, graphed: bool = True) -> Timer:
         run = Gpu().capture(launch_all)
     else:
         run = launch_all
-        run()  # It may compile.
+        run()  # The first run may compile kernels.
 
     def seconds(repeats: int) -> float:
         torch.cuda.synchronize()

@@ -1,6 +1,6 @@
-"""One candidate's trial: its check against plain torch, and then its times beside the default's.
+"""The trial of one candidate tile: a check against plain torch, then timing against the default.
 
-This runs in the child process, since a wrong kernel may hang or break CUDA for good.
+This runs in the child process, since a faulty kernel may hang or break the CUDA context.
 """
 
 from collections.abc import Sequence
@@ -39,20 +39,20 @@ if TYPE_CHECKING:
 ROUNDS = 3
 
 Times = dict[str, list[tuple[float, float]]]
-"""For each workload and round, the default's seconds and then the candidate's."""
+"""Maps a workload's name to (default's seconds, candidate's seconds) for each round."""
 
 
 class Lineup(NamedTuple):
-    """What there is to try on this card, and where the result goes."""
+    """The candidate tiles for this GPU, and the path where the result is saved."""
 
-    card: str
+    gpu_name: str
     defaults: Tuning
     candidates: dict[Slot, list[Tile]]
     path: Path
 
 
 class Trials:
-    """Holds the card, and the inputs that all trials share."""
+    """Runs trials on the GPU, and holds the inputs that they share."""
 
     def __init__(self, config: ModelConfig, dtype: torch.dtype, settings: EngineSettings) -> None:
         self._gpu = Gpu()
@@ -62,7 +62,7 @@ class Trials:
 
     def lineup(self) -> Lineup:
         scheme = self._settings.quantize
-        # In FP8 only the head takes our products, and it never has more than LOGIT_ROWS.
+        # In FP8 only the head uses our product kernel, and it has at most LOGIT_ROWS rows.
         most_rows = {"none": 0, "fp8": LOGIT_ROWS}.get(scheme, ROW_COUNTS[-1])
         slots = [slot for slot in SLOTS if not isinstance(slot, int) or slot <= most_rows]
         tensor_cores = has_tensor_cores(self._gpu.capability, self._plain.dtype)
@@ -78,8 +78,8 @@ class Trials:
 
     @torch.inference_mode()
     def run(self, slot: Slot, tile: Tile) -> Times:
-        """Raises if the tile does not compile, or disagrees with plain torch."""
-        torch.cuda.empty_cache()  # The pools of the last trial's graphs.
+        """Time a tile against the default. Raises if it fails to compile or gives wrong results."""
+        torch.cuda.empty_cache()  # Free the memory pools of the last trial's graphs.
         default, candidate = map(
             self._backend, (self._defaults, self._defaults.with_tile(slot, tile))
         )
@@ -105,7 +105,10 @@ class Trials:
     def _attention_timers(
         self, kernel: str, backends: Sequence["FusedBackend"]
     ) -> dict[str, list[Timer]]:
-        """Of all that lies between a layer's products, since more splits make more to merge."""
+        """Map each attention workload to a timer for each back end.
+
+        The timers cover all of `attend_and_activate`, since more splits mean more to merge.
+        """
 
         def timer_of(backend: "FusedBackend", step: AttentionStep) -> Timer:
             attend = partial(backend.attend_and_activate, batch=step.batch, plan=step.plan(backend))
@@ -121,7 +124,7 @@ class Trials:
     def _product_timers(
         self, most_rows: int, backends: Sequence["FusedBackend"]
     ) -> dict[str, list[Timer]]:
-        """With the fewest and the most rows that would take this tile."""
+        """Return each back end's timers for the fewest and the most rows that use this tile."""
 
         def timer_of(backend: "FusedBackend", rows: int) -> Timer:
             noise = Noise(backend.device)
@@ -138,7 +141,7 @@ class Trials:
 
     @cached_property
     def _matrices(self) -> list[list["PackedMatrix"]]:
-        """Copies of a layer's two matrices, or in FP8 of the head."""
+        """Copies of a layer's two matrices (in FP8, of the head), to keep the L2 cache cold."""
         from serve_app.model.gpu.products import pack
 
         *layer, head = matrix_shapes(self._plain, self._settings.quantize)

@@ -1,4 +1,4 @@
-"""The steps that the kernels are timed on. They grow with the card and with the model's context."""
+"""The synthetic steps on which the kernels are timed. They scale with the GPU and the context."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -23,7 +23,7 @@ _BEAMS = 4
 
 
 def attention_workloads(kernel: str, processors: int, context: int) -> dict[str, list[Span]]:
-    """Steps for "decode", "shared" or "prefill", by name."""
+    """Return the named workloads for the "decode", "shared" or "prefill" kernel."""
     short, long = (max(context // share, SINGLE_TOKENS + 1) for share in (8, 2))
     many, several = max(processors // 2, 2), max(processors // 8, 1)
     if kernel == "decode":
@@ -37,7 +37,7 @@ def attention_workloads(kernel: str, processors: int, context: int) -> dict[str,
 
 
 class AttentionStep:
-    """Random inputs for one layer's attention, with enough caches to rotate through."""
+    """Random inputs for one layer's attention, with enough KV caches to keep the L2 cache cold."""
 
     def __init__(self, gpu: Gpu, backend: "FusedBackend", spans: Sequence[Span]) -> None:
         noise, head_size = Noise(backend.device), backend.config.head_size
@@ -56,7 +56,7 @@ class AttentionStep:
         self.caches = allocate_kv(backend, copies, blocks).copy_(block).unbind()
 
     def plan(self, backend: "FusedBackend") -> Plan:
-        """With a graph's grid, whose idle programs cost time too."""
+        """Plan the step with a CUDA graph's grid, whose idle programs cost time too."""
         plan = backend.plan(self.host, self.batch, self.origins)
         rows = len(self.host.tokens)
         spare = backend.cutter.spare_tiles(rows, shared=len(self.host.beams) > 0)

@@ -67,7 +67,7 @@ def test_the_command_tunes_without_ray_and_the_next_start_uses_it(env, narrow_fo
 
     settings = {"device": "cuda", "kv_cache_tokens": 64}
     engine = load_engine(narrow_folder, kv_dtype="int8", **settings)
-    assert "Triton kernels tuned for this card, CUDA graphs" in engine.describe()
+    assert "Triton kernels tuned for this GPU, CUDA graphs" in engine.describe()
     (found,) = run(engine, [5, 6], max_tokens=3, temperature=0)
     assert found.token_ids == reference_greedy(narrow_folder, [5, 6], 3)
 
@@ -112,7 +112,7 @@ def test_a_wrong_candidate_is_not_timed(monkeypatch):
 def test_a_start_takes_the_saved_tiles_and_times_nothing(saved, monkeypatch):
     monkeypatch.setattr(Gpu, "capture", pytest.fail)
     runner = start()
-    assert runner.describe() == "Triton kernels tuned for this card"
+    assert runner.describe() == "Triton kernels tuned for this GPU"
     assert runner.model.backend.tuning == saved[0]
 
 
