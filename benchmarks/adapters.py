@@ -1,4 +1,4 @@
-"""What eight rank-16 adapters on every linear map cost a batch, and what they cost when unused."""
+"""Measures the throughput cost of eight rank-16 LoRA adapters, both in use and unused."""
 
 import json
 import tempfile

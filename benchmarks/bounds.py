@@ -1,4 +1,4 @@
-"""The most tokens a second that this machine's memory and arithmetic allow."""
+"""Estimates the most tokens a second that this machine's memory bandwidth and arithmetic allow."""
 
 import time
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from serve_app.model.weights import Matrix
 PRECISIONS = ("bfloat16", "int8", "int4")
 STREAMED_BYTES = 2**30
 WEIGHT_BYTES = {**QUANTISED_BYTES, "bfloat16": 1.5}
-"""The kernels keep bfloat16 in 12 bits."""
+"""The bytes that the kernels read for each weight. They compress bfloat16 to 12 bits."""
 
 
 def _best_rate(amount: float, action: Callable[[], object], tries: int = 8) -> float:
@@ -31,13 +31,13 @@ def _best_rate(amount: float, action: Callable[[], object], tries: int = 8) -> f
 
 @dataclass
 class Bounds:
-    """The best rates seen in any call of `measure`, by torch's operators or our own."""
+    """The best bandwidth and arithmetic rates that torch's kernels or ours have reached so far."""
 
     config: ModelConfig
     bytes_read: float = 0
     operations: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PRECISIONS, 0.0))
     reads: list[float] = field(default_factory=list)
-    """The best rate of reading in each call, since on a shared machine it varies widely."""
+    """The best bandwidth in each call of `measure`. On a shared machine it varies widely."""
 
     def measure(self) -> None:
         backend = cpu_backend(self.config, torch.bfloat16, sinks=0)
@@ -64,7 +64,7 @@ class Bounds:
         for name, ways in products.items():
             rates = [_best_rate(2 * len(x) * weight.numel(), way) for way in ways]
             self.operations[name] = max(self.operations[name], *rates)
-        # int4 could use int8's instructions, but with AVX2 alone its own are faster.
+        # int4 could use int8's instructions, so its bound is the higher of the two rates.
         self.operations["int4"] = max(self.operations["int4"], self.operations["int8"])
 
     def describe(self) -> str:
@@ -72,7 +72,11 @@ class Bounds:
         return f"Bounds from reads of {self.bytes_read / 1e9:.1f} GB/s, {speeds}."
 
     def rate(self, workload: Workload, precision: str) -> float:
-        """Products only: prompts at full speed, then steps that each read the weights once."""
+        """Return the bound on a workload's new tokens a second, counting only matrix products.
+
+        Prefill runs at the full arithmetic rate. Each decode step reads the weights once, or is
+        bound by arithmetic if that is slower.
+        """
         config = self.config
         operations = self.operations[precision]
         layers = config.layers * (4 * config.width**2 + 2 * config.width * config.inner)

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from benchmarks.harness.server import PATIENCE, Server, running_server
 
 PHASES = [(20, 0.15), (60, 1.3), (50, 0.15)]
-"""Seconds, and the load as a share of what one replica can serve."""
+"""Each phase's length in seconds, and its load as a fraction of one replica's capacity."""
 PROMPT_TOKENS, NEW_TOKENS = 64, 16
 SCALING = {"target_tokens": 1024, "upscale_delay": 2, "downscale_delay": 10}
 BIN_SECONDS = 5
@@ -39,11 +39,11 @@ def arrival_times(capacity: float, draw: random.Random) -> list[float]:
 
 
 async def run_burst(server: Server) -> tuple[float, list[float], list[float], list[int]]:
-    """One replica's capacity, each request's arrival and latency, and the replicas each second."""
+    """Return one replica's capacity, the arrival times, the latencies and the replica counts."""
     draw, connector = random.Random(0), aiohttp.TCPConnector(limit=0)
     timeout = aiohttp.ClientTimeout(PATIENCE)
     async with aiohttp.ClientSession(server.url, connector=connector, timeout=timeout) as session:
-        # As many at once as stay below the target, so that this adds no replica.
+        # Measure capacity with a load just below the target, so that no replica is added.
         together = SCALING["target_tokens"] // (PROMPT_TOKENS + NEW_TOKENS)
         rounds = [
             max(await asyncio.gather(*(latency(session, draw) for _ in range(together))))

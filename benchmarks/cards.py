@@ -1,4 +1,4 @@
-"""The cards that GPT-J is usually served on, as NVIDIA's and AWS's data sheets give them."""
+"""The specifications of the GPUs that GPT-J is usually served on, from NVIDIA's and AWS's data."""
 
 from typing import NamedTuple
 
@@ -9,12 +9,12 @@ class CardSpec(NamedTuple):
     capability: tuple[int, int]
     processors: int
     memory: int
-    """Bytes that a program can use."""
+    """The bytes of memory that a program can use."""
     bandwidth: float
-    """Bytes a second."""
+    """The memory bandwidth, in bytes a second."""
     flops_16_bit: float
     flops_fp8: float | None = None
-    """Both are of the tensor cores, without sparsity."""
+    """Both FLOP rates are those of the tensor cores, without sparsity."""
 
 
 CARDS = {

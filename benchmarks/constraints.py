@@ -1,4 +1,4 @@
-"""What a JSON schema on every request costs a batch."""
+"""Measures the throughput cost of constraining every request in a batch to a JSON schema."""
 
 from statistics import median
 
@@ -16,7 +16,7 @@ PERSON = {
     "required": ["name", "age", "mood", "quote"],
     "additionalProperties": False,
 }
-# Too long to end early, so that both batches write as many tokens.
+# The schema is too long to finish, so both batches generate the same number of tokens.
 PEOPLE = {"structured_outputs": {"json": {"type": "array", "items": PERSON, "minItems": 20}}}
 SAMPLED = {"temperature": 1.0, "seed": 0}
 

@@ -1,4 +1,4 @@
-"""The server with a draft model beside the same with none, over HTTP, in one run. Needs Linux."""
+"""Compares the server with and without a draft model, over HTTP in one run. Needs Linux."""
 
 from contextlib import ExitStack
 
@@ -21,7 +21,7 @@ def main() -> None:
     common = {"device": "cpu", "quantize": arguments.quantize, "kv_cache_tokens": KV_TOKENS}
     results, servers = Results(), {}
     with ExitStack() as stack:
-        # Both draft by prompt lookup, as they do by default.
+        # Both servers also draft by prompt lookup, which is the default.
         for name, settings in {"with": {"draft_model": arguments.draft}, "without": {}}.items():
             servers[name] = stack.enter_context(
                 contenders.ours(arguments.model, **common, **settings)

@@ -1,4 +1,4 @@
-"""`LLM.embed` beside sentence-transformers on passages of mixed length, in turn in one process."""
+"""Compares `LLM.embed` with sentence-transformers on passages of mixed length, in one process."""
 
 import random
 import sys
@@ -25,7 +25,7 @@ THEIRS = "sentence-transformers"
 
 
 def their_model(model: str, dtype: str) -> SentenceTransformer:
-    """With the pooling that we give a plain GPT-J, and its own sorted batches of 32."""
+    """Load the model in sentence-transformers, with the pooling that we use for a plain GPT-J."""
     trunk = modules.Transformer(model, model_kwargs={"dtype": getattr(torch, dtype)})
     trunk.tokenizer.pad_token = trunk.tokenizer.eos_token
     pooling = modules.Pooling(trunk.auto_model.config.hidden_size, "weightedmean")

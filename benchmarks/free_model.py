@@ -1,4 +1,4 @@
-"""A GPT-J whose arithmetic is nearly free, so that serving it costs only what the server adds."""
+"""Writes a GPT-J whose arithmetic is nearly free, so that a benchmark measures only the server."""
 
 import random
 import string
@@ -10,7 +10,7 @@ FIRST_WORD = 257
 
 
 def write_free_model(folder: Path) -> None:
-    """One layer of width 64. It draws only its merged tokens, so that each is whole text."""
+    """Write a one-layer GPT-J of width 64. It samples only merged tokens, which are valid text."""
     import torch
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
     from transformers import GPTJConfig, GPTJForCausalLM, PreTrainedTokenizerFast

@@ -29,7 +29,7 @@ import requests
 from benchmarks.harness.server import PATIENCE, running_server, wait_for
 
 WORKLOADS = {"single": (1, 32, 32), "batch": (16, 32, 32), "full": (1, 2032, 16)}
-"""Requests, prompt tokens and new tokens."""
+"""Maps a workload's name to its (requests, prompt tokens, new tokens)."""
 
 STEPS = ("write", "convert", "serve", "int4", "transformers")
 
@@ -45,7 +45,7 @@ def report(what: str, figures: str) -> None:
 
 
 def run_workloads(who: str, generate, names: list[str]) -> None:
-    """`generate(prompts, new_tokens)` gives the number of tokens that it made."""
+    """Time each named workload. `generate(prompts, new_tokens)` returns the tokens generated."""
     for name in names:
         count, _, new = WORKLOADS[name]
         started = time.monotonic()
@@ -66,7 +66,7 @@ def forget(folder: Path) -> None:
 
 @contextmanager
 def private_memory(find_pids):
-    """Yields {pid: [GB, ...]}: anonymous resident memory, sampled every 20 ms."""
+    """Yield {pid: [GB, ...]}, which fills with samples of anonymous resident memory every 20 ms."""
     samples, done = defaultdict(list), threading.Event()
 
     def sample():
@@ -127,7 +127,7 @@ def generate_on(server, batch: list[list[int]], new: int) -> int:
 
 @contextmanager
 def total_memory(server):
-    """Yields [GB, ...]: all of a server's processes, with shared pages counted once."""
+    """Yield a list that fills with samples of the server's GB, counting shared pages once."""
     samples, done = [], threading.Event()
 
     def sample():
@@ -144,7 +144,7 @@ def total_memory(server):
 
 
 def int4(folder: Path, workloads: list[str]) -> None:
-    """From the `.bin`, and from a folder of the same int4 values that is ready to load."""
+    """Serve in int4, from an already converted folder and then from the `.bin`."""
     from benchmarks.full_size_files import write_int4
 
     small = {"quantize": "int4", "kv_dtype": "int8", "kv_cache_tokens": 2048, "speculate": 0}
@@ -207,7 +207,7 @@ def transformers(folder: Path, workloads: list[str]) -> None:
         made = model.generate(ids, attention_mask=torch.ones_like(ids), pad_token_id=0, **lengths)
         return made.numel() - ids.numel()
 
-    generate([[1]], 1)  # As a replica warms up before it is ready.
+    generate([[1]], 1)  # Warm up, as a replica does before it is ready.
     report("transformers: cold start", f"{time.monotonic() - started:.0f} s")
     run_workloads("transformers", generate, workloads)
 

@@ -1,4 +1,4 @@
-"""Random weights of GPT-J-6B's shape, as one float16 .bin and as bfloat16 mesh shards."""
+"""Writes random weights of GPT-J-6B's shape, as one float16 .bin and as bfloat16 mesh shards."""
 
 import json
 import shutil
@@ -31,11 +31,11 @@ _MESH_LAYER = (
 
 
 def random_state(config: ModelConfig) -> dict[str, torch.Tensor]:
-    """Each tensor is another window on one pool, so that 12 GB of weights take 0.4 GB to hold."""
+    """Return random weights as overlapping views of one pool, so 12 GB of weights take 0.4 GB."""
     named = shapes(config)
     count = config.vocab_size * config.width + _STRIDE * len(named)
     pool = torch.randn(count, generator=torch.Generator().manual_seed(0)).mul_(0.01)
-    # Exact in both 16-bit types, so that every conversion can be checked bit for bit.
+    # The values are exact in both 16-bit types, so every conversion can be checked bit for bit.
     values = pool.half().bfloat16().half().numpy()
     state = {}
     for number, (name, shape) in enumerate(named.items()):
@@ -89,7 +89,10 @@ def check_converted(config: ModelConfig, folder: Path) -> None:
 
 
 def write_int4(source: Path, out: Path) -> None:
-    """In the format of `gptj convert`, but rounded quickly: speed and size are the same."""
+    """Write an int4 folder as `gptj convert` does, but with the quick calibration.
+
+    The model's speed and size do not depend on the calibration.
+    """
     checkpoint = open_checkpoint(str(source))
     settings = EngineSettings(model=str(source), device="cpu", quantize="int4")
     _, parts = prepare_checkpoint(checkpoint, settings)

@@ -3,8 +3,8 @@
     python -m benchmarks.gpu [--dtype bfloat16] [--quantize int4] [--kv-dtype int8]
     python -m benchmarks.gpu --count
 
-It needs no Ray, no network and no files. `--count` needs no card either. Each figure is printed as
-soon as it is known, and a fall back to a slower path is a failure.
+It needs no Ray, no network and no files. `--count` needs no GPU either. Each figure is printed as
+soon as it is known, and falling back to a slower path is a failure.
 """
 
 import argparse
@@ -15,7 +15,7 @@ import torch
 
 from benchmarks.cards import CARDS
 from benchmarks.gpu_loads import LOAD_NAMES, loads
-from benchmarks.harness.gpu_run import add_trial_flags, failing_on_fallbacks
+from benchmarks.harness.gpu_run import add_tiny_flag, failing_on_fallbacks
 from benchmarks.harness.random_gptj import (
     Ours,
     Transformers,
@@ -27,7 +27,7 @@ from serve_app.errors import GptjError
 from serve_app.model.config import QUANTISED_BYTES
 
 LARGEST_FOR_TRANSFORMERS = 64
-"""It has no continuous batching, so it runs only the smaller loads."""
+"""The most requests to give transformers, which has no continuous batching."""
 SECONDS_A_FIGURE = 8
 CHECKED_PROMPTS = (1, 40, 300)
 TOLERANCES = {
@@ -38,11 +38,14 @@ TOLERANCES = {
     "int4": 0.1,
     "fp8": 0.3,
 }
-"""In any row of logits, as a share of its length. transformers rounds every sum to 16 bits."""
+"""The error allowed in a row of logits, relative to its norm.
+
+transformers rounds sums to 16 bits.
+"""
 
 
 def tokens_a_second(contender, load):
-    """The median of up to three runs after a warm-up, on fresh prompts, prefill included."""
+    """Return the median rate of up to three runs on fresh prompts, prefill included."""
     warm_up = load._replace(lengths=[(prompt, min(new, 8)) for prompt, new in load.lengths[:64]])
     seconds = []
     contender.run(warm_up)
@@ -54,7 +57,7 @@ def tokens_a_second(contender, load):
 
 
 def checked_engine(info):
-    """Ours, once its logits have agreed with transformers'."""
+    """Build our engine, check its logits against transformers', and return it."""
     torch.manual_seed(0)
     prompts = random_prompts(info.config, CHECKED_PROMPTS)
     expected = Transformers(info).forced_logits(prompts)
@@ -93,7 +96,7 @@ def run(options):
     for load in chosen:
         rates[load.name] = rate = tokens_a_second(ours, load)
         line = f"{load.name}: {rate:,.1f} tokens/s"
-        if options.tokens == 128 and not options.tiny:  # What TensorRT-LLM's figures are for.
+        if options.tokens == 128 and not options.tiny:  # TensorRT-LLM's figures are for these.
             line += f", {rate / load.published:.2f} of TensorRT-LLM's {load.published:,} on an H100"
         print(line, flush=True)
     if options.transformers:
@@ -108,15 +111,16 @@ def main(arguments=None):
     parser.add_argument("--quantize", default="none", choices=["none", *QUANTISED_BYTES])
     parser.add_argument("--kv-dtype", default="auto", choices=["auto", "int8"])
     parser.add_argument("--gpu-path", default="graphs", choices=["graphs", "kernels", "plain"])
-    parser.add_argument("--tokens", type=int, default=128, help="in each prompt and each output")
+    parser.add_argument("--tokens", type=int, default=128, help="tokens in each prompt and output")
     parser.add_argument(
-        "--loads", nargs="*", choices=LOAD_NAMES, default=LOAD_NAMES, help="to time; default: all"
+        "--loads", nargs="*", choices=LOAD_NAMES, default=LOAD_NAMES, help="loads to time (all)"
     )
-    parser.add_argument("--transformers", action="store_true", help="time it too, afterwards")
-    add_trial_flags(parser)
-    counting = parser.add_argument_group("with no card")
+    parser.add_argument("--transformers", action="store_true", help="also time transformers")
+    parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
+    add_tiny_flag(parser)
+    counting = parser.add_argument_group("with no GPU")
     counting.add_argument("--count", action="store_true", help="count launches, and estimate rates")
-    counting.add_argument("--cards", nargs="+", choices=CARDS, help="to estimate for; default: all")
+    counting.add_argument("--cards", nargs="+", choices=CARDS, help="GPUs to estimate for (all)")
     options = parser.parse_args(arguments)
     if options.count:
         from benchmarks import gpu_count

@@ -1,4 +1,4 @@
-"""All that should be run on a card, the most important first, with no network, files or Ray.
+"""Check and measure a real GPU in stages, most important first, with no network, files or Ray.
 
     make gpu-check [ARGS="kernels tests"]
 
@@ -18,15 +18,15 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
 GPU_TESTS = ["tests/model/gpu", "tests/model/parallel"]
-"""Every test marked `gpu` is in these, and collecting the others needs Ray."""
+"""The folders of every test marked `gpu`. Collecting the other folders would need Ray."""
 PYTEST = ["-m", "pytest", "-m", "gpu", "-q", "--tb=short", "-p", "no:cacheprovider"]
 NO_TESTS = 5
-"""pytest's exit status if a file has none that is marked."""
+"""pytest's exit status for a file with no selected tests."""
 USUAL_STAGES = ("float16", "fp8", "kernels", "int8", "int4", "tests")
 OTHER_STAGES = ("logits", "transformers", "tuned")
 SMALL_LOADS = ["--loads", "batch-1", "batch-64"]
 SECONDS = 570
-"""With Python's own start and end, that is within ten minutes."""
+"""The default time limit, which leaves room for Python's start and exit within ten minutes."""
 MOST_AT_ONCE = 8
 
 PASSED, FAILED, UNFINISHED, SKIPPED = "passed", "FAILED", "out of time", "skipped"
@@ -34,14 +34,14 @@ Say = Callable[[str], None]
 
 
 class Job(NamedTuple):
-    """One Python process. A stage's jobs run side by side."""
+    """One Python process to run. A stage's jobs run in parallel."""
 
     arguments: list[str]
     label: str = ""
     passing_statuses: tuple[int, ...] = (0,)
 
 
-def jobs_of(stage: str, trial_flags: list[str]) -> list[Job]:
+def jobs_of(stage: str, options: argparse.Namespace) -> list[Job]:
     if stage == "tests":
         files = sorted(file for path in GPU_TESTS for file in (ROOT / path).rglob("test_*.py"))
         command = [*PYTEST, "-p", "benchmarks.harness.instant_failures"]
@@ -57,11 +57,13 @@ def jobs_of(stage: str, trial_flags: list[str]) -> list[Job]:
         "transformers": ["gpu", "--transformers", *SMALL_LOADS],
         "tuned": ["gpu_tuned"],
     }[stage]
-    return [Job(["-m", f"benchmarks.{module}", *flags, *trial_flags])]
+    if module == "gpu":  # The other modules run only on a GPU.
+        flags += ["--device", options.device]
+    return [Job(["-m", f"benchmarks.{module}", *flags, *["--tiny"] * options.tiny])]
 
 
 def run_job(job: Job, deadline: float, say: Say) -> str:
-    """Its verdict. In a process of its own, a fault or a leak cannot spoil the next one."""
+    """Run a job and return its verdict. Its own process keeps a fault or leak from later jobs."""
     if time.monotonic() >= deadline:
         return UNFINISHED
     with subprocess.Popen(
@@ -91,12 +93,12 @@ def run_stage(jobs: list[Job], deadline: float, say: Say) -> str:
         try:
             verdicts = list(pool.map(lambda job: run_job(job, deadline, say), jobs))
         finally:
-            pool.shutdown(cancel_futures=True)  # After Ctrl-C, no more may start.
+            pool.shutdown(cancel_futures=True)  # After Ctrl-C, start no more jobs.
     return next(verdict for verdict in (FAILED, UNFINISHED, PASSED) if verdict in verdicts)
 
 
 def describe_card(deadline: float, say: Say) -> list[str]:
-    """Report the card and the libraries, and return the stages that it cannot run."""
+    """Report the GPU and the libraries, and return the stages that this GPU cannot run."""
     lines: list[str] = []
     verdict = run_job(Job(["-m", "benchmarks.harness.this_card"]), deadline, lines.append)
     for line in lines:
@@ -108,7 +110,6 @@ def describe_card(deadline: float, say: Say) -> list[str]:
 
 def check(options: argparse.Namespace, say: Say) -> bool:
     deadline, stages = time.monotonic() + options.seconds, options.stages or USUAL_STAGES
-    trial_flags = ["--device", options.device, *["--tiny"] * options.tiny]
     skipped = describe_card(deadline, say) if options.device == "cuda" else ["kernels", "tuned"]
     results = []
     for stage in stages:
@@ -116,7 +117,7 @@ def check(options: argparse.Namespace, say: Say) -> bool:
         started = time.monotonic()
         # A stage that hangs must leave time for the others.
         own = deadline if stage == stages[-1] else min(deadline, started + options.seconds / 2)
-        verdict = SKIPPED if stage in skipped else run_stage(jobs_of(stage, trial_flags), own, say)
+        verdict = SKIPPED if stage in skipped else run_stage(jobs_of(stage, options), own, say)
         results.append((verdict, f"{stage}: {verdict} ({time.monotonic() - started:.0f} s)"))
         say(results[-1][1])
     say("\n".join(["== Summary", *(line for _, line in results)]))
@@ -130,14 +131,14 @@ def main(arguments: list[str] | None = None) -> None:
     known = [*USUAL_STAGES, *OTHER_STAGES]
     parser.add_argument("stages", nargs="*", help=f"of {', '.join(known)}; default: the first six")
     parser.add_argument("--report", type=Path, default=Path("gpu-report.txt"))
-    parser.add_argument("--seconds", type=float, default=SECONDS, help="for all the stages")
+    parser.add_argument("--seconds", type=float, default=SECONDS, help="time for all the stages")
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
-    parser.add_argument("--tiny", action="store_true", help="a small shape, to try the script")
+    parser.add_argument("--tiny", action="store_true", help="use a small model, to try the script")
     options = parser.parse_args(arguments)
     if unknown := [stage for stage in options.stages if stage not in known]:
         parser.error(f"there is no stage {unknown[0]}; choose from {', '.join(known)}")
 
-    # A stage that is run alone adds to what the others have saved.
+    # Append, so that running one stage again keeps the other stages' results.
     with options.report.open("a", encoding="utf-8") as report:
         one_at_a_time = threading.Lock()
 

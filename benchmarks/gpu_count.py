@@ -1,6 +1,6 @@
-"""`benchmarks.gpu --count`: what the engine launches for GPT-J-6B, on the simulated card.
+"""`benchmarks.gpu --count`: counts the engine's launches for GPT-J-6B, on the simulated GPU.
 
-No kernel runs, and nothing of the card is timed.
+No kernel runs, and nothing is timed.
 """
 
 import gc
@@ -28,12 +28,12 @@ class StepCount(NamedTuple):
 
 
 def count_steps(engine, lengths, **options) -> list[StepCount]:
-    """Run the requests, and count each step that launches the layers."""
+    """Run the requests, and return the counts for each step that launches the layers."""
     card, counts = simulated.card, []
     in_graphs: dict[int, Counter] = {}
 
     def cost(launch) -> Counter:
-        """Of a graph's launches, only attention differs from one replay to the next."""
+        """Return a launch's cost. In a graph only attention varies, so the rest are cached."""
         if not launch.replayed or launch.name == "decode":
             return launch_costs.cost(launch)
         if id(launch) not in in_graphs:
@@ -65,13 +65,13 @@ def count_steps(engine, lengths, **options) -> list[StepCount]:
 
 
 def start(name: str, **settings):
-    gc.collect()  # The last engine's memory.
+    gc.collect()  # Free the previous engine's memory.
     simulated.card.become(name, processors=None)
     return engine_of_shapes(GPTJ_6B, **settings)
 
 
 def decode_step_figures(**settings) -> dict[str, object]:
-    """On an H100."""
+    """Return the launches, host waits and KV traffic of decode steps on a simulated H100."""
     engine = start("H100", adapters=["a"], max_step_tokens=16, **settings)
     waits = [
         step.waits
@@ -105,8 +105,8 @@ def decode_step_figures(**settings) -> dict[str, object]:
 
 
 def estimated_rates(name: str, tokens: int, **settings) -> dict[str, object]:
-    """Output tokens a second if every launch ran at the card's published limits."""
-    row: dict[str, object] = {"Card": name}
+    """Return each load's tokens a second, if every launch ran at the GPU's published limits."""
+    row: dict[str, object] = {"GPU": name}
     try:
         engine = start(name, **settings)
     except SettingsError:
@@ -121,12 +121,10 @@ def estimated_rates(name: str, tokens: int, **settings) -> dict[str, object]:
 def run(options) -> None:
     simulated.install()
     settings = {name: vars(options)[name] for name in ("dtype", "quantize", "kv_dtype", "gpu_path")}
-    print(f"GPT-J-6B on a simulated card, with {settings}\n")
+    print(f"GPT-J-6B on a simulated GPU, with {settings}\n")
     figures = decode_step_figures(**settings)
     print_table({"A decode step on an H100": name, "Counted": n} for name, n in figures.items())
 
-    print(
-        "Output tokens a second at each card's published limits: upper bounds, not measurements\n"
-    )
+    print("Output tokens a second at each GPU's published limits: upper bounds, not measurements\n")
     cards = options.cards or CARDS
     print_table(estimated_rates(name, options.tokens, **settings) for name in cards)

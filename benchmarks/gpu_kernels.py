@@ -1,8 +1,8 @@
-"""Each kernel alone at GPT-J-6B's shapes, as a share of what the card was measured to allow.
+"""Time each kernel at GPT-J-6B's shapes, as a share of the GPU's measured limits.
 
     python -m benchmarks.gpu_kernels
 
-A launch's bound is the longer of two times: its bytes at the card's measured bandwidth, and its
+A launch's bound is the longer of two times: its bytes at the GPU's measured bandwidth, and its
 arithmetic at cuBLAS's measured rate. The kernels take the tiles of `gptj tune`, if it has been run.
 """
 
@@ -13,7 +13,7 @@ from statistics import median
 import numpy as np
 import torch
 
-from benchmarks.harness.gpu_run import add_trial_flags, failing_on_fallbacks
+from benchmarks.harness.gpu_run import add_tiny_flag, failing_on_fallbacks
 from benchmarks.harness.random_gptj import model_info
 from serve_app.errors import GptjError
 from serve_app.model.config import BLOCK_SIZE
@@ -32,7 +32,7 @@ PRODUCT_ROWS = (1, 8, 32, 64, 128, 256, 1024, 2048)
 POINTWISE_ROWS = (1, 1024)
 ROUNDS = 3
 BYTES_A_PROCESSOR = 2**23
-"""Of the buffer that measures bandwidth. On any card that is far more than the L2 cache."""
+"""The bandwidth test's buffer size for each SM. On any GPU the total far exceeds the L2 cache."""
 
 
 def seconds(launches, **how):
@@ -41,7 +41,7 @@ def seconds(launches, **how):
 
 
 class Meter:
-    """Measures the card's limits, and then prints launches' times as shares of them."""
+    """Measures the GPU's bandwidth and arithmetic rate, and reports launches against them."""
 
     def __init__(self, tiny):
         self.gpu, self._tiny, self._backends = Gpu(), tiny, {}
@@ -54,7 +54,7 @@ class Meter:
         self.rates = {scheme: self._arithmetic(scheme) for scheme in self.schemes[:-2]}
 
     def backend(self, quantize="none", kv_dtype="auto"):
-        """The one that a start would choose, once it has passed the start's checks."""
+        """Return the back end that a server would choose, after the same checks as at its start."""
         if (key := (quantize, kv_dtype)) not in self._backends:
             given = {
                 "device": "cuda",
@@ -66,11 +66,11 @@ class Meter:
             plain = plain_backend(self.gpu, info.config, torch.float16, info.settings)
             self._backends[key] = checked_backend(self.gpu, plain, info.settings)
             if self._backends[key] is plain:
-                raise GptjError("no kernel works on this card")
+                raise GptjError("no kernel works on this GPU")
         return self._backends[key]
 
     def product(self, shape):
-        """The bytes of a matrix, and what makes the launches that multiply copies of it."""
+        """Return a random matrix's bytes, and a function from a row count to its launches."""
         backend = self.backend(shape.scheme, "int8" if shape.scheme == "fp8" else "auto")
         if shape.scheme == "none":
             weight = self.noise(shape.outputs, shape.inputs).mul_(shape.inputs**-0.5).half()
@@ -126,7 +126,7 @@ def time_attention(meter, kernel, kv_dtype):
 
 
 def time_products(meter):
-    """A layer's two products together."""
+    """Time a layer's two products together, in each precision and for each row count."""
     in_float16 = {}
     for scheme in meter.schemes:
         shapes = matrix_shapes(meter.backend(), scheme)[:2]
@@ -145,7 +145,7 @@ def time_products(meter):
 
 
 def time_pointwise(meter, rows):
-    """A step finds these kernels' inputs in the L2 cache too, so they may pass 100%."""
+    """Time the per-token kernels. Their inputs stay in L2, as in a step, so they may pass 100%."""
     backend, noise = meter.backend(), meter.noise
     width, inner, vocabulary = backend.config.width, backend.inner, backend.config.vocab_size
     step = AttentionStep(meter.gpu, backend, [Span(0, 1)] * rows)
@@ -179,7 +179,7 @@ def run(tiny):
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    add_trial_flags(parser)
+    add_tiny_flag(parser)
     options = parser.parse_args(arguments)
     with failing_on_fallbacks("cuda"):
         run(options.tiny)

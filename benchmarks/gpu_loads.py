@@ -12,15 +12,15 @@ from serve_app.protocol.options import Options
 
 LOAD_NAMES = ("batch-1", "batch-64", "batch-1024", "MLPerf")
 MLPERF_REQUESTS = 384
-"""Twice as many as TensorRT-LLM ran at once."""
+"""The number of requests in the MLPerf load: twice as many as TensorRT-LLM ran at once."""
 
 
 class Load(NamedTuple):
     name: str
     published: int
-    """Output tokens a second, in FP8."""
+    """TensorRT-LLM's output tokens a second, in FP8."""
     lengths: list[tuple[int, int]]
-    """Each request's prompt and output."""
+    """The (prompt tokens, new tokens) of each request."""
     beams: int = 1
 
     @property
@@ -29,7 +29,10 @@ class Load(NamedTuple):
 
 
 def loads(tokens: int = 128) -> list[Load]:
-    """The published figures are for 128. Fewer shortens every prompt and output in proportion."""
+    """Return the loads.
+
+    The published rates are for 128 `tokens`, and fewer scale all lengths down.
+    """
     draw, scale = random.Random(0), tokens / 128
     # MLPerf's articles cannot be shipped, so these only have their lengths: prompts of 900 tokens
     # and summaries of 69, on average.
@@ -54,7 +57,7 @@ def numbered_tokenizer(vocab_size: int) -> str:
 
 
 def add_requests(engine, lengths, *, return_logits=False, stream=False, **options) -> None:
-    """Random prompts, which the prefix cache has not seen. Each output runs to its length."""
+    """Add requests with random prompts, which miss the prefix cache, and fixed output lengths."""
     for prompt, new in lengths:
         tokens = random.choices(range(engine.info.config.vocab_size), k=prompt)
         given = Options.of({"max_tokens": new, "temperature": 0, "ignore_eos": True} | options)
@@ -64,7 +67,7 @@ def add_requests(engine, lengths, *, return_logits=False, stream=False, **option
 
 
 def steps(engine) -> Iterator[list[Output]]:
-    """Step the engine until it is idle."""
+    """Step the engine until it is idle, and yield each step's outputs."""
     while engine.busy:
         events = engine.step()
         if error := next((event.error for event in events if event.error), None):

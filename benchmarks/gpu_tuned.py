@@ -1,4 +1,4 @@
-"""A user's whole path, for a host with no Ray: `gptj tune`, and then `LLM` under concurrent calls.
+"""Run `gptj tune`, and then check `LLM` against transformers under concurrent calls. Needs no Ray.
 
     python -m benchmarks.gpu_tuned
 
@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.harness.gpu_run import add_trial_flags, failing_on_fallbacks
+from benchmarks.harness.gpu_run import add_tiny_flag, failing_on_fallbacks
 from benchmarks.harness.random_gptj import Transformers, model_info, random_prompts, release_memory
 from serve_app import LLM
 from serve_app.errors import GptjError
@@ -23,11 +23,14 @@ from serve_app.errors import GptjError
 PROMPTS = (1, 5, 17, 40, 130, 300, 700, 1500)
 NEW_TOKENS = 16
 TIE = 0.05
-"""Logits this close may change places in float16, and the two texts part from there on."""
+"""Logits this close may swap order in float16, after which the two texts diverge."""
 
 
 def save_with_expectations(info, folder, prompts):
-    """For each prompt, transformers' logits at each step of its greedy text."""
+    """Save the model in `folder`.
+
+    Return transformers' logits at each greedy step of each prompt.
+    """
     model = Transformers(info).model
     model.config.eos_token_id = info.config.eos_token_id
     model.save_pretrained(folder, state_dict={n: t.cpu() for n, t in model.state_dict().items()})
@@ -45,7 +48,7 @@ def save_with_expectations(info, folder, prompts):
 
 
 def agreeing_tokens(tokens, steps):
-    """How many tokens are transformers' own, up to a tie that went the other way."""
+    """Return how many leading tokens match transformers'. Raise if a mismatch is not a tie."""
     for count, (token, logits) in enumerate(zip(tokens, steps, strict=True)):
         if token != logits.argmax():
             if logits.max() - logits[token] > TIE:
@@ -68,7 +71,7 @@ def run(options):
             raise GptjError("gptj tune failed")
         llm = LLM(folder, device="cuda", dtype="float16")
         print(path := llm._engine.describe(), flush=True)
-        if "tuned for this card" not in path or "CUDA graphs" not in path:
+        if "tuned for this GPU" not in path or "CUDA graphs" not in path:
             raise GptjError("the start did not use the tuning and CUDA graphs")
 
         def generate(prompt):
@@ -83,8 +86,8 @@ def run(options):
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seconds", default="180", help="for gptj tune")
-    add_trial_flags(parser)
+    parser.add_argument("--seconds", default="180", help="the time limit of gptj tune")
+    add_tiny_flag(parser)
     options = parser.parse_args(arguments)
     with failing_on_fallbacks("cuda"):
         run(options)

@@ -1,9 +1,9 @@
-"""The host's time for a decode step of GPT-J-6B.
+"""Measures the host's time for a decode step of GPT-J-6B.
 
     python -m benchmarks.host_time
 
-It runs the real GPU path on the simulated card, whose own time is taken off. What is left is
-Python, numpy and torch's dispatch. A real driver adds a few microseconds for each launch.
+It runs the real GPU path on the simulated GPU, and subtracts the simulation's own time. What is
+left is Python, numpy and torch's dispatch. A real driver adds a few microseconds for each launch.
 """
 
 import gc
@@ -26,18 +26,18 @@ CASES = {
     "32 requests x 4 beams": (32, 900, {"num_beams": 4, "ignore_eos": False}),
 }
 ROUNDS, STEPS = 5, 32
-"""Twice as many steps as a block has tokens, so that each round fills its share of blocks."""
+"""STEPS is two KV blocks' worth of tokens, so each round includes its share of new blocks."""
 
 
 def run_steps(engine, count: int) -> None:
-    """Steps of the device. One that is not overlapped takes two calls of `step`."""
+    """Run `count` steps on the device. A step that is not overlapped takes two calls of `step`."""
     last = engine._totals["steps"] + count
     while engine._totals["steps"] < last:
         engine.step()
 
 
 def seconds_a_step(engine, requests: int, prompt: int, options: dict) -> float:
-    # The first requests decode while the last ones' prompts are read.
+    # Ramp up: the first requests already decode while the last are still in prefill.
     ramp = 2 * requests * prompt // engine.capacity.step_tokens + 4
     add_requests(engine, [(prompt, ramp + STEPS + 2)] * requests, **options)
     run_steps(engine, ramp)

@@ -1,6 +1,6 @@
-"""LAMBADA through a real `serve run`, scored by lm-evaluation-harness.
+"""Scores LAMBADA with lm-evaluation-harness, through a real `serve run`.
 
-The model must be in the Hugging Face cache. Arguments that are not ours go to `lm_eval`.
+The model must be in the Hugging Face cache. Unknown arguments are passed to `lm_eval`.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from benchmarks.harness.server import running_server
 
 
 def task(passages: Path) -> dict:
-    """The harness's `lambada_openai`, reading a local file."""
+    """Return the harness's `lambada_openai` task, changed to read a local file."""
     return {
         "task": "lambada_local",
         "dataset_path": "json",

@@ -1,4 +1,4 @@
-"""Our int4 and int8 beside llama.cpp's Q4_0 and Q8_0, over HTTP, in one run. Needs Linux."""
+"""Compares our int4 and int8 with llama.cpp's Q4_0 and Q8_0, over HTTP in one run. Needs Linux."""
 
 import time
 from contextlib import ExitStack
@@ -16,7 +16,7 @@ LOADS = {"single": WORKLOADS["single"], "mixed": mixed(SLOTS)}
 
 
 def compete(arguments, scheme: str, prompts: Prompts, bounds: Bounds, results: Results) -> list:
-    """Returns a row of start and memory figures for each of the two."""
+    """Run both servers in one precision. Return a table row of start time and memory for each."""
     peer, rows, servers = PAIRS[scheme], {}, {}
     gguf = arguments.ggufs / f"{peer}.gguf"
     starts = {
@@ -43,8 +43,10 @@ def compete(arguments, scheme: str, prompts: Prompts, bounds: Bounds, results: R
 
 def main() -> None:
     parser = argument_parser(__doc__)
-    parser.add_argument("--server", type=Path, required=True, help="llama-server, built here")
-    parser.add_argument("--ggufs", type=Path, required=True, help="has Q4_0.gguf and Q8_0.gguf")
+    parser.add_argument("--server", type=Path, required=True, help="a native llama-server build")
+    parser.add_argument(
+        "--ggufs", type=Path, required=True, help="a folder with Q4_0.gguf and Q8_0.gguf"
+    )
     parser.add_argument("--precisions", nargs="+", choices=PAIRS, default=list(PAIRS))
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()

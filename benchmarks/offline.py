@@ -1,4 +1,4 @@
-"""`gptj batch` on Ray: its throughput against the engine alone, and its memory at more rows.
+"""Measures `gptj batch` on Ray: its throughput against the bare engine, and its peak memory.
 
 python -m benchmarks.offline throughput gptj-1b
 python -m benchmarks.offline memory EleutherAI/pythia-70m
@@ -29,7 +29,7 @@ def write_rows(path, rows):
 
 
 def run_batch(folder, settings, watch=None):
-    """The job's closing summary. `watch` is called with its process and environment meanwhile."""
+    """Run the job and return its summary line. `watch(process, env)` is called while it runs."""
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
     paths = [folder / "in.jsonl", folder / "out.jsonl"]
     command = [sys.executable, "-m", "serve_app", "batch", *paths, "--overwrite", *flags]
@@ -47,7 +47,7 @@ def run_batch(folder, settings, watch=None):
 
 
 def engine_alone(rows, settings):
-    """Tokens a second with every request queued from the start."""
+    """Return the bare engine's tokens a second, with every request queued from the start."""
     from serve_app.loading import build_engine, prepare
     from serve_app.protocol.options import Options
     from serve_app.settings.engine import EngineSettings
@@ -64,7 +64,7 @@ def engine_alone(rows, settings):
 
 @cli.command()
 def throughput(model: str, rows: int = 256, max_batch_size: int = 32, repeats: int = 3):
-    """Rows of 8 to 32 random tokens that each ask for 8 to 48 more, timed from a ready engine."""
+    """Compare a job's rate with the bare engine's, on rows of 8 to 32 tokens in and 8 to 48 out."""
     draw = random.Random(0)
     work = [
         {
@@ -92,7 +92,10 @@ def throughput(model: str, rows: int = 256, max_batch_size: int = 32, repeats: i
 
 @cli.command()
 def memory(model: str, rows: int = 2000):
-    """Peak PSS. Each row has a 4 kB id, which travels all the way and costs the model nothing."""
+    """Measure peak PSS at `rows` rows and at ten times as many.
+
+    Each row has a 4 kB id, which passes through the whole job but costs the model nothing.
+    """
     for count in (rows, 10 * rows):
         peak = Counter()
 

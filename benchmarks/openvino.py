@@ -1,4 +1,4 @@
-"""This server beside OpenVINO GenAI in each precision, over HTTP, in one run. Needs Linux."""
+"""Compares this server with OpenVINO GenAI in each precision, over HTTP in one run. Needs Linux."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -53,7 +53,7 @@ def compete(arguments, precision: str, prompts: Prompts, bounds: Bounds, results
 
 
 def read_shares(precisions: list[str], results: Results, bounds: Bounds) -> Iterator[dict]:
-    """A lone request against the reads that were measured at the start of its own round."""
+    """Yield the rate of `single` as a share of the bound from its own round's bandwidth."""
     reads = iter(bounds.reads)
     for precision in precisions:
         shares = [
@@ -65,8 +65,12 @@ def read_shares(precisions: list[str], results: Results, bounds: Bounds) -> Iter
 
 def main() -> None:
     parser = argument_parser(__doc__)
-    parser.add_argument("--venv", type=Path, required=True, help="has openvino-genai and aiohttp")
-    parser.add_argument("--exports", type=Path, required=True, help="has fp16, int8 and int4")
+    parser.add_argument(
+        "--venv", type=Path, required=True, help="an environment with openvino-genai and aiohttp"
+    )
+    parser.add_argument(
+        "--exports", type=Path, required=True, help="a folder with the exports fp16, int8 and int4"
+    )
     parser.add_argument("--precisions", nargs="+", choices=EXPORTS, default=list(EXPORTS))
     parser.add_argument("--workloads", nargs="+", choices=LOADS, default=list(LOADS))
     parser.add_argument("--rounds", type=int, default=3)

@@ -1,4 +1,4 @@
-"""How busy a simulated GPU is behind the real server, with and without overlapping steps.
+"""Measure how busy the real server keeps a simulated GPU, with and without overlapping steps.
 
 python -m benchmarks.overlap
 """
@@ -41,7 +41,7 @@ def measure(model: str, milliseconds: float, overlap: bool, seconds: float) -> d
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", nargs="+", type=float, default=[20, 7], help="in milliseconds")
+    parser.add_argument("--steps", nargs="+", type=float, default=[20, 7], help="step times, in ms")
     parser.add_argument("--seconds", type=float, default=10)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as model:

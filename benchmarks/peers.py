@@ -1,4 +1,4 @@
-"""This server beside vLLM and transformers, over HTTP, in one run. Needs Linux."""
+"""Compares this server with vLLM and transformers, over HTTP in one run. Needs Linux."""
 
 import argparse
 import math
@@ -26,9 +26,9 @@ from serve_app.checkpoints.checkpoint import open_checkpoint
 
 OURS = {"bfloat16": {}, "int8": {"quantize": "int8"}}
 SHORT_LIST = ("single", "mixed")
-"""What transformers, which is slow, and the engine alone are asked to run."""
+"""The only workloads that transformers, which is slow, and the bare engine run."""
 KV_TOKENS = 9216
-"""Room for any workload at once."""
+"""A KV cache size that holds all the requests of any workload at once."""
 BYTES = {"bfloat16": 2, "float32": 4}
 SETTINGS = {"dtype": "bfloat16", "device": "cpu", "speculate": 0, "kv_cache_tokens": KV_TOKENS}
 
@@ -49,7 +49,7 @@ class Results:
         return median(timing.rate for timing in self.timings[workload, name])
 
     def ratios(self, workload: str, name: str, other: str) -> list[float]:
-        """Round by round, since neighbours in time meet the same machine."""
+        """Return the ratio of two servers' rates in each round, as the machine's speed drifts."""
         pairs = zip(*(self.timings.get((workload, n), []) for n in (name, other)), strict=False)
         return [one.rate / another.rate for one, another in pairs]
 
@@ -59,10 +59,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--vllm", type=Path, help="a virtual environment with vLLM's CPU build")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--precisions", nargs="+", choices=OURS, default=list(OURS))
-    parser.add_argument("--against", help="another commit of this server, in each precision")
+    parser.add_argument("--against", help="a commit of this server to compare with")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--transformers-rounds", type=int, default=1)
-    parser.add_argument("--engine-rounds", type=int, default=3, help="against the engine alone")
+    parser.add_argument("--engine-rounds", type=int, default=3, help="rounds of the bare engine")
     parser.add_argument(
         "--peer-dtype",
         choices=BYTES,
@@ -97,7 +97,7 @@ def compete(arguments: argparse.Namespace, prompts: Prompts, bounds: Bounds) -> 
                 for name in reversed(servers) if number % 2 else servers:
                     results.record(workload, name, servers[name].run(asks))
         results.memory = {name: server.peak_memory for name, server in servers.items()}
-        peers.close()  # Makes room for an engine in this process.
+        peers.close()  # Free memory for an engine in this process.
         for name in arguments.precisions if arguments.engine_rounds else ():
             add_engine_alone(arguments, prompts, results, name, servers[name])
     return results

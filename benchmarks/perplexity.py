@@ -1,4 +1,4 @@
-"""Each precision against float32 as `gptj eval` measures it, with ggml's Q4_0 and last words."""
+"""Compares each precision, and ggml's Q4_0, with float32: perplexity, KL and last-word accuracy."""
 
 import gc
 import sys
@@ -29,7 +29,7 @@ PRECISIONS = {
 
 
 def as_q4_0(part: Part) -> Part:
-    """Only the layers, by ggml's own code. All else stays exact, which flatters Q4_0."""
+    """Round a layer to Q4_0 with ggml's own code. Other parts stay exact, which flatters Q4_0."""
     from gguf import GGMLQuantizationType, dequantize, quantize
 
     def rounded(matrix: Matrix) -> Matrix:

@@ -1,4 +1,4 @@
-"""The prefix cache's hit rate on two replicas, with prefix routing and without."""
+"""Measures the prefix cache's hit rate on two replicas, with and without prefix routing."""
 
 import argparse
 import random

@@ -1,4 +1,4 @@
-"""How a step's overhead grows with the requests, and how long a new prompt holds up a stream."""
+"""Measures how a step's overhead grows with the batch, and how long a prefill stalls a stream."""
 
 import time
 from statistics import median
@@ -11,8 +11,8 @@ LONG_PROMPT = 1900
 
 
 def overhead(timed: TimedEngine, prompts: Prompts, running: int, waiting: int) -> dict:
-    """The medians of some decode steps."""
-    timed.engine.runner.model.joined = None  # So that the products can be timed.
+    """Return a row of median decode step times, with this many running and waiting requests."""
+    timed.engine.runner.model.joined = None  # Run layers op by op, to time the products.
     ids = [timed.add((prompts.take(4), 100)) for _ in range(running + waiting)]
     for _ in range(3):
         timed.step()

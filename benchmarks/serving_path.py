@@ -1,4 +1,4 @@
-"""What HTTP, Ray and the engine's host work cost, on a model that is nearly free. Needs Linux.
+"""Measure the cost of HTTP, Ray and the engine's host work, on a nearly free model. Needs Linux.
 
 python -m benchmarks.serving_path [--vllm VENV] [--against COMMIT ...] [--ingresses 2]
 """
@@ -26,7 +26,7 @@ LOADS = {
     "streamed": Load(64, 128, 128, stream=True),
 }
 SETTINGS = {"speculate": 0, "stream_rate": 500, "cpus_per_replica": 1}
-"""A replica as it runs beside a GPU."""
+"""The settings that make a CPU replica behave like the host side of a GPU replica."""
 ROLES = (":Ingress", ":Replica", "haproxy", "ProxyActor", "api_server", "EngineCore", "Worker")
 
 

@@ -1,4 +1,4 @@
-"""Mixed requests, hang-ups and bad input against two replicas, with kills and an update.
+"""A soak test: mixed requests, hang-ups and bad input, while processes are killed and updated.
 
 An answer is right if its tokens and text are those of an undisturbed engine in this process.
 """
@@ -87,7 +87,7 @@ def say(what: str) -> None:
 
 
 async def read_answer(reply: aiohttp.ClientResponse, stream: bool) -> list | None:
-    """None if it was cut short."""
+    """Return each choice's text and tokens, or None if the stream was cut short."""
     pieces = [await reply.text()]
     if stream:
         *pieces, last = [event.removeprefix("data: ") for event in pieces[0].strip().split("\n\n")]
@@ -101,7 +101,7 @@ async def read_answer(reply: aiohttp.ClientResponse, stream: bool) -> list | Non
 
 
 async def send(session: aiohttp.ClientSession, kind: str, case: Case, luck: float) -> str:
-    """What became of one request."""
+    """Send one request, and return its outcome, such as "right", "lost" or "refused"."""
     if kind == "bad":
         async with session.post(ROUTE, data=BAD_BODIES[int(luck * len(BAD_BODIES))]) as reply:
             return "refused" if reply.status == 400 else "wrong status"
@@ -121,7 +121,7 @@ async def send(session: aiohttp.ClientSession, kind: str, case: Case, luck: floa
 
 
 async def make_trouble(cause: Callable[[str], None], plan: list, count: int) -> None:
-    """Spreads the troubles among `count` requests of the plan, and then ends it."""
+    """Cause each trouble in turn, spread evenly over `count` requests, and then empty the plan."""
     for trouble in (*TROUBLES, None):
         left = len(plan) - math.ceil(count / (len(TROUBLES) + 1))
         if left < 0:
@@ -136,7 +136,10 @@ async def make_trouble(cause: Callable[[str], None], plan: list, count: int) -> 
 async def run_load(
     server: Server, update: Callable[[], None], cases: list[Case], count: int, draw: random.Random
 ) -> Counter:
-    """`count` requests between the troubles, and as many more as are sent during them."""
+    """Run the clients, and count the outcomes.
+
+    `count` requests are sent between the troubles, and more are sent while the troubles happen.
+    """
     kinds = draw.choices(list(KINDS), list(KINDS.values()), k=count * MOST_FOR_EACH)
     plan = [(kind, draw.choice(cases), draw.random()) for kind in kinds]
     outcomes = Counter()
@@ -156,7 +159,7 @@ async def run_load(
         outcomes[f"{trouble} troubles"] += 1
 
     async def attempt(session: aiohttp.ClientSession, request: tuple) -> str:
-        """Only a request that was under way when its ingress was killed may be sent again."""
+        """Send a request, and retry it only if it was in flight when the ingress was killed."""
         sent = time.monotonic()
         try:
             outcome = await send(session, *request)
@@ -184,7 +187,7 @@ async def run_load(
 
 
 def held_when_idle(server: Server) -> int:
-    """KV blocks and requests that are still held once there is nothing to do."""
+    """Return the number of KV blocks and requests that the idle server still holds."""
 
     def held() -> int:
         page = requests.get(f"{server.url}/metrics", timeout=60).text
@@ -218,7 +221,7 @@ def main() -> None:
         server.wait_until_ready()
 
         def update() -> None:
-            """To Serve it is another model, but its answers can still be checked."""
+            """Redeploy with a setting that changes the fingerprint but not the answers."""
             cluster.run("serve", "run", "--non-blocking", *app, "speculate=2").check_returncode()
 
         start = time.monotonic()

@@ -1,4 +1,4 @@
-"""What speculation gains on a copying task, and what it costs where it cannot help."""
+"""Measures what speculation gains on a copying task, and what it costs where it cannot help."""
 
 from statistics import median
 
@@ -8,7 +8,7 @@ from serve_app.settings.engine import EngineSettings
 
 
 def copying(prompts: Prompts, encode) -> list[Ask]:
-    """Proofreading a passage that needs no change, after one short example."""
+    """Return a request to proofread a passage that needs no change, after one short example."""
     text, fixed = encode("Text:\n"), encode("\nCorrected text:\n")
     example = [*text, *encode("She were late, so we left witout her."), *fixed]
     example += encode("She was late, so we left without her.\n\n")

@@ -1,4 +1,4 @@
-"""Seconds from the command to the first answer, beside an empty Serve application.
+"""Time the start, from the command to the first answer, against an empty Serve application.
 
 python -m benchmarks.start --model gptj-160m [--rounds 3]
 """

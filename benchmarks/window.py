@@ -1,4 +1,4 @@
-"""What an attention window does to perplexity, with and without the first tokens kept."""
+"""Measures how a sliding attention window changes perplexity, with and without attention sinks."""
 
 import argparse
 import math

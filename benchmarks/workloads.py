@@ -1,4 +1,4 @@
-"""What the speed benchmarks ask for, and how an answer is timed."""
+"""The workloads of the speed benchmarks, their prompts, and the timing of their answers."""
 
 import argparse
 import json
@@ -18,9 +18,9 @@ class Workload:
     """Requests that are all sent at once."""
 
     lengths: list[tuple[int, int]]
-    """The prompt tokens and new tokens of each."""
+    """The (prompt tokens, new tokens) of each request."""
     common: int = 0
-    """Tokens that they all start with, besides those."""
+    """The length of a prefix that all the prompts share, in addition to their own tokens."""
     beams: int = 1
 
     @property
@@ -41,11 +41,11 @@ WORKLOADS = {
     "shared": Workload([(32, 32)] * 16, common=1000),
 }
 SUMMARIES = Workload([(600, 64), (800, 64), (1000, 64), (1200, 64)], beams=4)
-"""Like MLPerf's task for GPT-J."""
+"""A workload like MLPerf's summarisation task for GPT-J."""
 WARM_UP = Workload([(200, 4), (200, 6), (150, 8)])
 
 Ask = tuple[list[int], int]
-"""A prompt, and how many tokens to add to it."""
+"""A prompt's tokens, and the number of tokens to generate."""
 
 
 def argument_parser(description: str) -> argparse.ArgumentParser:
@@ -68,7 +68,10 @@ def read_passages(path: Path) -> list[str]:
 
 
 class Prompts:
-    """Consecutive stretches of real text. None is given out twice, so no prefix cache helps."""
+    """A source of prompts from real text.
+
+    None is given out twice, so the prefix cache never helps.
+    """
 
     def __init__(self, path: Path, tokenizer_json: str) -> None:
         encode = Tokenizer.from_str(tokenizer_json).encode
@@ -90,7 +93,7 @@ class Timing:
     """When the tokens of each request arrived, in seconds since all were sent."""
 
     arrivals: list[list[tuple[float, int]]] = field(default_factory=list)
-    """For each request, the time and token count of each piece."""
+    """For each request, the (time, token count) of each streamed chunk."""
 
     @property
     def seconds(self) -> float:
@@ -110,7 +113,7 @@ class Timing:
 
     @property
     def per_token(self) -> list[float]:
-        """Each request's mean wait for a later token, since a server may send several at once."""
+        """Each request's mean time per token after the first. A chunk may have several tokens."""
         return [
             (pieces[-1][0] - pieces[0][0]) / (tokens - 1)
             for pieces, tokens in zip(self.arrivals, self.tokens, strict=True)
@@ -119,7 +122,7 @@ class Timing:
 
 
 def print_table(rows: Iterable[dict[str, object]]) -> None:
-    """In Markdown, with the first row's keys as its header."""
+    """Print rows as a Markdown table, with the first row's keys as its header."""
     if rows := list(rows):
         for cells in [rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)]:
             print("|", " | ".join(map(str, cells)), "|")

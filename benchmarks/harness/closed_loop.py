@@ -1,4 +1,4 @@
-"""Clients that each send their next request as soon as the last is answered."""
+"""A closed-loop load: each client sends its next request as soon as the last is answered."""
 
 import asyncio
 import json
@@ -25,7 +25,7 @@ class Tally(NamedTuple):
 
 
 def run_closed_loop(url: str, load: Load, seconds: float) -> Tally:
-    """Requests start for `seconds`, and the clock runs until the last has ended."""
+    """Start requests for `seconds`, and time them until the last has finished."""
     return asyncio.run(_run(url, load, seconds))
 
 

@@ -1,4 +1,4 @@
-"""Another commit's package, to measure beside this one's in the same run."""
+"""Extracts the package from another commit, to compare it with this one in the same run."""
 
 import subprocess
 import tempfile
@@ -9,7 +9,7 @@ from pathlib import Path
 
 @contextmanager
 def package_at(commit: str) -> Iterator[str]:
-    """A folder that holds that commit's `serve_app`."""
+    """Yield a temporary folder that holds that commit's `serve_app`."""
     archive = ["git", "archive", commit, "serve_app"]
     source = subprocess.check_output(archive, cwd=Path(__file__).parents[2])
     with tempfile.TemporaryDirectory() as folder:

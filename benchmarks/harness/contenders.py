@@ -1,4 +1,4 @@
-"""Servers that take turns on one machine. Each is frozen while it is not being measured."""
+"""Runs the servers that a benchmark compares. Each is frozen while it is not being measured."""
 
 import subprocess
 import sys
@@ -25,14 +25,14 @@ class Contender:
     url: str
     processes: Callable[[], list[psutil.Process]]
     peak_memory: int = 0
-    """Of all its processes together, with shared pages counted once."""
+    """The peak bytes of all the server's processes together, with shared pages counted once."""
     llama_cpp: bool = False
 
     @contextmanager
     def awake(self) -> Iterator[None]:
         self._each(psutil.Process.resume)
         try:
-            # Timers that expired while it was frozen all fire now, before the clock starts.
+            # Let the timers that expired while the server was frozen fire before the clock starts.
             wait_for(lambda: _healthy(self.url), self.url)
             wait_for(lambda: psutil.cpu_percent(0.5) * psutil.cpu_count() < 50, "quiet", 5)
         except TimeoutError as error:
@@ -55,7 +55,10 @@ class Contender:
 
 
 def _peak_memory(process: psutil.Process) -> int:
-    """Its share now, and what the kernel's high-water mark says it has since given back."""
+    """Return a process's peak memory since the last call, and reset its high-water mark.
+
+    The peak is the process's PSS now, plus what its RSS has fallen from the high-water mark.
+    """
     folder = Path(f"/proc/{process.pid}")
     status = dict(line.split(":", 1) for line in (folder / "status").read_text().splitlines())
     peak, now = (int(status.get(name, "0").split()[0]) * 1024 for name in ("VmHWM", "VmRSS"))
@@ -72,7 +75,7 @@ def _healthy(url: str) -> bool:
 
 
 def _started(url: str, processes: Callable[[], list[psutil.Process]]) -> Contender:
-    """Loading is not part of the peak."""
+    """Return a contender for a ready server, and reset its peak memory to leave out loading."""
     contender = Contender(url, processes)
     contender._each(_peak_memory)
     return contender
@@ -86,7 +89,7 @@ def ours(model: str, **settings) -> Iterator[Contender]:
 
 @contextmanager
 def ours_at(commit: str, model: str, **settings) -> Iterator[Contender]:
-    """This server as it was at another commit."""
+    """Run this server as it was at another commit."""
     model = str(Path(model).absolute()) if Path(model).exists() else model
     with (
         package_at(commit) as folder,
@@ -99,13 +102,13 @@ def ours_at(commit: str, model: str, **settings) -> Iterator[Contender]:
 def vllm(
     model: str, venv: Path, dtype: str, kv_gib: int, host_bound: bool = False
 ) -> Iterator[Contender]:
-    """If `host_bound`, the arithmetic gets one thread, and there is no access log to pay for."""
+    """Run vLLM. With `host_bound`, it computes on one thread and writes no access log."""
     port, cores = free_port(), psutil.Process().cpu_affinity()
     command = [venv / "bin/python", "-m", "vllm.entrypoints.openai.api_server", "--model", model]
     command += ["--dtype", dtype, "--host", "127.0.0.1", "--port", str(port)]
     if host_bound:
         command, cores = [*command, "--disable-uvicorn-access-log"], cores[-1:]
-    # Both are what vLLM asks for to run at its best.
+    # vLLM recommends preloading both of these libraries.
     preloads = [find_library("tcmalloc_minimal"), str(venv / "lib/libiomp5.so")]
     env = {
         "LD_PRELOAD": ":".join(filter(None, preloads)),
@@ -148,7 +151,8 @@ def transformers(model: str, dtype: str) -> Iterator[Contender]:
 
 @contextmanager
 def _peer(command: list, port: int, extra: dict[str, str]) -> Iterator[Contender]:
-    # No Ray starts here, but that environment is offline and marks every process as ours to end.
+    # No Ray starts here. Its environment is used because it is offline, and marks the peer's
+    # processes so that they are ended afterwards.
     with private_ray() as env:
         url, log = f"http://127.0.0.1:{port}", Path(env["HOME"], "peer.log")
         with log.open("w") as file:

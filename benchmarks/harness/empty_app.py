@@ -1,4 +1,4 @@
-"""The least that any Serve application with a model must do: start Ray, and import torch once."""
+"""The baseline for start time: a Serve application that only starts Ray and imports torch."""
 
 from ray import serve
 

@@ -1,4 +1,4 @@
-"""The engine in this process, with a stopwatch on its parts."""
+"""Runs the engine in this process, and times its parts."""
 
 import time
 from collections import Counter
@@ -14,7 +14,7 @@ from serve_app.settings.engine import EngineSettings
 
 
 class TimedEngine:
-    """`spent` has the seconds of the latest run in products, attention, the model and steps."""
+    """A timed engine. `spent` has a run's seconds in products, attention, the model and steps."""
 
     def __init__(self, model: str, **settings) -> None:
         self.engine = build_engine(*prepare(EngineSettings(model=model, **settings)))
@@ -47,7 +47,10 @@ class TimedEngine:
         return timed
 
     def share_outside_products(self, asks: list[Ask]) -> float:
-        """With the layers called one by one, which overstates it for steps of a few tokens."""
+        """Run the requests, and return the fraction of step time outside matrix products.
+
+        The layers are run op by op, which overstates the fraction for steps of a few tokens.
+        """
         with patch.object(self.engine.runner.model, "joined", None):
             self.run(asks)
         return 1 - self.spent["products"] / self.spent["steps"]
@@ -79,10 +82,10 @@ class TimedEngine:
 def race(
     engines: list[TimedEngine], asks: list[Ask], options: list[list[dict]]
 ) -> tuple[float, list]:
-    """The second engine's rate as a multiple of the first's, and the tokens that each wrote.
+    """Run the same requests on two engines. Return the second's relative rate, and their tokens.
 
-    Each engine's requests take its `options` in turn. Whichever engine is behind takes the next
-    step, so that both meet the same noise.
+    Each engine's requests cycle through its list in `options`. Whichever engine is behind takes the
+    next step, so that both meet the same noise from the machine.
     """
     written = [
         {timed.add(ask, **given): [] for ask, given in zip(asks, cycle(own))}

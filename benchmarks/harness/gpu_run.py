@@ -1,4 +1,4 @@
-"""What the benchmarks of a real card share: their flags for a trial, and how they fail."""
+"""What the benchmarks of a real GPU share: the `--tiny` flag, and failing on a slower path."""
 
 import logging
 import sys
@@ -8,13 +8,12 @@ from serve_app.errors import GptjError
 from serve_app.model.machine.nvidia import gpu_fault
 
 
-def add_trial_flags(parser):
-    parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
-    parser.add_argument("--tiny", action="store_true", help="a small shape, to try the script")
+def add_tiny_flag(parser):
+    parser.add_argument("--tiny", action="store_true", help="use a small model, to try the script")
 
 
 class _Fallbacks(logging.Handler):
-    """The product warns whenever it takes a slower path, and then goes on."""
+    """Records the warnings that the engine logs whenever it falls back to a slower path."""
 
     def __init__(self):
         super().__init__(logging.WARNING)
@@ -27,9 +26,9 @@ class _Fallbacks(logging.Handler):
 
 @contextmanager
 def failing_on_fallbacks(device):
-    """Ends the program with an error, but only after the slower path has given its figures too."""
+    """Exit with an error if the engine fell back, but only after the figures are printed."""
     if device == "cuda" and (fault := gpu_fault()):
-        sys.exit(f"{fault}. --device cpu --tiny tries the script without a GPU")
+        sys.exit(f"{fault}. Without a GPU, try `python -m benchmarks.gpu --device cpu --tiny`")
     fallbacks, logger = _Fallbacks(), logging.getLogger("serve_app")
     if device == "cuda":
         logger.addHandler(fallbacks)

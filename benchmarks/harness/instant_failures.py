@@ -1,4 +1,4 @@
-"""A pytest plugin that prints each traceback at once, so that a run which is cut off keeps them."""
+"""A pytest plugin that prints each traceback at once, so that an interrupted run still has them."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""What a launch on the simulated card would move and multiply on a real one."""
+"""Estimates the memory traffic and arithmetic that a simulated launch would have on a real GPU."""
 
 from collections import Counter
 
@@ -15,9 +15,9 @@ KV_CACHE_DIMENSIONS = 6
 
 
 def cost(launch) -> Counter:
-    """`bytes` of memory traffic and `flops`, which are `fp8_flops` in FP8.
+    """Return a launch's `bytes` of memory traffic and its `flops`, or `fp8_flops` in FP8.
 
-    `kv_read` and `kv_copied` are parts of the bytes. Nothing is taken to stay in the card's cache
+    `kv_read` and `kv_copied` are parts of the bytes. Nothing is assumed to stay in the GPU's cache
     between two reads, except a prompt's KV within the prefill kernel.
     """
     name, given = launch.name, launch.arguments
@@ -38,7 +38,7 @@ def cost(launch) -> Counter:
 
 
 def seconds(costs: Counter, spec: CardSpec) -> float:
-    """For one launch at the card's full bandwidth or arithmetic, whichever is the limit."""
+    """Return a launch's time at the GPU's full bandwidth or arithmetic, whichever is the limit."""
     arithmetic = costs["flops"] / spec.flops_16_bit + costs["fp8_flops"] / (spec.flops_fp8 or 1)
     return max(costs["bytes"] / spec.bandwidth, arithmetic)
 
@@ -56,7 +56,7 @@ def _pointwise_bytes(name: str, given: dict) -> int:
     if name == "restore":  # It reads only the weights of the outputs that it writes.
         share = len(given["out"]) / given["outputs"]
         return sizes.pop("out") + int(share * sum(sizes.values()))
-    if name == "merge_and_activate":  # `decode` counts the partial results, both ways.
+    if name == "merge_and_activate":  # `decode` counts both the write and the read of these.
         del sizes["partials"]
         sizes["fused"] = len(given["fused"]) * given["INNER"] * given["fused"].itemsize
     return sum(sizes.values())

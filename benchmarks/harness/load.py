@@ -12,7 +12,10 @@ PATIENCE = 3600
 
 
 def run_over_http(url: str, asks: list[Ask], llama_cpp: bool = False, **options) -> Timing:
-    """llama.cpp counts the tokens of a stream only on a route of its own."""
+    """Send the requests and time their tokens.
+
+    With `llama_cpp`, use its route that counts tokens.
+    """
     timing = asyncio.run(_send_all(url, asks, llama_cpp, options))
     if timing.tokens != (wanted := [new for _, new in asks]):
         raise RuntimeError(f"{url} gave {timing.tokens} tokens, not {wanted}")

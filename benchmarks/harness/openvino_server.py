@@ -1,4 +1,4 @@
-"""OpenVINO GenAI's continuous batching behind the least HTTP that a benchmark needs.
+"""Serves OpenVINO GenAI's continuous batching through a minimal HTTP front, for benchmarks.
 
 In OpenVINO's environment: python -m benchmarks.harness.openvino_server FOLDER KV_TOKENS PORT
 """
@@ -26,7 +26,7 @@ def generation_config(body: dict):
 
 
 def work(pipeline, queue: Queue) -> None:
-    """Replies are whole, which spares it the cost of streaming."""
+    """Step the pipeline for ever. Replies are not streamed, which spares OpenVINO that cost."""
     running, numbers = {}, count()
     while True:
         while not (running and queue.empty()):

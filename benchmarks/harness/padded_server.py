@@ -1,4 +1,4 @@
-"""transformers' `generate` over padded batches, as existing GPT-J servers run it.
+"""Serves transformers' `generate` on padded batches, as existing GPT-J servers do.
 
 Usage: python -m benchmarks.harness.padded_server MODEL DTYPE PORT
 """
@@ -16,7 +16,7 @@ GATHER_SECONDS = 0.05
 
 
 def generate(model, bodies: list[dict]) -> list[list[int]]:
-    """The whole batch runs for as long as its longest request."""
+    """Generate for a left-padded batch, which runs for as long as its longest request."""
     prompts = [body["prompt"] for body in bodies]
     width, new = max(map(len, prompts)), max(body["max_tokens"] for body in bodies)
     output = model.generate(

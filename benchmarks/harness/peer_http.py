@@ -1,4 +1,4 @@
-"""The least HTTP that a benchmark needs, for a peer that is a library. It needs only aiohttp."""
+"""A minimal HTTP front for a peer that is a library and has no server. It needs only aiohttp."""
 
 import asyncio
 import json
@@ -9,7 +9,10 @@ from aiohttp import web
 
 
 def serve(port: int) -> Queue:
-    """Each request's body arrives in the queue, with the future that `answer` takes."""
+    """Start serving in a thread.
+
+    Return a queue of (request body, the future that `answer` takes).
+    """
     queue = Queue()
 
     async def health(_: web.Request) -> web.Response:

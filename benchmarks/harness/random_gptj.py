@@ -38,7 +38,7 @@ def model_info(tiny, **settings):
 
 
 def random_tensor(name, shape, info):
-    """The same on every reading, so that the device need hold only one model at a time."""
+    """Generate a weight, seeded by its name, so the device need hold only one model at a time."""
     generator = torch.Generator(info.device).manual_seed(zlib.crc32(name.encode()))
     noise = torch.randn(shape, generator=generator, device=info.device)
     if len(shape) == 1:
@@ -48,7 +48,7 @@ def random_tensor(name, shape, info):
     if len(shape) == 2 and info.settings.quantize == "int4":
         # Values that int4 holds exactly, so that only the kernels can differ from transformers.
         noise = widened(int4.rounded(Matrix(noise, noise[:, 0])))
-    # Matrices stay on the device to be rounded, which would take a CPU minutes.
+    # Matrices stay on the device to be quantised, which would take a CPU minutes.
     return noise.to(info.device if len(shape) == 2 else "cpu", torch_dtype(info.dtype))
 
 
@@ -128,7 +128,7 @@ def release_memory():
 
 
 def _as_served(part):
-    """A part on the host, with none of the memory that made it left on the card."""
+    """Move a part to the host, as a replica would get it, and free the GPU memory that made it."""
     for name, value in vars(part).items():
         if value is not None and not isinstance(value, int):
             moved = _as_served(value) if is_dataclass(value) else value.cpu()

@@ -1,4 +1,4 @@
-"""An engine on the simulated card in which no kernel runs, so that any shape is quick."""
+"""Builds an engine on the simulated GPU in which no kernel runs, so that any shape is quick."""
 
 from contextlib import ExitStack
 from unittest.mock import patch
@@ -19,7 +19,7 @@ from tests.support import card as simulated
 
 
 def engine_of_shapes(config, dtype="float16", **settings):
-    """The checks at start compare numbers, so they are left out. Any adapter is all zeros."""
+    """Build the engine without the checks at start, which need real numbers. Adapters are zeros."""
     simulated.card.computes = False
     settings = EngineSettings(device="cuda", speculate=0, max_adapter_rank=16, **settings)
     info = ModelInfo(

@@ -1,4 +1,4 @@
-"""Prints what a bug report must say of the card and the libraries. It fails if there is no card."""
+"""Prints the GPU and the library versions, for a bug report. It fails if there is no GPU."""
 
 import platform
 import sys

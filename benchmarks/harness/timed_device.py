@@ -1,4 +1,4 @@
-"""A stand-in for a GPU in a real server's workers: a step's results come after a set time."""
+"""A stand-in for a GPU in a real server's workers, which delays each step's results."""
 
 import json
 import os
@@ -35,7 +35,11 @@ def install() -> None:
 
 
 def _timed(runner):
-    """The free model gives the tokens. Its time is the host's, as launching kernels would be."""
+    """Make a runner's steps finish on the stand-in's clock.
+
+    The free model still computes the tokens. Its time counts as the host's, as launching kernels
+    would.
+    """
     step_seconds, runner.asynchronous = json.loads(os.environ["TIMED_DEVICE"])
     journal, run, free_at = Path(Path.home(), JOURNAL).open("w", buffering=1), runner.run, 0.0  # noqa: SIM115
 
