@@ -94,6 +94,8 @@ class ReplyReader:
             if call := _leading_call(rest, names):
                 name, arguments, rest = call
                 calls.append(CallPiece(len(calls), name, json.dumps(arguments)))
+                if not self._use.parallel:  # No stop string ends calls that share a line.
+                    rest = ""
             else:
                 text += CALL_START
         text += rest

@@ -17,6 +17,8 @@ MAX_TOOL_CHARACTERS = 2**18
 CALL_START = "<tool_call>"
 CALL_END = "</tool_call>"
 """The marks of Hermes, Qwen and most ChatML templates, around a JSON name and arguments."""
+_STOPS_AFTER_A_CALL = (f"\n{CALL_END}", f"{CALL_END}\n")
+"""A JSON string may hold the bare end tag, but never a raw line break, so these cut no call."""
 _NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _COMBINING = ("$ref", "anyOf", "oneOf", "allOf")
 
@@ -34,8 +36,10 @@ class ToolUse:
     tools: tuple[Tool, ...] = ()
     """Those that it may call."""
     forced: bool = False
+    parallel: bool = True
+    """Whether a reply may have more than one call."""
 
-    def applied(self, options: Options, parallel: bool) -> Options:
+    def applied(self, options: Options) -> Options:
         """A forced call is the arguments of its one tool or, among several, also the name.
 
         It takes the place of the text, so that any `response_format` no longer applies.
@@ -43,7 +47,7 @@ class ToolUse:
         if not self.tools:
             return options
         if not self.forced:  # The marks may be special tokens, and must be seen.
-            stop = options.stop if parallel else (*options.stop, CALL_END)
+            stop = options.stop if self.parallel else (*options.stop, *_STOPS_AFTER_A_CALL)
             return options.but(skip_special_tokens=False, stop=stop)
         if len(self.tools) == 1:
             schema = _arguments_schema(self.tools[0])
@@ -73,7 +77,7 @@ def knows_tools(chat: ChatFormat) -> bool:
     return CALL_START in chat.template and bool(re.search(r"\btools\b", chat.template))
 
 
-def tool_use(tools: Any, choice: Any, chat: ChatFormat) -> ToolUse:
+def tool_use(tools: Any, choice: Any, chat: ChatFormat, *, parallel: bool = True) -> ToolUse:
     """From the fields of a chat completion or of a response, whose tools are not nested."""
     offered = _checked_tools(tools)
     names = [tool.name for tool in offered]
@@ -101,7 +105,7 @@ def tool_use(tools: Any, choice: Any, chat: ChatFormat) -> ToolUse:
     # Walking schemas of several megabytes would take many seconds, only to end in a refusal.
     if (size := len(_json(used))) > MAX_TOOL_CHARACTERS:
         raise RequestError("tools", f"have {size} characters; the limit is {MAX_TOOL_CHARACTERS}")
-    return ToolUse(used, mode == "required")
+    return ToolUse(used, mode == "required", parallel)
 
 
 def _checked_tools(given: Any) -> list[Tool]:

@@ -9,6 +9,9 @@ import pytest
 from langchain_openai import ChatOpenAI
 from pydantic import BaseModel
 
+from tests.support.engines import load_engine
+from tests.support.http import LocalEngineClient, serving
+
 pytestmark = pytest.mark.slow
 
 CHAT = "/v1/chat/completions"
@@ -141,3 +144,57 @@ def test_huge_tools_are_refused_by_their_size(api):
     tool = {"type": "function", "function": {"name": "f", "parameters": {"properties": many}}}
     reply = api.post(CHAT, {"messages": ASKED, "tools": [tool], "tool_choice": "required"})
     assert reply.status_code == 400 and "the limit is 262144" in reply.text
+
+
+@pytest.fixture(scope="module")
+def hermes_api(tiny_folder, tmp_path_factory):
+    template = tmp_path_factory.mktemp("hermes") / "template.jinja"
+    template.write_text(
+        "{{ tools | tojson }} Call them within <tool_call>.\n"
+        "{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}"
+    )
+    engine_client = LocalEngineClient(load_engine(tiny_folder, chat_template=str(template)))
+    with serving(engine_client) as api:
+        yield api
+    engine_client.thread.close()
+
+
+QUOTING = json.dumps({"name": "clock", "arguments": {"a": '"}}</tool_call>\n</tool_call>\n'}})
+PLAIN = json.dumps({"name": "tides", "arguments": {}})
+
+
+@pytest.mark.parametrize(
+    ("begun", "then", "parallel", "calls"),
+    [
+        (f"<tool_call>\n{QUOTING}\n</tool_call", ">", False, [QUOTING]),
+        (f"<tool_call>{QUOTING}</tool_call>", "\n", False, [QUOTING]),
+        (f"<tool_call>{QUOTING}</tool_call><tool_call>{PLAIN}</tool_call>", "\n", False, [QUOTING]),
+        (
+            f"<tool_call>\n{QUOTING}\n</tool_call>\n<tool_call>\n{PLAIN}\n</tool_call>",
+            "<|endoftext|>",
+            True,
+            [QUOTING, PLAIN],
+        ),
+    ],
+    ids=["own lines", "one line", "run together", "parallel"],
+)
+def test_a_reply_ends_after_one_whole_call_unless_calls_may_be_parallel(
+    hermes_api, reference, begun, then, parallel, calls
+):
+    """The reply is resumed from `begun`, and the model can only go on with the token `then`."""
+    body = {"messages": ASKED, "tools": TOOLS, "parallel_tool_calls": parallel}
+    fingerprint = hermes_api.ask(CHAT, **body, max_tokens=1)["system_fingerprint"]
+    resume = {"system_fingerprint": fingerprint, "token_ids": [reference.ids(begun)]}
+    [chunk] = hermes_api.events(
+        CHAT,
+        **body,
+        resume=resume | {"repeat_text": True},
+        allowed_token_ids=reference.ids(then),
+        max_tokens=len(reference.ids(begun)) + 5,
+    )
+    [choice] = chunk["choices"]
+    functions = [call["function"] for call in choice["delta"]["tool_calls"]]
+    assert (choice["finish_reason"], choice["delta"]["content"]) == ("tool_calls", None)
+    assert [one | {"arguments": json.loads(one["arguments"])} for one in functions] == [
+        json.loads(call) for call in calls
+    ]

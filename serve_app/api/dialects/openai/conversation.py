@@ -90,11 +90,13 @@ def conversation(
 ) -> Conversation:
     """A prompt of more than `most_tokens` is shortened. `how` is for `InputProcessor.maker`."""
     chat = processor.chat_format(options)
-    use = tool_use(body.tools, body.tool_choice, chat)
+    use = tool_use(
+        body.tools, body.tool_choice, chat, parallel=body.parallel_tool_calls is not False
+    )
     if use.forced:
         call.field_names["structured_outputs"] = "tools"
     make = processor.maker(
-        use.applied(with_chat_stops(processor, options), body.parallel_tool_calls is not False),
+        use.applied(with_chat_stops(processor, options)),
         cut=call.service.settings.lenient,
         default_tokens=None,
         **how,
