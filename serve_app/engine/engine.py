@@ -1,6 +1,7 @@
 """The engine: add requests, call `step`, get outputs."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +11,13 @@ import torch
 from serve_app.engine.decoding.drafts import FREE_ROWS, Drafter
 from serve_app.engine.draft_model import DraftModel
 from serve_app.engine.grammar_masks import GrammarMasks
-from serve_app.engine.outputs import OutputProcessor, limiting_option
+from serve_app.engine.outputs import (
+    DEAD_END,
+    NOT_FINITE,
+    OutputProcessor,
+    StreamPacer,
+    limiting_option,
+)
 from serve_app.engine.packing import PackedStep
 from serve_app.engine.pending import PendingRequests
 from serve_app.engine.request_state import RequestState
@@ -70,12 +77,19 @@ class Engine:
         self._pending = PendingRequests(self.processor, self.adapters)
         self._masks = GrammarMasks(info.device)
         self._totals: Counter[str] = Counter()
-        self._output_processor = OutputProcessor(self._scheduler, self._totals, self._forget)
+        self._output_processor = OutputProcessor(self._totals)
+        self._streams = StreamPacer()
+        self.stream_rate = math.inf
+        """About how many pieces a second all streams get together. See `StreamPacer`."""
         self._batch_size = 0
 
     @property
     def busy(self) -> bool:
         return bool(self._requests or self._on_device or self._pending.requests)
+
+    def is_unfinished(self, request_id: str) -> bool:
+        """Whether the engine has the request, be it pending, waiting or running."""
+        return request_id in self._requests or request_id in self._pending.requests
 
     def describe(self) -> str:
         return f"{self.info.describe()}, {self.describe_path()}"
@@ -112,7 +126,7 @@ class Engine:
     def add(self, request: Request) -> None:
         self.check(request)
         request = self.capacity.fitted(request)
-        if request.id in self._requests or request.id in self._pending.requests:
+        if self.is_unfinished(request.id):
             raise RequestError("id", f"{request.id!r} is already running")
         if request.grammar or request.adapter:
             self._pending.add(request)
@@ -122,16 +136,16 @@ class Engine:
     def abort(self, request_id: str) -> None:
         self._pending.drop(request_id)
         if state := self._requests.get(request_id):
-            self._scheduler.remove(state)
-            self._forget(state)
+            self._finish(state)
 
     @torch.inference_mode()
     def step(self) -> list[Output]:
         """The outputs of one step. On a GPU, the next is under way by the time that they come."""
         outputs = self._begin_pending() if self._pending.requests else []
         for state, error in self._masks.release_ready().items():
-            outputs += self._output_processor.fail([state], error, limiting_option(state.options))
-        return outputs + self._step()
+            outputs += self._fail([state], error, limiting_option(state.options))
+        outputs += self._schedule_and_run()
+        return outputs + self._streams.flush(self.stream_rate)
 
     def stats(self) -> EngineStats:
         return EngineStats(
@@ -150,18 +164,35 @@ class Engine:
 
     def _begin(self, state: RequestState) -> None:
         self._requests[state.request.id] = state
-        if not state.sequences:
-            self._forget(state)
-            return
         self._scheduler.add(state)
-        if state.cursors:
+        if not state.sequences:  # It was resumed after its last choice had ended.
+            self._finish(state)
+        elif state.cursors:
             self._masks.add(state)
 
-    def _forget(self, state: RequestState) -> None:
+    def _finish(self, state: RequestState) -> None:
+        """Release all that a request holds. Every request leaves here: done, failed or aborted."""
         del self._requests[state.request.id]
+        self._streams.take(state)
+        self._scheduler.remove(state)
         self._masks.drop(state)
         if adapter := state.request.adapter:
             self.adapters.release(adapter)
+
+    def _fail(
+        self, requests: list[RequestState], error: str, field: str | None = None
+    ) -> list[Output]:
+        """End requests with an error. `field` is the option at fault, unless the server is."""
+        outputs = []
+        for state in requests:
+            if not state.scheduling.finished:
+                name = state.request.id
+                outputs += self._streams.take(state)
+                outputs.append(
+                    Output(request_id=name, finish_reason="error", error=error, error_field=field)
+                )
+                self._finish(state)
+        return outputs
 
     def _begin_pending(self) -> list[Output]:
         failures = []
@@ -174,22 +205,22 @@ class Engine:
             self._pending.wait_briefly()
         return failures
 
-    def _step(self) -> list[Output]:
+    def _schedule_and_run(self) -> list[Output]:
         """Schedule and launch a step, collect the one before it, and queue this one's sampling."""
         before = self._on_device
         self._on_device = None
         if before and self._must_wait_for(before):
-            return self._collect(before)
+            return self._postprocess(before)
         schedule = self._scheduler.schedule(before.schedule if before else None)
         if not schedule.tokens:
             if before:
-                return self._collect(before)
+                return self._postprocess(before)
             self._masks.wait_briefly()
             return []
         step = self._prepare(schedule, before)
         fitted = _fits(partial(step.launch, before))
         self._scheduler.launched(schedule)
-        outputs = self._collect(before) if before else []
+        outputs = self._postprocess(before) if before else []
         if fitted:
             step.late = self._masks.before_sampling(step.packed.sampled)
             fitted = _fits(partial(step.sample, self._sampler))
@@ -197,11 +228,11 @@ class Engine:
             logger.error("Out of memory in a step of %d requests", len(schedule.requests))
             del step
             torch.cuda.empty_cache()
-            return outputs + self._output_processor.fail(schedule.requests, OUT_OF_MEMORY)
+            return outputs + self._fail(schedule.requests, OUT_OF_MEMORY)
         if self.runner.asynchronous:
             self._on_device = step
             return outputs
-        return self._collect(step)
+        return self._postprocess(step)
 
     def _must_wait_for(self, step: Step) -> bool:
         return (
@@ -210,8 +241,29 @@ class Engine:
             or self._drafter.waits_for(step.packed.sampled.sequences)
         )
 
-    def _collect(self, step: Step) -> list[Output]:
-        outputs = self._output_processor.process(step)
+    def _postprocess(self, step: Step) -> list[Output]:
+        """Wait for a step, append its tokens, update the KV cache and finish what has ended."""
+        samples, broken = step.collect()
+        outputs = self._fail(broken, NOT_FINITE)
+        cache = self._scheduler.cache
+        for sequence, end in step.packed.filled_blocks():
+            if not sequence.finished and sequence.state not in step.late:
+                cache.confirm(sequence, end)
+
+        advanced, dead_ends = self._output_processor.process(step, samples)
+        for state in dead_ends:
+            outputs += self._fail([state], DEAD_END, limiting_option(state.options))
+        for sequence in step.speculative:
+            if sequence.table:
+                cache.rewind(sequence)
+
+        outputs += self._streams.add(advanced)
+        for sequence in advanced:
+            if sequence.finished and not (state := sequence.state).scheduling.finished:
+                self._scheduler.remove_sequence(sequence)
+                if not state.sequences:
+                    outputs += [] if state.request.stream else state.final_outputs()
+                    self._finish(state)
         self._masks.after_step()
         return outputs
 

@@ -1,12 +1,17 @@
-"""Hands a collected step's tokens to their sequences, and makes the outputs that callers get."""
+"""Appends a step's sampled tokens to their sequences, and makes the outputs that callers get.
 
+Nothing here frees or removes a request. It reports which sequences have ended, and `Engine` acts.
+"""
+
+import time
 from collections import Counter
-from collections.abc import Callable
+from typing import NamedTuple
 
+from serve_app.engine.decoding.choices import Choice
 from serve_app.engine.decoding.samples import NO_TOKEN, BeamCandidates, DeadEndError, Samples
 from serve_app.engine.request_state import RequestState
 from serve_app.engine.sampling.rows import LogitRows
-from serve_app.engine.scheduling.scheduler import Prefill, Scheduler
+from serve_app.engine.scheduling.scheduler import Prefill
 from serve_app.engine.scheduling.sequences import Sequence
 from serve_app.engine.step import Step
 from serve_app.protocol.messages import Output
@@ -14,80 +19,64 @@ from serve_app.protocol.options import CONSTRAINT_OPTIONS, Options
 
 NOT_FINITE = "the model's logits are not finite for this prompt; a wider dtype may help"
 DEAD_END = "the request's grammar, allowed tokens and bans leave no token that may come next"
+_LONGEST_HOLD_SECONDS = 1.0
+
+
+class StepOutcome(NamedTuple):
+    """What a step's samples did to its sequences."""
+
+    advanced: list[Sequence]
+    """The sequences that gained a token or finished. Beams are listed when their search ends."""
+    dead_ends: list[RequestState]
+    """The requests for which every token was ruled out. A request may be listed twice."""
 
 
 class OutputProcessor:
-    """Turns a step's samples into outputs, and ends the requests that they finish.
+    """Applies a step's samples to its sequences, and counts the tokens in `totals`.
 
-    A step may have been launched before its sequences ended. Their rows are passed over.
+    A step is launched before the previous one is postprocessed, so it may hold rows of sequences
+    that have since finished. Those rows are skipped.
     """
 
-    def __init__(
-        self, scheduler: Scheduler, totals: Counter[str], forget: Callable[[RequestState], None]
-    ) -> None:
-        self._scheduler = scheduler
+    def __init__(self, totals: Counter[str]) -> None:
         self._totals = totals
-        self._forget = forget
 
-    def process(self, step: Step) -> list[Output]:
-        samples, broken = step.collect()
-        outputs = self.fail(broken, NOT_FINITE)
-        cache = self._scheduler.cache
+    def process(self, step: Step, samples: Samples) -> StepOutcome:
+        outcome = StepOutcome([], [])
         rows = step.packed.sampled
-        for sequence, end in step.packed.filled_blocks():
-            if not sequence.finished and sequence.state not in step.late:
-                cache.confirm(sequence, end)
-        grown = [one for prefill in step.schedule.prefills for one in self._end_prefill(prefill)]
-        grown += self._append_tokens(rows, samples, step.late, outputs)
+        self._append_tokens(rows, samples, step.late, outcome)
+        for prefill in step.schedule.prefills:
+            self._end_prefill(prefill, outcome)
         for sequence, draft in step.schedule.drafts.items():
             if sequence.table:
-                cache.rewind(sequence)
                 self._totals["drafted_tokens"] += len(draft)
-        for state in step.late:
-            for sequence in state.sequences:
-                cache.rewind(sequence)
         for candidates in samples.beams:
             state = rows.sequences[candidates.first_place].state
             if not state.scheduling.finished:
-                outputs += self._advance_beams(state, candidates, samples)
-        return outputs + self._take_outputs(grown)
+                self._advance_beams(state, candidates, samples, outcome)
+        return outcome
 
-    def fail(
-        self, requests: list[RequestState], error: str, field: str | None = None
-    ) -> list[Output]:
-        """`field` is the option at fault, if the requests themselves are."""
-        outputs = []
-        for state in requests:
-            if not state.scheduling.finished:
-                self._scheduler.remove(state)
-                self._forget(state)
-                name = state.request.id
-                outputs.append(
-                    Output(request_id=name, finish_reason="error", error=error, error_field=field)
-                )
-        return outputs
-
-    def _end_prefill(self, prefill: Prefill) -> list[Sequence]:
-        """Returns the sequences that end with it, because they want no new tokens."""
+    def _end_prefill(self, prefill: Prefill, outcome: StepOutcome) -> None:
+        """Count a prompt that has been read to its end. With `max_tokens=0`, that ends it."""
         state = prefill.state
         if state.scheduling.finished or not prefill.complete:
-            return []
+            return
         if state.timing.first_token_seconds is None:
             state.timing.note_first_token()
             self._totals["prompt_tokens"] += len(state.request.prompt)
             self._totals["cached_tokens"] += state.scheduling.cached_tokens
         if prefill.sampled:
-            return []
+            return
         for sequence in state.sequences:
             assert sequence.choice
             sequence.choice.end_empty()
             sequence.finished = True
-        return list(state.sequences)
+        outcome.advanced.extend(state.sequences)
 
     def _append_tokens(
-        self, rows: LogitRows, samples: Samples, late: set[RequestState], outputs: list[Output]
-    ) -> list[Sequence]:
-        """Returns the sequences that grew. This loop is most of what a large batch costs."""
+        self, rows: LogitRows, samples: Samples, late: set[RequestState], outcome: StepOutcome
+    ) -> None:
+        """Append each row's token to its sequence. This loop is most of a large batch's cost."""
         grown = []
         accepted = 0
         drafts = rows.drafts
@@ -100,7 +89,7 @@ class OutputProcessor:
             if follows_draft and not _was_accepted(sequence, rows, place):
                 continue
             if token == NO_TOKEN:
-                outputs += self._dead_end(sequence.state)
+                outcome.dead_ends.append(sequence.state)
                 continue
             sequence.tokens.append(token)
             choice.append(token)
@@ -113,38 +102,26 @@ class OutputProcessor:
                 grown.append(sequence)
         self._totals["generated_tokens"] += len(grown) + accepted
         self._totals["accepted_tokens"] += accepted
-        return grown
-
-    def _take_outputs(self, grown: list[Sequence]) -> list[Output]:
-        outputs = []
-        for sequence in grown:
-            state = sequence.state
-            choice = sequence.choice
-            if (
-                state.scheduling.finished or choice is None
-            ):  # Another of its choices met a dead end.
-                continue
-            if state.request.stream and (
-                sequence.finished or len(choice.unsent) >= state.options.stream_interval
-            ):
-                outputs.append(state.take_output(choice))
-            if sequence.finished:
-                self._scheduler.finish(sequence)
-                if state.scheduling.finished:
-                    outputs += self._conclude(state)
-        return outputs
+        outcome.advanced.extend(grown)
 
     def _advance_beams(
-        self, state: RequestState, candidates: BeamCandidates, samples: Samples
-    ) -> list[Output]:
+        self,
+        state: RequestState,
+        candidates: BeamCandidates,
+        samples: Samples,
+        outcome: StepOutcome,
+    ) -> None:
         assert state.beam_search
         try:
             steps = state.beam_search.advance(candidates, samples)
         except DeadEndError:
-            return self._dead_end(state)
+            outcome.dead_ends.append(state)
+            return
         if not steps:
-            self._scheduler.remove(state)
-            return self._conclude(state)
+            for sequence in state.sequences:
+                sequence.finished = True
+            outcome.advanced.extend(state.sequences)
+            return
         self._totals["generated_tokens"] += len(steps)
         # A sequence that holds no beam must still be as long as the others.
         steps += steps[:1] * (len(state.sequences) - len(steps))
@@ -155,18 +132,58 @@ class OutputProcessor:
                 sequence.tokens[start:] = outputs[parent]
             sequence.tokens.append(token)
             sequence.parent = parent
-        return []
 
-    def _conclude(self, state: RequestState) -> list[Output]:
-        self._forget(state)
-        return [] if state.request.stream else state.final_outputs()
 
-    def _dead_end(self, state: RequestState) -> list[Output]:
-        return self.fail([state], DEAD_END, limiting_option(state.options))
+class StreamPacer:
+    """Decides when a streamed choice's unsent tokens become an `Output`.
+
+    A choice's piece is ready once it has `stream_interval` tokens. The first and last pieces go out
+    at once. The others are held and go out together, so that all streams share a number of flushes
+    a second. Held tokens stay in their `Choice`, so holding costs nothing for each token.
+    """
+
+    def __init__(self) -> None:
+        self._held: dict[Choice, RequestState] = {}
+        self._flushed = 0.0
+
+    def add(self, advanced: list[Sequence]) -> list[Output]:
+        """Return these sequences' first and last pieces, and hold their other ready pieces."""
+        outputs = []
+        for sequence in advanced:
+            state = sequence.state
+            choice = sequence.choice
+            if not (state.request.stream and choice) or state.scheduling.finished:
+                continue
+            if sequence.finished:
+                self._held.pop(choice, None)
+                outputs.append(state.take_output(choice))
+            elif len(choice.unsent) >= state.options.stream_interval:
+                if choice.has_sent:
+                    self._held[choice] = state
+                else:
+                    outputs.append(state.take_output(choice))
+        return outputs
+
+    def flush(self, rate: float) -> list[Output]:
+        """Return the held pieces if they are due, at `rate` pieces a second over all requests.
+
+        Nothing is held for much over a second, however many requests there are.
+        """
+        now = time.monotonic()
+        if now - self._flushed < min(len(set(self._held.values())) / rate, _LONGEST_HOLD_SECONDS):
+            return []
+        self._flushed = now
+        held, self._held = self._held, {}
+        return [state.take_output(choice) for choice, state in held.items()]
+
+    def take(self, state: RequestState) -> list[Output]:
+        """Return one request's held pieces now, and hold them no longer."""
+        choices = (sequence.choice for sequence in state.sequences)
+        return [state.take_output(one) for one in choices if one and self._held.pop(one, None)]
 
 
 def limiting_option(options: Options) -> str:
-    """The option that most narrows which tokens may come."""
+    """Return the name of the option to blame when no token is allowed: the strictest one set."""
     names = (*CONSTRAINT_OPTIONS, "allowed_token_ids", "no_repeat_ngram_size")
     return next((name for name in names if getattr(options, name)), "bad_words")
 

@@ -234,7 +234,7 @@ class RequestState:
 
     def take_output(self, choice: Choice) -> Output:
         """What a choice has gained since its last output."""
-        is_first = not choice.begun
+        is_first = not (choice.has_sent or choice.is_resumed)
         output = choice.take_output()
         if is_first and self.request.score_from is not None:
             output.prompt_scores = self.prompt_scores.scores

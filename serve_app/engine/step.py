@@ -16,6 +16,7 @@ from serve_app.engine.sampling.sampler import (
     Sampler,
 )
 from serve_app.engine.scheduling.scheduler import Schedule
+from serve_app.engine.scheduling.sequences import Sequence
 from serve_app.model.batch import Carried
 from serve_app.model.runner import LOGIT_ROWS, ModelRunner
 from serve_app.model.transfer import download, upload, upload_together
@@ -56,6 +57,11 @@ class Step:
         That is how many draft tokens were right, or which beams a stop string has ended.
         """
         return bool(self.schedule.drafts or self.packed.sampled.params["beams_may_stop"].any())
+
+    @property
+    def speculative(self) -> list[Sequence]:
+        """The sequences whose KV may run past their tokens: those with a draft or a late mask."""
+        return [*self.schedule.drafts, *(one for state in self.late for one in state.sequences)]
 
     def launch(self, before: "Step | None") -> None:
         """`before` is the step that is still on the device, if there is one."""

@@ -13,7 +13,7 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 from serve_app.errors import UnavailableError
-from serve_app.protocol.messages import Output, Request, Unfinished
+from serve_app.protocol.messages import Output, Request
 from serve_app.protocol.request_group import OutputQueue, RequestGroup
 
 if TYPE_CHECKING:
@@ -22,40 +22,27 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_STATS = 0.2
-_LONGEST_HOLD_SECONDS = 1.0
 
 
 class EngineThread:
-    """Steps an engine for as long as it has work. Every method is safe from any thread.
+    """Steps an engine for as long as it has work. Every method is safe from any thread."""
 
-    A request's first tokens and a choice's last go out at once. Those between are joined, so that
-    all streams together get about `stream_rate` pieces a second, and each at least one.
-    """
-
-    def __init__(
-        self,
-        build: Callable[[], "Engine"],
-        stall_timeout: float = math.inf,
-        stream_rate: float = math.inf,
-    ) -> None:
+    def __init__(self, build: Callable[[], "Engine"], stall_timeout: float = math.inf) -> None:
         """Waits while the thread calls `build`.
 
         CUDA graphs are so recorded where they are replayed, and there is one team of CPU threads.
         """
         self.stall_timeout = stall_timeout
-        self.stream_rate = stream_rate
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._lock = threading.Lock()
         self._process = os.getpid()
         self._open: set[OutputQueue] = set()
         self._failure: str | None = None
         self._owners: dict[str, OutputQueue] = {}
-        self._unfinished = Unfinished(())
-        self._silent: set[str] = set()
-        self._held: dict[str, dict[int, Output]] = {}
+        """Maps the id of each unfinished request to the queue that gets its outputs."""
         self._step_started: float | None = None
         self._progress = (0, 0.0)
-        self._stats_taken = self._flushed = 0.0
+        self._stats_taken = 0.0
         built: Future[None] = Future()
         self._thread = threading.Thread(
             target=self._main, args=(build, built), name="engine", daemon=True
@@ -170,35 +157,14 @@ class EngineThread:
         self._step_started = time.monotonic()
         outputs = self.engine.step()
         self._step_started = None
-        due = self._hold(outputs)
-        now = time.monotonic()
-        if now - self._flushed >= min(len(self._held) / self.stream_rate, _LONGEST_HOLD_SECONDS):
-            due = list(self._held)
-            self._flushed = now
         shares: dict[OutputQueue, list[Output]] = {}
-        for request_id in due:
-            if pieces := self._held.pop(request_id, None):
-                shares.setdefault(self._owners[request_id], []).extend(pieces.values())
-                if request_id not in self._unfinished:
-                    del self._owners[request_id]
+        for output in outputs:
+            shares.setdefault(self._owners[output.request_id], []).append(output)
+        for output in outputs:
+            if output.finish_reason and not self.engine.is_unfinished(output.request_id):
+                self._owners.pop(output.request_id, None)
         for queue, share in shares.items():
             queue.put(share)
-
-    def _hold(self, outputs: list[Output]) -> list[str]:
-        """Join them to their choices' unsent pieces. Returns the requests that must not wait."""
-        due = []
-        for output in outputs:
-            request_id = output.request_id
-            pieces = self._held.setdefault(request_id, {})
-            if output.index in pieces:
-                pieces[output.index].absorb(output)
-            else:
-                pieces[output.index] = output
-            if output.finish_reason or request_id in self._silent:
-                self._silent.discard(request_id)
-                self._unfinished.note(output)
-                due.append(request_id)
-        return due
 
     def _change(
         self, queue: OutputQueue, requests: Sequence[Request], aborts: Sequence[str]
@@ -209,12 +175,8 @@ class EngineThread:
                 self._change(earlier, (), [request.id])
                 earlier.fail(UnavailableError("the request was sent again"))
             self._owners[request.id] = queue
-            self._silent.add(request.id)
             self.engine.add(request)
-        self._unfinished.update(Unfinished(requests))
         for request_id in aborts:
             if self._owners.get(request_id) is queue:
-                del self._owners[request_id], self._unfinished[request_id]
-                self._silent.discard(request_id)
-                self._held.pop(request_id, None)
+                del self._owners[request_id]
                 self.engine.abort(request_id)

@@ -159,22 +159,6 @@ class Request:
         return replace(self, progress=progress)
 
 
-class Unfinished(dict[str, int]):
-    """How many choices each request still owes. One that owes none is not in it."""
-
-    def __init__(self, requests: Iterable[Request]) -> None:
-        for request in requests:
-            self[request.id] = request.options.n - sum(
-                p.finished for p in request.progress.values()
-            )
-
-    def note(self, output: Output) -> None:
-        if output.finish_reason is not None and output.request_id in self:
-            self[output.request_id] -= 1
-            if output.finish_reason == "error" or not self[output.request_id]:
-                del self[output.request_id]
-
-
 @dataclass(frozen=True, kw_only=True)
 class EngineStats:
     """An engine's gauges and counters, for the metrics and the autoscaler."""

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequenc
 from contextlib import suppress
 
 from serve_app.errors import GptjError
-from serve_app.protocol.messages import Output, Request, Unfinished
+from serve_app.protocol.messages import Output, Request
 
 
 class OutputQueue:
@@ -74,19 +74,25 @@ class RequestGroup(OutputQueue):
     def __init__(self, requests: Sequence[Request]) -> None:
         super().__init__()
         self.requests = {request.id: request for request in requests}
-        self.unfinished = Unfinished(requests)
-        """By the outputs that have been put, of which the reader may have taken fewer."""
+        self.unfinished = {
+            request.id: request.options.n - sum(one.finished for one in request.progress.values())
+            for request in requests
+        }
+        """Maps the id of each unfinished request to the number of its choices yet to finish.
+
+        It follows the outputs that have been put, of which the reader may have taken fewer.
+        """
         self.started = time.monotonic()
-        self._unread = Unfinished(requests)
+        self._has_all_outputs = not requests
         self._delivered: dict[str, dict[int, Output]] = {}
 
     def put(self, outputs: Iterable[Output]) -> None:
-        outputs = list(outputs)
         for output in outputs:
-            self.unfinished.note(output)
-            if output.request_id in self.unfinished:
-                self._remember(output)
-        super().put(outputs)
+            self._record(output)
+            self._outputs.append(output)
+        # Set after the last output is queued and before the reader wakes, or it could miss either.
+        self._has_all_outputs = not self.unfinished
+        super().put(())
 
     @property
     def first(self) -> Request:
@@ -99,19 +105,22 @@ class RequestGroup(OutputQueue):
 
     async def stream(self) -> AsyncIterator[list[Output]]:
         """Its outputs as they come, until every request has ended."""
-        while self._unread:
-            yield self._as_read(await self.take())
+        while not self._has_all_outputs or self._outputs:
+            yield await self.take()
 
     def stream_blocking(self) -> Iterator[Output]:
-        while self._unread:
-            yield from self._as_read(self.take_blocking())
+        while not self._has_all_outputs or self._outputs:
+            yield from self.take_blocking()
 
-    def _as_read(self, outputs: list[Output]) -> list[Output]:
-        for output in outputs:
-            self._unread.note(output)
-        return outputs
-
-    def _remember(self, output: Output) -> None:
+    def _record(self, output: Output) -> None:
+        """Count a choice that has finished, and keep the tokens of a request that has not."""
+        if output.request_id not in self.unfinished:
+            return
+        if output.finish_reason:
+            self.unfinished[output.request_id] -= 1
+            if output.finish_reason == "error" or not self.unfinished[output.request_id]:
+                del self.unfinished[output.request_id]
+                return
         choices = self._delivered.setdefault(output.request_id, {})
         if output.index not in choices:
             choices[output.index] = Output(request_id=output.request_id, index=output.index)

@@ -78,7 +78,7 @@ class Replica:
     async def reconfigure(self, config: ReplicaConfig) -> None:
         """Serve calls this at the start, and for an update that keeps the replica."""
         self._thread.stall_timeout = config["stall_timeout"]
-        self._thread.stream_rate = config["stream_rate"] or _STREAM_RATES[self._device]
+        self._thread.engine.stream_rate = config["stream_rate"] or _STREAM_RATES[self._device]
 
     async def stream(self, stream_id: str, fingerprint: str) -> AsyncGenerator[bytes, None]:
         """An ingress's outputs. Ray's own pickling is several times slower, so this does it."""

@@ -26,7 +26,8 @@ def engine(tiny_folder):
 
 @pytest.fixture
 def driver(engine):
-    driver = EngineThread(lambda: engine, stream_rate=1e-3)
+    engine.stream_rate = 1e-3
+    driver = EngineThread(lambda: engine)
     yield driver
     until_idle(driver)
     driver.close()

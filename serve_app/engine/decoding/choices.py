@@ -18,8 +18,9 @@ class Choice:
         self.index = index
         self._detokenizer = detokenizer
         self.text_state = detokenizer.start()
-        self.begun = resumed is not None
-        """Whether the caller has had an output of it."""
+        self.is_resumed = resumed is not None
+        self.has_sent = False
+        """Whether this engine has sent an output for the choice."""
         self.delivered = resumed.token_ids if resumed else ()
         """What it had generated before this engine got the request."""
         self.logprob = resumed.logprob if resumed else 0.0
@@ -62,7 +63,7 @@ class Choice:
         self.unsent = []
         self._text = ""
         self._scores = []
-        self.begun = True
+        self.has_sent = True
         if output.finish_reason and self._logits:
             output.logits = np.stack(self._logits)
         return output

@@ -99,14 +99,12 @@ class Scheduler:
         while state.sequences:  # They refer to it, and would keep its memory until a collection.
             state.sequences.pop().finished = True
 
-    def finish(self, sequence: Sequence) -> None:
-        """The request is removed with its last sequence."""
+    def remove_sequence(self, sequence: Sequence) -> None:
+        """Free a finished sequence's blocks. Its request stays in the queue until `remove`."""
         state = sequence.state
         state.sequences.remove(sequence)
         state.scheduling.decode_rows.remove(sequence.row)
         self.cache.free(sequence)
-        if not state.sequences:
-            self.remove(state)
 
     def schedule(self, in_flight: Schedule | None) -> Schedule:
         """The step after the one that is still on the device, if any. Decodes go first."""
