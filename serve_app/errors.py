@@ -1,5 +1,6 @@
 """What is meant for the user: lines, and errors that are shown without a traceback."""
 
+import re
 import sys
 from collections.abc import Iterator, Sized
 from contextlib import contextmanager
@@ -7,6 +8,11 @@ from contextlib import contextmanager
 
 def say(line: object) -> None:
     print(line, file=sys.stderr, flush=True)
+
+
+def first_line(error: BaseException) -> str:
+    """Return the first line or sentence of another library's error, to quote in our own message."""
+    return re.split(r"\n|\. ", str(error).strip())[0][:200] or type(error).__name__
 
 
 class GptjError(Exception):

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import tokenizers
 
-from serve_app.checkpoints.formats.files import first_line, read_json, reading, some
+from serve_app.checkpoints.formats.files import read_json, reading, some
 from serve_app.checkpoints.formats.stored import CheckedTensors
 from serve_app.checkpoints.generation import is_leftover_end
 from serve_app.checkpoints.layouts.configs import PYTHIA
 from serve_app.checkpoints.sources.folders import Folder
 from serve_app.checkpoints.sources.locating import open_folder
-from serve_app.errors import CheckpointError
+from serve_app.errors import CheckpointError, first_line
 from serve_app.model.config import GPTJ_6B, ModelConfig
 
 logger = logging.getLogger(__name__)

@@ -19,7 +19,6 @@ from serve_app.checkpoints.chat import TEMPLATE_FILE, spelt
 from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.checkpoints.embedder import BRACKETS_KEY, embedder_files
 from serve_app.checkpoints.export.stock import stock_config, stock_tensors
-from serve_app.checkpoints.formats.files import first_line
 from serve_app.checkpoints.formats.stored import dtype_name
 from serve_app.checkpoints.generation import GENERATION_FILE
 from serve_app.checkpoints.layouts.configs import OWN_TYPE, OWN_VERSION, PYTHIA, QUANTISED
@@ -29,7 +28,7 @@ from serve_app.checkpoints.layouts.quantised import named_tensors
 from serve_app.checkpoints.sources.atomic import atomic_folder, check_space
 from serve_app.checkpoints.sources.progress import ProgressBar
 from serve_app.checkpoints.tokenizer import SPARE_ROW
-from serve_app.errors import CheckpointError
+from serve_app.errors import CheckpointError, first_line
 from serve_app.model.precision import cast
 from serve_app.model.weights import Part
 from serve_app.settings.engine import Quantization

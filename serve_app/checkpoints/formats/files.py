@@ -1,13 +1,12 @@
 """Single files, with one clear error for each bad one."""
 
 import json
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from serve_app.errors import CheckpointError
+from serve_app.errors import CheckpointError, first_line
 
 UNQUANTISED_ADVICE = (
     "Use the model's 16- or 32-bit weights; quantize= then serves them in fewer bits"
@@ -34,10 +33,6 @@ def reading(path: Path) -> Iterator[None]:
         raise CheckpointError(
             f"{path} is truncated or damaged ({first_line(error)}). Download or copy it again"
         ) from None
-
-
-def first_line(error: BaseException) -> str:
-    return re.split(r"\n|\. ", str(error).strip())[0][:200] or type(error).__name__
 
 
 def escapes(name: str) -> bool:

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from serve_app.checkpoints.formats.files import escapes, first_line, read_magic
+from serve_app.checkpoints.formats.files import escapes, read_magic
 from serve_app.checkpoints.formats.ggml_header import is_ggml
 from serve_app.checkpoints.sources.atomic import atomic_folder, check_space
 from serve_app.checkpoints.sources.cache import cache_path, locked, storing
 from serve_app.checkpoints.sources.download import download
 from serve_app.checkpoints.sources.progress import ProgressBar
 from serve_app.checkpoints.sources.urls import url_version
-from serve_app.errors import CheckpointError
+from serve_app.errors import CheckpointError, first_line
 from serve_app.settings.resolve import public_name
 
 _ZSTD_MAGIC = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from pyarrow import fs
 
-from serve_app.checkpoints.formats.files import escapes, first_line
+from serve_app.checkpoints.formats.files import escapes
 from serve_app.checkpoints.sources.atomic import check_space
 from serve_app.checkpoints.sources.cache import cache_path, locked
 from serve_app.checkpoints.sources.folders import ARCHIVE, Folder
 from serve_app.checkpoints.sources.progress import ProgressBar
-from serve_app.errors import CheckpointError, OutageError
+from serve_app.errors import CheckpointError, OutageError, first_line
 
 _CHUNK_BYTES = 32 << 20
 _PASSING = re.compile(

@@ -8,8 +8,7 @@ from pathlib import Path
 import filelock
 from huggingface_hub import constants
 
-from serve_app.checkpoints.formats.files import first_line
-from serve_app.errors import CheckpointError
+from serve_app.errors import CheckpointError, first_line
 
 _CACHE_VERSION = "v1"
 

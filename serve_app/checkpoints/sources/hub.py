@@ -13,11 +13,10 @@ from typing import TypeVar
 import huggingface_hub
 from huggingface_hub import constants, errors
 
-from serve_app.checkpoints.formats.files import first_line
 from serve_app.checkpoints.sources.commits import pinned_commits
 from serve_app.checkpoints.sources.folders import Folder
 from serve_app.checkpoints.sources.progress import ProgressBar
-from serve_app.errors import CheckpointError, OutageError
+from serve_app.errors import CheckpointError, OutageError, first_line
 
 logger = logging.getLogger(__name__)
 

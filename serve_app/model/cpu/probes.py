@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from serve_app.errors import first_line
 from serve_app.model.adapters.slots import Slots
 from serve_app.model.adapters.weights import CONTRACTING, NO_ADAPTER, AdapterWeights, Factors
 from serve_app.model.batch import to_device
@@ -49,7 +50,7 @@ def product_fault(place: Callable[[Matrix], Linear], dtype: torch.dtype) -> str 
         faults = (_mismatch(linear(x[:rows]), expected[:rows], dtype) for rows in _ROWS)
         return next(filter(None, faults), None)
     except (RuntimeError, AttributeError) as error:
-        return str(error).partition("\n")[0]
+        return first_line(error)
 
 
 def between_products_fault(fast: Backend) -> str | None:

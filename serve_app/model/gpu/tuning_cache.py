@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from pydantic import TypeAdapter
 
+from serve_app.errors import first_line
 from serve_app.model.gpu.candidates import candidates
 from serve_app.model.gpu.device import Gpu
 from serve_app.model.gpu.tuning import ROW_COUNTS, SLOTS, Tuning, has_tensor_cores, tuning_for
@@ -59,11 +60,10 @@ def load_tuning(gpu: Gpu, backend: Backend, scheme: Quantization) -> Tuning | No
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError) as error:
-        cause = str(error).splitlines()[0]
         log.warning(
             "The tuning in %s is damaged (%s); using the default tiles. Run `gptj tune` again",
             path,
-            cause,
+            first_line(error),
         )
         return None
     return tuning

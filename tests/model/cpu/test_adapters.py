@@ -72,5 +72,5 @@ def test_a_rows_result_does_not_depend_on_the_batch(loaded):
 
 def test_factors_of_another_shape_are_refused(loaded):
     slots, held = loaded
-    with pytest.raises(ValueError, match="does not match this model.s shape"):
+    with pytest.raises(ValueError, match="does not match this model's shape"):
         slots.load(0, {(LAYER, "q"): held[0][LAYER, "fc_in"]})

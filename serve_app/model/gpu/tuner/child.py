@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, Protocol
 
-from serve_app.errors import GptjError
+from serve_app.errors import GptjError, first_line
 
 
 class CallFailed(Exception):
@@ -91,7 +91,8 @@ def _portable(error: Exception) -> Exception:
     """Return an error that can be pickled, which other libraries' errors may not be."""
     if isinstance(error, GptjError):
         return error
-    # Triton's messages quote the kernel's source, and end with the cause.
-    lines = str(error).strip().splitlines() or [""]
-    cause = lines[-1] if type(error).__module__.startswith("triton") else lines[0]
+    cause = first_line(error)
+    if type(error).__module__.startswith("triton"):
+        # Triton's messages quote the kernel's source, and end with the cause.
+        cause = str(error).strip().rpartition("\n")[2]
     return CallFailed(f"{type(error).__name__}: {cause}")
