@@ -125,7 +125,7 @@ class LLM:
             attention_window=attention_window,
             prefix_lm=prefix_lm,
         )
-        self._look_for(adapter)
+        self._refresh_adapter(adapter)
         windows = [
             scoring_requests(processor, one, context, options) for one in _each(text, "text")
         ]
@@ -153,7 +153,7 @@ class LLM:
     def _reading(self, given: dict[str, Any]) -> Options:
         Options.refuse_unknown(given, (*READING_OPTIONS, "truncate_prompt_tokens", "priority"))
         options = Options.of(given)
-        self._look_for(options.adapter)
+        self._refresh_adapter(options.adapter)
         return options
 
     def _pooled(self, task: Embedding | Classifying, inputs: Any) -> list[Output]:
@@ -170,7 +170,7 @@ class LLM:
         self, prompts: Any, given: dict[str, Any], *, stream: bool, scored: bool, logits: bool
     ) -> list[Request]:
         options = Options.of(given)
-        self._look_for(options.adapter)
+        self._refresh_adapter(options.adapter)
         make = self._engine.processor.maker(
             options, stream=stream, score_from=1 if scored else None, return_logits=logits
         )
@@ -179,15 +179,11 @@ class LLM:
             self._engine.check(request)
         return requests
 
-    def _look_for(self, name: str | None) -> None:
-        """Tell the input processor what `adapters_dir` now holds under that name."""
-        known = self._engine.processor.adapters
-        if name is None or name in self._engine.info.adapters:
-            return
-        if adapter := self._adapters.find(name):
-            known[name] = adapter
-        else:
-            known.pop(name, None)
+    def _refresh_adapter(self, name: str | None) -> None:
+        """Update the adapter table with what `adapters_dir` now holds under `name`."""
+        table = self._engine.processor.adapters
+        if name is not None and not table.is_listed(name):
+            table.update(name, self._adapters.find(name))
 
     def _completions(self, requests: list[Request]) -> Generator[Completion, None, None]:
         places = {request.id: place for place, request in enumerate(requests)}

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from serve_app.api.call import ROUTE_KEY, Call
+from serve_app.api.call import Call
 from serve_app.api.errors import HttpError
 from serve_app.api.keys import Key, Keys
 from serve_app.api.site import HEALTH_PATH
@@ -28,7 +28,7 @@ async def check_access(app: ASGIApp, scope: Scope, receive: Receive, send: Send)
     if settings.guarded:
         if call.dialect.needs_key:
             call.key = _require_key(call.service.keys, headers)
-    elif scope.get(ROUTE_KEY) != HEALTH_PATH:  # Probes come from other machines, under any name.
+    elif call.route != HEALTH_PATH:  # Probes come from other machines, under any name.
         _require_local_caller(settings, scope, headers)
         _require_own_host(settings, headers)
         _require_own_origin(settings, headers)

@@ -1,12 +1,14 @@
-"""The HTTP application: it finds each request's route, and calls it inside the middleware.
+"""The HTTP application: every dialect's routes, each inside the middleware.
 
-FastAPI only describes the routes, for /docs. Serving them through it would cost too much.
+The routes are declared with FastAPI, which describes them for /docs, and are served by Starlette's
+router. They read their own bodies, so FastAPI's request handling would do nothing for them, and it
+costs a tenth of a short request's time.
 """
 
 import asyncio
 import logging
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from urllib.parse import quote
@@ -16,15 +18,16 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.routing import Match, Route
+from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from serve_app.api import site
+from serve_app.api import generate_route, site
 from serve_app.api.access import check_access
 from serve_app.api.activity import CallRecord
-from serve_app.api.call import HUNG_UP, ROUTE_KEY, SCOPE_KEY, Call
+from serve_app.api.call import HUNG_UP, SCOPE_KEY, Call
 from serve_app.api.dialect import Dialect
-from serve_app.api.dialects import generate, kobold, openai, tgi
+from serve_app.api.dialects import kobold, openai, tgi
+from serve_app.api.engine_client import EngineClient
 from serve_app.api.errors import HttpError
 from serve_app.api.middleware import (
     end_on_hang_up,
@@ -34,12 +37,12 @@ from serve_app.api.middleware import (
     report_errors,
     retry_elsewhere,
 )
-from serve_app.api.service import EngineClient, Service
+from serve_app.api.service import Service
 from serve_app.settings.api import ApiSettings
 
 DIALECTS = (
     openai.DIALECT,  # The first also answers for unknown routes.
-    generate.DIALECT,
+    generate_route.DIALECT,
     replace(openai.DIALECT, routers=[site.page_router], needs_key=False),
     kobold.DIALECT,
     tgi.DIALECT,
@@ -52,8 +55,7 @@ _LAYERS = (report_errors, check_access, keep_deadline, read_body, end_on_stall, 
 """The middleware, from the outermost to the innermost."""
 
 Count = Callable[[CallRecord], None]
-_RIVALS = "gptj.rivals"
-"""In a scope, the other dialects' routes at the same path, which the body may choose instead."""
+Endpoint = Callable[[Request], Awaitable[Response]]
 
 
 def create_app(
@@ -65,9 +67,11 @@ def create_app(
     count: Count = lambda *_: None,
     successor: ASGIApp | None = None,
 ) -> ASGIApp:
-    """If `proxied`, Serve puts an id on each request, and on its reply too.
+    """Build the ASGI application.
 
-    `successor` answers the calls that an update leaves with no replica of this upstream's model.
+    `proxied` says that Serve's proxy is in front, which puts an id on each request and its reply.
+    `count` is given a record of each finished call. `successor` answers the calls that an update
+    has left with no replica of this application's model.
     """
     manual = FastAPI(
         title="gptj-serve",
@@ -76,11 +80,11 @@ def create_app(
         redoc_url=None,
         swagger_ui_oauth2_redirect_url=None,
     )
-    routes = Routes([*DIALECTS, replace(openai.DIALECT, routers=[manual.router])])
+    routes = _router([*DIALECTS, replace(openai.DIALECT, routers=[manual.router])], successor)
     for router in (router for dialect in DIALECTS for router in dialect.routers):
         manual.include_router(router)
     service = Service(engine_client, settings, reader_timeout)
-    app = Application(routes, service, proxied, count, successor)
+    app = Application(routes, service, proxied, count)
     if not settings.cors_origins:
         return app
     # Outermost, so that preflights need no key and pages can read errors.
@@ -93,89 +97,75 @@ def create_app(
     )
 
 
-class Routes:
-    """Every dialect's routes. A route is a coroutine from a request to a response."""
+def _router(dialects: Sequence[Dialect], successor: ASGIApp | None) -> Router:
+    """Return a router for the dialects' routes, whose 404s and 405s go through the middleware too.
 
-    def __init__(self, dialects: Sequence[Dialect]) -> None:
-        self._default = dialects[0]
-        self._routes = [
-            (Route(route.path, route.endpoint, methods=route.methods), route.methods or (), dialect)
-            for dialect in dialects
-            for router in dialect.routers
-            for route in router.routes
-            if isinstance(route, Route)
-        ]
-        self._marked: dict[str, list[tuple[Route, Dialect]]] = {}
-        for route, _, dialect in self._routes:
-            if dialect.marker:
-                self._marked.setdefault(route.path, []).append((route, dialect))
-
-    def find(self, scope: Scope) -> Dialect:
-        """Also notes in `scope` what `respond` is to call."""
-        nearest = self._default
-        allowed = set[str]()
-        for route, methods, dialect in self._routes:
-            match, found = route.matches(scope)
-            if match is not Match.NONE and scope["method"] in methods:
-                scope.update(found)
-                scope[ROUTE_KEY] = route.path
-                scope[_RIVALS] = [] if dialect.marker else self._marked.get(route.path, [])
-                return dialect
-            if match is not Match.NONE and not allowed:
-                nearest = dialect
-            if match is not Match.NONE:
-                allowed |= {*methods}
-        scope["endpoint"] = partial(_no_such_route, allowed)
-        return nearest
+    A wrong path therefore needs a key like any other, and gets its error in a dialect's shape.
+    """
+    routes = []
+    by_path: dict[str, tuple[Dialect, set[str]]] = {}
+    for dialect in dialects:
+        for route in (route for router in dialect.routers for route in router.routes):
+            assert isinstance(route, Route) and route.methods
+            handler = _Handler(route.endpoint, dialect, route.path, successor)
+            routes.append(Route(route.path, handler, methods=route.methods))
+            by_path.setdefault(route.path, (dialect, set()))[1].update(route.methods)
+    for path, (dialect, allowed) in by_path.items():
+        routes.append(Route(path, _Handler(partial(_wrong_method, allowed), dialect)))
+    return Router(routes, redirect_slashes=False, default=_Handler(_not_found, dialects[0]))
 
 
-async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-    endpoint = scope["endpoint"]
-    call = Call.of(scope)
-    for route, dialect in scope.get(_RIVALS, ()):
-        if (
-            scope["method"] in route.methods
-            and (await call.given()).get(dialect.marker) is not None
-        ):
-            endpoint = route.endpoint
-            call.dialect = dialect
-    response = await endpoint(Request(scope))
-    await response(scope, receive, send)
-
-
-async def _no_such_route(allowed: set[str], http: Request) -> Response:
-    path = http.scope["path"][:100]
-    if allowed:
-        message = f"{http.method} {path}: method not allowed; see /docs"
-        raise HttpError(405, message, headers={"Allow": ", ".join(sorted(allowed))})
-    raise HttpError(404, f"{http.method} {path}: not found; see /docs")
-
-
-class Application:
-    """Makes each request's `Call`, with its id and dialect, and writes its one log line."""
+class _Handler:
+    """The ASGI application of one route: its endpoint, wrapped in the middleware."""
 
     def __init__(
         self,
-        routes: Routes,
-        service: Service,
-        proxied: bool,
-        count: Count,
-        successor: ASGIApp | None,
+        endpoint: Endpoint,
+        dialect: Dialect,
+        path: str = "other",
+        successor: ASGIApp | None = None,
     ) -> None:
-        self.routes = routes
+        async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+            response = await endpoint(Request(scope))
+            await response(scope, receive, send)
+
+        self._dialect = dialect
+        self._path = path
+        self._app: ASGIApp = partial(retry_elsewhere, successor, respond) if successor else respond
+        for layer in reversed(_LAYERS):
+            self._app = partial(layer, self._app)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        call = Call.of(scope)
+        call.dialect = self._dialect
+        call.route = self._path
+        await self._app(scope, receive, send)
+
+
+async def _not_found(http: Request) -> Response:
+    raise HttpError(404, f"{http.method} {http.scope['path'][:100]}: not found; see /docs")
+
+
+async def _wrong_method(allowed: set[str], http: Request) -> Response:
+    message = f"{http.method} {http.scope['path'][:100]}: method not allowed; see /docs"
+    raise HttpError(405, message, headers={"Allow": ", ".join(sorted(allowed))})
+
+
+class Application:
+    """Makes each request's `Call` and id, hands it to the router, and writes its one log line."""
+
+    def __init__(self, router: Router, service: Service, proxied: bool, count: Count) -> None:
+        self.router = router
         self.service = service
         self.proxied = proxied
         self.count = count
-        self.app: ASGIApp = partial(retry_elsewhere, successor, respond) if successor else respond
-        for layer in reversed(_LAYERS):
-            self.app = partial(layer, self.app)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return
         given = Headers(scope=scope).get("x-request-id")
         name = quote((given or "")[:128], safe="") or secrets.token_hex(16)
-        call = scope[SCOPE_KEY] = Call(self.service, name, self.routes.find(scope))
+        call = scope[SCOPE_KEY] = Call(self.service, name, DIALECTS[0])
         path = scope["path"].removeprefix(scope.get("root_path", ""))
 
         async def noting_send(message: Message) -> None:
@@ -189,7 +179,7 @@ class Application:
             await send(message)
 
         try:
-            await self.app(scope, receive, noting_send)
+            await self.router(scope, receive, noting_send)
         except ClientDisconnect:
             call.status = HUNG_UP
         except asyncio.CancelledError:
@@ -200,4 +190,4 @@ class Application:
             level = logging.INFO if call.dialect.logged else logging.DEBUG
             logger.log(level, "%s %s id=%s %s", route, call.status, name, call.summary())
             if call.dialect.logged:
-                self.count(call.record(scope.get(ROUTE_KEY, "other")))
+                self.count(call.record())

@@ -3,32 +3,29 @@
 import math
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Container, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 from urllib.parse import quote
 
 from serve_app.api.activity import CallRecord
-from serve_app.api.adapters import names_in
+from serve_app.api.adapters import adapter_names_in
 from serve_app.api.bodies import B, json_object
 from serve_app.api.dialect import Dialect
 from serve_app.api.keys import NO_KEY, Key
 from serve_app.api.lanes import Kind
+from serve_app.api.served_model import ServedModel
 from serve_app.api.service import Service
 from serve_app.errors import GenerationError, RequestError
-from serve_app.protocol.constraints.grammars import UncheckedError
 from serve_app.protocol.fields.neutral import EMPTY
 from serve_app.protocol.fields.translate import in_our_fields
-from serve_app.protocol.input_processor import InputProcessor
 from serve_app.protocol.messages import Output, Request, merge_outputs
 from serve_app.settings.declared import misspelt
 
 T = TypeVar("T")
 
 SCOPE_KEY = "gptj.call"
-ROUTE_KEY = "gptj.route"
-"""In a scope, its route's path as declared, which holds nothing that a client chose."""
 HUNG_UP = 499
 _TRIVIAL_BODY_BYTES = 2048
 _TRIVIAL_TOKENS = 64
@@ -44,7 +41,11 @@ class Call:
     service: Service
     id: str
     dialect: Dialect
+    route: str = "other"
+    """The route's path as it was declared, which holds nothing that a client chose."""
     key: Key = NO_KEY
+    model: str = ""
+    """The served name of the model or adapter that ran, never a name that only the client gave."""
     field_names: dict[str, str] = field(default_factory=dict)
     """The dialect's own names for the engine's fields."""
     body: bytearray = field(default_factory=bytearray)
@@ -84,25 +85,29 @@ class Call:
 
     async def read(
         self,
-        translate: Callable[["Call", dict[str, Any], InputProcessor], T],
+        translate: Callable[["Call", dict[str, Any], ServedModel], T],
         *,
         slow: bool = False,
         lane: Kind = "read",
     ) -> T:
-        """Parse, check and tokenise the body without holding up other calls' streams."""
-        processor = await self.service.processor()
-        given = await self.given()
-        if processor.info.settings.adapters_dir:
-            await self.service.look_for_adapters(names_in(given))
-        while True:
-            try:
-                return await self._on_body(
-                    lambda: translate(self, dict(given), processor), slow, lane
-                )
-            except UncheckedError as unchecked:
-                await self.service.check_grammar(unchecked.constraint)
+        """Parse the body, and return what a dialect's `translate` makes of it.
 
-    def checked(self, body: type[B], given: dict[str, Any], *, off_at_zero: bool = False) -> B:
+        A large body is translated off the event loop, so that it holds up no other call's stream.
+        So is any body if `slow` is true, which is for routes that render a chat template.
+        """
+        model = await self.service.model()
+        given = await self.given()
+        await model.refresh_adapters(adapter_names_in(given))
+        return await self._on_body(lambda: translate(self, dict(given), model), slow, lane)
+
+    def checked(
+        self,
+        body: type[B],
+        given: dict[str, Any],
+        adapters: Container[str],
+        *,
+        off_at_zero: bool = False,
+    ) -> B:
         """`given` as a `body`. An unknown field must be empty, or be in `ignore_fields`.
 
         With `off_at_zero`, 0 and false count as empty too.
@@ -110,7 +115,7 @@ class Call:
         fields, ignored = body.model_fields, self.service.settings.ignore_fields
         given = {name: given[name] for name in given if name in fields or name not in ignored}
         if body.runs_model and not given.keys() <= fields.keys():
-            given = self._in_own_fields(body, given)
+            given = self._in_own_fields(body, given, adapters)
         unknown = [name for name in given if name not in fields]
         if len(unknown) > _MOST_IGNORED or any(misspelt(name[:60], fields) for name in unknown):
             body.refuse_unknown(unknown, fields)
@@ -121,11 +126,13 @@ class Call:
             raise RequestError(error.field, error.problem + _IGNORING_HINT) from None
         return body.of({name: value for name, value in given.items() if name in fields})
 
-    def _in_own_fields(self, body: type[B], given: dict[str, Any]) -> dict[str, Any]:
+    def _in_own_fields(
+        self, body: type[B], given: dict[str, Any], adapters: Container[str]
+    ) -> dict[str, Any]:
         given = {n: value for n, value in given.items() if (n, value) not in body.fixed.items()}
         # Where `model` is no field, it changes the result only if it names an adapter.
         model = None if "model" in body.model_fields else given.pop("model", None)
-        is_adapter = isinstance(model, str) and model in self.service.adapters
+        is_adapter = isinstance(model, str) and model in adapters
         if is_adapter and given.setdefault("adapter", model) != model:
             raise RequestError("adapter", "must not differ from the adapter that model names")
         return in_our_fields(given, body.model_fields, body.own_names, self.field_names)
@@ -142,17 +149,17 @@ class Call:
         return await self.service.lanes.run(render, "write", tokens * _REPLY_BYTES_A_TOKEN)
 
     async def start(self, requests: Sequence[Request]) -> AsyncIterator[list[Output]]:
-        """Returns once they have been accepted, so a refusal comes before any 200.
+        """Submit the requests, and return an iterator over their outputs.
 
-        They are renamed after this call, and kept in order in `self.requests`.
+        This returns only once they have been accepted, so that a refusal comes before any 200.
         """
-        # A client may choose its call's id, and reuse it.
-        prefix = f"{self.id}.{secrets.token_hex(6)}"
-        self.requests = [
-            replace(request, id=f"{prefix}.{n}", group_id=prefix, key_id=self.key.id)
-            for n, request in enumerate(requests)
-        ]
-        self.places = {request.id: n for n, request in enumerate(self.requests)}
+        model = await self.service.model()
+        requests = await model.with_grammars(requests)
+        # A client may choose its call's id and reuse it, so that id alone cannot name a group.
+        group_id = f"{self.id}.{secrets.token_hex(6)}"
+        self.requests = [replace(one, group_id=group_id, key_id=self.key.id) for one in requests]
+        self.places = {request.id: n for n, request in enumerate(requests)}
+        self.model = model.name_for(requests[0])
         batches = self.service.engine_client.run(self.requests)
         self.cleanup.push_async_callback(batches.aclose)
         self._submitted = time.monotonic()
@@ -173,18 +180,11 @@ class Call:
         outputs = [output async for batch in await self.start(requests) for output in batch]
         return sorted(merge_outputs(outputs), key=lambda e: (self.places[e.request_id], e.index))
 
-    @property
-    def model(self) -> str:
-        """The served name of what it ran on, and never a name that only the client gave."""
-        if not self.requests:
-            return ""
-        return self.requests[0].options.adapter or self.service.names.public[0]
-
-    def record(self, route: str) -> CallRecord:
+    def record(self) -> CallRecord:
         has_token = self._first_token < math.inf
         return CallRecord(
             ended=time.time(),
-            route=route,
+            route=self.route,
             status=self.status or HUNG_UP,
             model=self.model,
             key=self.key.name,

@@ -17,7 +17,5 @@ class Dialect:
     """One value of a stream, such as the error that ends it."""
     statuses: Mapping[int, int] = field(default_factory=dict)
     """Its own status for some of ours."""
-    marker: str | None = None
-    """On a path that an earlier dialect has too, it gets the bodies that have this key."""
     needs_key: bool = True
     logged: bool = True

@@ -60,9 +60,6 @@ async def report_errors(app: ASGIApp, scope: Scope, receive: Receive, send: Send
                 await Json(body, call.status, failure.headers)(scope, receive, send)
 
 
-logger = logging.getLogger("serve_app.api")
-
-
 async def keep_deadline(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
     seconds = Call.of(scope).service.settings.request_deadline
     try:

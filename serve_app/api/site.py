@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse
 from typing_extensions import TypedDict
 
+from serve_app import __version__
 from serve_app.api.activity import Recent, ReplicaStatus, summarise
 from serve_app.api.call import Call
 from serve_app.api.playground import page
@@ -55,6 +56,8 @@ class Replica(TypedDict):
 
 
 class Status(TypedDict):
+    version: str
+    """The release of gptj-serve."""
     time: float
     ready: bool
     model: str | None
@@ -72,13 +75,15 @@ async def status(http: Request) -> Response:
     """What the whole service is doing. It answers during the start too."""
     service = Call.of(http).service
     fleet = await service.engine_client.status()
-    adapters = await service.adapter_statuses() if fleet.info else {}
+    model = await service.model() if fleet.info else None
+    adapters = await model.adapter_statuses() if model else {}
     # Under its public name, since `served_names` keeps the source from clients.
-    info = fleet.info and replace(fleet.info, name=service.names.public[0])
+    info = model and replace(model.info, name=model.names.public[0])
     running = sum(replica.stats.running for replica in fleet.replicas)
     waiting = sum(replica.stats.waiting for replica in fleet.replicas)
     return Json(
         Status(
+            version=__version__,
             time=time.time(),
             ready=await service.engine_client.ready(),
             model=info.name if info else None,

@@ -102,17 +102,16 @@ class AdapterConverter:
     """
 
     def __init__(self, info: ModelInfo) -> None:
-        if info.settings.adapters_dir:
-            self._info = ray.put(info)
-            reader: Any = ray.remote(_AdapterReader)
-            self._reader = reader.options(
-                num_cpus=0,
-                max_restarts=-1,
-                max_task_retries=_ATTEMPTS - 1,
-                max_concurrency=_ADAPTERS_AT_ONCE,
-                scheduling_strategy=_here(),
-            ).remote()
-            self._reader.warm_up.remote(self._info)
+        self._info = ray.put(info)
+        reader: Any = ray.remote(_AdapterReader)
+        self._reader = reader.options(
+            num_cpus=0,
+            max_restarts=-1,
+            max_task_retries=_ATTEMPTS - 1,
+            max_concurrency=_ADAPTERS_AT_ONCE,
+            scheduling_strategy=_here(),
+        ).remote()
+        self._reader.warm_up.remote(self._info)
 
     def convert(self, name: str, source: str) -> tuple[AdapterInfo, "ray.ObjectRef[Any]"]:
         read = self._reader.read.options(num_returns=2)

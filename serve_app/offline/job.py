@@ -177,7 +177,7 @@ def spelt_out(
     if settings.choice and "temperature" not in options.model_fields_set:
         options = options.but(temperature=0.0)
     if constraint := constraint_of(options):
-        Grammars(waits=True).grammar(constraint)
+        Grammars().compile(constraint)
     return settings.but(regex=None, json_schema=None), options, _with_folder_listed(engine)
 
 

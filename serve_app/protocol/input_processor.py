@@ -6,8 +6,9 @@ from functools import lru_cache, partial
 from numbers import Integral
 from typing import Any
 
-from serve_app.errors import GenerationError, RequestError, StrictnessError
+from serve_app.errors import RequestError, StrictnessError
 from serve_app.model.config import MAX_POSITIONS
+from serve_app.protocol.adapters import AdapterTable
 from serve_app.protocol.chain import Chain
 from serve_app.protocol.chat.formats import ChatFormat
 from serve_app.protocol.constraints.forms import constraint_of
@@ -33,11 +34,15 @@ class InputProcessor:
     It is safe to call from any thread. Every refusal is a RequestError, but for a broken adapter.
     """
 
-    def __init__(self, info: ModelInfo, *, waits_for_grammars: bool = True) -> None:
+    def __init__(self, info: ModelInfo, *, defer_grammars: bool = False) -> None:
+        """With `defer_grammars`, no call blocks to compile a constraint.
+
+        Such a request has a `pending_constraint` instead, which the caller must then compile.
+        """
         self.info = info
-        self.adapters = dict(info.adapters)
-        """Whoever watches `adapters_dir` adds what it finds there."""
-        self.grammars = Grammars(waits=waits_for_grammars)
+        self.adapters = AdapterTable(info.adapters)
+        self.grammars = Grammars()
+        self._grammar_of = self.grammars.cached if defer_grammars else self.grammars.compile
         self.tokenizer = Tokenizer(info.tokenizer_json, info.config.vocab_size)
         # The rows of a batch job each bring the same words.
         self._bad_words = lru_cache(8)(partial(BadWords, tokenizer=self.tokenizer))
@@ -75,8 +80,8 @@ class InputProcessor:
             options = options.but(max_tokens=max(default_tokens or 0, options.min_tokens))
         if (adapter := self.adapter(options.adapter)) and not options.ignore_eos:
             options = options.but(stop_token_ids=options.stop_token_ids + adapter.end_tokens)
-        grammar = self.grammars.grammar(constraint) if constraint else None
-        if grammar:
+        grammar = self._grammar_of(constraint) if constraint else None
+        if constraint:
             # Only the grammar may end the text, or what finishes with "stop" could be invalid.
             options = options.but(stop=(), stop_token_ids=(), min_tokens=0, ignore_eos=False)
         allowed = options.allowed_token_ids
@@ -93,6 +98,7 @@ class InputProcessor:
             biases=Biases(options.logit_bias) if options.logit_bias else None,
             bad_words=self._bad_words(options.bad_words) if options.bad_words else None,
             allowed=token_mask(allowed, size) if allowed else None,
+            pending_constraint=None if grammar else constraint,
             chain=chain,
             stream=stream,
             score_from=score_from,
@@ -133,14 +139,7 @@ class InputProcessor:
             raise RequestError("model", f"{problem}. It can {self.info.abilities()}")
 
     def adapter(self, name: str | None) -> AdapterInfo | None:
-        if name is None:
-            return None
-        if (adapter := self.adapters.get(name)) is None:
-            listed = ", ".join(list(self.info.adapters)[:20]) or "none"
-            raise RequestError("adapter", f"{name!r:.60} is not served; listed: {listed}")
-        if adapter.fault:
-            raise GenerationError(f"the adapter {name} cannot be served: {adapter.fault}")
-        return adapter
+        return None if name is None else self.adapters.get(name)
 
     def defaults(self, adapter: str | None) -> dict[str, float]:
         """The sampling options of the adapter's generation_config.json, or else the model's."""
@@ -153,7 +152,7 @@ class InputProcessor:
 
     def grammar(self, options: Options) -> Grammar | None:
         constraint = constraint_of(options)
-        return self.grammars.grammar(constraint) if constraint else None
+        return self.grammars.compile(constraint) if constraint else None
 
     def tokens(self, prompt: Prompt, field: str = "prompt", limit: int | None = None) -> list[int]:
         """Checked ids. A text far past `limit` tokens is refused once its start shows that."""

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from serve_app.protocol.chain import Chain
+from serve_app.protocol.constraints.forms import Constraint
 from serve_app.protocol.heads import PoolingMode
 from serve_app.protocol.model_info import AdapterInfo
 from serve_app.protocol.options import Options
@@ -119,6 +120,8 @@ class Request:
     allowed: bytes | None = None
     """The `token_mask` of `allowed_token_ids`."""
     grammar: Grammar | None = None
+    pending_constraint: Constraint | None = None
+    """A constraint that an ingress has yet to compile into `grammar`. No engine ever sees one."""
     chain: Chain | None = None
     group_id: str | None = None
     """The same for the requests of one call, which have one share of the engine between them."""

@@ -16,11 +16,10 @@ from serve_app.cluster.process import calm_garbage_collector
 from serve_app.errors import GptjError, OverloadedError, UnavailableError
 from serve_app.protocol.messages import Output, Request
 from serve_app.protocol.model_info import AdapterInfo, AdapterStatus, ModelInfo
-from serve_app.protocol.options import MAX_PROMPTS
 from serve_app.serving.dispatch.discovery import ReplicaDiscovery
 from serve_app.serving.dispatch.dispatcher import Dispatcher
+from serve_app.serving.dispatch.fairness import Admission
 from serve_app.serving.dispatch.router import Router
-from serve_app.serving.dispatch.shares import Shares
 from serve_app.serving.fleet import Fleet
 from serve_app.serving.handover import hand_over, reply_of
 from serve_app.serving.launcher.notes import StartNotes
@@ -62,8 +61,7 @@ class Ingress:
                 settings.silence_timeout,
             )
             self.watchlist = Watchlist()
-            self._in_flight = 0
-            self._queue_places = Shares()
+            self._admission = Admission()
             self._recent = RecentCalls()
             self._adapters: dict[str, AdapterStatus] = {}
             self._draining = False
@@ -134,20 +132,17 @@ class Ingress:
         return bool(self._dispatcher.replicas.ready) or (wakes and await self._fleet.can_start())
 
     async def run(self, requests: Sequence[Request]) -> AsyncGenerator[list[Output], None]:
-        key_id = requests[0].key_id
-        # A larger call is of inputs to embed or classify, and has no more tokens than that many.
-        places = min(len(requests), MAX_PROMPTS) if requests[0].pooling else len(requests)
-        self._check_room(key_id, places)
-        self._queue_places.take(key_id, places)
-        self._in_flight += len(requests)
+        if self._draining:
+            raise UnavailableError("the server is shutting down")
         try:
-            async with aclosing(self._dispatcher.run(requests)) as batches:
-                async for outputs in batches:
-                    self._metrics.observe(outputs)
-                    yield outputs
-        finally:
-            self._in_flight -= len(requests)
-            self._queue_places.give_back(key_id, places)
+            with self._admission.admit(requests, self.most_prompts()):
+                async with aclosing(self._dispatcher.run(requests)) as batches:
+                    async for outputs in batches:
+                        self._metrics.observe(outputs)
+                        yield outputs
+        except OverloadedError:
+            self._metrics.rejections.inc()
+            raise
 
     def most_prompts(self) -> int:
         batches = [client.capacity.sequences for client in self._dispatcher.replicas.ready.values()]
@@ -184,7 +179,7 @@ class Ingress:
         return FleetStatus(info, replicas, list(windows), sum(in_flight))
 
     async def status_here(self) -> tuple[str, tuple[Window, int]]:
-        return self._metrics.process, (self._recent.window(), self._in_flight)
+        return self._metrics.process, (self._recent.window(), self._admission.prompts_in_flight)
 
     async def _ask_everyone(self, what: str) -> tuple[list[Any], list[Any]]:
         """The ingresses' answers and the replicas'. One that does not come in time is left out."""
@@ -205,26 +200,16 @@ class Ingress:
         return self._metrics.process, self._metrics.collect()
 
     def _set_gauges(self) -> None:
-        self._metrics.in_flight.set(self._in_flight)
+        self._metrics.in_flight.set(self._admission.prompts_in_flight)
         self._metrics.replicas.set(len(self._dispatcher.replicas.ready))
         self._metrics.failing_adapters.set(sum(bool(one.error) for one in self._adapters.values()))
-
-    def _check_room(self, key_id: str, places: int) -> None:
-        if self._draining:
-            raise UnavailableError("the server is shutting down")
-        limit = self.most_prompts()
-        if not self._queue_places.has_room(key_id, places, limit):
-            self._metrics.rejections.inc()
-            raise OverloadedError(
-                f"the server is full: {self._in_flight} prompts are in flight, of at most {limit}"
-            )
 
     async def drain(self) -> None:
         """Refuse new requests and wait for the accepted ones."""
         self._draining = True
         with suppress(TimeoutError):
             async with asyncio.timeout(self._settings.drain_timeout):
-                while self._in_flight:
+                while self._admission.prompts_in_flight:
                     await asyncio.sleep(_POLL_SECONDS)
 
     async def check_health(self) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
+from tenacity import RetryCallState, retry, retry_if_exception_type, wait_exponential
 
 from serve_app.checkpoints.adapters.registry import AdapterRegistry
 from serve_app.checkpoints.identity import Identity
@@ -27,8 +28,7 @@ RENEWAL_SECONDS = 10
 _LEASE = 6
 _FIRST_LEASE = 60
 """Both are in renewals that may be missed. The first must last until an ingress has started."""
-_FIRST_PAUSE = 1
-_LONGEST_PAUSE = 60
+_LONGEST_PAUSE_SECONDS = 60
 _SECONDS_A_FAILURE_STANDS = 30
 _ADAPTER_THREADS = 256
 """Each question about an adapter that is being prepared holds one while it waits."""
@@ -49,6 +49,11 @@ class Recipe:
     """The hub commits that were deployed. A later conversion reads the same ones."""
 
 
+def _log_outage(attempt: RetryCallState) -> None:
+    error = attempt.outcome and attempt.outcome.exception()
+    logger.warning("%s. Trying again in %d s", error, attempt.upcoming_sleep)
+
+
 class WeightOwner:
     """Converts a checkpoint once, and keeps its weights and its adapters' in the object store.
 
@@ -61,6 +66,8 @@ class WeightOwner:
         self._recipe = recipe
         self._lease = _FIRST_LEASE
         self._failed_at = math.inf
+        self._registry: AdapterRegistry[Any] | None = None
+        """Follows `adapters_dir`, if that is set, once the model is converted."""
         self._adapter_threads = ThreadPoolExecutor(_ADAPTER_THREADS, "gptj-adapters")
         self._refreshing: Future[None] | None = None
         loop = asyncio.get_event_loop()
@@ -85,25 +92,34 @@ class WeightOwner:
         return model if isinstance(model, GptjError) else model.info
 
     async def folder_adapters(self) -> dict[str, AdapterStatus] | GptjError:
-        """With no wait. Folders that have changed are prepared in the background."""
+        """Return each folder's status at once. Changed folders are prepared in the background."""
         if isinstance(model := await self.model(), GptjError):
             return model
+        if self._registry is None:
+            return {}
         if self._refreshing is None or self._refreshing.done():
-            self._refreshing = self._adapter_threads.submit(self._adapters.refresh)
-        return await asyncio.to_thread(self._adapters.statuses)
+            self._refreshing = self._adapter_threads.submit(self._registry.refresh)
+        return await asyncio.to_thread(self._registry.statuses)
 
     async def folder_adapter(self, name: str) -> AdapterInfo | GptjError | None:
         if isinstance(model := await self.model(), GptjError):
             return model
-        return await asyncio.wrap_future(self._adapter_threads.submit(self._adapters.find, name))
+        if self._registry is None:
+            return None
+        return await asyncio.wrap_future(self._adapter_threads.submit(self._registry.find, name))
 
     async def adapter_weights(self, adapter: AdapterInfo) -> list[Any] | GptjError:
-        """Their reference, in a list so that Ray does not fetch it; or an empty list."""
+        """Return a list that holds the weights' object reference, or is empty if they are gone.
+
+        The list keeps Ray from fetching the object.
+        """
         if isinstance(model := await self.model(), GptjError):
             return model
         if adapter in model.adapters:
             return [model.adapters[adapter]]
-        finding = self._adapter_threads.submit(self._adapters.weights, adapter)
+        if self._registry is None:
+            return []
+        finding = self._adapter_threads.submit(self._registry.weights, adapter)
         reference = await asyncio.wrap_future(finding)
         return [] if reference is None else [reference]
 
@@ -113,31 +129,33 @@ class WeightOwner:
             self._failed_at = math.inf
 
     async def _convert(self) -> StoredModel | GptjError:
-        pause = _FIRST_PAUSE
-        while True:
-            recipe = self._recipe
-            try:
-                model = await asyncio.to_thread(
-                    convert,
-                    recipe.settings,
-                    recipe.folder,
-                    recipe.pack,
-                    recipe.variables,
-                    recipe.identity,
-                    recipe.commits,
-                )
-                break
-            except OutageError as error:
-                logger.warning("%s. Trying again in %d s", error, pause)
-            except GptjError as error:
-                self._failed_at = time.monotonic()
-                return error
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
-        model = model._replace(info=replace(model.info, fingerprint=recipe.fingerprint))
-        self._adapters = AdapterRegistry(model.info, AdapterConverter(model.info).convert)
+        try:
+            model = await self._convert_through_outages()
+        except GptjError as error:
+            self._failed_at = time.monotonic()
+            return error
+        if model.info.settings.adapters_dir:
+            self._registry = AdapterRegistry(model.info, AdapterConverter(model.info).convert)
         logger.info("Chat uses %s", model.info.chat.description)
         return model
+
+    @retry(
+        retry=retry_if_exception_type(OutageError),
+        wait=wait_exponential(max=_LONGEST_PAUSE_SECONDS),
+        before_sleep=_log_outage,
+    )
+    async def _convert_through_outages(self) -> StoredModel:
+        recipe = self._recipe  # `adopt` may replace the recipe between attempts.
+        model = await asyncio.to_thread(
+            convert,
+            recipe.settings,
+            recipe.folder,
+            recipe.pack,
+            recipe.variables,
+            recipe.identity,
+            recipe.commits,
+        )
+        return model._replace(info=replace(model.info, fingerprint=recipe.fingerprint))
 
     async def _expire(self) -> None:
         while self._lease:

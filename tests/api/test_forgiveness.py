@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from serve_app import Client
-from serve_app.api.service import ModelNames
+from serve_app.api.served_model import ModelNames
 from serve_app.settings.api import ApiSettings
 from tests.support.constraints import SCHEMA, fits_schema
 from tests.support.http import serving

@@ -1,9 +1,11 @@
+import asyncio
 import json
 import logging
 import re
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
@@ -163,6 +165,21 @@ def test_a_bug_is_a_500_that_points_to_the_log(api, log_lines):
     assert "private" not in reply.text
     assert reply.headers["X-Request-ID"] in reply.text
     assert log_lines(f"id={reply.headers['X-Request-ID']} failed")
+
+
+def test_a_deadline_does_not_restart_the_loading_of_the_model(api):
+    loaded, questions = threading.Event(), []
+
+    async def info():
+        questions.append(1)
+        await asyncio.to_thread(loaded.wait, PATIENCE)
+        return await api.engine_client.info()
+
+    with serving(SimpleNamespace(info=info), request_deadline=0.05) as server:
+        assert [server.get("/v1/models").status_code for _ in range(2)] == [504, 504]
+        loaded.set()
+        wait_until(lambda: server.get("/v1/models").ok)
+    assert len(questions) == 1
 
 
 def test_the_deadline_ends_a_request_and_frees_it(api):

@@ -66,9 +66,13 @@ def test_listed_added_replaced_and_broken_adapters_and_a_lost_replica(tiny_folde
         [replica] = server.replicas()
         replica.kill()
         shutil.copytree(tmp_path / "narrow", live / "mine", dirs_exist_ok=True)
-        wait_for(lambda: tokens("mine") == expected["narrow"], "the new weights")
+        assert tokens("mine") == expected["narrow"]
         assert stream.finish() == undisturbed
         assert "is resumed" in server.log()
+
+        for name in ("wide", "narrow") * 2:  # As in a loop of editing and scoring.
+            shutil.copytree(tmp_path / name, live / "mine", dirs_exist_ok=True)
+            assert tokens("mine") == expected[name]
 
         [owner] = server.processes("ray::WeightOwner")
         owner.kill()

@@ -1,24 +1,22 @@
-"""POST /generate, in the dialects of two earlier GPT-J servers. The prompt's key picks one."""
+"""The dialects of two earlier GPT-J servers, which `api/generate_route.py` chooses between."""
 
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import fastapi
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from serve_app.api.bodies import Body, documented_body, with_options
+from serve_app.api.bodies import Body, with_options
 from serve_app.api.call import Call
 from serve_app.api.dialect import Dialect
-from serve_app.api.errors import documented_errors
-from serve_app.api.replies import DOCUMENTED_STREAM, DONE, EventStream, Json, sse
+from serve_app.api.replies import DONE, EventStream, Json, sse
+from serve_app.api.served_model import ServedModel
 from serve_app.errors import RequestError
 from serve_app.protocol.input_processor import InputProcessor
 from serve_app.protocol.messages import Output, Request
-
-router = fastapi.APIRouter(tags=["generate"])
-DIALECT = Dialect([router], lambda error: {"error": error.message, "detail": error.message})
 
 
 class GenerateBody(Body):
@@ -57,45 +55,39 @@ class PromptReply(TypedDict):
 
 
 @dataclass(frozen=True)
-class _Variant:
+class Variant:
+    """The names and the length rule in which the two dialects differ."""
+
     body: type[GenerateBody]
     prompt_key: str
     length_key: str
     length_counts_prompt: bool
     reply_key: str
-    error_key: str
+    dialect: Dialect
 
 
-_TEXT = _Variant(
+TEXT = Variant(
     body=with_options(TextBody, skip=["logprobs"], max_tokens=None, top_p=0.7),
     prompt_key="text",
     length_key="generate_tokens_limit",
     length_counts_prompt=False,
     reply_key="completion",
-    error_key="error",
+    dialect=Dialect([], lambda error: {"error": error.message}),
 )
-_PROMPT = _Variant(
+PROMPT = Variant(
     body=with_options(PromptBody, skip=["logprobs"], max_tokens=None, top_k=50),
     prompt_key="prompt",
     length_key="max_length",
     length_counts_prompt=True,
     reply_key="output",
-    error_key="detail",
+    dialect=Dialect([], lambda error: {"detail": error.message}),
 )
 
 
-@router.post("/generate/", include_in_schema=False)
-@router.post(
-    "/generate",
-    response_model=TextReply | PromptReply | str,
-    responses=DOCUMENTED_STREAM | documented_errors(GenerateError),
-    openapi_extra=documented_body(_TEXT.body, _PROMPT.body),
-)
-async def generate(http: fastapi.Request) -> fastapi.Response:
-    """Continue `text` or `prompt`. The reply holds the prompt and the new text."""
-    call = Call.of(http)
-    variant, prompt, request = await call.read(_translate)
-    bare = variant is _PROMPT and call.service.settings.bare_output
+async def answer(call: Call, variant: Variant) -> fastapi.Response:
+    """Continue the body's prompt. The reply holds the prompt and the new text."""
+    prompt, request = await call.read(partial(_translate, variant=variant))
+    bare = variant is PROMPT and call.service.settings.bare_output
 
     def reply(text: str) -> object:
         return text if bare else {variant.reply_key: text}
@@ -114,16 +106,15 @@ async def generate(http: fastapi.Request) -> fastapi.Response:
 
 
 def _translate(
-    call: Call, given: dict[str, Any], processor: InputProcessor
-) -> tuple[_Variant, str, Request]:
-    variant = _TEXT if "text" in given and given.get("prompt") is None else _PROMPT
-    call.dialect = Dialect([], lambda error: {variant.error_key: error.message})
+    call: Call, given: dict[str, Any], model: ServedModel, variant: Variant
+) -> tuple[str, Request]:
+    processor = model.processor
     given = {name: value for name, value in given.items() if value is not None}
     if ("text" in given) == ("prompt" in given):
         raise RequestError("body", "must have either text or prompt")
     if given.pop("logprobs", False) is not False:
         raise RequestError("logprobs", "has no place in this reply; use /v1/completions")
-    body = call.checked(variant.body, given)
+    body = call.checked(variant.body, given, model.adapters)
     body = body.with_defaults(processor.defaults(vars(body)["adapter"]))
     call.field_names["prompt"] = variant.prompt_key
     prompt = getattr(body, variant.prompt_key)
@@ -146,7 +137,7 @@ def _translate(
         raise RequestError("n", "must be 1, as this reply holds one text; use /v1/completions")
     cut = call.service.settings.lenient
     request = processor.request(prompt, options, stream=body.stream, cut=cut, default_tokens=length)
-    return variant, prompt, request
+    return prompt, request
 
 
 def _prompt_length(processor: InputProcessor, body: Body, prompt: str) -> int:

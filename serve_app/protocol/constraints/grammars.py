@@ -23,40 +23,35 @@ _IMPORT_ROOT = str(Path(__file__).parents[3])
 """Ray may have put this package on the path of this process alone."""
 
 
-class UncheckedError(Exception):
-    """From `Grammars` that may not wait: call `check` where that is no harm, and ask again."""
-
-    def __init__(self, constraint: Constraint) -> None:
-        self.constraint = constraint
-
-
 class Grammars:
-    """The verdicts on recent constraints, refusals too. It is safe to call from any thread."""
+    """Compiles constraints, and caches the recent results and refusals. Any thread may call it."""
 
-    def __init__(self, *, waits: bool) -> None:
-        self._waits = waits
+    def __init__(self) -> None:
         self._lock = threading.Lock()
         self._verdicts: LRUCache[Constraint, dict[str, str]] = LRUCache(_REMEMBERED)
 
-    def grammar(self, constraint: Constraint) -> Grammar:
+    def cached(self, constraint: Constraint) -> Grammar | None:
+        """Return the grammar if that needs no compiling. Raises RequestError for a cached fault."""
         if constraint.kind == "choice":
             return tuple(json.loads(constraint.text))
-        if not (verdict := self._recall(constraint)) and not self._waits:
-            raise UncheckedError(constraint)
-        verdict = verdict or self.check(constraint)
-        if "fault" in verdict:
-            raise RequestError(constraint.field, verdict["fault"])
-        return verdict["grammar"]
+        with self._lock:
+            verdict = self._verdicts.get(constraint)
+        return _grammar_of(verdict, constraint) if verdict else None
 
-    def check(self, constraint: Constraint) -> dict[str, str]:
-        verdict = self._recall(constraint) or _try(constraint)
+    def compile(self, constraint: Constraint) -> Grammar:
+        """Return the grammar, or raise RequestError. A new constraint can block for seconds."""
+        if grammar := self.cached(constraint):
+            return grammar
+        verdict = _try(constraint)
         with self._lock:
             self._verdicts[constraint] = verdict
-        return verdict
+        return _grammar_of(verdict, constraint)
 
-    def _recall(self, constraint: Constraint) -> dict[str, str] | None:
-        with self._lock:
-            return self._verdicts.get(constraint)
+
+def _grammar_of(verdict: dict[str, str], constraint: Constraint) -> str:
+    if "fault" in verdict:
+        raise RequestError(constraint.field, verdict["fault"])
+    return verdict["grammar"]
 
 
 def _try(constraint: Constraint) -> dict[str, str]:

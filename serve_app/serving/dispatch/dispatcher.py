@@ -3,12 +3,13 @@
 import asyncio
 import logging
 import math
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import AsyncGenerator, Callable, Sequence
 
 from serve_app.errors import GptjError, ModelReplacedError, UnavailableError
 from serve_app.protocol.messages import Output, Request
 from serve_app.protocol.request_group import RequestGroup
+from serve_app.serving.dispatch.fairness import has_room, in_placing_order
 from serve_app.serving.dispatch.quarantine import Quarantine
 from serve_app.serving.dispatch.replica_client import ReplicaClient, ReplicaLostError
 from serve_app.serving.dispatch.replica_set import ReplicaSet
@@ -62,7 +63,7 @@ class Dispatcher:
 
     def _place_waiting(self) -> None:
         # The new order is kept, or one urgent call after another could use the same early place.
-        groups = _by_priority(list(self._waiting))
+        groups = in_placing_order(list(self._waiting))
         self._waiting = {group: self._waiting[group] for group in groups}
         self._place(groups)
 
@@ -85,7 +86,7 @@ class Dispatcher:
         ready = self.replicas.ready
         waiting = self._waiting[group]
         allowed = self.quarantine.allowed(group, list(ready))
-        while waiting and (free := [name for name in allowed if ready[name].has_room(group)]):
+        while waiting and (free := [name for name in allowed if has_room(ready[name], group)]):
             request = waiting[0]
             largest = max(client.capacity for client in ready.values())
             unchecked = [request] if group in self._accepted else waiting
@@ -113,11 +114,11 @@ class Dispatcher:
         for request_id, (group, _) in reversed(client.in_flight.items()):
             resumed[group].appendleft(group.remainder(request_id))
         self._waiting = resumed | self._waiting
-        for group, requests in resumed.items():
+        for group in resumed:
             if group.failure:  # Its caller has yet to hear of that, and then aborts the rest.
                 del self._waiting[group]
             elif self.quarantine.record_loss(group, loss, fleet_size):
-                logger.warning("id=%s is resumed: %s", requests[0].id, loss)
+                logger.warning("id=%s is resumed: %s", group.first.group_id, loss)
                 self._on_resume()
             else:
                 losses = self.quarantine.losses[group]
@@ -127,11 +128,3 @@ class Dispatcher:
     def _fail(self, group: RequestGroup, failure: GptjError) -> None:
         group.fail(failure)
         del self._waiting[group]
-
-
-def _by_priority(queue: list[RequestGroup]) -> list[RequestGroup]:
-    """Each API key keeps its places in the queue, and its most urgent calls take the first."""
-    by_key: dict[str, deque[RequestGroup]] = defaultdict(deque)
-    for group in sorted(queue, key=lambda group: group.first.options.priority):
-        by_key[group.first.key_id].append(group)
-    return [by_key[place.first.key_id].popleft() for place in queue]

@@ -20,7 +20,6 @@ from serve_app.errors import UnavailableError
 from serve_app.protocol.capacity import Capacity
 from serve_app.protocol.messages import Output, Request
 from serve_app.protocol.request_group import RequestGroup
-from serve_app.serving.dispatch.shares import Shares
 
 HEARTBEAT_SECONDS = 2
 MOST_COMMANDS = 512
@@ -84,23 +83,17 @@ class ReplicaClient:
         self.in_flight: dict[str, _InFlight] = {}
         """By request id."""
         self.groups: Counter[RequestGroup] = Counter()
-        """How many of those each group has."""
-        self._shares = Shares()
+        """The number of requests in flight for each call."""
+        self.calls_by_key: Counter[str] = Counter()
         self.missed_heartbeats = 0
         self._answers = -1
         self._unsent: list[Request] = []
-
-    def has_room(self, group: RequestGroup) -> bool:
-        """Enough to keep the batch full. The rest wait for whichever replica is free first."""
-        if own := self.groups[group]:
-            return own < self.capacity.sequences
-        return self._shares.has_room(group.first.key_id, 1, 2 * self.capacity.sequences)
 
     def add(self, group: RequestGroup, request: Request) -> None:
         """It goes out at the next `flush`."""
         self.in_flight[request.id] = _InFlight(group, time.monotonic() - group.started)
         if group not in self.groups:
-            self._shares.take(request.key_id, 1)
+            self.calls_by_key[request.key_id] += 1
         self.groups[group] += 1
         self._unsent.append(request)
 
@@ -139,10 +132,16 @@ class ReplicaClient:
 
     def _forget(self, request_id: str) -> None:
         group = self.in_flight.pop(request_id).group
-        self.groups[group] -= 1
-        if not self.groups[group]:
-            del self.groups[group]
-            self._shares.give_back(group.first.key_id, 1)
+        _count_down(self.groups, group)
+        if group not in self.groups:
+            _count_down(self.calls_by_key, group.first.key_id)
+
+
+def _count_down(counts: Counter[Any], key: object) -> None:
+    """Subtract one from a count, and delete it at zero."""
+    counts[key] -= 1
+    if not counts[key]:
+        del counts[key]
 
 
 _Batcher = Callable[[tuple["RayTransport", str, Command]], Awaitable[None]]

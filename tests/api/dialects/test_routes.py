@@ -5,6 +5,7 @@ import sys
 import jsonschema
 import pytest
 
+import serve_app
 from serve_app.protocol.options import Options
 
 
@@ -40,6 +41,16 @@ def test_wrong_routes_say_where_to_go(api):
     assert absent.status_code == 404
     assert "see /docs" in absent.json()["error"]["message"]
     assert (method.status_code, method.headers["Allow"]) == (405, "POST")
+
+
+def test_a_wrong_method_gets_the_error_of_its_paths_dialect(api):
+    tgi, kobold = api.get("/generate_stream"), api.get("/api/v1/generate")
+    assert (tgi.status_code, tgi.json()["error_type"]) == (405, "validation")
+    assert (kobold.status_code, list(kobold.json())) == (405, ["detail"])
+
+
+def test_status_has_the_release(api):
+    assert api.get("/status").json()["version"] == serve_app.__version__
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

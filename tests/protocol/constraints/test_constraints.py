@@ -13,7 +13,7 @@ from serve_app.protocol.options import Options
 
 def refusal(**options):
     with pytest.raises(RequestError) as caught:
-        grammars.Grammars(waits=True).grammar(constraint_of(Options(**options)))
+        grammars.Grammars().compile(constraint_of(Options(**options)))
     assert caught.value.field in options
     return caught.value.problem
 
@@ -80,14 +80,11 @@ def test_compiling_has_a_limit_of_time(monkeypatch):
     assert "to compile; simplify" in refusal(structured_outputs={"regex": "|".join(labels)})
 
 
-def test_verdicts_are_remembered(monkeypatch):
-    checker = grammars.Grammars(waits=False)
+def test_verdicts_are_remembered():
+    checker = grammars.Grammars()
     good, bad = (constraint_of(Options(structured_outputs={"regex": text})) for text in ("a", "("))
-    with pytest.raises(grammars.UncheckedError):
-        checker.grammar(good)
-    checker.check(good)
-    checker.check(bad)
-    monkeypatch.delattr(grammars, "_try")
-    assert checker.grammar(good)
-    with pytest.raises(RequestError, match="unclosed"):
-        checker.grammar(bad)
+    assert checker.cached(good) is checker.cached(bad) is None
+    assert checker.compile(good) == checker.cached(good)
+    for ask in (checker.compile, checker.cached):
+        with pytest.raises(RequestError, match="unclosed"):
+            ask(bad)

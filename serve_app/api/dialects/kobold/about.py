@@ -9,7 +9,7 @@ from serve_app.api.call import Call
 from serve_app.api.dialects.kobold.body import DEFAULT_LENGTH
 from serve_app.api.dialects.kobold.replies import DOCUMENTED_ERRORS
 from serve_app.api.replies import Json
-from serve_app.protocol.input_processor import InputProcessor
+from serve_app.api.served_model import ServedModel
 
 router = fastapi.APIRouter(prefix="/api", tags=["kobold"], responses=DOCUMENTED_ERRORS)
 
@@ -25,9 +25,7 @@ class CountBody(Body):
 
 @router.get("/v1/model")
 async def model(http: fastapi.Request) -> fastapi.Response:
-    service = Call.of(http).service
-    await service.processor()
-    return Json({"result": service.names.public[0]})
+    return Json({"result": (await Call.of(http).service.model()).names.public[0]})
 
 
 @router.get("/v1/info/version")
@@ -50,7 +48,7 @@ async def max_length(http: fastapi.Request) -> fastapi.Response:
 @router.get("/v1/config/max_context_length")
 @router.get("/extra/true_max_context_length")
 async def max_context_length(http: fastapi.Request) -> fastapi.Response:
-    return Json({"value": (await Call.of(http).service.processor()).info.config.context})
+    return Json({"value": (await Call.of(http).service.model()).info.config.context})
 
 
 @router.post("/extra/tokencount", openapi_extra=documented_body(CountBody))
@@ -58,6 +56,7 @@ async def token_count(http: fastapi.Request) -> fastapi.Response:
     return await Call.of(http).read(_count)
 
 
-def _count(call: Call, given: dict[str, Any], processor: InputProcessor) -> Json:
-    ids = processor.tokens(call.checked(CountBody, given, off_at_zero=True).prompt)
+def _count(call: Call, given: dict[str, Any], model: ServedModel) -> Json:
+    body = call.checked(CountBody, given, model.adapters, off_at_zero=True)
+    ids = model.processor.tokens(body.prompt)
     return Json({"value": len(ids), "ids": ids})

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from serve_app.api.bodies import Body, ListOf, with_options
 from serve_app.api.call import Call
+from serve_app.api.served_model import ServedModel
 from serve_app.errors import RequestError
 from serve_app.protocol.chain import Chain, Stage
 from serve_app.protocol.constraints.forms import constraint_of
@@ -102,14 +103,13 @@ BODY = with_options(
 )
 
 
-def translate(
-    call: Call, given: dict[str, Any], processor: InputProcessor
-) -> tuple[KoboldBody, Request]:
+def translate(call: Call, given: dict[str, Any], model: ServedModel) -> tuple[KoboldBody, Request]:
+    processor = model.processor
     call.field_names |= BODY.own_names
     if add_constraint(given, "grammar", given.pop("grammar", None)):
         call.field_names["structured_outputs"] = "grammar"
     # Kobold's clients add samplers with each release, and send those that are off as 0 or false.
-    body = call.checked(BODY, given, off_at_zero=True)
+    body = call.checked(BODY, given, model.adapters, off_at_zero=True)
     body = body.with_defaults(processor.defaults(vars(body)["adapter"]))
     options = _options(body)
     constraint = constraint_of(options)

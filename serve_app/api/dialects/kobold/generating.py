@@ -99,7 +99,8 @@ async def _start(
 
 async def _look(http: fastapi.Request, abort: bool) -> str | None:
     call = Call.of(http)
-    body = call.checked(KeyBody, await call.given() if call.body else {}, off_at_zero=True)
+    given = await call.given() if call.body else {}
+    body = call.checked(KeyBody, given, adapters=(), off_at_zero=True)
     handle = _handle(http, body.genkey)
     return await call.service.engine_client.look(handle, abort) if handle else None
 

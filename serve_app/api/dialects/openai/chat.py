@@ -21,9 +21,9 @@ from serve_app.api.dialects.openai.generating import NO_EFFECT, GeneratingBody, 
 from serve_app.api.dialects.openai.prompt_logprobs import PromptLogprobs, prompt_logprobs
 from serve_app.api.dialects.openai.resuming import received
 from serve_app.api.replies import DOCUMENTED_STREAM
+from serve_app.api.served_model import ServedModel
 from serve_app.errors import RequestError
 from serve_app.protocol.chat.reply import CallPiece, ReplyPiece
-from serve_app.protocol.input_processor import InputProcessor
 from serve_app.protocol.messages import FinishReason, Output, Request
 
 router = fastapi.APIRouter(tags=["openai"])
@@ -105,7 +105,7 @@ async def chat_completions(http: fastapi.Request) -> fastapi.Response:
     return await (await Call.of(http).read(_translate, slow=True)).response()
 
 
-def _translate(call: Call, given: dict[str, Any], processor: InputProcessor) -> ReplyWriter:
+def _translate(call: Call, given: dict[str, Any], model: ServedModel) -> ReplyWriter:
     call.field_names["prompt"] = "messages"
     for name, harmless in _UNSUPPORTED.items():
         if given.pop(name, None) not in (None, *harmless):
@@ -113,7 +113,8 @@ def _translate(call: Call, given: dict[str, Any], processor: InputProcessor) -> 
             raise RequestError(name, f"is not supported: {why}")
     if given.get("model") in _NO_NAME:
         del given["model"]
-    body = _BODY.read(call, given)
+    processor = model.processor
+    body = _BODY.read(call, given, model)
     talk = conversation(
         call,
         processor,
@@ -129,7 +130,7 @@ def _translate(call: Call, given: dict[str, Any], processor: InputProcessor) -> 
     sent = received(body.resume, [request], processor) if body.resume else []
     if sum(output.finish_reason is not None for output in sent) == request.options.n:
         raise RequestError("resume", "every choice has already ended")
-    reply = _ChatReply(call, body, request.after(sent) if sent else request, talk, processor)
+    reply = _ChatReply(call, model, body, request.after(sent) if sent else request, talk)
     for output in sent:
         reply.pass_over(output)
     return reply
@@ -141,14 +142,14 @@ class _ChatReply(ReplyWriter):
     def __init__(
         self,
         call: Call,
+        model: ServedModel,
         body: ChatBody,
         request: Request,
         talk: Conversation,
-        processor: InputProcessor,
     ) -> None:
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
-        super().__init__(call, body, [request], "chatcmpl", kind)
-        self._tokenizer = processor.tokenizer
+        super().__init__(call, model, body, [request], "chatcmpl", kind)
+        self._tokenizer = model.processor.tokenizer
         self._top = body.alternatives
         self._begun: set[int] = set()
         self._repeated: dict[int, ReplyPiece] = {}

@@ -15,8 +15,9 @@ from serve_app.api.dialects.openai.prompt_logprobs import PromptLogprobs, prompt
 from serve_app.api.dialects.openai.resuming import received
 from serve_app.api.limits import check_count, within_limits
 from serve_app.api.replies import DOCUMENTED_STREAM
+from serve_app.api.served_model import ServedModel
 from serve_app.errors import RequestError, naming_item
-from serve_app.protocol.input_processor import InputProcessor, Prompt
+from serve_app.protocol.input_processor import Prompt
 from serve_app.protocol.messages import FinishReason, Output, Request, TokenScore
 from serve_app.protocol.spelling import Spelling
 from serve_app.protocol.tokenizer import Tokenizer
@@ -188,11 +189,12 @@ async def completions(http: fastapi.Request) -> fastapi.Response:
     return await (await Call.of(http).read(_translate)).response()
 
 
-def _translate(call: Call, given: dict[str, Any], processor: InputProcessor) -> ReplyWriter:
+def _translate(call: Call, given: dict[str, Any], model: ServedModel) -> ReplyWriter:
     # Some clients spell out every OpenAI field; an empty suffix changes nothing.
     if given.pop("suffix", None) not in (None, ""):
         raise RequestError("suffix", "is not supported: GPT-J cannot fill in the middle of a text")
-    body = _BODY.read(call, given)
+    processor = model.processor
+    body = _BODY.read(call, given, model)
     options = body.options()
     prompts = body.prompts()
     scores_prompt = body.prompt_logprobs is not None or (body.echo and options.logprobs is not None)
@@ -219,7 +221,7 @@ def _translate(call: Call, given: dict[str, Any], processor: InputProcessor) -> 
         sent = received(body.resume, requests, processor)
         repeat_text = body.resume.get("repeat_text")
         requests, writers = _remaining(requests, writers, sent, bool(repeat_text))
-    return _Completion(call, body, requests, writers)
+    return _Completion(call, model, body, requests, writers)
 
 
 def _remaining(
@@ -242,9 +244,14 @@ def _remaining(
 
 class _Completion(ReplyWriter):
     def __init__(
-        self, call: Call, body: CompletionBody, requests: list[Request], writers: list[ChoiceWriter]
+        self,
+        call: Call,
+        model: ServedModel,
+        body: CompletionBody,
+        requests: list[Request],
+        writers: list[ChoiceWriter],
     ) -> None:
-        super().__init__(call, body, requests, "cmpl", "text_completion")
+        super().__init__(call, model, body, requests, "cmpl", "text_completion")
         self._writers = writers
         self._n = requests[0].options.n
 

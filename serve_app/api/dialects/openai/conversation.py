@@ -72,7 +72,8 @@ class Conversation:
     carries_on: bool
 
     def reader(self) -> ReplyReader:
-        text = ReplyText(self.chat, constrained=bool(self.request.grammar), begun=self.carries_on)
+        constrained = bool(self.request.grammar or self.request.pending_constraint)
+        text = ReplyText(self.chat, constrained=constrained, begun=self.carries_on)
         return ReplyReader(text, self.use)
 
 

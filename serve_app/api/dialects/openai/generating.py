@@ -15,6 +15,7 @@ from serve_app.api.call import Call
 from serve_app.api.dialects.openai.models import ModelBody
 from serve_app.api.dialects.openai.resuming import Resume, fingerprint
 from serve_app.api.replies import DONE, EventStream, Json, encode, sse
+from serve_app.api.served_model import ServedModel
 from serve_app.errors import RequestError
 from serve_app.protocol.messages import Output, Request
 from serve_app.protocol.options import MAX_LOGPROBS, Options
@@ -46,10 +47,10 @@ class GeneratingBody(ModelBody):
     user: str | None = NO_EFFECT
 
     @classmethod
-    def read(cls, call: Call, given: dict[str, Any]) -> Self:
+    def read(cls, call: Call, given: dict[str, Any], model: ServedModel) -> Self:
         if given.get("max_completion_tokens") is not None:
             call.field_names["max_tokens"] = "max_completion_tokens"
-        return super().read(call, given)
+        return super().read(call, given, model)
 
     @property
     def alternatives(self) -> int | None:
@@ -85,7 +86,13 @@ class ReplyWriter(ABC):
     """Runs a call's requests, and writes their outputs whole or as a stream."""
 
     def __init__(
-        self, call: Call, body: GeneratingBody, requests: list[Request], prefix: str, kind: str
+        self,
+        call: Call,
+        model: ServedModel,
+        body: GeneratingBody,
+        requests: list[Request],
+        prefix: str,
+        kind: str,
     ) -> None:
         self.call = call
         self._body = body
@@ -94,8 +101,8 @@ class ReplyWriter(ABC):
             "id": f"{prefix}-{call.id}",
             "object": kind,
             "created": int(time.time()),
-            "model": requests[0].options.adapter or call.service.names.public[0],
-            "system_fingerprint": fingerprint(call.service.info, requests[0]),
+            "model": model.name_for(requests[0]),
+            "system_fingerprint": fingerprint(model.info, requests[0]),
             "choices": [],
         }
         if body.stream_options.get("include_usage"):

@@ -12,7 +12,7 @@ from serve_app.api.call import Call
 from serve_app.api.dialects.openai.errors import DOCUMENTED_ERRORS
 from serve_app.api.errors import HttpError
 from serve_app.api.replies import Json
-from serve_app.api.service import Service
+from serve_app.api.served_model import ServedModel
 from serve_app.errors import RequestError
 from serve_app.protocol.model_info import ModelInfo
 
@@ -26,9 +26,9 @@ class ModelBody(Body):
     model: str | None = Field(None, description="If given, a name that /v1/models lists.")
 
     @classmethod
-    def read(cls, call: Call, given: dict[str, Any]) -> Self:
-        body = call.checked(cls, given)
-        if (adapter := call.service.names.adapter(body.model)) is None:
+    def read(cls, call: Call, given: dict[str, Any], model: ServedModel) -> Self:
+        body = call.checked(cls, given, model.adapters)
+        if (adapter := model.names.adapter(body.model)) is None:
             return body
         if given.get("adapter") not in (None, adapter):
             raise RequestError("adapter", "must not differ from the adapter that model names")
@@ -62,31 +62,29 @@ class ModelList(TypedDict):
 
 @router.get("/v1/models", response_model=ModelList)
 async def list_models(http: fastapi.Request) -> fastapi.Response:
-    service = Call.of(http).service
-    info = (await service.processor()).info
-    models = [_describe(info, name) for name in service.names.public]
-    return Json({"object": "list", "data": models + await _adapters(service)})
+    served = await Call.of(http).service.model()
+    models = [_describe(served.info, name) for name in served.names.public]
+    return Json({"object": "list", "data": models + await _adapters(served)})
 
 
 @router.get("/v1/models/{name:path}", response_model=Model, openapi_extra={"parameters": [_NAME]})
 async def retrieve_model(http: fastapi.Request) -> fastapi.Response:
-    service = Call.of(http).service
+    served = await Call.of(http).service.model()
     name = http.path_params["name"]
-    info = (await service.processor()).info
-    names = service.names
-    await service.look_for_adapters([name])
+    names = served.names
+    await served.refresh_adapters([name])
     if names.adapter(name):
-        for adapter in await _adapters(service):
+        for adapter in await _adapters(served):
             if adapter["id"] == name:
                 return Json(adapter)
         raise HttpError(404, f"model: {name!r:.100} has been removed", "model_not_found", "model")
-    return Json(_describe(info, name if name in names.public else names.public[0]))
+    return Json(_describe(served.info, name if name in names.public else names.public[0]))
 
 
-async def _adapters(service: Service) -> list[Model]:
+async def _adapters(served: ServedModel) -> list[Model]:
     models = []
-    for name, status in (await service.adapter_statuses()).items():
-        model = _describe(service.info, name, parent=service.names.public[0])
+    for name, status in (await served.adapter_statuses()).items():
+        model = _describe(served.info, name, parent=served.names.public[0])
         model["version"] = status.version
         model["error"] = status.error
         models.append(model)

@@ -15,8 +15,9 @@ from serve_app.api.dialects.openai.generating import NO_EFFECT
 from serve_app.api.dialects.openai.models import ModelBody
 from serve_app.api.limits import MAX_CALL_INPUTS, check_count, within_limits
 from serve_app.api.replies import Json, encode
+from serve_app.api.served_model import ServedModel
 from serve_app.errors import RequestError, naming_item
-from serve_app.protocol.input_processor import InputProcessor, Prompt
+from serve_app.protocol.input_processor import Prompt
 from serve_app.protocol.messages import Output, Request
 from serve_app.protocol.options import READING_OPTIONS
 from serve_app.protocol.pooling import Classifying, Embedding, EmbeddingOptions, packed_vector
@@ -113,7 +114,8 @@ async def embeddings(http: fastapi.Request) -> fastapi.Response:
             return Vector(object="embedding", index=index, embedding=packed_vector(vector))
         return Vector(object="embedding", index=index, embedding=vector.tolist())
 
-    return await _reply(call, requests, item, call.service.info.config.width, {})
+    width = (await call.service.model()).info.config.width
+    return await _reply(call, requests, item, width, {})
 
 
 @router.post("/classify", response_model=Classifications, openapi_extra=documented_body(_CLASSIFY))
@@ -138,11 +140,11 @@ async def classify(http: fastapi.Request) -> fastapi.Response:
 
 
 def _read_embeddings(
-    call: Call, given: dict[str, Any], processor: InputProcessor
+    call: Call, given: dict[str, Any], model: ServedModel
 ) -> tuple[EmbeddingsBody, Embedding, list[Request]]:
-    body = _EMBEDDINGS.read(call, given)
+    body = _EMBEDDINGS.read(call, given, model)
     truncate = body.truncate or call.service.settings.lenient
-    task = Embedding(processor, body, body.options(), truncate=truncate)
+    task = Embedding(model.processor, body, body.options(), truncate=truncate)
     inputs = body.inputs()
     # LangChain sends tiktoken's ids, and nothing tells those of a short text from our own.
     if body.check_token_ids and not isinstance(inputs[0], str):
@@ -151,11 +153,11 @@ def _read_embeddings(
 
 
 def _read_classify(
-    call: Call, given: dict[str, Any], processor: InputProcessor
+    call: Call, given: dict[str, Any], model: ServedModel
 ) -> tuple[Classifying, list[Request]]:
-    body = _CLASSIFY.read(call, given)
+    body = _CLASSIFY.read(call, given, model)
     truncate = body.truncate or call.service.settings.lenient
-    task = Classifying(processor, body.options(), truncate=truncate)
+    task = Classifying(model.processor, body.options(), truncate=truncate)
     return task, _requests(call, task, body.inputs())
 
 

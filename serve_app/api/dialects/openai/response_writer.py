@@ -12,22 +12,22 @@ import fastapi
 from serve_app.api.call import Call
 from serve_app.api.dialects.openai.conversation import Conversation, scored_tokens
 from serve_app.api.replies import EventStream, Json, encode, sse
+from serve_app.api.served_model import ServedModel
 from serve_app.protocol.chat.reply import CallPiece
 from serve_app.protocol.messages import Output
-from serve_app.protocol.tokenizer import Tokenizer
 
 
 class ResponseWriter:
     """A whole reply is the object that a stream's last event carries, so both are built alike."""
 
     def __init__(
-        self, call: Call, talk: Conversation, tokenizer: Tokenizer, echoed: dict[str, Any]
+        self, call: Call, model: ServedModel, talk: Conversation, echoed: dict[str, Any]
     ) -> None:
         self._call = call
         self._request = talk.request
         self._reader = talk.reader()
         self._calls_only = talk.use.forced
-        self._tokenizer = tokenizer
+        self._tokenizer = model.processor.tokenizer
         self._items: list[dict[str, Any]] = []
         self._events: list[bytes] = []
         self._sequence_number = 0
@@ -36,7 +36,7 @@ class ResponseWriter:
             "id": f"resp_{call.id}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": options.adapter or call.service.names.public[0],
+            "model": model.name_for(talk.request),
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,

@@ -11,8 +11,8 @@ from serve_app.api.dialects.openai.conversation import ConversationBody, convers
 from serve_app.api.dialects.openai.errors import DOCUMENTED_ERRORS
 from serve_app.api.dialects.openai.generating import NO_EFFECT
 from serve_app.api.dialects.openai.response_writer import ResponseWriter
+from serve_app.api.served_model import ServedModel
 from serve_app.errors import RequestError
-from serve_app.protocol.input_processor import InputProcessor
 from serve_app.protocol.options import MAX_LOGPROBS, Options
 
 router = fastapi.APIRouter(tags=["openai"], responses=DOCUMENTED_ERRORS)
@@ -76,7 +76,7 @@ async def responses(http: fastapi.Request) -> fastapi.Response:
     return await (await Call.of(http).read(_translate, slow=True)).response()
 
 
-def _translate(call: Call, given: dict[str, Any], processor: InputProcessor) -> ResponseWriter:
+def _translate(call: Call, given: dict[str, Any], model: ServedModel) -> ResponseWriter:
     call.field_names |= {
         "prompt": "input",
         "messages": "input",
@@ -86,7 +86,8 @@ def _translate(call: Call, given: dict[str, Any], processor: InputProcessor) -> 
     for name, advice in _UNSUPPORTED.items():
         if given.pop(name, None):
             raise RequestError(name, f"is not supported: {advice}")
-    body = _BODY.read(call, given)
+    processor = model.processor
+    body = _BODY.read(call, given, model)
     options = body.options()
     most_tokens = None
     if body.truncation == "auto" and not options.truncate_prompt_tokens:
@@ -106,7 +107,7 @@ def _translate(call: Call, given: dict[str, Any], processor: InputProcessor) -> 
         "tools": body.tools or [],
         "truncation": body.truncation,
     }
-    return ResponseWriter(call, talk, processor.tokenizer, echoed)
+    return ResponseWriter(call, model, talk, echoed)
 
 
 def _response_format(given: Any) -> dict[str, Any] | None:

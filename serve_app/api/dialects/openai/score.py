@@ -14,8 +14,8 @@ from serve_app.api.dialects.openai.errors import DOCUMENTED_ERRORS
 from serve_app.api.dialects.openai.models import ModelBody
 from serve_app.api.limits import check_count, within_limits
 from serve_app.api.replies import Json, encode
+from serve_app.api.served_model import ServedModel
 from serve_app.errors import naming_item
-from serve_app.protocol.input_processor import InputProcessor
 from serve_app.protocol.messages import Request
 from serve_app.protocol.options import READING_OPTIONS
 from serve_app.protocol.scoring import Score, scoring_requests, total_score
@@ -46,10 +46,10 @@ async def score(http: fastapi.Request) -> fastapi.Response:
     call.field_names |= {"prompt": "text", "logprobs": "text"}
     requests, windows_per_text = await call.read(_translate, lane="tokenize")
     answers = {event.request_id: event for event in await call.finish(requests)}
-    processor = await call.service.processor()
+    processor = (await call.service.model()).processor
 
     def render() -> bytes:
-        windows = iter(call.requests)
+        windows = iter(requests)
         results = (
             total_score(processor, list(islice(windows, n)), answers) for n in windows_per_text
         )
@@ -59,9 +59,10 @@ async def score(http: fastapi.Request) -> fastapi.Response:
 
 
 def _translate(
-    call: Call, given: dict[str, Any], processor: InputProcessor
+    call: Call, given: dict[str, Any], model: ServedModel
 ) -> tuple[list[Request], list[int]]:
-    body = _BODY.read(call, given)
+    processor = model.processor
+    body = _BODY.read(call, given, model)
     texts = [body.text] if isinstance(body.text, str) else body.text
     check_count("text", texts)
     options = body.options()

@@ -12,8 +12,8 @@ from serve_app.api.dialects.openai.errors import DOCUMENTED_ERRORS
 from serve_app.api.dialects.openai.models import ModelBody
 from serve_app.api.limits import MAX_CALL_TOKENS
 from serve_app.api.replies import Json
+from serve_app.api.served_model import ServedModel
 from serve_app.errors import RequestError
-from serve_app.protocol.input_processor import InputProcessor
 
 router = fastapi.APIRouter(tags=["tokenizer"], responses=DOCUMENTED_ERRORS)
 
@@ -47,7 +47,7 @@ class Text(TypedDict):
 
 @router.get("/tokenizer_info", response_model=TokenizerInfo)
 async def tokenizer_info(http: fastapi.Request) -> fastapi.Response:
-    processor = await Call.of(http).service.processor()
+    processor = (await Call.of(http).service.model()).processor
     end = processor.tokenizer.decode([processor.info.config.eos_token_id])
     return Json(TokenizerInfo(eos_token=end, bos_token=end))
 
@@ -62,16 +62,18 @@ async def detokenize(http: fastapi.Request) -> fastapi.Response:
     return await Call.of(http).read(_detokenize, lane="tokenize")
 
 
-def _tokenize(call: Call, given: dict[str, Any], processor: InputProcessor) -> Json:
-    body = TokenizeBody.read(call, given)
+def _tokenize(call: Call, given: dict[str, Any], model: ServedModel) -> Json:
+    processor = model.processor
+    body = TokenizeBody.read(call, given, model)
     tokens = processor.tokens(body.prompt)
     return Json(
         Tokens(tokens=tokens, count=len(tokens), max_model_len=processor.info.config.context)
     )
 
 
-def _detokenize(call: Call, given: dict[str, Any], processor: InputProcessor) -> Json:
-    body = DetokenizeBody.read(call, given)
+def _detokenize(call: Call, given: dict[str, Any], model: ServedModel) -> Json:
+    processor = model.processor
+    body = DetokenizeBody.read(call, given, model)
     tokens = processor.tokens(body.tokens, "tokens")
     size = sum(len(processor.tokenizer.token_bytes(token)) for token in tokens)
     if size > MAX_DETOKENIZED_BYTES:

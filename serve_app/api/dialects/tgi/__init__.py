@@ -1,8 +1,8 @@
 """The API of Hugging Face's Text Generation Inference."""
 
 from serve_app.api.dialect import Dialect
-from serve_app.api.dialects.tgi import routes
+from serve_app.api.dialects.tgi.routes import answer, error_body, router
 
-DIALECT = Dialect(
-    [routes.router], routes.error_body, statuses={400: 422, 500: 424}, marker="inputs"
-)
+__all__ = ["DIALECT", "answer"]
+
+DIALECT = Dialect([router], error_body, statuses={400: 422, 500: 424})

@@ -9,6 +9,7 @@ from pydantic import Field
 from serve_app.api.bodies import Body, with_options, with_whole_numbers
 from serve_app.api.call import Call
 from serve_app.api.limits import within_limits
+from serve_app.api.served_model import ServedModel
 from serve_app.errors import RequestError
 from serve_app.protocol.input_processor import InputProcessor
 from serve_app.protocol.messages import Request
@@ -97,17 +98,18 @@ class TgiRequest:
 
 
 def translate(
-    call: Call, given: dict[str, Any], processor: InputProcessor, stream: bool | None
+    call: Call, given: dict[str, Any], model: ServedModel, stream: bool | None
 ) -> TgiRequest:
     """If the route does not say whether to `stream`, the body does."""
+    processor = model.processor
     call.field_names |= {"prompt": "inputs", "n": "best_of", **Parameters.own_names}
     for name, value in given.items():
         if name in _PARAMETERS.model_fields and value not in (None, False):
             raise RequestError(name, "belongs inside parameters")
     given = {name: value for name, value in given.items() if name not in _PARAMETERS.model_fields}
-    body = call.checked(TgiBody, given)
+    body = call.checked(TgiBody, given, model.adapters)
     stream = body.stream if stream is None else stream
-    own = call.checked(_PARAMETERS, with_whole_numbers(body.parameters))
+    own = call.checked(_PARAMETERS, with_whole_numbers(body.parameters), model.adapters)
     if own.watermark:
         raise RequestError("watermark", "is not supported")
     if own.best_of > 1 and (stream or not own.samples):

@@ -42,28 +42,24 @@ router = fastapi.APIRouter(tags=["tgi"], responses=documented_errors(TgiError))
 @router.post("/", response_model=list[Generated], openapi_extra=_BODY)
 async def generate_or_stream(http: fastapi.Request) -> fastapi.Response:
     """A list of one reply, or a stream. `return_full_text` is true by default."""
-    return await _answer(Call.of(http), stream=None)
-
-
-@router.post("/generate", include_in_schema=False)
-async def generate(http: fastapi.Request) -> fastapi.Response:
-    return await _answer(Call.of(http), stream=False)
+    return await answer(Call.of(http), stream=None)
 
 
 @router.post("/generate_stream", openapi_extra=_BODY)
 async def generate_stream(http: fastapi.Request) -> fastapi.Response:
     """An event for each token. The last has the whole text."""
-    return await _answer(Call.of(http), stream=True)
+    return await answer(Call.of(http), stream=True)
 
 
 @router.get("/info")
 async def info(http: fastapi.Request) -> fastapi.Response:
     """The model and its limits."""
     service = Call.of(http).service
-    context = (await service.processor()).info.config.context
+    model = await service.model()
+    context = model.info.config.context
     return Json(
         {
-            "model_id": service.names.public[0],
+            "model_id": model.names.public[0],
             "model_sha": None,
             "model_pipeline_tag": "text-generation",
             "max_concurrent_requests": service.engine_client.most_prompts(),
@@ -81,7 +77,8 @@ async def info(http: fastapi.Request) -> fastapi.Response:
     )
 
 
-async def _answer(call: Call, stream: bool | None) -> fastapi.Response:
+async def answer(call: Call, stream: bool | None) -> fastapi.Response:
+    """Answer a call to generate. `stream` is None on POST /, where the body decides."""
     asked = await call.read(partial(translate, stream=stream))
     at_root = stream is None
     full_text = asked.parameters.return_full_text
