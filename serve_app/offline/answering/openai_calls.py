@@ -9,7 +9,7 @@ from typing import Any, cast
 from starlette.types import Message
 
 from serve_app.api.application import create_app
-from serve_app.api.service import EngineClient
+from serve_app.api.engine_client import EngineClient
 from serve_app.errors import GptjError, OverloadedError, UnavailableError
 from serve_app.offline.answering.results import Record, Result, failure, records_of
 from serve_app.offline.job import Job
