@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from serve_app.offline.readers.text_files import lines_of
+from serve_app.tables.text_files import lines_of
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
-from serve_app.offline.job import Job
-from serve_app.offline.readers.inputs import read_rows
-from serve_app.offline.readers.rows import InputError, Notify
+from serve_app.protocol.fields.synonyms import SYNONYMS
+from serve_app.tables.inputs import read_rows
+from serve_app.tables.row_maker import RowSpec
+from serve_app.tables.rows import InputError, Notify
+from serve_app.tables.settings import ReadingSettings
 
 Body = dict[str, Any]
 
@@ -20,6 +22,8 @@ _WORDS = """
 """After a space, each is one token to nearly every tokenizer."""
 _TAG_WORDS = 5
 _MOST_ROWS = 100_000
+_LENGTH_FIELDS = {"max_tokens", *(name for name in SYNONYMS if SYNONYMS[name] == "max_tokens")}
+_ROW_SPEC = RowSpec(fields=frozenset(_LENGTH_FIELDS), calls=True)
 
 
 def of_length(tokens: int, *, repeat: bool) -> Iterator[Body]:
@@ -29,17 +33,17 @@ def of_length(tokens: int, *, repeat: bool) -> Iterator[Body]:
         yield {"prompt": prompt if repeat else _words(tokens)}
 
 
-def from_file(job: Job, notify: Notify, *, repeat: bool) -> Iterator[Body]:
+def from_file(
+    source: str, settings: ReadingSettings, notify: Notify, *, repeat: bool
+) -> Iterator[Body]:
     """In a random order. Once they are used up, each gets a new start that no cache can know."""
     bodies = []
-    for row in read_rows(job, notify):
+    for row in read_rows(source, settings, _ROW_SPEC, notify, _MOST_ROWS):
         if row.error or row.call:
             problem = row.error or "is a whole API call; give prompts or messages"
-            raise InputError(f"{job.settings.input}, line {row.line}: {problem}")
+            raise InputError(f"{source}, line {row.line}: {problem}")
         body = {"messages": row.messages} if row.messages else {"prompt": row.prompt}
-        bodies.append(body | {n: value for n, value in row.options.items() if n == "max_tokens"})
-        if len(bodies) == _MOST_ROWS:
-            break
+        bodies.append(body | row.options)
     return _again_and_again(bodies, notify, repeat)
 
 

@@ -7,9 +7,10 @@ import typer
 
 from serve_app.cli.flags import with_flags
 from serve_app.errors import say
-from serve_app.offline.settings import INPUT_HELP, NOT_JOB_OPTIONS, OUTPUT_HELP, JobSettings
+from serve_app.offline.settings import NOT_JOB_OPTIONS, OUTPUT_HELP, JobSettings
 from serve_app.protocol.options import Options
 from serve_app.settings.engine import EngineSettings
+from serve_app.tables.settings import INPUT_HELP
 
 if TYPE_CHECKING:
     from serve_app.offline.job import Job

@@ -16,8 +16,8 @@ from serve_app.cli.flags import with_flags
 from serve_app.cli.status import AsJson, Url
 from serve_app.cli.tables import duration, printable, table
 from serve_app.errors import SettingsError, say
-from serve_app.offline.settings import INPUT_HELP, READING_FLAGS, JobSettings
 from serve_app.settings.api import DEFAULT_URL, ApiSettings, check_url
+from serve_app.tables.settings import INPUT_HELP, ReadingSettings
 
 if TYPE_CHECKING:
     from serve_app.bench.search import Findings
@@ -30,7 +30,7 @@ def _limit(what: str) -> Any:
     return typer.Option(min=_LEAST, metavar="SECONDS", help=f"The most for the p95 of {what}.")
 
 
-@with_flags(JobSettings, skip={*JobSettings.model_fields} - {*READING_FLAGS})
+@with_flags(ReadingSettings, skip=("option_column",))
 def bench(
     source: Annotated[str | None, typer.Argument(metavar="[PROMPTS]", help=INPUT_HELP)] = None,
     url: Url = DEFAULT_URL,
@@ -89,7 +89,6 @@ def _bodies(
     source: str | None, reading: dict[str, Any], tokens: int | None, repeat: bool
 ) -> Iterator[dict[str, Any]]:
     from serve_app.bench import prompts
-    from serve_app.offline.job import reading_job
 
     if source is None:
         if reading:
@@ -97,7 +96,7 @@ def _bodies(
         return prompts.of_length(tokens or _USUAL_TOKENS, repeat=repeat)
     if tokens:
         raise SettingsError("give either a PROMPTS file or --prompt-tokens")
-    return prompts.from_file(reading_job(source, reading), say, repeat=repeat)
+    return prompts.from_file(source, ReadingSettings.from_flags(reading), say, repeat=repeat)
 
 
 def _check_page(page: Path) -> None:

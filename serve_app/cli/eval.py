@@ -11,21 +11,19 @@ from serve_app.cli.flags import with_flags
 from serve_app.cli.status import AsJson
 from serve_app.cli.tables import printable, table
 from serve_app.errors import SettingsError, say
-from serve_app.offline.settings import INPUT_HELP, READING_FLAGS, JobSettings
 from serve_app.protocol.perplexity import Estimate
 from serve_app.settings.engine import EngineSettings
+from serve_app.tables.settings import INPUT_HELP, ReadingSettings
 
 if TYPE_CHECKING:
     from serve_app.evaluation.run import Evaluation, ModelResult
 
 _ENGINE_FLAGS = ("device", "dtype", "quantize", "kv_dtype", "kv_cache_tokens", "tokenizer")
-_SKIPPED = {*JobSettings.model_fields, *EngineSettings.model_fields} - {
-    *READING_FLAGS,
-    *_ENGINE_FLAGS,
-}
 
 
-@with_flags(JobSettings, EngineSettings, skip=_SKIPPED)
+@with_flags(
+    ReadingSettings, EngineSettings, skip=EngineSettings.model_fields.keys() - _ENGINE_FLAGS
+)
 def eval(
     source: Annotated[str, typer.Argument(metavar="INPUT", help=INPUT_HELP)],
     models: Annotated[
@@ -50,19 +48,18 @@ def eval(
     **given: Any,
 ) -> None:
     """Measure models on your own text, and compare each with the first."""
-    from serve_app.offline.job import reading_job
-
     labels = list(dict.fromkeys(label.strip() for label in choice or ()))
     if labels and not label_column:
         raise SettingsError("--choice needs --label-column")
-    reading = {name: given.pop(name) for name in READING_FLAGS if name in given}
-    reading |= {"keep": [label_column]} if label_column else {}
-    job = reading_job(source, reading | {"score": True, "steps": rows, "batch_size": 1})
+    reading = {name: given.pop(name) for name in ReadingSettings.model_fields if name in given}
+    settings = ReadingSettings.from_flags(reading)
 
     from serve_app.evaluation.models import candidates
-    from serve_app.evaluation.run import evaluate
+    from serve_app.evaluation.run import evaluate, read_dataset
 
-    found = evaluate(job, candidates(models, given), labels, kl_tokens, say)
+    measured = candidates(models, given)
+    dataset = read_dataset(source, settings, label_column, rows, say)
+    found = evaluate(dataset, measured, labels, kl_tokens)
     print(json.dumps(_as_json(found), indent=2) if as_json else _report(found))
     if found.bad_rows:
         raise typer.Exit(SOME_ROWS_FAILED)

@@ -7,12 +7,13 @@ from serve_app.checkpoints.checkpoint import Checkpoint
 from serve_app.checkpoints.sources.progress import ProgressBar
 from serve_app.errors import GenerationError, say
 from serve_app.loading import build_engine, prepare_checkpoint
-from serve_app.offline.job import reading_job
-from serve_app.offline.readers.inputs import read_rows
-from serve_app.offline.readers.rows import InputError
 from serve_app.protocol.options import Options
 from serve_app.protocol.tokenizer import Tokenizer
 from serve_app.settings.engine import EngineSettings
+from serve_app.tables.inputs import read_rows
+from serve_app.tables.row_maker import RowSpec
+from serve_app.tables.rows import InputError
+from serve_app.tables.settings import ReadingSettings
 
 TEXTS = 64
 HELD_OUT = 6
@@ -38,7 +39,7 @@ def from_file(path: str, checkpoint: Checkpoint) -> tuple[list[list[int]], list[
 
 def _tokens(path: str, checkpoint: Checkpoint) -> Iterator[int]:
     tokenizer = Tokenizer(checkpoint.tokenizer_json, size := checkpoint.config.vocab_size)
-    for row in read_rows(reading_job(path, {"lines": True}), say):
+    for row in read_rows(path, ReadingSettings(lines=True), RowSpec(), say):
         prompt = row.prompt or "\n".join(message["content"] for message in row.messages or ())
         if row.error:
             raise InputError(f"{path}, line {row.line}: {row.error}")

@@ -11,14 +11,13 @@ from itertools import islice
 from serve_app.engine.engine import Engine
 from serve_app.errors import RequestError, SettingsError
 from serve_app.evaluation.scores import run_in_order
-from serve_app.offline.answering.labels import label_records, label_requests
-from serve_app.offline.readers.rows import InputError, Row
-from serve_app.offline.settings import MAX_LABELS
 from serve_app.protocol.chat.prompt import chat_prompt
 from serve_app.protocol.input_processor import Prompt
+from serve_app.protocol.label_scoring import MAX_LABELS, label_records, label_requests
 from serve_app.protocol.messages import Request
 from serve_app.protocol.options import Options
 from serve_app.protocol.pooling import Classifying
+from serve_app.tables.rows import InputError, Row
 
 _Z = 1.96
 
@@ -132,10 +131,10 @@ def _requests(
     engine: Engine, options: Options, rows: Sequence[Row], make: Callable[[Prompt], list[Request]]
 ) -> list[Request]:
     processor = engine.processor
+    chat = processor.chat_format(options)
     requests = []
     for row in rows:
         try:
-            chat = processor.chat_format(options)
             requests += make(
                 chat_prompt(processor, chat, row.messages) if row.messages else row.prompt
             )

@@ -14,13 +14,16 @@ from serve_app.evaluation.labels import Accuracy, accuracy
 from serve_app.evaluation.models import Candidate
 from serve_app.evaluation.scores import Comparison, Quality, Text
 from serve_app.loading import build_engine, prepare
-from serve_app.offline.checks import report_failures
-from serve_app.offline.job import Job
-from serve_app.offline.readers.inputs import read_rows
-from serve_app.offline.readers.rows import InputError, Notify, Row, as_whole
+from serve_app.model.weights import Part
+from serve_app.protocol.chat.formats import ChatFormat
 from serve_app.protocol.chat.prompt import chat_prompt
 from serve_app.protocol.input_processor import InputProcessor, Prompt
+from serve_app.protocol.model_info import ModelInfo
 from serve_app.protocol.scoring import MAX_SCORED_TOKENS
+from serve_app.tables.inputs import read_rows
+from serve_app.tables.row_maker import RowSpec
+from serve_app.tables.rows import InputError, Notify, Row, as_whole, report_bad_rows
+from serve_app.tables.settings import ReadingSettings
 
 
 @dataclass(frozen=True)
@@ -38,33 +41,74 @@ class Evaluation(NamedTuple):
     bad_rows: int
 
 
+class Dataset(NamedTuple):
+    """The rows that every model is measured on."""
+
+    rows: list[Row]
+    truths: list[str]
+    """Each row's correct label. It is empty if there is no label column."""
+    bad_rows: int
+
+
+class _Opened(NamedTuple):
+    """A model whose checkpoint is open. Its weights are read only when `parts` is consumed."""
+
+    model: Candidate
+    info: ModelInfo
+    parts: Iterator[Part]
+
+
+def read_dataset(
+    source: str,
+    settings: ReadingSettings,
+    label_column: str | None,
+    limit: int | None,
+    notify: Notify,
+) -> Dataset:
+    """Read the first `limit` rows, or all. Bad rows are reported and left out."""
+    spec = RowSpec(fields=frozenset({"context"}), keep=(label_column,) if label_column else ())
+    rows = []
+    failures = []
+    for row in read_rows(source, settings, spec, notify, limit):
+        error = row.error
+        if not (error or row.prompt or row.messages):
+            error = "has no text"
+        if not error and label_column and not _truth(row):
+            error = "has no label"
+        if error:
+            failures.append((row.line, error))
+        else:
+            rows.append(row)
+    if not rows:
+        line, error = failures[0]
+        raise InputError(f"no row of {source} can be used (line {line}: {error})")
+    report_bad_rows(failures, len(failures), notify)
+    return Dataset(rows, list(map(_truth, rows)) if label_column else [], len(failures))
+
+
 def evaluate(
-    job: Job, models: Sequence[Candidate], choices: Sequence[str], kl_tokens: int, notify: Notify
+    dataset: Dataset, models: Sequence[Candidate], choices: Sequence[str], kl_tokens: int
 ) -> Evaluation:
-    """If the job keeps a column, that holds the right labels."""
-    rows, bad_rows = _usable_rows(job, notify)
-    truths = [_truth(row) for row in rows] if job.settings.keep else []
-    texts = _common_texts(models, rows, has_labels=bool(truths))
+    """Measure each model on the dataset. All are checked before the first one's weights load."""
+    opened = [_Opened(model, *prepare(model.settings)) for model in models]
+    texts = _common_texts(opened, dataset.rows, has_labels=bool(dataset.truths))
     try:
         with closing(Comparison(texts, kl_tokens if len(models) > 1 else 0)) as comparison:
             results = []
-            for model in models:
-                results.append(_measure(model, comparison, rows, truths, choices))
-                gc.collect()  # The next model needs this one's memory.
+            while opened:
+                results.append(_measure(opened.pop(0), comparison, dataset, choices))
+                gc.collect()  # The next model needs this model's memory.
                 torch.cuda.empty_cache()
     except OSError as error:
         raise GptjError(f"{error}. A lower --kl-tokens needs less room in TMPDIR") from None
-    return Evaluation(results, len(rows), bad_rows)
+    return Evaluation(results, len(dataset.rows), dataset.bad_rows)
 
 
 def _measure(
-    model: Candidate,
-    comparison: Comparison,
-    rows: Sequence[Row],
-    truths: Sequence[str],
-    choices: Sequence[str],
+    opened: _Opened, comparison: Comparison, dataset: Dataset, choices: Sequence[str]
 ) -> ModelResult:
-    info, parts = prepare(model.settings)
+    model, info, parts = opened
+    rows, truths, _ = dataset
     counting = {"unit_scale": False, "leave": False}
     loading = {"desc": f"Loading {model.name}", "total": info.config.layers + 2, "unit": " parts"}
     engine = build_engine(info, ProgressBar(iterable=parts, **loading, **counting))
@@ -80,37 +124,16 @@ def _measure(
     return ModelResult(model.name, info.describe(), quality, right)
 
 
-def _usable_rows(job: Job, notify: Notify) -> tuple[list[Row], int]:
-    rows = []
-    failures = []
-    for row in read_rows(job, notify):
-        error = row.error
-        if not (error or row.prompt or row.messages):
-            error = "has no text"
-        if not error and job.settings.keep and not _truth(row):
-            error = "has no label"
-        if error:
-            failures.append({"line": row.line, "error": error})
-        else:
-            rows.append(row)
-    if not rows:
-        first = f"line {failures[0]['line']}: {failures[0]['error']}"
-        raise InputError(f"no row of {job.settings.input} can be used ({first})")
-    report_failures(failures, len(failures), notify)
-    return rows, len(failures)
-
-
 def _truth(row: Row) -> str:
     cell = next(iter(row.kept.values()), None)
     return "" if cell is None else str(as_whole(cell)).strip()
 
 
-def _common_texts(models: Sequence[Candidate], rows: list[Row], *, has_labels: bool) -> list[Text]:
+def _common_texts(models: Sequence[_Opened], rows: list[Row], *, has_labels: bool) -> list[Text]:
     """The tokens that every language model will score. No model's weights are read for this."""
     first: tuple[str, InputProcessor] | None = None
     texts: list[Text] = []
-    for model in models:
-        info, _ = prepare(model.settings)
+    for model, info, _ in models:
         if not info.config.has_lm_head:
             if not (info.classifier and has_labels):
                 advice = "Give --label-column" if info.classifier else f"It can {info.abilities()}"
@@ -119,7 +142,8 @@ def _common_texts(models: Sequence[Candidate], rows: list[Row], *, has_labels: b
         processor = InputProcessor(info)
         if first is None:
             first = (model.name, processor)
-            texts = [text for row in rows for text in _texts(row, processor, model)]
+            chat = processor.chat_format(model.options)
+            texts = [text for row in rows for text in _texts(row, processor, chat)]
         elif not _reads_alike(first[1], processor, texts):
             raise SettingsError(
                 f"{first[0]} and {model.name} have different tokenizers, so their perplexities "
@@ -128,11 +152,10 @@ def _common_texts(models: Sequence[Candidate], rows: list[Row], *, has_labels: b
     return texts
 
 
-def _texts(row: Row, processor: InputProcessor, model: Candidate) -> Iterator[Text]:
+def _texts(row: Row, processor: InputProcessor, chat: ChatFormat) -> Iterator[Text]:
     try:
         prompt: Prompt = row.prompt
         if row.messages:
-            chat = processor.chat_format(model.options)
             prompt = chat_prompt(processor, chat, row.messages, invite=False)
         tokens = processor.tokens(prompt, "text")
         context = processor.tokens(row.context, "context")

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from itertools import islice
 
 from serve_app.checkpoints.adapters.places import listed_adapters
 from serve_app.errors import GptjError, SettingsError
@@ -10,19 +9,19 @@ from serve_app.model.machine.nvidia import use_gpu
 from serve_app.offline.answering.results import Record
 from serve_app.offline.answering.translation import Translator
 from serve_app.offline.job import Job
-from serve_app.offline.readers.inputs import read_rows
-from serve_app.offline.readers.rows import Notify, Row
+from serve_app.offline.rows import job_rows
 from serve_app.offline.writers.destination import Destination
 from serve_app.offline.writers.formats import json_line
 from serve_app.settings.resolve import resolve
+from serve_app.tables.rows import Notify, Row, report_bad_rows
 
-_FAILURES_SHOWN = 5
+_MOST_LISTED = 20
 
 
 def show_rows(job: Job, notify: Notify) -> int:
     """Print each row as a line of JSON. Returns how many are bad."""
     bad = 0
-    for index, row in enumerate(read_rows(job, notify)):
+    for index, row in enumerate(job_rows(job, notify)):
         shown: Record = {"index": index, "id": row.id}
         if row.error:
             bad += 1
@@ -40,7 +39,7 @@ def validate(job: Job, notify: Notify) -> int:
     """Check the output's place, each row and each tensor. Returns how many rows are bad."""
     if job.settings.output is not None:
         Destination(job, job.settings.output).check_free(job.settings.overwrite)
-    rows = sum(1 for _ in requiring_use(job, read_rows(job, notify)))
+    rows = sum(1 for _ in requiring_use(job, job_rows(job, notify)))
 
     from serve_app.loading import prepare
     from serve_app.offline.answering.openai_calls import OpenAiCalls
@@ -51,7 +50,7 @@ def validate(job: Job, notify: Notify) -> int:
     translator = Translator(job, info)
     calls = OpenAiCalls(job, info)
     bad = 0
-    for index, row in enumerate(read_rows(job, lambda _: None)):
+    for index, row in enumerate(job_rows(job, lambda _: None)):
         try:
             if row.error:
                 raise GptjError(row.error)
@@ -69,18 +68,12 @@ def validate(job: Job, notify: Notify) -> int:
 
 
 def report_failures(failures: Iterable[Record], count: int, notify: Notify) -> None:
-    for record in islice(failures, _FAILURES_SHOWN):
-        notify(f"line {record['line']}: {record['error']}")
-    if count > _FAILURES_SHOWN:
-        notify(f"... and {count - _FAILURES_SHOWN} more.")
+    report_bad_rows(((record["line"], record["error"]) for record in failures), count, notify)
 
 
 def print_exactly(text: str) -> None:
     """In UTF-8, whatever the locale."""
     sys.stdout.buffer.write(text.encode())
-
-
-_MOST_LISTED = 20
 
 
 def requiring_use(job: Job, rows: Iterable[Row]) -> Iterator[Row]:

@@ -11,11 +11,10 @@ import yaml
 
 from serve_app.checkpoints.adapters.places import AdapterFolder, listed_adapters
 from serve_app.errors import RequestError, SettingsError
-from serve_app.offline.readers.rows import field_name
-from serve_app.offline.readers.text_files import MAX_ROW_CHARACTERS, open_text
 from serve_app.offline.settings import NOT_JOB_OPTIONS, JobSettings
 from serve_app.protocol.constraints.forms import constraint_of
 from serve_app.protocol.constraints.grammars import Grammars
+from serve_app.protocol.label_scoring import MAX_LABELS
 from serve_app.protocol.options import (
     CONSTRAINT_OPTIONS,
     READING_OPTIONS,
@@ -25,6 +24,8 @@ from serve_app.protocol.options import (
 from serve_app.settings.engine import EngineSettings
 from serve_app.settings.load import load_group
 from serve_app.settings.resolve import public_name
+from serve_app.tables.rows import field_name
+from serve_app.tables.text_files import open_text, read_setting_file
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +70,8 @@ class Job:
         # Written out, their defaults would count as given.
         left_out = {"max_tokens", *SAMPLING_OPTIONS} - self.given_options.keys()
         options = {name: value for name, value in self.options if name in _OPTIONS - left_out}
-        values = {"version": PARAMS_VERSION} | dict(self.settings) | options | dict(self.engine)
+        first = {"version": PARAMS_VERSION, "input": None, "output": None}
+        values: dict[str, Any] = first | dict(self.settings) | options | dict(self.engine)
         values["model"] = self.public_model
         kept = {name: value for name, value in values.items() if name not in _THIS_RUN_ONLY}
         return yaml.safe_dump(kept, sort_keys=False)
@@ -81,30 +83,17 @@ def load_job(flags: Mapping[str, Any], params: str | None = None) -> Job:
         given = {name: value for name, value in given.items() if name not in ("input", "text")}
     given |= flags
 
-    def among(names: set[str]) -> dict[str, Any]:
-        return {name: value for name, value in given.items() if name in names}
+    def among(names: set[str], values: Mapping[str, Any] = given) -> dict[str, Any]:
+        return {name: value for name, value in values.items() if name in names}
 
-    settings = _job_settings(among(_JOB), "template" in flags)
+    settings = JobSettings.from_flags(among(_JOB, flags), among(_JOB))
     options = Options.of(Options.from_text(among(_OPTIONS)))
     engine = load_group(EngineSettings, among(_ENGINE))
-    job = Job(*spelt_out(settings, options, engine))
+    job = Job(*_spelt_out(settings, options, engine))
     if engine.adapters_dir:
         for problem in AdapterFolder(engine.adapters_dir).problems().values():
             logger.warning("In adapters_dir, %s", problem)
     return job
-
-
-def reading_job(source: str, flags: Mapping[str, Any]) -> Job:
-    """For another command that reads an input as a job does, and has its own model or none."""
-    settings = _job_settings({**flags, "input": source, "show_rows": True}, "template" in flags)
-    return Job(*spelt_out(settings, Options(), EngineSettings()))
-
-
-def _job_settings(given: Mapping[str, Any], typed_template: bool) -> JobSettings:
-    settings = JobSettings(**JobSettings.from_text(given))
-    if typed_template and settings.template:  # A shell makes a real line break hard to type.
-        settings = settings.but(template=settings.template.replace("\\n", "\n"))
-    return settings
 
 
 class _ParamsLoader(yaml.SafeLoader):
@@ -159,13 +148,12 @@ def _read_params(path: Path) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def spelt_out(
+def _spelt_out(
     settings: JobSettings, options: Options, engine: EngineSettings
 ) -> tuple[JobSettings, Options, EngineSettings]:
-    if settings.template_file:
-        # An editor adds the last line break, and a model would answer on the next line.
-        template = _read("template_file", settings.template_file).removesuffix("\n")
-        settings = settings.but(template=template or " ", template_file=None)
+    labels = {label.strip() for label in settings.choice if label.strip()}
+    if settings.choice and not 2 <= len(labels) == len(settings.choice) <= MAX_LABELS:
+        raise SettingsError(f"choice: give 2 to {MAX_LABELS} different labels, none of them blank")
     if (settings.choice or settings.regex or settings.json_schema) and constraint_of(options):
         raise SettingsError(
             "give only one of --choice, --regex, --json-schema and other constraints"
@@ -191,20 +179,8 @@ def _with_folder_listed(engine: EngineSettings) -> EngineSettings:
     return engine.but(adapters=(*engine.adapters, *others), adapters_dir=None)
 
 
-def _read(setting: str, name: str) -> str:
-    try:
-        with open_text(Path(name).expanduser()) as file:
-            text = file.read(MAX_ROW_CHARACTERS)
-        text.encode()
-    except OSError as error:
-        raise SettingsError(f"{setting}: {name} cannot be read: {error.strerror}") from None
-    except UnicodeEncodeError:
-        raise SettingsError(f"{setting}: {name} is not valid text; save it as UTF-8") from None
-    return text
-
-
 def _schema(name: str) -> Any:
     try:
-        return json.loads(_read("json_schema", name))
+        return json.loads(read_setting_file("json_schema", name))
     except (ValueError, RecursionError) as error:
         raise SettingsError(f"json_schema: {name} is not valid JSON: {error}") from None

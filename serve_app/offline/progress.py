@@ -10,9 +10,9 @@ from rich import progress
 from rich.console import Console
 
 from serve_app.offline.answering.results import Result
-from serve_app.offline.readers.rows import Notify
 from serve_app.offline.resuming.journal import Counts
 from serve_app.offline.settings import JobSettings
+from serve_app.tables.rows import Notify
 
 _RECENT_SECONDS = 10
 

@@ -23,15 +23,20 @@ from serve_app.offline.checks import (
 )
 from serve_app.offline.job import Job
 from serve_app.offline.progress import Progress
-from serve_app.offline.readers.inputs import read_rows
-from serve_app.offline.readers.rows import InputError, Notify
-from serve_app.offline.resuming.identity import TASKS_OFF, differences, job_identity, model_identity
+from serve_app.offline.resuming.identity import (
+    LATER_SETTINGS,
+    differences,
+    job_identity,
+    model_identity,
+)
 from serve_app.offline.resuming.journal import Journal, JournalError
 from serve_app.offline.resuming.migration import as_begun
+from serve_app.offline.rows import job_rows
 from serve_app.offline.writers.destination import Destination
 from serve_app.offline.writers.formats import Finished
 from serve_app.protocol.model_info import ModelInfo
 from serve_app.protocol.perplexity import PerplexityMeter
+from serve_app.tables.rows import InputError, Notify
 
 _PRINTED = ("text", "perplexity", "embedding", "label", "score", "probabilities")
 """With no output file, a result is shown by the first of these that it has."""
@@ -102,7 +107,7 @@ class _Run:
     def _begin_or_resume(self) -> None:
         journal = self.journal
         if self._has_work_to_lose():
-            then = TASKS_OFF | journal.fact("identity")
+            then = LATER_SETTINGS | journal.fact("identity")
             job, now = as_begun(self.job, then, journal.fact("model"))
             changed = differences(then, _seeded(now, then["seed"]))
             changed = changed or differences(journal.fact("files") or {}, identify(job.engine))
@@ -117,7 +122,8 @@ class _Run:
             self.notify(f"Starting over, as these changed: {', '.join(changed)}.")
         identity = _seeded(job_identity(self.job), secrets.randbits(63))
         self._use_seed(identity["seed"])
-        journal.begin(identity, requiring_use(self.job, read_rows(self.job, self.notify)))
+        rows = requiring_use(self.job, job_rows(self.job, self.notify))
+        journal.begin(identity, rows, self.job.settings.task)
         counts = journal.counts()
         report_failures(journal.failures(), counts.failed, self.notify)
         if counts.failed == counts.rows:

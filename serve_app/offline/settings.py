@@ -1,46 +1,36 @@
 """The options that only a batch job has."""
 
-import io
 from typing import Any, Literal
 
 from serve_app.errors import SettingsError
-from serve_app.settings.declared import Declared, Texts, described
+from serve_app.settings.declared import Texts, described
+from serve_app.tables.settings import INPUT_HELP, ReadingSettings, is_workbook
 
 NOT_JOB_OPTIONS = ("stream_interval", "priority", "truncate_prompt_tokens")
 """Nothing streams, rows go in order, and the last is called input_tokens_limit here."""
 
 Task = Literal["generate", "score", "embed", "classify"]
 """What a job does with each row. Choosing among labels counts as generating."""
-INPUT_HELP = "A .jsonl, .json, .csv, .tsv, .xlsx, .parquet, .npy or .txt file."
 OUTPUT_HELP = "A .jsonl, .parquet, .csv, .xlsx or .npy file, or a folder for prediction_<step>.npz."
-READING_FLAGS = ("lines", "sheet", "prompt_field", "template", "template_file", "encoding")
-"""How an input is read, which other commands offer too."""
-MAX_LABELS = 256
 _EXCLUSIVE = (
     ("score", "embed", "classify", "choice", "openai_output", "logits"),
     ("score", "embed", "classify", "openai_output", "token_ids"),
     ("score", "embed", "classify", "choice", "regex", "json_schema"),
-    ("template", "template_file", "prompt_field"),
     ("keep", "keep_all", "openai_output"),
+    ("text", "sheet"),
 )
 
 
-class JobSettings(Declared):
+class JobSettings(ReadingSettings):
     input: str | None = described(None, INPUT_HELP)
     output: str | None = described(None, OUTPUT_HELP)
     text: str | None = described(None, "One prompt, in place of INPUT.")
-    lines: bool = described(False, "Read a .txt file as one prompt a line.")
-    sheet: str | None = described(None, "The sheet of an .xlsx input, if several could be meant.")
-    prompt_field: str | None = described(None, "The field or column that holds the prompt.")
-    template: str | None = described(None, "Builds each prompt from columns: 'Review: {Review}'.")
-    template_file: str | None = described(None, "A file that holds the template.")
     keep: Texts = described((), "A column to copy to the output. Repeatable.")
     keep_all: bool = described(False, "Copy every column to the output.")
     choice: Texts = described((), "A label to choose among, each with its probability. Repeatable.")
     regex: str | None = described(None, "A regular expression that each answer must match.")
     json_schema: str | None = described(None, "A file with the JSON schema of each answer.")
     openai_output: bool = described(False, "Answer OpenAI's batch file in its own output form.")
-    encoding: str | None = described(None, "Of a text file that is neither UTF-8 nor UTF-16.")
     input_tokens_limit: int | None = described(
         None, "Keep only this many tokens from each prompt's end.", ge=1
     )
@@ -73,31 +63,19 @@ class JobSettings(Declared):
     )
     show_rows: bool = described(False, "Print the rows as they are read, and run nothing.")
 
-    def model_post_init(self, _: Any) -> None:
+    def model_post_init(self, context: Any) -> None:
+        super().model_post_init(context)
         if (self.input is None) == (self.text is None):
             raise SettingsError("give either an INPUT file or --text")
         if self.output is None:
             self._check_without_output()
         for exclusive in _EXCLUSIVE:
-            if len(used := [name for name in exclusive if getattr(self, name)]) > 1:
-                first, second = (f"--{name.replace('_', '-')}" for name in used[:2])
-                raise SettingsError(f"{first} cannot be combined with {second}")
+            self._require_at_most_one(*exclusive)
         for name in ("input_type", "dimensions", "normalize"):
             if getattr(self, name) is not None and not self.embed:
                 raise SettingsError(f"--{name.replace('_', '-')} is only for --embed")
         if self.truncate and not (self.embed or self.classify):
             raise SettingsError("--truncate is only for --embed and --classify")
-        if self.sheet is not None and not is_workbook(self.input):
-            raise SettingsError("--sheet is only for an .xlsx input")
-        labels = {label.strip() for label in self.choice if label.strip()}
-        if self.choice and not (len(labels) == len(self.choice) and 2 <= len(labels) <= MAX_LABELS):
-            raise SettingsError(
-                f"choice: give 2 to {MAX_LABELS} different labels, none of them blank"
-            )
-        try:
-            io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
-        except LookupError:
-            raise SettingsError(f"encoding: {self.encoding!r} is not a text encoding") from None
 
     def _check_without_output(self) -> None:
         printable = self.text is not None and not (self.logits or self.token_ids)
@@ -117,7 +95,3 @@ class JobSettings(Declared):
     @property
     def row_limit(self) -> int | None:
         return self.steps and self.steps * self.batch_size
-
-
-def is_workbook(name: str | None) -> bool:
-    return name is not None and name.lower().endswith(".xlsx")

@@ -13,11 +13,11 @@ from serve_app.api.engine_client import EngineClient
 from serve_app.errors import GptjError, OverloadedError, UnavailableError
 from serve_app.offline.answering.results import Record, Result, failure, records_of
 from serve_app.offline.job import Job
-from serve_app.offline.readers.rows import Row
 from serve_app.protocol.messages import Output, Request
 from serve_app.protocol.model_info import ModelInfo
 from serve_app.protocol.options import READING_OPTIONS, SAMPLING_OPTIONS, Options
 from serve_app.settings.api import ApiSettings
+from serve_app.tables.rows import Row
 
 Run = Callable[[Sequence[Request]], AsyncGenerator[list[Output], None]]
 _NEVER_SECONDS = 1e9
@@ -66,12 +66,12 @@ class OpenAiCalls:
         response = {"status_code": status, "request_id": f"req_{index}", "body": reply}
         whole = {"response": response} if self._settings.openai_output else {}
         if status != 200:
-            return failure(index, row, reply["error"]["message"], **whole)
+            return failure(index, row, "generate", reply["error"]["message"], **whole)
         usage = reply["usage"]
         records = [whole] if whole else [_record(choice, usage) for choice in reply["choices"]]
         prompt_tokens = usage.get("prompt_tokens", usage.get("input_tokens"))
         counts = (prompt_tokens, usage["total_tokens"] - prompt_tokens)
-        return Result(index, records_of(index, row, records), *counts)
+        return Result(index, records_of(index, row, "generate", records), *counts)
 
     async def _ask(self, row: Row, seed: int) -> tuple[int, Any]:
         assert row.call

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from serve_app.offline.readers.rows import Row
 from serve_app.offline.settings import Task
+from serve_app.tables.rows import Row
 
 Record = dict[str, Any]
 
@@ -64,7 +64,7 @@ def is_ours(name: str, task: Task) -> bool:
     return name in _OURS or name in COLUMNS[task] or name.startswith(LABEL_PREFIX)
 
 
-def named_apart(kept: Record, task: Task = "generate") -> Record:
+def _renamed(kept: Record, task: Task) -> Record:
     """A kept column never takes the name of one of ours."""
     renamed: Record = {}
     for written, cell in kept.items():
@@ -75,14 +75,14 @@ def named_apart(kept: Record, task: Task = "generate") -> Record:
     return renamed
 
 
-def records_of(index: int, row: Row, contents: list[Record]) -> list[Record]:
-    kept = named_apart(row.kept)
+def records_of(index: int, row: Row, task: Task, contents: list[Record]) -> list[Record]:
+    kept = _renamed(row.kept, task)
     return [{"index": index, "id": row.id} | content | kept for content in contents]
 
 
-def failure(index: int, row: Row, problem: str, **more: Any) -> Result:
+def failure(index: int, row: Row, task: Task, problem: str, **more: Any) -> Result:
     record = {"finish_reason": "error", "line": row.line, "error": problem}
-    return Result(index, records_of(index, row, [record | more]))
+    return Result(index, records_of(index, row, task, [record | more]))
 
 
 RowBundle = list[tuple[int, Row]]

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 
 from serve_app.errors import RequestError
-from serve_app.offline.answering.labels import check_label_options, label_records, label_requests
 from serve_app.offline.answering.results import Record, Result, failure, records_of
 from serve_app.offline.job import Job
-from serve_app.offline.readers.rows import Row
 from serve_app.protocol.chat.prompt import chat_prompt, with_chat_stops
 from serve_app.protocol.chat.reply import ReplyText
 from serve_app.protocol.input_processor import InputProcessor, Prompt
+from serve_app.protocol.label_scoring import check_label_options, label_records, label_requests
 from serve_app.protocol.messages import Output, Request
 from serve_app.protocol.model_info import ModelInfo
 from serve_app.protocol.options import Options
 from serve_app.protocol.pooling import Classifying, Embedding, EmbeddingOptions, packed_vector
 from serve_app.protocol.scoring import scoring_requests, total_score
+from serve_app.tables.rows import Row
 
 MAX_LOGIT_BYTES = 2**30
 
@@ -113,9 +113,10 @@ class Translator:
         self, index: int, row: Row, requests: list[Request], outputs: list[Output]
     ) -> Result:
         """`outputs` are the finishing outputs of `requests`."""
+        task = self.settings.task
         for output in outputs:
             if output.finish_reason == "error":
-                return failure(index, row, output.error or "the model failed")
+                return failure(index, row, task, output.error or "the model failed")
         if self.settings.choice:
             answers = {output.request_id: output for output in outputs}
             ordered = [answers[request.id] for request in requests]
@@ -123,12 +124,15 @@ class Translator:
             labelled = label_records(self.settings.choice, ordered, self._options(index, row))
             records = [record | {"prompt_tokens": length} for record in labelled]
             return Result(
-                index, records_of(index, row, records), length, records[0]["completion_tokens"]
+                index,
+                records_of(index, row, task, records),
+                length,
+                records[0]["completion_tokens"],
             )
         prompt_tokens = sum(len(request.prompt) for request in requests)
         if pooling := self._job_pooling:  # A row's own options affect only its request.
             record = _pooled_record(pooling, outputs[0]) | {"prompt_tokens": prompt_tokens}
-            return Result(index, records_of(index, row, [record]), prompt_tokens)
+            return Result(index, records_of(index, row, task, [record]), prompt_tokens)
         if self.settings.score:
             score = total_score(self.processor, requests, {e.request_id: e for e in outputs})
             record = {
@@ -138,7 +142,7 @@ class Translator:
                 "is_greedy": score.is_greedy,
                 "token_logprobs": score.token_logprobs,
             }
-            return Result(index, records_of(index, row, [record]), prompt_tokens)
+            return Result(index, records_of(index, row, task, [record]), prompt_tokens)
         choices = sorted(outputs, key=lambda output: output.index)
         if row.messages:
             chat = self.processor.chat_format(requests[0].options)
@@ -147,7 +151,7 @@ class Translator:
                 choice.text = ReplyText(chat, constrained=constrained).read(choice.text)
         return Result(
             index,
-            records_of(index, row, [_record(requests[0], choice) for choice in choices]),
+            records_of(index, row, task, [_record(requests[0], choice) for choice in choices]),
             prompt_tokens,
             sum(len(choice.token_ids) for choice in choices),
             _pack_logits(choices) if self.settings.logits else None,

@@ -14,8 +14,8 @@ from serve_app.offline.answering.openai_calls import OpenAiCalls
 from serve_app.offline.answering.results import Reply, Result, RowBundle, failure
 from serve_app.offline.answering.translation import Translator
 from serve_app.offline.job import Job
-from serve_app.offline.readers.rows import Row
 from serve_app.settings.engine import USUAL_BATCH_SIZE
+from serve_app.tables.rows import Row
 
 if TYPE_CHECKING:
     from serve_app.engine.engine import Engine
@@ -68,5 +68,5 @@ class Worker:
             requests = self.translator.requests(index, row)
             events = [event async for some in self.thread.run(requests) for event in some]
         except RequestError as error:
-            return failure(index, row, str(error))
+            return failure(index, row, self._job.settings.task, str(error))
         return self.translator.result(index, row, requests, events)

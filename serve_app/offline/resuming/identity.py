@@ -9,8 +9,8 @@ from dataclasses import asdict
 from typing import Any
 
 from serve_app.offline.job import Job
-from serve_app.offline.readers.inputs import input_path
 from serve_app.protocol.model_info import ModelInfo
+from serve_app.tables.inputs import input_path
 
 _JOB = (
     "text",
@@ -26,6 +26,7 @@ _JOB = (
     "choice",
     "openai_output",
     "sheet",
+    "data_column",
     "embed",
     "input_type",
     "dimensions",
@@ -33,8 +34,8 @@ _JOB = (
     "classify",
     "truncate",
 )
-TASKS_OFF = {"embed": False, "classify": False}
-"""A journal that does not mention these was begun without them."""
+LATER_SETTINGS = {"embed": False, "classify": False, "data_column": []}
+"""The values that these settings had in a journal from a release that did not offer them."""
 _ENGINE = (
     "tokenizer",
     "lora",

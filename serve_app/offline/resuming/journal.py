@@ -10,7 +10,8 @@ from typing import Any
 
 from serve_app.errors import GptjError
 from serve_app.offline.answering.results import Record, Result, RowBundle, failure
-from serve_app.offline.readers.rows import Row
+from serve_app.offline.settings import Task
+from serve_app.tables.rows import Row
 
 VERSION = 2
 """Version 1 differs only in that its rows have fewer fields, so it is read as it is."""
@@ -90,7 +91,7 @@ class Journal:
         with self._db:
             self._db.execute("REPLACE INTO facts VALUES (?, ?)", (name, json.dumps(value)))
 
-    def begin(self, identity: dict[str, Any], rows: Iterable[Row]) -> None:
+    def begin(self, identity: dict[str, Any], rows: Iterable[Row], task: Task) -> None:
         """Replace everything with these rows, all or nothing."""
         with self._db:
             for table in ("facts", "rows", "results"):
@@ -98,7 +99,7 @@ class Journal:
             for index, row in enumerate(rows):
                 self._db.execute("INSERT INTO rows VALUES (?, ?)", (index, json.dumps(vars(row))))
                 if row.error:
-                    self._insert(failure(index, row, row.error))
+                    self._insert(failure(index, row, task, row.error))
             self.set_fact("identity", identity)
         for stale in self.logits.glob("*"):
             stale.unlink()

@@ -10,12 +10,14 @@ from typing import Any
 import openpyxl
 from openpyxl.cell import WriteOnlyCell
 
-from serve_app.offline.answering.results import is_ours
-from serve_app.offline.readers.workbooks import NUMBER_FORMAT
+from serve_app.offline.answering.results import Record, is_ours
 from serve_app.offline.writers.formats import Finished
+from serve_app.tables.workbooks import NUMBER_FORMAT
 
 SHEET_ROWS = 2**20 - 1
 """Excel's limit, less the header. Further rows go on further sheets."""
+SHEET_COLUMNS = 2**14
+"""Excel's limit. Further columns go on further sheets, in the same rows."""
 CELL_CHARACTERS = 32767
 """Excel's limit, in UTF-16's units. A longer text goes on in the next column."""
 _EXACT_BELOW = 10**15
@@ -37,18 +39,30 @@ def write_workbook(results: Finished, path: Path) -> None:
         for part in range(width)
     ]
     book = openpyxl.Workbook(write_only=True)
+    bands = [slice(start, start + SHEET_COLUMNS) for start in range(0, len(header), SHEET_COLUMNS)]
     records = results.table_rows()
     for number, first in enumerate(records, 1):
-        sheet = book.create_sheet("results" if number == 1 else f"results {number}")
-        sheet.freeze_panes = "A2"
-        sheet.append([_cell(sheet, _escaped(name)) for name in header])
-        for record in chain([first], islice(records, SHEET_ROWS - 1)):
-            cells = []
-            for name, width in widths.items():
-                pieces = _pieces(record.get(name))
-                cells += [_cell(sheet, one) for one in pieces] + [None] * (width - len(pieces))
-            sheet.append(cells)
+        title = "results" if number == 1 else f"results {number}"
+        sheets = [
+            book.create_sheet(f"{title} (part {part + 1})" if part else title)
+            for part in range(len(bands))
+        ]
+        for sheet in sheets:
+            sheet.freeze_panes = "A2"
+        own = chain([first], islice(records, SHEET_ROWS - 1))
+        for values in chain([list(map(_escaped, header))], (_values(one, widths) for one in own)):
+            for sheet, band in zip(sheets, bands, strict=True):
+                sheet.append([_cell(sheet, value) for value in values[band]])
     book.save(path)
+
+
+def _values(record: Record, widths: dict[str, int]) -> list[Any]:
+    """Return a record's cell values, where each field takes its width in columns."""
+    values = []
+    for name, width in widths.items():
+        pieces = _pieces(record.get(name))
+        values += pieces + [None] * (width - len(pieces))
+    return values
 
 
 def _pieces(value: Any) -> list[Any]:

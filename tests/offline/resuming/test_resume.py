@@ -237,3 +237,16 @@ def test_impossible_outputs_are_refused_even_with_overwrite(batch, flags, cause)
     with pytest.raises(GptjError, match=cause):
         batch(ROWS, overwrite=True, **flags)
     assert names() == ["in.jsonl", "link.jsonl"]
+
+
+def test_a_released_job_whose_table_is_now_ambiguous_resumes_as_it_began(batch):
+    Path("in.csv").write_text("prompt,n\n" + "a,2\n" * 4)
+    job = {"input": "in.csv", "max_tokens": 1}
+    with pytest.raises(KeyboardInterrupt):
+        batch(stop_after=1, option_column="n", **job)
+    with closing(sqlite3.connect("out.jsonl.partial/journal.sqlite")) as journal, journal:
+        journal.execute("UPDATE facts SET value = json_remove(value, '$.data_column')")
+    with pytest.raises(GptjError, match="changed: data_column"):
+        batch(data_column="n", **job)
+    batch(**job)
+    assert batch.computed == [0, 1] and len(batch.records()) == 8

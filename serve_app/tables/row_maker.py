@@ -1,14 +1,17 @@
-"""From a record of any format to a row: its prompt, id, options and the cells to keep."""
+"""Turns a record of any format into a `Row`: its prompt, id, options and the cells to keep."""
 
 import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
-from serve_app.errors import GptjError, RequestError
-from serve_app.offline.answering.results import named_apart
-from serve_app.offline.job import Job
-from serve_app.offline.readers.rows import (
+from serve_app.errors import GptjError, RequestError, SettingsError
+from serve_app.protocol.chat.messages import checked_messages
+from serve_app.protocol.fields.translate import in_our_fields
+from serve_app.protocol.options import Options
+from serve_app.tables.cell_options import option_in_cell
+from serve_app.tables.rows import (
     OPTION_FIELDS,
     TEXT_FIELDS,
     TOKEN_FIELDS,
@@ -22,58 +25,86 @@ from serve_app.offline.readers.rows import (
     field_name,
     parse_token_ids,
 )
-from serve_app.offline.readers.template import BRACES_ADVICE, Template
-from serve_app.protocol.chat.messages import checked_messages
-from serve_app.protocol.fields.translate import FOREIGN_FIELDS, in_our_fields
-from serve_app.protocol.options import READING_OPTIONS, Options
+from serve_app.tables.settings import ReadingSettings
+from serve_app.tables.template import BRACES_ADVICE, Template
 
 _MOST_NAMED = 20
-_READING_FIELDS = frozenset({"truncate_prompt_tokens", "adapter_id", *READING_OPTIONS})
-_OPENAI_ROUTES = ("/v1/completions", "/v1/chat/completions")
-_WHOLE_REPLY_ROUTES = ("/v1/responses", "/v1/embeddings", "/classify")
+_ORDINARY_NAMES = frozenset(
+    {"temperature", "n", "seed", "stop", "context", "best_of", "bad_words", "stop_sequence"}
+)
+"""Fields whose names a table of weather, plants or bus routes could have for its own data.
+
+`adapter` is not among them, since a value that is no loaded adapter's name fails its row.
+"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowSpec:
+    """What a command takes from each row, beside its prompt and id."""
+
+    fields: frozenset[str] = frozenset()
+    """The options that a row may set, under any of their names, and perhaps `context`."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """The command's own options, with which a row's options must be valid."""
+    messages: bool = True
+    """True if a row may hold a chat in place of a prompt."""
+    calls: bool = False
+    """True if a row may be a call from one of OpenAI's batch files."""
+    keep: tuple[str, ...] = ()
+    keep_all: bool = False
+    keep_formats: bool = False
+    """True if the cells kept from a workbook carry their number formats."""
 
 
 class RowMaker:
-    """It also says which fields it passes over."""
+    """Makes the rows of one file, and tells the user once about each field that it ignores."""
 
-    def __init__(self, job: Job, notify: Notify) -> None:
-        self._settings = settings = job.settings
+    def __init__(self, settings: ReadingSettings, spec: RowSpec, notify: Notify) -> None:
         self._template = Template(settings.template) if settings.template else None
         columns = self._template.columns if self._template else []
-        self._asked = {field_name(name): name for name in (*columns, *settings.keep)}
-        self.keeps_all = settings.keeps_all
-        self.names_columns = bool(columns)
-        self._kept = set(map(field_name, settings.keep))
+        self._required = {
+            field_name(name): name for name in (*columns, *spec.keep, *settings.data_column)
+        }
+        self._kept = set(map(field_name, spec.keep))
+        self.keeps_all = spec.keep_all
+        self.keeps_formats = spec.keep_formats
+        self.has_template = bool(columns)
         self.prompt_fields = tuple(map(field_name, columns)) or TEXT_FIELDS + TOKEN_FIELDS
         if settings.prompt_field:
             self.prompt_fields = (field_name(settings.prompt_field),)
-        generates = settings.task == "generate"
-        usable = OPTION_FIELDS | FOREIGN_FIELDS if generates else _READING_FIELDS
-        if settings.score:
-            usable |= {"context"}
-        # A column that the template or --keep names is data, whatever it is called.
-        self._usable = usable - self._asked.keys()
-        self._has_adapters = bool(job.engine.adapters)
+        # A column that another flag or the template names is data, whatever it is called.
+        self._usable = spec.fields - {*self._required, *self.prompt_fields}
+        for name in settings.option_column:
+            if field_name(name) not in self._usable:
+                is_data = field_name(name) in spec.fields
+                problem = "is also named as data" if is_data else "is no option that a row can set"
+                raise SettingsError(f"--option-column: {name!r:.40} {problem}")
+        self._ambiguous = self._usable & _ORDINARY_NAMES
+        self._ambiguous -= set(map(field_name, settings.option_column))
         self.option_fields = self._usable - {"context"}
-        self.known = {"id", *self.prompt_fields, *self._usable, *self._asked}
-        self._takes_messages = (generates or settings.score) and not (
-            columns or settings.prompt_field
-        )
-        self._takes_calls = generates and self._takes_messages
-        self.defaults = job.given_options
+        self.text_fields = {*self.prompt_fields, *self._usable & {"context"}}
+        """The fields whose text the model reads."""
+        self.known = {"id", *self.prompt_fields, *self._usable, *self._required}
+        has_own_prompt = bool(columns or settings.prompt_field)
+        self._takes_messages = spec.messages and not has_own_prompt
+        self._takes_calls = spec.calls and not has_own_prompt
+        self._defaults = spec.defaults
         self.notify = notify
         self._ignored: set[str] = set()
         self._seen: dict[str, str] = {}
 
     def has_prompt(self, names: Iterable[str]) -> bool:
-        """Among our names for a table's columns."""
+        """Return True if one of these normalised column names can supply the prompt."""
         sources = set(self.prompt_fields)
         if self._takes_messages:
             sources.add("messages")
         return not sources.isdisjoint(names)
 
     def wanted(self, names: Iterable[str]) -> dict[str, str]:
-        """Our names for the fields that matter, with the spelling each has in `names`."""
+        """Map the normalised name of each field to read to its spelling in `names`.
+
+        Raise RequestError if two of `names` are the same field.
+        """
         spelt = [(field_name(written), written) for written in names]
         known = self.known
         if self._takes_messages and not any(name in self.prompt_fields for name, _ in spelt):
@@ -82,7 +113,7 @@ class RowMaker:
         for name, written in spelt:
             if name in found:
                 raise RequestError(name, "is given twice")
-            if name in self._asked or len(self._seen) < _MOST_NAMED:
+            if name in self._required or len(self._seen) < _MOST_NAMED:
                 self._seen[name] = written
             if name in known or (name and self.keeps_all):
                 found[name] = written
@@ -92,12 +123,39 @@ class RowMaker:
         return found
 
     def check_columns(self, where: object) -> None:
-        """Once a header, or else every row, has been seen."""
-        if unknown := [written for name, written in self._asked.items() if name not in self._seen]:
+        """Raise InputError if a column that a flag or the template names has not been seen.
+
+        Call this after the header, or after the last row of a format that has no header.
+        """
+        if unknown := [
+            written for name, written in self._required.items() if name not in self._seen
+        ]:
             present = ", ".join(f"{name!r:.40}" for name in self._seen.values()) or "none"
             advice = f"; {BRACES_ADVICE}" if any(":" in name for name in unknown) else ""
             names = ", ".join(f"{name!r:.40}" for name in unknown)
             raise InputError(f"{where} has no column {names}. It has {present}{advice}")
+
+    def refuse_ambiguous(self, where: object, columns: Mapping[str, str]) -> None:
+        """Raise InputError if a table's wanted column could be either an option or data."""
+        if names := [name for name in columns if name in self._ambiguous]:
+            listed = ", ".join(f"{columns[name]!r:.40}" for name in names)
+            as_options, as_data = (
+                " ".join(f"--{meaning}-column {name}" for name in names)
+                for meaning in ("option", "data")
+            )
+            raise InputError(
+                f"{where}: the column{'s' * (len(names) > 1)} {listed} could hold either options "
+                f"for the model or your own data. For options, add {as_options}. "
+                f"For data, add {as_data}"
+            )
+
+    def table_row(
+        self, line: int, texts: Mapping[str, str], kept_as: Mapping[str, Any] = {}
+    ) -> Row:
+        """Make a row from a table's cells, which are all text. An empty cell is no value."""
+        options = {name: own for name in texts if (own := field_name(name)) in self.option_fields}
+        typed = {name: option_in_cell(option, texts[name]) for name, option in options.items()}
+        return self.row(line, {name: text or None for name, text in texts.items()}, typed, kept_as)
 
     def row(
         self,
@@ -106,14 +164,16 @@ class RowMaker:
         typed: Mapping[str, Any] = {},
         kept_as: Mapping[str, Any] = {},
     ) -> Row:
-        """`typed` is how to read some fields as options, and `kept_as` how to keep some."""
+        """Make a row from a record. An invalid record gives a row with its `error` set.
+
+        `typed` overrides the record's values where they are read as options, and `kept_as` where
+        they are copied to the output.
+        """
         about: dict[str, Any] = {"line": line}
         try:
             if self._is_call(record):
-                about["id"] = checked_id(record["custom_id"])
-                if self._settings.choice or self._settings.logits:
-                    raise RequestError("body", "takes neither --choice nor --logits")
-                return Row(**about, call=_call(record, self._settings.openai_output))
+                call = {"url": record.get("url"), "body": record["body"]}
+                return Row(line=line, id=checked_id(record["custom_id"]), call=call)
             columns = self.wanted(record)
             cells = {name: record[written] for name, written in columns.items()}
             kept = {
@@ -121,8 +181,6 @@ class RowMaker:
                 for name, written in columns.items()
                 if self.keeps_all or name in self._kept
             }
-            if self._settings.task in ("embed", "classify"):
-                kept = named_apart(kept, self._settings.task)
             about["kept"] = json.loads(
                 json.dumps(kept, ensure_ascii=False).encode(errors="replace")
             )
@@ -131,8 +189,6 @@ class RowMaker:
             about["id"] = checked_id(values.get("id"))
             for name, value in kept.items():
                 checked_text(name, _as_text(value))
-            if self._settings.openai_output:
-                raise RequestError("custom_id", "and body are needed for --openai-output")
             content = self._content(cells, values)
             context = values.get("context", "") if "context" in self._usable else ""
             return Row(
@@ -149,6 +205,7 @@ class RowMaker:
         return shaped and not self.has_prompt(map(field_name, record))
 
     def _content(self, cells: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+        """Return the row's `prompt` or its `messages`, as arguments for `Row`."""
         if self._template:
             texts = {}
             for column in self._template.columns:
@@ -163,7 +220,7 @@ class RowMaker:
         ):
             messages = values["messages"]
             with suppress(ValueError, TypeError, RecursionError):
-                messages = json.loads(messages)  # As a table's cell holds them.
+                messages = json.loads(messages)  # A table's cell holds them as JSON.
             return {"messages": checked_messages(messages)}
         return {"prompt": self._take_prompt(values)}
 
@@ -176,14 +233,11 @@ class RowMaker:
                 if isinstance(value, RequestError):
                     raise value
             given = in_our_fields(given, OPTION_FIELDS)
-            if "adapter" in given and not self._has_adapters:
-                raise RequestError("adapter", "needs --adapters")
         except RequestError as error:
-            advice = f"If the field is only data, add --keep {error.field}"
-            raise RequestError(error.field, f"{error.problem.rstrip('.')}. {advice}") from None
+            raise with_data_advice(error) from None
         if given:
             given = Options.from_text(given)
-            Options.of(self.defaults | given)
+            Options.of({**self._defaults, **given})
         return given
 
     def _take_prompt(self, values: dict[str, Any]) -> str | list[int]:
@@ -203,19 +257,14 @@ class RowMaker:
                 )
 
 
-def _call(record: Mapping[str, Any], openai_output: bool) -> dict[str, Any]:
-    routes = (*_OPENAI_ROUTES, *_WHOLE_REPLY_ROUTES)
-    if (url := record.get("url")) not in routes:
-        raise RequestError("url", f"must be {' or '.join(routes)}, not {url!a:.60}")
-    if url in _WHOLE_REPLY_ROUTES and not openai_output:
-        raise RequestError("url", f"{url} needs --openai-output")
-    if not isinstance(record["body"], dict):
-        raise RequestError("body", "must be an object")
-    return {"url": url, "body": record["body"]}
+def with_data_advice(error: RequestError) -> RequestError:
+    """Add to an option's error how to have its field read as plain data."""
+    advice = f"If the field is only data, add --data-column {error.field} or --keep {error.field}"
+    return RequestError(error.field, f"{error.problem.rstrip('.')}. {advice}")
 
 
 def _portable(cell: Any) -> Any:
-    """Parquet's dates, decimals and bytes as text."""
+    """Return the cell as a JSON value. Parquet's dates, decimals and bytes become text."""
     if isinstance(cell, bytes):
         return cell.decode(errors="surrogateescape")
     return json.loads(json.dumps(cell, default=str))

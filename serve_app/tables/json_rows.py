@@ -1,4 +1,4 @@
-"""JSON Lines, and JSON lists."""
+"""Reads JSON Lines, and JSON files that hold a list of rows."""
 
 import json
 import re
@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from serve_app.offline.readers.row_maker import RowMaker
-from serve_app.offline.readers.rows import InputError, Row, bare_row
-from serve_app.offline.readers.text_files import lines_of, open_text
+from serve_app.tables.row_maker import RowMaker
+from serve_app.tables.rows import InputError, Row, bare_row
+from serve_app.tables.text_files import lines_of, open_text
 
 MAX_JSON_BYTES = 2**30
 
@@ -45,7 +45,7 @@ def read_json_lines(path: Path, encoding: str | None, maker: RowMaker) -> Iterat
 
 
 def read_json(path: Path, encoding: str | None, maker: RowMaker) -> Iterator[Row]:
-    """Many tools write JSON Lines under this extension too."""
+    """Read a .json file, which may also hold JSON Lines, as many tools write them."""
     first = _first_line(path, encoding).strip()
     one_a_line = not first or (first.startswith("{") and first.endswith("}"))
     return (read_json_lines if one_a_line else _read_document)(path, encoding, maker)
@@ -74,7 +74,10 @@ def _read_document(path: Path, encoding: str | None, maker: RowMaker) -> Iterato
 
 
 def _items(text: str) -> Iterator[tuple[int, Any]]:
-    """Each item of a list with its offset, which `json.loads` would not tell."""
+    """Yield each item of a JSON list with its offset in the text, from which its line is counted.
+
+    A document that is not a list is one item.
+    """
 
     def past_space(offset: int) -> int:
         return match.end() if (match := _SPACE.match(text, offset)) else offset

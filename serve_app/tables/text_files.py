@@ -1,4 +1,4 @@
-"""Text files in any encoding and with any line ends."""
+"""Opens text files in any encoding and with any line ends."""
 
 import codecs
 import json
@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from serve_app.offline.readers.rows import InputError
+from serve_app.errors import SettingsError
+from serve_app.tables.rows import InputError
 
 MAX_ROW_CHARACTERS = 2**24
 
@@ -22,13 +23,16 @@ _NOT_TEXT = {
     b"version https://git-lfs": "a Git LFS pointer",
 }
 
-# Undecodable bytes become a lone surrogate, which spoils the row they are in and no other.
+# Undecodable bytes become a lone surrogate, which fails only the row that they are in.
 _MARK_BROKEN = "serve_app.mark_broken"
 codecs.register_error(_MARK_BROKEN, lambda error: ("\udcff", error.end))
 
 
 def open_text(path: Path, encoding: str | None = None) -> TextIO:
-    """Every line end reads as `\\n`. A byte-order mark outranks `encoding`."""
+    r"""Open a text file so that every line end reads as `\n`.
+
+    A byte-order mark overrides `encoding`. Raise InputError if the file is a known binary format.
+    """
     with path.open("rb") as file:
         start = file.read(32)
     for magic, kind in _NOT_TEXT.items():
@@ -39,6 +43,7 @@ def open_text(path: Path, encoding: str | None = None) -> TextIO:
 
 
 def lines_of(path: Path, encoding: str | None) -> Iterator[str]:
+    """Yield a text file's lines, with their ends. Raise InputError at a line past the limit."""
     with open_text(path, encoding) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
             if len(line) > MAX_ROW_CHARACTERS:
@@ -47,3 +52,16 @@ def lines_of(path: Path, encoding: str | None) -> Iterator[str]:
                 )
             # Joining files leaves their byte-order marks at the start of lines.
             yield line.removeprefix("\ufeff")
+
+
+def read_setting_file(setting: str, name: str) -> str:
+    """Return the text of the file that a setting names. Errors name that setting."""
+    try:
+        with open_text(Path(name).expanduser()) as file:
+            text = file.read(MAX_ROW_CHARACTERS)
+        text.encode()
+    except OSError as error:
+        raise SettingsError(f"{setting}: {name} cannot be read: {error.strerror}") from None
+    except UnicodeEncodeError:
+        raise SettingsError(f"{setting}: {name} is not valid text; save it as UTF-8") from None
+    return text

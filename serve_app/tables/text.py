@@ -1,10 +1,10 @@
-"""Plain text: one prompt a file, or one a line."""
+"""Reads a .txt file as one prompt, or as one prompt a line."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
-from serve_app.offline.readers.rows import InputError, Notify, Row, bare_row
-from serve_app.offline.readers.text_files import MAX_ROW_CHARACTERS, lines_of, open_text
+from serve_app.tables.rows import InputError, Notify, Row, bare_row
+from serve_app.tables.text_files import MAX_ROW_CHARACTERS, lines_of, open_text
 
 
 def read_lines(path: Path, encoding: str | None) -> Iterator[Row]:

@@ -1,14 +1,19 @@
-"""Chooses among labels by scoring each whole, so that an answer agrees with its probabilities."""
+"""Chooses among labels by scoring each whole label after the prompt.
+
+The chosen label therefore always agrees with the probabilities that are reported beside it.
+"""
 
 import math
 import random
+from typing import Any
 
 from serve_app.errors import RequestError
-from serve_app.offline.answering.results import Record
 from serve_app.protocol.constraints.labels import spaced, wants_space, without_final_space
 from serve_app.protocol.input_processor import InputProcessor, Prompt
 from serve_app.protocol.messages import Output, Request
 from serve_app.protocol.options import FILTER_OPTIONS, Options, default_of
+
+MAX_LABELS = 256
 
 _NEED_GENERATING = (
     "logit_bias",
@@ -21,12 +26,13 @@ _NEED_GENERATING = (
     "frequency_penalty",
     "no_repeat_ngram_size",
 )
-"""Options that would change which label is given, and act only on tokens as they are generated."""
+"""Options that would change the chosen label, but that act only on generated tokens."""
 _TRUNCATIONS = (*FILTER_OPTIONS, "best_of")
-"""The same, if the label is drawn."""
+"""Further such options, which matter only when the label is sampled."""
 
 
 def check_label_options(options: Options) -> None:
+    """Raise RequestError if an option is set that scoring the labels cannot honour."""
     names = _NEED_GENERATING if options.greedy else (*_NEED_GENERATING, *_TRUNCATIONS)
     for name in names:
         if getattr(options, name) != default_of(name):
@@ -36,7 +42,7 @@ def check_label_options(options: Options) -> None:
 def label_requests(
     processor: InputProcessor, prompt: Prompt, labels: tuple[str, ...], options: Options
 ) -> list[Request]:
-    """One for each label. The prefix cache lets them share the prompt's computation."""
+    """Return a scoring request for each label. They share the prompt through the prefix cache."""
     check_label_options(options)
     prompt = without_final_space(prompt)
     if keep := options.truncate_prompt_tokens:
@@ -50,8 +56,13 @@ def label_requests(
     return [make(tokens + processor.tokens(text, "choice")) for text in spellings]
 
 
-def label_records(labels: tuple[str, ...], answers: list[Output], options: Options) -> list[Record]:
-    """For each of the `n` choices: the likeliest label, or above temperature 0 a drawn one."""
+def label_records(
+    labels: tuple[str, ...], answers: list[Output], options: Options
+) -> list[dict[str, Any]]:
+    """Return a record for each of the `n` choices, given each label's output in `answers`.
+
+    A choice is the likeliest label, or above temperature 0 a sampled label.
+    """
     spellings = [[score.token for score in answer.prompt_scores or ()] for answer in answers]
     logprobs = [math.fsum(s.logprob for s in answer.prompt_scores or ()) for answer in answers]
     shares = _shares(spellings, logprobs)
@@ -74,7 +85,11 @@ def label_records(labels: tuple[str, ...], answers: list[Output], options: Optio
 
 
 def _shares(spellings: list[list[int]], logprobs: list[float]) -> list[float]:
-    """They sum to 1. `yes` does not get the share of `yes, but`, which it would otherwise hold."""
+    """Return each label's probability, normalised so that they sum to 1.
+
+    A label that is a prefix of another, as `yes` is of `yes, but`, has the longer label's
+    probability subtracted from its own.
+    """
     own = [math.exp(logprob - max(logprobs)) for logprob in logprobs]
     longest_first = sorted(range(len(own)), key=lambda label: -len(spellings[label]))
     for place, label in enumerate(longest_first):

@@ -1,4 +1,4 @@
-"""Parquet tables and numpy arrays."""
+"""Reads Parquet tables, and numpy arrays of token ids."""
 
 import math
 from collections.abc import Iterator
@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from serve_app.errors import RequestError
-from serve_app.offline.readers.row_maker import RowMaker
-from serve_app.offline.readers.rows import InputError, Row, bare_row
+from serve_app.tables.row_maker import RowMaker
+from serve_app.tables.rows import InputError, Row, bare_row
 
 
 def read_parquet(path: Path, maker: RowMaker) -> Iterator[Row]:
@@ -36,7 +36,7 @@ def read_parquet(path: Path, maker: RowMaker) -> Iterator[Row]:
 
 
 def _present(record: dict[str, Any]) -> dict[str, Any]:
-    """Columns mark a missing value with null or NaN, at any depth."""
+    """Return the record without its null and NaN values, at any depth. Both mean missing."""
     return {
         key: _present(value) if isinstance(value, dict) else value
         for key, value in record.items()

@@ -4,31 +4,18 @@ import io
 import json
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from serve_app.offline.job import load_job
-from serve_app.offline.readers import text_files
-from serve_app.offline.readers.inputs import read_rows
-from serve_app.offline.readers.rows import InputError
+from serve_app.errors import SettingsError
+from serve_app.tables import text_files
+from serve_app.tables.rows import InputError
 
 PROMPTS = ["007", " café, «oui»; 日本 ", 'two\n\nlines, "quoted"', "null", "=1+1"]
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(name, content=None, **flags):
-        path = tmp_path / name
-        if content is not None:
-            path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        job = load_job({"input": str(path), "show_rows": True, **flags})
-        return list(read_rows(job, read.notes.append))
-
-    read.notes = []
-    return read
 
 
 def prompts(rows):
@@ -121,7 +108,8 @@ def test_csv_options_take_their_types(read):
         ],
         delimiter=";",
     )
-    first, second = (row.options for row in read("a.csv", content))
+    rows = read("a.csv", content, option_column=["temperature", "stop"])
+    first, second = (row.options for row in rows)
     assert first == {
         "max_tokens": 5,
         "temperature": 0.7,
@@ -386,7 +374,83 @@ def test_a_tsv_whose_quotes_could_be_text_is_refused(read):
 def test_separators_in_whole_numbers_and_lists_of_ids_are_not_guessed(read):
     header = ["prompt", "max_tokens", "stop_token_ids", "temperature"]
     cells = [["a", "12.0", "198,50256", "1.000"], ["b", "1.000", "", ""], ["c", "", "50,256", ""]]
-    clear, *ambiguous = read("a.csv", table([header, *cells]))
+    clear, *ambiguous = read("a.csv", table([header, *cells]), option_column="temperature")
     assert clear.options == {"max_tokens": 12, "stop_token_ids": (198, 50256), "temperature": 1}
     assert "max_tokens: '1.000' is ambiguous" in ambiguous[0].error
     assert "stop_token_ids: '50,256' is ambiguous" in ambiguous[1].error
+
+
+def save(frame, path, **how):
+    if path.suffix == ".xlsx":
+        frame.to_excel(path, **{"index": False} | how)
+    else:
+        frame.to_csv(path, **{"index": False, "sep": "\t" if path.suffix == ".tsv" else ","} | how)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.xlsx"])
+def test_a_column_named_with_an_ordinary_word_is_not_guessed(read, tmp_path, name):
+    weather = {"prompt": ["Oslo"], "Temperature": [18], "n": [3], "max_tokens": [5]}
+    save(pd.DataFrame(weather), tmp_path / name)
+    advice = (
+        "--option-column temperature --option-column n.*--data-column temperature --data-column n"
+    )
+    for flags in ({}, {"keep_all": True}):
+        with pytest.raises(InputError, match=f"columns 'Temperature', 'n' could .*{advice}$"):
+            read(name, **flags)
+    with pytest.raises(InputError, match="the column 'n' could"):
+        read(name, option_column="temperature")
+    for flags, options, kept in [
+        ({"data_column": ["temperature", "N"]}, {}, []),
+        ({"data_column": "temperature", "option_column": "n"}, {"n": 3}, []),
+        ({"option_column": ["Temperature", "n"]}, {"temperature": 18, "n": 3}, []),
+        ({"keep": ["temperature", "n"]}, {}, ["Temperature", "n"]),
+        ({"data_column": ["temperature", "n"], "keep_all": True}, {}, list(weather)),
+        ({"template": "{prompt} {temperature} {n}"}, {}, []),
+        ({"prompt_field": "n", "keep": "temperature"}, {}, ["Temperature"]),
+    ]:
+        (row,) = read(name, **flags)
+        assert (row.options, list(row.kept), row.error) == (options | {"max_tokens": 5}, kept, None)
+    assert read(name, embed=True)[0].options == {}
+
+
+def test_a_context_column_is_ambiguous_only_where_it_would_be_read(read):
+    assert read("a.csv", "text,context\nHi,work\n")[0].context == ""
+    with pytest.raises(InputError, match="--option-column context"):
+        read("a.csv", score=True)
+    assert read("a.csv", score=True, option_column="context")[0].context == "work"
+    assert read("a.csv", score=True, data_column="context")[0].context == ""
+
+
+def test_a_json_field_is_an_option_unless_it_is_named_as_data(read):
+    assert read("a.jsonl", '{"prompt": "a", "n": 3}')[0].options == {"n": 3}
+    assert read("a.jsonl", data_column="n")[0].options == {}
+
+
+def test_a_mistake_in_naming_a_columns_meaning_is_refused(read):
+    with pytest.raises(InputError, match="has no column 'm'"):
+        read("a.csv", "prompt,n\na,3\n", data_column=["m", "n"])
+    with pytest.raises(SettingsError, match="'m' is no option"):
+        read("a.csv", option_column="m")
+    with pytest.raises(SettingsError, match="'n' is also named as data"):
+        read("a.csv", option_column="n", keep="n")
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])
+@pytest.mark.parametrize(
+    ("rows", "found"),
+    [
+        ([["Prompt"], ["Prompt", "Notes"], ["a", "b"]], ["a"]),
+        ([["One"], ["Two"], ["Three"], ["Four"], ["Notes", "Prompt"], ["b", "a"]], ["a"]),
+        ([["Exported by", "Ann"], ["id", "Prompt"], ["1", "a"]], ["a"]),
+        ([["Two\nlines", "Max\ntokens", "Prompt"], ["b", "1", "a"]], ["a"]),
+        ([["Review", "Kind"], ["Fine", "text"], ["Bad", "code"]], None),
+        ([["Review"], ["Fine"], ["Bad"], ["text"], ["Good", "!"]], None),
+    ],
+)
+def test_a_sheet_and_its_csv_have_the_same_header(read, tmp_path, name, rows, found):
+    save(pd.DataFrame(map(pd.Series, rows)), tmp_path / name, header=False)
+    if found:
+        assert prompts(read(name)) == found
+    else:
+        with pytest.raises(InputError, match=r"no prompt column. \w+ 1 names 'Review'"):
+            read(name)

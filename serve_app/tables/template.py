@@ -1,4 +1,4 @@
-"""Builds a prompt from a row's columns. Nothing in a cell is ever read as part of the template."""
+"""Builds a prompt from a row's columns. A cell's text is never read as part of the template."""
 
 import re
 from collections.abc import Mapping

@@ -1,10 +1,11 @@
-"""One row of input, whatever format it came from, and the names of its fields."""
+"""The `Row` that every reader yields, and the checks on a row's prompt, id and field names."""
 
 import csv
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from serve_app.errors import GptjError, RequestError
@@ -16,44 +17,58 @@ OPTION_FIELDS = frozenset(Options.model_fields) - {"stream_interval", "priority"
 
 _MISREAD = re.compile("[\ud800-\udfff]|\0[^\0]\0[^\0]\0")
 _TOKEN_ID = re.compile(r"(?!.*\.000$)-?(0|[1-9]\d{0,17})(\.\d+)?([eE]\+?\d\d?)?", re.ASCII)
+_BAD_ROWS_SHOWN = 5
 
 Notify = Callable[[str], None]
+"""Shows the user one line."""
 
 
 class InputError(GptjError):
-    """The input as a whole cannot be read."""
+    """The input file as a whole cannot be read."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
     line: int
-    """Where it starts in a text file, or its place in a sheet, array or Parquet file, from 1."""
+    """The row's first line in a text file, or its number in a sheet, array or Parquet file."""
     prompt: str | list[int] = ""
     id: str | int | float | None = None
     context: str | list[int] = ""
     options: dict[str, Any] = field(default_factory=dict)
     padded: bool = False
-    """Whether end tokens at the end of `prompt` are padding."""
+    """True if trailing end tokens of `prompt` are padding, as in a .npy matrix."""
     messages: list[dict[str, Any]] | None = None
     call: dict[str, Any] | None = None
     """The `url` and `body` of a row of OpenAI's batch files."""
     kept: dict[str, Any] = field(default_factory=dict)
-    """Cells to copy to the output."""
+    """The cells to copy to the output, by their columns' names in the input."""
     error: str | None = None
+    """Why the row cannot be used."""
+
+
+def report_bad_rows(errors: Iterable[tuple[int, str]], count: int, notify: Notify) -> None:
+    """Show the first few of `count` bad rows, which are given as pairs of line and error."""
+    for line, error in islice(errors, _BAD_ROWS_SHOWN):
+        notify(f"line {line}: {error}")
+    if count > _BAD_ROWS_SHOWN:
+        notify(f"... and {count - _BAD_ROWS_SHOWN} more.")
 
 
 def field_name(written: str) -> str:
-    """`Max Tokens ` and `max-tokens` are both max_tokens."""
+    """Normalise a column's name, so that `Max Tokens ` and `max-tokens` are both `max_tokens`."""
     return re.sub(r"[\s_-]+", "_", written.strip().casefold())
 
 
 def is_token_id(written: str) -> bool:
-    """numpy and pandas write ids as `12.0` or `1.2e+01`. `012` is text, and `3.000` may be 3000."""
+    """Return True if the text is a whole number that can only be meant as a token id.
+
+    numpy and pandas write ids as `12.0` or `1.2e+01`. `012` is text, and `3.000` may mean 3000.
+    """
     return bool(_TOKEN_ID.fullmatch(written)) and float(written).is_integer()
 
 
 def parse_token_ids(written: str) -> list[int]:
-    """Ids as a table holds them: `1,2,3`, `[1, 2, 3]`, `1 2 3` or `"1";"2";"3";;`."""
+    """Parse token ids written as `1,2,3`, `[1, 2, 3]`, `1 2 3` or `"1";"2";"3";;`."""
     bare = written.strip(" \n").removeprefix("[").removesuffix("]")
     # One separator a row, or else the digit groups of `1;3,290` would pass for two ids.
     if separator := next((mark for mark in ";\t|," if mark in bare), None):
@@ -74,7 +89,7 @@ def parse_token_ids(written: str) -> list[int]:
 
 
 def bare_row(line: int, prompt: object, padded: bool = False) -> Row:
-    """A row that is nothing but its prompt."""
+    """Return a row that has only a prompt, or a bad row if the prompt is invalid."""
     try:
         return Row(line=line, prompt=checked_prompt("prompt", prompt), padded=padded)
     except RequestError as error:
@@ -82,6 +97,7 @@ def bare_row(line: int, prompt: object, padded: bool = False) -> Row:
 
 
 def checked_prompt(name: str, value: object) -> str | list[int]:
+    """Return the field `name` as text or token ids. Raise RequestError if it is neither."""
     if isinstance(value, str | bytes):
         return checked_text(name, value)
     if not isinstance(value, list):
@@ -94,11 +110,15 @@ def checked_prompt(name: str, value: object) -> str | list[int]:
 
 
 def as_whole(value: Any) -> Any:
-    """pandas turns a column of whole numbers into floats once one of them is missing."""
+    """Turn a float such as 3.0 into an int, and return any other value unchanged.
+
+    pandas turns a column of whole numbers into floats once one of them is missing.
+    """
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def checked_text(name: str, value: str | bytes) -> str:
+    """Return the value as text. Raise RequestError if it was decoded with the wrong encoding."""
     text = value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
     if broken := _MISREAD.search(text):
         raise RequestError(
