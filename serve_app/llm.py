@@ -26,7 +26,13 @@ from serve_app.protocol.input_processor import Prompt
 from serve_app.protocol.messages import Output, Request, TokenScore
 from serve_app.protocol.model_info import AdapterInfo
 from serve_app.protocol.options import READING_OPTIONS, Options
-from serve_app.protocol.pooling import Classification, Classifying, Embedding, EmbeddingOptions
+from serve_app.protocol.pooling import (
+    Classification,
+    Classifying,
+    Embedding,
+    EmbeddingOptions,
+    Truncation,
+)
 from serve_app.protocol.scoring import Score, scoring_requests, total_score
 from serve_app.settings.engine import EngineSettings
 from serve_app.settings.resolve import resolve
@@ -139,7 +145,7 @@ class LLM:
         """A vector for each input, as the rows of one array."""
         own = {name: options.pop(name, None) for name in EmbeddingOptions.model_fields}
         asked = EmbeddingOptions.of(own)
-        task = Embedding(self._engine.processor, asked, self._reading(options), truncate=truncate)
+        task = Embedding(self._engine.processor, asked, *self._reading(options, truncate))
         vectors = [task.result(output) for output in self._pooled(task, inputs)]
         return np.array(vectors, np.float32).reshape(-1, task.dimensions)
 
@@ -147,14 +153,15 @@ class LLM:
         self, inputs: Prompt | Sequence[Prompt], *, truncate: bool = False, **options: Any
     ) -> list[Classification]:
         """A classifier's label and probabilities for each input, or a reward model's score."""
-        task = Classifying(self._engine.processor, self._reading(options), truncate=truncate)
+        task = Classifying(self._engine.processor, *self._reading(options, truncate))
         return [task.result(output) for output in self._pooled(task, inputs)]
 
-    def _reading(self, given: dict[str, Any]) -> Options:
-        Options.refuse_unknown(given, (*READING_OPTIONS, "truncate_prompt_tokens", "priority"))
+    def _reading(self, given: dict[str, Any], truncate: bool) -> tuple[Options, Truncation]:
+        Options.refuse_unknown(given, (*READING_OPTIONS, *Truncation.model_fields, "priority"))
+        cutting = {name: given.pop(name, None) for name in Truncation.model_fields}
         options = Options.of(given)
         self._refresh_adapter(options.adapter)
-        return options
+        return options, Truncation.of(cutting | {"truncate": truncate})
 
     def _pooled(self, task: Embedding | Classifying, inputs: Any) -> list[Output]:
         requests = []

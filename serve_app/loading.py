@@ -17,6 +17,7 @@ from serve_app.checkpoints.formats.stored import main_form
 from serve_app.checkpoints.layouts import configs
 from serve_app.checkpoints.rounded import RoundedCache
 from serve_app.checkpoints.sources.folders import on_disk
+from serve_app.checkpoints.undecided import decided
 from serve_app.engine.draft_model import DraftModel
 from serve_app.engine.engine import Engine
 from serve_app.engine.scheduling.adapter_slots import Fetch
@@ -74,9 +75,8 @@ def prepare_checkpoint(
     if asked == "none":
         settings = settings.but(quantize=checkpoint.weights.quantized)
         _mention_restoring(checkpoint)
-    if settings.prefix_lm is None:  # A window reads left to right.
-        prefix_lm = checkpoint.weights.prefix_lm and not settings.attention_window
-        settings = settings.but(prefix_lm=prefix_lm)
+    checkpoint = decided(checkpoint, settings)
+    settings = settings.but(prefix_lm=checkpoint.weights.prefix_lm)
     check_fit(config, settings)
     device: Device = "cuda" if settings.device == "cuda" else "cpu"
     info = ModelInfo(

@@ -7,19 +7,25 @@ from serve_app.checkpoints.adapters.lora import Adapter
 from serve_app.checkpoints.adapters.merging import merged
 from serve_app.checkpoints.adapters.sketches import SKETCH_FILE, Sketch, read_sketches, sketch_ends
 from serve_app.checkpoints.chat import TokenizerNotes, chat_format, end_tokens, read_notes
-from serve_app.checkpoints.embedder import read_embedder
-from serve_app.checkpoints.fine_tunes import FineTune, own_names, recognise
+from serve_app.checkpoints.embedder import (
+    EmbedderFiles,
+    embedder_files,
+    read_brackets,
+    read_embedder,
+)
+from serve_app.checkpoints.export.stock import is_stock_config
+from serve_app.checkpoints.fine_tunes import FineTune, is_gpt_jt, own_names, recognise
 from serve_app.checkpoints.formats.fields import Fields
 from serve_app.checkpoints.formats.stored import CheckedTensors, dtype_name, main_dtype
 from serve_app.checkpoints.generation import GenerationConfig, read_first, read_generation
 from serve_app.checkpoints.layouts.configs import QUANTISED
 from serve_app.checkpoints.layouts.detect import find_source, read_source
-from serve_app.checkpoints.layouts.heads import read_classifier
+from serve_app.checkpoints.layouts.heads import VALUE, read_classifier
 from serve_app.checkpoints.sources.folders import Folder
 from serve_app.checkpoints.sources.locating import open_folder, settled
 from serve_app.checkpoints.tokenizer import (
-    TOKENIZER_FILES,
     added_tokens,
+    has_tokenizer,
     read_tokenizer,
     with_special_tokens,
 )
@@ -44,7 +50,10 @@ class Checkpoint:
     other_end_tokens: tuple[int, ...]
     fine_tune: FineTune | None
     embedder: Embedder
+    embedder_files: EmbedderFiles
     classifier: Classifier | None
+    undecided: tuple[str, ...]
+    """The settings that must be given, because the files cannot tell. See `undecided.decided`."""
     folder: Folder
     weights: CheckedTensors = field(repr=False)
 
@@ -79,20 +88,33 @@ def open_checkpoint(
     if adapter:
         weights = merged(weights, adapter, folder)
         folders.insert(0, adapter.folder)
-        if not tokenizer and adapter.folder.find_optional(*TOKENIZER_FILES):
+        if not tokenizer and has_tokenizer(adapter.folder):
             tokenizer_folder = adapter.folder
     found = read_tokenizer(weights, tokenizer_folder, tokenizer or None)
     notes = read_notes(found.folder)
     added = added_tokens(found.json)
     fields = Fields(read_first([folder], "config.json"), f"{folder}/config.json")
-    origins = (lora, source, fields.get("_name_or_path"))
+    origins = (source, fields.get("_name_or_path"))
     sources = [name for name in origins if name and isinstance(name, str)]
-    fine_tune = recognise(sources)
+    fine_tune = recognise([lora, *sources] if lora else sources)
     names = [name for one in sources for name in own_names(one)]
-    embedder = read_embedder(folder, fields, names, notes.settings)
+    files = next((own for own in map(embedder_files, folders) if own.paths), EmbedderFiles())
+    brackets = read_brackets(fields, [*names, *(own_names(lora) if lora else ())])
+    embedder = read_embedder(files, notes.settings, brackets)
+    undecided = {
+        # `gptj convert` stores the masks of every bidirectional model, so there their lack tells.
+        "prefix_lm": weights.prefix_lm is None
+        and is_gpt_jt(names)
+        and not is_stock_config(fields.values),
+    }
     if adapter and adapter.classifier:
         # PEFT saves no labels, so they are the base model's unless a config has been put there.
-        fields = Fields(read_first(folders, "config.json"), "config.json")
+        if own_config := read_first([adapter.folder], "config.json"):
+            fields = Fields(own_config, f"{adapter.folder}/config.json")
+        undecided["problem_type"] = not (own_config or fields.get("problem_type"))
+    classifier = read_classifier(weights.classifier, fields, weights.config.width, found.end_token)
+    if classifier and VALUE in weights.classifier:
+        undecided["reward_position"] = classifier.reward_position is None
     chat = chat_format(chat_template, notes, fine_tune, found.end_name, added)
     generation = read_generation(folders, added.values(), weights.config.vocab_size)
     ends = {*generation.end_tokens, *generation.configured_ends, *end_tokens(notes, chat, added)}
@@ -107,9 +129,9 @@ def open_checkpoint(
         other_end_tokens=tuple(sorted(ends - {found.end_token})),
         fine_tune=fine_tune,
         embedder=embedder,
-        classifier=read_classifier(
-            weights.classifier, fields, weights.config.width, found.end_token
-        ),
+        embedder_files=files,
+        classifier=classifier,
+        undecided=tuple(name for name in undecided if undecided[name]),
         folder=folder,
         weights=weights,
     )

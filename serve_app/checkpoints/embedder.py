@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from serve_app.checkpoints.formats.fields import Fields
 from serve_app.checkpoints.formats.files import escapes, reading
@@ -40,33 +40,59 @@ _USUAL_VALUES = {
 }
 
 
-def embedder_files(folder: Folder) -> dict[str, Path]:
-    """By their names within the folder. A plain GPT-J has none."""
-    if (modules := folder.find_optional(MODULES_FILE)) is None:
-        return {}
-    names = [_TRANSFORMER_FILE, _PROMPTS_FILE, *_pooling_files(modules)]
-    found = {name: folder.find(name) for name in names}
-    return {MODULES_FILE: modules} | {name: path for name, path in found.items() if path}
+class EmbedderFiles(NamedTuple):
+    """The files that sentence-transformers saved in a folder. A plain GPT-J has none."""
+
+    paths: Mapping[str, Path] = {}
+    """Maps each file's name within the folder to its local copy."""
+    modules: Sequence[str] = ()
+    """The class names that modules.json lists."""
+    pooling: Path | None = None
+    """The Pooling module's config."""
+
+
+def embedder_files(folder: Folder) -> EmbedderFiles:
+    if (path := folder.find_optional(MODULES_FILE)) is None:
+        return EmbedderFiles()
+    modules = _modules(path)
+    poolings = [f"{place}/config.json" for kind, place in modules if kind == "Pooling"]
+    found = {name: folder.find(name) for name in (_TRANSFORMER_FILE, _PROMPTS_FILE, *poolings)}
+    return EmbedderFiles(
+        {MODULES_FILE: path} | {name: path for name, path in found.items() if path},
+        [kind for kind, _ in modules],
+        found[poolings[0]] if poolings else None,
+    )
+
+
+def read_brackets(config: Fields, names: Iterable[str]) -> bool | None:
+    """Return whether a model has SGPT's brackets, or None if its config and names do not say."""
+    config.require(BRACKETS_KEY, False, True)
+    is_specb = any(re.search(r"\bspecb\b", name.replace("_", "-"), re.IGNORECASE) for name in names)
+    brackets: bool | None = config.get(BRACKETS_KEY, is_specb or None)
+    return brackets
 
 
 def read_embedder(
-    folder: Folder, config: Fields, names: Iterable[str], tokenizer: Mapping[str, Any]
+    files: EmbedderFiles, tokenizer: Mapping[str, Any], brackets: bool | None
 ) -> Embedder:
-    """`names` are the model's own. `tokenizer` is its tokenizer_config.json."""
-    config.require(BRACKETS_KEY, False, True)
-    is_specb = any(re.search(r"\bspecb\b", name.replace("_", "-"), re.IGNORECASE) for name in names)
-    plain = Embedder(brackets=config.get(BRACKETS_KEY, is_specb))
-    if not (files := embedder_files(folder)):
+    """Read how a model embeds. `tokenizer` is the content of its tokenizer_config.json."""
+    plain = Embedder(brackets=brackets, keeps_end=tokenizer.get("truncation_side") == "left")
+    if not files.paths:
         return plain
 
     def optional(name: str) -> Fields:
-        return Fields.read(files[name]) if name in files else Fields({}, name)
+        return Fields.read(files.paths[name]) if name in files.paths else Fields({}, name)
 
-    kinds = [kind for kind, _ in _modules(files[MODULES_FILE])]
+    kinds = files.modules
     if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
         supported = "only Transformer, Pooling and Normalize are supported"
         return replace(plain, fault=f"its modules are {', '.join(kinds):.200}, and {supported}")
-    pooling = Fields.read(folder.require(_pooling_files(files[MODULES_FILE])[0]))
+    if files.pooling is None:
+        raise CheckpointError(
+            f"{files.paths[MODULES_FILE]} lists a Pooling module whose config.json is missing. "
+            "Copy the module's folder there"
+        )
+    pooling = Fields.read(files.pooling)
     modes = _modes(pooling)
     if len(modes) != 1 or modes[0] not in get_args(PoolingMode):
         supported = f"only one of {', '.join(get_args(PoolingMode))} is supported"
@@ -89,7 +115,6 @@ def read_embedder(
         max_tokens=limit,
         lower_case=bool(transformer.get("do_lower_case")),
         prefixes=prefixes,
-        keeps_end=tokenizer.get("truncation_side") == "left",
         dimensions=model.count("truncate_dim") if model.get("truncate_dim") else None,
     )
 
@@ -111,10 +136,6 @@ def _modules(path: Path) -> list[tuple[str, str]]:
         if any(escapes(place) for _, place in modules):
             raise CheckpointError(f"{path} points outside its folder, so it is refused")
     return modules
-
-
-def _pooling_files(modules: Path) -> list[str]:
-    return [f"{place}/config.json" for kind, place in _modules(modules) if kind == "Pooling"]
 
 
 def _modes(pooling: Fields) -> list[PoolingMode]:

@@ -12,13 +12,14 @@ from serve_app.settings.resolve import public_name
 DOLLY_END = "### End"
 """A token that Dolly adds. Its authors pass it as the end token, though no file says so."""
 
+_GPT_JT = r"gpt[-_]?jt(?![a-z])"
 _FORMATS = {
     "pygmalion": "pygmalion",
     "gpt4all": "gpt4all",
     r"instruct[-_]?gpt[-_]?j": "gpt4all",
     "dolly": "dolly",
     "alpaca": "alpaca",
-    r"gpt[-_]?jt(?![a-z])": "gpt-jt",  # Last, since it is the base of others.
+    _GPT_JT: "gpt-jt",  # Last, since it is the base of others.
 }
 _INSIDE_A_MODEL = re.compile(r"/(snapshots/\w+|resolve/[^/]+|checkpoint-\d+|step_\d+)(?=/|$)")
 
@@ -37,6 +38,10 @@ def recognise(sources: Iterable[str]) -> FineTune | None:
                 if re.search(pattern, name, re.IGNORECASE):
                     return FineTune(name, chat_format)
     return None
+
+
+def is_gpt_jt(names: Iterable[str]) -> bool:
+    return any(re.search(_GPT_JT, name, re.IGNORECASE) for name in names)
 
 
 def own_names(source: str) -> list[str]:

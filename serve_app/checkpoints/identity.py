@@ -53,7 +53,8 @@ def identify_adapter(source: str, *, tokenizer: bool = False) -> str:
     """Of a folder saved by PEFT. Only a merged adapter brings its `tokenizer`."""
     folder = open_folder(source)
     weights = _first_of(folder, WEIGHT_FILES)
-    return _files(folder, weights, [CONFIG_FILE, *_GENERATION_FILES, *_CHAT_FILES], tokenizer)
+    notes = [CONFIG_FILE, *_GENERATION_FILES, *_CHAT_FILES]
+    return _with_embedder(_files(folder, weights, notes, tokenizer), folder)
 
 
 def identify_code() -> str:
@@ -79,8 +80,11 @@ def _model(source: str, revision: str | None, tokenizer: bool) -> str:
     elif weights == [configs.SPLIT_INDEX]:  # Reading this index takes torch.
         weights = [name for name in folder.names() if name.endswith(".pt")]
     notes = [*_GENERATION_FILES, "quantize_config.json", *(_CHAT_FILES if tokenizer else ())]
-    identity = _files(folder, weights, notes, tokenizer)
-    if pooling := {name: _content(path) for name, path in embedder_files(folder).items()}:
+    return _with_embedder(_files(folder, weights, notes, tokenizer), folder)
+
+
+def _with_embedder(identity: str, folder: Folder) -> str:
+    if pooling := {name: _content(path) for name, path in embedder_files(folder).paths.items()}:
         return _hash(pooling | {"": identity})
     return identity
 
@@ -124,7 +128,10 @@ def _files(folder: Folder, weights: Sequence[str], notes: Iterable[str], tokeniz
     paths = [find(name) for name in notes]
     if tokenizer:
         paths.append(vocabulary := find("tokenizer.json", "vocab.json"))
-        if vocabulary and vocabulary.name == "vocab.json":
+        if vocabulary is None:
+            if others := folder.other_vocabularies():
+                paths += [*others, find("added_tokens.json")]
+        elif vocabulary.name == "vocab.json":
             paths += [find("merges.txt"), find("added_tokens.json")]
     versions = {path.name: _content(path) for path in paths if path}
     with ThreadPoolExecutor(_FILES_AT_ONCE) as threads:

@@ -66,7 +66,7 @@ def summarise(source: str, revision: str | None, training_config: str | None) ->
         weights.config,
         dtype,
         checked=True,
-        prefix_lm=weights.prefix_lm,
+        prefix_lm=bool(weights.prefix_lm),
         quantized=weights.quantized,
     )
 

@@ -4,8 +4,7 @@ import json
 import logging
 import shutil
 import tempfile
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ import tokenizers
 
 from serve_app.checkpoints.formats.files import read_json, reading, some
 from serve_app.checkpoints.formats.stored import CheckedTensors
-from serve_app.checkpoints.generation import is_leftover_end
+from serve_app.checkpoints.generation import is_leftover_end, read_first
 from serve_app.checkpoints.layouts.configs import PYTHIA
 from serve_app.checkpoints.sources.folders import Folder
 from serve_app.checkpoints.sources.locating import open_folder
@@ -27,8 +26,7 @@ GPT2 = "openai-community/gpt2"
 SPARE_ROW = "<|extratoken_{}|>"
 _GPT2_ROWS = range(50257, GPTJ_6B.vocab_size + 1)
 _USUAL_ENDS = ("<|endoftext|>", "[EOS]", "</s>")
-TOKENIZER_FILES = ("tokenizer.json", "vocab.json")
-_OTHER_VOCABULARIES = (".model", ".spm", ".tiktoken", "vocab.txt")
+_USUAL_FILES = ("tokenizer.json", "vocab.json")
 _DESCRIPTIONS = ("tokenizer_config.json", "special_tokens_map.json")
 _ADVICE = "Name the model's own tokenizer (tokenizer=ID_OR_FOLDER, or --tokenizer)"
 
@@ -40,26 +38,33 @@ class FoundTokenizer(NamedTuple):
     folder: Folder
 
 
+def has_tokenizer(folder: Folder) -> bool:
+    return bool(folder.find_optional(*_USUAL_FILES) or folder.other_vocabularies())
+
+
 def read_tokenizer(weights: CheckedTensors, folder: Folder, chosen: str | None) -> FoundTokenizer:
     if chosen is not None:
         folder = open_folder(chosen)
     named = Path(chosen).expanduser() if chosen else None
-    path = named if named and named.is_file() else folder.find(*TOKENIZER_FILES)
-    if path is None:
+    path = named if named and named.is_file() else folder.find(*_USUAL_FILES)
+    if path and path.name == "vocab.json":
+        if (merges := folder.find("merges.txt")) is None:
+            raise CheckpointError(f"{folder} has vocab.json but no merges.txt. Copy it there")
+        spec = _load_with_transformers(folder, [path, merges])
+    elif path:
+        spec = read_json(path)
+    elif others := folder.other_vocabularies():
+        path = others[0]
+        spec = _load_with_transformers(folder, others)
+    else:
         rows = weights.config.vocab_size
         if chosen is not None or weights.layout == PYTHIA or rows not in _GPT2_ROWS:
             raise CheckpointError(
                 f"{folder} has no tokenizer.json or vocab.json for this model's vocabulary of "
                 f"{rows}. {_ADVICE}"
             )
-        if other := _other_tokenizer(folder):
-            raise CheckpointError(
-                f"{folder} has its tokenizer in {other}, which is not read. Load it in "
-                "transformers and save it with save_pretrained, which writes a tokenizer.json"
-            )
         logger.warning("%s has no tokenizer files: using GPT-2's, as GPT-J-6B does", folder)
         return read_tokenizer(weights, folder, GPT2)
-    spec = _from_vocabulary(folder, path) if path.name == "vocab.json" else read_json(path)
     with reading(path):
         _fit(spec, weights.config.vocab_size, path)
         text = json.dumps(spec, ensure_ascii=False)
@@ -67,13 +72,6 @@ def read_tokenizer(weights: CheckedTensors, folder: Folder, chosen: str | None) 
     _check_spellings(tokenizer, weights.spellings, path)
     end = _end_token(tokenizer, weights.config, folder)
     return FoundTokenizer(text, end, tokenizer.decode([end], skip_special_tokens=False), folder)
-
-
-def _other_tokenizer(folder: Folder) -> str | None:
-    """A vocabulary of SentencePiece, tiktoken or WordPiece, which GPT-2's must not stand in for."""
-    with suppress(CheckpointError, OSError):
-        return next((name for name in folder.names() if name.endswith(_OTHER_VOCABULARIES)), None)
-    return None
 
 
 @lru_cache(1)  # Every adapter asks it of the same model.
@@ -105,21 +103,31 @@ def _check_spellings(
             )
 
 
-def _from_vocabulary(folder: Folder, path: Path) -> dict[str, Any]:
-    """Older folders spread the tokenizer over files that only transformers can put together."""
+def _load_with_transformers(folder: Folder, vocabulary: Sequence[Path]) -> dict[str, Any]:
+    """Return the content of the tokenizer.json that transformers builds from other files."""
     from transformers import AutoTokenizer, GPT2Config
 
-    if (merges := folder.find("merges.txt")) is None:
-        raise CheckpointError(f"{folder} has vocab.json but no merges.txt. Copy it there")
     optional = [folder.find_optional(name) for name in (*_DESCRIPTIONS, "added_tokens.json")]
+    configs = (read_first([folder], name) for name in ("tokenizer_config.json", "config.json"))
+    kind = next(filter(None, (config.get("tokenizer_class") for config in configs)), None)
+    names = [path.name for path in vocabulary]
+    is_gpt2s = "vocab.json" in names
+    if kind is None and not is_gpt2s:
+        raise CheckpointError(
+            f"{folder} has {some(names)}, but does not say which tokenizer reads it. Set "
+            'tokenizer_class in its tokenizer_config.json, for example to "T5Tokenizer"'
+        )
     try:
         with tempfile.TemporaryDirectory() as together:  # A remote folder's files are cached apart.
-            for file in filter(None, [path, merges, *optional]):
+            for file in filter(None, [*vocabulary, *optional]):
                 shutil.copy(file, together)
-            # The config tells transformers the class, where no file does.
+            config = GPT2Config(tokenizer_class=kind)  # With no class named, it is GPT-2's.
             loaded = AutoTokenizer.from_pretrained(
-                together, config=GPT2Config(), local_files_only=True, trust_remote_code=False
+                together, config=config, local_files_only=True, trust_remote_code=False
             )
+        # Given none of the files that its class reads, transformers makes an empty tokenizer.
+        if not is_gpt2s and set(names).isdisjoint(loaded.vocab_files_names.values()):
+            raise ValueError(f"{type(loaded).__name__} does not read {some(names)}")
         spec: dict[str, Any] = json.loads(loaded.backend_tokenizer.to_str())
     except Exception as error:
         raise CheckpointError(

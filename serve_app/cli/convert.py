@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from serve_app.errors import SettingsError, say
-from serve_app.settings.engine import EngineSettings, Precision
+from serve_app.settings.engine import EngineSettings, Precision, ProblemType, RewardPosition
 from serve_app.settings.resolve import choose_precision
 
 if TYPE_CHECKING:
@@ -45,6 +45,18 @@ def convert(
         str | None,
         typer.Option(help="Text to compensate int4's errors on. Default: the model writes some."),
     ] = None,
+    prefix_lm: Annotated[
+        bool | None, typer.Option(help="Record whether the model reads prompts bidirectionally.")
+    ] = None,
+    problem_type: Annotated[
+        ProblemType | None, typer.Option(help="Record a classifier's kind of task.")
+    ] = None,
+    reward_position: Annotated[
+        RewardPosition | None, typer.Option(help="Record where a reward model's score is read.")
+    ] = None,
+    sgpt_brackets: Annotated[
+        bool | None, typer.Option(help="Record whether the model embeds with SGPT's brackets.")
+    ] = None,
 ) -> None:
     """Write a checkpoint as a Hugging Face GPT-J folder, or quantised."""
     if calibration and quantize != "int4":
@@ -52,12 +64,20 @@ def convert(
     from serve_app.checkpoints.checkpoint import open_checkpoint
     from serve_app.checkpoints.export.writer import check_output, default_dtype, write_checkpoint
     from serve_app.checkpoints.formats.stored import dtype_name
+    from serve_app.checkpoints.undecided import decided
     from serve_app.model.precision import torch_dtype
 
     check_output(out, overwrite, inputs=(source, config, tokenizer, lora, calibration))
     checkpoint = open_checkpoint(
         source, revision=revision, tokenizer=tokenizer, lora=lora, training_config=config
     )
+    facts = EngineSettings(
+        prefix_lm=prefix_lm,
+        problem_type=problem_type,
+        reward_position=reward_position,
+        sgpt_brackets=sgpt_brackets,
+    )
+    checkpoint = decided(checkpoint, facts)
     if quantize:
         settings = EngineSettings(
             model=source,

@@ -6,9 +6,10 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from serve_app.settings.engine import ProblemType, RewardPosition
+
 PoolingMode = Literal["weightedmean", "mean", "mean_sqrt_len_tokens", "lasttoken", "cls"]
 """By sentence-transformers' names. Each is a weighted sum of a prompt's final hidden states."""
-ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
 
 
 def pooling_weights(mode: PoolingMode, tokens: int) -> tuple[int, NDArray[np.float64]]:
@@ -33,10 +34,19 @@ class Embedder:
     lower_case: bool = False
     prefixes: dict[str | None, str] = field(default_factory=dict)
     """The text that goes before a "query", a "document", or (None) an input of no stated type."""
-    brackets: bool = False
-    """Whether a query's tokens go within `[` and `]`, and a document's within `{` and `}`."""
+    brackets: bool | None = None
+    """Whether a query's tokens go within `[` and `]`, and a document's within `{` and `}`.
+
+    None if neither a setting, the config nor the model's name says.
+    """
     fault: str | None = None
     """Why it cannot embed as its files ask."""
+
+    @property
+    def may_be_sgpt(self) -> bool:
+        """Whether the model pools as SGPT does, and nothing says how it marks a query."""
+        has_prompts = any(self.prefixes.values())
+        return self.brackets is None and self.mode == "weightedmean" and not has_prompts
 
     def describe(self) -> str:
         facts = [f"embeds by {self.mode}"]
@@ -56,3 +66,6 @@ class Classifier:
     labels: tuple[str, ...]
     problem_type: ProblemType
     pad_token: int | None
+    """The head reads the last token that is not this one, unless `reward_position` is set."""
+    reward_position: RewardPosition | None = None
+    """Whether the head reads the input's first end token, or the token before that."""

@@ -28,6 +28,8 @@ class AdapterInfo:
     chat: ChatFormat | None = field(default=None, compare=False)
     defaults: dict[str, float] | None = field(default=None, compare=False)
     """In place of the model's, if it has a generation_config.json."""
+    embedder: Embedder | None = field(default=None, compare=False)
+    """Replaces the model's way to embed, if the adapter has sentence-transformers' files."""
     fault: str | None = field(default=None, compare=False)
     """Why it cannot be served, if it lies broken in `adapters_dir`."""
 

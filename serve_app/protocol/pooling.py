@@ -2,7 +2,7 @@
 
 import base64
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +30,28 @@ class EmbeddingOptions(Declared):
     of_a_request = True
 
 
+class Truncation(Declared):
+    """How to shorten an input to embed or classify. The last two fields are vLLM's."""
+
+    truncate: bool = described(False, "Cut an input that is too long for the model.")
+    truncate_prompt_tokens: int | None = described(
+        None, "Cut each input to this many tokens, or with -1 to the model's limit.", ge=-1
+    )
+    truncation_side: Literal["left", "right"] | None = described(
+        None, "The end that is cut off. Default: as the tokenizer says, which is usually right."
+    )
+
+    noun = "an option"
+    of_a_request = True
+
+    def model_post_init(self, _: Any) -> None:
+        if self.truncate_prompt_tokens == 0:
+            raise RequestError("truncate_prompt_tokens", "must be -1 or at least 1, not 0")
+
+
+_NO_TRUNCATION = Truncation.model_construct()
+
+
 @dataclass(frozen=True)
 class Classification:
     label: str | None
@@ -43,30 +65,39 @@ class _Task:
     """Makes the request for each input of one call."""
 
     def __init__(
-        self, processor: InputProcessor, mode: PoolingMode, options: Options, truncate: bool
+        self,
+        processor: InputProcessor,
+        mode: PoolingMode,
+        options: Options,
+        truncation: Truncation,
+        keeps_end: bool,
     ) -> None:
         self._processor = processor
-        self._truncate = truncate
-        self._keep_last = options.truncate_prompt_tokens
-        self._cuts_start = False
+        self._truncation = truncation
+        side = truncation.truncation_side
+        self._keeps_end = side == "left" if side else keeps_end
+        self._last_tokens = options.truncate_prompt_tokens
         reading = options.for_reading().but(max_tokens=0, priority=options.priority, seed=0)
         self._make = processor.maker(reading, pooling=mode)
         self._limit = processor.room(reading)
 
     def _tokens(self, prompt: Prompt, around: tuple[list[int], list[int]]) -> list[int]:
-        """Within the limit, with the tokens that go before and after it."""
+        """Return an input's tokens between the two lists of `around`, truncated as asked."""
         processor = self._processor
         before, after = around
-        room = max(self._limit - len(before) - len(after), 1)
-        if self._keep_last:
-            tokens = processor.last_tokens(prompt, self._keep_last, "input")
-        elif self._truncate and self._cuts_start:
+        asked = self._truncation.truncate_prompt_tokens or 0
+        limit = asked if 0 < asked <= self._limit else self._limit
+        may_cut = self._truncation.truncate or asked in (-1, limit)
+        room = max(limit - len(before) - len(after), 1)
+        if self._last_tokens:  # A batch job's input_tokens_limit.
+            tokens = processor.last_tokens(prompt, self._last_tokens, "input")
+        elif may_cut and self._keeps_end:
             tokens = processor.last_tokens(prompt, room, "input")
         else:
             tokens = processor.first_tokens(prompt, room + 1, "input")
         if not tokens:
             raise RequestError("input", "is empty")
-        if len(tokens) > room and not self._truncate:
+        if len(tokens) > room and not may_cut:
             problem = f"has more than this model's {room} tokens; split it, or set truncate"
             raise StrictnessError("input", problem)
         return before + tokens[:room] + after
@@ -83,18 +114,24 @@ class Embedding(_Task):
         processor: InputProcessor,
         asked: EmbeddingOptions,
         options: Options,
-        *,
-        truncate: bool = False,
+        truncation: Truncation = _NO_TRUNCATION,
     ) -> None:
-        self._embedder = embedder = processor.info.embedder
+        adapter = processor.adapter(options.adapter)
+        self._embedder = embedder = (adapter and adapter.embedder) or processor.info.embedder
         if embedder.fault:
             raise RequestError("model", f"cannot embed, because {embedder.fault}")
+        if asked.input_type and embedder.may_be_sgpt and not processor.info.config.has_lm_head:
+            raise RequestError(
+                "input_type",
+                "cannot be honoured, because this model's files do not say whether it was trained "
+                "with SGPT's brackets. Load it with the setting sgpt_brackets: true for a specb "
+                "model, and otherwise false",
+            )
         if (asked.dimensions or 0) > (width := processor.info.config.width):
             raise RequestError("dimensions", f"must be at most {width}, not {asked.dimensions}")
-        super().__init__(processor, embedder.mode, options, truncate)
+        super().__init__(processor, embedder.mode, options, truncation, embedder.keeps_end)
         self._asked = asked
         self.dimensions = min(asked.dimensions or embedder.dimensions or width, width)
-        self._cuts_start = embedder.keeps_end
         self._limit = min(self._limit, embedder.max_tokens or self._limit)
 
     def request(self, prompt: Prompt) -> Request:
@@ -124,16 +161,25 @@ class Classifying(_Task):
     """Inputs to class scores, as transformers' sequence classification gives them."""
 
     def __init__(
-        self, processor: InputProcessor, options: Options, *, truncate: bool = False
+        self, processor: InputProcessor, options: Options, truncation: Truncation = _NO_TRUNCATION
     ) -> None:
         if (classifier := processor.info.classifier) is None:
             abilities = processor.info.abilities()
             raise RequestError("model", f"has no head to classify with. It can {abilities}")
-        super().__init__(processor, "lasttoken", options, truncate)
+        keeps_end = processor.info.embedder.keeps_end
+        super().__init__(processor, "lasttoken", options, truncation, keeps_end)
         self.classifier = classifier
 
     def request(self, prompt: Prompt) -> Request:
-        tokens = self._tokens(prompt, self._special_tokens(prompt))
+        before, after = self._special_tokens(prompt)
+        if position := self.classifier.reward_position:
+            end = self._processor.info.config.eos_token_id
+            at_end = [end] if position == "at_end_token" else []
+            tokens = [*self._tokens(prompt, (before, at_end)), end]
+            if (length := tokens.index(end)) == 0:
+                raise RequestError("input", "has no text before its first end token")
+            return self._make(tokens[:length] + at_end)
+        tokens = self._tokens(prompt, (before, after))
         while len(tokens) > 1 and tokens[-1] == self.classifier.pad_token:
             tokens.pop()
         return self._make(tokens)
@@ -143,7 +189,7 @@ class Classifying(_Task):
         logits = (classifier.weight @ _pooled(output)).astype(np.float64)
         if classifier.problem_type == "regression":
             return Classification(None, logits.tolist(), logits.tolist())
-        if classifier.problem_type == "multi_label_classification":
+        if classifier.problem_type == "multi_label_classification" or len(logits) == 1:
             probs = np.exp(-np.logaddexp(0, -logits))
         else:
             probs = np.exp(logits - np.logaddexp.reduce(logits))

@@ -8,6 +8,8 @@ from serve_app.settings.declared import Declared, Source, Texts, described
 Device = Literal["cpu", "cuda"]
 Precision = Literal["float32", "bfloat16", "float16"]
 Quantization = Literal["none", "int8", "int4", "fp8"]
+ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
+RewardPosition = Literal["at_end_token", "before_end_token"]
 MIN_WINDOW = 16
 USUAL_BATCH_SIZE = 128
 LARGEST_BATCH_SIZE = 1024
@@ -43,6 +45,15 @@ class EngineSettings(Declared):
     chat_template: Source | None = described(
         None,
         "A Jinja file, or plain, pygmalion, alpaca, gpt4all or gpt-jt. Default: the checkpoint's.",
+    )
+    problem_type: ProblemType | None = described(
+        None, "How a classifier's logits become probabilities. Default: as its config says."
+    )
+    reward_position: RewardPosition | None = described(
+        None, "Where a reward model's score is read. A trlX checkpoint does not say."
+    )
+    sgpt_brackets: bool | None = described(
+        None, "Put SGPT's brackets around texts to embed. Default: if the name has `specb`."
     )
     device: Literal["auto", "cpu", "cuda"] = described("auto", "Where the model runs.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = described(

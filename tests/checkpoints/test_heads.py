@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
 from serve_app import LLM, RequestError
 from serve_app.checkpoints.identity import identify
@@ -105,6 +105,7 @@ def test_a_saved_option_is_honoured_and_survives_converting(tiny_folder, tmp_pat
     for folder in ("saved", "converted"):
         llm = load(tmp_path / folder)
         close(llm.embed(TEXTS, truncate=True), model.encode(TEXTS))
+        close(llm.embed(TEXTS, truncate_prompt_tokens=-1), model.encode(TEXTS))
         close(llm.embed(TEXTS, truncate=True, input_type="query"), model.encode_query(TEXTS))
         close(llm.embed(TEXTS, truncate=True, input_type="document"), model.encode_document(TEXTS))
 
@@ -148,13 +149,43 @@ def test_a_specb_model_has_brackets_and_keeps_them_when_converted(
     folder = shutil.copytree(sgpt[0], tmp_path / "SGPT-5.8B-weightedmean-msmarco-specb-bitfit")
     convert(str(folder), tmp_path / "converted")
     trunk = reference(tiny_folder).transformer
-    for llm in map(load, [folder, tmp_path / "converted"]):
+    renamed = load(sgpt[0], sgpt_brackets=True)
+    for llm in (load(folder), load(tmp_path / "converted"), renamed):
         for input_type, (start, end) in {"query": "[]", "document": "{}", None: "{}"}.items():
             ids = encode(start) + encode(STORY)[:62] + encode(end)
             wanted = heads.weighted_mean(trunk, ids, normalize=False)
             close(llm.embed(STORY, input_type=input_type, truncate=True)[0], wanted)
     reopened = SentenceTransformer(str(tmp_path / "converted"), device="cpu")
     close(reopened.encode(TEXTS), sgpt[1].encode(TEXTS))
+
+
+def test_input_type_is_refused_where_only_a_name_could_have_told_of_brackets(sgpt):
+    folder, model = sgpt
+    with pytest.raises(RequestError, match=r"input_type: .* sgpt_brackets"):
+        load(folder).embed(TEXTS, input_type="query")
+    close(load(folder, sgpt_brackets=False).embed(TEXTS, input_type="query"), model.encode(TEXTS))
+
+
+def test_an_adapter_embeds_as_its_own_files_say(tiny_folder, tmp_path):
+    from peft import LoraConfig
+
+    prompts = {"query": "Question: ", "document": ""}
+    model = heads.sentence_model(tiny_folder, tmp_path / "base", "lasttoken", prompts=prompts)
+    model.add_adapter(LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
+    model.save(str(tuned := tmp_path / "tuned"), create_model_card=False)
+    assert not (tuned / "model.safetensors").exists()
+    convert(str(tiny_folder), tmp_path / "merged", lora=str(tuned))
+    wanted = model.encode_query(TEXTS)
+    beside = load(tiny_folder, adapters=tuned)
+    close(beside.embed(TEXTS, input_type="query", adapter="tuned"), wanted)
+    close(np.linalg.norm(beside.embed(TEXTS), axis=1), 1)
+    for llm in (load(tiny_folder, lora=tuned), load(tmp_path / "merged")):
+        close(llm.embed(TEXTS, input_type="query"), wanted)
+    before = identify(EngineSettings(adapters=tuned))
+    edit_json(tuned / "1_Pooling/config.json", pooling_mode="max")
+    assert identify(EngineSettings(adapters=tuned)) != before
+    with pytest.raises(RequestError, match="cannot embed, because it pools by"):
+        load(tiny_folder, adapters=tuned).embed("Hi", adapter="tuned")
 
 
 def test_a_plain_gptj_embeds_by_a_normalised_weighted_mean(tiny_folder, tmp_path, encode):
@@ -206,20 +237,58 @@ def test_a_classifier_is_that_of_transformers(tiny_folder, tmp_path, encode, pro
         llm.generate("Hi")
 
 
-def test_a_reward_model_gives_its_raw_score(tiny_folder, tmp_path, encode):
-    reward = heads.reward_model(tiny_folder, tmp_path / "model")
-    found = load(tmp_path / "model").classify([text + "<|endoftext|>" for text in TEXTS])
-    close([one.probs for one in found], [[reward(encode(text))] for text in TEXTS])
-    assert {one.label for one in found} == {None}
+def test_a_lone_label_gets_a_sigmoid_as_in_transformers_pipeline(tiny_folder, tmp_path):
+    heads.classifier(tiny_folder, tmp_path / "model", labels=["toxic"])
+    convert(str(tmp_path / "model"), tmp_path / "converted")
+    for folder in (tmp_path / "model", tmp_path / "converted"):
+        (wanted,) = pipeline("text-classification", str(folder), device="cpu")(TEXTS[1])
+        (found,) = load(folder).classify(TEXTS[1])
+        assert found.label == wanted["label"]
+        close(found.probs, [wanted["score"]])
+
+
+@pytest.mark.parametrize(("position", "last"), [("at_end_token", [END]), ("before_end_token", [])])
+def test_a_reward_model_is_read_where_the_setting_says(
+    tiny_folder, tmp_path, encode, position, last
+):
+    reward = heads.reward_model(tiny_folder, source := tmp_path / "model")
+    for attempt in (load, lambda folder: convert(str(folder), tmp_path / "converted")):
+        with pytest.raises(CheckpointError, match="Set reward_position"):
+            attempt(source)
+    convert(str(source), tmp_path / "converted", reward_position=position)
+    wanted = [[reward(encode(text) + last)] for text in TEXTS]
+    for llm in (load(source, reward_position=position), load(tmp_path / "converted")):
+        for ending in ("", "<|endoftext|>", "<|endoftext|> more<|endoftext|>"):
+            found = llm.classify([text + ending for text in TEXTS])
+            close([one.probs for one in found], wanted)
+            assert {one.label for one in found} == {None}
+    (cut,) = llm.classify(STORY, truncate_prompt_tokens=5)
+    close(cut.probs, [reward(encode(STORY)[: 5 - len(last)] + last)])
+    with pytest.raises(RequestError, match="no text before its first end token"):
+        llm.classify([END, 5])
+    reopened = AutoModelForSequenceClassification.from_pretrained(tmp_path / "converted")
+    close(reopened(torch.tensor([[*encode(TEXTS[0]), END]])).logits[0].detach(), wanted[0])
 
 
 def test_a_classifier_that_was_trained_as_a_lora(tiny_folder, tmp_path, encode):
-    base = heads.classifier(tiny_folder, tmp_path / "unused")
-    tuned = save_adapter(base, tmp_path / "lora", task_type="SEQ_CLS", target_modules=["v_proj"])
-    (found,) = load(tiny_folder, lora=tmp_path / "lora").classify(STORY)
-    close(found.logits, tuned(torch.tensor([encode(STORY)])).logits[0])
+    kind = "multi_label_classification"
+    base = heads.classifier(tiny_folder, tmp_path / "unused", problem_type=kind)
+    tuned = save_adapter(
+        base, lora := tmp_path / "lora", task_type="SEQ_CLS", target_modules=["v_proj"]
+    )
     with pytest.raises(CheckpointError, match=r"changes score\.weight.*lora="):
-        load(tiny_folder, adapters=tmp_path / "lora")
+        load(tiny_folder, adapters=lora)
+    with pytest.raises(CheckpointError, match="Set problem_type"):
+        load(tiny_folder, lora=lora)
+    with pytest.raises(SettingsError, match=r"problem_type: .* has no classifier head"):
+        load(tiny_folder, problem_type=kind)
+    told = load(tiny_folder, lora=lora, problem_type=kind)
+    base.config.save_pretrained(lora)
+    logits = tuned(torch.tensor([encode(STORY)])).logits[0]
+    for llm in (told, load(tiny_folder, lora=lora)):
+        (found,) = llm.classify(STORY)
+        close(found.logits, logits)
+        close(found.probs, logits.sigmoid())
 
 
 def test_a_pythia_classifier(tmp_path):

@@ -5,6 +5,8 @@ import torch
 from typer.testing import CliRunner
 
 from serve_app.cli import build_cli
+from serve_app.cli.convert import convert
+from serve_app.errors import CheckpointError
 from tests.checkpoints.builders import (
     IDS,
     SHAPE,
@@ -79,6 +81,17 @@ def test_quantising_keeps_them_and_so_does_converting_back(gpt_jt, out, tmp_path
         engine = load_engine(source)
         assert torch.equal(first_logits(engine), first_logits(engine, prefix_lm=True))
         assert not torch.equal(first_logits(engine), first_logits(engine, prefix_lm=False))
+
+
+def test_a_gpt_jt_with_no_masks_needs_the_setting(folder, bidirectional, expected, tmp_path):
+    folder = folder.rename(tmp_path / "GPT-JT-6B-v1")
+    for attempt in (load_engine, lambda source: convert(str(source), tmp_path / "out")):
+        with pytest.raises(CheckpointError, match="Set prefix_lm"):
+            attempt(folder)
+    for flag, wanted in {"--prefix-lm": bidirectional, "--no-prefix-lm": expected[-1]}.items():
+        assert_close(first_logits(load_engine(folder, prefix_lm=flag == "--prefix-lm")), wanted)
+        gptj("convert", folder, out := tmp_path / f"gpt-jt{flag}", flag)
+        assert_close(first_logits(load_engine(out)), wanted)
 
 
 def test_masks_that_disagree_are_refused(folder):

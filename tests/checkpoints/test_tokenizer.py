@@ -4,9 +4,13 @@ import subprocess
 import sys
 
 import pytest
+import sentencepiece
 import tokenizers
 
+from serve_app import LLM
 from serve_app.checkpoints.checkpoint import open_checkpoint
+from serve_app.checkpoints.identity import identify
+from serve_app.settings.engine import EngineSettings
 from tests.checkpoints.builders import (
     END,
     ROWS,
@@ -16,6 +20,7 @@ from tests.checkpoints.builders import (
     save,
     small_gptj,
 )
+from tests.support.engines import STORY
 
 
 def tokenizer_of(folder, **options):
@@ -36,9 +41,56 @@ def test_gpt2_stands_in_when_the_vocabulary_fits(rows, tmp_path, caplog):
     assert "using GPT-2's" in caplog.text
 
 
-def test_gpt2_does_not_stand_in_for_a_sentencepiece_model(tmp_path):
-    (without_tokenizer(50400, tmp_path) / "spiece.model").touch()
-    assert_refused(tmp_path, "spiece.model", "save_pretrained")
+def with_sentencepiece(folder, name, **training):
+    """Trains a model of 400 pieces, and saves it as the folder's only vocabulary."""
+    with (folder / name).open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(STORY.split(". ")),
+            model_writer=file,
+            vocab_size=400,
+            hard_vocab_limit=False,
+            minloglevel=2,
+            **training,
+        )
+    return sentencepiece.SentencePieceProcessor(str(folder / name))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "kind", "training", "text"),
+    [
+        ("spiece.model", "T5Tokenizer", {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}, ""),
+        (
+            "tokenizer.model",
+            "LlamaTokenizer",
+            {"model_type": "bpe", "byte_fallback": True},
+            " 日本",
+        ),
+    ],
+)
+def test_a_sentencepiece_model_encodes_and_streams_as_its_library_does(
+    tmp_path, name, kind, training, text
+):
+    small_gptj(vocab_size=512, n_embd=16, eos_token_id=50256).save_pretrained(tmp_path)
+    before = identify(EngineSettings(model=tmp_path))
+    pieces = with_sentencepiece(tmp_path, name, **training)
+    assert identify(EngineSettings(model=tmp_path)) != before
+    assert_refused(tmp_path, name, "Set tokenizer_class")
+    edit_json(tmp_path / "config.json", tokenizer_class=kind)
+    text = " ".join(STORY.split()[:5]) + text
+    assert tokenizer_of(tmp_path).encode(text, add_special_tokens=False).ids == pieces.encode(text)
+    llm = LLM(tmp_path, kv_cache_tokens=64)
+    words = [n for n in range(len(pieces)) if pieces.id_to_piece(n).strip("▁").isalpha()]
+    streamed = list(llm.stream(text, max_tokens=20, allowed_token_ids=words, seed=1))
+    new = "".join(piece.text for piece in streamed)
+    tokens = [token for piece in streamed for token in piece.token_ids]
+    assert " " in new and text + new == pieces.decode(pieces.encode(text) + tokens)
+
+
+def test_a_vocabulary_that_the_named_tokenizer_does_not_read_is_refused(tmp_path):
+    with_sentencepiece(without_tokenizer(50400, tmp_path), "mine.spm")
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "T5Tokenizer"}')
+    assert_refused(tmp_path, "mine.spm")
 
 
 def test_codegens_first_configs_do_not_end_a_text_at_a_hash_sign(tmp_path, caplog):

@@ -10,6 +10,7 @@ from serve_app.checkpoints.adapters.layers import layer_factors
 from serve_app.checkpoints.adapters.lora import Adapter
 from serve_app.checkpoints.adapters.mergeable import refuse_if_only_mergeable
 from serve_app.checkpoints.chat import TokenizerNotes, chat_format, end_tokens, read_notes
+from serve_app.checkpoints.embedder import embedder_files, read_embedder
 from serve_app.checkpoints.fine_tunes import recognise
 from serve_app.checkpoints.generation import read_generation
 from serve_app.checkpoints.sources.locating import open_folder, settled
@@ -48,6 +49,8 @@ def read_unmerged(
         name=name, version=digest.hexdigest(), source=source, commit=commit, rank=rank
     )
     info = _with_generation(info, adapter, notes, model)
+    if (files := embedder_files(adapter.folder)).paths:
+        info = replace(info, embedder=read_embedder(files, notes.settings, model.embedder.brackets))
     adapter.folder.mark_complete()
     return info, weights
 

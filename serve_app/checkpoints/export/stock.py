@@ -1,6 +1,6 @@
 """Fused parts as the tensors and config of transformers' GPT-J."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -31,6 +31,11 @@ def stock_config(config: ModelConfig, dtype: str) -> dict[str, object]:
         "dtype": dtype,
         "torch_dtype": dtype,
     }
+
+
+def is_stock_config(config: Collection[str]) -> bool:
+    """Tell by a config's keys whether `gptj convert` wrote it. transformers adds its version."""
+    return "dtype" in config and "torch_dtype" in config and "transformers_version" not in config
 
 
 def stock_tensors(config: ModelConfig, parts: Iterable[Part]) -> Iterator[tuple[str, Tensor]]:

@@ -17,7 +17,7 @@ from serve_app.checkpoints.adapters.folded_norms import NORMS_KEY, read_origin, 
 from serve_app.checkpoints.adapters.sketches import SKETCH_FILE, write_sketches
 from serve_app.checkpoints.chat import TEMPLATE_FILE, spelt
 from serve_app.checkpoints.checkpoint import Checkpoint
-from serve_app.checkpoints.embedder import BRACKETS_KEY, embedder_files
+from serve_app.checkpoints.embedder import BRACKETS_KEY
 from serve_app.checkpoints.export.stock import stock_config, stock_tensors
 from serve_app.checkpoints.formats.stored import dtype_name
 from serve_app.checkpoints.generation import GENERATION_FILE
@@ -100,7 +100,7 @@ def write_quantised(
             "quant_method": OWN_TYPE,
             "version": OWN_VERSION,
             "weights": scheme,
-            "prefix_lm": checkpoint.weights.prefix_lm,
+            "prefix_lm": bool(checkpoint.weights.prefix_lm),
         },
     }
     size = config.weight_bytes(dtype.itemsize, scheme)
@@ -129,7 +129,7 @@ def _write_folder(
                 write_origin(folder, origin._replace(was_stock=origin.was_stock or is_stock))
                 weights = weights._replace(marks={**weights.marks, NORMS_KEY: True})
             _write_tokenizer(checkpoint, folder)
-            for name, file in embedder_files(checkpoint.folder).items():
+            for name, file in checkpoint.embedder_files.paths.items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(file, folder / name)
             _write_configs(checkpoint, folder, weights)
@@ -225,8 +225,8 @@ def _write_configs(checkpoint: Checkpoint, folder: Path, weights: WeightsToWrite
         config |= classifier_config(checkpoint.classifier)
         if not checkpoint.config.has_lm_head:
             config["architectures"] = ["GPTJForSequenceClassification"]
-    if checkpoint.embedder.brackets:
-        config[BRACKETS_KEY] = True
+    if checkpoint.embedder.brackets is not None:
+        config[BRACKETS_KEY] = checkpoint.embedder.brackets
     config |= weights.marks
     if others := [token for token in generation.configured_ends if token != end]:
         config["eos_token_id"] = [end, *others]

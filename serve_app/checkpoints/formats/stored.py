@@ -70,8 +70,8 @@ class CheckedTensors:
     """How the layers' matrices come out of `fuse`."""
     spellings: tuple[bytes, ...] = ()
     """Each token's bytes, from a file that has them but not a whole tokenizer."""
-    prefix_lm: bool = False
-    """Whether it was trained to read its prompt in both directions."""
+    prefix_lm: bool | None = None
+    """Whether it was trained to read its prompt in both directions. None if no masks are stored."""
     classifier: Tensors = field(default_factory=dict)
     """The one tensor of a classifier's or a reward model's head, if it has such a head."""
 

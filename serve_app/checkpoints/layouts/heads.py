@@ -10,7 +10,8 @@ from serve_app.checkpoints.formats.files import some
 from serve_app.checkpoints.formats.stored import Stored, Tensors, check_tensors
 from serve_app.checkpoints.layouts.configs import Declaration
 from serve_app.errors import CheckpointError
-from serve_app.protocol.heads import Classifier, ProblemType
+from serve_app.protocol.heads import Classifier
+from serve_app.settings.engine import ProblemType, RewardPosition
 
 logger = logging.getLogger(__name__)
 
@@ -18,6 +19,8 @@ SCORE = "score.weight"
 """transformers' name for a sequence classifier's head."""
 VALUE = "v_head.weight"
 """trlX's name for a reward model's."""
+REWARD_POSITION_KEY = "reward_position"
+"""Our own field of config.json, in which `gptj convert` records the setting of that name."""
 _OTHER_HEAD = re.compile(
     r"\b(v_head|value_head|frozen_head|ilql_heads|score|qa_outputs|ref_model)\."
 )
@@ -66,29 +69,39 @@ def read_classifier(head: Tensors, fields: Fields, width: int, end_token: int) -
     count = stored.shape[0] if stored.shape and stored.shape[0] else 1
     check_tensors(head, {name: (count, width)}, stored.origin)
     weight = stored.read().float().numpy().copy()
+    fields.require(REWARD_POSITION_KEY, None, *get_args(RewardPosition))
+    position = fields.get(REWARD_POSITION_KEY)
     if name == VALUE:
-        labels = tuple(f"LABEL_{index}" for index in range(count))
         return Classifier(
-            weight=weight, labels=labels, problem_type="regression", pad_token=end_token
+            weight=weight,
+            labels=tuple(f"LABEL_{index}" for index in range(count)),
+            problem_type="regression",
+            pad_token=end_token,
+            reward_position=position,
         )
     fields.require("problem_type", None, *get_args(ProblemType))
-    usual = "regression" if count == 1 else "single_label_classification"
+    # transformers' pipeline gives a lone label a sigmoid, and refuses the single-label type for it.
+    usual = "multi_label_classification" if count == 1 else "single_label_classification"
     pad_token = fields.get("pad_token_id")
     return Classifier(
         weight=weight,
         labels=_labels(fields, stored),
         problem_type=fields.get("problem_type", usual),
         pad_token=pad_token if type(pad_token) is int else None,
+        reward_position=position,
     )
 
 
 def classifier_config(classifier: Classifier) -> dict[str, object]:
     """The fields of config.json from which `read_classifier` and transformers get it back."""
+    position = classifier.reward_position
     return {
         "id2label": dict(enumerate(classifier.labels)),
         "label2id": {label: index for index, label in enumerate(classifier.labels)},
         "problem_type": classifier.problem_type,
-        "pad_token_id": classifier.pad_token,
+        # transformers skips final padding, so an end token that is read must not be padding.
+        "pad_token_id": None if position == "at_end_token" else classifier.pad_token,
+        **({REWARD_POSITION_KEY: position} if position else {}),
     }
 
 

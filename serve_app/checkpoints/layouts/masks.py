@@ -14,7 +14,7 @@ from serve_app.model.config import ModelConfig
 _MASK = re.compile(r"\.(attn|attention)\.bias$")
 
 
-def is_prefix_lm(tensors: Tensors, where: object) -> bool:
+def is_prefix_lm(tensors: Tensors, where: object) -> bool | None:
     """GPT-JT's masks are all ones, where GPT-J's are triangles. Nothing else marks it."""
     masks = [name for name in tensors if _MASK.search(name) and len(tensors[name].shape) == 4]
     full = [name for name in masks if _first_token_sees_all(tensors[name].load())]
@@ -23,7 +23,7 @@ def is_prefix_lm(tensors: Tensors, where: object) -> bool:
             f"In {where}, only some layers attend in both directions ({some(full)}), which is not "
             "supported. Check that the file is not made of two models"
         )
-    return bool(full)
+    return bool(full) if masks else None
 
 
 def full_masks(config: ModelConfig) -> Iterator[tuple[str, Tensor]]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from serve_app.errors import CheckpointError
@@ -12,8 +13,12 @@ ARCHIVE = re.compile(r"\.(tar|tgz|tar\.gz|zstd?)$", re.IGNORECASE)
 WEIGHTS = re.compile(r"\.(bin|pt|safetensors|gguf|index\.json)$", re.IGNORECASE)
 TRAINERS_CHECKPOINT = re.compile(r"checkpoint-[0-9]{1,18}")
 _VOCABULARIES = ("tokenizer.json", "vocab.json")
+_SENTENCEPIECE_FILES = ("spiece.model", "tokenizer.model")
+"""The usual names, which are tried even in a folder that cannot be listed."""
+_OTHER_VOCABULARIES = (".model", ".spm", ".tiktoken", "vocab.txt")
 _TOKENIZER_FILES = (
     *_VOCABULARIES,
+    *_SENTENCEPIECE_FILES,
     "merges.txt",
     "added_tokens.json",
     "tokenizer_config.json",
@@ -63,6 +68,14 @@ class Folder:
     def find_optional(self, *names: str) -> Path | None:
         """As `find`, for files that most folders lack."""
         return self.find(*names)
+
+    def other_vocabularies(self) -> list[Path]:
+        """Return the folder's SentencePiece, tiktoken and WordPiece vocabulary files."""
+        listed = []
+        with suppress(CheckpointError, OSError):
+            listed = [name for name in self.names() if name.endswith(_OTHER_VOCABULARIES)]
+        found = (*map(self.find, listed), *map(self.find_optional, _SENTENCEPIECE_FILES))
+        return sorted(set(filter(None, found)))
 
     def require(self, name: str) -> Path:
         if (path := self.find(name)) is None:

@@ -78,6 +78,8 @@ class OpenAiCalls:
         given = {name: value for name, value in row.call["body"].items() if value is not None}
         if row.call["url"] in ("/v1/embeddings", "/classify"):
             body = {n: value for n, value in self._defaults.items() if n in _READING} | given
+            if self._settings.input_tokens_limit and "truncate_prompt_tokens" not in given:
+                body.setdefault("truncation_side", "left")  # That limit keeps an input's end.
         else:
             defaults = self._defaults | {"seed": seed}
             if "max_output_tokens" in given:

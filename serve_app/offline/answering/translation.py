@@ -16,7 +16,13 @@ from serve_app.protocol.label_scoring import check_label_options, label_records,
 from serve_app.protocol.messages import Output, Request
 from serve_app.protocol.model_info import ModelInfo
 from serve_app.protocol.options import Options
-from serve_app.protocol.pooling import Classifying, Embedding, EmbeddingOptions, packed_vector
+from serve_app.protocol.pooling import (
+    Classifying,
+    Embedding,
+    EmbeddingOptions,
+    Truncation,
+    packed_vector,
+)
 from serve_app.protocol.scoring import scoring_requests, total_score
 from serve_app.tables.rows import Row
 
@@ -81,9 +87,9 @@ class Translator:
             asked = EmbeddingOptions.of(
                 settings.model_dump(include={*EmbeddingOptions.model_fields})
             )
-            return Embedding(self.processor, asked, options, truncate=settings.truncate)
+            return Embedding(self.processor, asked, options, Truncation(truncate=settings.truncate))
         if settings.classify:
-            return Classifying(self.processor, options, truncate=settings.truncate)
+            return Classifying(self.processor, options, Truncation(truncate=settings.truncate))
         return None
 
     def _options(self, index: int, row: Row) -> Options:
@@ -130,7 +136,8 @@ class Translator:
                 records[0]["completion_tokens"],
             )
         prompt_tokens = sum(len(request.prompt) for request in requests)
-        if pooling := self._job_pooling:  # A row's own options affect only its request.
+        # A row's own adapter may have its own way to embed.
+        if pooling := self._job_pooling and self._pooling(self._options(index, row)):
             record = _pooled_record(pooling, outputs[0]) | {"prompt_tokens": prompt_tokens}
             return Result(index, records_of(index, row, task, [record]), prompt_tokens)
         if self.settings.score:

@@ -49,6 +49,9 @@ _ENGINE = (
     "attention_window",
     "attention_sinks",
     "prefix_lm",
+    "problem_type",
+    "reward_position",
+    "sgpt_brackets",
 )
 
 

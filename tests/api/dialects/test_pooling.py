@@ -61,6 +61,24 @@ def test_langchain_is_answered_or_told_how_to_send_text(
             OpenAIEmbeddings(**connection).embed_documents(texts)
 
 
+@pytest.mark.parametrize(
+    ("fields", "kept"),
+    [
+        ({"truncate_prompt_tokens": 5}, slice(5)),
+        ({"truncate_prompt_tokens": 5, "truncation_side": "left"}, slice(-5, None)),
+        ({"truncate_prompt_tokens": -1, "truncation_side": "right"}, slice(2048)),
+        ({"truncate": True, "truncation_side": "left"}, slice(-2048, None)),
+    ],
+    ids=str,
+)
+def test_truncation_is_vllms(api, reference, fields, kept):
+    text = " a" * 2048 + STORY
+    found = api.ask(EMBEDDINGS, input=text, **fields)
+    wanted = api.ask(EMBEDDINGS, input=reference.ids(text)[kept], **OWN_IDS)
+    assert found["usage"] == wanted["usage"]
+    np.testing.assert_allclose(*(one["data"][0]["embedding"] for one in (found, wanted)), atol=1e-5)
+
+
 def test_our_client(api, wanted):
     with Client(api.url) as client:
         np.testing.assert_allclose(client.embed(TEXTS), wanted, atol=1e-4)
@@ -79,6 +97,8 @@ def test_our_client(api, wanted):
         ({"input": [[-1]], **OWN_IDS}, "token ids run from 0"),
         ({"input": "\ud800"}, "lone surrogate"),
         ({"input": {}}, "input: must be a string"),
+        ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens: must be -1 or at least 1"),
+        ({"input": " a" * 2049, "truncate_prompt_tokens": 3000}, "this model's 2048 tokens"),
         ({"dimensions": 65}, "dimensions: must be at most 64"),
         ({"encoding_format": "int8"}, "encoding_format: must be"),
         ({"temperature": 0.5}, "temperature: is not a supported field"),
@@ -102,6 +122,8 @@ def test_a_classifier_classifies_and_tells_every_other_route_what_it_can_do(
     with serving(engine_client) as server, Client(server.url) as client:
         reply = server.ask("/classify", input=TEXTS)
         assert [one.probs for one in client.classify(TEXTS)] == [d["probs"] for d in reply["data"]]
+        cut = server.ask("/classify", input="A cat sat down", truncate_prompt_tokens=2)
+        assert cut["data"][0]["probs"] == pytest.approx(reply["data"][0]["probs"], abs=1e-5)
         for path, body in {
             "/v1/completions": {},
             "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}]},

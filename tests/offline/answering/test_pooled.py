@@ -80,7 +80,13 @@ def test_labels_beside_the_inputs_own(batch, tiny_folder, tmp_path, ids):
 
 def test_a_reward_models_scores(batch, tiny_folder, tmp_path, ids):
     reward = heads.reward_model(tiny_folder, tmp_path / "reward")
-    batch(ROWS, output="out.parquet", model="reward", classify=True)
+    batch(
+        ROWS,
+        output="out.parquet",
+        model="reward",
+        classify=True,
+        reward_position="before_end_token",
+    )
     table = pq.read_table("out.parquet")
     np.testing.assert_allclose(table["score"], list(map(reward, ids)), atol=1e-4)
     assert "label" not in table.column_names

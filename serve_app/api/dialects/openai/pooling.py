@@ -19,8 +19,14 @@ from serve_app.api.served_model import ServedModel
 from serve_app.errors import RequestError, naming_item
 from serve_app.protocol.input_processor import Prompt
 from serve_app.protocol.messages import Output, Request
-from serve_app.protocol.options import READING_OPTIONS
-from serve_app.protocol.pooling import Classifying, Embedding, EmbeddingOptions, packed_vector
+from serve_app.protocol.options import READING_OPTIONS, Options
+from serve_app.protocol.pooling import (
+    Classifying,
+    Embedding,
+    EmbeddingOptions,
+    Truncation,
+    packed_vector,
+)
 
 router = fastapi.APIRouter(tags=["openai"], responses=DOCUMENTED_ERRORS)
 
@@ -31,13 +37,18 @@ _WHOSE_IDS = (
 )
 
 
-class _InputBody(ModelBody):
+class _InputBody(ModelBody, Truncation):
     input: Annotated[
         str | ListOf[str] | ListOf[int] | ListOf[ListOf[int]],
         expected("a string, or a list of strings, of token ids or of lists of token ids"),
     ] = Field(examples=[["The river rose all night.", "A cat sat on the mat."]])
-    truncate: bool = Field(False, description="Keep the start of an input that is too long.")
     user: str | None = NO_EFFECT
+
+    noun = ModelBody.noun
+
+    def options(self, **overrides: Any) -> Options:
+        """Leave out truncate_prompt_tokens, which means something else as a generation option."""
+        return super().options(truncate_prompt_tokens=None, **overrides)
 
     def inputs(self) -> list[Prompt]:
         if isinstance(self.input, str) or (self.input and isinstance(self.input[0], int)):
@@ -95,7 +106,7 @@ class Classifications(TypedDict):
     usage: Usage
 
 
-_OPTIONS = [*READING_OPTIONS, "truncate_prompt_tokens", "priority"]
+_OPTIONS = [*READING_OPTIONS, "priority"]
 _EMBEDDINGS = with_options(EmbeddingsBody, only=_OPTIONS)
 _CLASSIFY = with_options(ClassifyBody, only=_OPTIONS)
 
@@ -144,7 +155,7 @@ def _read_embeddings(
 ) -> tuple[EmbeddingsBody, Embedding, list[Request]]:
     body = _EMBEDDINGS.read(call, given, model)
     truncate = body.truncate or call.service.settings.lenient
-    task = Embedding(model.processor, body, body.options(), truncate=truncate)
+    task = Embedding(model.processor, body, body.options(), body.but(truncate=truncate))
     inputs = body.inputs()
     # LangChain sends tiktoken's ids, and nothing tells those of a short text from our own.
     if body.check_token_ids and not isinstance(inputs[0], str):
@@ -157,7 +168,7 @@ def _read_classify(
 ) -> tuple[Classifying, list[Request]]:
     body = _CLASSIFY.read(call, given, model)
     truncate = body.truncate or call.service.settings.lenient
-    task = Classifying(model.processor, body.options(), truncate=truncate)
+    task = Classifying(model.processor, body.options(), body.but(truncate=truncate))
     return task, _requests(call, task, body.inputs())
 
 
