@@ -1,4 +1,4 @@
-"""The playground: one page, which loads nothing else."""
+"""The playground: one HTML page with its style and scripts inlined, so it loads no other file."""
 
 from functools import cache
 from importlib.resources import files
@@ -10,8 +10,10 @@ _SCRIPTS = (
     "reply.js",
     "tokens.js",
     "views.js",
+    "model.js",
     "storage.js",
     "generate.js",
+    "continuing.js",
     "controls.js",
 )
 

@@ -1,22 +1,4 @@
-// What the buttons, fields and keys do, and the page's start.
-function offerSoftPrompts(names) {
-  const select = $("softPrompt"), chosen = select.value;
-  select.length = 1;
-  for (const name of names) select.add(new Option(name, name, false, name === chosen));
-  $("soft").hidden = !names.length;
-}
-
-async function showModel() {
-  try {
-    const {data: [model]} = await (await call("v1/models")).json();
-    $("model").textContent = model.id;
-    offerSoftPrompts(model.soft_prompts.map(({name}) => name));
-  } catch (error) {
-    const keyFault = $("key").value.trim() ? "wrong API key" : "API key needed";
-    $("model").textContent = error.field === "key" ? keyFault : "model unavailable";
-  }
-}
-
+// Connects the buttons, fields and keys to their actions, and starts the page.
 async function copyAsCurl({reply}) {
   $("curl").textContent = curlCommand(reply);
   $("curl").hidden = false;
@@ -25,7 +7,7 @@ async function copyAsCurl({reply}) {
     $("copy").textContent = "Copied";
     setTimeout(() => $("copy").textContent = "Copy as curl", 1500);
   } catch {
-    // Browsers keep the clipboard from pages served over plain HTTP.
+    // A page served over plain HTTP gets no clipboard, so select the command for the user to copy.
     getSelection().selectAllChildren($("curl"));
   }
 }
@@ -76,7 +58,10 @@ addEventListener("keydown", event => {
   if (event.key === "Escape" && $("alternatives").hidden) $("halt").click();
   if (event.key === "Escape") $("alternatives").hidden = true;
 });
-addEventListener("input", () => {
+addEventListener("input", ({target}) => {
+  // Any edit of the form may have removed an error's cause. The options belong to both views.
+  const owner = target.closest("[data-view]")?.dataset.view;
+  if (target.form) for (const name of owner ? [owner] : Object.keys(views)) views[name].dismissError();
   showView();
   saveForm();
 });
@@ -84,7 +69,9 @@ $("views").addEventListener("change", () => {
   $("curl").hidden = true;
   showLatestTurn();
 });
-$("key").addEventListener("change", showModel);
+$("key").addEventListener("change", refreshModel);
+// Adapters may have come or gone while the user was in another window.
+addEventListener("focus", refreshModel);
 addEventListener("pagehide", saveViews);
 // A browser puts the controls' values back only after the scripts have run.
 addEventListener("pageshow", () => setTimeout(showView));
@@ -92,4 +79,4 @@ addEventListener("pageshow", () => setTimeout(showView));
 restoreForm();
 restoreViews();
 showLatestTurn();
-showModel();
+refreshModel();

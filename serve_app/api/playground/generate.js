@@ -1,9 +1,8 @@
 // Runs a generation and shows it. A view changes only once the server has answered, so that a
 // refusal leaves everything in place.
 const SILENCE_MS = 3000;
-const TOO_LONG = /the limit (is|of) \d|KV cache/;
 
-// The box follows the new text, unless its reader has scrolled back.
+// Draws the new tokens and scrolls to them, unless the reader has scrolled back.
 function showNewTokens({box, spans}, first) {
   const following = first || box.scrollHeight - box.scrollTop - box.clientHeight < 40;
   spans.update();
@@ -14,7 +13,8 @@ function showNewTokens({box, spans}, first) {
   if (outOfSight) $("result").scrollIntoView({block: "nearest"});
 }
 
-// `begin` is called at the first event, and makes the reply to be written the view's last turn.
+// Sends a request, with the `extra` fields, and adds its events to the view's last turn. `begin` is
+// called at the first event, and must make that turn.
 async function stream(view, request, extra, begin) {
   const body = requestBody(request, {...view.scoring, stream: true, return_token_ids: true, ...extra});
   const started = performance.now();
@@ -36,7 +36,6 @@ async function stream(view, request, extra, begin) {
       reply.rate = now > first.at ? 1000 * (reply.ids.length - first.tokens) / (now - first.at) : null;
       if (isFirst) redraw(view);
       showNewTokens(view, isFirst);
-      setText("model", event.model);
       heard();
     }
   } finally {
@@ -55,11 +54,12 @@ function redraw(view) {
   keepFocus();
 }
 
-// Redrawing removes the token or button that had the focus.
+// Focuses the text box if a redraw has removed the token or button that had the focus.
 function keepFocus() {
   if (document.activeElement === document.body) currentView().input.focus({preventScroll: true});
 }
 
+// Generates a new reply to `turns`.
 async function answer(view, turns) {
   const request = view.request(turns), asked = turns.at(-1);
   const isNewMessage = view === views.chat && !view.turns.includes(asked);
@@ -70,66 +70,66 @@ async function answer(view, turns) {
       saveForm();
     });
   } catch (error) {
-    throw view === views.chat ? chatFailure(error, turns) : error;
+    throw view === views.chat && isTooLong(error) ? await chatTooLong(error, turns, request) : error;
   }
 }
 
-// The server knows only that `messages` or `max_tokens` does not fit, and not what a person can do.
-function chatFailure(error, turns) {
-  const {field, message} = error, isFull = turns.length > 1 && TOO_LONG.test(message);
-  const cause = message.replace(`${field}: `, "");
-  if (isFull && field === "messages") {
-    return failure(`The conversation is full: remove a turn, or start a new chat. (${cause})`);
-  }
-  if (isFull && field === "max_tokens") {
-    return failure(`The conversation is nearly full: remove a turn, or lower Most new tokens. (${cause})`);
-  }
-  if (field !== "messages") return error;
-  const isAlone = turns.length === 1 && !$("system").value.trim();
-  return failure(`${isAlone ? "Your message" : "The conversation"}: ${cause}`, "message");
+function isTooLong({field, message}) {
+  return ["messages", "max_tokens"].includes(field) && /\blimit\b|KV cache/.test(message);
 }
 
-// The same request goes on from its tokens, so a schema still holds and one command gives it all.
-async function continueReply(view) {
-  const {reply} = view, count = reply.ids.length;
-  const request = {...reply.request, fields: {...reply.request.fields}};
-  if (reply.ending === "length") {
-    const more = Number(optionField($("form").elements.max_tokens) ?? count);
-    if (more < 1) throw failure("max_tokens: must be at least 1 to continue", "max_tokens");
-    request.fields.max_tokens = String(count + more);
-  }
-  // At a limit the server let go of text that may yet prove to be a stop string, so take it afresh.
-  const resume = {system_fingerprint: reply.fingerprint, token_ids: [reply.ids], repeat_text: true};
-  try {
-    await stream(view, request, {resume}, () => Object.assign(reply, {request, text: ""}));
-  } catch (error) {
-    const cause = error.message.replace(`${error.field}: `, "");
-    if (error.field === "resume") throw failure(`This reply cannot be continued: ${cause}`);
-    if (error.field !== "max_tokens" || !TOO_LONG.test(cause)) throw error;
-    throw failure(`max_tokens: there is no room for so many after this reply's ${count}. (${cause})`, error.field);
-  }
+async function countTokens(prompt) {
+  return (await callJson("tokenize", {method: "POST", body: JSON.stringify({prompt})})).count;
 }
 
-function showError(view, {message, field}) {
+// Returns an error that names the largest part of a chat that does not fit: the last message, the
+// system message, the earlier turns or the reply. The server knows only their sum.
+async function chatTooLong(error, turns, {allowance}) {
+  const texts = [turns.at(-1).text, $("system").value, turns.slice(0, -1).map(turnText).join("\n")];
+  const [message, system, earlier] = await Promise.all(texts.map(countTokens));
+  const promptFits = error.field === "max_tokens", figures = `(${problemOf(error)})`;
+  const largest = Math.max(message, system, earlier);
+  if (promptFits && Number(allowance) >= largest) return error;
+  const orElse = promptFits ? ", or lower Most new tokens" : "";
+  if (largest === message) return failure(`Your message is too long: shorten it${orElse}. ${figures}`, "message");
+  if (largest === system) return failure(`The system message is too long: shorten it${orElse}. ${figures}`, "system");
+  return failure(`The conversation is ${promptFits ? "nearly full" : "full"}: remove a turn${orElse || ", or start a new chat"}. ${figures}`);
+}
+
+// Shows an error, with the label of the control at fault in place of the API's name for it, and
+// brings that control into sight.
+function showError(view, error) {
+  const {message, field} = error, problem = problemOf(error);
   const control = $("form").elements.namedItem(field ?? "");
-  const label = control?.ariaLabel ?? control?.labels[0].textContent.trim();
-  view.error = control ? message.replace(`${field}:`, `${label}:`) : message;
+  const label = control?.ariaLabel ?? control?.labels[0].textContent ?? (field === "messages" && "The conversation");
+  view.error = {field, message: label && problem !== message ? `${label}: ${problem}` : message};
   if (view !== currentView()) return;
   showView();
   control?.focus({preventScroll: true});
+  if (control && !isUncovered(control)) control.scrollIntoView({block: "center"});
   $("error").scrollIntoView({block: "nearest"});
 }
 
+// Returns whether a control is on the screen from top to bottom, and not under the row of buttons.
+function isUncovered(control) {
+  const {x, y, width, height} = control.getBoundingClientRect();
+  return [y + 1, y + height - 1].every(edge => document.elementFromPoint(x + width / 2, edge) === control);
+}
+
+// Runs `work` as the view's generation, and shows how it ended.
 async function generate(view, work) {
   view.running = new AbortController();
   view.error = null;
+  view.status = "running";
   showView();
   try {
     await work();
     view.status = null;
+    if (!servedModel) refreshModel();
   } catch (error) {
     view.status = view.running.signal.aborted ? "stopped" : "failed";
     if (!view.running.signal.aborted) showError(view, error);
+    if (error.field === "connection" && view.error) reconnectLater();
   }
   view.running = null;
   showView();

@@ -1,5 +1,6 @@
-// A reply is plain data, so that it can be stored: its request, text and tokens, and how it ended.
-// A token has its name, logprob, `top` alternatives, and the character at which it starts.
+// Builds replies from a stream's events. A reply is plain data, so that it can be stored: its
+// request, text, tokens and `ending`, which is the finish reason. Each token has its `name`,
+// `logprob`, `top` alternatives, and the index of the character at which it starts.
 function newReply(request) {
   return {role: "assistant", request, text: "", tokens: [], ids: [], ending: null};
 }
@@ -10,7 +11,8 @@ function completionTokens({logprobs: table}) {
   }));
 }
 
-// Chat gives each token's bytes and no offset, and may leave out the space before a reply.
+// Works out where each token starts from its bytes, since the chat route gives no offsets. That
+// route may also trim the space before a reply.
 function chatTokens({logprobs}, reply) {
   const decoder = new TextDecoder(), trimmed = !/^\s/.test(reply.text);
   const decode = bytes => decoder.decode(new Uint8Array(bytes), {stream: true});
@@ -31,8 +33,9 @@ function addEvent(reply, {system_fingerprint, choices: [choice]}) {
   reply.fingerprint = system_fingerprint;
 }
 
-// The server holds back text that may begin a stop string. Until a reply ends, only tokens whose
-// text has all come are shown, so that a request for that many tokens gives just this text.
+// Returns the characters and tokens of a reply that the page shows. The server holds back text
+// that may begin a stop string, so until the reply ends only tokens whose text has all come are
+// shown. A request for that many tokens then gives exactly the text on the page.
 function shownPart({text, tokens, ending}) {
   const characters = [...text], last = tokens.at(-1);
   if (ending || !last) return {characters, tokens};

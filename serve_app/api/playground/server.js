@@ -1,13 +1,20 @@
 "use strict";
-// Calls to the server, with failures in words for a person. `field` names what was refused.
+// Calls the server, and turns its failures into errors that the page can show.
 const $ = id => document.getElementById(id);
 
+// `field` is the request field or the control at fault, or "connection" if the server is unreachable.
 function failure(message, field = null) {
   return Object.assign(new Error(message), {field});
 }
 
+// Returns an error's message without the field name that it starts with.
+function problemOf({message, field}) {
+  return message.startsWith(`${field}: `) ? message.slice(field.length + 2) : message;
+}
+
 function refusal(error, reply = null) {
   if (reply?.status === 401) {
+    $("keySection").hidden = false;
     const wrong = "The server does not accept this API key.";
     return failure($("key").value.trim() ? wrong : "This server needs an API key.", "key");
   }
@@ -22,11 +29,16 @@ async function call(path, options = {}) {
   if (/[^!-~]/.test(key)) throw failure("An API key has only plain ASCII, and no spaces.", "key");
   const headers = {"Content-Type": "application/json"};
   if (key) headers.Authorization = `Bearer ${key}`;
-  const reply = await fetch(path, {...options, headers}).catch(() => {
-    throw failure("The server cannot be reached. Is it still running?");
+  // After Back, a browser would otherwise answer from its cache, with a stale list of models.
+  const reply = await fetch(path, {...options, headers, cache: "no-store"}).catch(() => {
+    throw failure("The server cannot be reached. Is it still running?", "connection");
   });
   if (reply.ok) return reply;
   throw refusal((await reply.json().catch(() => null))?.error, reply);
+}
+
+async function callJson(path, options) {
+  return (await call(path, options)).json();
 }
 
 async function* events(reply) {

@@ -1,7 +1,8 @@
-// What outlasts a reload: for this tab alone, and never the key.
+// Keeps the form and both views in sessionStorage, so that they outlast a reload of this tab.
+// The API key is never stored.
 const remembered = [$("prompt"), $("system"), $("message"), ...options];
 
-// A browser may refuse storage altogether, and gives it only a few megabytes.
+// Returns false if the browser refuses: it may forbid storage, and allows only a few megabytes.
 function store(name, value) {
   try {
     sessionStorage.setItem(name, JSON.stringify(value));
@@ -41,8 +42,11 @@ function saveViews() {
 function restoreForm() {
   const saved = stored("form");
   if (!saved) return;
-  // The server may want a key before it lists its soft prompts.
-  if (saved.values.soft_prompt) offerSoftPrompts([saved.values.soft_prompt]);
+  // The server may want a key before it lists its adapters and soft prompts.
+  for (const select of document.querySelectorAll("select")) {
+    const chosen = saved.values[select.name];
+    if (chosen) setChoices(select, new Map([[chosen, chosen]]));
+  }
   for (const control of remembered) control.value = saved.values[control.name || control.id] ?? control.value;
   $(`${saved.view}View`).checked = true;
 }

@@ -1,11 +1,11 @@
-// Generated tokens and their alternatives. Text enters the page only through textContent.
+// Draws generated tokens and their alternatives. Text enters the page only through textContent.
 const tokensOf = new WeakMap();
 
 function element(tag, text = "") {
   return Object.assign(document.createElement(tag), {textContent: text});
 }
 
-// A reply's tokens as shaded spans. The tokens of one character share a span.
+// Draws a reply's tokens as spans, shaded by surprise. Tokens that spell one character share a span.
 class TokenSpans {
   pieces = [];
   drawn = 0;
@@ -72,7 +72,7 @@ function showAlternatives({target}) {
   box.style.top = `${below ? bottom + 8 : Math.max(8, top - 8 - box.offsetHeight)}px`;
 }
 
-// One token of a text is a tab stop, and the arrow keys move among the rest.
+// Moves the focus among a reply's tokens with the arrow keys. Only one token is a tab stop.
 function moveAmongTokens(event) {
   const from = event.target;
   if (!tokensOf.has(from)) return;

@@ -1,15 +1,16 @@
-// Text and Chat. Each has its own turns, undo history, generation, status and error.
+// The Text and Chat views. Each has its own turns, undo history, generation, status and error.
 const UNDO_STEPS = 20;
 const HINT = "Point at a generated token to see its alternatives, or reach it with Tab and the arrow keys.";
 
 class View {
-  // Each version is a list of turns, and `place` is the one on the page.
+  // Each version is a list of turns, and `place` is the index of the version on the page.
   versions = [[]];
   place = 0;
   // The AbortController of the generation in progress.
   running = null;
-  // Null leaves the status to the last reply.
+  // The text of the Status figure, or null to show how the last reply ended.
   status = null;
+  // The `message` and `field` of the error on show.
   error = null;
   // The last reply's TokenSpans.
   spans = null;
@@ -23,6 +24,7 @@ class View {
     return last?.role === "assistant" ? last : null;
   }
 
+  // Shows new turns as a step that Undo can take back.
   change(turns) {
     this.versions = [...this.versions.slice(0, this.place + 1).slice(-UNDO_STEPS), turns];
     this.goTo(this.versions.length - 1);
@@ -32,6 +34,10 @@ class View {
     this.place = place;
     this.status = this.error = null;
     this.draw();
+  }
+
+  dismissError() {
+    if (this.error) this.status = this.error = null;
   }
 }
 
@@ -45,6 +51,7 @@ class TextView extends View {
   }
 
   nextTurns() {
+    if (!this.input.value.trim()) throw failure("Type a prompt first.", "prompt");
     return [{role: "user", text: this.input.value}];
   }
 
@@ -66,7 +73,7 @@ class ChatView extends View {
     return formRequest("v1/chat/completions", {messages});
   }
 
-  // With no new message, only one whose reply was removed is left to answer.
+  // If the message box is empty, the last message is answered, provided that it has no reply.
   nextTurns() {
     if (this.input.value.trim()) return [...this.turns, {role: "user", text: this.input.value}];
     if (this.turns.at(-1)?.role === "user") return this.turns;
@@ -96,7 +103,7 @@ function replyStatus(reply) {
   return {stop: "finished", length: "token limit"}[reply.ending] ?? "stopped";
 }
 
-// A screen reader reads a live region out whenever it is written to.
+// Writes only if the text differs, since a screen reader announces every write to a live region.
 function setText(id, text) {
   if ($(id).textContent !== String(text)) $(id).textContent = text;
 }
@@ -107,17 +114,21 @@ function showFigures() {
   setText("rate", reply?.rate?.toFixed(1) ?? "–");
   setText("count", reply ? shownPart(reply).tokens.length : "–");
   setText("usedSeed", reply?.request.fields.seed ?? "–");
+  const adapter = reply?.request.fields.adapter;
+  setText("usedAdapter", adapter ? JSON.parse(adapter) : "–");
+  $("usedAdapter").parentNode.hidden = !adapter && $("adapter").parentNode.hidden;
   setText("status", status ?? replyStatus(reply));
 }
 
-// A button that is `disabled` would drop the keyboard's focus.
+// Buttons are marked with aria-disabled, because `disabled` would drop the keyboard's focus.
 function showButtons() {
   const {running, reply, turns, place, versions} = currentView();
+  const canAskAgain = canGenerate() && reply && turns.length > 1;
   const enabledWhenIdle = {
-    run: true,
+    run: canGenerate(),
     copy: reply,
-    resume: reply && reply.ending !== "stop",
-    retry: reply && turns.length > 1,
+    resume: canAskAgain && reply.ending !== "stop",
+    retry: canAskAgain,
     clear: turns.length,
     undo: place > 0,
     redo: place < versions.length - 1,
@@ -134,7 +145,7 @@ function showView() {
   $("stopUnused").hidden = !hasSchema();
   $("cutOff").hidden = Boolean(running) || !reply || !isCutOffJson(reply);
   $("error").hidden = !error;
-  setText("error", error ?? "");
+  setText("error", error?.message ?? "");
   showFigures();
   showButtons();
 }

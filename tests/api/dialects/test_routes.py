@@ -13,6 +13,7 @@ def test_models_lists_the_model_and_its_soft_prompts(api):
     (model,) = api.get("/v1/models").json()["data"]
     assert model["id"] == api.engine_client.engine.info.name
     assert model["soft_prompts"] == [{"name": "pirate", "task": 0, "tokens": 5}]
+    assert model["supported_tasks"] == ["generate", "embed"]
     assert api.get(f"/v1/models/{model['id']}").json() == model
     assert api.choice("a", model=model["id"], max_tokens=0)["finish_reason"] == "length"
 

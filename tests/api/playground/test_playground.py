@@ -5,14 +5,15 @@ import os
 import re
 import shutil
 import subprocess
-from contextlib import aclosing
+from contextlib import aclosing, closing, contextmanager
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from serve_app.errors import OverloadedError, UnavailableError
+from tests.support import adapters, engines, heads
 from tests.support.constraints import SCHEMA, fits_schema
-from tests.support.http import PATIENCE, Troubled, serving
+from tests.support.http import PATIENCE, LocalEngineClient, Troubled, serving
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "chrome"])), None)
 PROMPT = "The meaning of life is"
@@ -40,6 +41,23 @@ def page(browser):
     context.close()
     assert not errors
     assert all(address.startswith("http://127.0.0.1:") for address in addresses)
+
+
+@contextmanager
+def serving_folder(folder, **settings):
+    engine = engines.load_engine(folder, dtype="float32", kv_cache_tokens=2048, **settings)
+    engine_client = LocalEngineClient(engine)
+    with closing(engine_client.thread), serving(engine_client) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def tuned(tiny_folder, tmp_path_factory):
+    """A server with PEFT's adapters, and PEFT's model for each."""
+    folder = tmp_path_factory.mktemp("adapters")
+    models = adapters.save_kinds(engines.reference(tiny_folder), folder)
+    with serving_folder(tiny_folder, adapters=adapters.listed(folder)) as server:
+        yield server, models
 
 
 def generate(page, prompt, status="token limit", **controls):
@@ -122,11 +140,21 @@ def test_the_key_soft_prompts_and_copy_as_curl(page, api):
     assert json.loads(reply)["choices"][0]["text"] == shown == api.choice(prompt, **options)["text"]
 
 
-def copied_reply(page):
+def run_copied_command(page):
     page.get_by_role("button", name=re.compile("Cop")).click()
     expect(page.locator("#curl")).to_be_visible()
     command = page.locator("#curl").text_content()
-    return json.loads(subprocess.check_output(command, shell=True, timeout=PATIENCE))["choices"][0]
+    return subprocess.check_output(command, shell=True, timeout=PATIENCE, encoding="utf-8")
+
+
+def copied_reply(page):
+    return json.loads(run_copied_command(page))["choices"][0]
+
+
+def copied_stream(page):
+    events = re.findall(r"^data: (\{.*)", run_copied_command(page), re.MULTILINE)
+    choices = [json.loads(event)["choices"][0] for event in events]
+    return "".join(one["delta"]["content"] if "delta" in one else one["text"] for one in choices)
 
 
 def test_a_blank_seed_is_drawn_shown_and_copied(page, api):
@@ -213,9 +241,10 @@ def test_on_a_phone_an_error_is_in_sight_has_the_label_and_spares_the_result(pag
     page.goto(api.url)
     shown = generate(page, "a", max_tokens=4)
     page.get_by_label("Most new tokens").fill("5000")
-    page.get_by_label("API key").press("Control+Enter")
+    page.get_by_label("JSON schema").press("Control+Enter")
     expect(page.get_by_role("alert")).to_contain_text("Most new tokens: 1 prompt tokens + 5000")
     expect(page.get_by_role("alert")).to_be_in_viewport(ratio=1)
+    expect(page.get_by_label("Most new tokens")).to_be_in_viewport(ratio=1)
     assert page.locator("#text").text_content() == "a" + shown
 
 
@@ -245,27 +274,33 @@ def test_a_silent_stream_is_named_and_can_be_stopped(page, api):
 
 
 def test_back_a_reload_and_a_new_key_lose_nothing(page, api):
-    page.goto(api.url)
-    page.get_by_label("Prompt", exact=True).fill("mine")
-    page.get_by_role("slider", name="Temperature").fill("1.5")
-    page.get_by_label("Soft prompt").select_option("pirate")
-    page.get_by_label("API key").fill("secret")
-
-    def change_the_key():
+    def enter_the_key():
+        page.get_by_label("API key").fill("secret")
         with page.expect_response("**/v1/models"):
             page.get_by_label("API key").blur()
+        expect(page.locator("#model")).to_have_text(api.engine_client.engine.info.name)
+
+    def empty_the_key():
+        page.get_by_label("API key").fill("")
+        page.get_by_label("API key").blur()
 
     def go_back():
-        page.goto(api.url + "/health")
+        page.goto(server.url + "/health")
         page.go_back()
 
-    for event in (change_the_key, go_back, page.reload):
-        event()
-        expect(page.locator("#model")).to_have_text(api.engine_client.engine.info.name)
-        expect(page.get_by_label("Prompt", exact=True)).to_have_value("mine")
-        expect(page.get_by_role("slider", name="Temperature")).to_have_value("1.5")
-        expect(page.locator("output").first).to_have_text("1.5")
-        expect(page.get_by_label("Soft prompt")).to_have_value("pirate")
+    with serving(api.engine_client, api_key="secret") as server:
+        page.goto(server.url)
+        enter_the_key()
+        page.get_by_label("Prompt", exact=True).fill("mine")
+        page.get_by_role("slider", name="Temperature").fill("1.5")
+        page.get_by_label("Soft prompt").select_option("pirate")
+        for event in (empty_the_key, go_back, page.reload):
+            event()
+            enter_the_key()
+            expect(page.get_by_label("Prompt", exact=True)).to_have_value("mine")
+            expect(page.get_by_role("slider", name="Temperature")).to_have_value("1.5")
+            expect(page.locator("output").first).to_have_text("1.5")
+            expect(page.get_by_label("Soft prompt")).to_have_value("pirate")
     assert "secret" not in page.evaluate("JSON.stringify([sessionStorage, localStorage])")
 
 
@@ -443,7 +478,6 @@ def test_an_interrupted_reply_is_copied_as_it_stands_and_continued(
         expect(page.locator("#status")).to_have_text("stopped")
         begun = last_text(page)
         assert text_of(copied_reply(page)) == begun
-        set_options(page, temperature=2, seed=4)
         button(page, "Continue").click()
         expect(button(page, "Generate")).to_be_enabled()
         whole = served_text(server, view, PROMPT, max_tokens=40, seed=3)
@@ -545,8 +579,6 @@ def test_each_view_has_its_own_figures_error_and_generation(page, api):
 def test_a_full_conversation_is_named_and_removing_a_turn_makes_room(page, api):
     open_view(page, api, "Chat", max_tokens=2)
     alert = page.get_by_role("alert")
-    send(page, " word" * 2100, "failed")
-    expect(alert).to_contain_text("Your message: 21")
     send(page, " word" * 2000)
     set_options(page, max_tokens=100)
     send(page, "Hello", "failed")
@@ -595,3 +627,171 @@ def test_a_schema_is_sent_as_typed_and_cut_off_json_is_named_and_finished(page, 
     expect(cut_off).to_be_hidden()
     assert list(json.loads(last_text(page)).items()) == [("2", 7), ("1", "it's, 😀")]
     assert text_of(copied_reply(page)) == last_text(page)
+
+
+@VIEWS
+def test_the_chosen_adapter_holds_in_continue_curl_and_a_reload(page, tuned, view):
+    server, _ = tuned
+    options = {"max_tokens": 4, "seed": 1}
+    open_view(page, server, view, **options)
+    page.get_by_label("Adapter").select_option("wide")
+    send(page, PROMPT)
+    page.reload()
+    expect(page.get_by_label("Adapter")).to_have_value("wide")
+    press(page, "Continue")
+    options["max_tokens"] = 8
+    wanted = served_text(server, view, PROMPT, model="wide", **options)
+    assert wanted != served_text(server, view, PROMPT, **options)
+    assert last_text(page) == wanted == text_of(copied_reply(page))
+    expect(page.locator("#usedAdapter")).to_have_text("wide")
+
+
+def test_continue_changes_to_another_adapter_and_to_none(page, tuned, reference):
+    server, models = tuned
+    open_view(page, server, "Text", max_tokens=3, temperature=0)
+    page.get_by_label("Prompt", exact=True).fill(PROMPT)
+    prompt, ids = reference.ids(PROMPT), []
+    for name, action in [("narrow", "Generate"), ("wide", "Continue"), (None, "Continue")]:
+        page.get_by_label("Adapter").select_option(label=name or "none")
+        press(page, action)
+        ids += adapters.peft_greedy(models[name], prompt + ids, 3)
+        assert last_text(page) == server.ask("/detokenize", tokens=ids)["prompt"]
+    assert copied_stream(page) == last_text(page)
+
+
+def test_an_adapter_that_has_gone_is_refused_and_not_swapped_for_the_base(page, tuned):
+    with serving(tuned[0].engine_client, lenient=True) as server:
+        open_view(page, server, "Text", max_tokens=2)
+        page.get_by_label("Adapter").select_option("wide")
+        page.evaluate("sessionStorage.form = sessionStorage.form.replace('wide', 'removed')")
+        page.reload()
+        expect(page.locator("#adapter :checked")).to_have_text("removed (no longer served)")
+        send(page, "a", "failed")
+        expect(page.get_by_role("alert")).to_contain_text("Adapter: 'removed'")
+
+
+def test_a_model_that_cannot_generate_says_what_it_can_do(page, api, tiny_folder, tmp_path):
+    heads.classifier(tiny_folder, tmp_path)
+    notice = page.get_by_text("cannot generate text")
+    with serving_folder(tmp_path) as server:
+        for view in ("Text", "Chat"):
+            open_view(page, server, view)
+            expect(notice).to_contain_text("It can classify at /classify")
+            expect(notice).to_be_in_viewport()
+            expect(button(page, "Generate")).to_be_disabled()
+    page.goto(api.url)
+    expect(page.locator("#model")).to_have_text(api.engine_client.engine.info.name)
+    expect(notice).to_be_hidden()
+    expect(page.get_by_label("Adapter")).to_be_hidden()
+
+
+def test_a_chat_that_does_not_fit_is_blamed_on_its_largest_part(page, api):
+    open_view(page, api, "Chat", max_tokens=2)
+    alert = page.get_by_role("alert")
+    # The second has fewer characters than the turns before it, and more tokens.
+    for too_long in (" word" * 2100, "😀" * 1100, " word" * 9000):
+        send(page, too_long, "failed")
+        expect(alert).to_have_text(re.compile(r"^Your message is too long: shorten it\. \(.*2048"))
+        send(page, " lighthouse" * 250)
+    page.get_by_label("System message").fill(" word" * 2100)
+    send(page, "Hello", "failed")
+    expect(alert).to_have_text(re.compile(r"^The system message is too long"))
+    page.get_by_label("System message").fill("")
+    set_options(page, max_tokens=5000)
+    send(page, "Hello", "failed")
+    expect(alert).to_have_text(re.compile(r"^Most new tokens: "))
+
+
+@VIEWS
+def test_continue_after_stop_follows_the_controls_and_is_undone_alone(page, api, reference, view):
+    with serving(stalling_once(api.engine_client, 5)) as server:
+        open_view(page, server, view, max_tokens=1000, temperature=2, seed=1)
+        with page.expect_request("**/completions") as sent:
+            send(page, PROMPT, "running")
+        expect(page.locator(".token").nth(3)).to_be_attached()
+        press(page, "Stop", "stopped")
+        begun = last_text(page)
+        body = sent.value.post_data_json | {"stream": False, "prompt_logprobs": 0}
+        body["max_tokens"] = int(page.locator("#count").text_content())
+        reply = server.ask(sent.value.url.removeprefix(server.url), **body)
+        (choice,) = reply["choices"]
+        scored = reply.get("prompt_logprobs") or choice["prompt_logprobs"]
+        first = reference.ids("User" if view == "Chat" else "The")
+        ids = first + [int(next(iter(scores))) for scores in scored[1:]] + choice["token_ids"]
+
+        set_options(page, temperature=0, max_tokens=3)
+        for count in (3, 6):
+            press(page, "Continue")
+            whole = choice["token_ids"] + reference.greedy(ids, count)
+            assert last_text(page).strip() == api.ask("/detokenize", tokens=whole)["prompt"].strip()
+            assert last_text(page) == copied_stream(page)
+        button(page, "Undo").click()
+        press(page, "Undo", "stopped")
+        assert last_text(page) == begun == text_of(copied_reply(page))
+
+
+def test_a_stop_string_given_to_continue_spares_the_text_before_it(page, trained_api):
+    open_view(page, trained_api, "Text", max_tokens=5, temperature=0)
+    send(page, " over and" * 8)
+    set_options(page, stop=" over")
+    press(page, "Continue", "finished")
+    assert last_text(page) == " over and" * 3 == copied_stream(page)
+
+
+def test_continue_refuses_a_schema_that_did_not_begin_the_reply(page, api):
+    open_view(page, api, "Text", max_tokens=2)
+    send(page, "a")
+    shown = last_text(page)
+    set_options(page, response_format='{"type": "object"}')
+    press(page, "Continue", "failed")
+    expect(page.get_by_role("alert")).to_contain_text("JSON schema: did not begin this reply")
+    assert last_text(page) == shown
+
+
+def test_an_empty_prompt_replaces_nothing_and_an_edit_ends_the_error(page, api):
+    open_view(page, api, "Text", max_tokens=2)
+    alert = page.get_by_role("alert")
+    send(page, "a")
+    shown = page.locator("#text").text_content()
+    for empty in ("", " \n"):
+        send(page, empty, "failed")
+        expect(alert).to_have_text("Type a prompt first.")
+    assert page.locator("#text").text_content() == shown
+    page.get_by_label("Prompt", exact=True).fill("b")
+    expect(alert).to_be_hidden()
+    expect(page.locator("#status")).to_have_text("token limit")
+
+    set_options(page, seed=1.5)
+    press(page, "Generate", "failed")
+    page.get_by_label("Chat", exact=True).check()
+    set_options(page, seed=1)
+    page.get_by_label("Text", exact=True).check()
+    expect(alert).to_be_hidden()
+
+
+def test_the_error_of_a_lost_server_goes_when_it_is_back(page, api):
+    page.clock.install()
+    open_view(page, api, "Text", max_tokens=2)
+    page.context.set_offline(True)
+    send(page, "a", "failed")
+    expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
+    page.context.set_offline(False)
+    page.clock.fast_forward(5000)
+    expect(page.get_by_role("alert")).to_be_hidden()
+    expect(page.locator("#model")).to_have_text(api.engine_client.engine.info.name)
+
+
+def test_on_a_phone_the_key_field_is_in_sight_when_it_is_asked_for(page, api):
+    page.set_viewport_size({"width": 375, "height": 600})
+    key, alert = page.get_by_label("API key"), page.get_by_role("alert")
+    with serving(api.engine_client, api_key="sesame") as server:
+        page.goto(server.url)
+        expect(key).to_be_in_viewport(ratio=1)
+        page.get_by_label("JSON schema").click()
+        expect(key).not_to_be_in_viewport()
+        press(page, "Generate", "failed")
+        expect(key).to_be_focused()
+        for part in (key, alert):
+            expect(part).to_be_in_viewport(ratio=1)
+        key.fill("sesame")
+        expect(alert).to_be_hidden()

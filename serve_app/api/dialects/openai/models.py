@@ -27,6 +27,7 @@ class ModelBody(Body):
 
     @classmethod
     def read(cls, call: Call, given: dict[str, Any], model: ServedModel) -> Self:
+        """Check the body, and set its `adapter` if its `model` field names an adapter."""
         body = call.checked(cls, given, model.adapters)
         if (adapter := model.names.adapter(body.model)) is None:
             return body
@@ -48,11 +49,13 @@ class Model(TypedDict):
     owned_by: str
     parent: str | None
     max_model_len: int
+    supported_tasks: list[str]
+    """Which of `generate`, `classify` and `embed` the model can do."""
     soft_prompts: list[SoftPrompt]
     version: NotRequired[str | None]
-    """An adapter's: the start of the hash of the weights that serve it, once there are any."""
+    """For an adapter, the start of its weights' hash. It is null until they have been loaded."""
     error: NotRequired[str | None]
-    """An adapter's: why its folder, as it is now, is not served."""
+    """For an adapter, the reason why its folder's present contents cannot be served."""
 
 
 class ModelList(TypedDict):
@@ -92,6 +95,11 @@ async def _adapters(served: ServedModel) -> list[Model]:
 
 
 def _describe(info: ModelInfo, name: str, parent: str | None = None) -> Model:
+    can = {
+        "generate": info.config.has_lm_head,
+        "classify": info.classifier is not None,
+        "embed": info.embedder.fault is None,
+    }
     return Model(
         id=name,
         object="model",
@@ -99,6 +107,7 @@ def _describe(info: ModelInfo, name: str, parent: str | None = None) -> Model:
         owned_by="gptj-serve",
         parent=parent,
         max_model_len=info.config.context,
+        supported_tasks=[task for task in can if can[task]],
         soft_prompts=[
             SoftPrompt(name=name, task=task, tokens=len(rows))
             for task, (name, rows) in enumerate(info.soft_prompts.items())
