@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from requests.adapters import HTTPAdapter, Retry
 
 from serve_app import errors
+from serve_app.protocol.event_stream import EventParser
 from serve_app.protocol.input_processor import Prompt
 from serve_app.protocol.pooling import Classification, unpacked_vector
 from serve_app.protocol.scoring import Score
@@ -211,11 +212,11 @@ class Client:
 
 
 def _events(reply: requests.Response) -> Iterator[dict[str, Any]]:
-    """The whole ones, until the stream ends or breaks."""
+    """Yield a stream's complete events until it ends or breaks, and raise at an error event."""
+    parser = EventParser()
     with reply, suppress(requests.exceptions.ChunkedEncodingError, json.JSONDecodeError):
-        for line in reply.iter_lines(chunk_size=None):
-            if line.startswith(b"data: {"):
-                event = json.loads(line.removeprefix(b"data: "))
+        for chunk in reply.iter_content(chunk_size=None):
+            for event in parser.feed(chunk):
                 if "error" in event:
                     raise _failure(event["error"])
                 yield event

@@ -11,6 +11,7 @@ import aiohttp
 
 from serve_app.bench.prompts import Body
 from serve_app.errors import GptjError, UnavailableError
+from serve_app.protocol.event_stream import EventParser
 
 CLIENT_OUT_OF_SOCKETS = "the client has no more sockets"
 _QUESTION_SECONDS = 30
@@ -108,11 +109,9 @@ async def _read(reply: aiohttp.ClientResponse, timing: Timing) -> str | None:
     """Returns what went wrong, if anything."""
     usage = None
     is_finished = False
-    async for line in reply.content:
-        data = line.removeprefix(b"data:").strip()
-        if not (line.startswith(b"data:") and data.startswith(b"{")):
-            continue
-        event = json.loads(data)
+    parser = EventParser()
+    events = (event async for chunk in reply.content.iter_any() for event in parser.feed(chunk))
+    async for event in events:
         if event.get("error"):
             return f"the stream failed: {_message(event)}"
         usage = event.get("usage") or usage
