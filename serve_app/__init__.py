@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from serve_app.llm import LLM
     from serve_app.serving.application import app
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["LLM", "Client", "GptjError", "RequestError", "app"]
 
 _HOMES = {

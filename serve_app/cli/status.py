@@ -53,6 +53,7 @@ def _screen(now: dict[str, Any]) -> str:
     cached = recent["cached_share"]
     facts = {
         "Model": now["description"] or "being downloaded or converted",
+        "Version": now.get("version"),  # Servers before 0.2.0 do not report it.
         "State": "ready" if now["ready"] else "not ready",
         "Path": "; ".join(dict.fromkeys(replica["path"] for replica in now["replicas"])),
         "Requests": f"{now['running']} running, {now['waiting']} waiting",

@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 import pytest
 
 from benchmarks.harness.private_ray import free_port
+from serve_app import __version__
 from tests.support.commands import gptj, one_line
 from tests.support.engines import STORY, load_engine
 from tests.support.http import PATIENCE, LocalEngineClient, serving
@@ -111,3 +112,9 @@ def test_each_mistake_gets_one_line(ours, capsys, monkeypatch):
         assert "key is not this server's" in one_line(gptj(capsys, command, "--url", ours.url))
     nowhere = f"http://127.0.0.1:{free_port()}"
     assert "no usable answer" in one_line(gptj(capsys, "status", "--url", nowhere))
+
+
+def test_the_version_of_the_command_and_of_the_server(ours, capsys):
+    assert gptj(capsys, "--version") == (0, f"gptj-serve {__version__}\n", "")
+    screen = gptj(capsys, "status", "--url", ours.url).out
+    assert ["Version", __version__] in map(str.split, screen.splitlines())
