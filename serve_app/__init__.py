@@ -1,4 +1,7 @@
-"""GPT-J on Ray Serve. Names load on first use, so the client needs neither torch nor Ray."""
+"""gptj-serve: GPT-J, Pythia and CodeGen on Ray Serve.
+
+The public names are imported on first use, so that `Client` needs neither torch nor Ray.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -12,7 +15,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 __all__ = ["LLM", "Client", "GptjError", "RequestError", "app"]
 
-_HOMES = {
+_MODULES = {
     "LLM": "llm",
     "Client": "client",
     "GptjError": "errors",
@@ -22,6 +25,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

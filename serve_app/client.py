@@ -1,4 +1,4 @@
-"""A client for a running server, with the same calls as `LLM`."""
+"""An HTTP client for a running server, with the same methods as `LLM`."""
 
 import json
 import os
@@ -30,7 +30,7 @@ _ERRORS_BY_CODE = {
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:
-    """One choice, or in a stream what a choice gained since its last piece."""
+    """One generated choice or, in a stream, the part that a choice gained since its last piece."""
 
     prompt_index: int
     index: int
@@ -38,19 +38,20 @@ class Completion:
     token_ids: list[int]
     finish_reason: str | None
     logprobs: dict[str, list[Any]] | None
-    """OpenAI's table: tokens, token_logprobs, top_logprobs and text_offset."""
+    """The logprobs in OpenAI's format: tokens, token_logprobs, top_logprobs and text_offset."""
     prompt_logprobs: list[dict[str, Any] | None] | None
-    """vLLM's list: None, and then for each later prompt token the scores by token id."""
+    """The prompt's logprobs in vLLM's format: None, then a dict by id for each later token."""
     score: float | None
-    """A beam's score."""
+    """The choice's score in a beam search, and otherwise None."""
 
 
 class Client:
-    """Every failure is a GptjError.
+    """A connection to a gptj-serve server. Every failure is raised as a GptjError.
 
-    `timeout` is the longest silence, in seconds. A refused connection, 429, 502 or 503 is tried
-    again up to `retries` times, after the server's Retry-After or a growing pause. A stream
-    whose connection breaks goes on from its last piece, unless that fails `retries` times in a row.
+    `timeout` is the longest that the server may stay silent, in seconds. A refused connection, 429,
+    502 or 503 is retried up to `retries` times, after the server's Retry-After or a growing pause.
+    A stream whose connection breaks is resumed from its last piece, unless that fails `retries`
+    times in a row.
     """
 
     def __init__(
@@ -81,45 +82,48 @@ class Client:
         for scheme in ("http://", "https://"):
             self._session.mount(scheme, HTTPAdapter(max_retries=retry))
         if self._key:
-            # A plain header would lose to an entry in ~/.netrc.
+            # `requests` would replace a plain Authorization header with an entry in ~/.netrc.
             self._session.auth = self._authorize
 
     def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[Completion]:
-        """The `n` choices of the first prompt, then those of the second, and so on."""
+        """Return the `n` choices of the first prompt, then those of the second, and so on."""
         with self._transport():
             return _completions(self._complete(prompts, options, stream=False).json(), options)
 
     def stream(
         self, prompts: Prompt | Sequence[Prompt], **options: Any
     ) -> Generator[Completion, None, None]:
-        """Pieces as they are generated. Dropping the iterator ends the generation."""
+        """Yield pieces of the choices as they are generated.
+
+        Closing or dropping the iterator aborts the generation.
+        """
         with self._transport():
-            # As it is now, in case the caller changes its lists while it reads.
+            # Resuming needs a copy, since the caller may change its lists during the stream.
             prompts, options = json.loads(json.dumps([prompts, options], default=_as_list))
             return self._resuming(self._complete(prompts, options, stream=True), prompts, options)
 
     def score(self, text: str | Sequence[str], context: str = "", **options: Any) -> list[Score]:
-        """The likelihood of each text after `context`."""
+        """Return the log-likelihood of each text, given `context`."""
         with self._transport():
             reply = self._post("/score", {**options, "text": text, "context": context})
             names = Score.__dataclass_fields__
             return [Score(*(result[name] for name in names)) for result in reply.json()["results"]]
 
     def embed(self, inputs: Prompt | Sequence[Prompt], **options: Any) -> NDArray[np.float32]:
-        """A vector for each input, as the rows of one array."""
+        """Return the inputs' embeddings, as the rows of one array."""
         body = {"check_token_ids": False, **options, "input": inputs, "encoding_format": "base64"}
         with self._transport():
             items = self._post("/v1/embeddings", body).json()["data"]
         return np.stack([unpacked_vector(one["embedding"]) for one in items])
 
     def classify(self, inputs: Prompt | Sequence[Prompt], **options: Any) -> list[Classification]:
-        """A classifier's label and probabilities for each input, or a reward model's score."""
+        """Return each input's label and probabilities, or its score from a reward model."""
         with self._transport():
             items = self._post("/classify", {**options, "input": inputs}).json()["data"]
         return [Classification(one["label"], one["probs"], one["logits"]) for one in items]
 
     def status(self) -> dict[str, Any]:
-        """What the server is doing, as GET /status has it."""
+        """Return the server's answer to GET /status."""
         with self._transport():
             return dict(self._send("GET", "/status").json())
 
@@ -140,7 +144,7 @@ class Client:
         self, prompts: Prompt | Sequence[Prompt], options: dict[str, Any], stream: bool
     ) -> requests.Response:
         body = {**options, "prompt": prompts, "stream": stream, "return_token_ids": True}
-        if isinstance(scored := options.get("prompt_logprobs"), bool):  # As `LLM` takes it.
+        if isinstance(scored := options.get("prompt_logprobs"), bool):  # `LLM` takes a bool here.
             body["prompt_logprobs"] = (options.get("logprobs") or 0) if scored else None
         return self._post("/v1/completions", body)
 
@@ -161,7 +165,7 @@ class Client:
         try:
             error = _failure(reply.json()["error"])
         except (ValueError, LookupError, TypeError):
-            # Not our error object: something in front of the server answered.
+            # The body is not our error object, so a proxy in front of the server answered.
             kind = errors.UnavailableError if reply.status_code >= 500 else errors.GptjError
             kind = errors.OverloadedError if reply.status_code == 429 else kind
             error = kind(f"the server answered {reply.status_code}: {reply.text!r:.200}")
@@ -170,6 +174,7 @@ class Client:
     def _resuming(
         self, reply: requests.Response, prompts: Any, options: dict[str, Any]
     ) -> Generator[Completion, None, None]:
+        """Yield the pieces of a stream, and resume it from the tokens received if it breaks."""
         n = int(options.get("n") or 1)
         several = isinstance(prompts, list) and not isinstance(prompts[0], int)
         tokens: list[list[int]] = [[] for _ in range(n * len(prompts) if several else n)]
@@ -201,6 +206,7 @@ class Client:
 
     @contextmanager
     def _transport(self) -> Iterator[None]:
+        """Turn the errors of `requests` into an UnavailableError that names the root cause."""
         try:
             yield
         except requests.RequestException as error:
@@ -223,7 +229,7 @@ def _events(reply: requests.Response) -> Iterator[dict[str, Any]]:
 
 
 def _as_list(value: Any) -> Any:
-    """For numpy and torch values, and sequences such as `range`."""
+    """Convert a numpy array, a torch tensor or a sequence such as `range` for `json.dumps`."""
     return value.tolist() if hasattr(value, "tolist") else list(value)
 
 
@@ -245,6 +251,7 @@ def _completions(reply: dict[str, Any], options: dict[str, Any]) -> list[Complet
 
 
 def _failure(error: dict[str, Any]) -> errors.GptjError:
+    """Return the exception that matches one of the server's error objects."""
     if field := error["param"]:
         return errors.RequestError(field, error["message"].removeprefix(f"{field}: "))
     return _ERRORS_BY_CODE.get(error["code"], errors.GptjError)(error["message"])

@@ -1,4 +1,4 @@
-"""What is meant for the user: lines, and errors that are shown without a traceback."""
+"""The errors that are shown to users without a traceback, and helpers for messages to users."""
 
 import re
 import sys
@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 
 def say(line: object) -> None:
+    """Print a line for the user on standard error."""
     print(line, file=sys.stderr, flush=True)
 
 
@@ -16,7 +17,7 @@ def first_line(error: BaseException) -> str:
 
 
 class GptjError(Exception):
-    """The base of every expected failure."""
+    """The base class of every expected failure."""
 
 
 class SettingsError(GptjError):
@@ -32,7 +33,11 @@ class OutageError(CheckpointError):
 
 
 class RequestError(GptjError):
-    """A request is invalid. Each dialect may put its own name for `field` before `problem`."""
+    """A request is invalid.
+
+    `field` is kept apart from `problem` so that each HTTP dialect can use its own name for the
+    field.
+    """
 
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(field, problem)
@@ -44,7 +49,7 @@ class RequestError(GptjError):
 
 
 class StrictnessError(RequestError):
-    """A refusal that a lenient server would not make."""
+    """A request is refused, but a server started with `lenient=true` would accept it."""
 
 
 class GenerationError(GptjError):
@@ -52,7 +57,7 @@ class GenerationError(GptjError):
 
 
 class OverloadedError(GptjError):
-    """The queue is full: the same request may succeed later."""
+    """The server's queue is full. The same request may succeed later."""
 
 
 class UnavailableError(GptjError):
@@ -60,12 +65,12 @@ class UnavailableError(GptjError):
 
 
 class ModelReplacedError(UnavailableError):
-    """An update has left an ingress with no replica of its model, and none to come."""
+    """An update has replaced an ingress's model, so that ingress will get no more replicas."""
 
 
 @contextmanager
 def naming_item(index: int, items: Sized) -> Iterator[None]:
-    """Adds which of several prompts a refusal is about."""
+    """Add `index` to a RequestError about one prompt, if `items` holds several prompts."""
     try:
         yield
     except RequestError as error:

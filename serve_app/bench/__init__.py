@@ -1,1 +1,1 @@
-"""How much a running server can take."""
+"""`gptj bench`: measures the highest request rate that a running server can sustain."""

@@ -1,4 +1,4 @@
-"""The bodies of a benchmark's requests: from the user's file, or of stated lengths."""
+"""Makes the bodies of a benchmark's requests, from the user's file or from random words."""
 
 import random
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ _WORDS = """
     said what up its about into than them can only other new some could time these two may then do
     first any my now such like our over man me even most made after also did many before must
 """.split()  # noqa: SIM905
-"""After a space, each is one token to nearly every tokenizer."""
+"""Words that nearly every tokenizer reads as one token when they follow a space."""
 _TAG_WORDS = 5
 _MOST_ROWS = 100_000
 _LENGTH_FIELDS = {"max_tokens", *(name for name in SYNONYMS if SYNONYMS[name] == "max_tokens")}
@@ -27,7 +27,10 @@ _ROW_SPEC = RowSpec(fields=frozenset(_LENGTH_FIELDS), calls=True)
 
 
 def of_length(tokens: int, *, repeat: bool) -> Iterator[Body]:
-    """Random words, which are new in every run. To repeat is to send one prompt always."""
+    """Yield prompts of `tokens` random words for ever. The words differ in every run.
+
+    With `repeat`, the same prompt is yielded every time, so that a prefix cache can help.
+    """
     prompt = _words(tokens)
     while True:
         yield {"prompt": prompt if repeat else _words(tokens)}
@@ -36,7 +39,11 @@ def of_length(tokens: int, *, repeat: bool) -> Iterator[Body]:
 def from_file(
     source: str, settings: ReadingSettings, notify: Notify, *, repeat: bool
 ) -> Iterator[Body]:
-    """In a random order. Once they are used up, each gets a new start that no cache can know."""
+    """Yield the file's prompts for ever, in a random order.
+
+    Once all have been sent, each is given a random prefix so that it misses the server's prefix
+    cache, unless `repeat` is set.
+    """
     bodies = []
     for row in read_rows(source, settings, _ROW_SPEC, notify, _MOST_ROWS):
         if row.error or row.call:
@@ -44,21 +51,22 @@ def from_file(
             raise InputError(f"{source}, line {row.line}: {problem}")
         body = {"messages": row.messages} if row.messages else {"prompt": row.prompt}
         bodies.append(body | row.options)
-    return _again_and_again(bodies, notify, repeat)
+    return _cycle(bodies, notify, repeat)
 
 
-def _again_and_again(bodies: list[Body], notify: Notify, repeat: bool) -> Iterator[Body]:
+def _cycle(bodies: list[Body], notify: Notify, repeat: bool) -> Iterator[Body]:
     for turn in count():
         random.shuffle(bodies)
         if turn == 1 and not repeat:
             notify(
-                f"The prompts are used up. From here on each starts with {_TAG_WORDS} new words."
+                f"Every prompt has been sent. Repeats will start with {_TAG_WORDS} random words."
             )
         for body in bodies:
             yield _tagged(body) if turn and not repeat else body
 
 
 def _tagged(body: Body) -> Body:
+    """Return the body with a few random words before its prompt or first message."""
     tag = f"{_words(_TAG_WORDS).lstrip()}\n"
     if "messages" in body:
         first, *others = body["messages"]

@@ -1,4 +1,4 @@
-"""A benchmark's findings in words, and as one HTML page that needs no other file."""
+"""Reports a benchmark's findings as sentences, and as a self-contained HTML page."""
 
 import math
 from collections.abc import Sequence
@@ -43,18 +43,20 @@ def conclusions(findings: Findings) -> list[str]:
     if (cached := max(trial.cached_share for trial in findings.trials)) > _MOSTLY_CACHED:
         lines.append(f"Up to {cached:.0%} of prompt tokens came from the server's prefix cache.")
     if len(set(findings.replicas.values())) > 1:
-        lines.append("The number of replicas changed meanwhile. Fix it for a steady figure.")
+        lines.append(
+            "The number of replicas changed during the run. Pin it to get a steady figure."
+        )
     if advice := findings.autoscaling():
         lines.append(
             f"To autoscale, set target_tokens={advice['target_tokens']}, and max_replicas to your "
-            f"peak requests a second divided by {advice['rate_per_replica']:.3g}. That takes the "
-            f"server to have had {advice['replicas_measured']} replica(s)."
+            f"peak requests a second divided by {advice['rate_per_replica']:.3g}. That assumes "
+            f"that the server had {advice['replicas_measured']} replica(s)."
         )
     return lines
 
 
 def html_page(findings: Findings, rows: Sequence[Sequence[str]]) -> str:
-    """`rows` are the table's, with its header first."""
+    """Return a page with the conclusions, charts and table. `rows[0]` is the table's header."""
     header, *body = ([escape(cell) for cell in row] for row in rows)
     cells = ["<tr><th>" + "<th>".join(header), *("<tr><td>" + "<td>".join(row) for row in body)]
     parts = [
@@ -68,7 +70,10 @@ def html_page(findings: Findings, rows: Sequence[Sequence[str]]) -> str:
 
 
 def _chart(findings: Findings, name: str) -> str:
-    """Latency on a logarithmic scale, since an overload's would flatten all the rest."""
+    """Return an SVG chart of one latency against the request rate.
+
+    The latency's scale is logarithmic, since an overloaded trial would flatten all the others.
+    """
     trials = sorted((one for one in findings.trials if name in one.latencies), key=lambda t: t.rate)
     if not trials:
         return ""

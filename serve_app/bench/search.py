@@ -1,4 +1,4 @@
-"""Finds the highest rate that a server holds, and the autoscaling settings that follow from it."""
+"""Searches for the highest request rate that a server holds, and suggests autoscaling settings."""
 
 import math
 import resource
@@ -19,7 +19,7 @@ _LONE_PATIENCE_SECONDS = 600
 _FEWEST_REQUESTS = 30
 _MOST_REQUESTS = 300_000
 _FEWEST_LATENCIES = 8
-"""A trial lasts for at least so many lone requests' time, so that the batch has filled."""
+"""A trial lasts at least this many times a lone request's latency, so that the batch can fill."""
 _CLOSE_ENOUGH = 1.15
 _MOST_HALVINGS = 3
 _HEADROOM = 0.7
@@ -28,42 +28,46 @@ _HEADROOM = 0.7
 
 @dataclass(frozen=True)
 class Plan:
+    """The server to measure, with the request fields, latency limits and rates to use."""
+
     url: str
     key: str | None = field(repr=False)
     fields: Body
     limits: Limits
     rates: Sequence[float]
-    """To try in place of a search."""
+    """The rates to try. If there are none, the benchmark searches for the highest."""
     max_rate: float
     seconds: float
 
 
 @dataclass
 class Findings:
+    """A benchmark's results so far. `lone` has the latencies of requests sent one at a time."""
+
     url: str = ""
     model: str | None = None
     limits: Limits = field(default_factory=dict)
     lone: dict[str, dict[str, float]] = field(default_factory=dict)
     trials: list[Trial] = field(default_factory=list)
     replicas: dict[float, int | None] = field(default_factory=dict)
-    """At the end of each rate's trial, if the server says."""
+    """Maps each rate to the number of replicas after its trial, if the server reports that."""
 
     @property
     def best(self) -> Trial | None:
-        """The fastest that held, below any that did not."""
+        """The trial with the highest rate that held, below the lowest rate that failed."""
         ceiling = min((one.rate for one in self.trials if one.problem), default=math.inf)
         held = (one for one in self.trials if one.rate < ceiling)
         return max(held, key=lambda one: one.rate, default=None)
 
     def autoscaling(self) -> dict[str, float] | None:
-        """There is nothing to suggest until the server's own limit has been met."""
+        """Return suggested autoscaling settings, or None if no trial reached the server's limit."""
         best = self.best
         if best is None or not any(one.problem and not one.client_problem for one in self.trials):
             return None
         replicas = self.replicas.get(best.rate) or 1
         near = min(self.trials, key=lambda one: abs(math.log(one.rate / (_HEADROOM * best.rate))))
         tokens = near.outstanding_tokens * _HEADROOM * best.rate / near.rate / replicas
-        # Below one request's tokens, every request would look like an overload.
+        # With a target below one request's tokens, every request would look like an overload.
         return {
             "target_tokens": math.ceil(max(tokens, best.prompt_tokens + best.new_tokens, 1)),
             "rate_per_replica": _HEADROOM * best.rate / replicas,
@@ -72,7 +76,7 @@ class Findings:
 
 
 async def measure(plan: Plan, bodies: Iterator[Body], findings: Findings) -> None:
-    """Adds to `findings` as it goes, so that an interrupted run still has its trials."""
+    """Run the benchmark, adding to `findings` after each trial so that Ctrl-C loses none."""
     with suppress(ValueError, OSError):  # Each open request takes a file descriptor.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -103,7 +107,7 @@ async def measure(plan: Plan, bodies: Iterator[Body], findings: Findings) -> Non
 
 
 async def _lone_latencies(server: Server, bodies: Iterator[Body]) -> dict[str, dict[str, float]]:
-    """The first request warms the server up, and is not counted."""
+    """Measure requests sent one at a time. The first warms the server up, and is not counted."""
     timings: list[Timing] = []
     while len(timings) <= _LONE_REQUESTS:
         await server.send(next(bodies), timing := Timing(time.monotonic()))
@@ -117,7 +121,10 @@ async def _lone_latencies(server: Server, bodies: Iterator[Body]) -> dict[str, d
 
 
 def _search(first: float, max_rate: float, findings: Findings) -> Iterator[float]:
-    """Doubles or halves until one rate holds and one does not, and then closes in."""
+    """Yield the next rate to try, judging by the last trial in `findings`.
+
+    The rate doubles or halves until one has held and one has failed, and is then bisected.
+    """
     rate = min(first, max_rate)
     held = 0.0
     failed = math.inf

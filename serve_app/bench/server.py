@@ -14,7 +14,7 @@ from serve_app.errors import GptjError, UnavailableError
 from serve_app.protocol.event_stream import EventParser
 
 CLIENT_OUT_OF_SOCKETS = "the client has no more sockets"
-_QUESTION_SECONDS = 30
+_GET_TIMEOUT_SECONDS = 30
 _GOOD_ENDINGS = (
     "stop",
     "length",
@@ -24,13 +24,17 @@ _GOOD_ENDINGS = (
     "eos_token",
     "stop_sequence",
 )
-"""OpenAI's, and those of Together and TGI."""
+"""The finish reasons that mean success, in the APIs of OpenAI, Together and TGI."""
 _SOCKET_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL)
 
 
 @dataclass
 class Timing:
-    """One request, in `time.monotonic`'s seconds. What never happened is infinite."""
+    """The times and token counts of one request.
+
+    Times are from `time.monotonic`, and are infinite for events that never happened. `due` is when
+    the request was scheduled to be sent.
+    """
 
     due: float
     sent: float = math.inf
@@ -44,7 +48,7 @@ class Timing:
 
 
 class Server:
-    """`fields` go in every request."""
+    """The server being measured. `fields` are added to the body of every request."""
 
     def __init__(self, session: aiohttp.ClientSession, url: str, fields: Body) -> None:
         self._session = session
@@ -53,14 +57,14 @@ class Server:
         self.fields = fields
 
     async def first_model(self) -> str | None:
-        """Also the check that the server is there, and takes our key."""
+        """Return the first name in /v1/models. Raise if the server is down or refuses our key."""
         match await self._ask("/v1/models"):
             case {"data": [{"id": str(name)}, *_]}:
                 return name
         return None
 
     async def replicas(self) -> int | None:
-        """Only gptj-serve says."""
+        """Return the number of replicas, or None if the server is not gptj-serve."""
         try:
             answer = await self._ask("/status")
         except GptjError:
@@ -71,7 +75,8 @@ class Server:
         return None
 
     async def _ask(self, path: str) -> Any:
-        timeout = aiohttp.ClientTimeout(_QUESTION_SECONDS)
+        """Return the JSON answer to a GET, or None if the answer is not a 200 with JSON."""
+        timeout = aiohttp.ClientTimeout(_GET_TIMEOUT_SECONDS)
         try:
             async with self._session.get(
                 self._url + path, timeout=timeout, allow_redirects=False
@@ -86,7 +91,7 @@ class Server:
             return None
 
     async def send(self, body: Body, timing: Timing) -> None:
-        """Fills in `timing` as the reply comes, so that it holds even if this is cancelled."""
+        """Stream one request, filling in `timing` as events come so that cancelling loses none."""
         route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
         body = self.fields | body | {"stream": True, "stream_options": {"include_usage": True}}
         timing.sent = time.monotonic()
@@ -98,15 +103,15 @@ class Server:
                     _read(reply, timing) if reply.status == 200 else _refusal(reply)
                 )
         except (aiohttp.ClientError, ValueError, LookupError, TypeError, AttributeError) as error:
-            is_ours = getattr(error, "errno", None) in _SOCKET_LIMITS
+            is_local = getattr(error, "errno", None) in _SOCKET_LIMITS
             timing.error = (
-                CLIENT_OUT_OF_SOCKETS if is_ours else f"no usable answer ({type(error).__name__})"
+                CLIENT_OUT_OF_SOCKETS if is_local else f"no usable answer ({type(error).__name__})"
             )
         timing.ended = time.monotonic()
 
 
 async def _read(reply: aiohttp.ClientResponse, timing: Timing) -> str | None:
-    """Returns what went wrong, if anything."""
+    """Record a stream's tokens in `timing`. Return an error message, or None on success."""
     usage = None
     is_finished = False
     parser = EventParser()
@@ -127,7 +132,7 @@ async def _read(reply: aiohttp.ClientResponse, timing: Timing) -> str | None:
             if has_text or reason:
                 timing.last_token = time.monotonic()
                 timing.first_token = min(timing.first_token, timing.last_token)
-            timing.new_tokens += has_text  # For a server that sends no usage.
+            timing.new_tokens += has_text  # An estimate, in case the server sends no usage.
     if usage:
         timing.prompt_tokens = usage["prompt_tokens"]
         timing.new_tokens = usage["completion_tokens"]
@@ -145,6 +150,7 @@ async def _refusal(reply: aiohttp.ClientResponse) -> str:
 
 
 def _message(body: Any) -> str:
+    """Return the message in an error body, whichever of the common shapes that has."""
     match body:
         case (
             {"error": {"message": str(message)}}

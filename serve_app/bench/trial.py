@@ -1,4 +1,4 @@
-"""One trial: requests that arrive at a set rate, whether or not earlier ones have been answered."""
+"""Runs and judges one trial, in which requests are sent at a set rate without awaiting replies."""
 
 import asyncio
 import math
@@ -15,7 +15,7 @@ from serve_app.bench.server import CLIENT_OUT_OF_SOCKETS, Server, Timing
 
 LATENCIES = {"first_token": "first token", "per_token": "each token", "whole": "whole request"}
 Limits = dict[str, float]
-"""The most seconds that the 95th percentile of some of the `LATENCIES` may be."""
+"""Maps a name in `LATENCIES` to the most seconds allowed for its 95th percentile."""
 
 _MOST_FAILED = 0.01
 _MOST_GROWTH = 0.1
@@ -26,31 +26,36 @@ _MOST_CPU = 0.9
 
 @dataclass(frozen=True)
 class Trial:
+    """The results of sending requests at one rate."""
+
     rate: float
     requests: int
     errors: dict[str, int]
     latencies: dict[str, dict[str, float]]
-    """The mean, p50 and p95 of the answered requests. Each counts from when it was due."""
+    """The mean, p50 and p95 of each latency. A request is timed from when it was due to be sent."""
     answered_per_second: float
     new_tokens_per_second: float
     prompt_tokens: float
     new_tokens: float
-    """These two are a request's means."""
+    """This and `prompt_tokens` are means over the answered requests."""
     cached_share: float
     outstanding_tokens: float
-    """On average, as gptj-serve's autoscaler would count them."""
+    """The mean number of tokens still to compute, as gptj-serve's autoscaler would count them."""
     problem: str | None
-    """Why the server does not hold this rate."""
+    """The reason why the server does not hold this rate, or None if it does."""
     client_problem: str | None
-    """Why the figures may be the client's, and not the server's."""
+    """The reason why the client, and not the server, may have limited this trial."""
 
 
 async def run_trial(
     server: Server, bodies: Iterator[Body], rate: float, count: int, patience: float, limits: Limits
 ) -> Trial:
-    """Requests still open `patience` seconds after the last was due are hung up on."""
+    """Send `count` requests at random times, at an average of `rate` a second.
+
+    Requests that are still open `patience` seconds after the last was sent are cancelled.
+    """
     seconds = count / rate
-    offsets = sorted(random.uniform(0, seconds) for _ in range(count))  # As Poisson's arrivals.
+    offsets = sorted(random.uniform(0, seconds) for _ in range(count))  # A Poisson process.
     start = time.monotonic()
     cpu_before = time.process_time()
     timings = [Timing(start + offset) for offset in offsets]
@@ -70,6 +75,7 @@ async def run_trial(
 
 
 def latencies_of(answered: Sequence[Timing]) -> dict[str, dict[str, float]]:
+    """Return the mean, p50 and p95 of each of the `LATENCIES`."""
     longer = [one for one in answered if one.new_tokens > 1]
     values = {
         "first_token": [one.first_token - one.due for one in answered],
@@ -88,6 +94,7 @@ def latencies_of(answered: Sequence[Timing]) -> dict[str, dict[str, float]]:
 
 
 def broken_limit(latencies: dict[str, dict[str, float]], limits: Limits) -> str | None:
+    """Describe the first limit that a p95 latency exceeds, or return None."""
     for name, limit in limits.items():
         if name in latencies and latencies[name]["p95"] > limit:
             return f"{LATENCIES[name]} over {limit:g} s"
@@ -95,6 +102,7 @@ def broken_limit(latencies: dict[str, dict[str, float]], limits: Limits) -> str 
 
 
 def judge(timings: list[Timing], start: float, seconds: float, limits: Limits, cpu: float) -> Trial:
+    """Summarise a trial's timings. `cpu` is the share of a core that this client used."""
     answered = [one for one in timings if one.error is None]
     errors = Counter(one.error for one in timings if one.error)
     latencies = latencies_of(answered)
@@ -106,7 +114,8 @@ def judge(timings: list[Timing], start: float, seconds: float, limits: Limits, c
     elapsed = max([seconds, *(one.ended - start for one in answered)])
     prompt_tokens = sum(one.prompt_tokens for one in answered)
     new_tokens = sum(one.new_tokens for one in answered)
-    # A request owes all its tokens until its first, and after that half its reply on average.
+    # Until its first token, all of a request's tokens are outstanding. After that, half of its
+    # reply is, on average.
     token_seconds = sum(
         (one.prompt_tokens + one.new_tokens) * (one.first_token - one.due)
         + one.new_tokens / 2 * (one.ended - one.first_token)
@@ -129,10 +138,11 @@ def judge(timings: list[Timing], start: float, seconds: float, limits: Limits, c
 
 
 def _backlog_grows(timings: list[Timing], start: float, seconds: float) -> bool:
-    """Compares the last quarter with the second, by which time the batch has filled.
+    """Return whether both the open requests and their latency grew during the trial.
 
-    A short trial can hold every limit at a rate that a long one would not. A chance burst adds open
-    requests, and a few long replies add latency, so it takes both to show an overload.
+    A short trial can meet every limit at a rate that a long trial would not. The last quarter is
+    compared with the second, by which time the batch has filled. A chance burst adds open requests,
+    and a few long replies add latency, so it takes both to show an overload.
     """
     due = np.array([one.due - start for one in timings])
     ended = np.array([one.ended - start for one in timings])
@@ -152,6 +162,7 @@ def _backlog_grows(timings: list[Timing], start: float, seconds: float) -> bool:
 def _client_problem(
     timings: list[Timing], latencies: dict[str, dict[str, float]], cpu: float
 ) -> str | None:
+    """Describe how this client failed to keep up the rate, or return None."""
     if any(one.error == CLIENT_OUT_OF_SOCKETS for one in timings):
         return "it ran out of sockets; raise `ulimit -n`"
     if cpu > _MOST_CPU:

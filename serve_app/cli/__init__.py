@@ -1,4 +1,4 @@
-"""The `gptj` command. Its modules import torch and Ray only when they run, so help is instant."""
+"""The `gptj` command. Each subcommand imports torch and Ray only when it runs, so help is quick."""
 
 import logging
 import sys

@@ -1,4 +1,4 @@
-"""`gptj bench`."""
+"""`gptj bench`, which measures a running server's capacity."""
 
 import asyncio
 import json
@@ -27,41 +27,59 @@ _LEAST = 1e-3
 
 
 def _limit(what: str) -> Any:
-    return typer.Option(min=_LEAST, metavar="SECONDS", help=f"The most for the p95 of {what}.")
+    """Return the option that limits one latency."""
+    return typer.Option(min=_LEAST, metavar="SECONDS", help=f"The highest p95 allowed for {what}.")
 
 
 @with_flags(ReadingSettings, skip=("option_column",))
 def bench(
     source: Annotated[str | None, typer.Argument(metavar="[PROMPTS]", help=INPUT_HELP)] = None,
     url: Url = DEFAULT_URL,
-    model: Annotated[str | None, typer.Option(help="Default: the first that it lists.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="The model to ask for. By default, the server's first.")
+    ] = None,
     prompt_tokens: Annotated[
-        int | None, typer.Option(min=1, max=2**20, help="With no PROMPTS.", show_default="128")
+        int | None,
+        typer.Option(
+            min=1,
+            max=2**20,
+            help="The length of the random prompts that are sent if there is no PROMPTS file.",
+            show_default="128",
+        ),
     ] = None,
     max_tokens: Annotated[
-        int, typer.Option(min=1, help="New tokens. With PROMPTS, a reply may end sooner.")
+        int,
+        typer.Option(
+            min=1, help="New tokens for each request. With PROMPTS, replies may end sooner."
+        ),
     ] = _USUAL_TOKENS,
     first_token: Annotated[float | None, _limit("the time to the first token")] = None,
     per_token: Annotated[float | None, _limit("a request's mean time between tokens")] = None,
-    whole: Annotated[float | None, _limit("a whole request")] = None,
+    whole: Annotated[float | None, _limit("the time of a whole request")] = None,
     rate: Annotated[
         list[float] | None,
         typer.Option(
-            min=_LEAST, help="Requests a second to try, in place of a search. Repeatable."
+            min=_LEAST, help="Try this many requests a second instead of searching. Repeatable."
         ),
     ] = None,
-    max_rate: Annotated[float, typer.Option(min=_LEAST, help="Where the search stops.")] = 10_000,
-    seconds: Annotated[float, typer.Option(min=0.1, max=3600, help="Of each trial.")] = 30,
+    max_rate: Annotated[
+        float, typer.Option(min=_LEAST, help="The highest rate that the search tries.")
+    ] = 10_000,
+    seconds: Annotated[
+        float, typer.Option(min=0.1, max=3600, help="The least duration of each trial.")
+    ] = 30,
     repeat_prompts: Annotated[
-        bool, typer.Option("--repeat-prompts", help="Let the server's prefix cache help.")
+        bool,
+        typer.Option("--repeat-prompts", help="Repeat prompts, so that the prefix cache can help."),
     ] = False,
     html: Annotated[
-        Path | None, typer.Option(help="The page of charts.", show_default="bench-TIME.html")
+        Path | None,
+        typer.Option(help="The file to write the charts to.", show_default="bench-TIME.html"),
     ] = None,
     as_json: AsJson = False,
     **reading: Any,
 ) -> None:
-    """Find how many requests a second a server can take. It may be any with OpenAI's API."""
+    """Find how many requests a second a server can take. Any server with OpenAI's API will do."""
     from serve_app.bench.search import Findings, Plan, measure
 
     check_url(url)
@@ -81,7 +99,7 @@ def bench(
         plan = Plan(url, key, fields, limits, rate or (), max_rate, seconds)
         asyncio.run(measure(plan, bodies, findings))
     finally:
-        if findings.lone:  # After Ctrl-C too.
+        if findings.lone:  # Report what was measured, even after Ctrl-C.
             _report(findings, page, as_json)
 
 
@@ -100,6 +118,7 @@ def _bodies(
 
 
 def _check_page(page: Path) -> None:
+    """Raise if the HTML report cannot be written, or would overwrite some other file."""
     from serve_app.bench.report import PAGE_START
 
     if not (page.parent.is_dir() and os.access(page.parent, os.W_OK)):

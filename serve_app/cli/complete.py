@@ -1,4 +1,4 @@
-"""`gptj complete`."""
+"""`gptj complete`, which prints a running server's continuation of a prompt."""
 
 import json
 import logging
@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from serve_app.cli.flags import with_flags
+from serve_app.cli.status import Url
 from serve_app.errors import RequestError, say
 from serve_app.protocol.constraints.forms import constraint_of
 from serve_app.protocol.options import Options
@@ -22,15 +23,13 @@ _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 @with_flags(Options, skip=("n", "logprobs"))
 def complete(
     text: Annotated[
-        str, typer.Argument(help="The prompt; - reads standard input, less its last line break.")
+        str, typer.Argument(help="The prompt. With -, standard input without its last line break.")
     ] = "-",
-    url: Annotated[str, typer.Option(help="The server. Its key comes from GPTJ_API_KEY.")] = (
-        DEFAULT_URL
-    ),
+    url: Url = DEFAULT_URL,
     max_tokens: Annotated[
         int | None,
         typer.Option(
-            help="Most new tokens.",
+            help="The most tokens to generate.",
             show_default=f"{_DEFAULT_TOKENS}, or the end of a constraint",
             rich_help_panel="Generation",
         ),
@@ -40,7 +39,7 @@ def complete(
     """Stream a running server's continuation of a text."""
     from serve_app.client import Client
 
-    logging.getLogger("urllib3").setLevel(logging.ERROR)  # It warns at every retry.
+    logging.getLogger("urllib3").setLevel(logging.ERROR)  # urllib3 warns at every retry.
     given = Options.from_text({**given, "max_tokens": max_tokens})
     options = Options.of(given)
     if max_tokens is None and not constraint_of(options):
@@ -67,6 +66,7 @@ def _standard_input() -> str:
 
 
 def _show(text: str) -> None:
+    """Write generated text to standard output, escaping control characters on a terminal."""
     if sys.stdout.isatty():
         # A model can write escape sequences, which a terminal would obey.
         text = _CONTROL_CHARACTER.sub(lambda found: f"\\x{ord(found[0]):02x}", text)

@@ -1,4 +1,4 @@
-"""Command-line flags made from the fields that declare settings and options."""
+"""Makes command-line flags from the pydantic fields of settings and request options."""
 
 import inspect
 from collections.abc import Callable, Collection
@@ -15,7 +15,10 @@ Command = Callable[..., Any]
 
 
 def with_flags(*owners: type[Declared], skip: Collection[str] = ()) -> Callable[[Command], Command]:
-    """Add a flag for each field. The command's `**given` receives only those that were used."""
+    """Return a decorator that gives a command a flag for each field of `owners`.
+
+    The command's `**given` receives only the flags that the user passed.
+    """
 
     def decorate(command: Command) -> Command:
         signature = inspect.signature(command)
@@ -25,7 +28,7 @@ def with_flags(*owners: type[Declared], skip: Collection[str] = ()) -> Callable[
             name: _flag(name, field, owner)
             for owner in owners
             for name, field in owner.model_fields.items()
-            if name not in taken and field.repr  # A secret would show in process lists.
+            if name not in taken and field.repr  # Secrets get no flag: `ps` would show it.
         }
 
         @wraps(command)
@@ -42,6 +45,7 @@ def with_flags(*owners: type[Declared], skip: Collection[str] = ()) -> Callable[
 
 
 def _flag(name: str, field: FieldInfo, owner: type) -> inspect.Parameter:
+    """Return the parameter from which typer makes a field's flag. It defaults to None."""
     declared: Any = field.annotation
     kinds = get_args(declared) if get_origin(declared) in (Union, UnionType) else [declared]
     kind, *others = (kind for kind in kinds if kind is not NoneType)

@@ -1,4 +1,4 @@
-"""`gptj serve`."""
+"""`gptj serve`, which runs the server in the foreground."""
 
 import re
 from contextlib import suppress
@@ -16,7 +16,9 @@ from serve_app.settings.engine import EngineSettings
 @with_flags(DeploymentSettings, EngineSettings, ApiSettings)
 def serve(
     name: Annotated[str, typer.Option(help="The application's name on a cluster.")] = "default",
-    route_prefix: Annotated[str, typer.Option(help="The path that its routes are under.")] = "/",
+    route_prefix: Annotated[
+        str, typer.Option(help="The URL path that all routes start with.")
+    ] = "/",
     **given: Any,
 ) -> None:
     """Serve a model over HTTP until Ctrl-C or SIGTERM, on this machine or at RAY_ADDRESS."""
@@ -32,4 +34,4 @@ def serve(
     application = build(given, Command(name, route_prefix))
     with suppress(KeyboardInterrupt):
         ray.serve.run(application, blocking=True, name=name, route_prefix=route_prefix)
-    ray.serve.shutdown()  # By now, this removes only our own application.
+    ray.serve.shutdown()  # The launcher has patched this to remove only our application.

@@ -1,4 +1,4 @@
-"""`gptj status`."""
+"""`gptj status`, which prints a running server's /status."""
 
 import json
 import sys
@@ -11,17 +11,17 @@ from serve_app.cli.tables import duration, printable, table
 from serve_app.errors import GptjError, UnavailableError
 from serve_app.settings.api import DEFAULT_URL
 
-Url = Annotated[str, typer.Option(help="The server. Its key comes from GPTJ_API_KEY.")]
+Url = Annotated[str, typer.Option(help="The server's URL. The API key is read from GPTJ_API_KEY.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")]
 
 _PATIENCE_SECONDS = 30
-_SECONDS_BETWEEN_LOOKS = 2
+_REFRESH_SECONDS = 2
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
 def status(
     url: Url = DEFAULT_URL,
-    watch: Annotated[bool, typer.Option("--watch", help="Look again every two seconds.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Refresh every two seconds.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Show what a running server is doing."""
@@ -33,10 +33,10 @@ def status(
         while watch:
             print(_CLEAR_SCREEN if sys.stdout.isatty() and not as_json else "", end="")
             print(shown, flush=True)
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            time.sleep(_REFRESH_SECONDS)
             try:
                 shown = show(_checked(client.status()))
-            except UnavailableError as error:  # It may be restarting.
+            except UnavailableError as error:  # The server may be restarting.
                 shown = json.dumps({"error": str(error)}) if as_json else printable(error)
         print(shown)
 
@@ -48,6 +48,7 @@ def _checked(answer: dict[str, Any]) -> dict[str, Any]:
 
 
 def _screen(now: dict[str, Any]) -> str:
+    """Format an answer of /status for a terminal."""
     recent = now["recent"]
     errors = ", ".join(f"{count} with {code}" for code, count in recent["errors"].items())
     cached = recent["cached_share"]
@@ -91,6 +92,7 @@ def _spread(seconds: dict[str, float] | None) -> str:
 
 
 def _adapter(name: str, one: dict[str, Any], now: float) -> list[str]:
+    """Return an adapter's row of the table."""
     loaded = "at the start" if one["version"] else "not yet"
     if one["loaded_at"]:
         loaded = f"{_ago(now - one['loaded_at'])}, in {duration(one['load_seconds'])}"

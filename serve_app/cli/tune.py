@@ -1,4 +1,4 @@
-"""`gptj tune`."""
+"""`gptj tune`, which times the GPU kernels' tile sizes and saves the fastest."""
 
 import time
 from contextlib import closing
@@ -31,16 +31,16 @@ _FLAGS = {
     "tensor_parallel",
 }
 _SECONDS_TO_FINISH = 3
-"""Kept back from the limit, to start Python, save the result and end the child."""
+"""The part of --seconds reserved for starting Python, saving and ending the child process."""
 _KERNELS = {"decode": "Decode", "shared": "Decode, shared prompt", "prefill": "Prefill"}
 
 
 @with_flags(EngineSettings, skip=EngineSettings.model_fields.keys() - _FLAGS)
 def tune(
-    seconds: Annotated[int, typer.Option(min=10, help="The longest that it may take.")] = 180,
+    seconds: Annotated[int, typer.Option(min=10, help="The time limit for tuning.")] = 180,
     **given: Any,
 ) -> None:
-    """Find the fastest kernels for this GPU. Give the settings that you will serve with."""
+    """Find the fastest kernel tile sizes for this GPU. Pass the settings you will serve with."""
     deadline = time.monotonic() + seconds - _SECONDS_TO_FINISH
     settings = resolve(load_group(EngineSettings, given), gpu=True)
     if settings.device == "cpu":
@@ -79,7 +79,7 @@ def tune(
 
 
 def _trials_for(settings: EngineSettings) -> "partial[Trials]":
-    """Only the checkpoint's shape is read, and none of its weights."""
+    """Return a factory of the trials for this model. It reads the model's shape, but no weights."""
     from serve_app.checkpoints.summary import summarise
     from serve_app.checkpoints.survey import stored_quantization
     from serve_app.model.config import check_fit

@@ -1,1 +1,1 @@
-"""Ray, for the server and the batch job alike: connecting, sizing, and loading engines."""
+"""The Ray code that the server and batch jobs share: connecting, sizing and loading engines."""

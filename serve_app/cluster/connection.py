@@ -1,4 +1,4 @@
-"""Starts or joins Ray, and says what the cluster has."""
+"""Starts or joins a Ray cluster, and reports its nodes' resources."""
 
 import atexit
 import logging
@@ -17,11 +17,12 @@ from serve_app.cluster.sizing import InUse
 from serve_app.errors import SettingsError
 
 _SECONDS_TO_EXIT = 3
-_DEFAULT_WORKERS = 2  # Ray's own, for a cluster file that does not say.
+_DEFAULT_WORKERS = 2  # Ray's default for a cluster file with no max_workers.
 _MOST_WORKERS = 1024
 
 
 def starts_local_ray(address: str | None) -> bool:
+    """Return whether `connect(address)` would start a new Ray on this machine."""
     try:
         return not ray.is_initialized() and not ray_compat.finds_cluster(address)
     except ConnectionError as error:
@@ -29,7 +30,10 @@ def starts_local_ray(address: str | None) -> bool:
 
 
 def connect(address: str | None, variables: Mapping[str, str] = {}, **options: Any) -> None:
-    """Join the cluster that Ray would join, or else start one on loopback with `variables`."""
+    """Join the cluster that `ray.init` would join, or else start Ray on loopback.
+
+    `variables` are environment variables for a Ray that is started here, unless already set.
+    """
     if ray.is_initialized():
         return
     options.setdefault("logging_level", logging.WARNING)
@@ -48,9 +52,9 @@ def connect(address: str | None, variables: Mapping[str, str] = {}, **options: A
 
 
 def _stop_local_ray(daemons: set[psutil.Process]) -> None:
-    """Ray ends its daemons and leaves their children to notice, which can take them a while."""
+    """Shut Ray down and kill its daemons' children, which would otherwise be slow to exit."""
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)  # Another Ctrl-C would leave them running.
+        signal.signal(number, signal.SIG_IGN)  # Another Ctrl-C would leave Ray running.
     processes = list(daemons)
     for daemon in daemons:
         with suppress(psutil.Error):
@@ -74,16 +78,21 @@ def has_gpu(nodes: list[dict[str, float]]) -> bool:
 
 
 def autoscaler_is_out_of_sight() -> bool:
-    """KubeRay applies a config file as soon as the head is up, maybe before any worker is, and
-    its autoscaler is in another container."""
+    """Return whether the cluster may have an autoscaler whose configuration we cannot read.
+
+    KubeRay applies a Serve config file as soon as the head is up, perhaps before any worker is, and
+    its autoscaler runs in another container.
+    """
     return not (ray_compat.is_driver() or ray_compat.autoscaling_config_file())
 
 
 def present_nodes() -> list[dict[str, float]]:
+    """Return the resources and labels of each live node."""
     return [_labelled(node["Resources"], node["Labels"]) for node in ray.nodes() if node["Alive"]]
 
 
 def resources_in_use() -> list[InUse]:
+    """Return the total and reserved CPUs and GPUs of each live node."""
     free = ray_compat.free_resources()
     return [
         {kind: (whole, whole - left.get(kind, 0)) for kind, whole in _countable(node["Resources"])}
@@ -97,20 +106,24 @@ def _countable(resources: dict[str, float]) -> list[tuple[str, float]]:
 
 
 def _labelled(resources: dict[str, float], labels: dict[str, str]) -> dict[str, float]:
+    """Return a node's resources, with each label added as a resource named `key=value`."""
     return resources | {f"{key}={value}": 1.0 for key, value in labels.items()}
 
 
 def possible_nodes() -> list[dict[str, float]]:
-    """The resources of each node when the cluster is at its largest."""
+    """Return the resources of each node when the autoscaler has added all that it may."""
     planned = []
     if file := ray_compat.autoscaling_config_file():
-        with suppress(OSError):  # It may be another user's.
+        with suppress(OSError):  # The file may belong to another user.
             planned = planned_nodes(yaml.safe_load(file.read_bytes()))
     return max(present_nodes(), planned, key=_totals)
 
 
 def planned_nodes(config: dict[str, Any]) -> list[dict[str, float]]:
-    """The head of a cluster file, and as many of its largest workers as it allows."""
+    """Return the resources of a cluster file's head, and of as many workers as it allows.
+
+    The workers with the most GPUs, and then the most CPUs, are taken first.
+    """
     kinds = config.get("available_node_types", {})
     head = config.get("head_node_type")
     most = min(config.get("max_workers", _DEFAULT_WORKERS), _MOST_WORKERS)

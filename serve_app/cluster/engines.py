@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 def load_engine(
     model: StoredModel, cpus: float, replicas_here: int, fetch_adapter: Fetch | None = None
 ) -> tuple["Engine", Followers | None]:
-    """A warmed-up engine on `cpus` cores, and its other ranks if the settings ask for any."""
+    """Return a warmed-up engine that uses `cpus` cores, and its follower ranks if it has any.
+
+    `replicas_here` is the number of replicas that may share this node's memory.
+    """
     import_engine()
     import psutil
     import torch

@@ -1,4 +1,4 @@
-"""The head node, which has the files and the environment that the settings speak of."""
+"""Runs code on the head node, whose files and environment variables the settings refer to."""
 
 import os
 from collections.abc import Callable
@@ -11,7 +11,8 @@ from serve_app.settings.load import PREFIX
 
 T = TypeVar("T")
 
-# The autoscaler never removes the head, and on 2 cores the engine needs both.
+# Ray options that place a task or actor on the head, which the autoscaler never removes. They
+# reserve no CPU, since on a 2-core machine the engine needs both.
 ON_THE_HEAD: dict[str, Any] = {"num_cpus": 0, "resources": {HEAD_RESOURCE: 0.001}}
 
 
@@ -28,7 +29,7 @@ def run_on_head(function: Callable[..., T], *arguments: object) -> T:
 
 
 def head_settings() -> dict[str, str]:
-    """Its GPTJ_* variables."""
+    """Return the head node's GPTJ_* environment variables."""
     return run_on_head(_own_settings)
 
 

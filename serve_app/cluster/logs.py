@@ -1,13 +1,15 @@
-"""Our own log lines, from any Ray worker to the terminal."""
+"""Sets up logging in Ray workers, so that our log lines reach the terminal."""
 
 import logging
 import re
 
-# The first is said of every deployment that does not autoscale, the second of any download.
+# Serve logs the first for every deployment that does not autoscale, and the second during any
+# long download.
 _HARMLESS = re.compile("Cannot deregister autoscaling state|taken more than .* to initialize")
 
 
 def show_logs() -> None:
+    """Send this process's `serve_app` logs, from INFO up, to standard error."""
     logger = logging.getLogger("serve_app")
     if not logger.handlers:
         handler = logging.StreamHandler()
@@ -18,5 +20,5 @@ def show_logs() -> None:
 
 
 def hush_controller() -> None:
-    """Serve's controller calls this when it starts."""
+    """Filter two harmless warnings out of the log of Serve's controller, which calls this."""
     logging.getLogger("ray.serve").addFilter(lambda line: not _HARMLESS.search(line.getMessage()))

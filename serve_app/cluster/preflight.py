@@ -1,6 +1,7 @@
-"""All that can be known of a start on this machine before Ray is up or weights are downloaded.
+"""Checks a start on this machine before Ray is up or any weights are downloaded.
 
-The launcher stays free of torch. Run as a module, this answers the questions that need it.
+The launcher does not import torch. For checks that need torch, it runs this module as a child
+process.
 """
 
 import json
@@ -20,32 +21,37 @@ from serve_app.settings.engine import EngineSettings, Quantization
 from serve_app.settings.resolve import choose_precision, resolve
 
 _PROCESS_BYTES = 2 * 10**9
-"""For Ray, a replica's libraries, and the layer that is being converted."""
+"""The memory reserved for Ray, a replica's libraries and the layer that is being converted."""
 _READ_AHEAD_BYTES = 3 * 10**9
-"""Pages read much further ahead may be evicted before their turn, and so be read twice."""
+"""The most to read ahead. Pages beyond that may be evicted before use, and so be read twice."""
 _SPARE_STORE_BYTES = 2 * 10**8
 _DRAFT_BYTES = 4 * 10**8
-"""Room for GPT-Neo-125M. With a larger draft model, Ray keeps some weights on disk."""
-_MOST_IMPORTED = 1.35
-"""Times our own int4, for a file that has offsets too, and its head and embedding in 16 bits."""
+"""Room in the store for GPT-Neo-125M. With a larger draft model, Ray spills weights to disk."""
+_IMPORTED_INT4_RATIO = 1.35
+"""The most that an imported int4 checkpoint takes, as a multiple of the size of our own int4.
+
+Such a file may have zero points too, and keep its LM head and embedding in 16 bits.
+"""
 
 
 class StorePlan(NamedTuple):
+    """How to size and fill Ray's object store."""
+
     size: int | None = None
-    """Bytes of an object store that holds all the weights, or None for Ray's own choice."""
+    """The bytes needed to hold all the weights, or None to leave the size to Ray."""
     packed: bool = False
-    """Whether the store holds them as the CPU kernels read them, and replicas make no copy."""
+    """Whether weights are stored in the CPU kernels' packed layout, so that replicas copy none."""
 
 
 class Outlook(NamedTuple):
-    """What a start on this machine would choose and need."""
+    """The settings, model shape and quantisation that a start on this machine would use."""
 
     settings: EngineSettings
-    """Resolved for this machine."""
+    """The engine's settings, resolved for this machine."""
     config: ModelConfig | None
-    """If the model's shape is known yet."""
+    """The model's shape, or None if it cannot be read yet."""
     stored: Quantization = "none"
-    """The checkpoint's own, if it is to be served as it is."""
+    """The checkpoint's own quantisation, if the settings ask for no other."""
 
     def weight_bytes(self) -> int:
         config = self.config or GPTJ_6B
@@ -59,14 +65,14 @@ class Outlook(NamedTuple):
 
 
 def check_start(settings: EngineSettings) -> Outlook:
-    """Refuse what cannot work.
+    """Resolve the settings for this machine, and raise if the model cannot run here.
 
-    The disk starts to read the weights, and goes on while Ray starts.
+    This also starts to read the weights into the page cache, which goes on while Ray starts.
     """
     sought = settings.device == "cuda" or (settings.device == "auto" and nvidia.has_gpu())
     settings = resolve(settings, gpu=sought and nvidia.use_gpu(settings, partial(_ask, "gpu")))
     config = None
-    with suppress(OutageError):  # The conversion tries again.
+    with suppress(OutageError):  # The conversion task will retry the download.
         config = survey(settings)
     if config is None:
         return Outlook(settings, None)
@@ -81,11 +87,16 @@ def check_start(settings: EngineSettings) -> Outlook:
 
 
 def plan_store(outlook: Outlook, replicas: int) -> StorePlan:
-    """Keep the weights off the disk if memory allows. A store takes its pages only as it fills."""
+    """Size the object store to hold all the weights, if memory allows.
+
+    Weights that do not fit would spill to disk. A large store costs nothing in advance, since it
+    takes pages only as it fills.
+    """
     settings = outlook.settings
     weights = outlook.weight_bytes()
     size = (
-        int(weights * (_MOST_IMPORTED if outlook.stored == "int4" else 1.01)) + _SPARE_STORE_BYTES
+        int(weights * (_IMPORTED_INT4_RATIO if outlook.stored == "int4" else 1.01))
+        + _SPARE_STORE_BYTES
     )
     if settings.draft_model:
         size += _DRAFT_BYTES
@@ -96,7 +107,7 @@ def plan_store(outlook: Outlook, replicas: int) -> StorePlan:
         return StorePlan(size)
     if size + replicas * weights <= free:
         return StorePlan(size, packed=settings.ranks == 1)
-    # With no room for copies, it has to be certain that the replicas will need none.
+    # There is no room for the replicas' own copies, so first make sure that packing will work.
     precision = choose_precision(settings, (outlook.config or GPTJ_6B).width)
     if settings.ranks == 1 and _ask("packs", precision, outlook.scheme):
         return StorePlan(size, packed=True)
@@ -104,6 +115,7 @@ def plan_store(outlook: Outlook, replicas: int) -> StorePlan:
 
 
 def _ask(*question: str) -> Any:
+    """Return the result of `_answer`, from a child process that imports torch for us."""
     asked = subprocess.run([sys.executable, "-m", __name__, *question], capture_output=True)
     if asked.returncode:
         cause = asked.stderr.decode(errors="replace").strip().rpartition("\n")[2]
@@ -112,6 +124,11 @@ def _ask(*question: str) -> Any:
 
 
 def _answer(question: str, *details: Any) -> object:
+    """Answer a question that needs torch.
+
+    `gpu` gives the reason why torch cannot use the GPU, if there is one. `packs` gives whether the
+    CPU kernels can pack weights of a precision and a quantisation.
+    """
     if question == "gpu":
         return nvidia.gpu_fault()
     from serve_app.model.cpu.packing import packer

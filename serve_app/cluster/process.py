@@ -1,4 +1,4 @@
-"""Settings of the interpreter itself, for the workers that carry requests."""
+"""Tunes the garbage collector, allocator and OpenMP in the Ray workers that serve requests."""
 
 import ctypes
 import gc
@@ -9,20 +9,24 @@ _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 def import_engine() -> None:
-    """Call it before anything else imports torch in a worker."""
-    # A thread that spins for longer burns its share of a busy machine waiting for the others.
+    """Import the engine quickly, with OpenMP set up. Call this before anything imports torch."""
+    # On a busy machine, an OpenMP thread that spins longer wastes its time slice on waiting.
     os.environ.setdefault("GOMP_SPINCOUNT", "5000")
     gc.disable()
     try:
         import serve_app.loading  # noqa: F401
     finally:
-        gc.freeze()  # Its objects last for ever, so the collector need never look at them.
+        gc.freeze()  # Imported objects live for ever, so the collector need not scan them.
         gc.enable()
 
 
 def calm_garbage_collector() -> None:
-    """Once a worker is up. Each step's small objects would otherwise set off a collection."""
+    """Make garbage collections rare, and release the memory that loading has freed.
+
+    Call this once a worker has started. Each step's small objects would otherwise trigger a
+    collection.
+    """
     gc.freeze()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    with suppress(AttributeError):  # Only glibc keeps what loading has freed, and has this.
+    with suppress(AttributeError):  # Only glibc holds on to freed memory, and has malloc_trim.
         ctypes.CDLL(None).malloc_trim(0)

@@ -1,7 +1,8 @@
-"""One model over several devices: the replica is the leading rank, and the others are actors.
+"""Starts and watches the ranks of a tensor-parallel or pipeline-parallel replica.
 
-Ray starts and watches them. Steps go through torch.distributed, so they cost no Ray call.
-Only the functions that touch tensors import torch, so the launcher stays small.
+The replica's process is the leading rank, and each follower rank is a Ray actor. Steps go through
+torch.distributed, so they cost no Ray call. Only the functions that touch tensors import torch, so
+that the launcher stays small.
 """
 
 import threading
@@ -27,13 +28,13 @@ if TYPE_CHECKING:
 
 
 def bundles(settings: EngineSettings, replica: dict[str, float]) -> list[dict[str, float]]:
-    """A replica's placement group: its own resources, then each other rank's."""
+    """Return the bundles of a replica's placement group: the leader's, then each follower's."""
     other = {"GPU": 1.0} if settings.device == "cuda" else {"CPU": RANK_CPUS}
     return [replica, *(dict(other) for _ in range(settings.ranks - 1))]
 
 
 class Followers:
-    """A replica's other ranks. When one ends, so do the rest."""
+    """The actors of a replica's follower ranks. If one of them ends, the others are killed."""
 
     def __init__(self, actors: list[Any], loops: list[Any]) -> None:
         self._actors = actors
@@ -41,7 +42,11 @@ class Followers:
         threading.Thread(target=self._watch, args=(loops,), name="ranks", daemon=True).start()
 
     def check(self) -> None:
-        """From any thread, without waiting: a step may be stuck on the rank that is gone."""
+        """Raise UnavailableError if a rank has ended.
+
+        This never blocks and may be called from any thread, since the engine's thread may be stuck
+        waiting for the lost rank.
+        """
         if self._failure:
             raise UnavailableError(self._failure)
 
@@ -50,7 +55,10 @@ class Followers:
         _end(self._actors)
 
     def _watch(self, loops: list[Any]) -> None:
-        """A follower's loop never returns. Ending the rest also wakes a step that waits on them."""
+        """Wait for a follower's loop to end, which is always a failure, and then kill the others.
+
+        Killing them also wakes a step that is waiting for them.
+        """
         (ended,), _ = ray.wait(loops)
         try:
             ray.get(ended)
@@ -62,7 +70,10 @@ class Followers:
 def start_ranks(
     info: ModelInfo, parts: list["ray.ObjectRef[Any]"], threads: int, replicas_here: int
 ) -> tuple["ModelRunner", Followers]:
-    """Call it in the process that will run the engine. CPU ranks divide `threads` among them."""
+    """Load the model on every rank, and return the leader's runner and the followers.
+
+    Call this in the process that will run the engine. CPU ranks divide `threads` among them.
+    """
     from serve_app.model.parallel.links import Meeting
     from serve_app.model.parallel.rank import LeadingRunner
 
@@ -87,12 +98,15 @@ def start_ranks(
 
 
 class Follower:
-    """The Ray actor that runs one of the other ranks."""
+    """The Ray actor that runs one follower rank."""
 
     def load(
         self, rank: int, info: ModelInfo, parts: list[Any], threads: int, replicas_here: int
     ) -> int | GptjError:
-        """Its number of KV blocks, or an error in its place: raising prints a traceback."""
+        """Load this rank's weights, and return its number of KV blocks.
+
+        An expected error is returned rather than raised, since Ray would print its traceback.
+        """
         show_logs()
         try:
             self._rank = _load(rank, info, parts, threads, replicas_here)
@@ -101,6 +115,7 @@ class Follower:
         return self._rank.runner.blocks
 
     def follow(self, meeting: "Address", device: str) -> None:
+        """Join the leader's process group, and run its steps for ever."""
         self._rank.links.join(meeting, ray.util.get_node_ip_address(), device)
         self._rank.follow()
 
@@ -131,10 +146,11 @@ def _load(rank: int, info: ModelInfo, parts: list[Any], threads: int, replicas_h
 
 
 def _loaded_blocks(rank: int, load: Any) -> int:
+    """Wait for a follower to load, and return its number of KV blocks or raise its error."""
     try:
         outcome: int | GptjError = ray.get(load)
     except ray.exceptions.RayError as error:
-        # Not a GptjError, which would end the application: a lost node deserves another try.
+        # A GptjError would end the application, but Serve should retry after losing a node.
         raise RuntimeError(_explain(rank, error)) from error
     if isinstance(outcome, GptjError):
         raise outcome

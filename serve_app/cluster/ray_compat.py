@@ -1,4 +1,4 @@
-"""Every use of Ray's private parts and undocumented variables. Its test fails if one moves."""
+"""Every use of Ray's private APIs and undocumented variables. A test fails if Ray changes them."""
 
 import os
 import secrets
@@ -20,19 +20,19 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 LOOPBACK = "127.0.0.1"
 METRICS_PORT = "_metrics_export_port"
-"""An option of `ray.init`."""
+"""The name of the `ray.init` option that sets the port of Ray's own metrics."""
 HEAD_RESOURCE = "node:__internal_head__"
 _NAMESPACE = "gptj-serve"
 
 LOCAL_VARIABLES = {
-    # Ray's own 15 lets any other program starve a replica.
+    # Ray's default niceness of 15 lets any other program starve a replica.
     "RAY_worker_niceness": "0",
-    "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",  # It cannot tell that we wait on a thread.
-    "RAY_ROTATION_MAX_BYTES": "20000000",  # Of each log file, where Ray would keep 3 GB.
+    "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",  # The warning is false: we wait in a thread.
+    "RAY_ROTATION_MAX_BYTES": "20000000",  # For each log file. Ray's default keeps 3 GB.
     "RAY_ROTATION_BACKUP_COUNT": "2",
-    "RAY_event_stats_print_interval_ms": "21600000",  # Pages of state, otherwise every minute.
-    # On a CPU, whatever Ray spends on its own affairs is taken from the engine.
-    "RAY_task_events_report_interval_ms": "0",  # Only the dashboard reads them.
+    "RAY_event_stats_print_interval_ms": "21600000",  # By default Ray logs pages every minute.
+    # On a CPU, the time of Ray's housekeeping is taken from the engine.
+    "RAY_task_events_report_interval_ms": "0",  # Only the dashboard reads task events.
     "RAY_event_stats": "0",
     "RAY_raylet_report_resources_period_milliseconds": "500",
 }
@@ -41,43 +41,44 @@ SERVE_VARIABLES = {
     # Our handlers never block, so extra threads would only add hand-overs to every token.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
-    # On a CPU, whatever Ray spends on its own affairs is taken from the engine.
+    # On a CPU, the time of Ray's housekeeping is taken from the engine.
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
-    # Its requests are resumed elsewhere, so a hung replica is not worth waiting for.
+    # A hung replica is not worth waiting for, since its requests are resumed on another.
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
     # On a busy machine, a proxy takes longer to start than the 15 seconds that it would get.
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
-    "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "1",  # A dead one is replaced after three.
+    "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "1",  # A dead proxy is replaced after three checks.
     "RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH": "serve_app.cluster.logs.hush_controller",
     "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "serve_app.serving.proxy.middlewares",
 }
-"""Given to Serve's controller, from which the proxy and the replicas inherit them."""
+"""Environment variables for Serve's controller. The proxy and the replicas inherit them."""
 
 HAPROXY_VARIABLES = {
     "RAY_SERVE_ENABLE_HA_PROXY": "1",
-    # How long streams outlive a change in its configuration, and an idle ingress its replacement.
+    # How long streams may go on after HAProxy's configuration changes.
     "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "3600",
+    # How long an idle ingress stays up after it has been replaced.
     "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "2",
-    # An idle connection stays with the configuration of before an update. Its next request reaches
+    # After an update, an idle connection keeps the old configuration. Its next request reaches
     # Serve's fallback proxy only after three refused connections to each of the old ingresses.
     "RAY_SERVE_HAPROXY_RETRIES": "100",
 }
 
 LOCAL_SERVE_VARIABLES = {
-    "RAY_prestart_worker_first_driver": "0",  # Serve's workers need other variables.
+    "RAY_prestart_worker_first_driver": "0",  # Serve's workers need a different environment.
     "RAY_enable_worker_prestart": "0",
-    "RAY_object_spilling_threshold": "1",  # The store may be sized to be full.
+    "RAY_object_spilling_threshold": "1",  # The store may be sized to just hold the weights.
 }
 
 
 def is_client_address(address: str | None) -> bool:
-    """Whether `ray.init(address)` would connect through Ray Client."""
+    """Return whether `ray.init(address)` would connect through Ray Client."""
     return (address or os.environ.get("RAY_ADDRESS", "")).startswith("ray://")
 
 
 def finds_cluster(address: str | None) -> bool:
-    """Whether `ray.init(address)` would join a cluster, as opposed to starting one."""
+    """Return whether `ray.init(address)` would join a cluster rather than start one."""
     if address in (None, "auto"):
         address = services.get_ray_address_from_environment(address, None)  # type: ignore[arg-type]
     return address not in (None, "local")
@@ -85,11 +86,11 @@ def finds_cluster(address: str | None) -> bool:
 
 @contextmanager
 def starting_on_loopback() -> Iterator[None]:
-    """A Ray started in here listens on 127.0.0.1 and contacts nothing else.
+    """Make a Ray that starts in this context listen on 127.0.0.1 and contact no other address.
 
-    The dashboard process is left out: even when it is switched off, and usage statistics too, it
-    starts, and asks the cloud metadata addresses which provider it runs on. So is the autoscaler,
-    which would have nothing to add.
+    The dashboard process is left out. Even with the dashboard and usage statistics switched off, it
+    would start and ask the cloud metadata addresses which provider it runs on. The autoscaler is
+    left out too, since it has no nodes to add.
     """
     os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
@@ -111,7 +112,7 @@ def starting_on_loopback() -> Iterator[None]:
 
 
 def _with_quiet_agent(argument: str) -> str:
-    """With no dashboard to report to, the node's agent logs a traceback every second."""
+    """Silence the node's agent, which logs a traceback every second if there is no dashboard."""
     flag = "--dashboard_agent_command="
     return argument.replace(flag, f"{flag}env RAY_LOGGER_LEVEL=critical ")
 
@@ -121,7 +122,11 @@ def default_store_bytes() -> int:
 
 
 def keep_replica_on_loopback() -> None:
-    """Call from a deployment's constructor, after which Serve opens a port on every interface."""
+    """On a loopback Ray, make this Serve replica's gRPC port listen on loopback too.
+
+    Call this from a deployment's constructor. Serve opens the port just after, and would otherwise
+    do so on every interface.
+    """
     module: Any = sys.modules.get("ray.serve._private.replica")
     if module and ray.util.get_node_ip_address() == LOOPBACK:
         add_port = module.add_port_to_grpc_server
@@ -129,14 +134,17 @@ def keep_replica_on_loopback() -> None:
 
 
 def pace_ray_data(seconds: float) -> None:
-    """How long Ray Data's scheduler, a busy loop in this process, waits between its rounds."""
+    """Set how long Ray Data's scheduler, a busy loop in this process, waits between rounds."""
     from ray.data._internal.execution import streaming_executor_state
 
     streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = seconds
 
 
 def give_ray_data_actors_values() -> None:
-    """Ray Data gives its restartable actors references, for which Ray itself logs an error."""
+    """Make Ray Data pass its actors values rather than object references.
+
+    Ray logs an error whenever a restartable actor's constructor is given a reference.
+    """
     from ray.data._internal.execution.operators.actor_pool_map_operator import ActorPoolMapOperator
 
     operator: Any = ActorPoolMapOperator
@@ -145,7 +153,10 @@ def give_ray_data_actors_values() -> None:
 
 
 def serve_run_flags() -> dict[str, Any] | None:
-    """Those of the `serve run` that is calling, if one is, with its runtime environment read."""
+    """Return the flags of the `serve run` that is calling, or None if the caller is not that.
+
+    The flags for the runtime environment are parsed into one `runtime_env`.
+    """
     context = click.get_current_context(silent=True)
     if context is None or "config_or_import_path" not in context.params:
         return None
@@ -162,14 +173,17 @@ def delete_application(name: str, *, wait: bool) -> None:
 
 
 def instead_of_shutdown(leave: Callable[[], None]) -> None:
-    """`serve run` ends with `serve.shutdown`, which deletes everyone's applications."""
+    """Replace `serve.shutdown` with `leave`.
+
+    `serve run` calls it on exit, and the original deletes every application on the cluster.
+    """
     from ray import serve
 
     serve.shutdown = leave
 
 
 def ask_controller(method: str, *arguments: object) -> Any:
-    """A reference to the answer of Serve's controller, or None if Serve is not running."""
+    """Call a method of Serve's controller. Return an ObjectRef, or None if Serve is not running."""
     from ray.serve.context import _get_global_client
 
     client = _get_global_client(raise_if_no_controller_running=False)
@@ -177,31 +191,34 @@ def ask_controller(method: str, *arguments: object) -> Any:
 
 
 def serve_details() -> dict[str, Any] | None:
-    """As Serve's REST API gives them, which needs the dashboard."""
+    """Return the details that Serve's REST API would give, without needing the dashboard."""
     asked = ask_controller("get_serve_instance_details")
     return dict(ray.get(asked)) if asked else None
 
 
 def proxy_address() -> tuple[str | None, int]:
-    """The running Serve's host and port, which its details leave out if they are the defaults."""
+    """Return the running Serve's host and port, which `serve_details` omits at their defaults."""
     options = ray.get(ask_controller("get_http_config"))
     return options.host, options.port
 
 
 def proxy_is_haproxy() -> bool:
-    """Of the running Serve."""
+    """Return whether the running Serve uses HAProxy as its HTTP proxy."""
     return bool(ray.get(ask_controller("__ray_call__", attrgetter("_ha_proxy_enabled"))))
 
 
 def ask_for_deployment(app_name: str, name: str) -> Any:
-    """As `ask_controller`, for the config that a deployment is moving to, or None."""
+    """Return an ObjectRef of a deployment's target config, or None if Serve is not running.
+
+    The ObjectRef holds None if there is no such deployment.
+    """
     from ray.serve._private.common import DeploymentID
 
     return ask_controller("get_deployment_config", DeploymentID(name, app_name))
 
 
 def application_being_built() -> str | None:
-    """Its name, if Serve is calling the builder for a config file."""
+    """Return the application's name if Serve is building it from a config file, or else None."""
     for frame, _ in traceback.walk_stack(None):
         if frame.f_code.co_name == "build_serve_application":
             return str(frame.f_locals["name"])
@@ -209,7 +226,10 @@ def application_being_built() -> str | None:
 
 
 def pin_version(deployment: Any, version: str) -> Any:
-    """Serve restarts replicas at every deployment. This one's stay while `version` does."""
+    """Fix a deployment's code version, so that its replicas restart only when `version` changes.
+
+    Serve would otherwise restart them at every deployment.
+    """
     from ray.serve._private.config import DeploymentConfig
 
     class Pinned(DeploymentConfig):
@@ -225,18 +245,19 @@ def job_is_running(job_id: str) -> bool:
 
 
 def free_resources() -> dict[str, dict[str, float]]:
-    """By node id."""
+    """Return each node's unreserved resources, by node id."""
     found: dict[str, dict[str, float]] = state.available_resources_per_node()
     return found
 
 
 def here_if_possible() -> NodeAffinitySchedulingStrategy:
+    """Return a scheduling strategy that prefers this node, and uses another if this one is full."""
     here = ray.get_runtime_context().get_node_id()
     return NodeAffinitySchedulingStrategy(here, soft=True, _spill_on_unavailable=True)
 
 
 def call_replica(replica: Any, method: str, *arguments: object, stream: bool = False) -> Any:
-    """Call one of a router's `RunningReplica`s, also after Serve has begun to retire it."""
+    """Call a method of a router's `RunningReplica` directly, even if Serve is retiring it."""
     from ray.serve._private.common import RequestMetadata
     from ray.serve.request_router import PendingRequest
 
@@ -248,7 +269,7 @@ def call_replica(replica: Any, method: str, *arguments: object, stream: bool = F
 
 
 def keep_every_log_line() -> None:
-    """Ray would show one line for similar ones from several processes, such as two ingresses."""
+    """Stop Ray from merging similar log lines of different processes, such as two ingresses."""
     ray_logging.RAY_DEDUP_LOGS = False  # type: ignore[attr-defined]
 
 
@@ -257,9 +278,10 @@ def is_driver() -> bool:
 
 
 def autoscaling_config_file() -> Path | None:
-    """What this cluster's autoscaler was started with, if it runs on this machine.
+    """Return the cluster file of this cluster's autoscaler, if that runs on this machine.
 
-    Ray publishes nothing about the nodes that it could add, so its command line has to tell.
+    Ray publishes nothing about the nodes that it could add, so the path is read from the
+    autoscaler's command line.
     """
     session = ray.get_runtime_context().get_session_name()
     flag = "--autoscaling-config="
@@ -273,9 +295,10 @@ def autoscaling_config_file() -> Path | None:
 
 
 def memory_kills(*, anyones: bool) -> int:
-    """How many of this job's actors Ray has killed because their node was short of memory.
+    """Return how many of this job's actors Ray has killed because their node was short of memory.
 
-    `anyones` counts every worker instead, and so also actors that Ray keeps restarting.
+    With `anyones`, count the workers of every job instead, which includes actors that Ray keeps
+    restarting.
     """
     if anyones:
         table = state.state._connect_and_get_accessor().get_worker_table()
@@ -286,7 +309,7 @@ def memory_kills(*, anyones: bool) -> int:
 
 
 def put_note(key: str, text: str) -> None:
-    """Leave a line in the cluster's own key-value store, which costs no process."""
+    """Store a string in the cluster's key-value store, which needs no actor of our own."""
     internal_kv._internal_kv_put(key, text, namespace=_NAMESPACE)
 
 

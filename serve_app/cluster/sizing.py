@@ -1,4 +1,4 @@
-"""What each replica asks of the cluster, and how many replicas there may be."""
+"""Decides the CPUs and GPUs of each replica, and the most replicas that the cluster can hold."""
 
 import math
 import os
@@ -11,17 +11,19 @@ from serve_app.settings.engine import EngineSettings
 
 _REPLICAS_AN_INGRESS = 4
 RANK_CPUS = 0.01
-"""CPU ranks share the cores that their replica holds, but Ray takes no empty bundle."""
+"""The CPUs reserved for a follower rank. It shares the leader's, but Ray refuses empty bundles."""
 
 InUse = dict[str, tuple[float, float]]
-"""A node's CPUs and GPUs: how many it has, and how many of them are held."""
+"""Maps `CPU` and `GPU` to a node's total, and to the amount that is reserved."""
 
 
 @dataclass(frozen=True)
 class Size:
+    """The resources of one replica, and the limits on the number of replicas."""
+
     cpus: float
     gpus: int
-    """With `cpus`, the replica's own process. Its other ranks come on top."""
+    """This and `cpus` are for the replica's own process. Follower ranks need more."""
     max_replicas: int
     per_node: int = 1
     """The most replicas whose KV caches may share one node's memory."""
@@ -30,7 +32,10 @@ class Size:
 def size_replicas(
     engine: EngineSettings, deployment: DeploymentSettings, nodes: list[dict[str, float]]
 ) -> Size:
-    """Ray would wait for ever for resources that `nodes` lack, so that is an error here."""
+    """Return the size of the replicas for a cluster of `nodes`.
+
+    Raise SettingsError if `min_replicas` do not fit, since Ray would wait for ever for them.
+    """
     ranks = engine.ranks
     if engine.device == "cuda":
         return _on_gpus(deployment, [node for node in nodes if node.get("GPU")], ranks)
@@ -38,7 +43,10 @@ def size_replicas(
 
 
 def left_free(nodes: list[dict[str, float]], in_use: list[InUse]) -> list[dict[str, float]]:
-    """Nodes that are only planned have no ids, so each present one is matched by its size."""
+    """Return `nodes` without the CPUs and GPUs that are already in use.
+
+    Planned nodes have no ids, so each entry of `in_use` is matched to a node by its size.
+    """
     untouched = list(nodes)
     reduced = []
     for use in (use for use in in_use if any(held > 0 for _, held in use.values())):
@@ -52,19 +60,26 @@ def left_free(nodes: list[dict[str, float]], in_use: list[InUse]) -> list[dict[s
 def as_wished(
     settings: DeploymentSettings, nodes: list[dict[str, float]], *, more_may_come: bool
 ) -> list[dict[str, float]]:
-    """Those with the labels and resources asked for. An autoscaler may not declare them all."""
-    wishes = settings.resources | dict.fromkeys(settings.node_labels, 1.0)
-    fitting = [node for node in nodes if all(node.get(n, 0) >= wishes[n] for n in wishes)]
-    if wishes and not fitting and not more_may_come:
+    """Return the nodes that have the labels and custom resources that the settings ask for.
+
+    If none has them, raise SettingsError. With `more_may_come`, return all nodes instead, since an
+    autoscaler need not declare its nodes' labels and resources.
+    """
+    wanted = settings.resources | dict.fromkeys(settings.node_labels, 1.0)
+    fitting = [node for node in nodes if all(node.get(n, 0) >= wanted[n] for n in wanted)]
+    if wanted and not fitting and not more_may_come:
         raise SettingsError(
-            f"no node has {' and '.join(wishes)}; "
+            f"no node has {' and '.join(wanted)}; "
             "check accelerator_type, node_labels and replica_resources against `ray status`"
         )
     return fitting or nodes
 
 
 def ingresses_for(replicas: int) -> int:
-    """One for every few replicas, as far as this machine, which stands for the head, has cores."""
+    """Return the number of ingresses to run: one for every few replicas, and at most one a core.
+
+    This machine's cores stand in for the head's. Outside Linux there is a single ingress.
+    """
     most = (os.cpu_count() or 1) if sys.platform == "linux" else 1
     return min(math.ceil(replicas / _REPLICAS_AN_INGRESS), most)
 
@@ -72,7 +87,7 @@ def ingresses_for(replicas: int) -> int:
 def with_nodes_to_come(
     engine: EngineSettings, settings: DeploymentSettings, nodes: list[dict[str, float]]
 ) -> list[dict[str, float]]:
-    """The usable `nodes`, and one more for each of the first replicas that they cannot hold."""
+    """Return the usable `nodes`, plus an assumed node for each initial replica with no room."""
     ranks = engine.ranks
     kind = "GPU" if engine.device == "cuda" else "CPU"
     present = [node for node in nodes if node.get(kind)]
@@ -121,6 +136,7 @@ def _check_room(replicas: int, cpus: float, cores: list[float]) -> None:
 
 
 def _room(cpus: float, cores: float) -> int:
+    """Return how many replicas of `cpus` CPUs fit on a node with `cores`."""
     return math.floor(round(cores / cpus, 6))
 
 

@@ -1,6 +1,7 @@
-"""The conversion task, and a model's way into and out of Ray's object store.
+"""Converts a checkpoint in a Ray task, puts its weights in the object store, and fetches them.
 
-Only the functions that touch tensors import torch, so whoever merely holds the parts stays small.
+Only the functions that touch tensors import torch, so that a process that merely holds the
+references stays small.
 """
 
 import dataclasses
@@ -39,16 +40,21 @@ _SECONDS_BETWEEN_REPORTS = 2
 
 
 class StoredModel(NamedTuple):
+    """A prepared model's info, and references to its weights in the object store."""
+
     info: ModelInfo
     parts: list["ray.ObjectRef[Any]"]
     """The embedding, each layer and the head. They live as long as the caller of `convert`."""
     adapters: dict[AdapterInfo, "ray.ObjectRef[Any]"]
-    """The listed ones' weights."""
+    """The weights of the adapters that the `adapters` setting lists."""
     draft: "ray.ObjectRef[Any] | None" = None
 
 
 class _Array(NamedTuple):
-    """Ray shares numpy's memory without copying, but numpy has no bfloat16: hence plain bytes."""
+    """A tensor as a numpy array of bytes, and the name of its dtype.
+
+    Ray shares numpy arrays without copying, but numpy has no bfloat16.
+    """
 
     data: NDArray[np.uint8]
     dtype: str
@@ -62,11 +68,13 @@ def convert(
     identity: Identity | None = None,
     commits: Commits = pinned_commits,
 ) -> StoredModel:
-    """Prepare the weights in a task on this node. Relative paths start from `folder`.
+    """Prepare a model's weights in a task on this node, and return references to them.
 
-    With `pack`, only replicas on this kind of processor can use them, and need no copy.
-    `variables` are for downloads, and are this process's own unless given.
-    With an `identity`, files that no longer have it are refused.
+    Relative paths in `settings` start from `folder`. With `pack`, the weights are stored in the CPU
+    kernels' layout: replicas need no copy, but must have this kind of processor. `variables` are
+    the environment variables for downloads, and default to this process's. With an `identity`, the
+    conversion fails if the model's files have changed since that was taken. `commits` are the hub
+    commits that this start has already pinned.
     """
     task: Any = _convert.options(scheduling_strategy=_here()).remote(
         settings,
@@ -96,9 +104,10 @@ def convert(
 
 
 class AdapterConverter:
-    """Prepares the folders of `adapters_dir`, in an actor on this node that lives as long as this.
+    """Converts the adapters in `adapters_dir`, in an actor that lives as long as this object.
 
-    The actor imports torch while the replicas load, so that no request has to wait for that.
+    The actor runs on this node. It imports torch while the replicas load, so that no request has to
+    wait for that.
     """
 
     def __init__(self, info: ModelInfo) -> None:
@@ -123,14 +132,17 @@ class AdapterConverter:
 
 
 def download_variables() -> dict[str, str]:
-    """Ray's workers have their node's environment, not that of whoever deploys."""
+    """Return this process's environment variables for the hub and for buckets.
+
+    They must be passed to tasks, since Ray's workers have only their node's environment.
+    """
     return {name: text for name, text in os.environ.items() if name.startswith(_FOR_DOWNLOADS)}
 
 
 def act_as_deployer(folder: Path, variables: Mapping[str, str]) -> None:
-    """In a task, take on the working folder and the `download_variables` of whoever deploys."""
+    """Give this task the working folder and `download_variables` of the deploying process."""
     for name, value in variables.items():
-        # A path from another machine would do more harm than none.
+        # Skip a path that exists only on the deploying machine.
         if not value.startswith("/") or Path(value).parent.exists():
             os.environ[name] = value
     with suppress(OSError):
@@ -157,8 +169,8 @@ class _AdapterReader:
         return read_from_folder(info, name, source)
 
 
-# It asks for no CPU because waiting replicas hold them all, and ends with its process so that
-# its memory is free before they load.
+# The task reserves no CPU, because the waiting replicas hold them all. Its process exits with it
+# (max_calls=1), so that its memory is free before the replicas load.
 @ray.remote(num_cpus=0, max_calls=1, max_retries=_ATTEMPTS - 1)
 def _convert(
     settings: EngineSettings,
@@ -168,9 +180,10 @@ def _convert(
     identity: Identity | None,
     commits: Commits,
 ) -> Iterator[Any]:
-    """Yields any draft model, the parts, the adapters and the info.
+    """Yield the draft model if there is one, each part, each adapter, and last the ModelInfo.
 
-    An error takes the place of the info, since raising prints a traceback.
+    An expected error is yielded in place of the ModelInfo, since Ray would print the traceback of a
+    raised error.
     """
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Page faults are most of the work.
     act_as_deployer(folder, variables)
@@ -186,7 +199,7 @@ def _convert(
     try:
         info, parts = prepare(settings)
         _refuse_changes(settings, identity)
-        if draft := read_draft(info):  # First, so that a wrong one is refused at once.
+        if draft := read_draft(info):  # First, so that a bad draft model fails early.
             yield _map_leaves(draft, torch.Tensor, _to_array)
         if pack:
             info, parts = pack_for_sharing(info, parts)
@@ -195,13 +208,14 @@ def _convert(
             del part
         for adapter in info.adapters.values():
             yield read_adapter(info, adapter)
-        _refuse_changes(settings, identity)  # Tensors are read only as the parts are taken.
+        _refuse_changes(settings, identity)  # Again, since the tensors were read lazily.
         yield info
     except GptjError as error:
         yield error
 
 
 def _refuse_changes(settings: EngineSettings, identity: Identity | None) -> None:
+    """Raise CheckpointError if the model's files no longer match `identity`."""
     if identity is None:
         return
     now = identify(settings)
@@ -213,7 +227,7 @@ def _refuse_changes(settings: EngineSettings, identity: Identity | None) -> None
 
 
 def _one_ahead(parts: Iterator["Part"]) -> Iterator["Part"]:
-    """Converts the next part while this one is copied into the store."""
+    """Yield the parts, converting the next in a thread while the last is copied into the store."""
     with ThreadPoolExecutor(1) as thread:
         coming = thread.submit(next, parts, None)
         while (part := coming.result()) is not None:
@@ -222,7 +236,10 @@ def _one_ahead(parts: Iterator["Part"]) -> Iterator["Part"]:
 
 
 def with_progress(verb: str, parts: Iterator["Part"], info: ModelInfo) -> Iterator["Part"]:
-    """Whole lines, because Ray forwards a worker's output by the line."""
+    """Yield the parts, and print the progress every few seconds.
+
+    It prints whole lines rather than a bar, because Ray forwards a worker's output by the line.
+    """
     total = info.config.layers + 2
     reported = 0.0
     for done in range(total + 1):
@@ -231,11 +248,14 @@ def with_progress(verb: str, parts: Iterator["Part"], info: ModelInfo) -> Iterat
             say(f"{verb} {info.name}: {done}/{total} parts")
         if done < total:
             yield next(parts)
-    yield from parts  # Lets the reader make its closing checks.
+    yield from parts  # Exhausting the iterator runs the checkpoint reader's last checks.
 
 
 def fetch_parts(refs: Iterable["ray.ObjectRef[Any]"]) -> Iterator["Part"]:
-    """One at a time. A part leaves this process when its matrices are no longer referred to."""
+    """Yield the parts from the object store one at a time, without copying their matrices.
+
+    This process releases a part once nothing refers to its matrices.
+    """
     for ref in refs:
         yield _map_leaves(ray.get(ref), _Array, _to_tensor)
 
@@ -246,6 +266,7 @@ def fetch_draft(ref: "ray.ObjectRef[Any]") -> "DraftWeights":
 
 
 def _map_leaves(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """Return nested tuples and dataclasses with `change` applied to every value of type `kind`."""
     if isinstance(value, kind):
         return change(value)
     if type(value) is tuple:

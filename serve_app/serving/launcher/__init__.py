@@ -1,1 +1,1 @@
-"""The process that runs `serve run` or `gptj serve`."""
+"""The launcher: the `serve run` or `gptj serve` process that deploys and watches the server."""

@@ -1,4 +1,7 @@
-"""The address that is really open, which on a running Serve is not ours to choose, and its keys."""
+"""Checks the address that the server listens on, and the API keys that guard it.
+
+If Serve is already running, its address applies, whatever our settings ask for.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,10 +16,12 @@ from serve_app.settings.load import PREFIX
 
 
 class Address(NamedTuple):
+    """The address that the server really listens on."""
+
     host: str
     port: int
     hides_callers: bool = False
-    """Whether Serve's HAProxy has it, behind which every caller seems to be on this machine."""
+    """Whether Serve's HAProxy is in front, which makes every client appear to be local."""
 
     def url(self, route_prefix: str) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
@@ -24,7 +29,10 @@ class Address(NamedTuple):
 
 
 def check_proxy(real: Address, settings: DeploymentSettings) -> None:
-    """Refuses a running proxy that is open where a `host` that was given is not."""
+    """Raise if Serve's running proxy is open to more machines than the given `host` would be.
+
+    Only warn if the given `host` or `port` differs in another way.
+    """
     given = settings.model_fields_set
     if "host" in given and _is_wider(real.host, settings.host):
         raise SettingsError(
@@ -37,7 +45,11 @@ def check_proxy(real: Address, settings: DeploymentSettings) -> None:
 
 
 def check_keyless(real: Address, api: ApiSettings, settings: DeploymentSettings) -> None:
-    """With no key, the ingress refuses other machines. This says so before they have to ask."""
+    """Raise or warn if the server listens beyond loopback and has no API key.
+
+    It is an error if our own `host` asks for that, or if HAProxy would make remote clients look
+    local. Otherwise the ingress refuses other machines' requests, and this only says so.
+    """
     if api.guarded or api.allow_anonymous or is_loopback(real.host):
         return
     if not is_loopback(settings.host):
@@ -54,7 +66,10 @@ def check_keyless(real: Address, api: ApiSettings, settings: DeploymentSettings)
 
 
 def refuse_published_key(arguments: Mapping[str, Any], runtime_env: Mapping[str, Any]) -> None:
-    """Ray logs a command line, a config file and a runtime environment, and shows all three."""
+    """Raise if the API key was given in a command line, a config file or a runtime environment.
+
+    Ray logs all three, and shows them in its dashboard.
+    """
     if "api_key" in arguments or PREFIX + "API_KEY" in runtime_env.get("env_vars", {}):
         raise SettingsError(
             "api_key: cannot be an argument or part of a runtime_env, which Ray logs and shows in "
@@ -64,14 +79,17 @@ def refuse_published_key(arguments: Mapping[str, Any], runtime_env: Mapping[str,
 
 
 def with_keys_of(head: dict[str, str], api: ApiSettings) -> ApiSettings:
-    """The head's variables guard its port, whoever deploys there."""
+    """Return `api` with any key setting that it lacks taken from the head's GPTJ_* variables.
+
+    The head's keys thus guard its port, whoever deploys there.
+    """
     unset = [name for name in ("api_key", "api_key_file") if getattr(api, name) is None]
     found = {name: head[PREFIX + name.upper()] for name in unset if PREFIX + name.upper() in head}
     return ApiSettings.of(dict(api) | found)
 
 
 def checked_keys(api: ApiSettings) -> ApiSettings:
-    """With a path that the ingress finds from any folder."""
+    """Check that the keys can be read, and return `api` with an absolute `api_key_file`."""
     Keys(api)
     path = api.api_key_file
     return api.but(api_key_file=path and str(Path(path).expanduser().absolute()))

@@ -1,7 +1,7 @@
-"""How deployments tell the launching process about their start.
+"""Lets the ingress and replicas tell the launcher whether they have started.
 
-Left alone, a failed constructor is tried again and again, prints pages of tracebacks, and still
-lets `serve run` exit with 0.
+Without this, Serve would retry a failed constructor again and again and print pages of tracebacks,
+and `serve run` would still exit with 0.
 """
 
 import asyncio
@@ -18,7 +18,11 @@ _SECONDS_FOR_LAUNCHER = 30
 
 @dataclass(frozen=True)
 class StartNotes:
-    """The messages that deployments leave for the launching process."""
+    """The messages about one start, kept by topic in the cluster's key-value store.
+
+    The topics are `model` (the loaded model's description), `failure` (an error message) and
+    `launcher` (`waiting` or `done`).
+    """
 
     url: str
     updating: bool
@@ -26,7 +30,10 @@ class StartNotes:
     key: str
 
     def announce(self, model: str) -> None:
-        """A launcher holds the banner back until the replicas are up too."""
+        """Record that the model is loaded, and print the banner if there is no launcher.
+
+        A launcher prints the banner itself, once the replicas are up too.
+        """
         if not self.heard("model") and not self.heard("launcher"):
             say(self.banner(model))
         self.say("model", model)
@@ -35,17 +42,20 @@ class StartNotes:
         return f"Serving {model} at {self.url}"
 
     def awaited(self) -> bool:
+        """Return whether a launcher is still waiting for this start."""
         return self.heard("launcher") == "waiting"
 
     def say(self, topic: str, text: str) -> None:
+        """Store the message for a topic."""
         ray_compat.put_note(f"{self.key}/{topic}", text)
 
     def heard(self, topic: str) -> str | None:
+        """Return the message for a topic, or None if there is none yet."""
         return ray_compat.get_note(f"{self.key}/{topic}")
 
     @asynccontextmanager
     async def constructing(self) -> AsyncIterator[None]:
-        """Around the body of a constructor."""
+        """Wrap a deployment's constructor, to set up its process and report an expected failure."""
         show_logs()
         ray_compat.keep_replica_on_loopback()
         try:
@@ -53,6 +63,6 @@ class StartNotes:
         except GptjError as error:
             self.say("failure", str(error))
             if self.awaited():
-                # It prints the message and ends the application; a traceback would bury that.
+                # Give the launcher time to print the message, which a traceback would bury.
                 await asyncio.sleep(_SECONDS_FOR_LAUNCHER)
             raise

@@ -1,4 +1,4 @@
-"""The launching process's duties: report how the start went, and drain on a signal."""
+"""Reports whether the server started, and drains its requests on Ctrl-C or SIGTERM."""
 
 import asyncio
 import atexit
@@ -40,7 +40,7 @@ class Launcher:
         self._serving = self._stopping = self._draining = self._dropping = False
 
     def start(self) -> None:
-        """Call from the main thread."""
+        """Install the signal handlers and watch the start. Call this from the main thread."""
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._on_signal)
         self._notes.say("launcher", "waiting")
@@ -50,25 +50,29 @@ class Launcher:
         atexit.register(self._end_watch)
 
     def _end_watch(self) -> None:
-        """`serve run --non-blocking` may be done before the banner is out. Ray disconnects next."""
+        """At exit, give the watching thread time to print the banner, and then stop it.
+
+        `serve run --non-blocking` can finish before the banner is out, and Ray disconnects next.
+        """
         self._watch.join(4 * _POLL_SECONDS)
         self._stopping = True
         self._watch.join(4 * _POLL_SECONDS)
 
     def _watch_start(self) -> None:
-        """Print the banner, or have the main thread end the process."""
+        """Poll until the server is up. If the start fails, signal the main thread to exit."""
         while not (self._failure or self._serving or self._stopping):
             time.sleep(_POLL_SECONDS)
             self._failure = self._notes.heard("failure")
-            # Serve would start over for ever, since its controller is among the victims.
+            # Ray's memory monitor kills Serve's controller too, so Serve would retry for ever.
             if not self._failure and ray_compat.memory_kills(anyones=self._owns_ray):
                 self._failure = _OUT_OF_MEMORY
             if not self._failure:
-                self._look()
+                self._check_status()
         if self._failure:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
-    def _look(self) -> None:
+    def _check_status(self) -> None:
+        """Check Serve's status once, and record a failure or print the banner."""
         model = self._notes.heard("model")
         application = (model or not self._owns_ray) and self._tenancy.status()
         if application and application["status"] == "DEPLOY_FAILED":
@@ -81,25 +85,29 @@ class Launcher:
             say(self._notes.banner(model))
 
     def _on_signal(self, *_: object) -> None:
+        """Exit, after draining the requests if the server is up. A second signal ends the drain."""
         if self._draining:
             self._dropping = True  # An exception would land in the drain's event loop.
             return
         again = self._stopping
         self._stopping = True
         if self._failure:
-            # Said here, since a SystemExit loses its text if it interrupts one of Ray's calls.
+            # Print it here, since a SystemExit loses its text if it interrupts a call to Ray.
             say(f"error: {self._failure}")
             if not self._owns_ray:
                 self._tenancy.leave(wait=False)
             raise SystemExit(1)
         if self._serving and not again and (self._owns_ray or self._tenancy.status()):
             self._drain()
-        # The command meets KeyboardInterrupt by leaving Serve, which a Ray that is about to end
-        # has no need of.
+        # On KeyboardInterrupt the command removes the application from Serve. That is needless
+        # if Ray is about to end with this process.
         raise SystemExit(0) if self._owns_ray else KeyboardInterrupt
 
     def _drain(self) -> None:
-        """Serve's own shutdown ends the proxy first, and with it every reply on its way."""
+        """Let the ingresses finish their running requests.
+
+        Serve's own shutdown would end the proxy first, and so cut off every reply in progress.
+        """
         say("Finishing the running requests. Press Ctrl-C again to drop them.")
         with suppress(Exception):  # Whatever went wrong, stopping must go on.
             asked = serve.get_app_handle(self._tenancy.name).broadcast("drain")
@@ -108,10 +116,10 @@ class Launcher:
         self._draining = False
 
     async def _wait_for_ingresses(self, asked: DeploymentBroadcastResponse) -> None:
-        """Until each has drained or died, time is up, or another signal comes."""
+        """Wait until every ingress has drained or died, the time is up, or another signal comes."""
         deadline = time.monotonic() + self._settings.drain_timeout + _SECONDS_FOR_INGRESS
-        # Not `results`, whose threads would hold up the exit, nor `timeout_s`, with which asyncio
-        # logs a traceback on cancelling.
+        # The threads of `results` would hold up the exit, and with `timeout_s` asyncio logs a
+        # traceback on cancelling, so neither is used.
         drained = asyncio.create_task(asked.results_async(return_exceptions=True))
         while not self._dropping and time.monotonic() < deadline:
             if drained.done():

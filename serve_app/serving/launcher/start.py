@@ -1,4 +1,4 @@
-"""Starts Ray and Serve for the builder."""
+"""Starts or joins Ray, and starts Serve, while the application is being built."""
 
 import logging
 import os
@@ -16,13 +16,13 @@ from serve_app.serving.listener import open_port
 from serve_app.settings.deployment import DeploymentSettings
 
 QUIET = {"enable_access_log": False, "log_level": "WARNING"}
-"""Serve's own logging. The HTTP application writes the one line that a request gets."""
+"""Serve's logging config. Its access log is off because our HTTP application writes its own."""
 _LISTENS = "listens"
 
 
 @dataclass(frozen=True)
 class Command:
-    """A command line that runs the application, and owns this process."""
+    """The options of the `serve run` or `gptj serve` command that this process is running."""
 
     app_name: str = "default"
     route_prefix: str = "/"
@@ -32,10 +32,10 @@ class Command:
 
 
 def serve_run_command() -> Command | None:
-    """The `serve run` that is calling the builder, if one is.
+    """Return the options of the `serve run` that is calling the builder, or None.
 
-    It starts Ray only after building, yet the builder must see the cluster's GPUs and choose the
-    port. So we start Ray in its place, with the flags it was given.
+    `serve run` starts Ray only after building, but the builder must see the cluster's GPUs and
+    choose the port. So the builder starts Ray itself, with these options.
     """
     flags = ray_compat.serve_run_flags()
     if flags is None:
@@ -54,7 +54,7 @@ def serve_run_command() -> Command | None:
 
 
 def take_over_output() -> None:
-    """Show our own lines, and none of Serve's remarks on a start that is going well."""
+    """Show all of our log lines, and only the warnings and errors among Serve's."""
     show_logs()
     ray_compat.keep_every_log_line()
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
@@ -69,13 +69,14 @@ def refuse_ray_client(command: Command | None) -> None:
 
 
 def check_ports(settings: DeploymentSettings) -> None:
+    """Raise if the HTTP port or the metrics port cannot be opened."""
     open_port("port", settings.host, settings.port).close()
     if settings.metrics_port:
         open_port("metrics_port", "127.0.0.1", settings.metrics_port).close()
 
 
 def join_cluster(settings: DeploymentSettings, command: Command | None, store: int | None) -> None:
-    """If that means starting a Ray, its object store holds at least `store` bytes."""
+    """Connect to Ray. A Ray that is started here gets an object store of at least `store` bytes."""
     command = command or Command()
     options = {ray_compat.METRICS_PORT: settings.metrics_port} | command.ray_options
     if store and store > ray_compat.default_store_bytes():
@@ -84,15 +85,15 @@ def join_cluster(settings: DeploymentSettings, command: Command | None, store: i
 
 
 def listening_application() -> str | None:
-    """The one whose ingresses listen themselves, on a Serve that was started with no proxy."""
+    """Return the name of the application whose ingresses listen directly, with no Serve proxy."""
     return ray_compat.get_note(_LISTENS)
 
 
 def start_serve(settings: DeploymentSettings, command: Command | None, *, owns_ray: bool) -> None:
-    """On a Ray that no one else uses, it has no proxy.
+    """Start Serve, with no HTTP proxy if this application has the Ray and the port to itself.
 
-    Otherwise other applications may want the port too, so Serve's HAProxy takes it, where there is
-    one.
+    On a shared cluster other applications may want the port too, so a proxy takes it: HAProxy if it
+    is installed, or else Serve's own.
     """
     # A program that calls `serve.run` itself may go on to run other applications.
     listens = owns_ray and command is not None and command.route_prefix == "/"

@@ -1,6 +1,7 @@
-"""Ends an application that no command of ours is waiting on, such as a config file's.
+"""Drains and removes an application that has no launcher, such as one from a config file.
 
-Ray has only `serve shutdown` for that, which ends every application and cuts their replies off.
+Ray's only command for that is `serve shutdown`, which ends every application and cuts off their
+replies.
 """
 
 from ray import serve
@@ -24,7 +25,7 @@ def stop_application(name: str) -> None:
         raise SettingsError(f"name: there is no application {name!r:.80}; the cluster has {names}")
     deployments = applications[name].deployments
     if deployments and deployments.keys() != {INGRESS, REPLICA}:
-        raise SettingsError(f"name: {name} is another kind of application")
+        raise SettingsError(f"name: {name} is another kind of application, not gptj-serve")
     if is_held(name):
         raise SettingsError(f"a command is serving {name}: end that with Ctrl-C or SIGTERM")
 

@@ -1,4 +1,4 @@
-"""One application's place on a Serve that it may share with others."""
+"""Keeps an application from disturbing others on the same Serve instance."""
 
 import uuid
 from collections.abc import Callable
@@ -12,12 +12,12 @@ from serve_app.errors import SettingsError, say
 from serve_app.serving.fleet import INGRESS, REPLICA, ReplicaConfig
 from serve_app.serving.launcher.start import Command
 
-_OWN_PLACE = "Give this one another --name and --route-prefix"
+_CLASH_ADVICE = "Give this application another --name and --route-prefix"
 _shut_serve_down: Callable[[], None] = serve.shutdown
 
 
 class Tenancy:
-    """One application's name and route on a Serve, and who else is there."""
+    """This application's name and route prefix, and the state of Serve before it was deployed."""
 
     def __init__(self, command: Command | None) -> None:
         self.details = ray_compat.serve_details()
@@ -31,7 +31,7 @@ class Tenancy:
             command.route_prefix if command else self._config.get("route_prefix", "/")
         )
         self.key = uuid.uuid4().hex
-        """Tells this deployment from the application's others, as the ingress's `user_config`."""
+        """The id of this deployment of the application. It is the ingress's `user_config`."""
         self._is_new = not before
         self._taken_over = False
         asked = ray_compat.ask_for_deployment(self.name, REPLICA)
@@ -40,23 +40,32 @@ class Tenancy:
         self.earlier: ReplicaConfig | None = (replicas and replicas.user_config) or None
 
     def claim(self, command: Command) -> None:
-        """Refuse to replace anything but an earlier deployment of gptj-serve."""
+        """Raise if another application or command has this name or route prefix.
+
+        Only an earlier deployment of gptj-serve may be replaced. A blocking command is recorded as
+        the application's holder.
+        """
         applications = self.details["applications"] if self.details else {}
         for name, other in applications.items():
             if name != self.name and other["route_prefix"] == self.route_prefix:
-                raise SettingsError(f"the application {name} has {self.route_prefix}. {_OWN_PLACE}")
+                raise SettingsError(
+                    f"the application {name} has {self.route_prefix}. {_CLASH_ADVICE}"
+                )
         before = self._application(self.details)
         if before and not (self.updating and INGRESS in (before["deployments"] or [INGRESS])):
-            raise SettingsError(f"another kind of application is named {self.name}. {_OWN_PLACE}")
+            raise SettingsError(
+                f"another kind of application is named {self.name}. {_CLASH_ADVICE}"
+            )
         if before and command.blocking and is_held(self.name):
             raise SettingsError(
-                f"another command is serving the application {self.name}. {_OWN_PLACE}, "
+                f"another command is serving the application {self.name}. {_CLASH_ADVICE}, "
                 "or update it with `serve run --non-blocking`"
             )
         if command.blocking:
             ray_compat.put_note(f"held/{self.name}", ray.get_runtime_context().get_job_id())
 
     def warn_of_overrides(self) -> None:
+        """Warn if a config file replaces the deployments' resources or autoscaling policy."""
         for deployment in self._config.get("deployments", []):
             if replaced := deployment.keys() & {"autoscaling_config", "ray_actor_options"}:
                 say(
@@ -66,7 +75,7 @@ class Tenancy:
                 )
 
     def status(self) -> dict[str, Any] | None:
-        """The application's, once our deployment of it has reached Serve."""
+        """Return Serve's details of the application, or None unless they are of this deployment."""
         now = self._application(ray_compat.serve_details())
         if not now:
             return None
@@ -75,11 +84,14 @@ class Tenancy:
         return now if just_arrived or ingress.get("user_config") == self.key else None
 
     def take_over(self) -> None:
-        """Until this, leaving does not remove an application that was there before."""
+        """Record that this deployment is running. Until then, `leave` spares an earlier one."""
         self._taken_over = True
 
     def leave(self, *, wait: bool = True) -> None:
-        """Remove the application if it is still ours, and a Serve that we started for it alone."""
+        """Remove the application, unless another deployment has replaced ours.
+
+        If we started Serve and it has no other application, shut Serve down too.
+        """
         if (self.updating and not self._taken_over) or not (self.status() or self._started_serve):
             return
         others = serve.status().applications.keys() - ({self.name} if self.status() else set())
@@ -93,7 +105,7 @@ class Tenancy:
 
 
 def is_held(name: str) -> bool:
-    """Whether another blocking command is serving this application."""
+    """Return whether another blocking command is serving this application."""
     job = ray_compat.get_note(f"held/{name}") or ""
     # `serve run --reload` builds again in the same job.
     return job != ray.get_runtime_context().get_job_id() and ray_compat.job_is_running(job)
