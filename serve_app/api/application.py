@@ -6,7 +6,6 @@ costs a tenth of a short request's time.
 """
 
 import asyncio
-import logging
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
@@ -25,6 +24,7 @@ from serve_app.api import generate_route, site
 from serve_app.api.access import check_access
 from serve_app.api.activity import CallRecord
 from serve_app.api.call import HUNG_UP, SCOPE_KEY, Call
+from serve_app.api.call_log import call_record, log_call
 from serve_app.api.dialect import Dialect
 from serve_app.api.dialects import kobold, openai, tgi
 from serve_app.api.engine_client import EngineClient
@@ -49,7 +49,6 @@ DIALECTS = (
     replace(openai.DIALECT, routers=[site.health_router], needs_key=False, logged=False),
     replace(openai.DIALECT, routers=[site.metrics_router], logged=False),
 )
-logger = logging.getLogger("serve_app.api")
 
 _LAYERS = (report_errors, check_access, keep_deadline, read_body, end_on_stall, end_on_hang_up)
 """The middleware, from the outermost to the innermost."""
@@ -166,7 +165,6 @@ class Application:
         given = Headers(scope=scope).get("x-request-id")
         name = quote((given or "")[:128], safe="") or secrets.token_hex(16)
         call = scope[SCOPE_KEY] = Call(self.service, name, DIALECTS[0])
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
 
         async def noting_send(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -186,8 +184,6 @@ class Application:
             call.status = call.status if call.complete else HUNG_UP
             raise
         finally:
-            route = f"{scope['method']} {quote('/' + path.strip('/')[:100], errors='replace')}"
-            level = logging.INFO if call.dialect.logged else logging.DEBUG
-            logger.log(level, "%s %s id=%s %s", route, call.status, name, call.summary())
+            log_call(call, scope)
             if call.dialect.logged:
-                self.count(call.record())
+                self.count(call_record(call))

@@ -256,6 +256,5 @@ class _Completion(ReplyWriter):
         self._n = requests[0].options.n
 
     def choice(self, output: Output) -> ChoiceJson:
-        return self._writers[self.call.places[output.request_id] * self._n + output.index].write(
-            output
-        )
+        first_choice = self.call.positions[output.request_id] * self._n
+        return self._writers[first_choice + output.index].write(output)

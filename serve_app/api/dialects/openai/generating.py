@@ -126,7 +126,7 @@ class ReplyWriter(ABC):
     def _whole(self, outputs: list[Output]) -> bytes:
         # A choice at a time, because encoding holds the interpreter lock.
         choices = b",".join(encode(self.choice(output)) for output in outputs)
-        usage = {"usage": self._usage(self.call.new_tokens)}
+        usage = {"usage": self._usage(self.call.usage.new_tokens)}
         frame = encode(self._frame | usage | self.beside_choices(outputs[0]))
         return frame.replace(b'"choices":[]', b'"choices":[%b]' % choices, 1)
 
@@ -134,7 +134,7 @@ class ReplyWriter(ABC):
         async for outputs in batches:
             yield await self.call.write(partial(self._chunks, outputs), _size(outputs))
         if "usage" in self._frame:
-            yield sse(self._frame | {"usage": self._usage(self.call.new_tokens)})
+            yield sse(self._frame | {"usage": self._usage(self.call.usage.new_tokens)})
         yield DONE
 
     def _chunks(self, outputs: list[Output]) -> bytes:
@@ -148,12 +148,12 @@ class ReplyWriter(ABC):
         return b"".join(chunks)
 
     def _usage(self, new_tokens: int) -> Usage:
-        call = self.call
+        usage = self.call.usage
         return Usage(
-            prompt_tokens=call.prompt_tokens,
+            prompt_tokens=usage.prompt_tokens,
             completion_tokens=new_tokens,
-            total_tokens=call.prompt_tokens + new_tokens,
-            prompt_tokens_details={"cached_tokens": call.cached_tokens},
+            total_tokens=usage.prompt_tokens + new_tokens,
+            prompt_tokens_details={"cached_tokens": usage.cached_tokens},
         )
 
 

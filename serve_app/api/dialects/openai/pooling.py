@@ -190,7 +190,7 @@ async def _reply(
     frame: dict[str, Any],
 ) -> Json:
     outputs = await call.finish(requests)
-    usage = Usage(prompt_tokens=call.prompt_tokens, total_tokens=call.prompt_tokens)
+    usage = Usage(prompt_tokens=call.usage.prompt_tokens, total_tokens=call.usage.prompt_tokens)
 
     def render() -> bytes:
         # An item at a time, because encoding holds the interpreter lock.

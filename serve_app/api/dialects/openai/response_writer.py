@@ -151,17 +151,17 @@ class ResponseWriter:
         self._emit("response.output_item.done", output_index=len(self._items) - 1, item=item)
 
     def _finish(self, *, cut_short: bool) -> None:
-        call = self._call
+        usage = self._call.usage
         status = "incomplete" if cut_short else "completed"
         self._close(status)
         self._response["status"] = status
         if cut_short:
             self._response["incomplete_details"] = {"reason": "max_output_tokens"}
         self._response["usage"] = {
-            "input_tokens": call.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": call.cached_tokens, "cache_write_tokens": 0},
-            "output_tokens": call.new_tokens,
+            "input_tokens": usage.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": usage.new_tokens,
             "output_tokens_details": {"reasoning_tokens": 0},
-            "total_tokens": call.prompt_tokens + call.new_tokens,
+            "total_tokens": usage.prompt_tokens + usage.new_tokens,
         }
         self._emit(f"response.{status}", response=self._response)

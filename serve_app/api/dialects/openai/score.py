@@ -55,7 +55,7 @@ async def score(http: fastapi.Request) -> fastapi.Response:
         )
         return b'{"results":[%b]}' % b",".join(map(encode, results))
 
-    return Json(await call.write(render, call.prompt_tokens))
+    return Json(await call.write(render, call.usage.prompt_tokens))
 
 
 def _translate(

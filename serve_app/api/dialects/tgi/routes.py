@@ -93,7 +93,8 @@ async def answer(call: Call, stream: bool | None) -> fastapi.Response:
             best["details"]["best_of_sequences"] = list(map(_flattened, others))
         return encode([best] if at_root else best)
 
-    return Json(await call.write(render, call.new_tokens + len(choices[0].prompt_scores or ())))
+    tokens = call.usage.new_tokens + len(choices[0].prompt_scores or ())
+    return Json(await call.write(render, tokens))
 
 
 async def _outputs(
