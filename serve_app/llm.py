@@ -1,4 +1,4 @@
-"""The engine from Python, with no Ray and no server."""
+"""`LLM`, which runs the engine in the caller's process, with no Ray and no server."""
 
 import gc
 import os
@@ -40,7 +40,7 @@ from serve_app.settings.resolve import resolve
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:
-    """One choice, or in a stream what a choice gained since its last piece."""
+    """One generated choice. In a stream, it holds only what the choice has gained."""
 
     prompt_index: int
     index: int
@@ -55,7 +55,11 @@ class Completion:
 
 
 class LLM:
-    """A model in this process. Calls from several threads share one continuous batch."""
+    """A model loaded in this process. Calls from several threads share one continuous batch.
+
+    `model` is a hub id, a folder or a URL, and `settings` are the model and engine settings. A
+    prompt is a string or a list of token ids, and each method takes one prompt or a list of them.
+    """
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         chosen = EngineSettings.model_validate({"model": model, **settings})
@@ -82,7 +86,7 @@ class LLM:
 
     @property
     def _engine(self) -> Engine:
-        """Only the thread holds it, so that `_free` can let go of it."""
+        """The engine. Only its thread keeps a reference, so that `_free` can release it."""
         return self._thread.engine
 
     def generate(
@@ -93,7 +97,11 @@ class LLM:
         logits: bool = False,
         **options: Any,
     ) -> list[Completion]:
-        """The `n` choices of the first prompt, then those of the second, and so on."""
+        """Generate from each prompt, and return the first prompt's `n` choices, then the second's.
+
+        `options` are the request options, such as `max_tokens` and `temperature`. `prompt_logprobs`
+        also scores the prompt's tokens, and `logits` returns the raw logits.
+        """
         requests = self._requests(
             prompts, options, stream=False, scored=prompt_logprobs, logits=logits
         )
@@ -107,7 +115,10 @@ class LLM:
         logits: bool = False,
         **options: Any,
     ) -> Generator[Completion, None, None]:
-        """Pieces as they are generated. Dropping the iterator ends the generation."""
+        """Yield pieces of the choices as they are generated. The arguments are those of `generate`.
+
+        Dropping the iterator ends the generation.
+        """
         requests = self._requests(
             prompts, options, stream=True, scored=prompt_logprobs, logits=logits
         )
@@ -123,7 +134,7 @@ class LLM:
         attention_window: int | None = None,
         prefix_lm: bool | None = None,
     ) -> list[Score]:
-        """The likelihood of each text after `context`."""
+        """Return the log-likelihood of each text as a continuation of `context`."""
         processor = self._engine.processor
         options = Options(
             adapter=adapter,
@@ -142,7 +153,7 @@ class LLM:
     def embed(
         self, inputs: Prompt | Sequence[Prompt], *, truncate: bool = False, **options: Any
     ) -> NDArray[np.float32]:
-        """A vector for each input, as the rows of one array."""
+        """Return an embedding for each input, as the rows of one array."""
         own = {name: options.pop(name, None) for name in EmbeddingOptions.model_fields}
         asked = EmbeddingOptions.of(own)
         task = Embedding(self._engine.processor, asked, *self._reading(options, truncate))
@@ -152,11 +163,12 @@ class LLM:
     def classify(
         self, inputs: Prompt | Sequence[Prompt], *, truncate: bool = False, **options: Any
     ) -> list[Classification]:
-        """A classifier's label and probabilities for each input, or a reward model's score."""
+        """Return each input's label and probabilities, or its score from a reward model."""
         task = Classifying(self._engine.processor, *self._reading(options, truncate))
         return [task.result(output) for output in self._pooled(task, inputs)]
 
     def _reading(self, given: dict[str, Any], truncate: bool) -> tuple[Options, Truncation]:
+        """Check the options of `embed` or `classify`, and split off those for truncation."""
         Options.refuse_unknown(given, (*READING_OPTIONS, *Truncation.model_fields, "priority"))
         cutting = {name: given.pop(name, None) for name in Truncation.model_fields}
         options = Options.of(given)
@@ -220,7 +232,7 @@ class LLM:
 
 
 def _free(thread: EngineThread) -> None:
-    """Give back a deleted model's memory now. An engine's parts refer to each other."""
+    """Free a deleted model's memory now. The engine has reference cycles, hence the collection."""
     if thread.stop():
         del thread.engine
         gc.collect()
@@ -228,7 +240,7 @@ def _free(thread: EngineThread) -> None:
 
 
 def _each(prompts: Any, field: str) -> list[Prompt]:
-    """A text or a list of ids is one prompt; a list of either is several."""
+    """Return `prompts` as a list of prompts. A string or a flat list of ids is a single prompt."""
     if hasattr(prompts, "tolist"):
         prompts = prompts.tolist()
     if isinstance(prompts, list | tuple) and not (prompts and isinstance(prompts[0], Number)):

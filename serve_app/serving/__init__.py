@@ -1,1 +1,1 @@
-"""Ray Serve: the weight store, the replicas, the ingress, and how they start, scale and stop."""
+"""The Ray Serve application: the weight owner, the replicas, the ingress and their autoscaling."""

@@ -39,7 +39,12 @@ def app(arguments: Mapping[str, Any]) -> serve.Application:
 
 
 def build(arguments: Mapping[str, Any], command: start.Command | None) -> serve.Application:
-    """With a `command`, this process also reports the start and drains on a signal."""
+    """Check the settings, start or join Ray, begin converting the weights, and bind the
+    deployments.
+
+    `command` describes the `serve run` or `gptj serve` that this process is, if any. The process
+    then also reports the start, and drains the server on a signal.
+    """
     start.refuse_ray_client(command)
     if command:
         exposure.refuse_published_key(arguments, command.ray_options.get("runtime_env", {}))
@@ -81,7 +86,7 @@ def build(arguments: Mapping[str, Any], command: start.Command | None) -> serve.
     if command:
         Launcher(tenancy, notes, settings, owns_ray=local).start()
     weights = Weights(make_recipe(engine, store.packed, on_head=on_head))
-    # An update touches nothing until it has weights, so one that fails leaves the old serving.
+    # An update waits for its weights first, so a failed conversion leaves the old model serving.
     weights.order(wait=tenancy.updating)
     if tenancy.details is None:
         start.start_serve(settings, command, owns_ray=local)
@@ -98,6 +103,7 @@ def build(arguments: Mapping[str, Any], command: start.Command | None) -> serve.
 
 
 def _address(tenancy: Tenancy, settings: DeploymentSettings) -> exposure.Address:
+    """Return where clients will connect: the ingresses' own port, or else Serve's proxy."""
     if tenancy.details is None or start.listening_application() == tenancy.name:
         return exposure.Address(settings.host, settings.port)
     host, port = ray_compat.proxy_address()

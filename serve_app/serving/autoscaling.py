@@ -1,4 +1,4 @@
-"""Replicas follow outstanding tokens: one request may be a thousand times the work of another."""
+"""Scales the replicas by outstanding tokens, since requests differ a thousandfold in their work."""
 
 import math
 import warnings
@@ -12,14 +12,18 @@ OUTSTANDING_TOKENS = "outstanding_tokens"
 
 
 class TokenPolicy:
-    """Serve adds the delays, the bounds, and the first replica for a request that finds none."""
+    """The autoscaling policy: one replica for each `target_tokens` of outstanding work.
+
+    Serve applies the delays and the bounds, and starts the first replica for a request that finds
+    none.
+    """
 
     def __init__(self, target_tokens: int) -> None:
         self._target = target_tokens
 
     def __call__(self, context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
         tokens = sum((context.aggregated_metrics or {}).get(OUTSTANDING_TOKENS, {}).values())
-        # Requests are not counted, since every ingress always has one open: its stream.
+        # Serve's count of running requests is no use: each ingress always has its stream open.
         return max(math.ceil(tokens / self._target), context.total_queued_requests > 0), {}
 
 
@@ -30,7 +34,7 @@ def autoscaling_config(settings: DeploymentSettings, max_replicas: int) -> Autos
         policy_function=TokenPolicy, policy_kwargs={"target_tokens": settings.target_tokens}
     )
     with warnings.catch_warnings():
-        # The variables that Ray names in place of this field are not read by anything yet.
+        # Ray deprecates this field in favour of environment variables that it does not read yet.
         warnings.filterwarnings("ignore", "The `metrics_interval_s` field")
         return AutoscalingConfig(
             min_replicas=settings.min_replicas,

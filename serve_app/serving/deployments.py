@@ -1,4 +1,4 @@
-"""The two deployments, with the options that Serve needs for each."""
+"""Binds the Replica and Ingress deployments, with their resources and Serve's options."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -33,17 +33,21 @@ _COMMON: dict[str, Any] = {
 _SPARE_CONNECTIONS = 1024
 _IDLE_CONNECTIONS = 8192
 _FAILED_CHECKS = 3
-"""After which Serve replaces a replica."""
+"""The number of failed health checks after which Serve replaces a replica."""
 
 
 class Placement(NamedTuple):
+    """The resources of each replica, and how many replicas the cluster has room for."""
+
     size: Size
     others_use: list[InUse]
+    """The resources that other applications held when this one was first deployed."""
     has_spare_room: bool
     """Whether an update can start a replica before it stops one."""
 
 
 def place(engine: EngineSettings, settings: DeploymentSettings, tenancy: Tenancy) -> Placement:
+    """Size the replicas to the resources that other applications leave free."""
     earlier = tenancy.earlier
     unseen = connection.autoscaler_is_out_of_sight()
     others_use = [] if tenancy.updating else connection.resources_in_use()
@@ -63,7 +67,7 @@ def place(engine: EngineSettings, settings: DeploymentSettings, tenancy: Tenancy
         except SettingsError:
             return False
 
-    # Another number of cores would restart the replicas, so they keep theirs while they can.
+    # Changing the core count restarts the replicas, so an update keeps it while it still fits.
     keeps = earlier and not settings.cpus_per_replica and fit(size.max_replicas, earlier["cpus"])
     size = replace(size, cpus=earlier["cpus"]) if earlier and keeps else size
     return Placement(size, others_use, fit(size.max_replicas + 1, size.cpus))
@@ -76,6 +80,7 @@ def replicas_of(
     placement: Placement,
     notes: StartNotes,
 ) -> serve.Application:
+    """Bind the autoscaled Replica deployment."""
     size = placement.size
     router: Any = MembershipRouter  # Ray's annotation of the argument is wrong.
     config = ReplicaConfig(
@@ -91,10 +96,10 @@ def replicas_of(
         user_config=config,
         autoscaling_config=autoscaling_config(settings, size.max_replicas),
         request_router_config=RequestRouterConfig(request_router_class=router),
-        max_ongoing_requests=_SPARE_CONNECTIONS,  # Each ingress has a stream and one batch.
+        max_ongoing_requests=_SPARE_CONNECTIONS,  # Each ingress has at most two calls open.
         health_check_timeout_s=settings.silence_timeout / _FAILED_CHECKS,
         graceful_shutdown_timeout_s=settings.drain_timeout,
-        # A surge that finds no room would wait for ever.
+        # Serve would wait for ever to start a surge replica that the cluster has no room for.
         max_surge_percent=20 if placement.has_spare_room else 0,
         **_resources(engine, settings, size),
         **_COMMON,
@@ -106,13 +111,14 @@ def replicas_of(
 
 
 def _resources(engine: EngineSettings, settings: DeploymentSettings, size: Size) -> dict[str, Any]:
+    """Return Serve's resource options for a replica: one actor, or a bundle for each rank."""
     actor: dict[str, Any] = {"num_cpus": size.cpus, "num_gpus": size.gpus}
     if engine.ranks == 1:
         wishes = {"resources": settings.resources, "label_selector": settings.labels}
         return {"ray_actor_options": actor | {name: wish for name, wish in wishes.items() if wish}}
     own = {name: count for name, count in (("CPU", size.cpus), ("GPU", size.gpus)) if count}
-    cards = settings.but(replica_resources=()).resources
-    ranks = [bundle | cards for bundle in bundles(engine, own | settings.resources)]
+    accelerators = settings.but(replica_resources=()).resources
+    ranks = [bundle | accelerators for bundle in bundles(engine, own | settings.resources)]
     group: dict[str, Any] = {"placement_group_bundles": ranks, "placement_group_strategy": "PACK"}
     if settings.labels:
         group["placement_group_bundle_label_selector"] = [settings.labels] * len(ranks)
@@ -129,6 +135,10 @@ def ingress_of(
     most_replicas: int,
     listens: bool,
 ) -> serve.Application:
+    """Bind the Ingress deployment in front of `replicas`.
+
+    If `listens`, each ingress runs its own HTTP server instead of sitting behind Serve's proxy.
+    """
     in_flight = settings.queue_limit(LARGEST_BATCH_SIZE) * most_replicas + _SPARE_CONNECTIONS
     connections = in_flight + _IDLE_CONNECTIONS if listens else 0
     application: serve.Application = serve.deployment(

@@ -1,4 +1,4 @@
-"""The rest of the application, for the few questions that an ingress cannot answer itself."""
+"""Lets an ingress query the other ingresses and Serve's controller."""
 
 import asyncio
 import time
@@ -20,33 +20,38 @@ _PATIENCE_SECONDS = 2
 
 
 class ReplicaConfig(TypedDict):
-    """The replicas' `user_config`: what an update may change in them, and what it must know."""
+    """The replicas' `user_config`.
+
+    It holds the settings that an update can change without a restart, and the facts that the next
+    deployment reads back from Serve.
+    """
 
     model: str
+    """The model's fingerprint."""
     stall_timeout: float
     stream_rate: float | None
     cpus: float
     others_use: list[InUse]
-    """As it was before this application held anything."""
+    """The resources that other applications held when this one was first deployed."""
 
 
 class Fleet:
-    """Asks the application's other ingresses and its replicas."""
+    """An ingress's view of the rest of its application."""
 
     def __init__(self, app_name: str) -> None:
         self._app_name = app_name
-        self._taken = 0.0
+        self._answered_at = 0.0
         self._asking: asyncio.Task[None] | None = None
         self._can_start = False
         self._ingresses: DeploymentHandle[Any] | None = None
 
     async def ask_ingresses(self, method: str, *arguments: object) -> list[Any]:
-        """The answers that come in time. All are asked, even if one is dead or slow."""
+        """Call `method` on every ingress, and return the answers that arrive in time."""
         if self._ingresses is None:
             self._ingresses = await asyncio.to_thread(serve.get_app_handle, self._app_name)
         asked = self._ingresses.broadcast(method, *arguments)
         try:
-            # The blocking form times each answer by itself, where the async one gives all or none.
+            # Only the blocking form of `results` keeps the other answers when one times out.
             answers = await asyncio.to_thread(
                 asked.results, timeout_s=_PATIENCE_SECONDS, return_exceptions=True
             )
@@ -55,7 +60,7 @@ class Fleet:
         return [answer for answer in answers if not isinstance(answer, BaseException)]
 
     async def wanted_model(self) -> str | None:
-        """The fingerprint of the replicas that Serve would start, if it says so in time."""
+        """Return the fingerprint of the model that Serve is deploying, or None if Serve is slow."""
         with suppress(TimeoutError, RayError):
             async with asyncio.timeout(_PATIENCE_SECONDS):
                 config = await ask_for_deployment(self._app_name, REPLICA)
@@ -63,11 +68,11 @@ class Fleet:
         return None
 
     async def can_start(self) -> bool:
-        """Whether no replica has failed since the last good start.
+        """Return False if Serve reports that replicas are failing to start or stay healthy.
 
-        The last known answer if the controller is slow: serving does not depend on it.
+        If the controller is slow, the last answer is reused, since serving does not depend on it.
         """
-        if time.monotonic() - self._taken > _FRESH_SECONDS:
+        if time.monotonic() - self._answered_at > _FRESH_SECONDS:
             if self._asking is None or self._asking.done():
                 self._asking = asyncio.create_task(asyncio.to_thread(self._ask))
             await asyncio.wait([self._asking], timeout=_PATIENCE_SECONDS)
@@ -78,4 +83,4 @@ class Fleet:
         # While an update is being built, Serve lists no deployments, and the old ones serve.
         replicas = application and application.deployments.get(REPLICA)
         self._can_start = not (replicas and replicas.status in ("UNHEALTHY", "DEPLOY_FAILED"))
-        self._taken = time.monotonic()
+        self._answered_at = time.monotonic()

@@ -33,16 +33,16 @@ _PASSED_ON = (
 
 
 async def hand_over(scope: Scope, receive: Receive, send: Send) -> None:
-    """The old ingress's side: an ASGI application that relays a new ingress's reply."""
+    """Forward an HTTP request from an old ingress to a new one, and relay the reply."""
     call = Call.of(scope)
     request = {name: scope[name] for name in _PASSED_ON if name in scope}
-    # This ingress adds the id and the CORS headers to the reply, so the other must not.
+    # This ingress adds the id and the CORS headers to the reply, so the new ingress must not.
     request["headers"] = _without(scope["headers"], b"origin", b"x-request-id")
     request["headers"].append((b"x-request-id", call.id.encode()))
     app_name = serve.get_replica_context().app_name
     ingresses = await asyncio.to_thread(serve.get_app_handle, app_name)
     take_over: Any = ingresses.options(method_name="take_over", stream=True)
-    while call.status is None:  # An ingress that is as old as this one says nothing.
+    while call.status is None:  # Another old ingress sends no reply, so ask again.
         reply = take_over.remote(request, bytes(call.body))
         try:
             with suppress(RayError, RayServeException):
@@ -60,7 +60,7 @@ async def hand_over(scope: Scope, receive: Receive, send: Send) -> None:
 
 
 async def reply_of(app: ASGIApp, scope: Scope, body: bytes) -> AsyncGenerator[Message, None]:
-    """The new ingress's side: the ASGI messages with which `app` answers a request."""
+    """Run a forwarded request through the new ingress's `app`, and yield its ASGI messages."""
     inbox: asyncio.Queue[Message] = asyncio.Queue()
     inbox.put_nowait({"type": "http.request", "body": body})
     outbox: asyncio.Queue[Message | None] = asyncio.Queue()

@@ -1,4 +1,4 @@
-"""The deployment that answers HTTP. It imports no torch."""
+"""The Ingress deployment, which answers HTTP. It imports no torch."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
@@ -36,7 +36,7 @@ _SECONDS_BETWEEN_ADAPTER_CHECKS = 5
 
 
 class Ingress:
-    """Runs the HTTP application, and is its `EngineClient` for the replicas."""
+    """Runs the HTTP application, and is the `EngineClient` through which that reaches replicas."""
 
     async def __init__(  # type: ignore[misc]
         self,
@@ -47,7 +47,7 @@ class Ingress:
         notes: StartNotes,
         own_connections: int,
     ) -> None:
-        """With `own_connections`, it listens itself, and takes up to that many."""
+        """If `own_connections` is not 0, run an HTTP server that accepts that many connections."""
         async with notes.constructing():
             self._settings = settings
             self._weights = weights
@@ -73,8 +73,8 @@ class Ingress:
                 count=self._count,
                 successor=hand_over,
             )
-            # Asked for now, so that serving does not depend on the weights' owner later, but not
-            # awaited, so that /health answers during a long download.
+            # The info is fetched now, so that serving does not depend on the weight owner later.
+            # It is not awaited, so that /health answers during a long download.
             self._info = asyncio.create_task(self._fetch_info())
             discovery = ReplicaDiscovery(self._dispatcher, self._fleet, weights.fingerprint)
             self._upkeep = asyncio.gather(
@@ -91,7 +91,7 @@ class Ingress:
         return self._app
 
     async def reconfigure(self, key: str) -> None:
-        """Serve demands this of a deployment with a `user_config`, which only `Tenancy` reads."""
+        """Do nothing. Serve requires this method beside a `user_config`, which `Tenancy` reads."""
 
     async def _fetch_info(self) -> ModelInfo | None:
         try:
@@ -108,14 +108,14 @@ class Ingress:
         raise UnavailableError("the model could not be prepared; the server's log says why")
 
     async def folder_adapters(self) -> dict[str, AdapterStatus]:
-        """As last seen, if the weights' owner is starting again."""
+        """Return each adapter folder's status, or the last one seen if the weight owner is down."""
         with suppress(GptjError, TimeoutError):
             async with asyncio.timeout(_SECONDS_FOR_ADAPTERS):
                 self._adapters = await self._weights.ask("folder_adapters")
         return self._adapters
 
     async def _watch_adapters(self) -> None:
-        """So that a bad folder shows in the log and the metrics, though nobody asks for it."""
+        """Poll `adapters_dir`, so that a broken folder is logged even if no request names it."""
         info = await asyncio.shield(self._info)
         while info and info.settings.adapters_dir:
             await self.folder_adapters()
@@ -158,7 +158,7 @@ class Ingress:
         return self.watchlist.look(handle, abort)
 
     async def take_over(self, scope: Scope, body: bytes) -> AsyncGenerator[Message, None]:
-        """Answer a request for an ingress of the earlier model, unless this is one too."""
+        """Answer a request that an old ingress has forwarded, unless this ingress is old too."""
         if not self._dispatcher.replicas.superseded:
             async with aclosing(reply_of(self._app, scope, body)) as messages:
                 async for message in messages:
@@ -182,7 +182,10 @@ class Ingress:
         return self._metrics.process, (self._recent.window(), self._admission.prompts_in_flight)
 
     async def _ask_everyone(self, what: str) -> tuple[list[Any], list[Any]]:
-        """The ingresses' answers and the replicas'. One that does not come in time is left out."""
+        """Collect "metrics" or "status" from every ingress and every replica, as two lists.
+
+        An answer that does not arrive in time is left out.
+        """
         asked = [
             asyncio.wait_for(client.transport.ask(what), _SECONDS_FOR_METRICS)
             for client in self._dispatcher.replicas.ready.values()
@@ -213,7 +216,7 @@ class Ingress:
                     await asyncio.sleep(_POLL_SECONDS)
 
     async def check_health(self) -> None:
-        self._set_gauges()  # Ray forgets one that has not been set since its last export.
+        self._set_gauges()  # Ray drops a gauge that has not been set since its last export.
         if self._listener:
             self._listener.check()
         if self._info.done() and not self._info.result() and not self._notes.awaited():
@@ -225,7 +228,7 @@ class Ingress:
             ) from self._upkeep.exception()
 
     async def __del__(self) -> None:
-        """Serve awaits this when it retires the ingress, knowing nothing of our connections."""
+        """Finish our own connections, which Serve knows nothing of, when it retires the ingress."""
         if listener := vars(self).pop("_listener", None):
             await listener.close()
         if dispatcher := vars(self).get("_dispatcher"):

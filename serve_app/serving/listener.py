@@ -1,4 +1,4 @@
-"""An ingress's own HTTP server. Linux deals a port's connections out among those that share it."""
+"""An ingress's own HTTP server. Ingresses share one port, and Linux balances its connections."""
 
 import asyncio
 import os
@@ -16,6 +16,7 @@ _BACKLOG = 4096
 
 
 def open_port(name: str, host: str, port: int, *, shared: bool = False) -> socket.socket:
+    """Return a listening socket, or raise a SettingsError that blames the setting `name`."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, reuse_port=shared)
@@ -46,10 +47,11 @@ class Listener:
         self._serving = asyncio.create_task(self._server.serve([port]))
 
     def check(self) -> None:
+        """Raise if the HTTP server has stopped, so that the ingress fails its health check."""
         if self._serving.done():
             raise RuntimeError("the HTTP server has ended") from self._serving.exception()
 
     async def close(self) -> None:
-        """Take no more connections, and wait for the replies that are under way."""
+        """Stop accepting connections, and wait for the replies that are under way."""
         self._server.should_exit = True
         await self._serving

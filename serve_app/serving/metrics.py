@@ -18,11 +18,11 @@ _TOTALS = {
     "prompt_tokens": "Prompt tokens taken in.",
     "cached_tokens": "Prompt tokens found in the prefix cache.",
     "generated_tokens": "Tokens generated.",
-    "preemptions": "Sequences set aside for lack of KV blocks.",
-    "drafted_tokens": "Tokens guessed by speculation.",
-    "accepted_tokens": "Guessed tokens that were right.",
+    "preemptions": "Sequences preempted for lack of KV blocks.",
+    "drafted_tokens": "Draft tokens proposed by speculative decoding.",
+    "accepted_tokens": "Draft tokens that the model accepted.",
 }
-_LEVELS = {
+_GAUGES = {
     "waiting": "Requests queued in the engine.",
     "running": "Requests being computed.",
     "batch_size": "Sequences in the latest step.",
@@ -32,14 +32,14 @@ _LEVELS = {
 }
 _USAGE = {
     "prompt_tokens": "Prompt tokens of finished HTTP requests.",
-    "cached_tokens": "Those of them that were found in the prefix cache.",
+    "cached_tokens": "Prompt tokens of finished HTTP requests that were in the prefix cache.",
     "new_tokens": "Tokens that finished HTTP requests were sent.",
 }
 _SECONDS = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 2.5, 5)]
 
 
 class _Metric:
-    """Records for /metrics, and also for Ray's metrics port, where users' scrapers may read it."""
+    """One metric, recorded both for our /metrics and for Ray's metrics port."""
 
     def __init__(self, *sinks: Any) -> None:
         self._sinks = sinks
@@ -58,12 +58,17 @@ class _Metric:
 
 
 class _Metrics:
+    """One process's Prometheus registry."""
+
     def __init__(self) -> None:
         self._registry = prometheus_client.CollectorRegistry()
         self.process = serve.get_replica_context().replica_id.unique_id
 
     def collect(self) -> list[Family]:
-        """Labelled by process, so that one's end does not look like the others' counts falling."""
+        """Return this process's metrics, each with a `process` label.
+
+        Without the label, a counter summed over the processes would fall when one of them ended.
+        """
         families = list(self._registry.collect())
         for family in families:
             family.samples = [
@@ -74,11 +79,13 @@ class _Metrics:
         return families
 
     def _only_ours(self, kind: str, name: str, text: str, **options: Any) -> Any:
+        """Declare a metric that appears only at /metrics."""
         options |= {"buckets": _SECONDS} if kind == "Histogram" else {}
         make = getattr(prometheus_client, kind)
         return make(f"gptj_{name}", text, registry=self._registry, **options)
 
     def _metric(self, kind: str, name: str, text: str) -> _Metric:
+        """Declare a metric that appears at /metrics and on Ray's metrics port."""
         options = {"boundaries": _SECONDS} if kind == "Histogram" else {}
         rays = getattr(ray_metrics, kind)(f"gptj_{name}", text, **options)
         return _Metric(self._only_ours(kind, name, text), rays)
@@ -90,7 +97,7 @@ class EngineMetrics(_Metrics):
     def __init__(self) -> None:
         super().__init__()
         self._totals = {name: self._metric("Counter", name, text) for name, text in _TOTALS.items()}
-        self._levels = {name: self._metric("Gauge", name, text) for name, text in _LEVELS.items()}
+        self._gauges = {name: self._metric("Gauge", name, text) for name, text in _GAUGES.items()}
         self._counted = dict.fromkeys(_TOTALS, 0)
         self._first_token = self._metric(
             "Histogram", "first_token_seconds", "From admission to the first token."
@@ -100,6 +107,7 @@ class EngineMetrics(_Metrics):
         )
 
     def observe(self, outputs: list[Output]) -> None:
+        """Record the latencies that a choice's last output carries."""
         for output in outputs:
             if output.first_token_seconds is not None:
                 self._first_token.observe(output.first_token_seconds)
@@ -107,7 +115,8 @@ class EngineMetrics(_Metrics):
                 self._per_token.observe(output.token_seconds)
 
     def publish(self, stats: EngineStats) -> None:
-        for name, gauge in self._levels.items():
+        """Copy the engine's gauges, and advance the counters to the engine's totals."""
+        for name, gauge in self._gauges.items():
             gauge.set(getattr(stats, name))
         for name, counter in self._totals.items():
             total = getattr(stats, name)
@@ -148,6 +157,7 @@ class IngressMetrics(_Metrics):
         }
 
     def count(self, call: CallRecord) -> None:
+        """Record a finished HTTP call and its token usage."""
         self._requests.labels(call.route, call.status, call.model, call.key).inc()
         if not call.model:
             return
@@ -158,12 +168,14 @@ class IngressMetrics(_Metrics):
                 counter.labels(call.model, call.key).inc(tokens)
 
     def observe(self, outputs: list[Output]) -> None:
+        """Record each finished request's time in the queue."""
         for output in outputs:
             if output.queue_seconds is not None and not output.index:
                 self._queue.observe(output.queue_seconds)
 
 
 def page_of(processes: Iterable[list[Family]]) -> bytes:
+    """Merge several processes' metrics into one page in Prometheus's text format."""
     merged: dict[str, Family] = {}
     for family in (family for families in processes for family in families):
         if merged.setdefault(family.name, family) is not family:

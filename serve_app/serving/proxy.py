@@ -1,7 +1,7 @@
-"""Middleware for Serve's Python proxy, behind which an ingress cannot tell that a client stalls.
+"""Middleware for Serve's Python proxy that disconnects clients which have stopped reading.
 
-The ingress hands replies to the proxy with no flow control, so without this they would pile up
-there for as long as such clients stayed connected.
+An ingress hands replies to the proxy with no flow control, so it cannot see a stalled client, whose
+replies would pile up in the proxy for as long as it stayed connected.
 """
 
 from starlette.middleware import Middleware
@@ -19,7 +19,7 @@ def middlewares() -> list[Middleware]:
 
 
 class DropStalledReaders:
-    """Gives every request through the proxy a `TimedReader`."""
+    """Wraps each request through the proxy in a `TimedReader`."""
 
     def __init__(self, app: ASGIApp, timeout: float) -> None:
         self._app = app

@@ -1,4 +1,4 @@
-"""The autoscaled deployment: one engine a replica."""
+"""The Replica deployment, which Serve autoscales. Each replica runs one engine."""
 
 import asyncio
 import logging
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# On a CPU, every message is paid for with the engine's own cores.
+# Streamed messages a second. A CPU sends fewer, because they take the engine's own cores.
 _STREAM_RATES = {"cpu": 10, "cuda": 500}
 _MISSED_HEARTBEATS = 15
 
@@ -53,7 +53,7 @@ class Replica:
         notes: StartNotes,
     ) -> None:
         loop = asyncio.get_running_loop()
-        self._model = weights.fingerprint
+        self._fingerprint = weights.fingerprint
         self._device = device
         self._lease = asyncio.create_task(weights.keep())
 
@@ -76,13 +76,15 @@ class Replica:
         logger.info("Replica ready in %.1f s: %s", time.monotonic() - started, description)
 
     async def reconfigure(self, config: ReplicaConfig) -> None:
-        """Serve calls this at the start, and for an update that keeps the replica."""
+        """Apply `user_config`. Serve calls this at the start, and in an update with no restart."""
         self._thread.stall_timeout = config["stall_timeout"]
         self._thread.engine.stream_rate = config["stream_rate"] or _STREAM_RATES[self._device]
 
     async def stream(self, stream_id: str, fingerprint: str) -> AsyncGenerator[bytes, None]:
-        """An ingress's outputs. Ray's own pickling is several times slower, so this does it."""
-        if fingerprint != self._model:
+        """Yield one ingress's outputs, pickled here because Ray's pickling is several times
+        slower.
+        """
+        if fingerprint != self._fingerprint:
             yield pickle.dumps(OtherModel())
             return
         async with aclosing(self._streams.serve(stream_id)) as messages:
@@ -90,10 +92,11 @@ class Replica:
                 yield pickle.dumps(message)
 
     async def submit(self, stream_id: str, commands: bytes) -> None:
+        """Apply a pickled batch of commands from the ingress that owns this stream."""
         self._streams.submit(stream_id, pickle.loads(commands))
 
     async def wake(self) -> None:
-        """Serve starts a replica for a call that finds none."""
+        """Do nothing. An ingress calls this so that Serve scales up from zero replicas."""
 
     async def metrics(self) -> list[Family]:
         self._metrics.publish(self._thread.stats)
@@ -124,13 +127,15 @@ class Replica:
 
 @dataclass
 class _Stream:
+    """A replica's state for one connected ingress."""
+
     queue: OutputQueue = field(default_factory=OutputQueue)
     backlog: int = 0
     missed_heartbeats: int = 0
 
 
 class OutputStreams:
-    """The replica's end of each ingress's `ReplicaClient`."""
+    """The replica's end of its connections, one for each ingress's `ReplicaClient`."""
 
     def __init__(self, thread: EngineThread, observe: Callable[[list[Output]], None]) -> None:
         self._thread = thread
@@ -139,7 +144,7 @@ class OutputStreams:
         self._had_request = False
 
     async def serve(self, stream_id: str) -> AsyncGenerator[StreamMessage, None]:
-        """The engine's capacity, and then outputs. Closing it aborts the stream's requests."""
+        """Yield the engine's capacity, then lists of outputs. Closing aborts the requests."""
         stream = self._streams[stream_id] = _Stream()
         watch = asyncio.create_task(_end_when_silent(stream))
         try:
@@ -158,7 +163,7 @@ class OutputStreams:
 
     def submit(self, stream_id: str, commands: list[Command]) -> None:
         if (stream := self._streams.get(stream_id)) is None:
-            return  # It has ended, which tells the ingress.
+            return  # The stream has ended, and the ingress will resume these requests.
         stream.missed_heartbeats = 0
         for command in commands:
             if command.backlog is not None:
@@ -171,7 +176,11 @@ class OutputStreams:
             self._thread.submit(stream.queue, requests, aborts)
 
     def take_demand(self) -> int:
-        """Tokens still to compute, and at least 1 if any request came since this was last asked."""
+        """Return the tokens still to compute, here and waiting in the ingresses, for autoscaling.
+
+        The result is at least 1 if any request has arrived since the last call, so that requests
+        which finish between two reports still keep a replica alive.
+        """
         least = 1 if self._had_request else 0
         self._had_request = False
         backlog = sum(stream.backlog for stream in self._streams.values())
@@ -179,7 +188,7 @@ class OutputStreams:
 
 
 async def _end_when_silent(stream: _Stream) -> None:
-    """Ray does not end a call whose caller has died."""
+    """Fail a stream whose ingress stops sending heartbeats. Ray would leave it open for ever."""
     while stream.missed_heartbeats < _MISSED_HEARTBEATS:
         await asyncio.sleep(HEARTBEAT_SECONDS)
         stream.missed_heartbeats += 1
@@ -187,7 +196,7 @@ async def _end_when_silent(stream: _Stream) -> None:
 
 
 def _get_ready(device: str) -> None:
-    """What need not wait for the weights: imports, and a card that is of no use."""
+    """Import the engine and check the GPU, neither of which needs to wait for the weights."""
     import_engine()
 
     if device == "cuda" and (fault := gpu_fault()):

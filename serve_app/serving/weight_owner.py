@@ -27,16 +27,16 @@ logger = logging.getLogger(__name__)
 RENEWAL_SECONDS = 10
 _LEASE = 6
 _FIRST_LEASE = 60
-"""Both are in renewals that may be missed. The first must last until an ingress has started."""
+"""The leases, in renewals that may be missed. The first must last until an ingress starts."""
 _LONGEST_PAUSE_SECONDS = 60
 _SECONDS_A_FAILURE_STANDS = 30
 _ADAPTER_THREADS = 256
-"""Each question about an adapter that is being prepared holds one while it waits."""
+"""Each lookup of an adapter that is being prepared blocks one of these threads."""
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """What the owner needs to prepare the weights, or to prepare them again."""
+    """Everything that the weight owner needs to convert the weights, now or after a restart."""
 
     fingerprint: str
     settings: EngineSettings
@@ -44,7 +44,7 @@ class Recipe:
     pack: bool
     variables: Mapping[str, str] = field(repr=False)
     identity: Identity | None = None
-    """Of the files, as they were when the fingerprint was taken, if they could be looked at."""
+    """The hashes of the model's files at deployment, or None if they could not be read."""
     commits: Commits = field(default_factory=dict)
     """The hub commits that were deployed. A later conversion reads the same ones."""
 
@@ -55,10 +55,10 @@ def _log_outage(attempt: RetryCallState) -> None:
 
 
 class WeightOwner:
-    """Converts a checkpoint once, and keeps its weights and its adapters' in the object store.
+    """Converts a checkpoint once, and owns its weights and its adapters' in the object store.
 
-    It belongs to no deployment or job, and ends once no ingress or replica renews its lease.
-    Errors are returned, since Ray would wrap a raised one in a traceback.
+    The actor belongs to no deployment or job, and ends once no ingress or replica renews its lease.
+    Its methods return errors as values, since Ray would wrap a raised one in a traceback.
     """
 
     def __init__(self, recipe: Recipe) -> None:
@@ -75,7 +75,7 @@ class WeightOwner:
         self._model = loop.create_task(self._convert())
 
     async def adopt(self, recipe: Recipe) -> None:
-        """For a new deployment, which may bring the credentials that the last one lacked."""
+        """Take a new deployment's recipe, and retry a failed conversion with its credentials."""
         self._recipe = recipe
         self._lease = _FIRST_LEASE
         self._retry_failure(0)
@@ -124,6 +124,7 @@ class WeightOwner:
         return [] if reference is None else [reference]
 
     def _retry_failure(self, older_than: float) -> None:
+        """Start the conversion again if it failed at least `older_than` seconds ago."""
         if time.monotonic() - self._failed_at >= older_than:
             self._model = asyncio.create_task(self._convert())
             self._failed_at = math.inf

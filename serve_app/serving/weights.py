@@ -1,4 +1,4 @@
-"""A deployment's way to the weights' owner, which may be starting again at any time."""
+"""The client of the weight owner, and the fingerprint by which an owner is named."""
 
 import asyncio
 import hashlib
@@ -27,28 +27,29 @@ _FINGERPRINT_LENGTH = 12
 
 
 def make_recipe(settings: EngineSettings, pack: bool, *, on_head: bool) -> Recipe:
-    """For resolved settings, whose files are on the head."""
+    """Fingerprint the resolved settings on the head node, where the model's files are."""
     folder = Path.cwd()
     variables = download_variables()
     if on_head:
         mark, identity = fingerprint_of(settings)
         commits = dict(pinned_commits)
     else:
-        # It ends with its process, so that no other task inherits the credentials.
+        # The worker exits after this task, so that no other task inherits the credentials.
         task: Any = ray.remote(max_calls=1, **ON_THE_HEAD)(_fingerprint_as_deployer)
         mark, identity, commits = ray.get(task.remote(settings, folder, variables))
     return Recipe(mark, settings, folder, pack, variables, identity, commits)
 
 
 def fingerprint_of(settings: EngineSettings) -> tuple[str, Identity | None]:
-    """Of the engine's settings, the files that are read for them, and our own code."""
+    """Return a hash of the engine's settings, its files and our code, and the files' identity."""
     try:
         identity = identify(settings)
         draft = identify(EngineSettings(model=settings.draft_model))
     except CheckpointError:
-        # The conversion reports the fault, or outlasts it. Its weights are then like no others.
+        # The conversion will report the fault or outlast it. Until then the files are unknown,
+        # so the fingerprint is random, and matches no other deployment's.
         return secrets.token_hex(_FINGERPRINT_LENGTH // 2), None
-    lasting = settings.but(model=public_name(str(settings.model)))  # Signatures are renewed.
+    lasting = settings.but(model=public_name(str(settings.model)))  # A URL's signature changes.
     if settings.draft_model:
         lasting = lasting.but(draft_model=public_name(settings.draft_model))
     if settings.adapters_dir:
@@ -68,7 +69,10 @@ def _fingerprint_as_deployer(
 
 
 class Weights:
-    """Applications with one fingerprint share one owner."""
+    """A client of the weight owner that survives the owner's restarts.
+
+    Applications with the same fingerprint share one owner.
+    """
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
@@ -76,7 +80,7 @@ class Weights:
         self._owner: Any = None
 
     def order(self, *, wait: bool) -> None:
-        """From the builder, so that the conversion runs while Serve starts the rest."""
+        """Start the conversion, so that it runs while Serve starts the deployments."""
         owner = self._find_owner()
         owner.adopt.remote(self._recipe)
         info = owner.info.remote()
@@ -86,6 +90,9 @@ class Weights:
             _unless_error(ray.get(info))
 
     async def ask(self, method: str, *arguments: object) -> Any:
+        """Call a method of the owner, retrying if the owner dies, and raise any error it
+        returns.
+        """
         while True:
             self._owner = self._owner or await asyncio.to_thread(self._find_owner)
             with suppress(RayActorError, ObjectLostError):
@@ -94,6 +101,7 @@ class Weights:
             await asyncio.sleep(1)
 
     async def keep(self) -> None:
+        """Renew the owner's lease for as long as this process lives."""
         while True:
             await self.ask("renew")
             await asyncio.sleep(RENEWAL_SECONDS)

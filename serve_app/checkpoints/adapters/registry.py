@@ -1,4 +1,4 @@
-"""The adapters of `adapters_dir`, as a server and `LLM` both see them.
+"""The registry of the adapters in `adapters_dir`, which a server and `LLM` both use.
 
 A folder is prepared when it is first asked for, and again when it has changed. If that fails, its
 last good version keeps serving.
@@ -23,26 +23,26 @@ logger = logging.getLogger(__name__)
 Weights = TypeVar("Weights")
 
 _SECONDS_AFTER_REPLACEMENT = 3600
-"""A request that began under the old weights may yet be resumed, and must find them."""
+"""How long replaced weights are kept, since a request that began under them may be resumed."""
 _SECONDS_BETWEEN_RENAMES = 2
 """A folder is replaced by two renames, so one that is missing may be about to return."""
 _SECONDS_BEFORE_RETRY = 30
 _POLL_SECONDS = 0.05
 _ATTEMPTS = 3
 _PREPARED_AT_ONCE = 2
-"""Each is held in float32 while it is read, so a hundred could take all the memory."""
+"""An adapter is held in float32 while it is read, so a hundred at once could exhaust memory."""
 
 
 @dataclass
 class _Entry:
-    """A folder that has been asked for."""
+    """The state of one adapter folder that a request has named."""
 
     served: AdapterInfo | None = None
-    """Its last good version."""
+    """The last version that loaded."""
     tried: str | None = None
-    """The identity of the files that were last prepared, well or not."""
+    """The identity of the files that were last prepared, whether or not that succeeded."""
     error: str | None = None
-    """Why those failed."""
+    """Why those files failed to load, if they did."""
     history: AdapterStatus = field(default_factory=AdapterStatus)
     """The times of its last load and its last failure."""
     retry_at: float = math.inf
@@ -53,7 +53,7 @@ class _Entry:
 
 
 class AdapterRegistry(Generic[Weights]):
-    """Which version of each folder serves, and its weights. Any thread may call it."""
+    """Tracks which version of each folder is served, and holds its weights. It is thread-safe."""
 
     def __init__(
         self, model: ModelInfo, prepare: Callable[[str, str], tuple[AdapterInfo, Weights]]
@@ -70,7 +70,10 @@ class AdapterRegistry(Generic[Weights]):
         self._preparing = threading.Semaphore(_PREPARED_AT_ONCE)
 
     def find(self, name: str) -> AdapterInfo | None:
-        """What now serves that name, once it is prepared. If nothing can, its `fault` says why."""
+        """Return the adapter in the folder `name`, preparing it first if its files have changed.
+
+        The result is None if there is no such folder, and has a `fault` if no version has loaded.
+        """
         self._drop_old_weights()
         if name in self._listed or not (source := self._source(name)):
             if gone := self._entries.pop(name, None):
@@ -86,17 +89,18 @@ class AdapterRegistry(Generic[Weights]):
         return entry.served or AdapterInfo(name=name, fault=self._fault(name, entry))
 
     def refresh(self) -> None:
-        """Prepare again those that have been asked for and have changed since."""
+        """Prepare again each adapter that has been used and whose files have changed since."""
         for name in list(self._entries):
             self.find(name)
 
     def weights(self, adapter: AdapterInfo) -> Weights | None:
+        """Return the weights of this version of an adapter, or None if they are no longer held."""
         if adapter not in self._weights:
-            self.find(adapter.name)  # This process may have been started again.
+            self.find(adapter.name)  # This process may have restarted and lost the weights.
         return self._weights.get(adapter)
 
     def statuses(self) -> dict[str, AdapterStatus]:
-        """Of every folder, without preparing any."""
+        """Return the status of every folder, without preparing any."""
         if self._folder is None:
             return {}
         sources = self._folder.sources()
@@ -116,6 +120,7 @@ class AdapterRegistry(Generic[Weights]):
         return statuses
 
     def _source(self, name: str) -> str | None:
+        """Return the folder's path, waiting briefly for a known folder that is being replaced."""
         deadline = time.monotonic() + _SECONDS_BETWEEN_RENAMES
         while self._folder:
             source = self._folder.source_of(name)
@@ -170,7 +175,7 @@ class AdapterRegistry(Generic[Weights]):
 
 
 def _identify(source: str) -> str | None:
-    """None if the folder has just been renamed away."""
+    """Return a hash of the adapter's files, or None if its folder has just been renamed away."""
     with suppress(CheckpointError, OSError):
         return identify_adapter(source)
     return None

@@ -1,4 +1,4 @@
-"""Keeps an ingress in touch with the replicas that Ray Serve offers it."""
+"""Keeps an ingress informed of the replicas that Ray Serve is running."""
 
 import asyncio
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _SECONDS_BETWEEN_WAKINGS = 0.25
 _SECONDS_TO_MEET = 10
 _POLL_SECONDS = 0.05
 _watchers: list[Callable[[list[RunningReplica]], object]] = []
-"""Serve makes the router itself, so the one ingress of a process is found here."""
+"""A global, because Serve constructs `MembershipRouter` and cannot give it the ingress."""
 
 
 class ReplicaDiscovery:
@@ -35,11 +35,12 @@ class ReplicaDiscovery:
         self._informed = asyncio.Event()
 
     async def keep(self, replicas: DeploymentHandle[Any]) -> None:
+        """Follow Serve's replicas and send heartbeats, for as long as the ingress lives."""
         loop = asyncio.get_running_loop()
         dispatcher = self._dispatcher
         tell = self._changes.put_nowait
         _watchers.append(lambda now: loop.call_soon_threadsafe(tell, now, context=Context()))
-        wake = replicas.options(method_name="wake")  # Which starts the router.
+        wake = replicas.options(method_name="wake")  # This makes Serve start the router.
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._follow_members())
             tasks.create_task(self._wake_when_needed(wake))
@@ -51,7 +52,10 @@ class ReplicaDiscovery:
                 dispatcher.heartbeat()
 
     async def wait_for_turn(self) -> None:
-        """The earlier model's ingresses go on serving for as long as they have more replicas."""
+        """In an update, wait until the new model has at least as many replicas as the old one.
+
+        Until this returns, the new ingress is not ready, so the old ingresses go on serving.
+        """
         dispatcher = self._dispatcher
         with suppress(TimeoutError):
             async with asyncio.timeout(_SECONDS_TO_MEET):
@@ -75,7 +79,10 @@ class ReplicaDiscovery:
             self._dispatcher.replicas.superseded = wanted != self._model
 
     async def _acquit_on_dead_nodes(self) -> None:
-        """Ray learns that a machine is lost only after it has reported its replica's death."""
+        """Lift the quarantine of requests whose replica turns out to have died with its machine.
+
+        Ray reports a replica's death before it learns that the machine is lost, so this polls.
+        """
         quarantine = self._dispatcher.quarantine
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
@@ -96,5 +103,6 @@ class ReplicaDiscovery:
 
 
 def replicas_changed(running: list[RunningReplica]) -> None:
+    """Pass Serve's new list of replicas to this process's ingress. Any thread may call this."""
     for watch in _watchers:
         watch(running)

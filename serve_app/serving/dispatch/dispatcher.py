@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 class Dispatcher:
-    """An ingress's queue: requests wait here until a replica has room."""
+    """An ingress's queue, in which requests wait until a replica has room."""
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class Dispatcher:
         """The groups whose every request is known to fit some replica."""
 
     async def run(self, requests: Sequence[Request]) -> AsyncGenerator[list[Output], None]:
-        """As `EngineClient.run`."""
+        """Queue one call's requests and yield their outputs, as `EngineClient.run` describes."""
         group = RequestGroup(requests)
         self._waiting[group] = deque(requests)
         try:
@@ -54,6 +54,7 @@ class Dispatcher:
                 self.replicas.abort(group)
 
     def heartbeat(self) -> None:
+        """Send each replica a heartbeat with its share of the tokens that wait here."""
         waiting = (request for requests in self._waiting.values() for request in requests)
         self.replicas.heartbeat(sum(request.expected_load for request in waiting))
 
@@ -62,7 +63,7 @@ class Dispatcher:
             self._fail(group, failure)
 
     def _place_waiting(self) -> None:
-        # The new order is kept, or one urgent call after another could use the same early place.
+        # The new order is stored, or a key's urgent calls could reuse its early position for ever.
         groups = in_placing_order(list(self._waiting))
         self._waiting = {group: self._waiting[group] for group in groups}
         self._place(groups)
@@ -82,7 +83,7 @@ class Dispatcher:
             self.needs_replica.clear()
 
     def _place_group(self, group: RequestGroup) -> None:
-        """As many of its requests as there is room for."""
+        """Send as many of a call's waiting requests as the replicas have room for."""
         ready = self.replicas.ready
         waiting = self._waiting[group]
         allowed = self.quarantine.allowed(group, list(ready))
@@ -103,7 +104,7 @@ class Dispatcher:
             ready[self._router.choose(request, loads)].add(group, waiting.popleft())
             self.quarantine.note_placed(group)
             if group not in self._accepted and request.stream:
-                group.put([])  # Its reply may now begin with a 200.
+                group.put([])  # This tells the HTTP layer that the call is accepted.
             self._accepted.add(group)
         if not waiting:
             del self._waiting[group]
@@ -115,7 +116,7 @@ class Dispatcher:
             resumed[group].appendleft(group.remainder(request_id))
         self._waiting = resumed | self._waiting
         for group in resumed:
-            if group.failure:  # Its caller has yet to hear of that, and then aborts the rest.
+            if group.failure:  # The caller will see the failure, and abort the other requests.
                 del self._waiting[group]
             elif self.quarantine.record_loss(group, loss, fleet_size):
                 logger.warning("id=%s is resumed: %s", group.first.group_id, loss)

@@ -1,4 +1,7 @@
-"""Serve copies its router's module by value, so nothing else may live in this one."""
+"""The request router through which an ingress learns of its replicas.
+
+Serve pickles a router's module by value, so nothing else may live in this file.
+"""
 
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
@@ -6,7 +9,7 @@ from serve_app.serving.dispatch.discovery import replicas_changed
 
 
 class MembershipRouter(RequestRouter):
-    """Tells the ingress which replicas run. It routes only the call that wakes the first."""
+    """Reports the running replicas to the ingress. It routes only the calls to `Replica.wake`."""
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
         super().update_replicas(replicas)

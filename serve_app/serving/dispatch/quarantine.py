@@ -1,4 +1,4 @@
-"""Keeps a request that kills replicas from killing them all."""
+"""Keeps a request that crashes replicas from crashing all of them."""
 
 import time
 from collections import Counter
@@ -14,15 +14,16 @@ _SECONDS_FOR_RECOVERY = 120
 class _Suspicion(NamedTuple):
     until: float
     node: str
-    """Where its replica was lost."""
+    """The id of the node on which the call's replica died."""
 
 
 class Quarantine:
-    """Says which replicas a group may use once it has been on one that was lost.
+    """Restricts the replicas that a call may use after one of its replicas has died.
 
-    The group may be what killed that replica, so it is kept off the longest-running one, which
-    then always survives. With only that one left, it waits for the replacement. Groups on their
-    last attempt go one at a time, so that those which only shared a killer's replicas survive it.
+    The call may have caused the crash, so it is kept off the longest-running replica, which
+    therefore always survives. If only that replica is left, the call waits for the replacement.
+    Calls on their last attempt run one at a time, so that an innocent call is not given up merely
+    for sharing replicas with the guilty one.
     """
 
     def __init__(self, max_resumes: int) -> None:
@@ -31,10 +32,10 @@ class Quarantine:
         self.suspects: dict[RequestGroup, _Suspicion] = {}
         self._on_last_attempt: RequestGroup | None = None
         self._fleet_size = 0
-        """As it was at the latest loss, and so will be again."""
+        """The number of replicas at the latest loss, which Serve will restore."""
 
     def record_loss(self, group: RequestGroup, loss: ReplicaLostError, fleet_size: int) -> bool:
-        """Returns whether the group may be resumed."""
+        """Record that the call lost a replica, and return whether it may be resumed."""
         self._fleet_size = fleet_size
         self.losses[group] += 1
         if not loss.blameless:
@@ -42,7 +43,7 @@ class Quarantine:
         return self.losses[group] <= self._max_resumes
 
     def allowed(self, group: RequestGroup, ready: list[str]) -> list[str]:
-        """Those of the ready replicas, which come oldest first, that the group may use."""
+        """Return the replicas in `ready`, which is ordered oldest first, that the call may use."""
         if self._is_last_attempt(group) and self._on_last_attempt not in (None, group):
             return []
         is_suspect = group in self.suspects and self.suspects[group].until > time.monotonic()
@@ -55,7 +56,7 @@ class Quarantine:
             self._on_last_attempt = group
 
     def acquit(self, dead_nodes: Collection[str]) -> None:
-        """No request kills a whole machine, so a loss on one of these was nobody's fault."""
+        """Clear the calls whose replica was on a dead node, since no request kills a machine."""
         self.suspects = {
             group: suspicion
             for group, suspicion in self.suspects.items()
@@ -63,7 +64,7 @@ class Quarantine:
         }
 
     def forget(self, group: RequestGroup) -> bool:
-        """For a group that has ended. Returns whether others may have been waiting for that."""
+        """Drop a call that has ended, and return whether other calls may have waited for it."""
         self.losses.pop(group, None)
         self.suspects.pop(group, None)
         if self._on_last_attempt is not group:

@@ -23,11 +23,11 @@ from serve_app.protocol.request_group import RequestGroup
 
 HEARTBEAT_SECONDS = 2
 MOST_COMMANDS = 512
-"""In one Ray call."""
+"""The most commands that one Ray call carries."""
 
 
 class Command(NamedTuple):
-    """What an ingress tells a replica. One with only a `backlog` is a heartbeat."""
+    """A message from an ingress to a replica. One with only a `backlog` is a heartbeat."""
 
     add: Sequence[Request] = ()
     abort: Sequence[str] = ()
@@ -36,14 +36,19 @@ class Command(NamedTuple):
 
 
 class OtherModel:
-    """All that a replica says to an ingress of another model, as it may meet during an update."""
+    """A replica's only reply to an ingress that serves another model, as happens in an update."""
 
 
 StreamMessage = OtherModel | Capacity | list[Output] | UnavailableError
-"""The first is one of the first two. An error is sent, as Serve logs a traceback for one raised."""
+"""What a replica sends on a stream, which begins with `OtherModel` or `Capacity`.
+
+An error is sent as a value, because Serve would log a traceback for one that was raised.
+"""
 
 
 class ReplicaLostError(Exception):
+    """The connection to a replica has ended, so its requests must resume elsewhere."""
+
     def __init__(self, reason: str, *, blameless: bool = False, node: str = "") -> None:
         super().__init__(reason)
         self.blameless = blameless
@@ -52,36 +57,38 @@ class ReplicaLostError(Exception):
 
 
 class Transport(Protocol):
-    """The way to one replica."""
+    """A connection to one replica."""
 
     answers: int
-    """Grows whenever the replica has taken commands."""
+    """The number of batches of commands that the replica has acknowledged."""
 
     def stream(self, stream_id: str) -> AsyncGenerator[StreamMessage, None]:
-        """Ends only by being closed, or with ReplicaLostError."""
+        """Yield the replica's messages until the caller closes this, or raise ReplicaLostError."""
 
     def send(self, stream_id: str, command: Command) -> None:
-        """Commands arrive in order. If one cannot be delivered, the stream fails."""
+        """Send a command. Commands arrive in order, and the stream fails if one is
+        undeliverable.
+        """
 
     async def ask(self, method: str) -> Any:
-        """Call another of the replica's methods."""
+        """Call the replica's method of that name, such as `metrics`, and return its result."""
 
 
 class _InFlight(NamedTuple):
     group: RequestGroup
     waited: float
-    """In the ingress, in seconds."""
+    """The seconds that the request waited in the ingress."""
 
 
 class ReplicaClient:
-    """The requests that this ingress has on one replica, for as long as one stream lasts."""
+    """Tracks the requests that this ingress has on one replica, while one stream lasts."""
 
     def __init__(self, stream_id: str, transport: Transport, capacity: Capacity) -> None:
         self._stream_id = stream_id
         self.transport = transport
         self.capacity = capacity
         self.in_flight: dict[str, _InFlight] = {}
-        """By request id."""
+        """Maps the id of each request on the replica to its call."""
         self.groups: Counter[RequestGroup] = Counter()
         """The number of requests in flight for each call."""
         self.calls_by_key: Counter[str] = Counter()
@@ -90,7 +97,7 @@ class ReplicaClient:
         self._unsent: list[Request] = []
 
     def add(self, group: RequestGroup, request: Request) -> None:
-        """It goes out at the next `flush`."""
+        """Assign a request to this replica. The next `flush` sends it."""
         self.in_flight[request.id] = _InFlight(group, time.monotonic() - group.started)
         if group not in self.groups:
             self.calls_by_key[request.key_id] += 1
@@ -110,9 +117,11 @@ class ReplicaClient:
             self.transport.send(self._stream_id, Command(abort=own))
 
     def deliver(self, outputs: list[Output]) -> None:
-        """Give each output to its group, with the wait in this ingress added to its times."""
+        """Give each output to its call, adding the wait in this ingress to the output's
+        latencies.
+        """
         for output in outputs:
-            if output.request_id not in self.in_flight:  # It has been aborted.
+            if output.request_id not in self.in_flight:  # The request has been aborted.
                 continue
             group, waited = self.in_flight[output.request_id]
             if output.first_token_seconds is not None:
@@ -124,7 +133,11 @@ class ReplicaClient:
                 self._forget(output.request_id)
 
     def heartbeat(self, backlog: int) -> None:
-        """Misses are counted and not timed, so that a pause of our own is not held against it."""
+        """Send a heartbeat, and count a miss if the replica has not answered since the last one.
+
+        Misses are counted instead of timed, so that a pause in the ingress is not blamed on the
+        replica.
+        """
         is_silent = self.transport.answers == self._answers
         self.missed_heartbeats = self.missed_heartbeats + 1 if is_silent else 0
         self._answers = self.transport.answers
@@ -150,7 +163,7 @@ _Batcher = Callable[[tuple["RayTransport", str, Command]], Awaitable[None]]
 class RayTransport:
     """A `Transport` over Ray's calls, in which `@serve.batch` gathers the commands."""
 
-    # Serve never ends a batched function's task, so a closed stream's serves the next.
+    # Serve never ends a batched function's task, so a closed stream's batcher is reused.
     _spare: ClassVar[list[_Batcher]] = []
 
     def __init__(self, replica: RunningReplica, fingerprint: str) -> None:
@@ -201,12 +214,15 @@ class RayTransport:
         except RayError:
             interruption = self._interruptions.get(stream_id)
             if interruption and not interruption.expired():
-                # The stream has a second in which to tell the cause.
+                # The stream gets a second to fail by itself, since its error names the cause.
                 interruption.reschedule(asyncio.get_running_loop().time() + 1)
 
 
 def _new_batcher() -> _Batcher:
-    """Whatever arrives while one call to the replica is under way goes in the next."""
+    """Return a `@serve.batch` function that sends commands to a replica.
+
+    The commands that arrive during one Ray call all go in the next.
+    """
 
     @serve.batch(max_batch_size=MOST_COMMANDS, batch_wait_timeout_s=0)
     async def commands(items: list[tuple[RayTransport, str, Command]]) -> list[None]:

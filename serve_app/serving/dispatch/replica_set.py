@@ -27,9 +27,9 @@ _MISSES_BEFORE_NO_WORK = 2
 class ReplicaSet:
     """Keeps a client for each replica of this ingress's model. It runs on the event loop.
 
-    A replica that Serve has withdrawn gets no new requests, and is let go once it has finished its
-    own. In an update, though, the old ingress serves until a new one takes over. So while it has
-    no other replica, it goes on using those that have been withdrawn.
+    A replica that Serve has withdrawn gets no new requests, and its stream is closed once its
+    requests have finished. The exception is an update, in which the old ingress must serve until a
+    new one takes over: while it has no other replica, it keeps using the withdrawn ones.
     """
 
     def __init__(
@@ -38,7 +38,10 @@ class ReplicaSet:
         on_loss: Callable[[ReplicaClient, ReplicaLostError, int], None],
         silence_timeout: float = math.inf,
     ) -> None:
-        """`on_change` follows whatever may have made room. `on_loss` gets the fleet's size too."""
+        """`on_change` is called after any event that may have made room for requests.
+
+        `on_loss` is called with a lost replica's client, the cause, and the number of replicas.
+        """
         self._on_change = on_change
         self._on_loss = on_loss
         self._silence_timeout = silence_timeout
@@ -71,7 +74,7 @@ class ReplicaSet:
         self._refresh()
 
     def heartbeat(self, backlog: int) -> None:
-        """Tell each replica its share of the waiting tokens, and give up those that are frozen."""
+        """Tell each replica its share of the waiting tokens, and drop replicas that are frozen."""
         for name, client in list(self._clients.items()):
             client.heartbeat(math.ceil(backlog / len(self.ready)) if name in self.ready else 0)
             if client.missed_heartbeats * HEARTBEAT_SECONDS >= self._silence_timeout:
@@ -85,7 +88,7 @@ class ReplicaSet:
         self._refresh()
 
     async def _stay_connected(self, name: str, transport: Transport) -> None:
-        """For as long as the replica is a member, or has our requests."""
+        """Keep a stream open to one replica, reconnecting for as long as it is a member."""
         try:
             while name in self.members and name not in self.foreign:
                 try:
@@ -108,7 +111,7 @@ class ReplicaSet:
                     case list() if name in self.ready:
                         self._clients[name].deliver(message)
                         self._on_change()
-                    case list():  # These may be the last outputs of one that has been withdrawn.
+                    case list():  # These may be a withdrawn replica's last outputs.
                         self._clients[name].deliver(message)
                         self._refresh()
                     case Capacity():
@@ -122,6 +125,7 @@ class ReplicaSet:
                         raise ReplicaLostError(str(message))
 
     def _refresh(self) -> None:
+        """Recompute `ready`, and close the streams of withdrawn replicas that have become idle."""
         usable = self.members.keys() & self._clients.keys()
         if self.superseded and not usable:
             usable = set(self._clients)

@@ -1,4 +1,4 @@
-"""Sends a prompt to the replica that has its prefix or its adapter, unless that one is busier."""
+"""Routes a prompt to the replica that has its prefix or adapter cached, unless that one is busy."""
 
 import hashlib
 import zlib
@@ -21,16 +21,16 @@ class Router:
     def __init__(self, by_prefix: bool) -> None:
         self._by_prefix = by_prefix
         self._homes: LRUCache[int, str] = LRUCache(_REMEMBERED)
-        """Which replica last had each prefix or adapter."""
+        """Maps each routing key to the replica that last got it."""
 
     def choose(self, request: Request, loads: Mapping[str, int]) -> str:
-        """One of the replicas that have room, given how many requests each has."""
+        """Return a replica's name. `loads` maps each candidate to its requests in flight."""
         chosen = min(loads, key=loads.__getitem__)
         keys = _keys(request, self._by_prefix)
         if not keys:
             return chosen
         homes = (self._homes.get(key) for key in reversed(keys))
-        # Ingresses do not share what they remember, but they agree on where a new prefix goes.
+        # Ingresses share no state, so rendezvous hashing makes them agree on a new prefix's home.
         home = next((name for name in homes if name in loads), None) or max(
             loads, key=lambda name: hashlib.blake2b(f"{keys[0]} {name}".encode()).digest()
         )
@@ -42,9 +42,10 @@ class Router:
 
 
 def _keys(request: Request, by_prefix: bool) -> list[int]:
-    """For its adapter, and each longer and longer prefix. A collision costs a miss, no more.
+    """Return the routing keys of a request: its adapter's, then those of ever longer prefixes.
 
-    API keys share adapters, but each has a prefix cache of its own.
+    A hash collision costs only a cache miss. API keys share adapters, but each has a prefix cache
+    of its own.
     """
     key = zlib.crc32(ascii((request.key_id, request.options.soft_prompt)).encode())
     keys = []
