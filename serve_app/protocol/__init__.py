@@ -1,1 +1,1 @@
-"""What every package speaks: options, requests, events, the model card and text. No torch."""
+"""The types that an ingress and an engine share, and input processing. It imports no torch."""
