@@ -1,1 +1,4 @@
-"""HTTP in, engine requests out. A dialect only translates; `Supervisor` does the rest."""
+"""The HTTP layer, which turns HTTP requests into engine requests and outputs into replies.
+
+A dialect only translates. The middleware in `application.py` handles API keys, limits and errors.
+"""

@@ -1,4 +1,8 @@
-"""Who is answered: whoever has a key or, on a server with none, its own machine and pages."""
+"""Access control. A server with API keys requires one; a server with none answers locally.
+
+Without keys, it checks the caller's address and the Host and Origin headers, so that neither
+another machine nor another site's web page can use the server.
+"""
 
 import ipaddress
 import re
@@ -17,18 +21,19 @@ from serve_app.settings.api import WAYS_TO_OPEN, ApiSettings
 
 _THIS_MACHINE = {"localhost", "0.0.0.0", "::", "host.docker.internal", socket.gethostname().lower()}
 _PRIVATE_DOMAINS = (".local", ".internal", ".svc")
-"""Nobody can register a name under these on the internet."""
+"""Suffixes under which nobody can register a public domain name."""
 _FORWARDED_FOR = re.compile(r'\bfor="?([^",;]*)', re.IGNORECASE)
 
 
 async def check_access(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    """The middleware layer that raises a 401 or a 403 for a caller who may not use the server."""
     call = Call.of(scope)
     headers = Headers(scope=scope)
     settings = call.service.settings
     if settings.guarded:
         if call.dialect.needs_key:
             call.key = _require_key(call.service.keys, headers)
-    elif call.route != HEALTH_PATH:  # Probes come from other machines, under any name.
+    elif call.route != HEALTH_PATH:  # Health probes come from other machines, with any Host.
         _require_local_caller(settings, scope, headers)
         _require_own_host(settings, headers)
         _require_own_origin(settings, headers)
@@ -42,15 +47,16 @@ def _require_key(keys: Keys, headers: Headers) -> Key:
     elif key := keys.identify(token.strip()):
         return key
     else:
-        message = "that API key is not this server's"
+        message = "the API key is not valid for this server"
     raise HttpError(401, message, "invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
 
 def _require_local_caller(settings: ApiSettings, scope: Scope, headers: Headers) -> None:
-    """A forwarding header can show that a caller is remote, but never that it is local.
+    """Raise a 403 unless every address of the connection and its forwarding headers is loopback.
 
-    Serve's proxy may rewrite `client` from such a header. Nothing rewrites `server`, the address
-    that the connection reached, so both ends count. A call within the process has neither.
+    A forwarding header can show that a caller is remote, but never that it is local. Serve's proxy
+    may rewrite `client` from such a header. Nothing rewrites `server`, the address that the
+    connection reached, so both ends count. A call within the process has neither.
     """
     if settings.allow_anonymous:
         return
@@ -65,7 +71,10 @@ def _require_local_caller(settings: ApiSettings, scope: Scope, headers: Headers)
 
 
 def _require_own_host(settings: ApiSettings, headers: Headers) -> None:
-    """A web page can point its own domain at this server (DNS rebinding), and is told by that."""
+    """Raise a 403 if the Host header is not one of this server's names.
+
+    This stops DNS rebinding, in which a web page points its own domain at this server.
+    """
     host = headers.get("host", "localhost")
     name = _hostname(host)
     if name in _THIS_MACHINE or is_loopback(name) or name.endswith(".localhost"):
@@ -82,12 +91,15 @@ def _require_own_host(settings: ApiSettings, headers: Headers) -> None:
 
 
 def _require_own_origin(settings: ApiSettings, headers: Headers) -> None:
-    """CORS alone only hides the reply: a browser still sends any page's plain POST."""
+    """Raise a 403 if the request comes from a web page of an origin that is not allowed.
+
+    CORS alone only hides the reply: a browser still sends any page's plain POST.
+    """
     origin = headers.get("origin")
     if origin is None or origin in settings.cors_origins or "*" in settings.cors_origins:
         return
     authority = origin.partition("://")[2]
-    # A reverse proxy may replace Host, so its own name counts too.
+    # A reverse proxy may replace Host, so an origin in allowed_hosts passes too.
     if authority == headers.get("host") or _hostname(authority) in settings.allowed_hosts:
         return
     message = (
@@ -103,13 +115,13 @@ def is_loopback(host: str) -> bool:
 
 
 def _is_private_name(name: str) -> bool:
-    """An IP address, or a name that only a local network can resolve."""
+    """Return whether `name` is an IP address, or a name that only a local network resolves."""
     is_one_label = bool(name) and "." not in name
     return is_one_label or name.endswith(_PRIVATE_DOMAINS) or _ip_address(name) is not None
 
 
 def _hostname(authority: str) -> str:
-    """In lower case, with no port or brackets. Empty if it is malformed."""
+    """Return the host of `host:port` in lower case with no brackets, or "" if it is malformed."""
     authority = authority.strip()
     if _ip_address(authority):
         return authority
@@ -119,7 +131,7 @@ def _hostname(authority: str) -> str:
         return ""
 
 
-@lru_cache(maxsize=256)  # Parsing is slow, and every request brings the same few.
+@lru_cache(maxsize=256)  # Parsing is slow, and the same few addresses keep coming.
 def _ip_address(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
         address = ipaddress.ip_address(text)

@@ -1,4 +1,4 @@
-"""What a server has been doing lately, for GET /status."""
+"""The recent calls and the replicas' state, which GET /status reports."""
 
 import time
 from collections import Counter, deque
@@ -16,15 +16,15 @@ _MOST_CALLS = 5000
 
 
 class CallRecord(NamedTuple):
-    """A finished HTTP request. None of its text is a client's own choice."""
+    """A finished HTTP call. No client chooses its strings, so they are safe as metric labels."""
 
     ended: float
     route: str
     status: int
     model: str
-    """Empty if it ran none."""
+    """The served name of the model or adapter, or empty if the call submitted no request."""
     key: str
-    """The key's name, if it has one."""
+    """The API key's name, or empty if it has none."""
     prompt_tokens: int
     cached_tokens: int
     new_tokens: int
@@ -33,14 +33,17 @@ class CallRecord(NamedTuple):
 
 
 class Window(NamedTuple):
-    """All of one ingress's calls that ended in its last `seconds`."""
+    """The calls that one ingress finished in the last `seconds` seconds."""
 
     calls: list[CallRecord]
     seconds: float
 
 
 class RecentCalls:
-    """A busy ingress keeps fewer seconds, so that its memory stays bounded."""
+    """Keeps an ingress's latest calls that ran the model or failed.
+
+    Their number is limited to bound memory, so a busy ingress's window covers less than a minute.
+    """
 
     def __init__(self) -> None:
         self._calls: deque[CallRecord] = deque(maxlen=_MOST_CALLS)
@@ -60,11 +63,13 @@ class RecentCalls:
 class ReplicaStatus(NamedTuple):
     id: str
     path: str
-    """The kernels, the cache and the batch that it uses."""
+    """A description of the replica's kernels, KV cache and batch size."""
     stats: EngineStats
 
 
 class FleetStatus(NamedTuple):
+    """The state of all the ingresses and replicas of one application."""
+
     info: ModelInfo | None
     """None until the weights have been prepared."""
     replicas: list[ReplicaStatus]
@@ -78,6 +83,8 @@ class Percentiles(TypedDict):
 
 
 class Recent(TypedDict):
+    """Rates, latencies and errors of the calls that ended in the last `seconds` seconds."""
+
     seconds: float
     requests: int
     requests_per_second: float
@@ -87,10 +94,11 @@ class Recent(TypedDict):
     first_token_seconds: Percentiles | None
     request_seconds: Percentiles | None
     errors: dict[int, int]
-    """By status. 499 is a hang-up."""
+    """Maps an HTTP status to its number of calls. 499 means that the client disconnected."""
 
 
 def summarise(windows: Sequence[Window]) -> Recent:
+    """Combine the windows of all ingresses. Latencies count only the calls that succeeded."""
     calls = [call for window in windows for call in window.calls]
     answered = [call for call in calls if call.status < 400]
     prompt_tokens = sum(call.prompt_tokens for call in calls)

@@ -17,7 +17,7 @@ _LONGEST_NAME = 255
 
 @dataclass
 class _Lookups:
-    """The lookups of one name. One runs at a time, and at most one more waits for it."""
+    """The lookups of one adapter name. One runs at a time, and at most one more is queued."""
 
     deadline: float
     """When requests for a known adapter stop waiting for the lookup that is running."""

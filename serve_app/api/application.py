@@ -41,7 +41,7 @@ from serve_app.api.service import Service
 from serve_app.settings.api import ApiSettings
 
 DIALECTS = (
-    openai.DIALECT,  # The first also answers for unknown routes.
+    openai.DIALECT,  # Unknown paths get their 404 in the first dialect.
     generate_route.DIALECT,
     replace(openai.DIALECT, routers=[site.page_router], needs_key=False),
     kobold.DIALECT,
@@ -68,25 +68,26 @@ def create_app(
 ) -> ASGIApp:
     """Build the ASGI application.
 
-    `proxied` says that Serve's proxy is in front, which puts an id on each request and its reply.
-    `count` is given a record of each finished call. `successor` answers the calls that an update
-    has left with no replica of this application's model.
+    A client that reads nothing for `reader_timeout` seconds is disconnected. `proxied` says that
+    Serve's proxy is in front, which puts an id on each request and its reply. `count` is given a
+    record of each finished call. `successor` answers the calls that an update has left with no
+    replica of this application's model.
     """
-    manual = FastAPI(
+    openapi_app = FastAPI(
         title="gptj-serve",
         summary="Generate, score, embed and classify text with GPT-J.",
         version="1",
         redoc_url=None,
         swagger_ui_oauth2_redirect_url=None,
     )
-    routes = _router([*DIALECTS, replace(openai.DIALECT, routers=[manual.router])], successor)
+    routes = _router([*DIALECTS, replace(openai.DIALECT, routers=[openapi_app.router])], successor)
     for router in (router for dialect in DIALECTS for router in dialect.routers):
-        manual.include_router(router)
+        openapi_app.include_router(router)
     service = Service(engine_client, settings, reader_timeout)
     app = Application(routes, service, proxied, count)
     if not settings.cors_origins:
         return app
-    # Outermost, so that preflights need no key and pages can read errors.
+    # CORS is outermost, so that preflights need no API key and web pages can read errors.
     return CORSMiddleware(
         app,
         allow_origins=settings.cors_origins,
@@ -151,7 +152,7 @@ async def _wrong_method(allowed: set[str], http: Request) -> Response:
 
 
 class Application:
-    """Makes each request's `Call` and id, hands it to the router, and writes its one log line."""
+    """Makes each request's `Call` and id, passes the request to the router, and logs it."""
 
     def __init__(self, router: Router, service: Service, proxied: bool, count: Count) -> None:
         self.router = router
@@ -162,22 +163,22 @@ class Application:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return
-        given = Headers(scope=scope).get("x-request-id")
-        name = quote((given or "")[:128], safe="") or secrets.token_hex(16)
-        call = scope[SCOPE_KEY] = Call(self.service, name, DIALECTS[0])
+        sent_id = Headers(scope=scope).get("x-request-id")
+        call_id = quote((sent_id or "")[:128], safe="") or secrets.token_hex(16)
+        call = scope[SCOPE_KEY] = Call(self.service, call_id, DIALECTS[0])
 
-        async def noting_send(message: Message) -> None:
+        async def recording_send(message: Message) -> None:
             if message["type"] == "http.response.start":
                 call.status = call.status or message["status"]
-                if given is None or not self.proxied:
-                    named = (b"x-request-id", (given or name).encode("latin-1"))
-                    message["headers"] = [*message["headers"], named]
+                if sent_id is None or not self.proxied:
+                    header = (b"x-request-id", (sent_id or call_id).encode("latin-1"))
+                    message["headers"] = [*message["headers"], header]
             elif not message.get("more_body"):
                 call.complete = True
             await send(message)
 
         try:
-            await self.router(scope, receive, noting_send)
+            await self.router(scope, receive, recording_send)
         except ClientDisconnect:
             call.status = HUNG_UP
         except asyncio.CancelledError:

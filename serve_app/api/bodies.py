@@ -1,4 +1,4 @@
-"""Request bodies: JSON whatever the Content-Type, and the engine's options as their fields."""
+"""The pydantic models of request bodies, and JSON parsing that ignores the Content-Type."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -19,7 +19,10 @@ _LARGEST_WHOLE = 2**64
 
 
 def expected(words: str) -> pydantic.WrapValidator:
-    """For a union: one message, where pydantic would give one for each member."""
+    """Return a validator that reports a failure as "must be `words`".
+
+    It is for unions, where pydantic would give one message for each member.
+    """
 
     def validate(value: Any, handler: pydantic.ValidatorFunctionWrapHandler) -> Any:
         try:
@@ -31,24 +34,33 @@ def expected(words: str) -> pydantic.WrapValidator:
 
 
 class Body(Declared):
+    """The base class of every route's request body."""
+
     model_config = pydantic.ConfigDict(extra="forbid", defer_build=False)
     noun = "a supported field"
     of_a_request = True
     runs_model: ClassVar[bool] = False
-    """If so, other servers' fields could change the result, and are honoured or refused."""
+    """True if the route runs the model. Other servers' fields are then translated or refused."""
     own_names: ClassVar[Mapping[str, str]] = {}
-    """Its fields that are options under another name, by the option's."""
+    """Maps an option's name to this dialect's name for it."""
     fixed: ClassVar[Mapping[str, Any]] = {}
-    """Other servers' fields, each with the value that says what this route does anyway."""
+    """Fields that are accepted at the one value that asks for what the route does anyway."""
 
     def with_defaults(self, defaults: Mapping[str, float]) -> Self:
-        """The checkpoint's defaults fill in what was left out, ahead of the dialect's own."""
+        """Return a copy in which the checkpoint's sampling `defaults` fill the omitted fields.
+
+        They take precedence over the dialect's own defaults.
+        """
         named = {self.own_names.get(name, name): value for name, value in defaults.items()}
         left_out = type(self).model_fields.keys() - self.model_fields_set
         return self.but(**{name: named[name] for name in left_out & named.keys()})
 
     def options(self, **overrides: Any) -> Options:
-        """What was neither given nor is the dialect's own default is left to the checkpoint."""
+        """Return the engine's `Options` for this body, with `overrides` applied.
+
+        An option is set only if the client sent it or the dialect has its own default for it. The
+        others stay unset, so that the checkpoint's defaults can apply.
+        """
         given = {
             name: value
             for name, value in vars(self).items()
@@ -64,7 +76,10 @@ B = TypeVar("B", bound=Body)
 def with_options(
     body: type[B], *, only: Collection[str] = (), skip: Collection[str] = (), **defaults: Any
 ) -> type[B]:
-    """`body` with a field for each option, which may also be null."""
+    """Return a subclass of `body` that has a nullable field for each engine option.
+
+    `only` and `skip` select the options, and `defaults` gives the dialect's own defaults.
+    """
     added: dict[str, Any] = {
         name: (
             option.rebuild_annotation() | None,
@@ -79,13 +94,17 @@ def with_options(
 
 
 def documented_body(*bodies: type[Body]) -> dict[str, Any]:
-    """For `openapi_extra`: routes read their own bodies, so FastAPI cannot see the models."""
+    """Return the `openapi_extra` that describes a route's body as one of `bodies`.
+
+    Routes read their own bodies, so FastAPI cannot find the models in their signatures.
+    """
     schemas = [body.model_json_schema() for body in bodies]
     schema = schemas[0] if len(schemas) == 1 else {"oneOf": schemas}
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
 def json_object(data: bytearray) -> dict[str, Any]:
+    """Parse a request body, and raise RequestError unless it is a JSON object."""
     try:
         parsed = json.loads(data)
     except RecursionError:
@@ -98,11 +117,14 @@ def json_object(data: bytearray) -> dict[str, Any]:
 
 
 def with_whole_numbers(fields: dict[str, Any]) -> dict[str, Any]:
+    """Convert values such as 40.0 to int, since JSON has only one kind of number.
+
+    Raises RequestError for a whole number beyond 2**64.
+    """
     return {name: _number(name, value) for name, value in fields.items()}
 
 
 def _number(name: str, value: Any) -> Any:
-    """JSON has one kind of number, so 40.0 is the whole number 40."""
     if type(value) is float and value.is_integer():
         value = int(value)
     if type(value) is int and abs(value) > _LARGEST_WHOLE:

@@ -10,7 +10,7 @@ from serve_app.protocol.model_info import AdapterInfo, AdapterStatus, ModelInfo
 
 
 class EngineClient(Protocol):
-    """Runs requests on engines: an ingress does so on its replicas, and a test on one thread."""
+    """Runs requests on engines: an ingress uses its replicas, and a test uses one thread."""
 
     watchlist: Watchlist
 

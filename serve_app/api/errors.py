@@ -1,4 +1,4 @@
-"""Every failure as a status code and a message, which the caller's dialect then shapes."""
+"""Maps exceptions to an HTTP status and a message, which each dialect formats in its own way."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,11 +12,13 @@ from serve_app.errors import (
     UnavailableError,
 )
 
-LENIENT_HINT = ". A server started with lenient=true takes such a request"
+LENIENT_HINT = ". A server started with lenient=true accepts this request"
 
 
 @dataclass
 class HttpError(Exception):
+    """An error reply. As in OpenAI's errors, `param` names the field that is at fault."""
+
     status: int
     message: str
     code: str | None = None
@@ -24,12 +26,15 @@ class HttpError(Exception):
     headers: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        # Messages quote the request, which may hold text that UTF-8 cannot.
+        # Messages quote the request, which may hold lone surrogates that UTF-8 cannot encode.
         self.message = self.message.encode(errors="backslashreplace").decode()
 
 
 def as_http_error(error: Exception, names: Mapping[str, str]) -> HttpError | None:
-    """None for a bug. `names` has the dialect's own name for some of the engine's fields."""
+    """Return the reply for an expected error, or None for any other exception, which is a bug.
+
+    `names` maps our name for a field to the client's name for it.
+    """
     match error:
         case HttpError():
             return error
@@ -47,7 +52,8 @@ def as_http_error(error: Exception, names: Mapping[str, str]) -> HttpError | Non
 
 
 def documented_errors(model: type) -> dict[int | str, dict[str, Any]]:
+    """Return the OpenAPI description of a route's errors, whose body is a `model`."""
     return {
-        "4XX": {"model": model, "description": "400 names the field; 429 has Retry-After."},
-        "5XX": {"model": model, "description": "503: no replica. 504: past the deadline."},
+        "4XX": {"model": model, "description": "A 400 names the field. A 429 has Retry-After."},
+        "5XX": {"model": model, "description": "503: no replica is ready. 504: timed out."},
     }

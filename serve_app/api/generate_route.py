@@ -1,4 +1,4 @@
-"""POST /generate, a path that three dialects share. The key that holds the prompt picks one."""
+"""POST /generate, a path that three dialects share. The name of the prompt's field picks one."""
 
 import fastapi
 
@@ -12,7 +12,7 @@ from serve_app.api.replies import DOCUMENTED_STREAM
 
 router = fastapi.APIRouter(tags=["generate"])
 DIALECT = Dialect([router], lambda error: {"error": error.message, "detail": error.message})
-"""Shapes the errors that come before the body is read, so that any of the clients can read them."""
+"""The dialect until the body is read. Its errors have both keys, so any client finds one."""
 
 
 @router.post("/generate/", include_in_schema=False)
@@ -24,7 +24,10 @@ DIALECT = Dialect([router], lambda error: {"error": error.message, "detail": err
     openapi_extra=documented_body(TEXT.body, PROMPT.body),
 )
 async def generate_in_any_dialect(http: fastapi.Request) -> fastapi.Response:
-    """Continue `text` or `prompt`, and reply with it and the new text. `inputs` picks TGI's API."""
+    """Continue `text` or `prompt`, and return the prompt followed by the new text.
+
+    A body with `inputs` is answered as by Text Generation Inference (TGI).
+    """
     call = Call.of(http)
     given = await call.given()
     if given.get("inputs") is not None:

@@ -1,4 +1,4 @@
-"""The keys that open the server: one from the settings, and those of a file that may change."""
+"""API keys: the one in the `api_key` setting, and those in `api_key_file`."""
 
 import hashlib
 import json
@@ -14,12 +14,14 @@ logger = logging.getLogger("serve_app.api")
 
 _MOST_BYTES = 2**20
 _LINE = re.compile(rf"({KEY.pattern})(?:\s+name=([\w.@-]{{1,64}}))?", re.ASCII)
-"""The name is marked, since a name and a key in the wrong order would put the key in the log."""
+"""A line of the key file. Without `name=`, swapping the two words would put the key in the log."""
 
 
 class Key(NamedTuple):
+    """Identifies an API key without holding its secret."""
+
     id: str
-    """A one-way hash, and so the same in every ingress."""
+    """A one-way hash of the key, which is the same in every ingress."""
     name: str = ""
 
 
@@ -27,7 +29,7 @@ NO_KEY = Key("")
 
 
 class Keys:
-    """Holds digests, so the time that a comparison takes tells nothing of a key."""
+    """The valid API keys. Only digests are kept, so a comparison's timing reveals no key."""
 
     def __init__(self, settings: ApiSettings) -> None:
         self._fixed = {_digest(settings.api_key): ""} if settings.api_key else {}
@@ -36,24 +38,31 @@ class Keys:
         self._listed = read_keys(self._path) if self._path else {}
 
     def identify(self, token: str) -> Key | None:
-        """None unless it is a valid key."""
+        """Return the key that matches a bearer token, or None if the token is not valid.
+
+        The key file is read again whenever it has changed.
+        """
         if self._path and (stamp := self._stamp_now()) != self._stamp:
             self._stamp = stamp
             self._listed = {}
             try:
                 self._listed = read_keys(self._path)
             except SettingsError as error:
-                logger.error("%s. Until it is mended, none of its keys is accepted", error)
+                logger.error("%s. No key in that file is accepted until this is fixed", error)
         digest = _digest(token)
         if (name := self._listed.get(digest, self._fixed.get(digest))) is None:
             return None
         return Key(_key_id(digest), name)
 
     def is_operators(self, key: Key) -> bool:
-        """Whether it may see every key's usage: the key of the settings, or one named for that."""
+        """Return whether `key` is the operator's, which may see every key's usage.
+
+        That is the key in `api_key`, or a key in the file whose name is `operator`.
+        """
         return key.name == "operator" or key.id in map(_key_id, self._fixed)
 
     def _stamp_now(self) -> tuple[int, ...] | None:
+        """Return a value that changes whenever the key file does, or None if there is no file."""
         try:
             file = self._path.stat() if self._path else None
         except OSError:
@@ -62,7 +71,7 @@ class Keys:
 
 
 def read_keys(path: Path) -> dict[bytes, str]:
-    """Each key's name, which may be empty, by the key's digest."""
+    """Read a key file, and map each key's digest to its name, which may be empty."""
     try:
         with path.open("rb") as file:
             data = file.read(_MOST_BYTES + 1)
@@ -78,11 +87,11 @@ def read_keys(path: Path) -> dict[bytes, str]:
         where = f"api_key_file: line {number} of {path}"
         if (found := _LINE.fullmatch(line)) is None:
             raise SettingsError(
-                f"{where} is not one key of printable ASCII, perhaps followed by name=NAME"
+                f"{where} is not one key of printable ASCII, optionally followed by name=NAME"
             )
         name = found[2] or ""
         if keys.setdefault(_digest(found[1]), name) != name:
-            raise SettingsError(f"{where} has an earlier line's key, under another name")
+            raise SettingsError(f"{where} repeats an earlier key with a different name")
     if any(_digest(name) in keys for name in keys.values()):
         raise SettingsError(f"api_key_file: {path} uses a key as a name, and names are logged")
     if not keys:

@@ -1,4 +1,4 @@
-"""How much one HTTP call may ask for. The limits of one prompt are the engine's."""
+"""The limits on one HTTP call as a whole. `InputProcessor` checks each prompt's own limits."""
 
 from collections.abc import Iterable, Sized
 from dataclasses import replace
@@ -9,7 +9,7 @@ from serve_app.protocol.options import MAX_PROMPTS
 
 MAX_CALL_SEQUENCES = 1024
 MAX_CALL_INPUTS = 2048
-"""To embed or classify, as at OpenAI. LangChain sends 1,000 at a time."""
+"""The most inputs to embed or classify, which is OpenAI's limit. LangChain sends 1,000."""
 MAX_CALL_TOKENS = MAX_PROMPTS * 2048
 MAX_CALL_LOGPROBS = 2 * MAX_CALL_TOKENS
 
@@ -22,12 +22,13 @@ def check_count(field: str, prompts: Sized, most: int = MAX_PROMPTS) -> None:
 def within_limits(
     requests: Iterable[Request], most_sequences: int = MAX_CALL_SEQUENCES
 ) -> list[Request]:
-    """Refuses at the first request that passes a limit, without making the rest.
+    """Return the requests as a list, or raise RequestError if together they exceed a limit.
 
-    Requests whose sender gave no `max_tokens` share what the limits leave, in equal parts.
+    `requests` may be lazy: it is read no further than the first request over a limit. Requests that
+    came with no `max_tokens` are shortened to share equally what the limits leave.
     """
     accepted = []
-    sequences = tokens = logprobs = logprobs_a_step = 0
+    sequences = tokens = logprobs = logprobs_per_step = 0
     for request in requests:
         options = request.options
         prompt = len(request.prompt)
@@ -37,23 +38,25 @@ def within_limits(
         if options.logprobs is not None:
             width = options.n * (options.logprobs + 1)
             logprobs += width * (new + prompt - (request.score_from or prompt))
-            logprobs_a_step += width
+            logprobs_per_step += width
         for field, total, limit, unit in (
             ("prompt", sequences, most_sequences, "sequences (prompts times choices or beams)"),
             ("prompt", tokens, MAX_CALL_TOKENS, "tokens (prompts plus the most they may generate)"),
             ("logprobs", logprobs, MAX_CALL_LOGPROBS, "log-probabilities"),
         ):
             if total > limit:
-                raise RequestError(field, f"one call may ask for at most {limit} {unit}; split it")
+                problem = f"one call may ask for at most {limit} {unit}; send several smaller calls"
+                raise RequestError(field, problem)
         accepted.append(request)
     spare = min(
         (MAX_CALL_TOKENS - tokens) // max(sequences, 1),
-        (MAX_CALL_LOGPROBS - logprobs) // max(logprobs_a_step, 1),
+        (MAX_CALL_LOGPROBS - logprobs) // max(logprobs_per_step, 1),
     )
     return [_no_longer_than(request, _least_tokens(request) + spare) for request in accepted]
 
 
 def _least_tokens(request: Request) -> int:
+    """Return the number of new tokens that the request must be allowed to generate."""
     options = request.options
     return max(options.min_tokens, 1) if request.open_ended else options.max_tokens
 

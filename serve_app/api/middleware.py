@@ -1,6 +1,6 @@
-"""What happens around every route: errors are reported, and calls that must end early are ended.
+"""The middleware around every route, which reads bodies, reports errors and ends calls early.
 
-Each function is one layer. It takes the application inside it, and then ASGI's three arguments.
+Each function is one layer. It takes the application that it wraps, and then ASGI's three arguments.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ _SECONDS_TO_REPORT = 5
 async def retry_elsewhere(
     successor: ASGIApp, app: ASGIApp, scope: Scope, receive: Receive, send: Send
 ) -> None:
-    """Has `successor` answer a call whose model is gone, unless part of a reply has been sent."""
+    """Pass the call to `successor` if an update replaced its model before the reply began."""
     try:
         await app(scope, receive, send)
     except ModelReplacedError:
@@ -34,6 +34,7 @@ async def retry_elsewhere(
 
 
 async def report_errors(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    """Send an exception as the dialect's error reply, or as the last event of an open stream."""
     call = Call.of(scope)
     try:
         async with call.cleanup:
@@ -44,7 +45,7 @@ async def report_errors(app: ASGIApp, scope: Scope, receive: Receive, send: Send
     except Exception as error:
         if (failure := as_http_error(error, call.field_names)) is None:
             logger.error("id=%s failed", call.id, exc_info=error)
-            message = f"internal error; the server's log has it under id {call.id}"
+            message = f"internal error; the details are in the server's log, under id {call.id}"
             failure = HttpError(500, message)
     if call.complete or call.status == HUNG_UP:
         return
@@ -61,6 +62,7 @@ async def report_errors(app: ASGIApp, scope: Scope, receive: Receive, send: Send
 
 
 async def keep_deadline(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    """Cancel the call with a 504 once it has taken `request_deadline` seconds."""
     seconds = Call.of(scope).service.settings.request_deadline
     try:
         async with asyncio.timeout(seconds) as deadline:
@@ -68,11 +70,12 @@ async def keep_deadline(app: ASGIApp, scope: Scope, receive: Receive, send: Send
     except TimeoutError:
         if not deadline.expired():
             raise
-        message = f"the request passed this server's deadline of {seconds:g} seconds"
+        message = f"the request exceeded this server's deadline of {seconds:g} seconds"
         raise HttpError(504, message, "deadline_exceeded") from None
 
 
 async def read_body(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    """Read the whole body into the call, and raise a 413 as soon as it exceeds the limit."""
     call = Call.of(scope)
     request = Request(scope, receive)
     limit = call.service.settings.max_body_bytes
@@ -88,6 +91,8 @@ async def read_body(app: ASGIApp, scope: Scope, receive: Receive, send: Send) ->
 
 
 async def end_on_hang_up(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    """Cancel the call, and raise ClientDisconnect, if the client leaves before the reply ends."""
+
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
@@ -107,6 +112,7 @@ async def end_on_hang_up(app: ASGIApp, scope: Scope, receive: Receive, send: Sen
 
 
 async def end_on_stall(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    """Treat a client that reads nothing for `reader_timeout` seconds as disconnected."""
     call = Call.of(scope)
     reader = TimedReader(receive, send, call.service.reader_timeout, call.id)
     await app(scope, reader.receive, reader.send)

@@ -1,4 +1,4 @@
-"""The metrics page for a client's key, which must not learn the other keys' names or usage."""
+"""Filters /metrics, so that one API key cannot learn the other keys' names or usage."""
 
 from prometheus_client import generate_latest
 from prometheus_client.metrics_core import Metric
@@ -14,13 +14,16 @@ class Families(list[Metric]):
 
 
 def as_seen_by(key_name: str, page: bytes) -> bytes:
-    """Other keys' counts are added to those of no key, so that sums over all keys stay right."""
+    """Return the metrics `page` with the label of every key but `key_name` blanked.
+
+    The other keys' counters are added to the series with an empty key, so sums stay right.
+    """
     families = Families(text_string_to_metric_families(page.decode()))
     for family in families:
         merged: dict[object, Sample] = {}
         for sample in family.samples:
             if sample.labels.get("key", "") not in ("", key_name):
-                if family.type != "counter":  # Such as the time at which a count began.
+                if family.type != "counter":  # Gauges such as `_created` cannot be summed.
                     continue
                 sample = sample._replace(labels=sample.labels | {"key": ""})
             series = (sample.name, *sorted(sample.labels.items()))

@@ -1,4 +1,4 @@
-"""JSON and server-sent events, written with as little work a chunk as possible."""
+"""JSON replies and server-sent event streams, with as little work per chunk as possible."""
 
 from collections.abc import AsyncIterator
 from typing import Any
@@ -11,17 +11,19 @@ DONE = b"data: [DONE]\n\n"
 
 DOCUMENTED_STREAM: dict[int | str, dict[str, Any]] = {
     200: {
-        "description": "With `stream`: events of this same shape, then `data: [DONE]`.",
+        "description": "With `stream`, events of the same shape, followed by `data: [DONE]`.",
         "content": {"text/event-stream": {"schema": {"type": "string"}}},
     }
 }
 
 
 def encode(value: object) -> bytes:
+    """Return `value` as JSON, with null in place of NaN and infinities."""
     return to_json(value, inf_nan_mode="null")
 
 
 def sse(value: object) -> bytes:
+    """Return `value` as one server-sent event."""
     data = encode(value)
     if not data.isascii():
         # Some clients split lines at these characters too.
@@ -31,7 +33,7 @@ def sse(value: object) -> bytes:
 
 
 class Json(Response):
-    """Takes a value, or its encoding."""
+    """A JSON response. Content that is `bytes` is taken to be JSON already."""
 
     media_type = "application/json"
 
@@ -40,7 +42,10 @@ class Json(Response):
 
 
 class EventStream(Response):
-    """Leaves hang-ups and errors to the middleware."""
+    """A response of server-sent events.
+
+    Unlike Starlette's StreamingResponse, it leaves disconnects and errors to the middleware.
+    """
 
     media_type = "text/event-stream"
 

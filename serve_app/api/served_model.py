@@ -74,7 +74,7 @@ class ServedModel:
 
 
 class ModelNames:
-    """The names that the served model answers to."""
+    """The names that a request's `model` field may give: the model's own, and its adapters'."""
 
     def __init__(
         self, info: ModelInfo, settings: ApiSettings, adapters: Container[str] = ()
@@ -83,12 +83,15 @@ class ModelNames:
         self._settings = settings
         self._adapters = adapters
         self.public = settings.served_names or (info.name,)
-        """Replies give the first."""
+        """The names that /v1/models lists for the base model. Replies use the first."""
         self.in_folder: list[str] = []
-        """The adapters of `adapters_dir`, as last listed."""
+        """The adapter names last seen in `adapters_dir`, for the message of a 404."""
 
     def adapter(self, name: str | None) -> str | None:
-        """The adapter that a request's `model` names, or None for the model itself."""
+        """Return `name` if it is an adapter, or None if it means the base model.
+
+        Any other name raises a 404, unless the server is lenient.
+        """
         if name is not None and name in self._adapters:
             return name
         if name is not None and not (self._settings.lenient or self.answers_to(name)):
@@ -96,18 +99,22 @@ class ModelNames:
             listed = ", ".join(map(repr, served[:_MOST_LISTED]))
             if len(served) > _MOST_LISTED:
                 listed += " and more (see /v1/models)"
-            message = f"model: {name!r:.100} is not served here; {listed} "
-            message += "are" if served[1:] else "is"
+            message = f"model: {name!r:.100} is not served here; this server has {listed}"
             raise HttpError(404, message + LENIENT_HINT, "model_not_found", "model")
         return None
 
     def answers_to(self, name: str) -> bool:
+        """Return whether `name` means the base model.
+
+        With `served_names`, only those names do. Otherwise a hub id matches in any letter case, and
+        a folder matches by its last component or by any spelling of its path.
+        """
         info = self._info
         if name in self.public or self._settings.served_names:
             return name in self.public
         if not info.source_paths:
             return name.casefold() == info.name.casefold()
-        # By its spelling alone: a client must not make us look at the disk.
+        # Paths are compared as text, so that a client cannot make the server touch the disk.
         path = os.path.expanduser("~") + name[1:] if name.startswith("~/") else name  # noqa: PTH111
         whole = os.path.normpath(PurePath(info.working_folder, path))
         return whole in info.source_paths or name == PurePath(info.source_paths[0]).name

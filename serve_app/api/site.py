@@ -23,7 +23,7 @@ page_router = APIRouter()
 health_router = APIRouter()
 metrics_router = APIRouter()
 
-# The page may run its own script and call its own server, and nothing else.
+# The playground may run its own script and call its own server, and nothing else.
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
     "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
@@ -39,7 +39,7 @@ class Health(TypedDict):
     HEALTH_PATH, response_model=Health, responses={503: {"model": Health}}, tags=["health"]
 )
 async def health(http: Request) -> Response:
-    """Whether a request sent now would be served."""
+    """Return 200 if a request sent now would be served, and otherwise 503."""
     if await Call.of(http).service.engine_client.ready():
         return Json(Health(status="ok"))
     return Json(Health(status="unavailable"), 503)
@@ -65,19 +65,19 @@ class Status(TypedDict):
     replicas: list[Replica]
     running: int
     waiting: int
-    """In an ingress or in an engine."""
+    """The number of prompts that are queued, whether in an ingress or in an engine."""
     recent: Recent
     adapters: dict[str, dict[str, Any]]
 
 
 @metrics_router.get("/status", response_model=Status, tags=["health"])
 async def status(http: Request) -> Response:
-    """What the whole service is doing. It answers during the start too."""
+    """Report the replicas, the load and the recent calls. This also works while the model loads."""
     service = Call.of(http).service
     fleet = await service.engine_client.status()
     model = await service.model() if fleet.info else None
     adapters = await model.adapter_statuses() if model else {}
-    # Under its public name, since `served_names` keeps the source from clients.
+    # Show the public name, because `served_names` must hide the model's source from clients.
     info = model and replace(model.info, name=model.names.public[0])
     running = sum(replica.stats.running for replica in fleet.replicas)
     waiting = sum(replica.stats.waiting for replica in fleet.replicas)
@@ -112,7 +112,7 @@ def _replica(replica: ReplicaStatus) -> Replica:
 
 @metrics_router.get("/metrics", response_class=PlainTextResponse, tags=["health"])
 async def metrics(http: Request) -> Response:
-    """Every ingress's and replica's metrics, for Prometheus."""
+    """Return the metrics of every ingress and replica, in Prometheus's text format."""
     call = Call.of(http)
     page = await call.service.engine_client.metrics()
     if call.service.settings.guarded and not call.service.keys.is_operators(call.key):

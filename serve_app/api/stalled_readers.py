@@ -1,4 +1,4 @@
-"""Cuts off a client that has stopped reading, so that its reply does not pile up for ever."""
+"""Disconnects a client that has stopped reading, so that its reply is not buffered for ever."""
 
 import asyncio
 import logging
@@ -13,9 +13,10 @@ _SECONDS_TO_CLOSE = 30
 
 
 class TimedReader:
-    """ASGI's `receive` and `send`, in which a client that takes nothing in time has hung up.
+    """Wraps ASGI's `receive` and `send`, and reports a disconnect if a send blocks too long.
 
-    It belongs wherever the client's socket is: in an ingress, or in Serve's Python proxy.
+    Only the process that holds the client's socket sees a send block, so this wrapper must run
+    there: in an ingress, or in Serve's Python proxy.
     """
 
     def __init__(
@@ -35,7 +36,9 @@ class TimedReader:
             async with asyncio.timeout(self._timeout):
                 await self._send(message)
         except TimeoutError:
-            logger.warning("id=%r stopped reading, and is cut off", self._request_id)
+            logger.warning(
+                "id=%r stopped reading its reply, and was disconnected", self._request_id
+            )
             self.stalled = True
             if self._receiving:
                 self._receiving.reschedule(0)
@@ -52,7 +55,10 @@ class TimedReader:
 
 
 def close_when_stalled(listener: socket.socket, timeout: float) -> None:
-    """Have Linux drop such a connection afterwards. A close would wait for its client to read."""
+    """Make Linux drop a stalled connection shortly after `timeout` seconds.
+
+    Closing the socket is not enough, because a close waits for the client to read what is buffered.
+    """
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         milliseconds = min(int((timeout + _SECONDS_TO_CLOSE) * 1000), 2**31 - 1)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)

@@ -1,4 +1,4 @@
-"""Generations that another call, perhaps on another ingress, may look at or end."""
+"""Running generations that another call may read or abort, for Kobold's check and abort routes."""
 
 import asyncio
 from collections.abc import Awaitable, Iterator
@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class Watched:
-    """A running generation, with the text so far, that other calls can find by its key."""
+    """A running generation: its text so far, and a way to abort it from another call."""
 
     def __init__(self) -> None:
         self.text = ""
@@ -22,6 +22,7 @@ class Watched:
         self._aborted = True
 
     async def unless_aborted(self, work: Awaitable[T]) -> T | None:
+        """Await `work` and return its result, or cancel it and return None after an `abort`."""
         try:
             async with asyncio.timeout(0 if self._aborted else None) as wait:
                 self._wait = wait
@@ -35,13 +36,14 @@ class Watched:
 
 
 class Watchlist:
-    """One ingress's. If a handle is used twice, it names the later generation."""
+    """Maps handles to one ingress's running generations. A reused handle names the newer one."""
 
     def __init__(self) -> None:
         self._running: dict[str, Watched] = {}
 
     @contextmanager
     def watching(self, handle: str | None) -> Iterator[Watched]:
+        """List a generation under `handle` while the block runs. None leaves it unlisted."""
         watched = Watched()
         if handle:
             self._running[handle] = watched
@@ -52,7 +54,10 @@ class Watchlist:
                 del self._running[handle]
 
     def look(self, handle: str, abort: bool) -> str | None:
-        """The text so far, or None if no such generation runs here."""
+        """Return a generation's text so far, and abort the generation if `abort` is true.
+
+        Returns None if no generation with that handle runs in this ingress.
+        """
         if (watched := self._running.get(handle)) and abort:
             watched.abort()
         return watched.text if watched else None

@@ -41,7 +41,9 @@ class AdapterTable:
         adapter = self._listed.get(name) or self._from_folder.get(name)
         if adapter is None:
             listed = ", ".join(list(self._listed)[:_MOST_NAMES_IN_AN_ERROR]) or "none"
-            raise RequestError("adapter", f"{name!r:.60} is not served; listed: {listed}")
+            raise RequestError(
+                "adapter", f"{name!r:.60} is not served; the adapters setting lists {listed}"
+            )
         if adapter.fault:
             raise GenerationError(f"the adapter {name} cannot be served: {adapter.fault}")
         return adapter

@@ -1,4 +1,6 @@
-"""The largest request that an engine can run, which an ingress can check without asking it."""
+"""An engine's size limits, against which an ingress can check a request without asking the
+engine.
+"""
 
 from bisect import bisect_right
 from dataclasses import dataclass, replace
@@ -16,16 +18,21 @@ class Capacity:
     sequences: int
     step_tokens: int
     sink_blocks: int
+    """The number of blocks at a sequence's start that stay when its attention window moves on."""
 
     def blocks_needed(self, prompt: int, length: int, branches: int, window: int) -> int:
-        """The most that a request holds at once while its sequences grow to `length` tokens."""
+        """Return the most KV blocks that a request holds at once.
+
+        The request has `branches` sequences, which share `prompt` tokens and each grow to `length`
+        tokens. `window` is its attention window, or 0 if it has none.
+        """
         shared = (prompt - 1) // BLOCK_SIZE
         whole = shared + branches * (blocks_for(length) - shared)
-        in_sight = self.sink_blocks + blocks_for(window + self.step_tokens) + 1
-        return min(whole, branches * in_sight) if window else whole
+        in_window = self.sink_blocks + blocks_for(window + self.step_tokens) + 1
+        return min(whole, branches * in_window) if window else whole
 
     def fitted(self, request: Request) -> Request:
-        """With its `max_tokens` lowered to what the KV cache holds, if it may be."""
+        """Return the request with `max_tokens` lowered to fit the KV cache, if `may_shorten`."""
         options = request.options
         if not request.may_shorten or self._needed(request, options.max_tokens) <= self.blocks:
             return request
@@ -36,7 +43,7 @@ class Capacity:
         return replace(request, options=options.but(max_tokens=max(most, least)))
 
     def refusal(self, request: Request) -> RequestError | None:
-        """Why it could not run, once fitted, even with the engine to itself."""
+        """Return an error if the request could not run even alone and after `fitted`, else None."""
         options = self.fitted(request).options
         prompt = request.soft_tokens + len(request.prompt)
         if (branches := options.branches) > self.sequences:
@@ -59,5 +66,5 @@ class Capacity:
     def _needed(self, request: Request, new_tokens: int) -> int:
         options = request.options
         prompt = request.soft_tokens + len(request.prompt)
-        length = prompt + max(new_tokens - 1, 0)  # The last token generated is never read.
+        length = prompt + max(new_tokens - 1, 0)  # The last new token needs no KV entry.
         return self.blocks_needed(prompt, length, options.branches, options.attention_window or 0)

@@ -23,31 +23,34 @@ from serve_app.protocol.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
 
-_CHARACTERS_A_TOKEN = 6
+_CHARACTERS_PER_TOKEN = 6
+"""A first guess at how much text to tokenise. The amount is doubled until it is enough."""
 _TOKENS_AT_A_CUT = 256
-"""Cutting a text short may change the tokens beside the cut, but not this many of them."""
+"""A safety margin: cutting a text changes fewer than this many tokens next to the cut."""
 
 
 class InputProcessor:
     """Tokenises prompts, and checks them and their options against one model.
 
-    It is safe to call from any thread. Every refusal is a RequestError, but for a broken adapter.
+    Any thread may call it. Bad input raises RequestError, and a broken adapter GenerationError.
     """
 
     def __init__(self, info: ModelInfo, *, defer_grammars: bool = False) -> None:
-        """With `defer_grammars`, no call blocks to compile a constraint.
+        """Load the tokenizer.
 
-        Such a request has a `pending_constraint` instead, which the caller must then compile.
+        With `defer_grammars`, making a request never blocks to compile a constraint. A request
+        whose constraint is new gets a `pending_constraint`, which the caller must compile.
         """
         self.info = info
         self.adapters = AdapterTable(info.adapters)
         self.grammars = Grammars()
         self._grammar_of = self.grammars.cached if defer_grammars else self.grammars.compile
         self.tokenizer = Tokenizer(info.tokenizer_json, info.config.vocab_size)
-        # The rows of a batch job each bring the same words.
+        # Cached, because every row of a batch job has the same bad_words.
         self._bad_words = lru_cache(8)(partial(BadWords, tokenizer=self.tokenizer))
 
     def request(self, prompt: Prompt, options: Options, **how: Any) -> Request:
+        """Make the request for one prompt. `how` takes the keyword arguments of `maker`."""
         return self.maker(options, **how)(prompt)
 
     def maker(
@@ -62,11 +65,12 @@ class InputProcessor:
         cut: bool = False,
         default_tokens: int | None = DEFAULT_MAX_TOKENS,
     ) -> Callable[[Prompt], Request]:
-        """For the prompts of one call: whatever grows with the options is done here, once.
+        """Check `options` once, and return a function that makes a request from each prompt.
 
-        With `cut`, a `max_tokens` that does not fit beside a prompt is lowered until it does.
-        So is `default_tokens`, which stands in if none was given. If that is None, or there is a
-        constraint, the text may fill the context.
+        With `cut`, a `max_tokens` that does not fit beside a prompt is lowered instead of refused.
+        If `options` has no `max_tokens`, `default_tokens` is used, and is always lowered to fit.
+        The output may then fill the context if `default_tokens` is None or there is a constraint.
+        The other arguments become the `Request` fields of the same names.
         """
         if not pooling:
             self.require_lm_head()
@@ -82,7 +86,7 @@ class InputProcessor:
             options = options.but(stop_token_ids=options.stop_token_ids + adapter.end_tokens)
         grammar = self._grammar_of(constraint) if constraint else None
         if constraint:
-            # Only the grammar may end the text, or what finishes with "stop" could be invalid.
+            # Only the grammar may end the text. Any other stop could leave invalid output.
             options = options.but(stop=(), stop_token_ids=(), min_tokens=0, ignore_eos=False)
         allowed = options.allowed_token_ids
         size = self.info.config.vocab_size
@@ -108,7 +112,7 @@ class InputProcessor:
             open_ended=open_ended,
         )
         labels = grammar if isinstance(grammar, tuple) else ()
-        # If only some labels begin with a space, the others are meant to have none.
+        # Labels get a leading space only if none has one. A mixed list is taken as written.
         have_space = {label[0].isspace() for label in labels if label}
         spaced_labels = tuple(map(spaced, labels)) if have_space == {False} else None
 
@@ -142,23 +146,29 @@ class InputProcessor:
         return None if name is None else self.adapters.get(name)
 
     def defaults(self, adapter: str | None) -> dict[str, float]:
-        """The sampling options of the adapter's generation_config.json, or else the model's."""
+        """Return the sampling defaults in the adapter's generation_config.json, or the model's."""
         found = self.adapter(adapter)
         return self.info.defaults if found is None or found.defaults is None else found.defaults
 
     def chat_format(self, options: Options) -> ChatFormat:
+        """Return the adapter's chat format if it has one, and otherwise the model's."""
         adapter = self.adapter(options.adapter)
         return (adapter and adapter.chat) or self.info.chat
 
     def grammar(self, options: Options) -> Grammar | None:
+        """Compile the constraint in `options`, if there is one. This can block for seconds."""
         constraint = constraint_of(options)
         return self.grammars.compile(constraint) if constraint else None
 
     def tokens(self, prompt: Prompt, field: str = "prompt", limit: int | None = None) -> list[int]:
-        """Checked ids. A text far past `limit` tokens is refused once its start shows that."""
+        """Return the prompt's token ids, checked against the vocabulary. Errors name `field`.
+
+        A text far longer than `limit` tokens is refused without tokenising all of it. The caller
+        must still check the exact length.
+        """
         if isinstance(prompt, str):
             check_unicode(field, prompt)
-            read = _CHARACTERS_A_TOKEN * (limit or len(prompt))
+            read = _CHARACTERS_PER_TOKEN * (limit or len(prompt))
             while limit and 2 * read < len(prompt):
                 if len(self.tokenizer.encode(prompt[:read])) > limit + _TOKENS_AT_A_CUT:
                     problem = f"has {len(prompt)} characters, far past the limit of {limit} tokens"
@@ -169,8 +179,8 @@ class InputProcessor:
         return list(map(int, prompt))
 
     def first_tokens(self, prompt: Prompt, count: int, field: str = "prompt") -> list[int]:
-        """The first `count` checked ids. Of a long text, only the start is tokenised."""
-        read = _CHARACTERS_A_TOKEN * (count + _TOKENS_AT_A_CUT)
+        """Return the prompt's first `count` token ids, tokenising only a long text's start."""
+        read = _CHARACTERS_PER_TOKEN * (count + _TOKENS_AT_A_CUT)
         while isinstance(prompt, str) and 2 * read < len(prompt):
             if len(start := self.tokens(prompt[:read], field)) > count + _TOKENS_AT_A_CUT:
                 return start[:count]
@@ -178,13 +188,13 @@ class InputProcessor:
         return self.tokens(prompt, field)[:count]
 
     def last_tokens(self, prompt: Prompt, count: int, field: str = "prompt") -> list[int]:
-        """The last `count` checked ids. Of a long text, only the end is tokenised."""
+        """Return the prompt's last `count` token ids, tokenising only a long text's end."""
         if isinstance(prompt, str):
             check_unicode(field, prompt)
-            read = _CHARACTERS_A_TOKEN * (count + _TOKENS_AT_A_CUT)
+            read = _CHARACTERS_PER_TOKEN * (count + _TOKENS_AT_A_CUT)
             while 2 * read < len(prompt):
                 end = self.tokens(prompt[-read:], field)
-                # Within one endless word, every token depends on where the text was cut.
+                # In one very long word every token depends on the cut, so compare two cuts.
                 other_cut = self.tokens(prompt[-read - 1 :], field)
                 if len(end) > count + _TOKENS_AT_A_CUT and end[-count:] == other_cut[-count:]:
                     return end[-count:]
@@ -192,7 +202,7 @@ class InputProcessor:
         return self.tokens(prompt, field)[-count:]
 
     def room(self, options: Options) -> int:
-        """How many prompt and new tokens, together, a request with these options may have."""
+        """Return the most tokens, prompt and output together, that these options allow."""
         return self._room(self.resolve(options))
 
     def _room(self, options: Options) -> int:
@@ -200,12 +210,14 @@ class InputProcessor:
         return positions - self.info.soft_length(options)
 
     def resolve(self, options: Options) -> Options:
-        """Check the options against this model and fill in what the settings decide."""
+        """Check `options` against this model, and fill in the server's and the checkpoint's
+        defaults.
+        """
         settings = self.info.settings
         context = self.info.config.context
         window = options.attention_window or settings.attention_window
         prefix_lm = options.prefix_lm
-        if prefix_lm is None:  # A window reads left to right.
+        if prefix_lm is None:  # An attention window needs causal attention.
             prefix_lm = bool(settings.prefix_lm) and not window
         if window and window > context:
             raise RequestError("attention_window", f"must be at most {context}, not {window}")
@@ -215,7 +227,7 @@ class InputProcessor:
             if ids := getattr(options, field):
                 self._check_ids(field, list(ids))
         if options.skip_special_tokens and options.stop:
-            # A stop string that is a special token would never show in the text.
+            # Special tokens are left out of the text, so such a stop string must match by id.
             unseen = (n for n, name in self.tokenizer.special.items() if name in options.stop)
             options = options.but(stop_token_ids=(*options.stop_token_ids, *unseen))
         given = options.model_fields_set
@@ -252,9 +264,11 @@ class InputProcessor:
             return
         limit = f"the limit is {room}"
         if options.soft_prompt is not None:
-            limit += " beside the soft prompt"
+            limit += " after the soft prompt"
         if prompt >= room and cut:
-            raise RequestError("prompt", f"{prompt} prompt tokens leave no room for more: {limit}")
+            raise RequestError(
+                "prompt", f"{prompt} prompt tokens leave no room for output: {limit}"
+            )
         problem = f"{prompt} prompt tokens + {new} new tokens = {prompt + new}, but {limit}"
         if prompt >= room:
             raise RequestError("prompt", problem)

@@ -74,7 +74,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
         (b"# none\n", "has no keys"),
         (b"a\ns3cr3t key", "line 2 of"),
         (b"a name=s3cr3t k", "line 1 of"),
-        (b"a name=x\na name=y", "under another name"),
+        (b"a name=x\na name=y", "repeats an earlier key with a different name"),
         (b"a name=b\nb", "uses a key as a name"),
     ],
 )

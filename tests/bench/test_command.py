@@ -109,7 +109,9 @@ def test_each_mistake_gets_one_line(ours, capsys, monkeypatch):
         assert words in one_line(gptj(capsys, "bench", *arguments))
     monkeypatch.setenv("GPTJ_API_KEY", "wrong")
     for command in ("bench", "status"):
-        assert "key is not this server's" in one_line(gptj(capsys, command, "--url", ours.url))
+        assert "key is not valid for this server" in one_line(
+            gptj(capsys, command, "--url", ours.url)
+        )
     nowhere = f"http://127.0.0.1:{free_port()}"
     assert "no usable answer" in one_line(gptj(capsys, "status", "--url", nowhere))
 

@@ -33,7 +33,7 @@ def test_who_used_what_and_what_it_is_doing(tiny_folder, tmp_path, capsys, monke
             assert post(server, [1, 2], ADA, model=model, max_tokens=3).ok
         unknown = post(server, headers=BOB, model="invented").json()["error"]["message"]
         assert unknown.startswith(
-            "model: 'invented' is not served here; 'base', 'tuned', 'unasked' are"
+            "model: 'invented' is not served here; this server has 'base', 'tuned', 'unasked'"
         )
         config = tmp_path / "live/tuned/adapter_config.json"
         shutil.copy(config, tmp_path / "good")

@@ -1,1 +1,1 @@
-"""Each module here has a `DIALECT`: its routes, error shape and stream framing."""
+"""The API dialects. Each translates one family of clients' requests, replies and errors."""

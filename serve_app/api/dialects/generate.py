@@ -26,21 +26,24 @@ class GenerateBody(Body):
 
 
 class TextBody(GenerateBody):
-    """The dialect of devforth/gpt-j-6b-gpu."""
+    """The request body of devforth/gpt-j-6b-gpu."""
 
     text: str = Field(examples=["Once upon a time"])
-    generate_tokens_limit: int = Field(100, ge=0, description="Most new tokens.")
+    generate_tokens_limit: int = Field(100, ge=0, description="The most tokens to generate.")
 
 
 class PromptBody(GenerateBody):
-    """The dialect of gpt-j-api-huggingface."""
+    """The request body of gpt-j-api-huggingface."""
 
     prompt: str = Field(examples=["Once upon a time"])
-    max_length: int = Field(20, ge=1, description="Most tokens, the prompt's included.")
+    max_length: int = Field(20, ge=1, description="The most tokens, counting the prompt's.")
 
 
 class GenerateError(TypedDict, total=False):
-    """`error` for a body with `text`, else `detail`; both if the body could not be read."""
+    """The message is in `error` if the body has `text`, and otherwise in `detail`.
+
+    Both are set if the body could not be read.
+    """
 
     error: str
     detail: str
@@ -113,7 +116,7 @@ def _translate(
     if ("text" in given) == ("prompt" in given):
         raise RequestError("body", "must have either text or prompt")
     if given.pop("logprobs", False) is not False:
-        raise RequestError("logprobs", "has no place in this reply; use /v1/completions")
+        raise RequestError("logprobs", "is not supported on /generate; use /v1/completions")
     body = call.checked(variant.body, given, model.adapters)
     body = body.with_defaults(processor.defaults(vars(body)["adapter"]))
     call.field_names["prompt"] = variant.prompt_key
@@ -129,17 +132,17 @@ def _translate(
         if has_length and 0 < length <= used:
             problem = f"is {length}, but it counts the prompt, which has {used} tokens"
             raise RequestError("max_tokens", problem)
-        # After a prompt that leaves the default no room, it counts only new tokens.
+        # If the prompt alone fills the default length, that length counts only new tokens.
         length = length - used if used < length else length
         if has_length:
             options = body.options(max_tokens=length)
     if options.n > 1:
-        raise RequestError("n", "must be 1, as this reply holds one text; use /v1/completions")
+        raise RequestError("n", "must be 1, as /generate returns one text; use /v1/completions")
     cut = call.service.settings.lenient
     request = processor.request(prompt, options, stream=body.stream, cut=cut, default_tokens=length)
     return prompt, request
 
 
 def _prompt_length(processor: InputProcessor, body: Body, prompt: str) -> int:
-    """As the model will see it: truncated if asked, and never empty."""
+    """Return the prompt's token count after any truncation. An empty prompt counts as 1."""
     return len(processor.request(prompt, body.options(max_tokens=1, min_tokens=0)).prompt)

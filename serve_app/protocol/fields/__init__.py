@@ -1,1 +1,1 @@
-"""The request fields of other servers. Each is honoured or refused, unless it changes nothing."""
+"""Other servers' request fields. Each is honoured or refused, unless it changes nothing."""

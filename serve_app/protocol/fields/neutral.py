@@ -1,4 +1,7 @@
-"""Fields that a route cannot honour, and the values at which they ask for nothing."""
+"""Other servers' fields that a route cannot honour, and the neutral values that it accepts.
+
+A value is neutral if the result is the same with the field as without it.
+"""
 
 from collections.abc import Mapping
 from itertools import combinations
@@ -12,7 +15,7 @@ def _names(text: str) -> frozenset[str]:
 
 
 EMPTY: tuple[object, ...] = (None, "", [], {})
-"""The values at which any field asks for nothing."""
+"""The values that are neutral for every field."""
 
 SAMPLERS_OFF_AT_ZERO = _names("""
     top_a mirostat dry_multiplier xtc_probability top_n_sigma nsigma smoothing_factor skew
@@ -46,16 +49,19 @@ _WITHOUT_EFFECT = _names("""
     guided_decoding_backend priority stream_interval reasoning_effort verbosity prompt_cache_key
     prompt_cache_options prompt_cache_retention
 """)
-"""First the settings of samplers that a field above turns on, and then those about no text."""
+"""Fields that are neutral at any value. The first group tunes samplers that another field must
+turn on, and the second does not affect the generated text."""
 
 _TOKEN_IDS = ("forced_bos_token_id", "forced_eos_token_id")
-"""Only null turns these off, since 0 is a token: Pythia's end token."""
+"""Fields for which 0 is not neutral, because 0 is a token id: Pythia's end token."""
 _REPETITION_FIELDS = ("rep_pen_range", "rep_pen_slope")
 _ORDER_FIELDS = ("temperature_last", "sampler_order", "samplers", "sampler_priority")
 _OUR_ORDER = ("temperature", *FILTER_OPTIONS)
 _COMMUTING = (("temperature", "top_k"), ("top_k", "min_p"))
+"""Pairs of samplers that give the same distribution in either order."""
 _ORDER_ITEMS = {"0": "top_k", "2": "top_p", "4": "typical_p", "5": "temperature"}
 _ORDER_ITEMS |= {"typ_p": "typical_p"}
+"""Maps Kobold's sampler numbers, and llama.cpp's sampler names, to our names."""
 _WHOLE_CONTEXT = 2048
 
 KNOWN = (
@@ -64,10 +70,14 @@ KNOWN = (
     | _WITHOUT_EFFECT
     | {*_REPETITION_FIELDS, *_ORDER_FIELDS, *Options.model_fields}
 )
+"""Every field whose neutral values this module knows."""
 
 
 def objection(name: str, value: Any, honoured: Mapping[str, Any]) -> str | None:
-    """Why one of `KNOWN` cannot be left out of a request with these other fields, if it cannot."""
+    """Return why a field of `KNOWN` must be refused, or None if dropping it changes nothing.
+
+    `honoured` holds the request's other fields, on which the answer can depend.
+    """
     if name in _WITHOUT_EFFECT or value in EMPTY:
         return None
     if name in _ORDER_FIELDS:
@@ -96,13 +106,14 @@ def objection(name: str, value: Any, honoured: Mapping[str, Any]) -> str | None:
 
 
 def _penalises_evenly(name: str, value: Any) -> bool:
+    """Return whether a range or slope asks for what we do: one penalty over the whole text."""
     if name == "rep_pen_slope":
-        return value in (0, 1)  # United's flat slope, and KoboldCpp's.
+        return value in (0, 1)  # A flat slope is 0 in KoboldAI United, and 1 in KoboldCpp.
     return isinstance(value, int) and not 0 < value < _WHOLE_CONTEXT
 
 
 def _keeps_our_order(name: str, value: Any, honoured: Mapping[str, Any]) -> bool:
-    """Whether the samplers in use would give the same distribution in that order as in ours."""
+    """Return whether the requested order of samplers gives the same distribution as ours."""
     if name == "temperature_last":
         value = [*_OUR_ORDER[1:], "temperature"] if value else []
     elif isinstance(value, str):

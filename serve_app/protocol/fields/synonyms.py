@@ -1,4 +1,4 @@
-"""What vLLM, llama.cpp, TGI, KoboldCpp, transformers and others call the things that we have."""
+"""The names that vLLM, llama.cpp, TGI, KoboldCpp, transformers and others use for our options."""
 
 _OTHER_NAMES = {
     "max_tokens": (
@@ -28,9 +28,10 @@ _OTHER_NAMES = {
     "rep_pen_slope": ("repetition_penalty_slope",),
 }
 SYNONYMS = {other: ours for ours, others in _OTHER_NAMES.items() for other in others}
+"""Maps another server's name for a field to our name for it."""
 
 UNSET = {"n_predict": -1, "num_predict": -1, "repeat_last_n": -1, "n_probs": 0}
-"""Values by which a synonym asks for nothing, though our field would read them otherwise."""
+"""Maps a synonym to its value for "not set", which our own field would read differently."""
 
 CONSTRAINT_KINDS = {
     "guided_json": "json",
@@ -46,4 +47,4 @@ CONSTRAINT_KINDS = {
     "regex": "regex",
     "regex_pattern": "regex",
 }
-"""Each one's key in `structured_outputs`."""
+"""Maps another server's constraint field to its key in our `structured_outputs`."""

@@ -1,4 +1,4 @@
-"""Rewrites a request that uses other servers' fields as one that uses a route's own."""
+"""Translates other servers' fields in a request into the fields of one of our routes."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -8,7 +8,7 @@ from serve_app.protocol.fields import neutral
 from serve_app.protocol.fields.synonyms import CONSTRAINT_KINDS, SYNONYMS, UNSET
 from serve_app.protocol.options import MAX_CHOICES, default_of
 
-_STYLE = "guided_whitespace_pattern"
+_WHITESPACE_FIELD = "guided_whitespace_pattern"
 _LISTS = ("stop", "stop_token_ids", "bad_words")
 _LIKELY_COLUMNS = {"grammar", "regex", "typical", "truncate", "skew", "watermark", "max_time"}
 
@@ -17,7 +17,7 @@ FOREIGN_FIELDS = (
     | neutral.SAMPLERS_OFF_AT_ZERO
     | neutral.SAMPLERS_OFF_AT_ONE
 ) - _LIKELY_COLUMNS
-"""Those that mean an option even among the columns of someone's table."""
+"""Other servers' fields that are read as options even when they name a column of a table."""
 
 
 def in_our_fields(
@@ -26,10 +26,12 @@ def in_our_fields(
     own_names: Mapping[str, str] = {},
     sent_as: dict[str, str] | None = None,
 ) -> dict[str, Any]:
-    """Honours what `fields` can express, and refuses the rest unless it changes nothing.
+    """Return `given` with other servers' fields rewritten as the route's `fields`.
 
-    Names that no server is known to use are left as they are. `own_names` has the route's names
-    for options, and `sent_as` receives the sender's, for error messages.
+    A known field that the route cannot express is dropped if its value is neutral, and otherwise
+    raises RequestError. Unknown fields are returned unchanged, for the caller to judge. `own_names`
+    maps an option to the route's name for it. `sent_as` receives the name that the client used for
+    each rewritten field, for error messages.
     """
     sent_as = {} if sent_as is None else sent_as
     ours = {name: value for name, value in given.items() if name in fields}
@@ -54,8 +56,8 @@ def in_our_fields(
             _merge(ours, field, name, value, as_list=meaning in _LISTS)
         else:
             unhonoured[name] = value
-    if ours.get("structured_outputs") == {"whitespace_pattern": given.get(_STYLE)}:
-        del ours["structured_outputs"]  # A style with no JSON to apply it to.
+    if ours.get("structured_outputs") == {"whitespace_pattern": given.get(_WHITESPACE_FIELD)}:
+        del ours["structured_outputs"]  # A white space pattern alone constrains nothing.
     _refuse_llama_cpps_empty_range(given, ours)
     _honour_switches(ours, unhonoured, fields, sent_as)
     for name, value in unhonoured.items():
@@ -65,7 +67,10 @@ def in_our_fields(
 
 
 def add_constraint(ours: dict[str, Any], name: str, value: Any) -> bool:
-    """Puts one of `CONSTRAINT_KINDS` into `structured_outputs`, unless it asks for nothing."""
+    """Add a field of `CONSTRAINT_KINDS` to `ours["structured_outputs"]`.
+
+    Returns False, and adds nothing, if the value is empty.
+    """
     kind = CONSTRAINT_KINDS[name]
     is_blank = kind == "grammar" and isinstance(value, str) and not value.strip()
     if is_blank or value is False or value in (None, "", {}):
@@ -78,7 +83,10 @@ def add_constraint(ours: dict[str, Any], name: str, value: Any) -> bool:
 
 
 def _merge(ours: dict[str, Any], field: str, name: str, value: Any, *, as_list: bool) -> None:
-    """Some clients send one thing under every name that they know for it."""
+    """Set `ours[field]` from its synonym `name`, joining lists and refusing other conflicts.
+
+    A repeated value is accepted, since some clients send an option under every name they know.
+    """
     before = ours.get(field)
     if as_list:
         before = _listed(before)
@@ -97,9 +105,10 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _refuse_llama_cpps_empty_range(given: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
-    """A range of 0 is the whole text in other servers, and in llama.cpp none of it.
+    """Raise RequestError for `repeat_last_n: 0` beside a penalty, because it is ambiguous.
 
-    A client that sends it under the others' names too means what they do.
+    A range of 0 turns the penalties off in llama.cpp, and covers the whole text in other servers. A
+    client that also sends the range under another server's name means the whole text.
     """
     ranges = {name for name in given if SYNONYMS.get(name, name) == "rep_pen_range"}
     if ranges == {"repeat_last_n"} and given["repeat_last_n"] == 0:
@@ -114,11 +123,14 @@ def _refuse_llama_cpps_empty_range(given: Mapping[str, Any], ours: Mapping[str, 
 def _honour_switches(
     ours: dict[str, Any], others: dict[str, Any], fields: Collection[str], sent_as: dict[str, str]
 ) -> None:
-    """Moves from `others` to `ours` the fields that stand for a value of some option."""
+    """Translate `use_beam_search`, `do_sample` and `truncation_length`, which are not synonyms.
+
+    Each one that the route can express is removed from `others`, and sets options in `ours`.
+    """
     if others.get("use_beam_search") is True and "num_beams" in fields:
         del others["use_beam_search"]
         if ours.get("num_beams") in (None, 1):
-            # vLLM's width was best_of, and is now n. A search of width 1 is greedy.
+            # Older vLLM takes the beam width from best_of, and newer from n. Width 1 is greedy.
             width = ours.pop("best_of", None) or ours.get("n") or 1
             if width not in range(1, MAX_CHOICES + 1):
                 raise RequestError("use_beam_search", f"takes 1 to {MAX_CHOICES} beams")

@@ -1,4 +1,4 @@
-"""What Kobold's clients ask before they generate: versions, limits and token counts."""
+"""The routes that Kobold clients call before generating: versions, limits and token counts."""
 
 from typing import Any
 
@@ -13,8 +13,9 @@ from serve_app.api.served_model import ServedModel
 
 router = fastapi.APIRouter(prefix="/api", tags=["kobold"], responses=DOCUMENTED_ERRORS)
 
-# Clients switch features on by these. The second is the first with `memory`, and has mirostat,
-# streams, token counts, grammars and min_p. DRY and XTC came later, and are not here.
+# Clients enable features by these version numbers. KoboldCpp 1.49 is the first release with
+# `memory`, and also has mirostat, streams, token counts, grammars and min_p. Later releases added
+# the DRY and XTC samplers, which we lack.
 _UNITED_VERSION = "1.2.5"
 _CPP_VERSION = "1.49"
 

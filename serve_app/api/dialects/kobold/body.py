@@ -1,4 +1,4 @@
-"""Kobold's generation body, as a request. The defaults are those of KoboldAI United."""
+"""Translates a Kobold generation body into an engine request, with KoboldAI United's defaults."""
 
 import math
 from collections.abc import Mapping
@@ -27,20 +27,24 @@ _NUMBERED: tuple[Stage, ...] = (
     "temperature",
     "repetition_penalty",
 )
+"""The sampler that each number in `sampler_order` stands for."""
 _USUAL_ORDER = [6, 0, 1, 2, 3, 4, 5]
 _NEUTRAL = {"top_k": 0, "top_a": 0, "min_p": 0}
-"""For every other stage it is 1."""
+"""The value that turns a stage off. For a stage that is not listed, that value is 1."""
 _LEFT_TO_THE_CHAIN = {
     name: default_of(name) for name in ("temperature", *FILTER_OPTIONS, "repetition_penalty")
 }
+"""The engine's own sampling options, turned off because the request's `Chain` replaces them."""
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class KoboldBody(Body):
     prompt: str = Field(examples=["Once upon a time"])
-    memory: str = Field("", description="Comes first, and stays when the prompt is trimmed.")
-    max_length: int = Field(DEFAULT_LENGTH, ge=1, description="Most new tokens.")
-    max_context_length: int | None = Field(None, ge=2, description="Prompt and new tokens.")
+    memory: str = Field("", description="Text before the prompt, which is trimmed last.")
+    max_length: int = Field(DEFAULT_LENGTH, ge=1, description="The most tokens to generate.")
+    max_context_length: int | None = Field(
+        None, ge=2, description="The most tokens, counting the prompt's."
+    )
     temperature: float = Field(0.5, ge=0, le=1000)
     top_k: int = Field(0, ge=-1)
     top_a: float = Field(0, ge=0)
@@ -55,16 +59,20 @@ class KoboldBody(Body):
     mirostat_tau: float = Field(5, ge=0, le=1000)
     mirostat_eta: float = Field(0.1, ge=0, le=1000)
     sampler_order: ListOf[Annotated[int, Field(ge=0, le=6)]] = _USUAL_ORDER
-    sampler_seed: int = Field(-1, description="-1 is random.")
-    stop_sequence: ListOf[str] = Field([], description="Stays in the text, unless `trim_stop`.")
+    sampler_seed: int = Field(-1, description="The seed for sampling; -1 picks a random one.")
+    stop_sequence: ListOf[str] = Field(
+        [], description="Stop strings. The match stays in the text unless `trim_stop` is true."
+    )
     trim_stop: bool = False
     singleline: bool = False
     use_default_badwordsids: bool = Field(False, description="Never generate an end token.")
-    ban_eos_token: bool = Field(False, description="KoboldCpp's name for the same.")
+    ban_eos_token: bool = Field(
+        False, description="KoboldCpp's name for `use_default_badwordsids`."
+    )
     bypass_eos: bool = False
     render_special: bool = False
-    grammar: str = Field("", description="In GBNF.")
-    genkey: str = Field("", description="The client's handle, for check and abort.")
+    grammar: str = Field("", description="A grammar in GBNF that the text must follow.")
+    genkey: str = Field("", description="Names this generation for the check and abort routes.")
 
     own_names: ClassVar[Mapping[str, str]] = {
         "max_tokens": "max_length",
@@ -104,6 +112,10 @@ BODY = with_options(
 
 
 def translate(call: Call, given: dict[str, Any], model: ServedModel) -> tuple[KoboldBody, Request]:
+    """Check a Kobold body, trim its prompt to fit the context, and make its request.
+
+    The request always streams, so that the check and abort routes can return the text so far.
+    """
     processor = model.processor
     call.field_names |= BODY.own_names
     if add_constraint(given, "grammar", given.pop("grammar", None)):
@@ -157,16 +169,20 @@ def _options(body: KoboldBody) -> Options:
 
 
 def _trimmed(body: KoboldBody, space: int, processor: InputProcessor) -> list[int]:
-    """The prompt loses its front first, and then the memory does."""
+    """Return the tokens of the memory and then the prompt, cut to at most `space` tokens.
+
+    Tokens are dropped from the start of the prompt first, and then from the start of the memory.
+    """
     memory = processor.last_tokens(body.memory, space, "memory")
     prompt = processor.last_tokens(body.prompt, space)
     return memory + prompt[max(len(prompt) + len(memory) - space, 0) :]
 
 
 def _chain(body: KoboldBody, vocab_size: int) -> Chain:
+    """Return the samplers that the body turns on, in the order of `sampler_order`."""
     if len(set(order := body.sampler_order)) < len(order):
         raise RequestError("sampler_order", "names a sampler twice")
-    # Older clients list six, from before the penalty could be moved from the front.
+    # Samplers that are not listed go first. Older clients leave out the repetition penalty.
     names = [_NUMBERED[n] for n in [*(n for n in _USUAL_ORDER if n not in order), *order]]
     names.insert(names.index("top_p") + 1, "min_p")
     if body.mirostat:

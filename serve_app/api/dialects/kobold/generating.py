@@ -1,4 +1,4 @@
-"""Kobold's routes that generate, and those that look at or abort a generation."""
+"""Kobold's routes to generate text, and to check on or abort a running generation."""
 
 import hashlib
 from collections.abc import AsyncIterator
@@ -40,7 +40,7 @@ class _Piece(NamedTuple):
 @router.post("/v1/generate/", include_in_schema=False)
 @router.post("/v1/generate", response_model=Results, openapi_extra=documented_body(BODY))
 async def generate(http: fastapi.Request) -> fastapi.Response:
-    """The new text. If it is aborted, what there is of it."""
+    """Continue the prompt. If the generation is aborted, the reply has the text so far."""
     body, request = await Call.of(http).read(translate)
     results = [Continuation(text="", finish_reason="stop") for _ in range(request.options.n)]
     async for piece in await _start(http, body, request):
@@ -51,10 +51,10 @@ async def generate(http: fastapi.Request) -> fastapi.Response:
 
 @router.post("/extra/generate/stream", openapi_extra=documented_body(BODY))
 async def stream(http: fastapi.Request) -> fastapi.Response:
-    """Events that hold `token` and `finish_reason`."""
+    """Continue the prompt, and send the new text as events with `token` and `finish_reason`."""
     body, request = await Call.of(http).read(translate)
     if request.options.n > 1:
-        raise RequestError("n", "must be 1, as a stream holds one text")
+        raise RequestError("n", "must be 1, as this route streams one text")
     pieces = await _start(http, body, request)
     return EventStream(
         frame({"token": piece.text, "finish_reason": piece.finish_reason}) async for piece in pieces
@@ -63,13 +63,16 @@ async def stream(http: fastapi.Request) -> fastapi.Response:
 
 @router.post("/extra/generate/check", openapi_extra=documented_body(KeyBody))
 async def check(http: fastapi.Request) -> fastapi.Response:
-    """The text so far of the caller's generation with this `genkey`."""
+    """Return the text so far of the caller's generation with this `genkey`."""
     return Json({"results": [{"text": await _look(http, abort=False) or ""}]})
 
 
 @router.post("/extra/abort", openapi_extra=documented_body(KeyBody))
 async def abort(http: fastapi.Request) -> fastapi.Response:
-    """End the caller's generation with this `genkey`. One that has none ends by hanging up."""
+    """Abort the caller's generation with this `genkey`.
+
+    To end a generation that has no `genkey`, close its connection.
+    """
     found = "false" if await _look(http, abort=True) is None else "true"
     return Json({"success": found, "done": found})
 
@@ -77,6 +80,7 @@ async def abort(http: fastapi.Request) -> fastapi.Response:
 async def _start(
     http: fastapi.Request, body: KoboldBody, request: Request
 ) -> AsyncIterator[_Piece]:
+    """Submit the request, and return its text in pieces until it ends or is aborted."""
     call = Call.of(http)
     watching = call.service.engine_client.watchlist.watching(_handle(http, body.genkey))
     watched = call.cleanup.enter_context(watching)
@@ -106,7 +110,11 @@ async def _look(http: fastapi.Request, abort: bool) -> str | None:
 
 
 def _handle(http: fastapi.Request, genkey: str) -> str | None:
-    """Kobold Lite's keys have four digits, so two users may well draw the same."""
+    """Return the watchlist handle for this caller's `genkey`, or None if `genkey` is empty.
+
+    The handle includes the API key and the caller's address, because Kobold Lite's genkeys have
+    only four digits, and two users may well draw the same one.
+    """
     peer = http.client.host if http.client else ""
     address = http.headers.get("x-forwarded-for", peer).partition(",")[0]
     caller = (Call.of(http).key.id, address, genkey)

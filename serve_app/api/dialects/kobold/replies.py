@@ -18,7 +18,10 @@ DOCUMENTED_ERRORS = documented_errors(KoboldError)
 
 
 def error_body(error: HttpError) -> KoboldError:
-    """United lists what is wrong by field, and SillyTavern shows `msg`: so both are there."""
+    """Return an error that both kinds of client can read.
+
+    KoboldAI United lists the problems under each field's name, and SillyTavern shows `msg`.
+    """
     detail: dict[str, Any] = {}
     if error.param:
         detail[error.param] = [error.message.removeprefix(f"{error.param}: ")]

@@ -35,15 +35,17 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "audio": (),
     "web_search_options": (),
 }
-"""With the values that ask for nothing. Not even a lenient server ignores the others."""
-_NO_NAME = ("dummy", "tgi")
-"""What Hugging Face's clients call the model when they are given only a URL."""
+"""Maps each unsupported field to the values that ask for nothing. Any other value is refused."""
+_PLACEHOLDER_MODELS = ("dummy", "tgi")
+"""The `model` that Hugging Face's clients send when they are given only a URL."""
 
 
 class ChatBody(GeneratingBody, ConversationBody):
     messages: list[Any] = Field(examples=[[{"role": "user", "content": "Hello!"}]])
-    add_generation_prompt: bool = Field(True, description="End the prompt with the reply's start.")
-    continue_final_message: bool = Field(False, description="Carry on with the last message.")
+    add_generation_prompt: bool = Field(
+        True, description="End the prompt with the start of an assistant turn."
+    )
+    continue_final_message: bool = Field(False, description="Continue the last message.")
     prediction: dict[str, Any] | None = NO_EFFECT
     reasoning_effort: str | None = NO_EFFECT
     verbosity: str | None = NO_EFFECT
@@ -61,7 +63,7 @@ class ToolCall(TypedDict):
     function: Function
 
 
-class Said(TypedDict):
+class ChatMessage(TypedDict):
     role: NotRequired[Literal["assistant"]]
     content: str | None
     tool_calls: NotRequired[list[ToolCall]]
@@ -73,8 +75,8 @@ class ChatLogprobs(TypedDict):
 
 class ChatChoice(TypedDict):
     index: int
-    message: NotRequired[Said]
-    delta: NotRequired[Said]
+    message: NotRequired[ChatMessage]
+    delta: NotRequired[ChatMessage]
     logprobs: ChatLogprobs | None
     finish_reason: FinishReason | Literal["tool_calls"] | None
     token_ids: NotRequired[list[int]]
@@ -101,7 +103,7 @@ _BODY = with_options(ChatBody, skip=["logprobs"], max_tokens=None, skip_special_
     openapi_extra=documented_body(_BODY),
 )
 async def chat_completions(http: fastapi.Request) -> fastapi.Response:
-    """Answer a conversation. With no `max_tokens`, the reply may fill the context."""
+    """Generate the assistant's next message. With no `max_tokens`, it may fill the context."""
     return await (await Call.of(http).read(_translate, slow=True)).response()
 
 
@@ -111,11 +113,11 @@ def _translate(call: Call, given: dict[str, Any], model: ServedModel) -> ReplyWr
         if given.pop(name, None) not in (None, *harmless):
             why = "use tools" if "function" in name else "this model only reads and writes text"
             raise RequestError(name, f"is not supported: {why}")
-    if given.get("model") in _NO_NAME:
+    if given.get("model") in _PLACEHOLDER_MODELS:
         del given["model"]
     processor = model.processor
     body = _BODY.read(call, given, model)
-    talk = conversation(
+    turn = conversation(
         call,
         processor,
         body,
@@ -126,13 +128,13 @@ def _translate(call: Call, given: dict[str, Any], model: ServedModel) -> ReplyWr
         stream=body.stream,
         score_from=None if body.prompt_logprobs is None else 1,
     )
-    request = talk.request
+    request = turn.request
     sent = received(body.resume, [request], processor) if body.resume else []
     if sum(output.finish_reason is not None for output in sent) == request.options.n:
         raise RequestError("resume", "every choice has already ended")
-    reply = _ChatReply(call, model, body, request.after(sent) if sent else request, talk)
+    reply = _ChatReply(call, model, body, request.after(sent) if sent else request, turn)
     for output in sent:
-        reply.pass_over(output)
+        reply.skip(output)
     return reply
 
 
@@ -145,7 +147,7 @@ class _ChatReply(ReplyWriter):
         model: ServedModel,
         body: ChatBody,
         request: Request,
-        talk: Conversation,
+        turn: Conversation,
     ) -> None:
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         super().__init__(call, model, body, [request], "chatcmpl", kind)
@@ -153,10 +155,14 @@ class _ChatReply(ReplyWriter):
         self._top = body.alternatives
         self._begun: set[int] = set()
         self._repeated: dict[int, ReplyPiece] = {}
-        self._readers = [talk.reader() for _ in range(request.options.n)]
+        self._readers = [turn.reader() for _ in range(request.options.n)]
 
-    def pass_over(self, sent: Output) -> None:
-        """As if it had been written, so that only the whole reply's ends are trimmed."""
+    def skip(self, sent: Output) -> None:
+        """Parse the output that a resuming client already has, without sending it.
+
+        The parser then trims white space only at the ends of the whole reply. With `repeat_text`,
+        the skipped text is put at the start of the next chunk.
+        """
         piece = self._readers[sent.index].read(sent.text, sent.finish_reason)
         if self._body.resume and self._body.resume.get("repeat_text"):
             self._repeated[sent.index] = piece
@@ -165,20 +171,20 @@ class _ChatReply(ReplyWriter):
         reader = self._readers[output.index]
         repeated = self._repeated.pop(output.index, ReplyPiece())
         piece = reader.read(output.text, output.finish_reason)
-        said = Said(content=repeated.text + piece.text)
+        message = ChatMessage(content=repeated.text + piece.text)
         if output.index not in self._begun:
-            said = Said(role="assistant", content=said["content"])
+            message = ChatMessage(role="assistant", content=message["content"])
             self._begun.add(output.index)
         if calls := repeated.calls + piece.calls:
-            said["content"] = said["content"] or None
-            said["tool_calls"] = list(map(self._tool_call, calls))
+            message["content"] = message["content"] or None
+            message["tool_calls"] = list(map(self._tool_call, calls))
         choice = ChatChoice(index=output.index, logprobs=None, finish_reason=output.finish_reason)
         if reader.calls and output.finish_reason == "stop":
             choice["finish_reason"] = "tool_calls"
         if self._body.stream:
-            choice["delta"] = said
+            choice["delta"] = message
         else:
-            choice["message"] = said
+            choice["message"] = message
         if self._top is not None:
             choice["logprobs"] = {
                 "content": scored_tokens(self._tokenizer, output.scores, self._top)
@@ -198,7 +204,7 @@ class _ChatReply(ReplyWriter):
             written["index"] = piece.number
         return written
 
-    def beside_choices(self, output: Output) -> dict[str, Any]:
+    def top_level_fields(self, output: Output) -> dict[str, Any]:
         top = self._body.prompt_logprobs
         scores = output.prompt_scores
         if top is None or scores is None or output.index > 0:

@@ -29,7 +29,11 @@ class CompletionBody(GeneratingBody):
     prompt: Annotated[
         str | ListOf[str] | ListOf[int] | ListOf[ListOf[int]],
         expected("a string, or a list of strings, of token ids or of lists of token ids"),
-    ] = Field("", description="Empty starts a new document.", examples=["Once upon a time"])
+    ] = Field(
+        "",
+        description="The text or token ids to continue. An empty prompt starts a new document.",
+        examples=["Once upon a time"],
+    )
     echo: bool = Field(False, description="Put the prompt, and its logprobs, before the new text.")
 
     def prompts(self) -> list[Prompt]:
@@ -67,17 +71,17 @@ class CompletionJson(TypedDict):
 
 
 def echoed_text(tokenizer: Tokenizer, prompt: str | Sequence[int], request: Request) -> str:
-    """The prompt as it was written, or what is left of it after truncation."""
+    """Return the text that `echo` shows: the prompt as sent, or what truncation left of it."""
     if not prompt:
         return ""
     if isinstance(prompt, str) and len(request.prompt) != request.options.truncate_prompt_tokens:
         return prompt
-    # A character that the ids leave unfinished belongs to the new text.
+    # If the ids end inside a character, that character belongs to the new text.
     return Spelling().read(tokenizer.spell(request.prompt))[0]
 
 
 class ChoiceWriter:
-    """Writes one choice, whole or in pieces that add up to the whole."""
+    """Formats one choice of a completion, either whole or as stream chunks that add up to it."""
 
     def __init__(
         self,
@@ -120,8 +124,11 @@ class ChoiceWriter:
         self._repeated = ""
         return choice
 
-    def pass_over(self, sent: Output, repeat_text: bool) -> None:
-        """As if its tokens had been written, so that later offsets count them."""
+    def skip(self, sent: Output, repeat_text: bool) -> None:
+        """Skip the tokens that a resuming client already has, so that later offsets count them.
+
+        With `repeat_text`, their text is put at the start of the next chunk.
+        """
         if repeat_text:
             self._repeated = (self._echo or "") + sent.text
         self._spelling = Spelling.before_output(self._request, self._tokenizer)
@@ -138,7 +145,7 @@ class ChoiceWriter:
             self._add(table, prompt[0], None)
             for score in output.prompt_scores or ():
                 self._add(table, score.token, score)
-            # A tokenizer may normalise text, and an empty prompt is one token with none.
+            # Offsets can overshoot if the tokenizer normalised the prompt, or the prompt was empty.
             table["text_offset"] = [min(offset, len(echo)) for offset in table["text_offset"]]
             self._offset = len(echo)
         if not self._begun:
@@ -155,7 +162,7 @@ class ChoiceWriter:
         table["text_offset"].append(self._advance(token))
 
     def _advance(self, token: int) -> int:
-        """The character in which the token starts."""
+        """Move past a token, and return the offset of the character in which the token starts."""
         data = self._tokenizer.shown_bytes(token, self._skips_special)
         start = self._offset + self._spelling.abandoned_by(data)
         text, self._spelling = self._spelling.read(data)
@@ -163,12 +170,14 @@ class ChoiceWriter:
         return start
 
     def _alternatives(self, score: TokenScore) -> dict[str, float]:
-        """The likeliest tokens and, as OpenAI does, the chosen one."""
+        """Map the likeliest tokens to their log-probabilities. Like OpenAI, add the chosen
+        token.
+        """
         chosen = self._tokenizer.label(score.token)
         top: dict[str, float] = {}
         for token, logprob in score.top[: self._top]:
             label = self._tokenizer.label(token)
-            # Pythia's vocabulary spells some runs of spaces twice.
+            # Pythia's vocabulary has two tokens for some runs of spaces.
             taken = token != score.token and (label == chosen or label in top)
             top[f"token_id:{token}" if taken else label] = logprob
         top[chosen] = score.logprob
@@ -185,12 +194,12 @@ _BODY = with_options(CompletionBody, skip=["logprobs"])
     openapi_extra=documented_body(_BODY),
 )
 async def completions(http: fastapi.Request) -> fastapi.Response:
-    """Continue one prompt or several. Choice `i * n + j` is prompt i's choice j."""
+    """Continue one prompt or several. Choice `i * n + j` is choice `j` of prompt `i`."""
     return await (await Call.of(http).read(_translate)).response()
 
 
 def _translate(call: Call, given: dict[str, Any], model: ServedModel) -> ReplyWriter:
-    # Some clients spell out every OpenAI field; an empty suffix changes nothing.
+    # Some clients send every OpenAI field, and an empty suffix changes nothing.
     if given.pop("suffix", None) not in (None, ""):
         raise RequestError("suffix", "is not supported: GPT-J cannot fill in the middle of a text")
     processor = model.processor
@@ -227,13 +236,17 @@ def _translate(call: Call, given: dict[str, Any], model: ServedModel) -> ReplyWr
 def _remaining(
     requests: list[Request], writers: list[ChoiceWriter], sent: list[Output], repeat_text: bool
 ) -> tuple[list[Request], list[ChoiceWriter]]:
+    """Return the requests that a resumed stream has yet to finish, and their choices' writers.
+
+    `sent` holds the outputs that the client already has.
+    """
     left = []
     their_writers = []
     n = requests[0].options.n
     for place, request in enumerate(requests):
         own = [output for output in sent if output.request_id == request.id]
         for output in own:
-            writers[place * n + output.index].pass_over(output, repeat_text)
+            writers[place * n + output.index].skip(output, repeat_text)
         if sum(output.finish_reason is not None for output in own) < n:
             left.append(request.after(own))
             their_writers += writers[place * n : (place + 1) * n]

@@ -1,4 +1,4 @@
-"""What chat completions and responses have in common: a conversation, its tools and its hints."""
+"""Turns a conversation and its tools into a request, for chat completions and for responses."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -26,10 +26,12 @@ from serve_app.protocol.tokenizer import Tokenizer
 class ConversationBody(ModelBody):
     tools: list[Any] | None = Field(None, description="Functions that the model may call.")
     tool_choice: str | dict[str, Any] | None = Field(
-        None, description="none, auto, required, or a function by name."
+        None, description="`none`, `auto`, `required`, or an object that names a function."
     )
     metadata: dict[str, Any] | None = NO_EFFECT
-    parallel_tool_calls: bool | None = Field(None, description="If false, at most one call.")
+    parallel_tool_calls: bool | None = Field(
+        None, description="If false, the model makes at most one call."
+    )
     prompt_cache_key: str | None = NO_EFFECT
     prompt_cache_options: dict[str, Any] | None = NO_EFFECT
     prompt_cache_retention: str | None = NO_EFFECT
@@ -64,14 +66,16 @@ def scored_tokens(tokenizer: Tokenizer, scores: list[TokenScore], top: int) -> l
 
 @dataclass(frozen=True)
 class Conversation:
-    """The request for the assistant's next turn, and how to read what it generates."""
+    """The request for the assistant's next turn, with what is needed to parse its output."""
 
     request: Request
     chat: ChatFormat
     use: ToolUse
     carries_on: bool
+    """True if the output continues the last message, and does not begin a new one."""
 
     def reader(self) -> ReplyReader:
+        """Return a new parser that splits one choice's output into text and tool calls."""
         constrained = bool(self.request.grammar or self.request.pending_constraint)
         text = ReplyText(self.chat, constrained=constrained, begun=self.carries_on)
         return ReplyReader(text, self.use)
@@ -89,7 +93,12 @@ def conversation(
     most_tokens: int | None = None,
     **how: Any,
 ) -> Conversation:
-    """A prompt of more than `most_tokens` is shortened. `how` is for `InputProcessor.maker`."""
+    """Render `messages` with the chat template, and make the request for the next turn.
+
+    `invite` and `carry_on` are transformers' `add_generation_prompt` and `continue_final_message`.
+    If the prompt has more than `most_tokens` tokens, its oldest turns are dropped. `how` is passed
+    to `InputProcessor.maker`.
+    """
     chat = processor.chat_format(options)
     use = tool_use(
         body.tools, body.tool_choice, chat, parallel=body.parallel_tool_calls is not False

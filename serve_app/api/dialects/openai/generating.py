@@ -1,4 +1,4 @@
-"""What completions and chat completions have in common: fields, usage and the stream's end."""
+"""The request fields and the reply format that completions and chat completions share."""
 
 import time
 from abc import ABC, abstractmethod
@@ -34,12 +34,17 @@ class GeneratingBody(ModelBody):
         None, description=Options.model_fields["logprobs"].description
     )
     top_logprobs: int | None = Field(
-        None, ge=0, le=MAX_LOGPROBS, description="How many, when `logprobs` is `true`."
+        None,
+        ge=0,
+        le=MAX_LOGPROBS,
+        description="The number of alternatives, when `logprobs` is `true`.",
     )
     prompt_logprobs: int | None = Field(
         None, ge=0, le=MAX_LOGPROBS, description="Score the prompt, with this many alternatives."
     )
-    resume: Resume = Field(None, description="Send only the rest of a stream that broke.")
+    resume: Resume = Field(
+        None, description="Continue a stream that broke, and send only the rest."
+    )
     return_token_ids: bool = Field(False, description="Add the new tokens' ids to each choice.")
     # GPT-J's tokenizer adds neither special tokens nor spaces around them.
     add_special_tokens: bool | None = NO_EFFECT
@@ -54,7 +59,7 @@ class GeneratingBody(ModelBody):
 
     @property
     def alternatives(self) -> int | None:
-        """How many to show beside each new token, or None if they are not to be scored."""
+        """The number of alternatives to show for each new token, or None for no logprobs."""
         if self.logprobs is True:
             return self.top_logprobs or 0
         if self.top_logprobs and self.top_logprobs != self.logprobs:
@@ -66,7 +71,7 @@ class GeneratingBody(ModelBody):
             overrides["max_tokens"] = self.max_completion_tokens
         logprobs = self.alternatives
         if self.prompt_logprobs is not None and (logprobs or 0) >= 0:
-            # The engine finds as many alternatives for the prompt as for the output.
+            # The engine has one number of alternatives, for both the prompt and the output.
             logprobs = max(logprobs or 0, self.prompt_logprobs)
         return super().options(logprobs=logprobs, **overrides)
 
@@ -83,7 +88,7 @@ class Usage(TypedDict):
 
 
 class ReplyWriter(ABC):
-    """Runs a call's requests, and writes their outputs whole or as a stream."""
+    """Runs a call's requests, and formats their outputs as one reply or as a stream."""
 
     def __init__(
         self,
@@ -97,7 +102,7 @@ class ReplyWriter(ABC):
         self.call = call
         self._body = body
         self._requests = requests
-        self._frame: dict[str, Any] = {
+        self._envelope: dict[str, Any] = {
             "id": f"{prefix}-{call.id}",
             "object": kind,
             "created": int(time.time()),
@@ -106,15 +111,15 @@ class ReplyWriter(ABC):
             "choices": [],
         }
         if body.stream_options.get("include_usage"):
-            self._frame["usage"] = None
+            self._envelope["usage"] = None
         self._sent_tokens = 0
 
     @abstractmethod
     def choice(self, output: Output) -> object:
-        """A choice, or the next piece of one."""
+        """Return the JSON value of a choice, or in a stream, of the choice's next piece."""
 
-    def beside_choices(self, output: Output) -> dict[str, Any]:
-        """What a choice's output adds to the reply itself."""
+    def top_level_fields(self, output: Output) -> dict[str, Any]:
+        """Return the fields that an output adds to the reply, outside its list of choices."""
         return {}
 
     async def response(self) -> fastapi.Response:
@@ -124,23 +129,25 @@ class ReplyWriter(ABC):
         return Json(await self.call.write(partial(self._whole, outputs), _size(outputs)))
 
     def _whole(self, outputs: list[Output]) -> bytes:
-        # A choice at a time, because encoding holds the interpreter lock.
+        # Encoding holds the GIL, so encode one choice at a time and let the event loop run.
         choices = b",".join(encode(self.choice(output)) for output in outputs)
         usage = {"usage": self._usage(self.call.usage.new_tokens)}
-        frame = encode(self._frame | usage | self.beside_choices(outputs[0]))
-        return frame.replace(b'"choices":[]', b'"choices":[%b]' % choices, 1)
+        envelope = encode(self._envelope | usage | self.top_level_fields(outputs[0]))
+        return envelope.replace(b'"choices":[]', b'"choices":[%b]' % choices, 1)
 
     async def _stream(self, batches: AsyncIterator[list[Output]]) -> AsyncIterator[bytes]:
         async for outputs in batches:
             yield await self.call.write(partial(self._chunks, outputs), _size(outputs))
-        if "usage" in self._frame:
-            yield sse(self._frame | {"usage": self._usage(self.call.usage.new_tokens)})
+        if "usage" in self._envelope:
+            yield sse(self._envelope | {"usage": self._usage(self.call.usage.new_tokens)})
         yield DONE
 
     def _chunks(self, outputs: list[Output]) -> bytes:
         chunks = []
         for output in outputs:
-            chunk = self._frame | {"choices": [self.choice(output)]} | self.beside_choices(output)
+            chunk = (
+                self._envelope | {"choices": [self.choice(output)]} | self.top_level_fields(output)
+            )
             if self._body.stream_options.get("continuous_usage_stats"):
                 self._sent_tokens += len(output.token_ids)
                 chunk["usage"] = self._usage(self._sent_tokens)
@@ -158,4 +165,5 @@ class ReplyWriter(ABC):
 
 
 def _size(outputs: list[Output]) -> int:
+    """Estimate the work of formatting the outputs, in tokens."""
     return sum(1 + len(output.scores) + len(output.prompt_scores or ()) for output in outputs)

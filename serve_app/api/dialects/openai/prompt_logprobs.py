@@ -1,4 +1,4 @@
-"""A prompt's scores as vLLM's `prompt_logprobs`."""
+"""Formats a prompt's scores as vLLM's `prompt_logprobs`."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from serve_app.protocol.tokenizer import Tokenizer
 class RankedToken(TypedDict):
     logprob: float
     rank: int | None
-    """From 1. None for a prompt token that is not among the alternatives."""
+    """1 for the likeliest token. None for a prompt token that is not among the alternatives."""
     decoded_token: str
 
 
@@ -19,7 +19,10 @@ PromptLogprobs = list[dict[str, RankedToken] | None]
 
 
 def prompt_logprobs(tokenizer: Tokenizer, scores: Sequence[TokenScore], top: int) -> PromptLogprobs:
-    """None for the first token. For each other, by id: itself, and then the `top` likeliest."""
+    """Return an entry for each prompt token. The first is None, since nothing predicts it.
+
+    Each other entry maps token ids to scores: the prompt's own token, and then the `top` likeliest.
+    """
     table: PromptLogprobs = [None]
     for score in scores:
         ranks = {token: rank for rank, (token, _) in enumerate(score.top, 1)}

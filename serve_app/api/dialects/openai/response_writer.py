@@ -1,4 +1,4 @@
-"""Writes a reply of /v1/responses: its output items, and the events that build them up."""
+"""Formats a reply of /v1/responses: its output items, and the stream events that build them."""
 
 import secrets
 import time
@@ -18,25 +18,29 @@ from serve_app.protocol.messages import Output
 
 
 class ResponseWriter:
-    """A whole reply is the object that a stream's last event carries, so both are built alike."""
+    """Runs one request, and builds its response object as the outputs arrive.
+
+    An unstreamed reply is the object that a stream's last event carries, so the same code builds
+    both. `echoed` holds the request's fields that the response repeats.
+    """
 
     def __init__(
-        self, call: Call, model: ServedModel, talk: Conversation, echoed: dict[str, Any]
+        self, call: Call, model: ServedModel, turn: Conversation, echoed: dict[str, Any]
     ) -> None:
         self._call = call
-        self._request = talk.request
-        self._reader = talk.reader()
-        self._calls_only = talk.use.forced
+        self._request = turn.request
+        self._reader = turn.reader()
+        self._calls_only = turn.use.forced
         self._tokenizer = model.processor.tokenizer
         self._items: list[dict[str, Any]] = []
         self._events: list[bytes] = []
         self._sequence_number = 0
-        options = talk.request.options
+        options = turn.request.options
         self._response: dict[str, Any] = echoed | {
             "id": f"resp_{call.id}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": model.name_for(talk.request),
+            "model": model.name_for(turn.request),
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
@@ -76,12 +80,16 @@ class ResponseWriter:
         return b"".join(events)
 
     def _error_event(self, body: Any) -> bytes:
-        """The SDK's type has the error's fields side by side, but its reader raises on `error`."""
+        """Return the event for an error in mid-stream, with the error's fields given twice.
+
+        OpenAI's SDK declares them at the event's top level, but raises only if it finds `error`.
+        """
         fields = {name: body["error"][name] for name in ("code", "message", "param")}
         self._emit("error", **fields, **body)
         return self._chunks([])
 
     def _emit(self, kind: str, **fields: Any) -> None:
+        """Queue a stream event. This does nothing for an unstreamed request."""
         if self._request.stream:
             event = {"type": kind, "sequence_number": self._sequence_number, **fields}
             self._events.append(b"event: %b\n%b" % (kind.encode(), sse(event)))
@@ -126,6 +134,7 @@ class ResponseWriter:
 
     @property
     def _place(self) -> dict[str, Any]:
+        """The fields by which an event refers to the current output item."""
         return {"item_id": self._items[-1]["id"], "output_index": len(self._items) - 1}
 
     def _open(self, prefix: str, item: dict[str, Any]) -> None:

@@ -28,6 +28,7 @@ _UNSUPPORTED = {
 }
 _LOGPROBS = "message.output_text.logprobs"
 _TRUNCATED_REPLY_SHARE = 4
+"""With no `max_output_tokens`, truncation keeps a quarter of the context for the reply."""
 
 
 class ResponsesBody(ConversationBody):
@@ -35,13 +36,15 @@ class ResponsesBody(ConversationBody):
         examples=["Hello!"]
     )
     instructions: str | None = Field(None, description="A system message, which goes first.")
-    max_output_tokens: int | None = Field(None, ge=1, description="Default: all that fit.")
-    text: dict[str, Any] = Field({}, description="Its `format` may ask for JSON.")
+    max_output_tokens: int | None = Field(
+        None, ge=1, description="The most tokens to generate. By default, all that fit."
+    )
+    text: dict[str, Any] = Field({}, description="`text.format` may ask for JSON.")
     stream: bool = Field(False, description="Send the reply as server-sent events.")
-    include: list[str] = Field([], description=f"Only {_LOGPROBS} adds anything.")
+    include: list[str] = Field([], description=f"Only {_LOGPROBS} has an effect.")
     top_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     truncation: Literal["auto", "disabled"] = Field(
-        "disabled", description="auto drops the start of a conversation that is too long."
+        "disabled", description="`auto` drops the oldest turns if the prompt is too long."
     )
     max_tool_calls: int | None = NO_EFFECT
     reasoning: dict[str, Any] | None = NO_EFFECT
@@ -72,7 +75,7 @@ _BODY = with_options(
 
 @router.post("/v1/responses", openapi_extra=documented_body(_BODY))
 async def responses(http: fastapi.Request) -> fastapi.Response:
-    """Answer a conversation. The reply and its events are those of OpenAI's SDK."""
+    """Generate the assistant's next turn. The reply and its events are those of OpenAI's SDK."""
     return await (await Call.of(http).read(_translate, slow=True)).response()
 
 
@@ -94,7 +97,7 @@ def _translate(call: Call, given: dict[str, Any], model: ServedModel) -> Respons
         room = processor.room(options)
         reply = body.max_output_tokens or room // _TRUNCATED_REPLY_SHARE
         most_tokens = max(room - reply, 1)
-    talk = conversation(
+    turn = conversation(
         call, processor, body, _messages(body), options, most_tokens=most_tokens, stream=body.stream
     )
     echoed = {
@@ -107,11 +110,11 @@ def _translate(call: Call, given: dict[str, Any], model: ServedModel) -> Respons
         "tools": body.tools or [],
         "truncation": body.truncation,
     }
-    return ResponseWriter(call, model, talk, echoed)
+    return ResponseWriter(call, model, turn, echoed)
 
 
 def _response_format(given: Any) -> dict[str, Any] | None:
-    """A chat completion nests what `text.format` has side by side."""
+    """Convert `text.format` to chat's `response_format`, which nests the schema's fields."""
     if not isinstance(given, dict | None):
         raise RequestError("text", "format must be an object")
     if given and given.get("type") == "json_schema":
@@ -121,7 +124,7 @@ def _response_format(given: Any) -> dict[str, Any] | None:
 
 
 def _messages(body: ResponsesBody) -> list[Any]:
-    """The input's items as a chat completion's messages."""
+    """Convert `instructions` and the items of `input` to chat messages."""
     messages: list[Any] = []
     if body.instructions:
         messages.append({"role": "system", "content": body.instructions})
@@ -138,7 +141,7 @@ def _messages(body: ResponsesBody) -> list[Any]:
                     {"role": "tool", "tool_call_id": item.get("call_id"), "content": output}
                 )
             case {"type": "reasoning"}:
-                pass  # Another model's thoughts, which are no part of what was said.
+                pass  # Another model's reasoning is not part of the conversation.
             case {"role": role} if item.get("type") in (None, "message"):
                 messages.append({"role": role, "content": item.get("content")})
             case {"type": "item_reference"}:

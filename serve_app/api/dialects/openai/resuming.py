@@ -1,4 +1,4 @@
-"""Carrying on with a broken stream, from the tokens that its client has."""
+"""The `resume` field, which continues a broken stream from the tokens that its client has."""
 
 from typing import Annotated, NotRequired
 
@@ -18,7 +18,7 @@ class _Resume(TypedDict):
     system_fingerprint: str
     token_ids: ListOf[ListOf[int]]
     repeat_text: NotRequired[bool]
-    """Begin each choice with the text of these tokens, as if none of it had been sent."""
+    """If true, each choice begins with the text of its `token_ids`, as if none had been sent."""
 
 
 Resume = Annotated[
@@ -28,20 +28,23 @@ Resume = Annotated[
 
 
 def fingerprint(info: ModelInfo, request: Request) -> str:
+    """Return the `system_fingerprint`, which identifies the model and the adapter's version."""
     return f"fp_{info.fingerprint}{request.adapter.version[:8] if request.adapter else ''}"
 
 
 def received(resume: _Resume, requests: list[Request], processor: InputProcessor) -> list[Output]:
-    """What the client has of each choice that has begun."""
+    """Check `resume`, and rebuild the output that the client has of each choice that has begun."""
     first = requests[0]
     choices = resume["token_ids"]
     if not first.stream:
         raise RequestError("resume", "is only for streams")
     if resume["system_fingerprint"] != fingerprint(processor.info, first):
-        raise RequestError("resume", "the model has changed since this stream began; ask again")
+        problem = "the model has changed since this stream began; send the request without resume"
+        raise RequestError("resume", problem)
     n = first.options.n
     if len(choices) != n * len(requests):
-        raise RequestError("resume", f"needs {n * len(requests)} lists of token_ids, one a choice")
+        problem = f"needs {n * len(requests)} lists of token_ids, one for each choice"
+        raise RequestError("resume", problem)
     return [
         _replayed(requests[place // n], place % n, tokens, processor)
         for place, tokens in enumerate(choices)
@@ -50,6 +53,7 @@ def received(resume: _Resume, requests: list[Request], processor: InputProcessor
 
 
 def _replayed(request: Request, index: int, tokens: list[int], processor: InputProcessor) -> Output:
+    """Detokenise one choice's tokens as the engine did, to recover its text and finish reason."""
     detokenizer = Detokenizer(request, processor.tokenizer, processor.info.end_tokens)
     state = detokenizer.start()
     size = processor.info.config.vocab_size

@@ -1,4 +1,4 @@
-"""POST /score: how likely the model finds some texts."""
+"""POST /score, which returns the log-probability and perplexity of texts."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -28,7 +28,9 @@ class ScoreBody(ModelBody):
         examples=[[" Paris", " Rome"]]
     )
     context: str = Field(
-        "", description="Comes before each text, unscored.", examples=["The capital of France is"]
+        "",
+        description="Text that precedes each text and is not scored.",
+        examples=["The capital of France is"],
     )
 
 
@@ -41,17 +43,20 @@ _BODY = with_options(ScoreBody, only=[*READING_OPTIONS, "priority"])
 
 @router.post("/score", response_model=Scores, openapi_extra=documented_body(_BODY))
 async def score(http: fastapi.Request) -> fastapi.Response:
-    """Score each text. One beyond the window is read in windows that advance by half."""
+    """Score each text.
+
+    A text that is longer than the model's context is scored in windows that overlap by half.
+    """
     call = Call.of(http)
     call.field_names |= {"prompt": "text", "logprobs": "text"}
     requests, windows_per_text = await call.read(_translate, lane="tokenize")
-    answers = {event.request_id: event for event in await call.finish(requests)}
+    outputs = {output.request_id: output for output in await call.finish(requests)}
     processor = (await call.service.model()).processor
 
     def render() -> bytes:
         windows = iter(requests)
         results = (
-            total_score(processor, list(islice(windows, n)), answers) for n in windows_per_text
+            total_score(processor, list(islice(windows, n)), outputs) for n in windows_per_text
         )
         return b'{"results":[%b]}' % b",".join(map(encode, results))
 
@@ -61,12 +66,13 @@ async def score(http: fastapi.Request) -> fastapi.Response:
 def _translate(
     call: Call, given: dict[str, Any], model: ServedModel
 ) -> tuple[list[Request], list[int]]:
+    """Return a request for each window of each text, and each text's number of windows."""
     processor = model.processor
     body = _BODY.read(call, given, model)
     texts = [body.text] if isinstance(body.text, str) else body.text
     check_count("text", texts)
     options = body.options()
-    # Tokenised once for all the texts. No window reaches further back than this.
+    # The context is tokenised once for all texts, and only as far back as a window can reach.
     context = processor.last_tokens(body.context, processor.room(options), "context")
     windows_per_text = []
 

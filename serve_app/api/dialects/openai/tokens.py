@@ -1,4 +1,4 @@
-"""The tokenizer routes, under vLLM's names, through which lm-evaluation-harness tokenises."""
+"""The tokenizer routes. They have vLLM's paths, which lm-evaluation-harness calls."""
 
 from typing import Annotated, Any
 
@@ -17,13 +17,13 @@ from serve_app.errors import RequestError
 
 router = fastapi.APIRouter(tags=["tokenizer"], responses=DOCUMENTED_ERRORS)
 
-# A token can spell hundreds of characters, so a small body could ask for a vast reply.
+# One token can decode to hundreds of characters, so a small body could ask for a vast reply.
 MAX_DETOKENIZED_BYTES = 16 * MAX_CALL_TOKENS
 
 
 class TokenizeBody(ModelBody):
     prompt: str
-    add_special_tokens: bool = Field(False, description="GPT-J's tokenizer adds none either way.")
+    add_special_tokens: bool = Field(False, description="No effect: GPT-J's tokenizer adds none.")
 
 
 class DetokenizeBody(ModelBody):
@@ -77,5 +77,6 @@ def _detokenize(call: Call, given: dict[str, Any], model: ServedModel) -> Json:
     tokens = processor.tokens(body.tokens, "tokens")
     size = sum(len(processor.tokenizer.token_bytes(token)) for token in tokens)
     if size > MAX_DETOKENIZED_BYTES:
-        raise RequestError("tokens", f"spell {size} bytes; the limit is {MAX_DETOKENIZED_BYTES}")
+        problem = f"decode to {size} bytes; the limit is {MAX_DETOKENIZED_BYTES}"
+        raise RequestError("tokens", problem)
     return Json(Text(prompt=processor.tokenizer.decode(tokens)))

@@ -1,4 +1,4 @@
-"""TGI's body, as a request."""
+"""Translates the body of a TGI call into an engine request."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -43,11 +43,13 @@ _OUR_OPTIONS = (
 
 
 class TgiBody(Body):
-    """The dialect of Text Generation Inference."""
+    """The request body of Text Generation Inference (TGI)."""
 
     inputs: str = Field(examples=["Once upon a time"])
     parameters: dict[str, Any] = Field(
-        {"do_sample": True}, description="TGI's, and most of our options.", examples=[{"seed": 1}]
+        {"do_sample": True},
+        description="TGI's parameters, and most of our options.",
+        examples=[{"seed": 1}],
     )
     stream: bool = Field(False, description="On POST /, send an event for each token.")
 
@@ -55,6 +57,8 @@ class TgiBody(Body):
 
 
 class Parameters(Body):
+    """TGI's own fields in `parameters`. `_PARAMETERS` adds our options to them."""
+
     max_new_tokens: int | None = Field(None, ge=1)
     do_sample: bool = False
     best_of: int = Field(1, ge=1, le=MAX_CHOICES)
@@ -79,6 +83,7 @@ class Parameters(Body):
 
     @property
     def samples(self) -> bool:
+        """True if the parameters ask for sampling. TGI is greedy otherwise."""
         return self.do_sample or any(getattr(self, name) != _NEUTRAL[name] for name in _NEUTRAL)
 
     @property
@@ -91,6 +96,8 @@ _PARAMETERS = with_options(Parameters, only=_OUR_OPTIONS)
 
 @dataclass(frozen=True)
 class TgiRequest:
+    """An engine request, with the parts of the TGI call that are needed to write its reply."""
+
     inputs: str
     parameters: Parameters
     request: Request
@@ -100,7 +107,7 @@ class TgiRequest:
 def translate(
     call: Call, given: dict[str, Any], model: ServedModel, stream: bool | None
 ) -> TgiRequest:
-    """If the route does not say whether to `stream`, the body does."""
+    """Check a TGI body and make its request. If `stream` is None, the body decides."""
     processor = model.processor
     call.field_names |= {"prompt": "inputs", "n": "best_of", **Parameters.own_names}
     for name, value in given.items():
@@ -148,6 +155,7 @@ def translate(
 
 
 def _constraint(grammar: dict[str, Any]) -> dict[str, Any]:
+    """Convert TGI's `grammar` to the value of our `structured_outputs` option."""
     match grammar:
         case {"type": "json" | "json_object" | "json_schema", "value": schema} if (
             schema is not None

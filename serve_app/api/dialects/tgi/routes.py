@@ -41,19 +41,22 @@ router = fastapi.APIRouter(tags=["tgi"], responses=documented_errors(TgiError))
 
 @router.post("/", response_model=list[Generated], openapi_extra=_BODY)
 async def generate_or_stream(http: fastapi.Request) -> fastapi.Response:
-    """A list of one reply, or a stream. `return_full_text` is true by default."""
+    """Continue `inputs`, and return a list of one reply, or a stream if `stream` is true.
+
+    On this route, `return_full_text` is true by default.
+    """
     return await answer(Call.of(http), stream=None)
 
 
 @router.post("/generate_stream", openapi_extra=_BODY)
 async def generate_stream(http: fastapi.Request) -> fastapi.Response:
-    """An event for each token. The last has the whole text."""
+    """Continue `inputs`, and send an event for each token. The last event has the whole text."""
     return await answer(Call.of(http), stream=True)
 
 
 @router.get("/info")
 async def info(http: fastapi.Request) -> fastapi.Response:
-    """The model and its limits."""
+    """Return the model's name and the server's limits."""
     service = Call.of(http).service
     model = await service.model()
     context = model.info.config.context
@@ -79,16 +82,16 @@ async def info(http: fastapi.Request) -> fastapi.Response:
 
 async def answer(call: Call, stream: bool | None) -> fastapi.Response:
     """Answer a call to generate. `stream` is None on POST /, where the body decides."""
-    asked = await call.read(partial(translate, stream=stream))
+    tgi_request = await call.read(partial(translate, stream=stream))
     at_root = stream is None
-    full_text = asked.parameters.return_full_text
-    writer = partial(TokenWriter, asked, at_root if full_text is None else full_text)
-    if asked.request.stream:
-        return EventStream(_outputs(await call.start([asked.request]), writer()))
-    choices = await call.finish([asked.request])
+    full_text = tgi_request.parameters.return_full_text
+    writer = partial(TokenWriter, tgi_request, at_root if full_text is None else full_text)
+    if tgi_request.request.stream:
+        return EventStream(_events(await call.start([tgi_request.request]), writer()))
+    choices = await call.finish([tgi_request.request])
 
     def render() -> bytes:
-        best, *others = (writer().whole(choice) for choice in _ranked(asked, choices))
+        best, *others = (writer().whole(choice) for choice in _ranked(tgi_request, choices))
         if others and "details" in best:
             best["details"]["best_of_sequences"] = list(map(_flattened, others))
         return encode([best] if at_root else best)
@@ -97,15 +100,16 @@ async def answer(call: Call, stream: bool | None) -> fastapi.Response:
     return Json(await call.write(render, tokens))
 
 
-async def _outputs(
+async def _events(
     batches: AsyncIterator[list[Output]], writer: TokenWriter
 ) -> AsyncIterator[bytes]:
     async for outputs in batches:
-        yield b"".join(sse(piece) for output in outputs for piece in writer.outputs(output))
+        yield b"".join(sse(piece) for output in outputs for piece in writer.events(output))
 
 
-def _ranked(asked: TgiRequest, choices: list[Output]) -> list[Output]:
-    if asked.parameters.best_of == 1:
+def _ranked(tgi_request: TgiRequest, choices: list[Output]) -> list[Output]:
+    """Sort `best_of` choices by their mean token log-probability, best first."""
+    if tgi_request.parameters.best_of == 1:
         return choices
     return sorted(choices, key=lambda choice: -fmean(score.logprob for score in choice.scores))
 

@@ -1,4 +1,7 @@
-"""Engine events as TGI's tokens and details. Its text is that of whole tokens, stops and all."""
+"""Formats engine outputs as TGI's tokens and details.
+
+TGI's text is made of whole tokens, so it includes the token that completes a stop string.
+"""
 
 from typing import Any, NotRequired
 
@@ -22,17 +25,17 @@ class Generated(TypedDict):
 
 
 class TokenWriter:
-    """Writes one choice, whole or a token at a time."""
+    """Formats one choice, either as a whole reply or as a stream event for each token."""
 
-    def __init__(self, asked: TgiRequest, full_text: bool) -> None:
-        self._asked = asked
-        self._tokenizer = asked.processor.tokenizer
-        self._ends = asked.processor.info.end_tokens
-        self._spelling = Spelling.before_output(asked.request, self._tokenizer)
-        self._pieces = [asked.inputs if full_text else ""]
+    def __init__(self, tgi_request: TgiRequest, full_text: bool) -> None:
+        self._tgi_request = tgi_request
+        self._tokenizer = tgi_request.processor.tokenizer
+        self._ends = tgi_request.processor.info.end_tokens
+        self._spelling = Spelling.before_output(tgi_request.request, self._tokenizer)
+        self._pieces = [tgi_request.inputs if full_text else ""]
 
     def whole(self, output: Output) -> Generated:
-        own = self._asked.parameters
+        own = self._tgi_request.parameters
         if not own.detailed:
             for token in output.token_ids:
                 self._next(token, None)
@@ -43,8 +46,8 @@ class TokenWriter:
             details["top_tokens"] = list(map(self._top, output.scores))
         return Generated(generated_text="".join(self._pieces), details=details)
 
-    def outputs(self, output: Output) -> list[dict[str, Any]]:
-        own = self._asked.parameters
+    def events(self, output: Output) -> list[dict[str, Any]]:
+        own = self._tgi_request.parameters
         written = list[dict[str, Any]]()
         for score in output.scores:
             piece = {"index": len(self._pieces), "token": self._next(score.token, score.logprob)}
@@ -53,11 +56,12 @@ class TokenWriter:
         if output.finish_reason:
             written[-1]["generated_text"] = "".join(self._pieces)
             if own.details:
-                length = len(self._asked.request.prompt)
+                length = len(self._tgi_request.request.prompt)
                 written[-1]["details"] = self._ending(output) | {"input_length": length}
         return written
 
     def _next(self, token: int, logprob: float | None) -> Token:
+        """Append a generated token to the text, and return its description."""
         described = self._describe(token, logprob)
         if not described["special"]:
             data = self._tokenizer.token_bytes(token)
@@ -80,11 +84,11 @@ class TokenWriter:
         logprobs = [None, *(score.logprob for score in output.prompt_scores)]
         return [
             Token(id=token, text=self._tokenizer.decode([token]), logprob=logprob)
-            for token, logprob in zip(self._asked.request.prompt, logprobs, strict=True)
+            for token, logprob in zip(self._tgi_request.request.prompt, logprobs, strict=True)
         ]
 
     def _ending(self, output: Output) -> dict[str, Any]:
-        options = self._asked.request.options
+        options = self._tgi_request.request.options
         reason = "length"
         if output.finish_reason == "stop":
             reason = "eos_token" if output.token_ids[-1] in self._ends else "stop_sequence"
