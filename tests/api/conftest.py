@@ -73,8 +73,21 @@ def api(tiny_folder, soft_prompt):
 
 
 @pytest.fixture(scope="session")
+def lenient_api(api):
+    with serving(api.engine_client, lenient=True) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
 def trained_api(trained_folder):
     yield from _serve(build_engine(*_prepare(trained_folder)))
+
+
+@pytest.fixture(scope="session")
+def cramped_api(narrow_folder):
+    """A token for each byte, a context of 256, and a KV cache that holds only one such context."""
+    limits = {"kv_cache_tokens": 256, "max_step_tokens": 64}
+    yield from _serve(build_engine(*_prepare(narrow_folder, **limits)))
 
 
 @pytest.fixture

@@ -156,13 +156,13 @@ def test_nan_logits_fail_only_their_own_request(api, reference):
     assert [neighbour.result()["text"] for neighbour in neighbours] == [wanted] * 3
 
 
-@pytest.mark.slow
-def test_more_scored_prompts_than_the_cache_holds_take_turns(api):
-    prompts = [long_prompt(2047, start) for start in (1, 2, 3, 1)]
-    assert sum(map(len, prompts)) > api.engine_client.engine.info.settings.kv_cache_tokens
-    reply = api.ask("/v1/completions", prompt=prompts, echo=True, logprobs=1, max_tokens=1)
+def test_more_scored_prompts_than_the_cache_holds_take_turns(cramped_api):
+    """Each prompt takes two steps, and the cache holds two prompts."""
+    prompts = [[token % 256 for token in long_prompt(127, start)] for start in (1, 2, 3, 1)]
+    assert sum(map(len, prompts)) > cramped_api.engine_client.engine.info.settings.kv_cache_tokens
+    reply = cramped_api.ask("/v1/completions", prompt=prompts, echo=True, logprobs=1, max_tokens=1)
     scores = [prompt_logprobs(choice) for choice in reply["choices"]]
-    assert [len(row) for row in scores] == [2047] * 4
+    assert [len(row) for row in scores] == [127] * 4
     assert scores[3][:-1] == pytest.approx(scores[0][:-1], abs=1e-3)
 
 

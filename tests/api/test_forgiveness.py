@@ -83,16 +83,14 @@ def test_a_refusal_names_every_unknown_field_and_logs_the_first(api, caplog):
 
 
 @pytest.mark.parametrize("body", STRICT)
-def test_what_lenient_lifts_says_so(api, body):
+def test_what_lenient_lifts_says_so(api, lenient_api, body):
     assert "lenient=true" in message(api.post(ROUTE, body))
-    with serving(api.engine_client, lenient=True) as server:
-        assert server.ask(ROUTE, **body, ignore_eos=True)["usage"]["completion_tokens"] in (3, 16)
+    assert lenient_api.ask(ROUTE, **body, ignore_eos=True)["usage"]["completion_tokens"] in (3, 16)
 
 
-def test_lenient_still_refuses_the_rest(api):
-    with serving(api.engine_client, lenient=True) as server:
-        for body in ({"prompt": [5] * 2048}, {"top_p": 2}, {"colour": 0}):
-            assert "lenient" not in message(server.post(ROUTE, body))
+def test_lenient_still_refuses_the_rest(lenient_api):
+    for body in ({"prompt": [5] * 2048}, {"top_p": 2}, {"colour": 0}):
+        assert "lenient" not in message(lenient_api.post(ROUTE, body))
 
 
 def test_served_names_replace_the_source(api):

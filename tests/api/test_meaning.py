@@ -11,7 +11,7 @@ from serve_app.errors import RequestError
 from serve_app.protocol.options import Options
 from tests.support import engines
 from tests.support.constraints import SCHEMA, SUMS, fits_schema, is_sum
-from tests.support.http import LocalEngineClient, serving
+from tests.support.http import serving
 
 pytestmark = pytest.mark.slow
 
@@ -62,8 +62,8 @@ def test_a_constraint_with_no_length_runs_to_its_end(api, route):
     assert re.fullmatch(pattern, text_from(api, route, "a", guided_regex=pattern))
 
 
-def test_the_python_api_reads_a_seed_and_a_constraint_the_same_way(tiny_folder):
-    llm = LLM(tiny_folder, kv_cache_tokens=512)
+def test_the_python_api_reads_a_seed_and_a_constraint_the_same_way(narrow_folder):
+    llm = LLM(narrow_folder, kv_cache_tokens=512)
     assert llm.generate("a", seed=-1)[0].text != llm.generate("a", seed=-1)[0].text
     [output] = llm.generate("a", structured_outputs={"regex": "(ab ){30}"})
     assert (output.text, output.finish_reason) == ("ab " * 30, "stop")
@@ -71,14 +71,11 @@ def test_the_python_api_reads_a_seed_and_a_constraint_the_same_way(tiny_folder):
         llm.generate("a", guided_choice=["x"])
 
 
-def test_a_length_that_was_never_sent_is_cut_to_the_cache(tiny_folder):
-    engine_client = LocalEngineClient(engines.load_engine(tiny_folder, kv_cache_tokens=256))
-    with serving(engine_client) as api:
-        reply = api.ask(CHAT, messages=HELLO, n=4, ignore_eos=True)
-        assert [choice["finish_reason"] for choice in reply["choices"]] == ["length"] * 4
-        assert 128 < reply["usage"]["completion_tokens"] <= 256
-        assert "max_tokens" in refusal(api, CHAT, n=4, max_tokens=200)
-    engine_client.thread.close()
+def test_a_length_that_was_never_sent_is_cut_to_the_cache(cramped_api):
+    reply = cramped_api.ask(CHAT, messages=HELLO, n=4, ignore_eos=True)
+    assert [choice["finish_reason"] for choice in reply["choices"]] == ["length"] * 4
+    assert 128 < reply["usage"]["completion_tokens"] <= 256
+    assert re.search("max_tokens: .*KV cache", refusal(cramped_api, CHAT, n=4, max_tokens=200))
 
 
 def test_an_open_length_is_not_counted_as_a_whole_context(api):
@@ -107,9 +104,8 @@ def test_other_servers_constraints_hold(api, route, fields, judge):
     assert judge(text_from(api, route, "a", seed=1, **fields))
 
 
-def test_llama_cpps_grammar_holds_on_a_lenient_server_too(api):
-    with serving(api.engine_client, lenient=True) as lenient:
-        assert is_sum(lenient.choice("a", grammar=SUMS, seed=1)["text"])
+def test_llama_cpps_grammar_holds_on_a_lenient_server_too(lenient_api):
+    assert is_sum(lenient_api.choice("a", grammar=SUMS, seed=1)["text"])
 
 
 @every_route
@@ -127,14 +123,21 @@ def test_llama_cpps_grammar_holds_on_a_lenient_server_too(api):
         {"repeat_last_n": 0, "repeat_penalty": 1.3},
     ],
 )
-def test_what_would_change_the_result_is_refused_even_by_a_lenient_server(api, route, fields):
-    with serving(api.engine_client, lenient=True) as lenient:
-        message = refusal(lenient, route, **fields)
+def test_what_would_change_the_result_is_refused_even_by_a_lenient_server(
+    lenient_api, route, fields
+):
+    message = refusal(lenient_api, route, **fields)
     assert next(iter(fields)) in message and "lenient" not in message
 
 
+@pytest.fixture(scope="module")
+def ignoring(api):
+    with serving(api.engine_client, ignore_fields=["layer", "dry_multiplier"]) as server:
+        yield server
+
+
 @every_route
-def test_an_unknown_field_is_dropped_only_if_it_is_empty_or_the_operator_says(api, route):
+def test_an_unknown_field_is_dropped_only_if_it_is_empty_or_the_operator_says(api, ignoring, route):
     seeded = {"seed": 1, "max_tokens": 4}
     expected = text_from(api, route, "a", **seeded)
     assert text_from(api, route, "a", layer=None, tags=[], note="", extra={}, **seeded) == expected
@@ -143,17 +146,15 @@ def test_an_unknown_field_is_dropped_only_if_it_is_empty_or_the_operator_says(ap
         assert text_from(api, route, "a", new_sampler=0, new_switch=False, **seeded) == expected
     else:
         assert "layer" in refusal(api, route, layer=0)
-    with serving(api.engine_client, ignore_fields=["layer", "dry_multiplier"]) as server:
-        assert text_from(server, route, "a", layer=2, dry_multiplier=0.8, **seeded) == expected
-        assert "pooling" in refusal(server, route, pooling="lasttoken")
+    assert text_from(ignoring, route, "a", layer=2, dry_multiplier=0.8, **seeded) == expected
+    assert "pooling" in refusal(ignoring, route, pooling="lasttoken")
 
 
 @pytest.mark.parametrize(
     "fields", [{"pooling": "lasttoken"}, {"embed_dtype": "float16"}, {"use_activation": False}]
 )
-def test_a_lenient_server_refuses_a_pooling_option_that_it_lacks(api, fields):
-    with serving(api.engine_client, lenient=True) as lenient:
-        reply = lenient.post("/v1/embeddings", {"input": "a"} | fields)
+def test_a_lenient_server_refuses_a_pooling_option_that_it_lacks(lenient_api, fields):
+    reply = lenient_api.post("/v1/embeddings", {"input": "a"} | fields)
     assert reply.status_code == 400 and reply.json()["error"]["param"] == next(iter(fields))
 
 

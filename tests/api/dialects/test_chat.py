@@ -158,9 +158,9 @@ def test_the_checkpoints_own_template_gives_the_tokens_of_transformers(templated
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_template_file_as_an_editor_saves_it(tiny_folder, tmp_path, encoding):
+def test_a_template_file_as_an_editor_saves_it(narrow_folder, tmp_path, encoding):
     (tmp_path / "t.jinja").write_text("é" + TEMPLATE + "\n", encoding, newline="\r\n")
-    chat = open_checkpoint(str(tiny_folder), chat_template=str(tmp_path / "t.jinja")).chat
+    chat = open_checkpoint(str(narrow_folder), chat_template=str(tmp_path / "t.jinja")).chat
     assert render(chat, TALK[2:3]) == "é[assistant] Hello.<|endoftext|>\n"
 
 
@@ -173,17 +173,20 @@ def test_a_template_file_as_an_editor_saves_it(tiny_folder, tmp_path, encoding):
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
     ],
 )
-def test_a_bad_template_is_refused_at_the_start(tiny_folder, tmp_path, text, words):
+def test_a_bad_template_is_refused_at_the_start(narrow_folder, tmp_path, text, words):
     if text:
         (tmp_path / "t.jinja").write_text(text)
     with pytest.raises(SettingsError, match=words):
-        open_checkpoint(str(tiny_folder), chat_template=str(tmp_path / "t.jinja"))
+        open_checkpoint(str(narrow_folder), chat_template=str(tmp_path / "t.jinja"))
 
 
-def test_a_damaged_description_is_refused_since_it_may_have_held_the_template(templated):
-    (templated[0] / "tokenizer_config.json").write_text(json.dumps({})[:1])
+def test_a_damaged_description_is_refused_since_it_may_have_held_the_template(
+    narrow_folder, tmp_path
+):
+    folder = shutil.copytree(narrow_folder, tmp_path / "model")
+    (folder / "tokenizer_config.json").write_text(json.dumps({})[:1])
     with pytest.raises(CheckpointError, match=r"tokenizer_config\.json is not valid JSON"):
-        open_checkpoint(str(templated[0]))
+        open_checkpoint(str(folder))
 
 
 def test_only_a_built_in_format_trims_its_replies():

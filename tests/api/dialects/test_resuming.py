@@ -5,23 +5,29 @@ import socketserver
 import threading
 from collections import defaultdict
 from contextlib import aclosing, contextmanager, suppress
+from dataclasses import replace
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
 
 from serve_app import Client
 from serve_app.errors import UnavailableError
+from tests.support.http import serving
 
 
 @contextmanager
-def cutting(url, events, before_each=lambda: None):
-    """Each connection is cut in the middle of the event after that many."""
+def cutting(url, events, later_url=None):
+    """Relay to `url`, and cut each connection in the middle of the event after `events` events.
+
+    Every connection but the first goes to `later_url`, if there is one.
+    """
     connections = []
 
     class Relay(socketserver.BaseRequestHandler):
         def handle(self):
-            connections.append(before_each())
-            with socket.create_connection(("127.0.0.1", urlsplit(url).port)) as server:
+            connections.append(later_url if later_url and connections else url)
+            with socket.create_connection(("127.0.0.1", urlsplit(connections[-1]).port)) as server:
                 threading.Thread(target=self.send_up, args=(server,), daemon=True).start()
                 seen = 0
                 for line in server.makefile("rb"):
@@ -95,17 +101,13 @@ def test_it_gives_up_when_nothing_gets_through(trained_api):
 
 
 @pytest.mark.slow
-def test_a_stream_is_not_finished_by_another_model(trained_api, monkeypatch):
-    names = iter(["fp_old", "fp_new"])
-
-    def change_the_model():
-        name = next(names)
-        for module in ("generating", "resuming"):
-            place = f"serve_app.api.dialects.openai.{module}.fingerprint"
-            monkeypatch.setattr(place, lambda *_: name)
+def test_a_stream_is_not_finished_by_another_model(trained_api):
+    async def info():
+        return replace(await trained_api.engine_client.info(), fingerprint="updated")
 
     with (
-        cutting(trained_api.url, 1, change_the_model) as (client, _),
+        serving(SimpleNamespace(info=info)) as updated,
+        cutting(trained_api.url, 1, updated.url) as (client, _),
         pytest.raises(UnavailableError, match="the model has changed"),
     ):
         list(client.stream("a", max_tokens=50, ignore_eos=True))
