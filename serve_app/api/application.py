@@ -108,8 +108,9 @@ def _router(dialects: Sequence[Dialect], successor: ASGIApp | None) -> Router:
         for route in (route for router in dialect.routers for route in router.routes):
             assert isinstance(route, Route) and route.methods
             handler = _Handler(route.endpoint, dialect, route.path, successor)
-            routes.append(Route(route.path, handler, methods=route.methods))
-            by_path.setdefault(route.path, (dialect, set()))[1].update(route.methods)
+            served = Route(route.path, handler, methods=route.methods)  # This adds HEAD to GET.
+            routes.append(served)
+            by_path.setdefault(route.path, (dialect, set()))[1].update(served.methods or ())
     for path, (dialect, allowed) in by_path.items():
         routes.append(Route(path, _Handler(partial(_wrong_method, allowed), dialect)))
     return Router(routes, redirect_slashes=False, default=_Handler(_not_found, dialects[0]))

@@ -34,7 +34,6 @@ class Health(TypedDict):
     status: Literal["ok", "unavailable"]
 
 
-@health_router.head(HEALTH_PATH, include_in_schema=False)
 @health_router.get(
     HEALTH_PATH, response_model=Health, responses={503: {"model": Health}}, tags=["health"]
 )

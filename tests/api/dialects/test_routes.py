@@ -4,9 +4,11 @@ import sys
 
 import jsonschema
 import pytest
+import requests
 
 import serve_app
 from serve_app.protocol.options import Options
+from tests.support.http import PATIENCE
 
 
 def test_models_lists_the_model_and_its_soft_prompts(api):
@@ -42,6 +44,12 @@ def test_wrong_routes_say_where_to_go(api):
     assert absent.status_code == 404
     assert "see /docs" in absent.json()["error"]["message"]
     assert (method.status_code, method.headers["Allow"]) == (405, "POST")
+
+
+@pytest.mark.parametrize("path", ["/health", "/v1/models"])
+def test_a_get_route_answers_head_and_says_so(api, path):
+    assert requests.head(api.url + path, timeout=PATIENCE).status_code == 200
+    assert api.post(path).headers["Allow"] == "GET, HEAD"
 
 
 def test_a_wrong_method_gets_the_error_of_its_paths_dialect(api):
