@@ -43,8 +43,8 @@ class Body(Declared):
     """True if the route runs the model. Other servers' fields are then translated or refused."""
     own_names: ClassVar[Mapping[str, str]] = {}
     """Maps an option's name to this dialect's name for it."""
-    fixed: ClassVar[Mapping[str, Any]] = {}
-    """Fields that are accepted at the one value that asks for what the route does anyway."""
+    fixed: ClassVar[Mapping[str, tuple[bool, ...]]] = {}
+    """Maps a switch that the route lacks to the values that ask for what it does anyway."""
 
     def with_defaults(self, defaults: Mapping[str, float]) -> Self:
         """Return a copy in which the checkpoint's sampling `defaults` fill the omitted fields.

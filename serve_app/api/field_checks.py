@@ -1,5 +1,6 @@
 """Decides, for each field of a request body, whether it is honoured, ignored or refused."""
 
+import json
 from collections.abc import Container
 from typing import Any
 
@@ -48,7 +49,11 @@ def checked_body(
 def _translated(
     body: type[Body], given: dict[str, Any], adapters: Container[str], sent_as: dict[str, str]
 ) -> dict[str, Any]:
-    given = {n: value for n, value in given.items() if (n, value) not in body.fixed.items()}
+    for name, accepted in body.fixed.items():
+        if given.get(name) not in (*EMPTY, *accepted):
+            problem = f"is always {json.dumps(accepted[0])} on this route"
+            raise RequestError(name, problem + _IGNORE_FIELDS_HINT)
+    given = {name: value for name, value in given.items() if name not in body.fixed}
     # On a route with no `model` field, a `model` changes the result only if it names an adapter.
     model = None if "model" in body.model_fields else given.pop("model", None)
     is_adapter = isinstance(model, str) and model in adapters

@@ -130,6 +130,23 @@ def test_what_would_change_the_result_is_refused_even_by_a_lenient_server(
     assert next(iter(fields)) in message and "lenient" not in message
 
 
+@pytest.mark.parametrize(
+    ("route", "switch"),
+    [
+        ("/generate", "return_full_text"),
+        ("/generate", "echo"),
+        ("tgi", "skip_special_tokens"),
+        ("tgi", "include_stop_str_in_output"),
+    ],
+)
+def test_what_a_route_always_does_cannot_be_turned_off(api, route, switch):
+    seeded = {"seed": 1, "max_tokens": 2}
+    expected = text_from(api, route, "a", **seeded)
+    for value in (True, None):
+        assert text_from(api, route, "a", **seeded, **{switch: value}) == expected
+    assert f"{switch}: is always true" in refusal(api, route, **seeded, **{switch: False})
+
+
 @pytest.fixture(scope="module")
 def ignoring(api):
     with serving(api.engine_client, ignore_fields=["layer", "dry_multiplier"]) as server:

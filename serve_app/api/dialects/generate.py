@@ -22,7 +22,7 @@ from serve_app.protocol.messages import Output, Request
 class GenerateBody(Body):
     stream: bool = Field(False, description="Send the reply in pieces, as server-sent events.")
 
-    fixed: ClassVar[Mapping[str, Any]] = {"return_full_text": True, "echo": True}
+    fixed: ClassVar[Mapping[str, tuple[bool, ...]]] = {"return_full_text": (True,), "echo": (True,)}
 
 
 class TextBody(GenerateBody):

@@ -116,6 +116,27 @@ def test_refusals(api, path, parameters, start):
     assert reply.json()["error"].startswith(start)
 
 
+@pytest.mark.parametrize(
+    "misplaced",
+    [
+        {"top_k": 5},
+        {"temperature": 0},
+        {"seed": 0},
+        {"do_sample": False},
+        {"return_full_text": False},
+    ],
+)
+def test_a_parameter_outside_parameters_is_refused_even_at_zero(api, misplaced):
+    reply = api.post("/", {"inputs": "a " * 2040} | misplaced)
+    assert reply.status_code == 422
+    assert reply.json()["error"] == f"{next(iter(misplaced))}: belongs inside parameters"
+
+
+def test_a_parameter_outside_parameters_passes_if_it_asks_for_nothing(api):
+    body = {"inputs": PROMPT, "parameters": {"max_new_tokens": 8}}
+    assert api.ask("/generate", **body, seed=None, details=False, top_k=0) == generate(api)
+
+
 def test_failures_before_and_within_a_stream(api):
     poisoned = api.engine_client.engine.processor.tokenizer.decode([POISON])
     reply = api.post("/generate", {"inputs": poisoned})

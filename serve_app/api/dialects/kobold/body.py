@@ -83,7 +83,7 @@ class KoboldBody(Body):
         "ignore_eos": "bypass_eos",
         "truncation_length": "max_context_length",
     }
-    fixed: ClassVar[Mapping[str, Any]] = {"temperature_last": True}
+    fixed: ClassVar[Mapping[str, tuple[bool, ...]]] = {"temperature_last": (True, False)}
 
 
 BODY = with_options(

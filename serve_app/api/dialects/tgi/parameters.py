@@ -76,9 +76,9 @@ class Parameters(Body):
         "truncate_prompt_tokens": "truncate",
         "adapter": "adapter_id",
     }
-    fixed: ClassVar[Mapping[str, Any]] = {
-        "skip_special_tokens": True,
-        "include_stop_str_in_output": True,
+    fixed: ClassVar[Mapping[str, tuple[bool, ...]]] = {
+        "skip_special_tokens": (True,),
+        "include_stop_str_in_output": (True,),
     }
 
     @property
@@ -110,9 +110,7 @@ def translate(
     """Check a TGI body and make its request. If `stream` is None, the body decides."""
     processor = model.processor
     call.field_names |= {"prompt": "inputs", "n": "best_of", **Parameters.own_names}
-    for name, value in given.items():
-        if name in _PARAMETERS.model_fields and value not in (None, False):
-            raise RequestError(name, "belongs inside parameters")
+    _refuse_misplaced_parameters(given)
     given = {name: value for name, value in given.items() if name not in _PARAMETERS.model_fields}
     body = call.checked(TgiBody, given, model.adapters)
     stream = body.stream if stream is None else stream
@@ -152,6 +150,16 @@ def translate(
         default_tokens=None,
     )
     return TgiRequest(body.inputs, own, within_limits([request])[0], processor)
+
+
+def _refuse_misplaced_parameters(given: dict[str, Any]) -> None:
+    """Raise RequestError for a parameter at the body's top level, unless it asks for nothing."""
+    for name, value in given.items():
+        if value is None or name not in _PARAMETERS.model_fields:
+            continue
+        # A body with no `parameters` samples, so `do_sample: false` does ask for something.
+        if value or value != _PARAMETERS.model_fields[name].default or name == "do_sample":
+            raise RequestError(name, "belongs inside parameters")
 
 
 def _constraint(grammar: dict[str, Any]) -> dict[str, Any]:
