@@ -1,1 +1,1 @@
-"""Requests in, outputs out: continuous batching over a paged KV cache."""
+"""The inference engine: continuous batching of requests over a paged KV cache."""

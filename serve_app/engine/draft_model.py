@@ -1,7 +1,7 @@
-"""Runs a draft model a few tokens ahead of some sequences.
+"""Runs a small draft model a few tokens ahead of some sequences, for speculative decoding.
 
-It picks with the noise that the model itself will use, so the two often pick the same token. The
-model's own pick is what counts, which is why no text depends on the draft.
+The draft model samples with the same noise that the main model will use, so the two often pick the
+same token. Only the main model's pick is kept, so no text depends on the draft.
 """
 
 from collections.abc import Iterable
@@ -25,28 +25,32 @@ from serve_app.protocol.model_info import ModelInfo
 from serve_app.settings.engine import Device
 
 _OVERHEAD: dict[Device, float] = {"cpu": 0.15, "cuda": 0.1}
-"""What a draft token costs besides reading the draft's weights, as a share of the model's step.
+"""A draft token's cost beyond reading the draft's weights, as a share of the main model's step.
 
-On a CPU, most of it is the row that checks the token. Too high a figure loses less than too low.
+On a CPU, most of that is the extra row that verifies the token. An overestimate loses less speed
+than an underestimate.
 """
 _KEPT_SHARE = 0.75
-"""Of the draft's context, when a sequence outgrows it."""
+"""The share of the draft model's context that is kept when a sequence outgrows it."""
 _NOTHING = np.zeros(0, np.int64)
 
 
 @dataclass
 class _Slot:
-    """One sequence's place in the draft's KV cache."""
+    """One sequence's part of the draft model's KV cache."""
 
     blocks: np.ndarray
     sequence: Sequence | None = None
     origin: int = 0
-    """The sequence's position that is the draft's position 0."""
+    """The position in the sequence that is position 0 for the draft model."""
     tokens: list[int] = field(default_factory=list)
-    """Those from the origin on whose KV it holds. The last few may be wrong guesses."""
+    """The tokens from `origin` on whose KV is cached. The last few may be rejected guesses."""
 
     def uncomputed(self, sequence: Sequence, room: int) -> list[int]:
-        """Drop what is wrong, or too old to leave the rest within `room`. Returns what it lacks."""
+        """Drop rejected guesses from the slot, and return the tokens that the slot lacks.
+
+        If the sequence has outgrown `room` tokens, the slot starts again from a later origin.
+        """
         length = len(sequence.tokens)
         if self.sequence is not sequence or length - self.origin > room:
             self.sequence = sequence
@@ -59,19 +63,19 @@ class _Slot:
 
 
 class DraftModel:
-    """A small model with a KV cache of its own."""
+    """A small model with a KV cache of its own, which guesses the main model's next tokens."""
 
     def __init__(self, weights: DraftWeights, info: ModelInfo) -> None:
-        """Build it before the model, whose cache takes all the memory that is left."""
+        """Load the draft model before the main model, whose KV cache takes all free memory."""
         self.name = weights.name
         self.runner = draft_runner(weights, info.settings)
         self.most_sequences = DRAFT_SEQUENCES[info.device]
         self.stops_early = info.device == "cpu"
-        """Whether it can judge each token as it comes. A GPU would idle while the host did so."""
+        """Whether a draft may end after any token. A GPU would idle while the host decided."""
         value_bytes = torch_dtype(info.dtype).itemsize
         model_bytes = info.config.weight_bytes(value_bytes, info.settings.quantize)
         self.cost = _OVERHEAD[info.device] + weights.bytes_read * info.settings.ranks / model_bytes
-        """Of one draft token, as a share of the model's step."""
+        """The time to make and verify one draft token, as a share of the main model's step."""
         self._config = weights.config
         blocks = 1 + np.arange(self.most_sequences * blocks_for(self._config.context))
         self._slots = [_Slot(own) for own in blocks.reshape(self.most_sequences, -1)]
@@ -81,7 +85,11 @@ class DraftModel:
     def guess(
         self, sequences: list[Sequence], count: int, stopping: list[Stopping] | None = None
     ) -> list[list[int]]:
-        """Up to `count` tokens after each. The host must know all of their own."""
+        """Return up to `count` draft tokens for each sequence.
+
+        The sequences' own tokens must all be on the host. `stopping` has a rule for each sequence,
+        which may end its draft sooner.
+        """
         count = min(count, self._config.context - 1)
         slots = self._slots_for(sequences)
         params = np.array([one.state.sampling_params for one in sequences], SAMPLING_PARAMS)
@@ -90,11 +98,11 @@ class DraftModel:
         picked: list[torch.Tensor] = []
         lengths = [count] * len(slots)
         while len(picked) < max(lengths):
-            # From the second on, a step takes its tokens from the device, with no wait.
+            # Each pass after the first takes its input from the device, with no wait.
             carried = Carried(picked[-1][:, 0]) if picked else None
             logits = self.runner.logits(self.runner.run(self._batch(slots, new), carried))
             keys = noise_keys(_draws(sequences, len(picked))) if params["random"].any() else None
-            probabilities = logits.softmax(1) if stopping else logits  # Choosing overwrites them.
+            probabilities = logits.softmax(1) if stopping else logits  # Choosing alters logits.
             picked.append(self._choose(logits, params, keys))
             for row, rule in enumerate(stopping or ()):
                 if not rule.goes_on(float(probabilities[row, int(picked[-1][row])])):
@@ -108,14 +116,15 @@ class DraftModel:
         return [guess[:length] for guess, length in zip(guesses, lengths, strict=True)]
 
     def _slots_for(self, sequences: list[Sequence]) -> list[_Slot]:
+        """Return each sequence's slot, taking over another slot for a sequence that has none."""
         held = {slot.sequence: slot for slot in self._slots if slot.sequence in sequences}
         others = [slot for slot in self._slots if slot.sequence not in held]
-        # Those of sequences that only sit this step out are taken last.
+        # Free slots are taken first, and those of sequences that are still running last.
         others.sort(key=lambda slot: slot.sequence is None or slot.sequence.finished)
         return [held.get(sequence) or others.pop() for sequence in sequences]
 
     def _batch(self, slots: list[_Slot], new: list[list[int]]) -> HostBatch:
-        """The step that adds the `new` tokens to each slot."""
+        """Append the `new` tokens to each slot, and return the batch that computes them."""
         counts = np.array([len(own) for own in new])
         for slot, own in zip(slots, new, strict=True):
             slot.tokens += own
@@ -150,4 +159,5 @@ class DraftModel:
 
 
 def _draws(sequences: list[Sequence], ahead: int) -> Iterable[tuple[int, int, int]]:
+    """Return each sequence's noise key for the token that is `ahead` places after its next one."""
     return (one.draw(len(one.tokens) - one.state.prompt_end + ahead) for one in sequences)

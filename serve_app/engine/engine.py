@@ -41,9 +41,10 @@ OUT_OF_MEMORY = "the device ran out of memory; a smaller kv_cache_tokens leaves 
 
 
 class Engine:
-    """Computes requests a step at a time: schedule, run the model, sample, process the outputs.
+    """Runs requests a step at a time: schedule, run the model and sample, postprocess.
 
-    One thread calls everything except `check`. An exception from `step` is fatal.
+    One thread must make every call except `check`. After an exception from `step`, the engine
+    cannot be used again.
     """
 
     def __init__(
@@ -70,8 +71,9 @@ class Engine:
         self.draft_model = draft_model
         self._sampler = Sampler(runner, self.processor.tokenizer.padding_rows, info.end_tokens)
         self._on_device: Step | None = None
+        """The step that has been launched but not yet postprocessed. Only a GPU leaves one."""
         self.step_size = 0.0
-        """The tokens of the latest step, as a share of the budget, which `prefix_lm` may exceed."""
+        """The latest step's tokens as a share of the token budget. `prefix_lm` can exceed 1."""
         self._requests: dict[str, RequestState] = {}
         self.adapters = AdapterSlots(settings.adapter_slots, fetch_adapter, runner.stage_adapter)
         self._pending = PendingRequests(self.processor, self.adapters)
@@ -85,6 +87,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
+        """Whether `step` has work left to do."""
         return bool(self._requests or self._on_device or self._pending.requests)
 
     def is_unfinished(self, request_id: str) -> bool:
@@ -92,9 +95,11 @@ class Engine:
         return request_id in self._requests or request_id in self._pending.requests
 
     def describe(self) -> str:
+        """Return one line on the model and how it is run, for the log at start."""
         return f"{self.info.describe()}, {self.describe_path()}"
 
     def describe_path(self) -> str:
+        """Return the KV cache's size, the batch size and the kernels in use, as text."""
         sizes = (
             f"KV cache of {self._pool.capacity * BLOCK_SIZE} tokens, "
             f"batches of up to {self.capacity.sequences}"
@@ -105,7 +110,7 @@ class Engine:
         return f"{sizes}, {self.runner.describe()}{sampling}"
 
     def warm_up(self) -> None:
-        """Run once, so that the first request pays for no compilation or first use."""
+        """Run one short request, so that the first real request pays for no compilation."""
         options = Options(max_tokens=2, top_p=0.9, logprobs=1, ignore_eos=True, seed=0)
         prompt = [self.info.config.eos_token_id] * 3
         if self.info.config.has_lm_head:
@@ -119,11 +124,12 @@ class Engine:
         self._totals.clear()
 
     def check(self, request: Request) -> None:
-        """Refuse a request that could not run even with the engine to itself."""
+        """Raise RequestError if the request could not run even alone in this engine."""
         if refusal := self.capacity.refusal(request):
             raise refusal
 
     def add(self, request: Request) -> None:
+        """Queue a request. One with a grammar or an adapter is pending until those are ready."""
         self.check(request)
         request = self.capacity.fitted(request)
         if self.is_unfinished(request.id):
@@ -134,13 +140,17 @@ class Engine:
             self._begin(RequestState(request, self.processor, []))
 
     def abort(self, request_id: str) -> None:
+        """Drop a request without a further output. An unknown id is ignored."""
         self._pending.drop(request_id)
         if state := self._requests.get(request_id):
             self._finish(state)
 
     @torch.inference_mode()
     def step(self) -> list[Output]:
-        """The outputs of one step. On a GPU, the next is under way by the time that they come."""
+        """Run one step, and return the outputs that are ready.
+
+        On a GPU they are the previous step's outputs, and this step is still running on the device.
+        """
         outputs = self._begin_pending() if self._pending.requests else []
         for state, error in self._masks.release_ready().items():
             outputs += self._fail([state], error, limiting_option(state.options))
@@ -163,15 +173,16 @@ class Engine:
         )
 
     def _begin(self, state: RequestState) -> None:
+        """Hand a request to the scheduler."""
         self._requests[state.request.id] = state
         self._scheduler.add(state)
-        if not state.sequences:  # It was resumed after its last choice had ended.
+        if not state.sequences:  # The request was resumed after its last choice had ended.
             self._finish(state)
         elif state.cursors:
             self._masks.add(state)
 
     def _finish(self, state: RequestState) -> None:
-        """Release all that a request holds. Every request leaves here: done, failed or aborted."""
+        """Release all that a begun request holds, whether it is done, failed or aborted."""
         del self._requests[state.request.id]
         self._streams.take(state)
         self._scheduler.remove(state)
@@ -195,8 +206,9 @@ class Engine:
         return outputs
 
     def _begin_pending(self) -> list[Output]:
+        """Begin the pending requests that are ready, and return the errors of any that failed."""
         failures = []
-        for outcome in self._pending.leaving():
+        for outcome in self._pending.take_ready():
             if isinstance(outcome, Output):
                 failures.append(outcome)
             else:
@@ -206,7 +218,11 @@ class Engine:
         return failures
 
     def _schedule_and_run(self) -> list[Output]:
-        """Schedule and launch a step, collect the one before it, and queue this one's sampling."""
+        """Schedule a step, run the model, sample, and postprocess.
+
+        On a GPU the steps overlap: this step's layers are launched, the previous step is
+        postprocessed while they run, and only then is this step's sampling queued.
+        """
         before = self._on_device
         self._on_device = None
         if before and self._must_wait_for(before):
@@ -218,13 +234,13 @@ class Engine:
             self._masks.wait_briefly()
             return []
         step = self._prepare(schedule, before)
-        fitted = _fits(partial(step.launch, before))
+        ran = _ran_within_memory(partial(step.launch, before))
         self._scheduler.launched(schedule)
         outputs = self._postprocess(before) if before else []
-        if fitted:
+        if ran:
             step.late = self._masks.before_sampling(step.packed.sampled)
-            fitted = _fits(partial(step.sample, self._sampler))
-        if not fitted:
+            ran = _ran_within_memory(partial(step.sample, self._sampler))
+        if not ran:
             logger.error("Out of memory in a step of %d requests", len(schedule.requests))
             del step
             torch.cuda.empty_cache()
@@ -235,8 +251,9 @@ class Engine:
         return self._postprocess(step)
 
     def _must_wait_for(self, step: Step) -> bool:
+        """Whether the running step must be postprocessed before the next can be scheduled."""
         return (
-            self._scheduler.owes_preemption
+            self._scheduler.deferred_preemption
             or step.needs_the_host
             or self._drafter.waits_for(step.packed.sampled.sequences)
         )
@@ -268,6 +285,7 @@ class Engine:
         return outputs
 
     def _prepare(self, schedule: Schedule, before: Step | None) -> Step:
+        """Add draft tokens to a schedule, and pack it into a step that is ready to launch."""
         for prefill in schedule.prefills:
             prefill.state.timing.note_scheduled()
         self._drafter.add_drafts(schedule)
@@ -279,8 +297,12 @@ class Engine:
         return Step(schedule, packed, self.runner)
 
 
-def _fits(work: Callable[[], None]) -> bool:
-    """Only once this has returned does the traceback let go of the step's tensors."""
+def _ran_within_memory(work: Callable[[], None]) -> bool:
+    """Run `work`, and return False if the device ran out of memory.
+
+    The caller frees memory after this returns, since until then the exception's traceback keeps the
+    step's tensors alive.
+    """
     try:
         work()
     except torch.OutOfMemoryError:

@@ -1,8 +1,9 @@
-"""Computes grammars' token masks on other threads, so that a slow grammar delays only itself.
+"""Computes grammars' token masks on other threads, so that a slow grammar delays only its request.
 
-A mask is usually computed while the device runs the layers of the step that needs it. If it is
-late, the request's rows of that step are thrown away, and the request sits steps out until each
-mask is ready. So does every beam search, whose step cannot be taken back.
+A mask is usually computed while the device runs the layers of the step that needs it. If the mask
+is late, the request's samples from that step are discarded, and from then on the request skips
+steps until its next mask is ready. A beam search always waits in that way, since its step cannot be
+undone.
 """
 
 import time
@@ -16,32 +17,35 @@ from serve_app.errors import GenerationError
 from serve_app.settings.engine import Device
 
 PATIENCE_SECONDS: dict[Device, float] = {"cpu": 0.02, "cuda": 0.003}
-"""The longest that a step waits for masks."""
+"""The longest that a step waits for its grammar masks."""
 BUDGET_SECONDS = 2.0
+"""The CPU time that a request's masks may take, plus BUDGET_SECONDS_A_MASK for each mask."""
 BUDGET_SECONDS_A_MASK = 0.05
-"""A request's masks may take the first of these in processor time, plus the second for each."""
 _SLOW_MASK_SECONDS = 0.01
 _IDLE_SECONDS = 0.005
 
 
 @dataclass
-class _Spending:
-    """What a request's masks have cost."""
+class _MaskCost:
+    """The CPU time that one request's masks have taken so far."""
 
     seconds: float = 0.0
     masks: int = 0
     is_slow: bool = False
-    """Whether the latest was."""
+    """Whether the latest mask was slow, which sends the next to the slow lane."""
 
 
 class _Job:
-    """The masks that one request needs for one step, each after some generated tokens."""
+    """The computation of the masks that one request needs for one step.
+
+    `outputs` maps each mask's key to the generated tokens that the mask follows.
+    """
 
     def __init__(
-        self, state: RequestState, outputs: dict[MaskKey, list[int]], spending: _Spending
+        self, state: RequestState, outputs: dict[MaskKey, list[int]], cost: _MaskCost
     ) -> None:
         self.cursors = state.cursors
-        self.spending = spending
+        self.cost = cost
         self.todo = list(outputs.items())[::-1]
         self.masks: Masks = {}
         self.future: Future[None] = Future()
@@ -49,55 +53,57 @@ class _Job:
         self.started = self.ended = time.monotonic()
 
     def compute_one(self) -> None:
+        """Compute one mask. Raise GenerationError if the grammar fails or is too slow."""
         key, output = self.todo.pop()
         cursor = self.cursors[key.branch]
-        spending = self.spending
+        cost = self.cost
         start = time.thread_time()
         self.masks[key] = cursor.mask_after(output)
         seconds = time.thread_time() - start
-        spending.seconds += seconds
-        spending.masks += 1
-        spending.is_slow = seconds > _SLOW_MASK_SECONDS
+        cost.seconds += seconds
+        cost.masks += 1
+        cost.is_slow = seconds > _SLOW_MASK_SECONDS
         self.ended = time.monotonic()
         if cursor.fault:
             raise GenerationError(f"is too complex to follow: {cursor.fault}")
-        if spending.seconds > BUDGET_SECONDS + BUDGET_SECONDS_A_MASK * spending.masks:
+        if cost.seconds > BUDGET_SECONDS + BUDGET_SECONDS_A_MASK * cost.masks:
             raise GenerationError(
-                f"is too costly: {spending.masks} tokens took {spending.seconds:.1f} s "
+                f"is too costly: {cost.masks} tokens took {cost.seconds:.1f} s "
                 f"to check, and the budget is {BUDGET_SECONDS:g} s plus "
                 f"{BUDGET_SECONDS_A_MASK * 1000:g} ms a token. Make it less ambiguous"
             )
 
 
 class GrammarMasks:
-    """Keeps each constrained request's `MaskState`. Only the engine's thread calls it."""
+    """Fills in each constrained request's `MaskState`. Only the engine's thread calls it."""
 
     def __init__(self, device: Device) -> None:
         self._patience = PATIENCE_SECONDS[device]
         self._quick_lane = ThreadPoolExecutor(2, "gptj-masks")
-        # One thread, so that slow grammars take one core between them, a mask at a time.
+        # The slow lane has one thread, so that all slow grammars share one core, a mask at a time.
         self._slow_lane = ThreadPoolExecutor(1, "gptj-slow-masks")
-        self._spending: dict[RequestState, _Spending] = {}
+        self._costs: dict[RequestState, _MaskCost] = {}
         self._jobs: dict[RequestState, _Job] = {}
         self._sampled: list[RequestState] = []
-        """The requests of the step that has been sampled but not collected."""
+        """The constrained requests of the step that has been sampled but not postprocessed."""
         self._waiting: dict[RequestState, None] = {}
+        """The requests that skip steps until their job is done."""
 
     def add(self, state: RequestState) -> None:
-        self._spending[state] = _Spending()
+        self._costs[state] = _MaskCost()
         if state.beam_search:
             state.masking.masks_first = state.masking.sits_out = True
             self._wait_for_next_masks(state)
 
     def drop(self, state: RequestState) -> None:
-        self._spending.pop(state, None)
+        self._costs.pop(state, None)
         self._waiting.pop(state, None)
         if job := self._jobs.pop(state, None):
             job.cancelled = True
 
     def before_sampling(self, rows: LogitRows) -> set[RequestState]:
-        """Give the rows' requests their masks. Returns those whose masks are late."""
-        if not self._spending:
+        """Compute the masks that the rows lack, and return the requests whose masks are late."""
+        if not self._costs:
             return set()
         missing: dict[RequestState, dict[MaskKey, list[int]]] = defaultdict(dict)
         sampled: dict[RequestState, None] = {}
@@ -121,9 +127,9 @@ class GrammarMasks:
         return late
 
     def after_step(self) -> None:
-        """The sampled step has been collected, so its requests' newest tokens are known."""
+        """Discard the last step's masks, and start the next ones of `masks_first` requests."""
         for state in self._sampled:
-            if state in self._jobs:  # It was late, so it has no new token.
+            if state in self._jobs:  # Its mask was late, so the request has no new token.
                 self._waiting[state] = None
             elif not state.scheduling.finished:
                 state.masking.masks = {}
@@ -132,7 +138,7 @@ class GrammarMasks:
         self._sampled = []
 
     def release_ready(self) -> dict[RequestState, str]:
-        """Let the requests whose masks have come run again. Returns those that failed, and why."""
+        """Let requests whose masks are done run again. Return the error of each that failed."""
         failures = {}
         for state in [one for one in self._waiting if self._jobs[one].future.done()]:
             del self._waiting[state]
@@ -147,7 +153,7 @@ class GrammarMasks:
         return failures
 
     def wait_briefly(self) -> None:
-        """For an engine with nothing to run."""
+        """Wait up to 5 ms for a mask, so that an engine with nothing to run does not spin."""
         wait([self._jobs[one].future for one in self._waiting], _IDLE_SECONDS, FIRST_COMPLETED)
 
     def _wait_for_next_masks(self, state: RequestState) -> None:
@@ -159,19 +165,20 @@ class GrammarMasks:
         self._waiting[state] = None
 
     def _start(self, state: RequestState, outputs: dict[MaskKey, list[int]]) -> _Job:
-        job = self._jobs[state] = _Job(state, outputs, self._spending[state])
+        job = self._jobs[state] = _Job(state, outputs, self._costs[state])
         self._enqueue(job)
         return job
 
     def _enqueue(self, job: _Job) -> None:
-        lane = self._slow_lane if job.spending.is_slow else self._quick_lane
+        lane = self._slow_lane if job.cost.is_slow else self._quick_lane
         lane.submit(self._work, job)
 
     def _work(self, job: _Job) -> None:
+        """Compute a job's masks. After a slow mask, requeue the job to give others a turn."""
         try:
             while job.todo and not job.cancelled:
                 job.compute_one()
-                if job.todo and job.spending.is_slow:
+                if job.todo and job.cost.is_slow:
                     self._enqueue(job)
                     return
         except Exception as error:

@@ -111,6 +111,7 @@ class OutputProcessor:
         samples: Samples,
         outcome: StepOutcome,
     ) -> None:
+        """Give each beam its parent's tokens and its new token, or finish the search."""
         assert state.beam_search
         try:
             steps = state.beam_search.advance(candidates, samples)
@@ -189,7 +190,7 @@ def limiting_option(options: Options) -> str:
 
 
 def _was_accepted(sequence: Sequence, rows: LogitRows, place: int) -> bool:
-    """Whether the sequence has just sampled the draft tokens that this row follows."""
+    """Whether the sequence has sampled all the draft tokens that precede the row at `place`."""
     generated = len(sequence.tokens) - sequence.state.prompt_end
     return (
         bool(generated == rows.generated[place]) and sequence.tokens[-1] == rows.drafts[place][-1]

@@ -1,4 +1,4 @@
-"""A schedule as the packed batch that the model reads, and the order of its output rows."""
+"""Packs a schedule into the batch that the model reads, and tracks whose output rows are whose."""
 
 from typing import Any
 
@@ -18,15 +18,13 @@ Ints = NDArray[np.int64]
 
 
 class PackedStep:
-    """A schedule as arrays, with a record of which request each output row belongs to.
+    """A schedule as a `Batch`, with a record of which request each output row belongs to.
 
-    The output rows are those that are sampled, then those scored, pooled and probed.
+    The output rows come in four runs: sampled, scored, pooled and probed. A prefill chunk that is
+    not sampled has its last row probed for NaN, before its KV goes into the prefix cache.
 
-    A chunk that is not sampled is probed by its last row, so that a NaN is noticed before its KV
-    goes into the prefix cache.
-
-    It starts from a step in which every sequence decodes one token and is sampled, which takes a
-    few array operations at any batch size. Prefills and drafts then change that.
+    The arrays are first built as if every sequence decoded one token, which takes a few numpy
+    operations at any batch size. Prefills and drafts then change them.
     """
 
     def __init__(
@@ -35,24 +33,25 @@ class PackedStep:
         self._table = table
         self._info = info
         rows, self._is_decode = _ordered_rows(schedule, table, info)
-        # The table's rows may be another sequence's by the time that this step is collected.
+        # Copy from the table, whose rows may be given to other sequences while this step runs.
         self._rows = rows
         self._sequences = table.sequences[rows]
         self._constants = table.constants_of(rows)
         self._computed = table.computed[rows]
         self._ends = self._computed + 1
         self._lengths = self._ends
-        """With the drafts, which `_ends` leaves out."""
+        """Each sequence's length after this step, with its draft. `_ends` leaves the draft out."""
         self._starts = np.arange(len(rows) + 1)
         self._tokens = np.zeros(len(rows), np.int64)
         self._token_owners = self._sample_owners = self._sample_rows = self._starts[:-1]
         self._generated = self._ends - self._constants.prompt_end
         self._drafts: dict[int, list[int]] = {}
         self.scored: list[tuple[RequestState, int]] = []
-        """Each scored row's request and position."""
+        """The request and the prompt position of each scored row."""
         self.pooled: list[tuple[RequestState, NDArray[np.float64]]] = []
-        """Each pooling request, with the weights of its rows."""
+        """Each pooling request, with the weights of its rows in this step."""
         self.probed: list[RequestState] = []
+        """The request of each probed row."""
         self._scored_rows: list[int] = []
         self._pooled_rows: list[int] = []
         self._probed_rows: list[int] = []
@@ -66,14 +65,14 @@ class PackedStep:
         params = table.sampling.take(self._sampled_rows)
         self.sampled = LogitRows(sequences, params, self._generated, self._drafts)
         self.sources = self._find_sources(before)
-        """For each sequence, its place among the step before's samples, or -1 if the host has it.
+        """Each input token's row in the previous step's samples, or -1 if the host has it.
 
-        It is None when those samples are this step's tokens as they stand.
+        None means that the previous step's samples are exactly this step's tokens, in order.
         """
         self.batch = self._batch(schedule)
 
     def filled_blocks(self) -> list[tuple[Sequence, int]]:
-        """The sequences that may have a block to publish or drop, and the position each reaches."""
+        """Return the sequences that may have a block to cache or free, with their end positions."""
         changed = (self._ends % BLOCK_SIZE == 0) | (self._constants.window > 0)
         (indices,) = (changed | ~self._is_decode).nonzero()
         return list(zip(self._sequences[indices], self._ends[indices].tolist(), strict=True))
@@ -98,7 +97,7 @@ class PackedStep:
             first_row = int(self._starts[index_of[chunk.sequence]])
             self._add_chunk(chunk, first_row, sampled=prefill.sampled)
 
-        # A sampled sequence has a row for its last token, and one for each of its draft's.
+        # A sampled sequence has one output row for its last token, and one for each draft token.
         samples = np.where(is_sampled, 1 + drafted, 0)
         self._sample_owners = owners = indices.repeat(samples)
         first_places = samples.cumsum() - samples
@@ -112,9 +111,10 @@ class PackedStep:
             self._drafts |= {int(place) + n: draft[:n] for n in range(1, len(draft) + 1)}
 
     def _add_chunk(self, chunk: ScheduledTokens, first_row: int, *, sampled: bool) -> None:
+        """Write a prefill chunk's tokens, and note its probed, scored, pooled and soft rows."""
         sequence, start, end = chunk
         state = sequence.state
-        shift = first_row - start  # From a position to its row.
+        shift = first_row - start  # Added to a position, this gives its row.
         self._tokens[shift + start : shift + end] = sequence.tokens[start:end]
         if not sampled:
             self.probed.append(state)
@@ -143,7 +143,7 @@ class PackedStep:
         table = self._table
         constants = self._constants
         starts = self._starts
-        # A beam that has only the shared part of its prompt so far has nothing to reorder.
+        # A beam that is still within the shared prompt has no KV of its own to reorder.
         (beams,) = ((constants.beams > 0) & (self._ends > constants.prefix)).nonzero()
         parents = np.arange(len(beams))
         if self.sources is not None:
@@ -187,14 +187,14 @@ class PackedStep:
 def _ordered_rows(
     schedule: Schedule, table: SequenceTable, info: ModelInfo
 ) -> tuple[Rows, NDArray[np.bool_]]:
-    """The step's rows of the table, and which of them decode."""
+    """Return the step's `SequenceTable` rows in batch order, and whether each is a decode."""
     rows = schedule.decode_rows
     if schedule.prefills:
         others = [chunk.sequence.row for own in schedule.prefills for chunk in own.chunks]
         rows = np.concatenate([rows, others])
     order = np.arange(len(rows))
     if info.settings.adapter_slots:
-        # Each adapter's rows lie together. The sort is stable, so each request's do too.
+        # Group the rows by adapter. The sort is stable, so a request's rows stay together too.
         order = table.constants.adapter_slot[rows].argsort(kind="stable")
     return rows[order], order < len(schedule.decode_rows)
 

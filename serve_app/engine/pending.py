@@ -16,7 +16,7 @@ _SECONDS_TO_WAIT = 0.005
 
 
 class PendingRequests:
-    """The requests that wait for something before the scheduler sees them."""
+    """Holds requests back from the scheduler until their grammar and adapter are ready."""
 
     def __init__(self, processor: InputProcessor, adapters: AdapterSlots) -> None:
         self._processor = processor
@@ -39,18 +39,20 @@ class PendingRequests:
             cursors.cancel()
 
     def wait_briefly(self) -> None:
+        """Wait up to 5 ms for a grammar or an adapter, so that an idle engine does not spin."""
         coming: list[Future[Any]] = [*self._compiling.values(), *self._adapters.fetching.values()]
         wait([one for one in coming if not one.done()], _SECONDS_TO_WAIT, FIRST_COMPLETED)
 
-    def leaving(self) -> Iterator[RequestState | Output]:
-        """Those that can begin now, and an error for each that never will."""
+    def take_ready(self) -> Iterator[RequestState | Output]:
+        """Remove each ready or failed request, and yield its state or its error output."""
         for request in list(self.requests.values()):
             if outcome := self._outcome(request):
                 self.drop(request.id)
                 yield outcome
-        self._adapters.settle({request.adapter for request in self.requests.values()})
+        self._adapters.end_round({request.adapter for request in self.requests.values()})
 
     def _outcome(self, request: Request) -> RequestState | Output | None:
+        """Return the request's state if it is ready, its error if it failed, or None to wait."""
         cursors = self._compiling.get(request.id)
         adapter = request.adapter
         if cursors and not cursors.done():

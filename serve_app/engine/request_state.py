@@ -1,4 +1,4 @@
-"""One request in the engine, from its arrival to its last token."""
+"""The state of one request inside the engine, from its arrival to its last token."""
 
 import time
 from dataclasses import dataclass, field
@@ -19,27 +19,31 @@ from serve_app.protocol.input_processor import InputProcessor
 from serve_app.protocol.messages import Output, Request, TokenScore
 
 SOFT_TOKEN = 0
-"""Holds the place of each soft prompt embedding. The salt keeps it apart from a real token."""
+"""The token id that stands in for each soft prompt embedding.
+
+The request's `cache_salt` keeps such blocks apart from those that hold the real token.
+"""
 
 
 class MaskKey(NamedTuple):
-    """Which of a request's rows in a step a grammar's mask is for."""
+    """Identifies the logits row that a grammar mask is for: a branch, after some draft tokens."""
 
     branch: int
     draft: tuple[int, ...]
 
 
 Masks = dict[MaskKey, bytes | None]
+"""A request's grammar masks for one step. None leaves its row unmasked."""
 
 
 class _PromptReader:
-    """Takes in the hidden states of some of a prompt's positions, as steps compute them."""
+    """A consumer of the hidden states of some prompt positions, which arrive chunk by chunk."""
 
     unread = range(0)
-    """The positions that no step has been asked for yet."""
+    """The positions whose hidden states have not been scheduled yet."""
 
     def take_until(self, end: int) -> range:
-        """The unread positions below `end`, which a step will now read."""
+        """Remove and return the unread positions below `end`, for the step that computes them."""
         count = max(end - self.unread.start, 0)
         taken = self.unread[:count]
         self.unread = self.unread[count:]
@@ -47,21 +51,21 @@ class _PromptReader:
 
 
 class PromptPooling(_PromptReader):
-    """The weighted sum of final hidden states that an embedding or a classifier starts from."""
+    """The weighted sum of a prompt's final hidden states, for an embedding or a classifier."""
 
     def __init__(self, request: Request, mode: PoolingMode, width: int) -> None:
         first, self._weights = pooling_weights(mode, len(request.prompt))
         self._start = request.soft_tokens + first
         self.unread = range(self._start, self._start + len(self._weights))
         self.total = np.zeros(width)
-        """In float64, so that where the prompt was cut into chunks does not show in float32."""
+        """The sum so far. It is float64, so that chunking does not change the float32 result."""
 
     def weights(self, positions: range) -> NDArray[np.float64]:
         return self._weights[positions.start - self._start : positions.stop - self._start]
 
 
 class PromptScores(_PromptReader):
-    """The scores and logits that a request asks of its own prompt."""
+    """Collects the log-probabilities and logits of a prompt's tokens, if the request wants them."""
 
     def __init__(self, request: Request, vocab_size: int) -> None:
         self._request = request
@@ -75,7 +79,10 @@ class PromptScores(_PromptReader):
             self.unread = range(offset + request.score_from - 1, offset + len(request.prompt) - 1)
 
     def target(self, position: int) -> int:
-        """The prompt token that a position predicts. The last position's score is not kept."""
+        """Return the prompt token that follows `position`.
+
+        The last position has none. It gets its own token, and `add` discards that score.
+        """
         prompt = self._request.prompt
         return prompt[min(position - self._request.soft_tokens + 1, len(prompt) - 1)]
 
@@ -90,29 +97,32 @@ class PromptScores(_PromptReader):
 
 @dataclass(slots=True)
 class SchedulingState:
-    """A request's place in the engine. Only the scheduler changes it."""
+    """A request's scheduling status. Only the scheduler changes it."""
 
     forked: bool = False
-    """Whether the branches have the prompt's KV. Until then, the first computes it for all."""
+    """Whether all branches share the prompt's KV yet. Until then, the first branch computes it."""
     decode_rows: list[int] = field(default_factory=list)
-    """Its sequences' rows in the table, once each has only its newest token to compute."""
+    """The sequences' rows in the `SequenceTable` while the request decodes, and else empty."""
     cached_tokens: int = 0
+    """The number of prompt tokens taken from the prefix cache before any preemption."""
     preempted: bool = False
+    """Whether the request has ever been preempted."""
     finished: bool = False
 
 
 @dataclass(slots=True)
 class MaskState:
-    """A request's grammar masks for its next step. Only `GrammarMasks` changes it."""
+    """A request's grammar masks for its next step. Only `GrammarMasks` changes them."""
 
     masks: Masks = field(default_factory=dict)
     masks_first: bool = False
-    """Whether its masks are computed before it joins a step, and not during the step."""
+    """Whether the masks are computed before the request joins a step, and not during the step."""
     sits_out: bool = False
+    """Whether the scheduler must skip the request, because its masks are not ready."""
 
 
 class Timing:
-    """How long a request has waited, counted from its arrival in the engine."""
+    """A request's queue time and token latencies, counted from its arrival in the engine."""
 
     def __init__(self) -> None:
         self.arrival = time.monotonic()
@@ -127,7 +137,7 @@ class Timing:
         self.first_token_seconds = time.monotonic() - self.arrival
 
     def report(self, output: Output, generated: int) -> None:
-        """Fill in the times of a choice's last output."""
+        """Fill in the times of a choice's last output. `generated` counts this engine's tokens."""
         output.queue_seconds = self._queue_seconds
         output.first_token_seconds = self.first_token_seconds
         if generated > 1:
@@ -136,11 +146,11 @@ class Timing:
 
 
 class RequestState:
-    """A request inside the engine: its sequences, which share its prompt, and how far it has come.
+    """A request inside the engine: its sequences, which share its prompt, and its progress.
 
-    Its own attributes are worked out once from the request, and are final. What changes is in
-    `scheduling`, `masking`, `timing`, `prompt_scores`, `pooling` and the sequences. Positions
-    count from the start of the soft prompt, if there is one.
+    The attributes are computed once from the request, and are final. The mutable state is inside
+    `scheduling`, `masking`, `timing`, `prompt_scores`, `pooling` and the sequences. Positions count
+    from the start of the soft prompt, if there is one.
     """
 
     def __init__(
@@ -154,21 +164,25 @@ class RequestState:
         self.request: Final = request
         self.options: Final = options
         self.cursors: Final = cursors
+        """A grammar cursor for each branch, or none if the request has no grammar."""
         self.adapter_slot: Final = adapter_slot
         self.branches: Final = options.branches
         self.padding_stops: Final = _padding_among(options.stop_token_ids, processor)
-        """Stop tokens that the sampler would otherwise rule out, as standing for no text."""
+        """The stop tokens that are padding rows of the vocabulary, so must not be masked."""
         self.sampling_params: Final = sampling_params(
             options, request, unmasks=bool(self.padding_stops)
         )
         self.prompt_end: Final = request.soft_tokens + len(request.prompt)
         self.max_length: Final = self.prompt_end + options.max_tokens
         self.fork_point: Final = self.prompt_end - 1
-        """Each branch computes the last prompt token itself, and so has logits of its own."""
+        """The position at which the branches stop sharing KV.
+
+        Each branch computes the last prompt token itself, and so has logits of its own.
+        """
         self.window: Final = options.attention_window or 0
         self.bidirectional: Final = _bidirectional_length(request)
         self.cache_salt: Final = None if options.prefix_lm else _cache_salt(request)
-        """None if its KV must not be reused."""
+        """The seed of the request's block hashes, or None if it cannot use the prefix cache."""
 
         self.scheduling: Final = SchedulingState()
         self.masking: Final = MaskState()
@@ -183,7 +197,7 @@ class RequestState:
         self.beam_search: Final = BeamSearch(detokenizer) if options.num_beams > 1 else None
         self._choices = [] if self.beam_search else unfinished_choices(detokenizer)
         self.sequences: Final = self._new_sequences()
-        """Those that have not finished."""
+        """The unfinished sequences."""
 
     def _new_sequences(self) -> list[Sequence]:
         prompt = [SOFT_TOKEN] * self.request.soft_tokens + list(self.request.prompt)
@@ -196,31 +210,36 @@ class RequestState:
 
     @property
     def cacheable(self) -> int:
-        """How many leading positions may go into the prefix cache."""
+        """The number of leading positions that may go into the prefix cache."""
         if self.cache_salt is None:
             return 0
-        # A beam's own blocks hold whatever was last written there, and not its history.
+        # A beam's own blocks are overwritten whenever it continues another beam.
         return self.fork_point if self.beam_search else self.max_length
 
     @property
     def reusable(self) -> int:
-        """How many tokens may come from the prefix cache, which holds no hidden states."""
+        """The number of leading tokens that may come from the prefix cache.
+
+        The cache holds no hidden states, so positions that are scored or pooled must be computed.
+        """
         last = self.fork_point if len(self.sequences) > 1 else len(self.sequences[0].tokens) - 1
         unread = (self.pooling or self.prompt_scores).unread
         return min(last, unread.start) if unread else last
 
     @property
     def outstanding_tokens(self) -> int:
+        """The number of prompt tokens left to compute, plus the new tokens still expected."""
         prompt = max(self.prompt_end - self.sequences[0].computed, 0)
         generated = (len(sequence.tokens) - self.prompt_end for sequence in self.sequences)
         return prompt + sum(map(self.request.expected_tokens, generated))
 
     @property
     def blocks_held(self) -> int:
+        """The number of distinct KV blocks that the sequences hold, apart from padding."""
         return sum(map(bool, {block for sequence in self.sequences for block in sequence.blocks}))
 
     def final_outputs(self) -> list[Output]:
-        """All the outputs of a finished request that does not stream."""
+        """Return all the outputs of a finished request that does not stream."""
         choices = self._choices
         if self.beam_search:
             choices = self.beam_search.best_choices()
@@ -233,7 +252,10 @@ class RequestState:
         return [self.take_output(choice) for choice in choices]
 
     def take_output(self, choice: Choice) -> Output:
-        """What a choice has gained since its last output."""
+        """Return what a choice has gained since its last output.
+
+        The first output also carries the prompt's scores, and the last the request's totals.
+        """
         is_first = not (choice.has_sent or choice.is_resumed)
         output = choice.take_output()
         if is_first and self.request.score_from is not None:
@@ -253,17 +275,21 @@ class RequestState:
 
 
 def _bidirectional_length(request: Request) -> int:
-    """How many leading positions attend in both directions. A scored token must not see itself."""
+    """Return the number of leading positions that attend in both directions.
+
+    Scored tokens are left out, since a token must not see itself.
+    """
     if not request.options.prefix_lm:
         return 0
     return request.soft_tokens + min(request.score_from or len(request.prompt), len(request.prompt))
 
 
 def _cache_salt(request: Request) -> bytes:
-    """All that shapes its KV apart from the tokens, and its API key.
+    """Return the seed of a request's block hashes: its soft prompt, window, adapter and API key.
 
-    A hit shows in `cached_tokens` and in the time taken, so a shared cache would let one key test
-    guesses at another's prompts.
+    The first three change the KV of the same tokens. The key is included because a hit shows in
+    `cached_tokens` and in the time taken, so a shared cache would let one key test guesses at
+    another key's prompts.
     """
     options = request.options
     adapter = request.adapter.version if request.adapter else None

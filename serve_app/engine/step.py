@@ -1,4 +1,4 @@
-"""One step on the device: its launch, its sampling, and the one wait for its results."""
+"""One engine step on the device: the forward pass, the sampling, and one wait for the results."""
 
 import math
 from typing import NamedTuple
@@ -23,22 +23,26 @@ from serve_app.model.transfer import download, upload, upload_together
 
 
 class StepResult(NamedTuple):
+    """The results of a step, on the host."""
+
     samples: Samples
     broken: list[RequestState]
-    """Those with logits that were not finite. One may be listed more than once."""
+    """The requests whose logits or hidden states were not finite. A request may be listed twice."""
 
 
 class _PromptSlice(NamedTuple):
+    """The pending scores and logits of up to LOGIT_ROWS prompt positions."""
+
     places: list[tuple[RequestState, int]]
     scores: PendingScores
     logits: PendingLogits | None
 
 
 class Step:
-    """One step of the model: `launch`, `sample` and `collect`. Only the last waits for the device.
+    """One step of the model: `launch`, `sample` and `collect`. Only `collect` waits for the device.
 
-    The step before may be collected between the first two. So whatever shapes the logits, be it a
-    penalty or a mask, sees every earlier token, while the device already runs this step's layers.
+    The previous step may be collected between `launch` and `sample`. Penalties and grammar masks
+    then see every earlier token, while the device already runs this step's layers.
     """
 
     def __init__(self, schedule: Schedule, packed: PackedStep, runner: ModelRunner) -> None:
@@ -46,15 +50,15 @@ class Step:
         self.packed = packed
         self._runner = runner
         self.late: set[RequestState] = set()
-        """Those whose grammar's masks were not ready, so that their samples count for nothing."""
+        """The requests whose grammar masks were not ready in time. Their samples are discarded."""
         self._samples: PendingSamples | None = None
         self._prompt_slices: list[_PromptSlice] = []
 
     @property
     def needs_the_host(self) -> bool:
-        """Whether the next step's input depends on what only the host can work out.
+        """Whether the next step's input depends on this step's postprocessing on the host.
 
-        That is how many draft tokens were right, or which beams a stop string has ended.
+        Only the host can tell how many draft tokens were right, or which beams a stop string ended.
         """
         return bool(self.schedule.drafts or self.packed.sampled.params["beams_may_stop"].any())
 
@@ -64,11 +68,12 @@ class Step:
         return [*self.schedule.drafts, *(one for state in self.late for one in state.sequences)]
 
     def launch(self, before: "Step | None") -> None:
-        """`before` is the step that is still on the device, if there is one."""
+        """Start the forward pass. `before` is the step that is still on the device, if any."""
         carried = _carry(before._samples, self.packed) if before and before._samples else None
         self._hidden = self._runner.run(self.packed.batch, carried)
 
     def sample(self, sampler: Sampler) -> None:
+        """Queue the sampling, prompt scoring and pooling, and the download of their results."""
         packed = self.packed
         sampled = len(packed.sampled)
         scored = len(packed.scored)
@@ -86,7 +91,10 @@ class Step:
         del self._hidden
 
     def collect(self) -> StepResult:
-        """Wait for the device. What was read from prompts goes straight to their requests."""
+        """Wait for the device and return the samples.
+
+        Prompt scores and pooled sums are added directly to their requests' states.
+        """
         self._wait()
         samples = self._samples.read() if self._samples else Samples()
         broken = [self.packed.sampled.sequences[place].state for place in samples.not_finite]
@@ -109,7 +117,7 @@ class Step:
         return StepResult(samples, broken)
 
     def _pool(self, hidden: Tensor) -> Tensor:
-        """Each pooling request's weighted sum over its rows, which are the first of `hidden`."""
+        """Return each pooling request's weighted sum of its rows, which begin `hidden`."""
         own = [weights for _, weights in self.packed.pooled]
         weights = upload(np.concatenate(own)[:, None], hidden.device)
         owners = upload(np.arange(len(own)).repeat(list(map(len, own))), hidden.device)
@@ -132,7 +140,7 @@ class Step:
 
 
 def _carry(samples: PendingSamples, packed: PackedStep) -> Carried | None:
-    """What the step takes from samples that are still on the device."""
+    """Return the previous step's samples that are inputs of `packed`, still on the device."""
     batch = packed.batch
     sources = packed.sources
     if sources is None:

@@ -1,4 +1,4 @@
-"""The thread that owns an engine. A replica, a batch job and `LLM` all drive theirs with it."""
+"""The thread that owns and steps an engine, for a replica, a batch job or `LLM`."""
 
 import logging
 import math
@@ -25,12 +25,16 @@ _SECONDS_BETWEEN_STATS = 0.2
 
 
 class EngineThread:
-    """Steps an engine for as long as it has work. Every method is safe from any thread."""
+    """Steps an engine while it has work, and routes each output to its request's queue.
+
+    Every method is safe to call from any thread.
+    """
 
     def __init__(self, build: Callable[[], "Engine"], stall_timeout: float = math.inf) -> None:
-        """Waits while the thread calls `build`.
+        """Start the thread, and wait while it calls `build`.
 
-        CUDA graphs are so recorded where they are replayed, and there is one team of CPU threads.
+        The engine is built on the thread that steps it, so that CUDA graphs are recorded where they
+        are replayed, and the CPU kernels start only one pool of threads.
         """
         self.stall_timeout = stall_timeout
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
@@ -42,6 +46,7 @@ class EngineThread:
         """Maps the id of each unfinished request to the queue that gets its outputs."""
         self._step_started: float | None = None
         self._progress = (0, 0.0)
+        """The number of layers run so far, and the time at which `check` last saw it change."""
         self._stats_taken = 0.0
         built: Future[None] = Future()
         self._thread = threading.Thread(
@@ -51,7 +56,10 @@ class EngineThread:
         built.result()
 
     async def run(self, requests: Sequence[Request]) -> AsyncGenerator[list[Output], None]:
-        """As `EngineClient.run`, on this one engine."""
+        """Run requests and yield their outputs, as `EngineClient.run` does.
+
+        The first item is an empty list, which says that the requests were accepted.
+        """
         with self.running(requests) as group:
             yield []
             async for outputs in group.stream():
@@ -59,7 +67,10 @@ class EngineThread:
 
     @contextmanager
     def running(self, requests: Sequence[Request]) -> Iterator[RequestGroup]:
-        """Begins the requests, unless one cannot fit. Leaving aborts whatever is unfinished."""
+        """Submit the requests as one group, and abort the unfinished ones on leaving the block.
+
+        If any request cannot fit the engine, this raises RequestError and submits none.
+        """
         for request in requests:
             self.engine.check(request)
         group = RequestGroup(requests)
@@ -71,7 +82,7 @@ class EngineThread:
             self.release(group)
 
     def open(self, queue: OutputQueue) -> None:
-        """Register a queue for `submit`, so that it fails if the engine does."""
+        """Register an output queue for `submit`. The queue gets an error if the engine stops."""
         if os.getpid() != self._process:
             raise UnavailableError(
                 "the engine's thread did not survive the fork of this process. Load the model in "
@@ -85,17 +96,24 @@ class EngineThread:
     def submit(
         self, queue: OutputQueue, requests: Sequence[Request], aborts: Sequence[str] = ()
     ) -> None:
-        """Add requests, which must fit the engine, and then abort those with these ids."""
+        """Add requests, and then abort the queue's requests with the ids in `aborts`.
+
+        The requests must have passed `Engine.check`. The change is made between two steps.
+        """
         self._commands.put(partial(self._change, queue, requests, aborts))
 
     def release(self, queue: OutputQueue) -> None:
-        """Abort whatever is unfinished. Call it once for every `open`."""
-        # It takes no lock, since the garbage collector may close a stream on any thread.
+        """Unregister a queue and abort its unfinished requests. Call this once for every `open`."""
+        # No lock is taken, since the garbage collector may close a stream on any thread.
         self._open.discard(queue)
         self._commands.put(lambda: self._change(queue, (), list(self._owners)))
 
     def check(self) -> None:
-        """Raise if the engine has died or stalled, either of which is final."""
+        """Raise UnavailableError if the engine has died or stalled. Neither can be recovered from.
+
+        A step has stalled if no layer has ended for `stall_timeout` seconds. A step that exceeds
+        the token budget is allowed proportionally longer.
+        """
         now = time.monotonic()
         started = self._step_started
         if (layers := self.engine.runner.progress()) != self._progress[0]:
@@ -117,9 +135,10 @@ class EngineThread:
         self._commands.put(lambda: None)
 
     def stop(self) -> bool:
-        """Close it, and wait for its step. A process that exits in the middle of one may abort.
+        """Close the thread and wait for its step, since a process that exits mid-step may crash.
 
-        Returns whether the thread has ended. It cannot wait for itself, and a fork has none.
+        Return whether the thread has ended. That is False when the engine's own thread calls this,
+        and in a forked process, which has no such thread.
         """
         if os.getpid() != self._process:
             return False
@@ -140,7 +159,7 @@ class EngineThread:
             while not self._failure:
                 if not self.engine.busy:
                     self._commands.get()()
-                # Only those that are there now, or a flood of them could keep steps from running.
+                # Run only the commands queued so far, or a flood of them could starve the steps.
                 for _ in range(self._commands.qsize()):
                     self._commands.get()()
                 if self.engine.busy and not self._failure:
@@ -169,8 +188,9 @@ class EngineThread:
     def _change(
         self, queue: OutputQueue, requests: Sequence[Request], aborts: Sequence[str]
     ) -> None:
+        """Carry out a `submit`, on the engine's thread."""
         for request in requests:
-            # A reader that lost its connection may be back before its first try was dropped.
+            # An ingress that lost its connection may resend a request that is still running.
             if earlier := self._owners.get(request.id):
                 self._change(earlier, (), [request.id])
                 earlier.fail(UnavailableError("the request was sent again"))

@@ -1,4 +1,4 @@
-"""The requests that go into an engine, and the outputs and figures that come out."""
+"""The requests that go into an engine, and the outputs and statistics that come out."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -16,54 +16,57 @@ from serve_app.protocol.rules import BadWords, Biases
 
 FinishReason = Literal["stop", "length", "error"]
 Grammar = str | tuple[str, ...]
-"""A checked grammar as llguidance reads it, or the labels to choose among."""
+"""A checked grammar in llguidance's format, or the labels to choose among."""
 EXPECTED_TOKENS = 256
-"""What an open-ended request is taken to have left, when load is measured."""
+"""The most new tokens that a request with no `max_tokens` counts for in the measure of load."""
 
 
 class TokenScore(NamedTuple):
-    """Under the model's own distribution, before temperature, penalties and masks."""
+    """A token's log-probability under the model itself, before temperature, penalties and masks."""
 
     token: int
     logprob: float
     top: tuple[tuple[int, float], ...]
-    """The `logprobs` likeliest tokens, best first."""
+    """The `logprobs` likeliest tokens with their log-probabilities, best first."""
 
 
 @dataclass(kw_only=True)
 class Output:
-    """What one choice gained since its last output. Merged together, they are the whole choice."""
+    """What one choice has gained since its last output. `merge_outputs` joins such outputs."""
 
     request_id: str
     index: int = 0
     token_ids: list[int] = field(default_factory=list)
-    """Includes the end token and a stop string's tokens, which `text` does not."""
+    """The new tokens. Unlike `text`, they include the end token and a stop string's tokens."""
     text: str = ""
     scores: list[TokenScore] = field(default_factory=list)
-    """One for each of `token_ids`, if `logprobs` was given."""
+    """The score of each of `token_ids`, if `logprobs` was given."""
     prompt_scores: list[TokenScore] | None = None
-    """For the prompt from `score_from` on, in each choice's first output."""
+    """The scores of the prompt's tokens from `score_from` on. Set in a choice's first output."""
     finish_reason: FinishReason | None = None
     error: str | None = None
-    """With the finish reason "error", which ends every choice of the request."""
+    """The message that goes with the finish reason "error", which ends all the request's choices.
+    """
     error_field: str | None = None
     """The option that caused the error, if the request is at fault and not the server."""
     beam_score: float | None = None
     cached_tokens: int = 0
-    """Prompt tokens that were not computed again, in a choice's last output."""
+    """The number of prompt tokens taken from the prefix cache. Set in a choice's last output."""
     first_token_seconds: float | None = None
-    """From when the request was submitted, in a choice's last output."""
+    """The time from the request's submission to its first token. Set in a choice's last output."""
     queue_seconds: float | None = None
-    """The part of that before its first step."""
+    """The time from the request's submission to its first step. Set in a choice's last output."""
     token_seconds: float | None = None
-    """Likewise the mean time between its later tokens."""
+    """The mean time between tokens after the first. Set in a choice's last output."""
     prompt_logits: NDArray[np.float32] | None = None
+    """The logits at each prompt position. Set in a choice's last output, with `return_logits`."""
     logits: NDArray[np.float32] | None = None
-    """With `prompt_logits`, in a choice's last output, if the request asked."""
+    """The logits that each new token was sampled from. Set whenever `prompt_logits` is."""
     pooled: NDArray[np.float32] | None = None
     """The prompt's pooled final hidden states, for a request with `pooling`."""
 
     def absorb(self, later: "Output") -> None:
+        """Append a later output of the same choice to this output, in place."""
         self.token_ids += later.token_ids
         self.text += later.text
         self.scores += later.scores
@@ -83,7 +86,7 @@ class Output:
 
 
 def merge_outputs(outputs: Iterable[Output]) -> list[Output]:
-    """One new output for each choice, in order of first appearance."""
+    """Return one new, merged output for each choice, in order of first appearance."""
     merged: dict[tuple[str, int], Output] = {}
     for output in outputs:
         key = (output.request_id, output.index)
@@ -94,7 +97,7 @@ def merge_outputs(outputs: Iterable[Output]) -> list[Output]:
 
 
 class Delivered(NamedTuple):
-    """What the caller already has of one choice."""
+    """The part of one choice that the caller already has, from which a request resumes."""
 
     token_ids: tuple[int, ...]
     finished: bool
@@ -103,17 +106,18 @@ class Delivered(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """One checked prompt, as `InputProcessor` makes it.
+    """One tokenised prompt with its checked options, as `InputProcessor` makes it.
 
-    It ends with a finishing output for each of its `options.n` choices, or with one error output.
-    Unless it streams, those are its only outputs, and they come in the same step.
+    A request ends with a finishing output for each of its `options.n` choices, or with one error
+    output. Unless it streams, those are its only outputs, and they come in the same step.
     """
 
     id: str
     prompt: tuple[int, ...]
     options: Options
-    """With the seed drawn, the soft prompt named and the engine's defaults filled in."""
+    """The options, with the seed drawn, the soft prompt named and the defaults filled in."""
     soft_tokens: int = 0
+    """The length of the soft prompt that goes before `prompt`, or 0."""
     adapter: AdapterInfo | None = None
     biases: Biases | None = None
     bad_words: BadWords | None = None
@@ -124,33 +128,35 @@ class Request:
     """A constraint that an ingress has yet to compile into `grammar`. No engine ever sees one."""
     chain: Chain | None = None
     group_id: str | None = None
-    """The same for the requests of one call, which have one share of the engine between them."""
+    """The id of the call. A call's requests take their turns in the engine's queue as one."""
     key_id: str = ""
-    """Which API key sent it. Each key has its own prefix cache and its own order of priority."""
+    """The API key that sent the request. Each key has its own prefix cache and priorities."""
     stream: bool = False
     score_from: int | None = None
-    """The first prompt token to score, at least 1."""
+    """The index of the first prompt token to score, which is at least 1."""
     return_logits: bool = False
     pooling: PoolingMode | None = None
     may_shorten: bool = False
-    """Whether `max_tokens` is lowered to what the KV cache holds, in place of a refusal."""
+    """Whether to lower `max_tokens` to what the KV cache holds, rather than refuse the request."""
     open_ended: bool = False
-    """Its sender gave no `max_tokens`, so the one that it has says little about its length."""
+    """Whether the caller gave no `max_tokens`, so that the limit says little about the length."""
     drops_space: bool = False
-    """Each of its labels was given a space in front, which is no part of the text."""
+    """Whether a space was put before each label, and so must be left out of the text."""
     progress: dict[int, Delivered] = field(default_factory=dict)
+    """Maps a choice's index to what was delivered before the request was resumed."""
 
     def expected_tokens(self, generated: int = 0) -> int:
-        """How many more tokens a sequence that has this many counts for, in autoscaling."""
+        """Return how many more tokens to expect after `generated`, as a measure of load."""
         left = self.options.max_tokens - generated
         return min(left, EXPECTED_TOKENS) if self.open_ended else left
 
     @property
     def expected_load(self) -> int:
+        """The number of prompt tokens, plus the new tokens expected of all branches."""
         return len(self.prompt) + self.options.branches * self.expected_tokens()
 
     def after(self, delivered: Iterable[Output]) -> Self:
-        """The request that makes any engine carry on from these outputs, with no gap or repeat."""
+        """Return a copy that resumes after the `delivered` outputs, with no gap or repeat."""
         progress = dict(self.progress)
         for output in merge_outputs(delivered):
             earlier = progress.get(output.index, Delivered((), finished=False))
@@ -169,9 +175,9 @@ class EngineStats:
     waiting: int
     running: int
     outstanding_tokens: int
-    """Prompt tokens still to read, and the most that may still be generated."""
+    """The number of prompt tokens left to compute, plus the new tokens still expected."""
     batch_size: int
-    """Sequences in the last step."""
+    """The number of sequences in the latest step, or 0 if the engine is idle."""
     kv_blocks: int
     kv_blocks_used: int
 

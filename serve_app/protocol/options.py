@@ -19,16 +19,16 @@ MAX_BIASES = 1024
 MAX_BIAS = 100
 GREEDY_BELOW = 1e-5
 FILTER_OPTIONS = ("top_k", "top_p", "min_p", "typical_p")
-"""Those that rule tokens out after the temperature, in order. Each is off at its default."""
+"""The options that exclude tokens after the temperature, in order. Each is off at its default."""
 SAMPLING_OPTIONS = ("temperature", *FILTER_OPTIONS, "repetition_penalty", "no_repeat_ngram_size")
-"""Those whose defaults a checkpoint may give."""
+"""The options whose defaults a checkpoint may set."""
 CONSTRAINT_OPTIONS = ("response_format", "structured_outputs")
 READING_OPTIONS = ("adapter", "soft_prompt", "attention_window", "prefix_lm")
-"""Those that change how a prompt is read, and so matter even when nothing is generated."""
+"""The options that change how a prompt is computed, and so matter even if nothing is generated."""
 
 
 def _token_id(key: Any, about: ValidationInfo) -> Any:
-    """JSON's keys are text, and so are flags."""
+    """Convert a token id that was given as text, as JSON's keys and command-line flags are."""
     if isinstance(key, str) and not (key.isascii() and key.isdigit() and len(key) < 10):
         raise RequestError(str(about.field_name), f"takes token ids, not {key!a:.40}")
     return int(key) if isinstance(key, str) else key
@@ -151,7 +151,7 @@ class Options(Declared):
 
     @property
     def limits_length(self) -> bool:
-        """Whether `max_tokens` was given."""
+        """Whether the caller gave `max_tokens`."""
         return "max_tokens" in self.model_fields_set
 
     @property
@@ -160,20 +160,21 @@ class Options(Declared):
 
     @property
     def branches(self) -> int:
-        """How many sequences run side by side."""
+        """The number of sequences that the request runs: its beams, or `best_of`, or `n`."""
         return self.num_beams if self.num_beams > 1 else self.best_of or self.n
 
     @property
     def ranked(self) -> bool:
-        """Whether the choices are known only once every branch has ended."""
+        """Whether the choices are picked only when all branches end: beams and `best_of`."""
         return self.num_beams > 1 or self.branches > self.n
 
     def for_reading(self) -> "Options":
-        """Only those that change how a prompt is read, for a request that generates nothing."""
+        """Return a copy with only the READING_OPTIONS, for a request that generates nothing."""
         return Options.of({name: getattr(self, name) for name in READING_OPTIONS})
 
 
 def check_unicode(field: str, text: str) -> None:
+    """Raise RequestError if `text` has a lone surrogate, which JSON allows and UTF-8 does not."""
     try:
         text.encode()
     except UnicodeEncodeError as error:

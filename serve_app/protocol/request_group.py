@@ -1,4 +1,4 @@
-"""The requests of one call while they run, and the queue by which their outputs come back."""
+"""The running requests of one call, and the queue by which their outputs come back."""
 
 import asyncio
 import threading
@@ -12,7 +12,7 @@ from serve_app.protocol.messages import Output, Request
 
 
 class OutputQueue:
-    """Outputs on their way from any thread to one reader, which is a coroutine or a thread."""
+    """A queue of outputs from any thread to one reader, which is a coroutine or a thread."""
 
     def __init__(self) -> None:
         self.failure: GptjError | None = None
@@ -21,18 +21,18 @@ class OutputQueue:
         self._wake_reader: Callable[[], None] = lambda: None
 
     def put(self, outputs: Iterable[Output]) -> None:
-        """The reader wakes even if there are none."""
+        """Add outputs and wake the reader. An empty list wakes the reader too."""
         self._outputs.extend(outputs)
         self._has_news = True
         self._wake_reader()
 
     def fail(self, failure: GptjError) -> None:
-        """The reader gets this error once it has taken the outputs so far."""
+        """Make the reader raise `failure`, once it has taken the outputs put so far."""
         self.failure = self.failure or failure
         self._wake_reader()
 
     async def take(self) -> list[Output]:
-        """Whatever has gathered since the last time."""
+        """Wait for a `put`, and return all the outputs that have been put since the last `take`."""
         if not self._has_news:
             woken = asyncio.Event()
             loop = asyncio.get_running_loop()
@@ -52,7 +52,7 @@ class OutputQueue:
         return self._take_all()
 
     def take_blocking(self) -> list[Output]:
-        """As `take`, for a reader with no event loop."""
+        """Do what `take` does, for a reader with no event loop."""
         woken = threading.Event()
         self._wake_reader = woken.set
         while not (self._has_news or self.failure):
@@ -69,7 +69,11 @@ class OutputQueue:
 
 
 class RequestGroup(OutputQueue):
-    """The requests of one call. It keeps what each has delivered, so that any can be resumed."""
+    """The requests of one call, and their output queue.
+
+    It counts the finished choices, and keeps the tokens of unfinished requests, so that they can be
+    resumed on another replica.
+    """
 
     def __init__(self, requests: Sequence[Request]) -> None:
         super().__init__()
@@ -90,25 +94,26 @@ class RequestGroup(OutputQueue):
         for output in outputs:
             self._record(output)
             self._outputs.append(output)
-        # Set after the last output is queued and before the reader wakes, or it could miss either.
+        # Set only once the last output is queued, or the reader could stop too soon.
         self._has_all_outputs = not self.unfinished
         super().put(())
 
     @property
     def first(self) -> Request:
-        """Its requests share their API key and options."""
+        """The first request. All the requests have the same API key and priority."""
         return next(iter(self.requests.values()))
 
     def remainder(self, request_id: str) -> Request:
-        """One of its requests, made to carry on from what has been delivered."""
+        """Return a copy of a request that resumes after the outputs delivered so far."""
         return self.requests[request_id].after(self._delivered.get(request_id, {}).values())
 
     async def stream(self) -> AsyncIterator[list[Output]]:
-        """Its outputs as they come, until every request has ended."""
+        """Yield lists of outputs as they arrive, until every request has ended."""
         while not self._has_all_outputs or self._outputs:
             yield await self.take()
 
     def stream_blocking(self) -> Iterator[Output]:
+        """Yield the outputs one by one until every request has ended, with no event loop."""
         while not self._has_all_outputs or self._outputs:
             yield from self.take_blocking()
 

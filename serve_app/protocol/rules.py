@@ -1,4 +1,4 @@
-"""Options that can be large, in forms that cost the engine's thread next to nothing to apply."""
+"""Logit biases, banned words and allowed tokens, in forms that are quick to apply."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -10,26 +10,32 @@ from serve_app.protocol.tokenizer import Tokenizer
 
 
 class Biases:
+    """A request's `logit_bias`, as parallel arrays."""
+
     def __init__(self, amounts: Mapping[int, float]) -> None:
         self.tokens = np.fromiter(amounts.keys(), np.int64)
         self.amounts = np.fromiter(amounts.values(), np.float32)
 
 
 class BadWords:
-    """A phrase's last token is banned after the others, which are its lead."""
+    """An index of banned phrases. A phrase's last token is banned after the others, its lead."""
 
     def __init__(self, words: Iterable[str], tokenizer: Tokenizer) -> None:
-        # A word is spelt with other tokens after a space than at the start of a line.
+        # A word has different tokens after a space than at the start of a line.
         spellings = {form for word in words for form in (word, " " + word.lstrip(" "))}
         lasts = defaultdict(list)
         for *lead, last in filter(None, map(tokenizer.encode, spellings)):
             lasts["".join(map(chr, reversed(lead)))].append(last)
-        # Backwards and a character a token, so that one search follows all that end alike.
+        # A lead is stored reversed, a character for each token, so that bisection matches suffixes.
         self._lasts = {lead: np.array(tokens, np.int64) for lead, tokens in lasts.items()}
         self._leads = sorted(self._lasts)
 
     def banned_after(self, backwards: Iterator[int]) -> Iterator[np.ndarray]:
-        """Given a text's tokens from the last to the first, of which it seldom reads many."""
+        """Yield arrays of the tokens that may not follow a text.
+
+        `backwards` gives the text's tokens from last to first. Only as many are read as match a
+        lead.
+        """
         ending = ""
         while (at := bisect_left(self._leads, ending)) < len(self._leads):
             if self._leads[at] == ending:
@@ -40,7 +46,7 @@ class BadWords:
 
 
 def token_mask(tokens: Iterable[int], vocab_size: int) -> bytes:
-    """A bit for each token, lowest first, in whole 32-bit words: as llguidance writes its masks."""
+    """Return `tokens` as a bit mask in llguidance's layout: lowest bit first, in 32-bit words."""
     allowed = np.zeros(-(-vocab_size // 32) * 32, bool)
     allowed[list(tokens)] = True
     return np.packbits(allowed, bitorder="little").tobytes()

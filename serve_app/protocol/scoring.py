@@ -1,4 +1,4 @@
-"""The likelihood of a text, as requests for prompt scores and the sum of their answers."""
+"""Scores a text: splits it into requests for prompt log-probabilities, and sums their results."""
 
 import math
 from collections.abc import Mapping
@@ -15,20 +15,24 @@ MAX_SCORED_TOKENS = 131072
 
 @dataclass(frozen=True)
 class Score:
+    """A text's log-probability and perplexity, with the log-probability of each token."""
+
     logprob: float
     perplexity: float
     tokens: list[str]
     token_logprobs: list[float]
     is_greedy: bool
+    """Whether every token was the model's first choice."""
 
 
 def scoring_requests(
     processor: InputProcessor, text: Prompt, context: Prompt = "", options: Options | None = None
 ) -> list[Request]:
-    """Requests that score each token of `text` once, after `context` or the start of a document.
+    """Return requests that score each token of `text` once, after `context` or the end token.
 
-    What does not fit is scored in windows that advance by half their length. Of `options`, only
-    `adapter`, `soft_prompt`, `attention_window`, `prefix_lm` and `priority` matter.
+    A text that does not fit the model's context is scored in windows that advance by half their
+    length. Of `options`, only `adapter`, `soft_prompt`, `attention_window`, `prefix_lm` and
+    `priority` matter.
     """
     options = (options or Options()).but(max_tokens=0, min_tokens=0, logprobs=1)
     given = processor.tokens(context, "context", MAX_SCORED_TOKENS)
@@ -53,7 +57,7 @@ def scoring_requests(
 def total_score(
     processor: InputProcessor, requests: list[Request], answers: Mapping[str, Output]
 ) -> Score:
-    """Join the finishing outputs, by request id, of one text's `scoring_requests`."""
+    """Return a text's score from its `scoring_requests`. `answers` has their outputs by id."""
     scores = []
     for request in requests:
         answer = answers[request.id]

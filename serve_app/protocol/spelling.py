@@ -1,4 +1,4 @@
-"""Text from tokens' bytes as they come, when a character may be split among several tokens."""
+"""Incremental UTF-8 decoding of tokens' bytes, since one character may span several tokens."""
 
 import codecs
 from collections.abc import Sequence
@@ -12,24 +12,28 @@ _CONTINUATION_BYTES = range(0x80, 0xC0)
 
 
 class Spelling(NamedTuple):
-    """The bytes of an unfinished character. It is a value, so beams can share and branch it."""
+    """The state of an incremental UTF-8 decoder. It is immutable, so beams can share it."""
 
     undecoded: bytes = b""
+    """The bytes of an unfinished character."""
     from_prompt: bool = False
+    """Whether the unfinished character began in the prompt."""
     drops_space: bool = False
-    """Until the first byte of a text whose leading space is not shown."""
+    """Whether to drop a space that begins the text. The first byte read turns this off."""
 
     @staticmethod
     def after(prompt: Sequence[int], tokenizer: Tokenizer) -> "Spelling":
+        """Return the state at the end of a prompt, which may stop in the middle of a character."""
         _, left = Spelling().read(tokenizer.spell(prompt[-_LONGEST_CHARACTER:]))
         return Spelling(left.undecoded, from_prompt=bool(left.undecoded))
 
     @staticmethod
     def before_output(request: Request, tokenizer: Tokenizer) -> "Spelling":
+        """Return the state in which a request's generated text begins."""
         return Spelling.after(request.prompt, tokenizer)._replace(drops_space=request.drops_space)
 
     def read(self, data: bytes) -> tuple[str, "Spelling"]:
-        """The characters that `data` completes, and what is left."""
+        """Return the characters that `data` completes, and the new state."""
         if self.drops_space and data:
             return self._replace(drops_space=False).read(data.removeprefix(b" "))
         if not self.undecoded and data.isascii():
@@ -41,7 +45,10 @@ class Spelling(NamedTuple):
         return text.removeprefix("\ufffd") if self.from_prompt else text, left
 
     def abandoned_by(self, data: bytes) -> int:
-        """How many replacement characters come before `data`, if it starts a new character."""
+        """Return how many replacement characters the unfinished bytes become before `data`.
+
+        That is 0 unless `data` starts a new character.
+        """
         if self.from_prompt or not data or data[0] in _CONTINUATION_BYTES:
             return 0
         return len(self.undecoded.decode(errors="replace"))

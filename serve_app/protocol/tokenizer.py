@@ -12,7 +12,10 @@ _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 def _byte_of_symbol() -> dict[str, int]:
-    """Byte-level BPE writes printable bytes as themselves and the rest from U+0100 up."""
+    """Map each character of a byte-level BPE vocabulary to the byte that it stands for.
+
+    Printable bytes stand for themselves, and the others are numbered from U+0100 up.
+    """
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     others = sorted(set(range(256)) - set(printable))
     return {chr(b): b for b in printable} | {chr(256 + n): b for n, b in enumerate(others)}
@@ -31,6 +34,7 @@ class Tokenizer:
         added = self._inner.get_added_tokens_decoder()
         self._added = {n: token.content for n, token in added.items()}
         self.special = {n: token.content for n, token in added.items() if token.special}
+        """Maps the id of each special token to its text."""
         names = "|".join(map(re.escape, self.special.values()))
         self._special_start = re.compile(f"(?={names or '(?!)'}).", re.DOTALL)
         decoder = self._inner.decoder
@@ -39,18 +43,23 @@ class Tokenizer:
         self.vocab_size = vocab_size
 
     def encode(self, text: str) -> list[int]:
-        # Unlike `encode`, the batch call lets other threads run meanwhile.
+        # Unlike `encode`, the batch call releases the GIL.
         ids: list[int] = self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return ids
 
     def break_special(self, text: str, mark: str) -> str:
-        """Puts `mark` inside each special token's name. Encoded apart, the pieces are text."""
+        """Insert `mark` after the first character of each special token's name in `text`.
+
+        If the result is split at the marks and each piece is encoded alone, no special token
+        appears.
+        """
         return self._special_start.sub(lambda start: start[0] + mark, text)
 
     def decode(self, tokens: Iterable[int]) -> str:
         return self.spell(tokens).decode(errors="replace")
 
     def spell(self, tokens: Iterable[int]) -> bytes:
+        """Return the tokens' bytes, joined."""
         return b"".join(map(self.token_bytes, tokens))
 
     def token_bytes(self, token: int) -> bytes:
@@ -59,10 +68,11 @@ class Tokenizer:
         return self._bytes[token]
 
     def shown_bytes(self, token: int, skip_special: bool) -> bytes:
+        """Return the bytes that a token adds to the output: none for a skipped special token."""
         return b"" if skip_special and token in self.special else self.token_bytes(token)
 
     def label(self, token: int) -> str:
-        """A token's name in log-probabilities; part of a character reads `bytes:\\xf0\\x9f`."""
+        r"""Return a token's name for `logprobs`. A partial character is like `bytes:\xf0\x9f`."""
         data = self.token_bytes(token)
         try:
             return data.decode() or f"<|unused_{token}|>"
@@ -71,14 +81,17 @@ class Tokenizer:
 
     @cached_property
     def added_around(self) -> tuple[list[int], list[int]]:
-        """The special tokens that transformers puts before and after a text. GPT-J's has none."""
+        """The special tokens that transformers puts before a text, and after it. GPT-J has none."""
         encoded = self._inner.encode("a", add_special_tokens=True)
         own = [n for n, sequence in enumerate(encoded.sequence_ids) if sequence is not None]
         return (encoded.ids[: own[0]], encoded.ids[own[-1] + 1 :]) if own else ([], [])
 
     @cached_property
     def padding_rows(self) -> list[int]:
-        """Rows that stand for no real token. A spare one that a fine-tune made special does."""
+        """The ids in the model's vocabulary that stand for no text.
+
+        They have no token, or a name like `<|extratoken_1|>` that no fine-tune has made special.
+        """
         names = enumerate(map(self._inner.id_to_token, range(self.vocab_size)))
         spare = (n for n, name in names if name is None or SPARE_ROW_NAME.fullmatch(name))
         return [row for row in spare if row not in self.special]

@@ -1,1 +1,1 @@
-"""From picked tokens to choices, beams, drafts and text. No torch."""
+"""The host's side of decoding: choices, beams, drafts, grammars and text. It imports no torch."""

@@ -1,7 +1,8 @@
-"""The host's half of beam search, with the results of transformers' `generate`.
+"""The host's half of beam search, which gives the results of transformers' `generate`.
 
-The device ranks the candidates, and goes on with the best that are no end token. This follows it
-by the same rule, and keeps the finished beams. Only a stop string can make it choose otherwise.
+The device ranks the candidates, and continues with the best that are not end tokens. The host
+applies the same rule to the same candidates, and keeps the finished beams. The two choose
+differently only when a stop string ends a beam.
 """
 
 import math
@@ -19,19 +20,21 @@ from serve_app.protocol.messages import TokenScore
 
 @dataclass(slots=True)
 class Beam:
-    """A text, as its last token and the beam that it extends."""
+    """One hypothesis, stored as its last token and the beam that it extends."""
 
     score: float = 0.0
+    """The sum of the tokens' log-probabilities, after penalties."""
     length: int = 0
     before: "Beam | None" = None
     token: int = 0
     text: TextState | None = None
-    """Kept only if there are stop strings to look for."""
+    """The detokenizer's state, kept only if the request has stop strings."""
     details: tuple[TokenScore | None, NDArray[np.float32] | None] = (None, None)
+    """The last token's score and the logits that it came from, if the request wants them."""
 
 
 class BeamSearch:
-    """One request's beam search: its finished hypotheses, and when it is over."""
+    """One request's beam search: its running and finished hypotheses."""
 
     def __init__(self, detokenizer: Detokenizer) -> None:
         self._detokenizer = detokenizer
@@ -42,12 +45,16 @@ class BeamSearch:
 
     @property
     def scores(self) -> list[float]:
-        """For each of the request's sequences. One that holds no beam can never be a parent."""
+        """The score of each sequence's beam. An unused sequence has -inf, so is never a parent."""
         unused = self._options.num_beams - len(self._running)
         return [beam.score for beam in self._running] + [-math.inf] * unused
 
     def advance(self, candidates: BeamCandidates, samples: Samples) -> list[tuple[int, int]]:
-        """The parent and new token of each beam that goes on. None does once the search is over."""
+        """Apply one step's candidates, and return the parent and new token of each running beam.
+
+        The list is empty once the search is over. Raise DeadEndError if no beam runs or has
+        finished.
+        """
         width = self._options.num_beams
         ends = self._detokenizer.ends
         length = self._running[0].length + 1
@@ -81,7 +88,8 @@ class BeamSearch:
         return steps if self._running else []
 
     def best_choices(self) -> list[Choice]:
-        # A constraint may allow fewer texts than were asked for.
+        """Return the `n` best finished beams as choices."""
+        # Beams are repeated if a constraint allows fewer texts than were asked for.
         return list(map(self._as_choice, islice(cycle(self._finished), self._options.n)))
 
     def _as_choice(self, beam: Beam) -> Choice:
@@ -97,9 +105,11 @@ class BeamSearch:
         return choice
 
     def _normalised(self, beam: Beam, length: int | None = None) -> float:
+        """Return a beam's score after the length penalty, at its own length or the given one."""
         return float(beam.score / (length or beam.length) ** self._options.length_penalty)
 
     def _may_improve(self, best_running: Beam) -> bool:
+        """Whether the search should go on, by transformers' rules for `early_stopping`."""
         options = self._options
         if len(self._finished) < options.num_beams:
             return True
@@ -113,7 +123,7 @@ class BeamSearch:
 def _details(
     candidates: BeamCandidates, rank: int, samples: Samples
 ) -> tuple[TokenScore | None, NDArray[np.float32] | None]:
-    """A candidate's own score, and the alternatives and logits of its parent's row."""
+    """Return a candidate's score, with its parent row's top alternatives, and that row's logits."""
     place = candidates.first_place + candidates.parents[rank]
     if score := samples.scores.get(place):
         score = TokenScore(candidates.tokens[rank], candidates.logprobs[rank], score.top)

@@ -1,4 +1,4 @@
-"""Outputs that each go their own way: greedy, sampled, `n` and `best_of`."""
+"""Choices that are decoded independently of each other: greedy, sampled, `n` and `best_of`."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from serve_app.protocol.messages import Delivered, Output, TokenScore
 
 
 class Choice:
-    """One output, and the part of it that has not been sent."""
+    """One generated text of a request, with a buffer of the tokens not yet sent."""
 
     def __init__(
         self, detokenizer: Detokenizer, index: int, resumed: Delivered | None = None
@@ -22,8 +22,9 @@ class Choice:
         self.has_sent = False
         """Whether this engine has sent an output for the choice."""
         self.delivered = resumed.token_ids if resumed else ()
-        """What it had generated before this engine got the request."""
+        """The tokens that another engine generated before the request was resumed here."""
         self.logprob = resumed.logprob if resumed else 0.0
+        """The sum of the tokens' log-probabilities, if the request has them computed."""
         self.beam_score: float | None = None
         for token in self.delivered:
             self.text_state, _ = detokenizer.read(self.text_state, token)
@@ -38,7 +39,7 @@ class Choice:
         self._text += text
 
     def add_details(self, score: TokenScore | None, logits: NDArray[np.float32] | None) -> None:
-        """For the token just appended, if the request needs them."""
+        """Record the score and logits of the token just appended, where they are given."""
         if score:
             self.logprob += score.logprob
             if self._detokenizer.request.options.logprobs is not None:
@@ -47,10 +48,11 @@ class Choice:
             self._logits.append(logits)
 
     def end_empty(self) -> None:
-        """For a request that wants no new tokens."""
+        """Finish the choice with no tokens, for a request with `max_tokens=0`."""
         self.text_state = replace(self.text_state, finish_reason="length")
 
     def take_output(self) -> Output:
+        """Return the unsent tokens as an output, and empty the buffer."""
         output = Output(
             request_id=self._detokenizer.request.id,
             index=self.index,
@@ -70,8 +72,9 @@ class Choice:
 
 
 def unfinished_choices(detokenizer: Detokenizer) -> list[Choice]:
+    """Return a choice for each branch, except those that finished before a resume."""
     request = detokenizer.request
-    # Progress is kept by rank, not by branch, when the best are chosen at the end.
+    # With `best_of`, progress is indexed by final rank and not by branch, so every branch restarts.
     progress = {} if request.options.ranked else request.progress
     return [
         Choice(detokenizer, index, progress.get(index))
@@ -81,7 +84,7 @@ def unfinished_choices(detokenizer: Detokenizer) -> list[Choice]:
 
 
 def best_choices(choices: list[Choice], count: int) -> list[Choice]:
-    """Those with the highest mean log-probability."""
+    """Return the `count` choices with the highest mean log-probability, best first."""
     return sorted(choices, key=lambda choice: -choice.logprob / max(choice.text_state.tokens, 1))[
         :count
     ]

@@ -1,4 +1,4 @@
-"""Turns tokens into text as they come, holding back half characters and possible stop strings."""
+"""Incremental detokenisation, which holds back partial characters and possible stop strings."""
 
 from bisect import bisect_left
 from collections.abc import Iterable
@@ -11,22 +11,28 @@ from serve_app.protocol.tokenizer import Tokenizer
 
 @dataclass(slots=True)
 class TextState:
-    """Where one output stands. It is never changed, so beams can share and branch it."""
+    """The detokenizer's state for one text. It is never mutated, so beams can share it."""
 
     tokens: int = 0
+    """The number of tokens read."""
     spelling: Spelling = field(default_factory=Spelling)
     held: str = ""
+    """Text that is withheld because it may be the start of a stop string."""
     finish_reason: FinishReason | None = None
 
 
 class Detokenizer:
-    """One sequence's text, released as soon as it can no longer change."""
+    """Turns one request's tokens into text, and finds where a stop or the length limit ends it.
+
+    The state of each text is in a `TextState`, so one detokenizer serves all choices and beams.
+    """
 
     def __init__(self, request: Request, tokenizer: Tokenizer, end_tokens: Iterable[int]) -> None:
         self.request = request
         self._tokenizer = tokenizer
         options = request.options
         self._silent_ends = set(() if options.ignore_eos else end_tokens)
+        """The model's end tokens, whose text is left out even with `include_stop_str_in_output`."""
         self.ends = self._silent_ends.union(options.stop_token_ids)
         self._stops = sorted(options.stop)
 
@@ -34,7 +40,7 @@ class Detokenizer:
         return TextState(spelling=Spelling.before_output(self.request, self._tokenizer))
 
     def read(self, state: TextState, token: int) -> tuple[TextState, str]:
-        """The state after one more token, and the text that is now certain."""
+        """Return the state after one more token, and the new text that can no longer change."""
         options = self.request.options
         count = state.tokens + 1
         data = self._tokenizer.shown_bytes(token, options.skip_special_tokens)
@@ -53,7 +59,10 @@ class Detokenizer:
         return TextState(count, spelling, text[certain:]), text[:certain]
 
     def _stop_in(self, text: str, held: int) -> int:
-        """Where the text ends, or -1. A match must reach past what was held."""
+        """Return the index at which a stop string ends `text`, or -1 if none does.
+
+        A match must reach past the first `held` characters, which were searched before.
+        """
         ends = []
         for stop in self._stops:
             if (start := text.find(stop, max(held - len(stop) + 1, 0))) >= 0:
@@ -62,6 +71,7 @@ class Detokenizer:
         return min(ends, default=-1)
 
     def _start_of_possible_stop(self, text: str) -> int:
+        """Return the index from which `text` may be the start of a stop string, or its length."""
         stops = self._stops
         for start in range(len(text)):
             at = bisect_left(stops, text[start:])

@@ -1,44 +1,45 @@
-"""How far a draft model should guess: as far as writes the most tokens in a given time.
+"""Chooses how many tokens a draft model guesses, so as to generate the most tokens a second.
 
-A `cost` is that of making and checking one draft token, as a share of the model's step.
+Throughout, `cost` is the time to make and verify one draft token, as a share of the main model's
+step, and `acceptance` is the chance that a draft token is right.
 """
 
 from dataclasses import dataclass
 from itertools import accumulate
 
 LONGEST_REST = 16
-"""A source of drafts that keeps failing is tried again after this many tokens."""
+"""The most tokens that a failing source of drafts is left unused before it is tried again."""
 _MEMORY = 0.95
-"""The weight that a record keeps at each step."""
+"""The factor by which a `Record`'s counts decay with each draft."""
 _USUAL_PROBABILITY = 0.3
-"""What a small model gives to its own picks in prose, on average."""
+"""The mean probability that a small model gives to the tokens that it picks, in prose."""
 
 
 def _rates(acceptance: float, cost: float, most: int) -> list[float]:
-    """Tokens written in the time of a plain step, for each length of draft from 0 to `most`."""
+    """Return the tokens generated per plain step's time, for each draft length up to `most`."""
     expected_tokens = accumulate(acceptance**place for place in range(most + 1))
     return [tokens / (1 + cost * length) for length, tokens in enumerate(expected_tokens)]
 
 
 def best_draft_length(acceptance: float, cost: float, most: int) -> int:
-    """For drafts whose length is chosen before they are made."""
+    """Return the draft length with the highest rate, for a draft that cannot stop early."""
     rates = _rates(acceptance, cost, most)
     return rates.index(max(rates))
 
 
 @dataclass
 class Stopping:
-    """Ends one draft once the draft model has been too unsure of its tokens so far."""
+    """The rule that ends one draft early, once its next token is unlikely to repay its cost."""
 
     acceptance: float
     break_even: float
-    """The chance of being accepted at which one more token repays its cost."""
+    """The chance of acceptance at which one more draft token repays its cost."""
     survival: float = 1
-    """The chance that all the tokens so far will be accepted."""
+    """The estimated chance that all the draft's tokens so far will be accepted."""
 
     def goes_on(self, probability: float) -> bool:
-        """After a token that the draft model gave this probability."""
-        # Rejections are about in proportion to the probability that it gave to other tokens.
+        """Return whether to draft another token after one that had this draft probability."""
+        # A token is rejected roughly in proportion to the probability given to other tokens.
         doubt = (1 - probability) / (1 - _USUAL_PROBABILITY)
         self.survival *= max(1 - (1 - self.acceptance) * doubt, 0)
         return self.survival * self.acceptance >= self.break_even
@@ -46,16 +47,20 @@ class Stopping:
 
 @dataclass
 class Record:
-    """How often the draft model has lately been right about one sequence."""
+    """The draft model's recent acceptance rate on one sequence, as `right` of `tried` tokens."""
 
     right: float = 2
     tried: float = 3
     last_end: int = 0
+    """The sequence's length when the latest draft was made."""
     unchecked: int = 0
-    """The length of the draft that followed `last_end`, until it has been counted."""
+    """The latest draft's length, until its result has been counted, and then 0."""
 
     def worthwhile(self, end: int, cost: float, most: int, stops_early: bool) -> int:
-        """How many tokens to draft, or with `stops_early` how many at most."""
+        """Count the latest draft's result, and return how many tokens to draft after `end` tokens.
+
+        With `stops_early` the number is an upper limit, and a `Stopping` rule decides the rest.
+        """
         if self.unchecked and end > self.last_end:
             accepted = min(end - self.last_end - 1, self.unchecked)
             self.right = _MEMORY * self.right + accepted

@@ -1,4 +1,4 @@
-"""Guesses at sequences' next tokens, which a step checks in rows that it has to spare."""
+"""Speculative decoding: adds guesses at the next tokens to a step that has rows to spare."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,14 +13,18 @@ from serve_app.engine.scheduling.sequences import Sequence
 from serve_app.settings.engine import Device
 
 MATCH_LENGTHS = (5, 3)
+"""The n-gram sizes that prompt lookup searches for, in order."""
 _WORTH_A_WAIT = 0.25
-"""The next step must wait for one with drafts, so this share of its sequences must have some."""
+"""The share of a GPU step's sequences that must have a prompt lookup draft for any to be used.
+
+A step with drafts cannot overlap with the next step, so a few drafts cost more than they gain.
+"""
 FREE_ROWS: dict[Device, int] = {"cpu": 6, "cuda": 64}
 """Up to about this many rows, a step costs little more than reading the weights does."""
 
 
 class Guesser(Protocol):
-    """A draft model. `engine.draft_model` has the real one."""
+    """The interface of `engine.draft_model.DraftModel`, which lets this module import no torch."""
 
     cost: float
     most_sequences: int
@@ -33,17 +37,22 @@ class Guesser(Protocol):
 
 @dataclass
 class _Lookup:
-    """Prompt lookup for one sequence: what followed its latest tokens when they last occurred."""
+    """Prompt lookup for one sequence: guesses what followed its last few tokens before."""
 
     text: str = ""
-    """A character for each token, because `str.rfind` is fast."""
+    """The sequence with one character for each token, because `str.rfind` is fast."""
     expected_length: int = 0
-    """If the sequence is shorter than this at its next step, the last draft failed outright."""
+    """The length that the sequence reaches if the latest draft's first token is accepted."""
     rest: int = 0
+    """The back-off in tokens, which doubles with each draft that is wholly rejected."""
     resume_at: int = 0
+    """The sequence length at which the back-off ends."""
 
     def guess(self, tokens: list[int], end: int, count: int) -> list[int]:
-        """What may follow the first `end` tokens, of which the last may still be on the device."""
+        """Return up to `count` tokens that may follow the sequence's first `end` tokens.
+
+        The last of those `end` tokens may still be on the device, and so be missing from `tokens`.
+        """
         if self.expected_length:
             failed = end < self.expected_length
             self.rest = min(2 * self.rest + 1, LONGEST_REST) if failed else 0
@@ -86,13 +95,13 @@ class Drafter:
         self._records: WeakKeyDictionary[Sequence, Record] = WeakKeyDictionary()
 
     def waits_for(self, sampled: list[Sequence]) -> bool:
-        """Whether the draft model wants the tokens that a step on the device is sampling."""
+        """Whether the draft model needs these sequences' new tokens before the next step."""
         if self._model is None or len(sampled) > self._model.most_sequences:
             return False
-        return bool(self._worth_the_model(sampled))
+        return bool(self._model_draft_lengths(sampled))
 
     def add_drafts(self, schedule: Schedule) -> None:
-        """Fill a small step's spare rows, as far as there are spare blocks."""
+        """Add drafts to a schedule, as far as there are spare rows and free KV blocks."""
         spare = self._rows - schedule.tokens
         if not self._length or spare <= 0:
             return
@@ -123,7 +132,7 @@ class Drafter:
 
     def _ask_the_model(self, schedule: Schedule, sequences: list[Sequence], spare: int) -> None:
         assert self._model
-        counts = self._worth_the_model(sequences)
+        counts = self._model_draft_lengths(sequences)
         if not counts or spare < len(counts):
             return
         longest = min(max(counts.values()), spare // len(counts))
@@ -136,8 +145,8 @@ class Drafter:
                 schedule, sequence, len(sequence.tokens), guess[:count], self._records[sequence]
             )
 
-    def _worth_the_model(self, sequences: Iterable[Sequence]) -> dict[Sequence, int]:
-        """Those that it should draft for, and how far."""
+    def _model_draft_lengths(self, sequences: Iterable[Sequence]) -> dict[Sequence, int]:
+        """Map each sequence that the draft model should draft for to the length of its draft."""
         assert self._model
         counts = {}
         for sequence in sequences:
@@ -149,12 +158,13 @@ class Drafter:
         return counts
 
     def _most_tokens(self, sequence: Sequence, end: int) -> int:
+        """Return the longest draft that a sequence of `end` tokens may have."""
         state = sequence.state
         chain = state.request.chain
         # Mirostat's next draw depends on how likely its last one was.
         if state.beam_search or (chain and "mirostat" in chain.stages):
             return 0
-        if state.masking.masks_first:  # Its draft's masks would come late.
+        if state.masking.masks_first:  # The grammar masks for a draft would come late.
             return 0
         return max(min(self._length, state.max_length - end - 1), 0)
 
@@ -166,7 +176,7 @@ class Drafter:
         draft: list[int],
         source: _Lookup | Record,
     ) -> int:
-        """Returns the rows that it takes."""
+        """Schedule a draft and return its length, or return 0 if KV blocks are short."""
         if not draft or not self._cache.reserve([(sequence, end + len(draft))], schedule.copies):
             return 0
         schedule.drafts[sequence] = draft

@@ -1,4 +1,4 @@
-"""Which tokens a grammar allows next. llguidance does the parsing, but for a list of labels."""
+"""Computes which tokens a grammar allows next: with llguidance, or directly for labels."""
 
 import threading
 from collections.abc import Sequence
@@ -19,25 +19,28 @@ _THREADS = 4
 _REMEMBERED = 64
 _LONGEST_TOKEN = 32
 _BREAK = "\ud800"
-"""In no valid text."""
+"""A separator that no valid text contains, since it is a lone surrogate."""
 
 
 class Cursor(Protocol):
-    """A place in a grammar, which follows whichever sequence it is asked about."""
+    """A position in a grammar. It moves forwards or back to whichever tokens it is asked about."""
 
     @property
     def fault(self) -> str:
-        """Why the grammar cannot be followed any further, or nothing."""
+        """The reason why the grammar cannot be followed any further, or an empty string."""
 
     def mask_after(self, tokens: list[int]) -> bytes | None:
-        """A `token_mask`. None for text that has ended or is not allowed, as a draft's may be."""
+        """Return the `token_mask` of the tokens that may follow the generated `tokens`.
+
+        Return None if those tokens have ended the text or break the grammar, as a draft's may.
+        """
 
 
 class LabelCursor:
-    """Allows each label only as the tokenizer spells it.
+    """A cursor over a list of labels, which allows each only in the tokenizer's own tokenisation.
 
-    A grammar would allow " billing" as a lone space and then "bill" and "ing" too. The model has
-    never seen those spellings, so its choice among them would mean little.
+    A grammar would also allow " billing" as a lone space and then "bill" and "ing". The model has
+    never seen such tokenisations, so its choice among them would mean little.
     """
 
     fault = ""
@@ -85,7 +88,7 @@ class MatcherCursor:
         return bytes(len(mask)) if matcher.is_error() else self._with_every_end(mask)
 
     def _with_every_end(self, mask: bytes) -> bytes:
-        """llguidance knows of only the first."""
+        """Allow all end tokens if the mask allows the first, the only one llguidance knows."""
         if not (self._other_ends and mask[self._end // 8] >> self._end % 8 & 1):
             return mask
         wider = bytearray(mask)
@@ -95,7 +98,7 @@ class MatcherCursor:
 
 
 class Compiler:
-    """Makes a request's cursors, one a branch, away from the engine's thread."""
+    """Compiles and caches grammars on background threads, and makes a cursor for each branch."""
 
     def __init__(self, processor: InputProcessor) -> None:
         self._processor = processor
@@ -111,7 +114,7 @@ class Compiler:
         branches = range(request.options.branches)
         cursors: list[Cursor]
         if isinstance(request.grammar, tuple):
-            labels = list(map(self._spellings, request.grammar))
+            labels = list(map(self._tokenizer, request.grammar))
             cursors = [
                 LabelCursor(labels, info.end_tokens, info.config.vocab_size) for _ in branches
             ]
@@ -138,15 +141,18 @@ class Compiler:
     def _vocabulary(self) -> "LLTokenizer":
         from llguidance import LLTokenizer, TokenizerWrapper
 
-        return LLTokenizer(TokenizerWrapper(self._spellings))
+        return LLTokenizer(TokenizerWrapper(self._tokenizer))
 
     @cached_property
-    def _spellings(self) -> "_Spellings":
-        return _Spellings(self._processor)
+    def _tokenizer(self) -> "_GrammarTokenizer":
+        return _GrammarTokenizer(self._processor)
 
 
-class _Spellings:
-    """Our own bytes for each token, so that the grammar reads exactly the text that is sent."""
+class _GrammarTokenizer:
+    """Our tokenizer in the form that llguidance takes.
+
+    It has our own bytes for each token, so that the grammar reads exactly the text that is sent.
+    """
 
     bos_token_id = None
 
@@ -159,7 +165,10 @@ class _Spellings:
         self._ids = {data: n for n, data in enumerate(self.tokens) if n not in self._textless}
 
     def __call__(self, text: str) -> list[int]:
-        """How to spell text that the grammar forces: as the tokenizer does, unless it alters it."""
+        """Tokenise text that the grammar forces, with no special tokens and no change to the text.
+
+        Where the tokenizer would normalise the text, the longest matching tokens are taken instead.
+        """
         pieces = self._tokenizer.break_special(text, _BREAK).split(_BREAK)
         tokens = [token for piece in pieces for token in self._tokenizer.encode(piece)]
         exact = self._tokenizer.spell(tokens) == text.encode()

@@ -1,1 +1,1 @@
-"""From rows of logits to picked tokens, on the device."""
+"""The device's side of decoding: from rows of logits to sampled tokens."""

@@ -1,4 +1,4 @@
-"""The device's half of beam search: it chooses the next beams, so the next step need not wait."""
+"""The device's half of beam search. It chooses the next beams, so the next step need not wait."""
 
 from functools import cache
 from typing import NamedTuple
@@ -13,23 +13,25 @@ from serve_app.model.transfer import download, upload
 
 
 class BestTokens(NamedTuple):
-    """[beams, count]: each beam's likeliest tokens, best first."""
+    """Each beam's likeliest next tokens, best first, in tensors of shape [beams, count]."""
 
     tokens: Tensor
+    """The new token of each beam that continues."""
     penalised: Tensor
+    """The tokens' log-probabilities after penalties."""
     logprobs: Tensor
-    """The log-probabilities before penalties, where a request asks for them."""
+    """The log-probabilities before penalties, or `penalised` itself if no request wants them."""
 
 
 class BeamStep:
-    """One step of several searches that have the same number of beams."""
+    """One step of all the beam searches in a batch that have the same number of beams."""
 
     def __init__(self, searches: list[BeamSearch], places: list[int], best: BestTokens) -> None:
-        """`places` has the place of each search's first beam."""
+        """Queue the choice of the next beams. `places` has the row of each search's first beam."""
         self._places = places
         device = best.tokens.device
         width = len(best.tokens) // len(searches)
-        # Twice the width, so that enough go on even if every beam's best token ends it.
+        # Keep twice the width, so that enough beams continue even if each one's best token ends it.
         self._count = count = min(2 * width, best.tokens.shape[1])
         if count < best.tokens.shape[1]:
             best = BestTokens(*(own[:, :count].contiguous() for own in best))
@@ -47,11 +49,11 @@ class BeamStep:
         going_on = ends.to(torch.uint8).argsort(stable=True)[:, :width]
         self.tokens = tokens.gather(1, going_on).view(-1)
         parents = order.gather(1, going_on) // count
-        self.parent_offsets = (parents - _counting(width, device)).view(-1)
-        """With `tokens`, for each beam: how far from its own place its parent's is."""
+        self.parent_offsets = (parents - _arange(width, device)).view(-1)
+        """For each beam that continues, its parent's index minus its own."""
 
     def read(self) -> list[BeamCandidates]:
-        """Once the downloads have been waited for."""
+        """Return each search's candidates. Call this only after waiting for the device."""
         scores, order, tokens = (own.numpy() for own in self._ranked)
         logprobs = np.zeros_like(scores) if self._logprobs is None else self._logprobs.numpy()
         columns = (own.tolist() for own in (scores, order // self._count, tokens, logprobs))
@@ -59,12 +61,12 @@ class BeamStep:
 
 
 @cache
-def _counting(count: int, device: torch.device) -> Tensor:
+def _arange(count: int, device: torch.device) -> Tensor:
     return torch.arange(count, device=device)
 
 
 def _end_tokens(searches: list[BeamSearch]) -> np.ndarray:
-    """[searches, 1, tokens], padded."""
+    """Return each search's end tokens, padded with NO_TOKEN, in the shape [searches, 1, tokens]."""
     most = max(len(search.end_tokens) for search in searches) or 1
     padded = [(search.end_tokens + [NO_TOKEN] * most)[:most] for search in searches]
     return np.array(padded, np.int64)[:, None]

@@ -1,6 +1,6 @@
-"""Runs the samplers in the order that a KoboldAI request chooses.
+"""Applies the sampling stages in the order that a KoboldAI request chooses.
 
-The filters and the penalty are those of every other request. Only mirostat is Kobold's alone.
+The filters and the repetition penalty are shared with all other requests. Mirostat is only here.
 """
 
 import math
@@ -21,7 +21,11 @@ _Chained = list[tuple[LogitRow, Chain]]
 
 
 def apply_chains(logits: Tensor, logprobs: Tensor | None, rows: list[LogitRow]) -> None:
-    """In place. Their `logprobs` become those of the actual draw, by which mirostat steers."""
+    """Apply each row's chain to its logits, in place.
+
+    Those rows of `logprobs` are replaced by the distribution that is really sampled, since mirostat
+    steers by it.
+    """
     groups: dict[tuple[Stage, ...], _Chained] = defaultdict(list)
     for row in rows:
         if chain := row.state.request.chain:
@@ -55,13 +59,14 @@ def _apply(stage: Stage, logits: Tensor, chained: _Chained) -> None:
 
 
 def _outside_mirostat(logits: Tensor, chained: _Chained) -> Tensor:
+    """Return which tokens mirostat excludes, by version 1 or 2 as each row's chain says."""
     limits = [chain.most_surprise(row.generated, row.logprob) for row, chain in chained]
     nats = column(limits, logits) * math.log(2)
     size = logits.shape[1]
     descending = filters.ascending(logits).flip(1)
-    # Version 2 drops what would surprise more than the limit.
+    # Version 2 drops the tokens whose surprise is above the limit.
     kept = (descending.log_softmax(1) >= -nats).sum(1, keepdim=True)
-    # Version 1 fits Zipf's law to the best ranks, and works out how many give that surprise.
+    # Version 1 fits Zipf's law to the top tokens, and derives the top-k that gives that surprise.
     drops = -descending[:, :_RANKS_FOR_ZIPF].diff()
     steps = torch.arange(1, drops.shape[1] + 2, device=logits.device).log().diff()
     exponent = (drops * steps).sum(1, keepdim=True) / steps.square().sum()

@@ -1,4 +1,4 @@
-"""Each row's token from its penalised logits: in plain torch, or in a kernel checked by that."""
+"""Picks each row's token from its penalised logits, in plain torch or with a sampling kernel."""
 
 import logging
 import math
@@ -20,6 +20,7 @@ from serve_app.protocol.options import Options
 logger = logging.getLogger(__name__)
 
 Choose = Callable[[Tensor, Params, Tensor | None], Tensor]
+"""A function of (logits, params, noise keys) that returns each row's token, as [rows, 1]."""
 
 _CHECKED: list[dict[str, float]] = [
     {"temperature": 0},
@@ -30,7 +31,10 @@ _CHECKED: list[dict[str, float]] = [
 
 
 def choose_plainly(logits: Tensor, params: Params, keys: Tensor | None) -> Tensor:
-    """[rows, 1]. `keys` is on the host, if any rows are random. Those rows may be overwritten."""
+    """Return each row's token as [rows, 1], in plain torch. Random rows may be overwritten.
+
+    `keys` has the noise keys on the host, or is None if every row is greedy.
+    """
     if keys is not None:
         random = params["random"]
         chosen = some_rows(logits, random)
@@ -40,7 +44,7 @@ def choose_plainly(logits: Tensor, params: Params, keys: Tensor | None) -> Tenso
 
 
 def _best(logits: Tensor) -> Tensor:
-    if logits.is_cpu:  # numpy does it with vector instructions.
+    if logits.is_cpu:  # numpy's argmax uses vector instructions.
         return torch.from_numpy(logits.numpy().argmax(1, keepdims=True))
     return logits.max(1, keepdim=True).indices
 
@@ -48,7 +52,10 @@ def _best(logits: Tensor) -> Tensor:
 def choose_in_kernel(
     sample_tokens: SamplingKernel, logits: Tensor, params: Params, keys: Tensor | None
 ) -> Tensor:
-    """As `choose_plainly`. Rows with a filter that the kernel lacks are filtered first."""
+    """Do what `choose_plainly` does, with a sampling kernel.
+
+    Rows with a filter that the kernel lacks are filtered in torch first.
+    """
     if keys is None:
         return _best(logits)
     prefiltered = params["prefiltered"]
@@ -65,13 +72,19 @@ def choose_in_kernel(
 
 
 def fastest_choice(sample_tokens: SamplingKernel | None, like: Tensor) -> Choose:
-    """For logits as wide as `like`, and on its device."""
+    """Return `choose_in_kernel` if the kernel passes its check, or else `choose_plainly`.
+
+    `like` gives the width and the device of the logits.
+    """
     kernel = sample_tokens and checked(sample_tokens, like)
     return partial(choose_in_kernel, kernel) if kernel else choose_plainly
 
 
 def checked(sample_tokens: SamplingKernel, like: Tensor) -> SamplingKernel | None:
-    """The kernel, if it picks what plain torch does from logits as wide as `like`."""
+    """Return the kernel if it picks the same tokens as plain torch, or else warn and return None.
+
+    The test logits have the width and the device of `like`.
+    """
     params = params_of([Options.of(given) for given in _CHECKED * 2])
     keys = noise_keys((0, row, 0) for row in range(len(params)))
     logits = 2 * torch.randn(len(params), like.shape[1], generator=torch.Generator().manual_seed(0))

@@ -1,4 +1,4 @@
-"""Temperature and truncation of the distribution, in transformers' order, each row its own way."""
+"""Temperature, top-k, top-p and the other filters, in transformers' order, with values by row."""
 
 from collections.abc import Callable
 
@@ -12,18 +12,21 @@ from serve_app.model.transfer import upload
 from serve_app.protocol.options import FILTER_OPTIONS, default_of
 
 FILTERED_ROWS = 32
-"""Rows that are filtered at a time. A sort holds over ten copies of what it is given."""
+"""The number of rows filtered at a time, since a sort takes over ten times its input's memory."""
 
 Filter = Callable[[Tensor, list[float]], Tensor]
-"""Which tokens to exclude, given each row's value of the option.
+"""A function of (logits, each row's value of the option) that says which tokens to exclude.
 
-Filters run in the order of FILTER_OPTIONS. The logits have had their maximum taken off and are
-divided by the temperature. Padding, banned tokens and those excluded earlier are -inf.
+Filters run in the order of FILTER_OPTIONS. The logits have had their maximum subtracted and been
+divided by the temperature. Padding, banned tokens and tokens excluded earlier are -inf.
 """
 
 
 def filter_logits(logits: Tensor, params: Params) -> Tensor:
-    """New logits in which every excluded token has -inf, and the best has 0 unless atypical."""
+    """Return new logits with the temperature applied, and -inf for every excluded token.
+
+    Each row's best token has 0, unless `typical_p` excludes it.
+    """
     logits = logits - logits.amax(1, keepdim=True)
     if (params["temperature"] != 1).any():
         logits /= column(params["temperature"].tolist(), logits)
@@ -34,7 +37,7 @@ def filter_logits(logits: Tensor, params: Params) -> Tensor:
 
 
 def kept_by_top_k(params: Params, vocabulary: int) -> NDArray[np.int64]:
-    """0 where it keeps all."""
+    """Return each row's `top_k`, or 0 where it would keep the whole vocabulary."""
     return np.where(params["top_k"] < vocabulary, params["top_k"], 0).astype(np.int64)
 
 
@@ -48,6 +51,7 @@ def _apply(excluded: Filter, logits: Tensor, values: np.ndarray, used: NDArray[n
 
 
 def column(values: list[float], like: Tensor) -> Tensor:
+    """Upload one value for each row as a [rows, 1] float32 tensor, on the device of `like`."""
     return upload(values, like.device, torch.float32)[:, None]
 
 
@@ -57,6 +61,7 @@ def outside_top_k(logits: Tensor, ks: list[float]) -> Tensor:
 
 
 def ascending(logits: Tensor) -> Tensor:
+    """Return each row's logits in ascending order."""
     # numpy sorts with vector instructions, many times faster than torch does on a CPU.
     return torch.from_numpy(np.sort(logits.numpy())) if logits.is_cpu else logits.sort().values
 
@@ -103,4 +108,4 @@ FILTERS: dict[str, Filter] = {
     "top_a": outside_top_a,
     "tfs": outside_tail_free,
 }
-"""By option. Those that are not among FILTER_OPTIONS are offered only by Kobold's routes."""
+"""Maps an option to its filter. Only Kobold's routes offer those not in FILTER_OPTIONS."""

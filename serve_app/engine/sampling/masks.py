@@ -12,7 +12,10 @@ from serve_app.model.transfer import upload
 
 
 def apply_masks(logits: Tensor, rows: list[LogitRow]) -> bool:
-    """In place, and says whether there were any. The masks cross to the device as bits."""
+    """Set the logits of disallowed tokens to -inf in place, and return whether any row has a mask.
+
+    The masks are uploaded as bits, and expanded on the device.
+    """
     masks = {row.place: mask for row in rows if (mask := _mask(row, logits.shape[1])) is not None}
     if masks:
         packed = upload(np.stack(list(masks.values())), logits.device)
@@ -22,6 +25,7 @@ def apply_masks(logits: Tensor, rows: list[LogitRow]) -> bool:
 
 
 def _mask(row: LogitRow, vocab_size: int) -> np.ndarray | None:
+    """Return the intersection of a row's grammar mask and allowed tokens, or None for neither."""
     given = (row.state.request.allowed, row.state.masking.masks.get(row.mask_key))
     masks = [np.frombuffer(mask, np.uint8, -(-vocab_size // 8)) for mask in given if mask]
     return masks[0] & masks[-1] if masks else None
@@ -29,5 +33,6 @@ def _mask(row: LogitRow, vocab_size: int) -> np.ndarray | None:
 
 @cache
 def _shifts_of_bytes(device: torch.device) -> Tensor:
+    """Return a [256, 8] table that expands a mask's byte: 0 for a set bit, -inf for a clear bit."""
     bits = (torch.arange(256)[:, None] >> torch.arange(8)) & 1
     return upload(bits.float().log(), device)

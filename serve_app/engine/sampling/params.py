@@ -1,4 +1,7 @@
-"""A request's sampling options as one record, so that a step's are one array. No torch."""
+"""A request's sampling options as a numpy record, so that a step's options are one array.
+
+This module imports no torch.
+"""
 
 import math
 from typing import Any
@@ -13,13 +16,13 @@ SAMPLING_PARAMS = np.dtype(
     [
         ("temperature", np.float64),
         *((name, np.float64) for name in FILTER_OPTIONS),
-        ("shaping", np.float32, 4),  # The same options as the sampling kernel takes them.
-        ("beams", np.int64),  # 0 unless it is a beam search.
+        ("shaping", np.float32, 4),  # The same options, in the form of `SamplingKernel`.
+        ("beams", np.int64),  # The number of beams, or 0 without beam search.
         ("alternatives", np.int64),  # How many of the likeliest tokens to report.
         ("random", np.bool_),
-        ("prefiltered", np.bool_),  # Whether it has a filter that the sampling kernel lacks.
+        ("prefiltered", np.bool_),  # Whether the row has a filter that the kernel lacks.
         ("scored", np.bool_),  # Whether the chosen token's log-probability is needed.
-        ("processed", np.bool_),  # Whether it has a penalty, mask or chain, which go row by row.
+        ("processed", np.bool_),  # Whether the row has a penalty, a mask or a chain.
         ("keeps_logits", np.bool_),
         ("beams_may_stop", np.bool_),  # Whether a stop string may end a beam.
     ],
@@ -29,14 +32,18 @@ Params = NDArray[Any]
 """An array of SAMPLING_PARAMS, one for each row of logits."""
 
 _KERNEL_FILTERS = ("top_k", "top_p", "min_p")
-"""Those that come down to a threshold on the logits, and so need no sort."""
+"""The filters that the sampling kernel applies. Each is a threshold, which needs no sort."""
 _LARGEST_TOP_K = 2**31
 
 
 def sampling_params(
     options: Options, request: Request | None = None, *, unmasks: bool = False
 ) -> tuple[Any, ...]:
-    """One row of SAMPLING_PARAMS. With `unmasks`, it may generate some padding rows."""
+    """Return one record of SAMPLING_PARAMS.
+
+    `unmasks` says that the request stops at some padding rows of the vocabulary, so may sample
+    them.
+    """
     beams = options.num_beams if options.num_beams > 1 else 0
     random = not (options.greedy or beams)
     row = {name: getattr(options, name) for name in FILTER_OPTIONS}
@@ -64,7 +71,7 @@ def params_of(options: list[Options]) -> Params:
 
 
 def _shaping(options: Options, *, random: bool, prefiltered: bool) -> tuple[float, ...]:
-    """As `SamplingKernel` takes it. The lowest logit that top_k keeps is filled in at each step."""
+    """Return a row of `SamplingKernel`'s `shaping`. Each step fills in the top-k threshold."""
     if not random:
         return (0, 0, -math.inf, -math.inf)
     if prefiltered:
@@ -74,6 +81,7 @@ def _shaping(options: Options, *, random: bool, prefiltered: bool) -> tuple[floa
 
 
 def _is_processed(request: Request) -> bool:
+    """Whether a request has a penalty, a mask or a chain, which the host prepares row by row."""
     options = request.options
     return options.repetition_penalty != 1 or any(
         (

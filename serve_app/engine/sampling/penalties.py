@@ -1,4 +1,4 @@
-"""Changes to single logits that depend on a sequence's text: biases, penalties and bans."""
+"""Changes to the logits of single tokens: biases, repetition penalties and bans."""
 
 from itertools import chain, islice
 
@@ -13,24 +13,29 @@ from serve_app.model.transfer import upload
 
 
 class LogitEntries:
-    """Places in the flattened logits, each with an amount."""
+    """A sparse update of the logits: indices into the flattened tensor, each with an amount."""
 
     def __init__(self) -> None:
         self.places: list[NDArray[np.int64]] = []
         self.amounts: list[NDArray[np.float32]] = []
 
     def add(self, start: int, tokens: ArrayLike, amounts: ArrayLike) -> None:
+        """Add entries for some tokens of the row that begins at the flat index `start`."""
         self.places.append(np.asarray(tokens, np.int64) + start)
         self.amounts.append(np.full(len(self.places[-1]), amounts, np.float32))
 
     def placed(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        """Return all the indices and all the amounts, on the device of `like`."""
         places = np.concatenate(self.places)
         amounts = np.concatenate(self.amounts)
         return upload(places, like.device), upload(amounts, like.device)
 
 
 def penalise(logits: Tensor, rows: list[LogitRow], end_tokens: tuple[int, ...]) -> None:
-    """In place and in transformers' order: bias, then repetition, then the rest."""
+    """Apply each row's biases, repetition penalty and other penalties and bans, in place.
+
+    That is transformers' order.
+    """
     biases = LogitEntries()
     repeats = LogitEntries()
     shifts = LogitEntries()
@@ -73,9 +78,10 @@ def penalise_repeats(flat: Tensor, repeats: LogitEntries) -> None:
 def recent_repeats(
     row: LogitRow, penalty: float, reach: int, slope: float
 ) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-    """The distinct tokens among the last `reach`, or all for 0, and the penalty of each.
+    """Return the distinct tokens among a row's last `reach`, and the repetition penalty of each.
 
-    A slope eases it from the whole penalty for the newest token to none for the oldest.
+    A `reach` of 0 means all tokens. With a `slope`, the penalty fades from its full value for the
+    newest token to none for the oldest, as in KoboldAI.
     """
     text = row.sequence.tokens[row.state.request.soft_tokens :] + row.draft
     tokens, ages = np.unique(text[-reach:][::-1], return_index=True)
@@ -87,7 +93,7 @@ def recent_repeats(
 
 
 def _ngram_endings(tokens: list[int], size: int) -> NDArray[np.int64]:
-    """The tokens that would repeat a run of `size` tokens, if they came next."""
+    """Return the tokens that would repeat an n-gram of `size` tokens, if they came next."""
     if len(tokens) < size:
         return np.zeros(0, np.int64)
     text = np.array(tokens, np.int64)

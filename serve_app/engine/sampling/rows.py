@@ -1,4 +1,4 @@
-"""The rows of logits that a step samples from, and ways to work on some of them."""
+"""Describes the rows of logits that a step samples from, and selects subsets of rows."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,9 +14,10 @@ from serve_app.model.transfer import upload
 
 
 class LogitRow(NamedTuple):
-    """One row of logits: the choice of what follows a sequence and part of its draft."""
+    """One row of logits, which predicts the token after a sequence and a prefix of its draft."""
 
     place: int
+    """The row's index in the logits."""
     sequence: Sequence
     draft: list[int]
 
@@ -26,10 +27,12 @@ class LogitRow(NamedTuple):
 
     @property
     def generated(self) -> int:
+        """The number of generated and draft tokens before this row's token."""
         return len(self.sequence.tokens) + len(self.draft) - self.state.prompt_end
 
     @property
     def output(self) -> list[int]:
+        """The generated and draft tokens before this row's token."""
         return self.sequence.tokens[self.state.prompt_end :] + self.draft
 
     @property
@@ -38,7 +41,7 @@ class LogitRow(NamedTuple):
 
     @property
     def logprob(self) -> float:
-        """Of all that the sequence has generated."""
+        """The summed log-probability of the tokens that the sequence has generated."""
         if search := self.state.beam_search:
             return search.scores[self.sequence.index]
         assert self.sequence.choice
@@ -47,14 +50,14 @@ class LogitRow(NamedTuple):
 
 @dataclass
 class LogitRows:
-    """Every row that a step samples, or a slice of them."""
+    """All the rows that a step samples, or a slice of them, as parallel arrays."""
 
     sequences: list[Sequence]
     params: Params
     generated: NDArray[np.int64]
-    """How many new tokens come before the one that each row chooses."""
+    """For each row, the number of generated and draft tokens before its token."""
     drafts: dict[int, list[int]]
-    """For a row that follows draft tokens, those tokens."""
+    """Maps the index of each row that follows draft tokens to those tokens."""
 
     def __len__(self) -> int:
         return len(self.sequences)
@@ -67,19 +70,23 @@ class LogitRows:
         return LogitRows(self.sequences[own], self.params[own], self.generated[own], drafts)
 
     def processed(self) -> list[LogitRow]:
+        """Return the rows that have a penalty, a mask or a chain."""
         places = self.params["processed"].nonzero()[0].tolist()
         return [LogitRow(n, self.sequences[n], self.drafts.get(n, [])) for n in places]
 
 
 def some_rows(values: Tensor, chosen: NDArray[np.bool_]) -> Tensor:
-    """The chosen rows. If all are, it is the same tensor, and nothing is launched."""
+    """Return the chosen rows. If all are chosen, that is `values` itself, and no kernel runs."""
     if chosen.all():
         return values
     return values.index_select(0, upload(np.flatnonzero(chosen), values.device))
 
 
 def set_rows(values: Tensor, chosen: NDArray[np.bool_], rows: Tensor) -> Tensor:
-    """`values` with its chosen rows replaced. Use the result, which may be either argument."""
+    """Return `values` with its chosen rows replaced by `rows`.
+
+    The result may be either tensor, and `values` may be changed in place.
+    """
     if chosen.all():
         return rows
     return values.index_copy_(0, upload(np.flatnonzero(chosen), values.device), rows)

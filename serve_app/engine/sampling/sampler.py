@@ -1,6 +1,6 @@
-"""Logits to tokens, on the model's device. Nothing here waits for it.
+"""Samples tokens from logits on the model's device, without waiting for the device.
 
-Each result is a download that has begun, and is read after the step's one wait.
+Each result is an asynchronous download, which is read after the step's one wait.
 """
 
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ from serve_app.protocol.messages import TokenScore
 
 
 class PendingScores:
-    """Rows' log-probabilities of given tokens and their likeliest ones, on the way to the host."""
+    """A download of each row's log-probability for a given token, and of its top alternatives."""
 
     def __init__(self, logprobs: Tensor, tokens: Tensor, alternatives: list[int]) -> None:
         self._alternatives = alternatives
@@ -42,35 +42,38 @@ class PendingScores:
 
 
 class PendingLogits:
-    """Some rows of logits on the way to the host."""
+    """A download of the wanted rows of logits."""
 
     def __init__(self, logits: Tensor, wanted: NDArray[np.bool_]) -> None:
         self._rows = np.flatnonzero(wanted)
-        # A copy, since sampling goes on to change the logits.
+        # Download a copy, since sampling changes the logits in place.
         self._logits = download(logits.index_select(0, upload(self._rows, logits.device)))
 
     def read(self) -> Iterator[tuple[int, NDArray[np.float32]]]:
-        """Each in memory of its own, so that no request keeps pinned memory alive."""
+        """Yield each row's index and logits, copied so that no request holds pinned memory."""
         return zip(self._rows.tolist(), map(np.array, self._logits.numpy()), strict=True)
 
 
 @dataclass
 class _Slice:
-    """What has been launched for at most LOGIT_ROWS rows."""
+    """The pending sampling results of at most LOGIT_ROWS rows."""
 
     host_sums: Tensor
-    """Of each row's logits, so not finite if any is not."""
+    """The sum of each row's logits, which is not finite if any logit is not."""
     scored: NDArray[np.bool_]
     tokens: Tensor | None = None
     host_tokens: Tensor | None = None
-    """Both are None if every row is a beam's."""
+    """The download of `tokens`. Both may be None if every row belongs to a beam."""
     scores: PendingScores | None = None
     logits: PendingLogits | None = None
     best_tokens: BestTokens | None = None
 
 
 class PendingSamples:
-    """A step's sampling, launched. The next step takes its input from the two tensors."""
+    """A step's sampling results while they are still on the device.
+
+    The next step takes its input from the tensors `tokens` and `parent_offsets`.
+    """
 
     def __init__(self, slices: list[_Slice], rows: LogitRows) -> None:
         self._slices = slices
@@ -100,7 +103,7 @@ class PendingSamples:
             set_rows(self.parent_offsets, chosen, step.parent_offsets)
 
     def read(self) -> Samples:
-        """Once the downloads have been waited for."""
+        """Return the samples on the host. Call this only after waiting for the device."""
         samples = Samples()
         for own in self._slices:
             start = len(samples.tokens)
@@ -120,7 +123,7 @@ class PendingSamples:
     def _choose_beams(
         self, best: BestTokens, rows: LogitRows, chosen: NDArray[np.bool_]
     ) -> BeamStep:
-        """For the chosen rows, which are whole searches of one width."""
+        """Queue a beam step for the `chosen` rows, which are whole searches of one width."""
         (places,) = chosen.nonzero()
         firsts = places[:: rows.params["beams"][places[0]]].tolist()
         searches = [rows.sequences[place].state.beam_search for place in firsts]
@@ -144,19 +147,19 @@ class Sampler:
         self.in_kernel = False
 
     def sample(self, hidden: Tensor, rows: LogitRows) -> PendingSamples:
-        """From the first of `hidden`, which may have more rows."""
+        """Queue the sampling of `rows`, whose hidden states are the first rows of `hidden`."""
         candidates = 2 * int(rows.params["beams"].max())
         slices = []
         for start in range(0, len(rows), LOGIT_ROWS):
             end = min(start + LOGIT_ROWS, len(rows))
             logits = self._runner.logits(hidden[start:end])
             slices.append(self._sample_slice(logits, rows.sliced(start, end), candidates))
-            del logits  # Before the next are made.
+            del logits  # Free this slice's logits before the next slice's are computed.
         return PendingSamples(slices, rows)
 
     def _sample_slice(self, logits: Tensor, rows: LogitRows, candidates: int) -> _Slice:
         if self._padding_rows.device != logits.device or self._unchecked:
-            self._settle(logits)
+            self._initialise(logits)
         params = rows.params
         beams = params["beams"] > 0
         scored = params["scored"]
@@ -185,12 +188,15 @@ class Sampler:
             chosen = some_rows(tokens, scored)
             result.scores = PendingScores(some_rows(logprobs, scored), chosen, counts)
         result.tokens = tokens = tokens[:, 0]
-        told = tokens if open_rows is None else tokens.where(open_rows, NO_TOKEN)
-        result.host_tokens = download(told)
+        reported = tokens if open_rows is None else tokens.where(open_rows, NO_TOKEN)
+        result.host_tokens = download(reported)
         return result
 
     def _process(self, logits: Tensor, logprobs: Tensor | None, rows: LogitRows) -> Tensor | None:
-        """Apply penalties, masks and chains. If any may rule out all, says which have one left."""
+        """Apply penalties, masks and chains to the logits, in place.
+
+        If these could rule out every token of a row, return whether each row still has a token.
+        """
         processed = rows.processed()
         self._mask_padding(logits, processed)
         penalise(logits, processed, self._end_tokens)
@@ -201,7 +207,7 @@ class Sampler:
         return None
 
     def _mask_padding(self, logits: Tensor, rows: list[LogitRow]) -> None:
-        """Rule out the rows of the vocabulary that are no token, unless a request stops at one."""
+        """Rule out the vocabulary's padding rows, except a request's own stop tokens."""
         if not len(self._padding_rows):
             return
         width = logits.shape[1]
@@ -215,8 +221,8 @@ class Sampler:
         logits.index_fill_(1, self._padding_rows, -torch.inf)
         flat.index_copy_(0, places, kept)
 
-    def _settle(self, logits: Tensor) -> None:
-        """The first logits, which are the warm-up's, tell the device and the width."""
+    def _initialise(self, logits: Tensor) -> None:
+        """Learn the device from the warm-up's logits, and check the sampling kernel."""
         self._padding_rows = self._padding_rows.to(logits.device)
         if self._unchecked:
             self._choose = choosing.fastest_choice(self._unchecked, logits)

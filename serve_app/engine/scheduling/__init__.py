@@ -1,1 +1,1 @@
-"""Whose tokens go into each step, and which KV blocks hold them. No torch."""
+"""Decides which tokens each step computes, and which KV blocks hold them. It imports no torch."""

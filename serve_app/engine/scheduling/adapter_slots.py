@@ -1,4 +1,4 @@
-"""Which adapter has which slot. Others are fetched meanwhile, and replace the longest unused."""
+"""Assigns LoRA adapters to the model runner's slots, and evicts the least recently used."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection
@@ -8,15 +8,15 @@ from serve_app.model.adapters.weights import AdapterWeights
 from serve_app.protocol.model_info import AdapterInfo
 
 Fetch = Callable[[AdapterInfo], AdapterWeights]
-"""May take long, and is called on other threads."""
+"""Reads an adapter's weights. It may be slow, and is called on background threads."""
 Load = Callable[[int], None]
-"""Puts a fetched adapter in a slot, at little cost to the engine's thread."""
+"""Copies a staged adapter into the given slot. It is quick enough for the engine's thread."""
 
 
 class AdapterSlots:
-    """The model runner's places for adapters, and who is using each.
+    """Tracks which adapter is in each slot and how many requests use it, and fetches the others.
 
-    Waiting requests `claim` in rounds, oldest first, and each round ends with `settle`.
+    In each round, the waiting requests call `claim`, oldest first, and then `end_round` is called.
     """
 
     def __init__(self, slots: int, fetch: Fetch, stage: Callable[[AdapterWeights], Load]) -> None:
@@ -25,14 +25,17 @@ class AdapterSlots:
         self._stage = stage
         self._threads = ThreadPoolExecutor(max(min(slots, 4), 1), "gptj-adapter")
         self.loaded: OrderedDict[AdapterInfo, int] = OrderedDict()
+        """Maps each loaded adapter to its slot, least recently claimed first."""
         self.fetching: dict[AdapterInfo, Future[Load]] = {}
         self._users: Counter[AdapterInfo] = Counter()
         self._fresh: set[AdapterInfo] = set()
+        """The adapters loaded in this round, which are not chosen for draining."""
         self._draining: AdapterInfo | None = None
+        """A loaded adapter that takes no new requests this round, so that its slot comes free."""
 
     def claim(self, adapter: AdapterInfo) -> int | None:
-        """Its slot, which is then its own until `release`; or None, to ask again next round."""
-        if adapter == self._draining or not (adapter in self.loaded or self._bring(adapter)):
+        """Return the adapter's slot, held until `release`, or None to try again next round."""
+        if adapter == self._draining or not (adapter in self.loaded or self._try_to_load(adapter)):
             return None
         self._users[adapter] += 1
         self.loaded.move_to_end(adapter)
@@ -44,16 +47,19 @@ class AdapterSlots:
             del self._users[adapter]
 
     def failure(self, adapter: AdapterInfo) -> BaseException | None:
+        """Return the error of the adapter's fetch, if that has failed."""
         coming = self.fetching.get(adapter)
         return coming.exception() if coming and coming.done() else None
 
-    def settle(self, wanted: Collection[AdapterInfo | None]) -> None:
+    def end_round(self, wanted: Collection[AdapterInfo | None]) -> None:
+        """End a round of claims, and cancel the fetches of adapters that are no longer `wanted`."""
         self._fresh = set()
         self._draining = None
         for unwanted in [adapter for adapter in self.fetching if adapter not in wanted]:
             self.fetching.pop(unwanted).cancel()
 
-    def _bring(self, adapter: AdapterInfo) -> bool:
+    def _try_to_load(self, adapter: AdapterInfo) -> bool:
+        """Start an adapter's fetch, or load it if it is fetched and has a slot. True if loaded."""
         if adapter not in self.fetching and len(self.fetching) < self._slots:
             self.fetching[adapter] = self._threads.submit(lambda: self._stage(self._fetch(adapter)))
         coming = self.fetching.get(adapter)
@@ -62,7 +68,7 @@ class AdapterSlots:
         slot = len(self.loaded)
         if slot == self._slots:
             if (idle := next((one for one in self.loaded if one not in self._users), None)) is None:
-                # Later requests for one of them must wait, or a busy few could keep their slots.
+                # Drain one adapter, or a few busy adapters could keep every slot for ever.
                 older = (one for one in self.loaded if one not in self._fresh)
                 self._draining = self._draining or next(older, None)
                 return False

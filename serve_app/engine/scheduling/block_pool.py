@@ -1,4 +1,4 @@
-"""Who holds each block of the KV cache, and which idle blocks can be reused."""
+"""The allocator of KV cache blocks, with reference counts and the prefix cache's index."""
 
 from collections import OrderedDict
 
@@ -6,7 +6,11 @@ from serve_app.model.config import PADDING_BLOCK
 
 
 class BlockPool:
-    """The KV cache's blocks. Each is held (and counted), cached (idle, but findable) or empty."""
+    """The KV cache's blocks. Each block is in use, cached or empty.
+
+    A block in use has a reference count. A cached block has no references, but can be found by its
+    hash until it is evicted.
+    """
 
     def __init__(self, blocks: int) -> None:
         self._empty = [block for block in reversed(range(blocks)) if block != PADDING_BLOCK]
@@ -18,10 +22,11 @@ class BlockPool:
 
     @property
     def available(self) -> int:
+        """The number of blocks that `take` can give: the empty and the cached."""
         return len(self._empty) + len(self._cached)
 
     def take(self) -> int:
-        """An empty block, or else the cached one that has been idle longest."""
+        """Allocate an empty block, or else the least recently used cached block."""
         if self._empty:
             block = self._empty.pop()
         else:
@@ -31,11 +36,13 @@ class BlockPool:
         return block
 
     def share(self, block: int) -> None:
+        """Add a reference to a block that is in use or cached."""
         if block != PADDING_BLOCK:
             self._cached.pop(block, None)
             self.references[block] = self.references.get(block, 0) + 1
 
     def release(self, block: int) -> None:
+        """Drop a reference. An unreferenced block is cached if published, and else empty."""
         if block == PADDING_BLOCK:
             return
         self.references[block] -= 1
@@ -47,6 +54,7 @@ class BlockPool:
                 self._empty.append(block)
 
     def publish(self, block: int, key: bytes) -> None:
+        """Add a full block to the prefix cache under its hash, unless the hash is taken."""
         if key not in self._block_of:
             self._block_of[key] = block
             self._key_of[block] = key

@@ -1,4 +1,4 @@
-"""Gives sequences their KV blocks, from the prefix cache where it can."""
+"""Gives sequences their KV blocks, from the prefix cache where possible."""
 
 from collections import Counter
 
@@ -16,7 +16,10 @@ class KVCacheManager:
         self.sink_blocks = blocks_for(sinks)
 
     def next_hash(self, sequence: Sequence, limit: int) -> bytes | None:
-        """That of the first block that it has not filled, if a cached one could take its place."""
+        """Return the hash of a sequence's first unfilled block, if the prefix cache may supply it.
+
+        Only blocks that lie within the first `limit` tokens may be supplied.
+        """
         index = sequence.computed // BLOCK_SIZE
         if sequence.state.cache_salt is None:
             return None
@@ -25,7 +28,7 @@ class KVCacheManager:
         return sequence.block_hash(index)
 
     def reuse_prefix(self, sequence: Sequence, limit: int) -> None:
-        """Skip over whatever is cached of its first `limit` tokens."""
+        """Give a sequence the cached blocks of its first `limit` tokens, marked as computed."""
         if self.next_hash(sequence, limit) is None:
             return
         start = sequence.published
@@ -42,9 +45,10 @@ class KVCacheManager:
             self.confirm(sequence, computed)
 
     def reserve_next_slots(self, rows: Rows) -> bool:
-        """Make room for one more token in each decoding row, or else change nothing.
+        """Make room for one more token in each decoding row. If blocks are short, return False.
 
-        A decoding sequence shares no block that it has yet to fill, so nothing is copied.
+        On False nothing has changed. A decoding sequence shares no unfilled block, so nothing is
+        copied.
         """
         full = rows[self.table.computed[rows] >= self.table.block_counts[rows] * BLOCK_SIZE]
         if len(full) > self.pool.available:
@@ -54,9 +58,10 @@ class KVCacheManager:
         return True
 
     def reserve(self, spans: list[tuple[Sequence, int]], copies: list[tuple[int, int]]) -> bool:
-        """Make each sequence's slots writable up to its end, or else change nothing.
+        """Give each sequence writable blocks up to its end. If blocks are short, return False.
 
-        A shared block is copied on writing: the source and destination are added to `copies`.
+        On False nothing has changed. A shared block is copied before it is written: its source and
+        destination are appended to `copies`.
         """
         pool = self.pool
         missing = 0
@@ -81,29 +86,33 @@ class KVCacheManager:
             self.table.set_blocks(sequence.row, current, unfilled)
         return True
 
-    def confirm(self, sequence: Sequence, sound: int) -> None:
-        """Its first `sound` tokens have proved finite: publish blocks, and drop the unseen."""
+    def confirm(self, sequence: Sequence, verified: int) -> None:
+        """Add a sequence's full blocks to the prefix cache, and free blocks behind its window.
+
+        `verified` is the number of leading tokens that are accepted and whose step gave finite
+        results.
+        """
         state = sequence.state
         blocks = self.table.block_tables[sequence.row]
-        while sequence.published < min(sound, state.cacheable) // BLOCK_SIZE:
+        while sequence.published < min(verified, state.cacheable) // BLOCK_SIZE:
             index = sequence.published
             self.pool.publish(int(blocks[index]), sequence.block_hash(index))
             sequence.published += 1
         if state.window:
-            unseen = max(sound - state.window + 1, 0) // BLOCK_SIZE
-            for index in range(max(sequence.forgotten, self.sink_blocks), unseen):
+            left_window = max(verified - state.window + 1, 0) // BLOCK_SIZE
+            for index in range(max(sequence.dropped, self.sink_blocks), left_window):
                 self.pool.release(int(blocks[index]))
                 blocks[index] = PADDING_BLOCK
-            sequence.forgotten = max(sequence.forgotten, unseen)
+            sequence.dropped = max(sequence.dropped, left_window)
 
     def rewind(self, sequence: Sequence) -> None:
-        """Drop the KV from its newest token on, such as that of a wrong draft."""
-        self.table.computed[sequence.row] = sound = len(sequence.tokens) - 1
-        self._replace_blocks(sequence, blocks_for(sound), [])
-        self.confirm(sequence, sound)
+        """Discard a sequence's KV from its newest token on, such as the KV of a rejected draft."""
+        self.table.computed[sequence.row] = verified = len(sequence.tokens) - 1
+        self._replace_blocks(sequence, blocks_for(verified), [])
+        self.confirm(sequence, verified)
 
     def fork(self, parent: Sequence, children: list[Sequence], position: int) -> None:
-        """All of them go on from `position`, and share the parent's KV."""
+        """Share the parent's blocks with the children. All then continue from `position`."""
         blocks = parent.blocks
         self.table.computed[parent.row] = position
         for child in children:
@@ -112,18 +121,18 @@ class KVCacheManager:
             self.table.set_blocks(child.row, 0, blocks)
             self.table.computed[child.row] = position
             child.published = parent.published
-            child.forgotten = parent.forgotten
+            child.dropped = parent.dropped
             child.hashes = parent.hashes[: position // BLOCK_SIZE]
 
     def free(self, sequence: Sequence) -> None:
-        """Give back its blocks and its row, if it has one."""
+        """Free a sequence's blocks and its row in the table, if it has a row."""
         if sequence.table:
             self._replace_blocks(sequence, 0, [])
             self.table.remove(sequence)
-            sequence.published = sequence.forgotten = 0
+            sequence.published = sequence.dropped = 0
 
     def _replace_blocks(self, sequence: Sequence, start: int, blocks: list[int]) -> None:
-        # Last first, so that a prefix outlives its continuations in the cache.
+        # Release the last block first, so that a prefix is evicted after its continuations.
         for block in reversed(sequence.blocks[start:]):
             self.pool.release(block)
         self.table.set_blocks(sequence.row, start, blocks)

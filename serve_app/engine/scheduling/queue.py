@@ -1,4 +1,4 @@
-"""The order in which requests may claim running slots and blocks, fair between keys and calls."""
+"""The order in which requests get batch slots and KV blocks, fair between API keys and calls."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -10,7 +10,7 @@ from serve_app.engine.request_state import RequestState
 
 @dataclass
 class _Group:
-    """The unfinished requests that came in one HTTP call."""
+    """The unfinished requests of one call."""
 
     priority: int
     requests: dict[str, RequestState] = field(default_factory=dict)
@@ -24,10 +24,10 @@ class RequestQueue:
     """All of an engine's unfinished requests, running or not, in order of precedence.
 
     API keys take turns: every key's first request comes before any key's second. Within a key,
-    its calls take turns likewise, and `priority` orders all but the oldest of them.
+    calls take turns in the same way, and `priority` orders all calls but the oldest.
 
-    A key or a call joins at the back, and does so again each time that its first request ends.
-    So the request at the front stays there until it ends, and nothing starves.
+    A key or a call joins at the back, and moves to the back again whenever its first request ends.
+    So the request at the front stays there until it ends, and no request starves.
     """
 
     def __init__(self, most: int) -> None:
@@ -59,7 +59,7 @@ class RequestQueue:
         self._front = None
 
     def front(self) -> list[RequestState]:
-        """The first `most` of them, so that a long queue costs a step nothing."""
+        """Return the first `most` requests, cached so that a long queue slows no step."""
         if self._front is None:
             orders = [_order_of_key(list(groups.values())) for groups in self._keys.values()]
             self._front = list(
@@ -69,6 +69,7 @@ class RequestQueue:
 
 
 def _order_of_key(groups: list[_Group]) -> Iterator[RequestState]:
+    """Yield one API key's requests in order: each call's first request, and then the others."""
     groups[1:] = sorted(groups[1:], key=_priority)
     yield from (group.first for group in groups)
     larger = (group for group in groups if len(group.requests) > 1)
@@ -77,7 +78,7 @@ def _order_of_key(groups: list[_Group]) -> Iterator[RequestState]:
 
 
 def _in_turn(lines: Iterable[Iterator[RequestState]]) -> Iterator[RequestState]:
-    """The first of each, then the second of each, and so on."""
+    """Yield the first request of each iterator, then the second of each, and so on."""
     turns = deque(lines)
     while turns:
         line = turns.popleft()

@@ -1,4 +1,4 @@
-"""Chooses each step's work in the queue's order, within the batch size, tokens and blocks."""
+"""Chooses each step's work in queue order, within the batch size, token budget and KV blocks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ from serve_app.protocol.capacity import Capacity
 
 
 class ScheduledTokens(NamedTuple):
-    """The positions of a sequence that a step computes."""
+    """The positions from `start` up to `end` of one sequence, which a step computes."""
 
     sequence: Sequence
     start: int
@@ -25,7 +25,7 @@ class ScheduledTokens(NamedTuple):
 
 
 class Prefill:
-    """A request's chunks of tokens that the host has: its prompt, or all after a preemption."""
+    """One request's prefill work in a step: part of its prompt, or of a preempted text."""
 
     def __init__(self, state: RequestState, chunks: list[ScheduledTokens]) -> None:
         self.state = state
@@ -33,7 +33,7 @@ class Prefill:
         self.tokens = sum(chunk.end - chunk.start for chunk in chunks)
         reaching = sum(chunk.end == len(chunk.sequence.tokens) for chunk in chunks)
         self.complete = reaching == len(state.sequences)
-        """Whether every sequence reaches its last token. The request then begins to decode."""
+        """Whether every sequence reaches its last token, so that the request decodes next."""
         self.sampled = self.complete and state.options.max_tokens > 0
 
 
@@ -42,19 +42,20 @@ class Schedule:
     """The work that the scheduler has chosen for one step."""
 
     decode_rows: Rows
-    """The table's rows that compute one token, the one that they sampled last."""
+    """The `SequenceTable` rows that decode: each computes the token that it sampled last."""
     decodes: list[Sequence] = field(default_factory=list)
-    """The sequences in those rows."""
+    """The sequences in `decode_rows`."""
     prefills: list[Prefill] = field(default_factory=list)
     drafts: dict[Sequence, list[int]] = field(default_factory=dict)
-    """Guesses at what follows a sequence, which the step checks."""
+    """Maps a sequence to the draft tokens that the step verifies."""
     copies: list[tuple[int, int]] = field(default_factory=list)
+    """The source and destination of each KV block to copy before the step."""
     filling: set[bytes] = field(default_factory=set)
-    """The hashes of the prompts' blocks that the step completes."""
+    """The hashes of the prompt blocks that the step fills."""
 
     @property
     def tokens(self) -> int:
-        """Drafts apart."""
+        """The number of tokens to compute, not counting draft tokens."""
         return len(self.decode_rows) + sum(prefill.tokens for prefill in self.prefills)
 
     @property
@@ -64,15 +65,17 @@ class Schedule:
 
 
 _CAREFUL_TRIES = 4
+"""The failed admissions in a step after which requests are first screened by prompt length."""
 
 
 class Scheduler:
     """Decides which tokens each step computes, and gives their sequences KV blocks.
 
-    A request that loses its running slots to one ahead of it only pauses.
-    It is preempted, and so gives up its blocks to be computed again, when one ahead needs them.
-    The first in the queue fits alone, so it always makes progress. For the same reason, those
-    that fit may go ahead of one that does not: it takes their blocks once that makes it fit.
+    A running request that loses its batch slots to a request ahead of it only pauses. It is
+    preempted when a request ahead needs its blocks, and its tokens are computed again later.
+
+    The first request in the queue fits alone, so it always makes progress. Smaller requests may run
+    ahead of one that does not fit yet: it preempts them as soon as that would make it fit.
     """
 
     def __init__(self, cache: KVCacheManager, capacity: Capacity) -> None:
@@ -80,23 +83,25 @@ class Scheduler:
         self.capacity = capacity
         self._table = cache.table
         self.running: dict[RequestState, None] = {}
-        """Those that have rows in the table, and so may hold blocks."""
+        """The admitted requests, which have rows in the table and may hold KV blocks."""
         self.preemptions = 0
-        self.owes_preemption = False
-        """Whether the last schedule did without one, since a step was still on the device."""
+        self.deferred_preemption = False
+        """True if the latest schedule put off a preemption, because a step was still running."""
         self._queue = RequestQueue(capacity.sequences)
         self._active: list[RequestState] = []
-        """Those with running slots in this step, or sitting it out, in the queue's order."""
+        """The running requests that have batch slots or wait for a grammar mask, in queue order."""
         self._overlapping = self._shortest_first = False
 
     def add(self, state: RequestState) -> None:
         self._queue.add(state)
 
     def remove(self, state: RequestState) -> None:
+        """Take a request out of the queue, free its blocks, and mark its sequences finished."""
         self._queue.remove(state)
         self._release(state)
         state.scheduling.finished = True
-        while state.sequences:  # They refer to it, and would keep its memory until a collection.
+        # Sequences refer back to the state. Breaking that cycle frees their memory at once.
+        while state.sequences:
             state.sequences.pop().finished = True
 
     def remove_sequence(self, sequence: Sequence) -> None:
@@ -107,12 +112,15 @@ class Scheduler:
         self.cache.free(sequence)
 
     def schedule(self, in_flight: Schedule | None) -> Schedule:
-        """The step after the one that is still on the device, if any. Decodes go first."""
+        """Choose the next step's work: decodes first, and then prefills.
+
+        `in_flight` is the schedule of the step that is still on the device, if there is one.
+        """
         self._overlapping = in_flight is not None
-        self.owes_preemption = False
+        self.deferred_preemption = False
         rows, prompts = self._fill_slots()
         schedule = self._schedule_decodes(rows)
-        # Every other step, so that neither a long prompt nor a run of short ones shuts others out.
+        # Alternate with queue order, so that neither a long prompt nor short ones starve the rest.
         if self._shortest_first:
             prompts.sort(key=lambda state: _uncomputed(state.sequences[0]))
         self._shortest_first = bool(prompts) and not self._shortest_first
@@ -120,6 +128,7 @@ class Scheduler:
         return schedule
 
     def launched(self, schedule: Schedule) -> None:
+        """Mark a schedule's tokens as computed, once its step has been launched."""
         self._table.computed[schedule.decode_rows] += 1
         for prefill in schedule.prefills:
             for chunk in prefill.chunks:
@@ -130,24 +139,27 @@ class Scheduler:
                 ]
 
     def _fill_slots(self) -> tuple[Rows, list[RequestState]]:
-        """Admit what fits. Returns the active requests' decoding rows, and the other requests."""
+        """Give out the batch slots in queue order, admitting the waiting requests that fit.
+
+        Return the table rows of the requests that decode, and the requests that need a prefill.
+        """
         self._active = active = []
         rows: list[int] = []
         prompts = []
         slots = self.capacity.sequences
         refusals = 0
-        promised = 0  # Blocks that the prompts so far have yet to take.
+        promised = 0  # Blocks that the prefills chosen so far will still need.
         for state in self._queue.front():
             if state.masking.sits_out:
                 if state in self.running:
-                    active.append(state)  # It needs no slot, but keeps its claim to its blocks.
+                    active.append(state)  # The request needs no slot, but keeps its blocks.
                 continue
             if state.branches > slots:
                 continue
             if state.scheduling.decode_rows:
                 rows += state.scheduling.decode_rows
             else:
-                # Each that is ahead keeps one block to spare.
+                # Leave one spare block for each request ahead, to decode into.
                 spoken_for = promised + len(active)
                 if state not in self.running and not (
                     self._is_worth_trying(state, spoken_for, refusals)
@@ -162,14 +174,21 @@ class Scheduler:
         return np.array(rows, np.int64), prompts
 
     def _is_worth_trying(self, state: RequestState, promised: int, refusals: int) -> bool:
-        """Looking a prompt up in the prefix cache is slow, so a long queue is judged by size."""
-        if self.owes_preemption:  # What it took would be taken back in the next step.
+        """Whether to try to admit a request, which takes a slow look-up in the prefix cache.
+
+        After a few failures in one step, only prompts that would fit without the cache are tried.
+        """
+        if self.deferred_preemption:  # The next step would take its blocks back.
             return False
         if refusals < _CAREFUL_TRIES:
             return True
         return blocks_for(state.prompt_end) + promised <= self.cache.pool.available
 
     def _admit(self, state: RequestState, promised: int) -> bool:
+        """Admit a request if its blocks fit beside the `promised` ones, and return whether they do.
+
+        Requests behind it are preempted only if that frees enough.
+        """
         self._table.add(state)
         self.cache.reuse_prefix(state.sequences[0], state.reusable)
         wanted = self._missing_blocks(state) + promised
@@ -187,7 +206,7 @@ class Scheduler:
         return True
 
     def _missing_blocks(self, state: RequestState) -> int:
-        """Blocks that its present tokens need beyond those that it has."""
+        """Return how many more blocks a request needs for the tokens that it has now."""
         sequences = state.sequences
         length = max(len(sequence.tokens) for sequence in sequences)
         needed = self.capacity.blocks_needed(state.prompt_end, length, len(sequences), state.window)
@@ -200,13 +219,13 @@ class Scheduler:
         rows = rows[table.computed[rows] + 1 < table.constants.max_length[rows]]
         if len(rows) > budget:
             groups = table.constants.group[rows]
-            rows = rows[:budget][groups[:budget] != groups[budget]]  # Beams cannot be parted.
+            rows = rows[:budget][groups[:budget] != groups[budget]]  # Keep beams together.
         if not self.cache.reserve_next_slots(rows):
             rows = self._decode_what_fits(set(rows.tolist()))
         return Schedule(rows, table.sequences[rows].tolist())
 
     def _decode_what_fits(self, wanted: set[int]) -> Rows:
-        """Blocks are short, so requests take them one at a time, and may preempt later ones."""
+        """Return the rows that get a block, taken in queue order by preempting later requests."""
         rows = []
         for state in self._active:
             own = [row for row in state.scheduling.decode_rows if row in wanted]
@@ -222,7 +241,7 @@ class Scheduler:
         for state in prompts:
             if budget <= 0:
                 return
-            if state not in self.running:  # It has just been preempted.
+            if state not in self.running:  # The request has just been preempted.
                 continue
             if not (chunks := self._next_chunks(state, budget, schedule, filling)):
                 continue
@@ -237,20 +256,23 @@ class Scheduler:
     def _next_chunks(
         self, state: RequestState, budget: int, schedule: Schedule, filling: set[bytes]
     ) -> list[ScheduledTokens]:
-        """What it wants of the remaining budget, or nothing if it must wait."""
+        """Return a request's next prefill chunks within the token budget, or none if it must wait.
+
+        The first sequence computes the prompt alone, and is forked into the others at its end.
+        """
         if state.scheduling.forked:
             return _chunks_of_branches(state, budget)
         first, *others = state.sequences
         before = first.computed
         self.cache.reuse_prefix(first, state.reusable)
         _count_reuse(state, before)
-        # If another is computing its next block, waiting a step is cheaper than repeating that.
+        # If another request is computing this block, wait a step and take it from the cache.
         next_hash = self.cache.next_hash(first, state.reusable)
         if next_hash in filling or next_hash in schedule.filling:
             return []
         start = first.computed
         if start < state.bidirectional and state.bidirectional > budget:
-            # A bidirectional prompt cannot be split: one a step may exceed the budget.
+            # A bidirectional prompt cannot be chunked, so one in each step may exceed the budget.
             if any(prefill.tokens > len(prefill.chunks) for prefill in schedule.prefills):
                 return []
             budget = state.bidirectional
@@ -264,7 +286,10 @@ class Scheduler:
     def _reserve(
         self, state: RequestState, reserve: Callable[[], bool], schedule: Schedule | None
     ) -> bool:
-        """Preempt until `reserve` succeeds, but none that is ahead or already in the step."""
+        """Preempt requests until `reserve` succeeds, and return whether it did.
+
+        Requests that are ahead of `state`, or already in `schedule`, are never preempted.
+        """
         victims = None
         while not reserve():
             if victims is None:
@@ -275,15 +300,16 @@ class Scheduler:
         return True
 
     def _victims(self, spared: list[RequestState]) -> list[RequestState]:
-        """The others that hold blocks, in the queue's order."""
+        """Return the running requests that are not `spared`, in queue order."""
         places = {state: place for place, state in enumerate(self._queue.front())}
         safe = set(spared)
         others = (state for state in self.running if state not in safe)
         return sorted(others, key=lambda state: places.get(state, len(places)))
 
     def _preempt(self, victims: list[RequestState]) -> bool:
+        """Preempt the last of `victims`. Return False if there is none or a step is running."""
         if self._overlapping:
-            self.owes_preemption = True  # A victim's last token may still be on the device.
+            self.deferred_preemption = True  # A victim's last token may still be on the device.
             return False
         if not victims:
             return False
@@ -303,7 +329,7 @@ class Scheduler:
 
 
 def _count_reuse(state: RequestState, before: int) -> None:
-    """The prefix cache has brought a request's first sequence on from `before` tokens."""
+    """Count the prompt tokens past position `before` that the prefix cache has just supplied."""
     if not state.scheduling.preempted:
         reached = min(state.sequences[0].computed, state.prompt_end)
         start = max(before, state.request.soft_tokens)
@@ -315,6 +341,7 @@ def _uncomputed(sequence: Sequence) -> int:
 
 
 def _hashes_filled(chunk: ScheduledTokens) -> list[bytes]:
+    """Return the hashes of the blocks that a chunk fills, if they can be cached."""
     if chunk.sequence.state.cache_salt is None:
         return []
     blocks = range(chunk.start // BLOCK_SIZE, chunk.end // BLOCK_SIZE)
@@ -322,7 +349,11 @@ def _hashes_filled(chunk: ScheduledTokens) -> list[bytes]:
 
 
 def _chunks_of_branches(state: RequestState, budget: int) -> list[ScheduledTokens]:
-    """Branches that are behind catch up to their last token; then all take it in one step."""
+    """Return the next chunks of a forked request's branches.
+
+    Each branch first catches up to just before its last token. All then compute that token in the
+    same step, so that they are sampled together.
+    """
     chunks = []
     for sequence in state.sequences:
         if count := min(_uncomputed(sequence) - 1, budget):

@@ -1,4 +1,4 @@
-"""Sequences, and the table that holds the running ones' state as arrays.
+"""Sequences, and the table that holds the running sequences' state as arrays.
 
 A step of a thousand sequences is scheduled and packed by indexing these arrays.
 """
@@ -22,7 +22,10 @@ Rows = NDArray[np.int64]
 
 
 class Constants(NamedTuple):
-    """What stays the same while a sequence runs. `RequestState` and `Batch` explain the fields."""
+    """The `SequenceTable` columns that never change while a sequence runs.
+
+    `RequestState` and `Batch` explain the fields. `beams` is the number of beams, or 0.
+    """
 
     prompt_end: Rows
     max_length: Rows
@@ -41,26 +44,26 @@ class Sequence:
         self, state: "RequestState", index: int, tokens: list[int], choice: "Choice | None"
     ) -> None:
         self.state = state
-        """That of the request which it belongs to."""
+        """The state of the request that the sequence belongs to."""
         self.index = index
         self.tokens = tokens
-        """Those that the host knows. The next may be on the device, and already computed."""
+        """The tokens known on the host. One more may already be sampled on the device."""
         self.choice = choice
-        """Its text. A beam has none until the search ends."""
+        """The sequence's text and unsent output, or None for a beam."""
         self.parent = index
-        """For a beam, the index of the one whose history it continues."""
+        """For a beam, the index of the beam whose history it continues."""
         self.finished = False
         self.table: SequenceTable | None = None
         self.row = -1
         self.published = 0
-        """Leading blocks that have been offered to the prefix cache."""
-        self.forgotten = 0
-        """Leading blocks, sinks apart, that the window has left behind."""
+        """The number of leading blocks that have been offered to the prefix cache."""
+        self.dropped = 0
+        """The number of leading blocks behind the attention window. All but sinks are freed."""
         self.hashes: list[bytes] = []
 
     @property
     def computed(self) -> int:
-        """How many positions have their KV, or will once the steps launched so far have run."""
+        """The number of positions that have their KV, or will once the launched steps have run."""
         return int(self.table.computed[self.row]) if self.table else 0
 
     @property
@@ -68,11 +71,14 @@ class Sequence:
         return self.table.blocks(self.row) if self.table else []
 
     def draw(self, generated: int) -> tuple[int, int, int]:
-        """What decides the noise of its next token, once it has generated this many."""
+        """Return the key of the sampling noise for the token after `generated` new tokens."""
         return (self.state.options.seed or 0, self.index, generated)
 
     def block_hash(self, index: int) -> bytes:
-        """Identifies a full block by all up to its end. A collision takes about 2**128 tries."""
+        """Return the prefix cache's key for a full block: a hash of all the tokens up to its end.
+
+        The hash has 256 bits, so finding a collision takes about 2**128 tries.
+        """
         while len(self.hashes) <= index:
             start = len(self.hashes) * BLOCK_SIZE
             before = self.hashes[-1] if self.hashes else self.state.cache_salt or b""
@@ -82,7 +88,7 @@ class Sequence:
 
 
 class SequenceTable:
-    """A row for each sequence that may hold KV blocks. It grows as needed."""
+    """The state of the admitted sequences as arrays, with a row for each. It grows as needed."""
 
     def __init__(self) -> None:
         self.sequences: NDArray[Any] = np.empty(0, object)
@@ -140,7 +146,7 @@ class SequenceTable:
         self.block_counts[row] = end
 
     def append_blocks(self, rows: Rows, blocks: list[int]) -> None:
-        """One more block for each of the rows."""
+        """Append one of `blocks` to each of the rows."""
         counts = self.block_counts[rows]
         self._widen(int(counts.max()) + 1)
         self.block_tables[rows, counts] = blocks

@@ -5,16 +5,19 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class ChatFormat:
+    """A Jinja chat template, with the strings and tokens that end a reply under it."""
+
     description: str
+    """The format's name in the log and in error messages."""
     template: str = field(repr=False)
     stop: tuple[str, ...] = ()
-    """Words that end a turn. Such a format's replies also lose the whitespace around them."""
+    """The strings that end a turn. If there are any, replies are also stripped of whitespace."""
     special_tokens: dict[str, str] = field(default_factory=dict)
-    """Variables of the template, such as `eos_token`."""
+    """The template's variables for special tokens, such as `eos_token`."""
     closing_token: int | None = None
-    """The token that the template writes after a reply, which ends a text on every route."""
+    """The token that the template writes after a reply. It ends generation on every route."""
     stop_token_ids: tuple[int, ...] = ()
-    """Tokens that end only a chat's reply, such as one that opens the user's turn."""
+    """The tokens that end only a chat's reply, such as one that opens the user's turn."""
 
 
 _PLAIN = r"""

@@ -1,4 +1,4 @@
-"""OpenAI's messages, checked and reduced to roles, text and tool calls."""
+"""Validates OpenAI's chat messages, and reduces them to roles, text and tool calls."""
 
 import json
 from typing import Any
@@ -8,7 +8,7 @@ from serve_app.protocol.options import check_unicode
 
 MAX_MESSAGES = 1024
 Message = dict[str, Any]
-"""Every value is text, but for an assistant's `tool_calls`."""
+"""A checked message. Every value is a string, except an assistant's `tool_calls`."""
 _ROLES = {
     "system": "system",
     "developer": "system",
@@ -93,7 +93,10 @@ def _tool_calls(message: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _arguments(given: str | dict[str, Any]) -> Any:
-    """Chat templates expect an object. A call that was cut short stays the text that it is."""
+    """Parse a tool call's arguments, since chat templates expect an object.
+
+    Invalid JSON, as from a call that was cut short, stays a string.
+    """
     try:
         return json.loads(given) if isinstance(given, str) else given
     except (ValueError, RecursionError):

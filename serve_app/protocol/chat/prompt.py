@@ -1,4 +1,4 @@
-"""Runs a chat template in transformers' sandbox, and tokenises what it writes."""
+"""Renders a conversation with a chat template, in transformers' sandbox, to make its prompt."""
 
 import secrets
 from typing import Any
@@ -12,6 +12,7 @@ from serve_app.protocol.options import Options
 
 
 def render(chat: ChatFormat, messages: list[Message], **how: Any) -> str:
+    """Return the template's text for the messages. `how` has further variables of the template."""
     from transformers.utils.chat_template_utils import render_jinja_template
 
     variables: dict[str, Any] = {**chat.special_tokens, **how}
@@ -19,7 +20,9 @@ def render(chat: ChatFormat, messages: list[Message], **how: Any) -> str:
         rendered = render_jinja_template([messages], chat_template=chat.template, **variables)
     except Exception as error:  # A template is a program, and may raise anything.
         cause = str(error).partition("\n")[0][:200] or type(error).__name__
-        raise RequestError("messages", f"{chat.description} failed on them: {cause}") from None
+        raise RequestError(
+            "messages", f"{chat.description} failed on these messages: {cause}"
+        ) from None
     return str(rendered[0][0])
 
 
@@ -32,7 +35,12 @@ def chat_prompt(
     carry_on: bool = False,
     use: ToolUse | None = None,
 ) -> Prompt:
-    """A special token's name in a message stays text, so that no one can forge a turn."""
+    """Return the prompt for a conversation, as text or, if it names a special token, as token ids.
+
+    A special token's name in a message is encoded as ordinary text, so that no message can forge a
+    turn. `invite` is transformers' `add_generation_prompt`, and `carry_on` its
+    `continue_final_message`.
+    """
     mark = secrets.token_hex(8)
 
     def marked(value: Any) -> Any:
@@ -60,7 +68,7 @@ def chat_prompt(
 
 
 def with_chat_stops(processor: InputProcessor, options: Options) -> Options:
-    """Also ends where the format's turn does."""
+    """Return the options with the chat format's stops added, unless they have `ignore_eos`."""
     if options.ignore_eos:
         return options
     chat = processor.chat_format(options)

@@ -1,4 +1,4 @@
-"""Reads a chat's reply as it is generated: its text, and its tool calls."""
+"""Parses a chat's reply into text and tool calls, piece by piece as it is generated."""
 
 import json
 import re
@@ -9,24 +9,32 @@ from serve_app.protocol.chat.formats import ChatFormat
 from serve_app.protocol.chat.tools import CALL_END, CALL_START, ToolUse
 
 _NAMED_CALL = re.compile(r'\{"name": "([^"]+)", "arguments": ')
-"""How the grammar of a call among several tools makes it begin."""
+"""The start of a forced call among several tools, exactly as its grammar writes it."""
 _CALL_END = re.compile(rf"\s*(?:{CALL_END}|\Z)")
 
 
 class CallPiece(NamedTuple):
+    """A streamed part of the tool call with the index `number`."""
+
     number: int
     name: str | None
-    """Only in a call's first piece."""
+    """The function's name in a call's first piece, and None in the later pieces."""
     arguments: str
 
 
 class ReplyPiece(NamedTuple):
+    """The text and the parts of tool calls that a piece of generated text adds to a reply."""
+
     text: str = ""
     calls: tuple[CallPiece, ...] = ()
 
 
 class ReplyText:
-    """A reply's pieces, without the whitespace that a format of plain words puts around it."""
+    """Strips the whitespace around a streamed reply, if its chat format has stop strings.
+
+    Constrained text is never stripped. With `begun`, the reply continues a message, and keeps its
+    leading whitespace.
+    """
 
     def __init__(self, chat: ChatFormat, *, constrained: bool, begun: bool = False) -> None:
         self._trims = bool(chat.stop) and not constrained
@@ -34,6 +42,7 @@ class ReplyText:
         self._held = ""
 
     def read(self, piece: str) -> str:
+        """Return the text to send for a piece. Trailing whitespace waits for more text."""
         if not self._trims:
             return piece
         text = self._held + piece if self._begun else piece.lstrip()
@@ -44,14 +53,14 @@ class ReplyText:
 
 
 class ReplyReader:
-    """One choice's reply. Its pieces add up to the same, however the text was cut."""
+    """Parses one choice's reply. The result does not depend on how the text was cut into pieces."""
 
     def __init__(self, text: ReplyText, use: ToolUse) -> None:
         self._text = text
         self._use = use
         self._held = self._whole = ""
         self.calls = 0
-        """How many have begun."""
+        """The number of tool calls begun so far."""
 
     def read(self, piece: str, finish_reason: str | None) -> ReplyPiece:
         if self._use.forced:
@@ -60,14 +69,19 @@ class ReplyReader:
             return ReplyPiece(self._text.read(piece))
         self._held += piece
         if finish_reason:
-            return self._marked_calls()
-        # All from a call's mark on is kept back, since it may yet turn out to be no call.
+            return self._tagged_calls()
+        # Hold everything from a start tag on, since only the whole reply shows if it is a call.
         starts = (at for at in range(len(self._held)) if _may_start_call(self._held[at:]))
         certain = next(starts, len(self._held))
         text, self._held = self._held[:certain], self._held[certain:]
         return ReplyPiece(self._text.read(text))
 
     def _forced_call(self, piece: str, finish_reason: str | None) -> tuple[CallPiece, ...]:
+        """Return the next part of a forced call.
+
+        With one tool, the generated text is the arguments. With several, it is a JSON object of the
+        name and the arguments, whose wrapping is removed here.
+        """
         name = None if self.calls else self._use.tools[0].name
         if len(self._use.tools) > 1:
             self._whole += piece
@@ -83,8 +97,8 @@ class ReplyReader:
         self.calls = 1
         return (CallPiece(0, name, piece),) if name or piece else ()
 
-    def _marked_calls(self) -> ReplyPiece:
-        """Whatever is not a valid call of an offered tool stays text."""
+    def _tagged_calls(self) -> ReplyPiece:
+        """Split the held text into calls and text. Invalid calls and unknown tools stay text."""
         calls: list[CallPiece] = []
         names = [tool.name for tool in self._use.tools]
         text, rest = "", self._held
@@ -104,9 +118,10 @@ class ReplyReader:
 
 
 def _leading_call(text: str, names: list[str]) -> tuple[str, dict[str, Any], str] | None:
-    """The name and arguments of the call that the text starts with, and what follows its end mark.
+    """Parse the call after a start tag into its name, its arguments and the remaining text.
 
-    The JSON is read first, since one of its strings may hold that mark.
+    Return None if there is no valid call of one of `names`. The JSON is parsed before the end tag
+    is looked for, since a string in the JSON may hold that tag.
     """
     text = text.lstrip()
     with suppress(ValueError, RecursionError):
@@ -130,4 +145,5 @@ def _is_whole_json(text: str) -> bool:
 
 
 def _may_start_call(text: str) -> bool:
+    """Whether `text` begins with the start tag, or is the beginning of one."""
     return CALL_START.startswith(text[: len(CALL_START)])

@@ -1,4 +1,4 @@
-"""The tools that a chat offers: what the model is told of them, and the grammar of a call."""
+"""Tool calling: checks a request's tools, shows them to the model, and constrains a forced call."""
 
 import json
 import re
@@ -13,12 +13,15 @@ from serve_app.protocol.options import Options, check_unicode
 
 MAX_TOOLS = 128
 MAX_TOOL_CHARACTERS = 2**18
-"""Of those that the model is told of. That is more than any grammar or context holds."""
+"""The limit on the JSON of the tools that the model may call. No grammar or context holds more."""
 CALL_START = "<tool_call>"
 CALL_END = "</tool_call>"
-"""The marks of Hermes, Qwen and most ChatML templates, around a JSON name and arguments."""
+"""The tags around a call's JSON in the templates of Hermes, Qwen and most ChatML models."""
 _STOPS_AFTER_A_CALL = (f"\n{CALL_END}", f"{CALL_END}\n")
-"""A JSON string may hold the bare end tag, but never a raw line break, so these cut no call."""
+"""The stop strings that end a reply after its first call.
+
+A JSON string may hold the bare end tag, but never a raw line break, so these cut no call short.
+"""
 _NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _COMBINING = ("$ref", "anyOf", "oneOf", "allOf")
 
@@ -34,19 +37,21 @@ class ToolUse:
     """What one request's `tools` and `tool_choice` ask of the model."""
 
     tools: tuple[Tool, ...] = ()
-    """Those that it may call."""
+    """The tools that the model may call."""
     forced: bool = False
+    """Whether the reply must be a call, which a grammar then ensures."""
     parallel: bool = True
     """Whether a reply may have more than one call."""
 
     def applied(self, options: Options) -> Options:
-        """A forced call is the arguments of its one tool or, among several, also the name.
+        """Return the options with the grammar or the stop strings that tool calling needs.
 
-        It takes the place of the text, so that any `response_format` no longer applies.
+        A forced call is generated as the arguments of the only tool or, among several tools, as a
+        name and arguments. It replaces the reply's text, so `response_format` is dropped.
         """
         if not self.tools:
             return options
-        if not self.forced:  # The marks may be special tokens, and must be seen.
+        if not self.forced:  # The tags may be special tokens, and must show in the text.
             stop = options.stop if self.parallel else (*options.stop, *_STOPS_AFTER_A_CALL)
             return options.but(skip_special_tokens=False, stop=stop)
         if len(self.tools) == 1:
@@ -56,7 +61,11 @@ class ToolUse:
         return options.but(response_format=None, structured_outputs={"json": schema})
 
     def shown(self, messages: list[Message], chat: ChatFormat) -> tuple[list[Message], list[Any]]:
-        """The messages to render, and the tools to give the template."""
+        """Return the messages to render, and the `tools` to give the template.
+
+        For a template that does not support tools, the tools, calls and results are written into
+        the messages as plain text.
+        """
         if knows_tools(chat):
             return messages, [{"type": "function", "function": one._asdict()} for one in self.tools]
         names = {
@@ -68,17 +77,21 @@ class ToolUse:
         if self.forced:
             lines = [_json(tool._asdict()) for tool in self.tools]
             told = "\n".join(["Answer in JSON, with a call of a function:", *lines])
-            # Not as a message of its own, since some templates take only alternating turns.
+            # Prefix the first message, since some templates accept only alternating turns.
             plain[0] = plain[0] | {"content": f"{told}\n\n{plain[0]['content']}"}
         return plain, []
 
 
 def knows_tools(chat: ChatFormat) -> bool:
+    """Whether a template supports tools: it reads `tools` and writes `<tool_call>`."""
     return CALL_START in chat.template and bool(re.search(r"\btools\b", chat.template))
 
 
 def tool_use(tools: Any, choice: Any, chat: ChatFormat, *, parallel: bool = True) -> ToolUse:
-    """From the fields of a chat completion or of a response, whose tools are not nested."""
+    """Validate a request's `tools` and `tool_choice`, and return what they ask of the model.
+
+    Both the Chat Completions form and the Responses form, with no nested `function`, are accepted.
+    """
     offered = _checked_tools(tools)
     names = [tool.name for tool in offered]
     match choice:
@@ -109,7 +122,7 @@ def tool_use(tools: Any, choice: Any, chat: ChatFormat, *, parallel: bool = True
 
 
 def _checked_tools(given: Any) -> list[Tool]:
-    """Only the functions. A tool that the server would have to run is never called."""
+    """Validate `tools` and return its functions. Tools that the server would run are left out."""
     if given is None:
         return []
     if not isinstance(given, list) or len(given) > MAX_TOOLS:
@@ -144,12 +157,15 @@ def _checked_function(function: Any, index: int) -> Tool:
 
 
 def _arguments_schema(tool: Tool) -> dict[str, Any]:
-    """A function fails on an argument that it does not have, so none is allowed unless it says."""
+    """Return the JSON schema of a tool's arguments, closed to properties that it does not list.
+
+    A function fails on an unknown argument, so `additionalProperties` defaults to false.
+    """
     root: dict[str, Any] = json.loads(json.dumps({"type": "object"} | tool.parameters))
     schemas = _all_parts(root)
     if root.keys().isdisjoint(_COMBINING):
         root.setdefault("properties", {})
-    # Where parts add their properties together, closing one would forbid those of the others.
+    # Under allOf, closing one subschema would forbid the properties of the others.
     if not any("allOf" in schema for schema in schemas):
         for schema in schemas:
             if "properties" in schema and schema.keys().isdisjoint(_COMBINING):
@@ -158,6 +174,7 @@ def _arguments_schema(tool: Tool) -> dict[str, Any]:
 
 
 def _all_parts(root: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return a schema and all its subschemas, at any depth."""
     found = [root]
     for schema in found:
         found += [part for _, part in parts(schema)]
@@ -165,8 +182,9 @@ def _all_parts(root: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _call_schema(index: int, tool: Tool) -> dict[str, Any]:
+    """Return the schema of a call with its name, as alternative `index` of a top-level `anyOf`."""
     arguments = _arguments_schema(tool)
-    # Its references count from its own root, which is now within the whole schema.
+    # The tool's $refs are relative to its own root, which is now nested in the whole schema.
     for schema in _all_parts(arguments):
         if str(schema.get("$ref")).startswith("#"):
             schema["$ref"] = f"#/anyOf/{index}/properties/arguments{schema['$ref'][1:]}"
@@ -179,7 +197,10 @@ def _call_schema(index: int, tool: Tool) -> dict[str, Any]:
 
 
 def _in_words(message: Message, names: dict[str, str]) -> Message:
-    """For a template that knows only text, and only the roles system, user and assistant."""
+    """Rewrite a tool call or a tool result as plain text, for a template that has no tools.
+
+    `names` maps the id of each call to its function's name.
+    """
     if message["role"] == "tool":
         name = message.get("name") or names.get(message.get("tool_call_id", ""), "the tool")
         return {"role": "user", "content": f"Result of {name}: {message['content']}"}

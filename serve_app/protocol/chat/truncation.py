@@ -1,4 +1,4 @@
-"""Shortens a conversation that is too long: the oldest turns go, and the instructions stay."""
+"""Truncates a conversation that is too long: the oldest turns go, and system messages stay."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -16,7 +16,11 @@ def shortened(
     messages: list[Message],
     most_tokens: int,
 ) -> Prompt:
-    """A turn begins at a user's message, so a tool's result is dropped together with its call."""
+    """Return the prompt of the latest turns that fit in `most_tokens`, with all system messages.
+
+    A turn begins at a user's message, so a tool's result is dropped together with its call. Raise
+    RequestError if the system messages and tools alone do not fit.
+    """
 
     def start_of(prompt: Prompt) -> list[int]:
         return processor.first_tokens(prompt, most_tokens + 1, "messages")

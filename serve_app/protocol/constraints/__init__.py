@@ -1,1 +1,1 @@
-"""What a text must look like: from a request's words to a checked grammar."""
+"""Constrained output: from a request's schema, regex, grammar or labels to a checked grammar."""

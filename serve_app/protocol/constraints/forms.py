@@ -1,4 +1,4 @@
-"""OpenAI's `response_format` and vLLM's `structured_outputs`, as one kind of value."""
+"""Parses OpenAI's `response_format` and vLLM's `structured_outputs` into a `Constraint`."""
 
 import json
 from collections.abc import Mapping
@@ -14,14 +14,17 @@ _ANY_OBJECT = {"type": "object"}
 
 
 class Constraint(NamedTuple):
+    """A request's constraint before it is compiled. `field` is the option that gave it."""
+
     field: str
     kind: str
-    """One of the formats of llguidance's `grammar_from`."""
+    """The format of `text`, by its name in llguidance's `grammar_from`."""
     text: str
     whitespace: str | None = None
 
 
 def constraint_of(options: Options) -> Constraint | None:
+    """Return the options' constraint, if any. Raise RequestError if it is invalid or too large."""
     given = [
         _from_response_format(options.response_format) if options.response_format else None,
         _from_structured(options.structured_outputs) if options.structured_outputs else None,
@@ -40,14 +43,14 @@ def _from_response_format(given: Mapping[str, Any]) -> Constraint | None:
     field = "response_format"
     kind = given.get("type")
     described = given.get("json_schema")
-    _known(field, given, ("type", "json_schema", "schema", "value"))
+    _refuse_unknown_keys(field, given, ("type", "json_schema", "schema", "value"))
     if kind not in ("text", "json_object", "json_schema"):
         problem = f"type must be text, json_object or json_schema, not {kind!a:.40}"
         raise RequestError(field, problem)
     # llama.cpp's clients send a schema as `schema`, and Hugging Face's as `value`.
     schemas = [given[key] for key in ("schema", "value") if given.get(key)]
     if isinstance(described, dict):
-        _known(field, described, WRAPPER_KEYS)
+        _refuse_unknown_keys(field, described, WRAPPER_KEYS)
         if described.get("schema") is not None:
             schemas.append(described["schema"])
     elif described is not None or (kind == "json_schema" and not schemas):
@@ -62,7 +65,7 @@ def _from_response_format(given: Mapping[str, Any]) -> Constraint | None:
 def _from_structured(given: Mapping[str, Any]) -> Constraint:
     field = "structured_outputs"
     whitespace = given.get("whitespace_pattern")
-    _known(field, given, (*_KINDS, "whitespace_pattern"))
+    _refuse_unknown_keys(field, given, (*_KINDS, "whitespace_pattern"))
     if not isinstance(whitespace, str | None):
         raise RequestError(field, "whitespace_pattern must be text")
     chosen = {k: given[k] for k in _KINDS if given.get(k) is not None and given[k] is not False}
@@ -81,7 +84,8 @@ def _from_structured(given: Mapping[str, Any]) -> Constraint:
     raise RequestError(field, f"must have exactly one of {', '.join(_KINDS)}")
 
 
-def _known(field: str, given: Mapping[str, Any], keys: tuple[str, ...]) -> None:
+def _refuse_unknown_keys(field: str, given: Mapping[str, Any], keys: tuple[str, ...]) -> None:
+    """Raise RequestError if `given` has a value under a key that is not among `keys`."""
     if unknown := [key for key, value in given.items() if key not in keys and value is not None]:
         raise RequestError(field, f"takes {', '.join(keys)}, not {unknown!a:.100}")
 

@@ -1,11 +1,14 @@
-"""llguidance's limits while it follows a grammar, and what to change when one is passed."""
+"""llguidance's limit on the work for one mask, and plain explanations of its errors."""
 
 LEXER_FUEL = 10_000_000
-r"""For one mask. With llguidance's own 200,000, `(\w{1,20}\s?){1,50}` fails after two tokens."""
+r"""The lexer work that llguidance may do for one mask.
+
+With its default of 200,000, `(\w{1,20}\s?){1,50}` fails after two tokens.
+"""
 
 
 def explained(fault: str) -> str:
-    """One of llguidance's errors, as words that follow the name of the constraint's field."""
+    """Reword an llguidance error as advice. The result reads on from the name of the option."""
     fault = fault.partition("<non-verbose")[0].strip()
     if "NoExtension" in fault:
         return "no text matches it"

@@ -1,4 +1,4 @@
-"""What the sender of a JSON schema means by it, where a validator would read it otherwise."""
+"""Corrects or refuses JSON schemas that would not constrain the text as their senders expect."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -67,11 +67,15 @@ _ANNOTATIONS = {
 }
 _LARGEST_EXACT = 2**53
 WRAPPER_KEYS = ("name", "description", "strict", "schema")
-"""Of what OpenAI calls `json_schema`."""
+"""The keys of OpenAI's `json_schema` object, which wraps the schema itself."""
 
 
 def as_meant(schema: dict[str, Any]) -> dict[str, Any]:
-    """Raises ValueError for an object that looks like a constraint, but allows any value."""
+    """Return a schema without OpenAI's wrapper, and with the type "object" where that is implied.
+
+    Raise ValueError for a part that looks like a constraint but allows any value, and for an
+    integer that llguidance would round.
+    """
     if isinstance(schema.get("schema"), dict) and schema.keys() <= {*WRAPPER_KEYS}:
         schema = schema["schema"]
     if schema and _ASSERTIONS.isdisjoint(schema):
@@ -84,7 +88,7 @@ def as_meant(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def parts(schema: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The schemas directly inside this one, each with its relative JSON pointer."""
+    """Yield a schema's direct subschemas, each after its relative JSON pointer."""
     found: list[tuple[str, Any]] = []
     for key in (*_SINGLE_PARTS, *_LISTED_PARTS, *_NAMED_PARTS):
         value = schema.get(key)
@@ -99,7 +103,10 @@ def parts(schema: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _check_parts(schema: dict[str, Any], place: str) -> None:
-    """A part with only a title or a description is the usual way to allow any value."""
+    """Raise ValueError for an inexact integer, or a subschema with unknown keys and no keyword.
+
+    A subschema with only a title or a description passes: that is the usual way to allow any value.
+    """
     for key in ("const", "enum"):
         if (number := _inexact_integer(schema.get(key))) is not None:
             raise ValueError(
@@ -107,14 +114,14 @@ def _check_parts(schema: dict[str, Any], place: str) -> None:
                 "write it as a string"
             )
     for pointer, part in parts(schema):
-        strangers = [key for key in part if key not in _ANNOTATIONS and not key.startswith("x-")]
-        if strangers and _ASSERTIONS.isdisjoint(part):
+        unknown = [key for key in part if key not in _ANNOTATIONS and not key.startswith("x-")]
+        if unknown and _ASSERTIONS.isdisjoint(part):
             raise ValueError(_no_keyword(part, place + pointer))
         _check_parts(part, place + pointer)
 
 
 def _inexact_integer(value: Any) -> int | None:
-    """llguidance reads every number as a double."""
+    """Return the first integer in `value` beyond 2**53. llguidance reads numbers as doubles."""
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""Follows a grammar a byte at a time, with no model, to learn what texts it allows."""
+"""Explores a grammar byte by byte, with no model, to find its faults and list its texts."""
 
 import random
 import time
@@ -9,7 +9,7 @@ from serve_app.protocol.constraints.limits import LEXER_FUEL, explained
 
 _BYTES = LLTokenizer("byte")
 _LIMITS = LLParserLimits(verbose_errors=False, step_lexer_fuel=LEXER_FUEL // 10)
-"""A mask over a model's vocabulary takes about ten times the fuel of one over bytes."""
+"""A tenth of the engine's fuel, since a mask over bytes is about ten times cheaper to compute."""
 _WALKS = 8
 _STEPS = 256
 _WALKING_SECONDS = 0.5
@@ -18,16 +18,19 @@ _SHOWN_BYTES = 60
 
 
 def first_fault(grammar: str) -> str:
-    """Why not even its first byte can be generated, or nothing."""
+    """Return why the grammar cannot generate even its first byte, or an empty string."""
     matcher = _matcher(grammar)
-    # Beams and drafts take tokens back, which some of Lark's extensions cannot do.
+    # Beams and drafts roll tokens back, which some Lark extensions do not support.
     if (allowed := _next_bytes(matcher)) and matcher.consume_token(allowed[0]):
         matcher.rollback(1)
     return explained(matcher.get_error())
 
 
 def later_fault(grammar: str) -> str:
-    """What some random texts run into, which would otherwise break a reply after its start."""
+    """Return the fault that a few random walks through the grammar meet, or an empty string.
+
+    Such a fault would otherwise break a reply after it has begun.
+    """
     start = _matcher(grammar)
     chance = random.Random(0)
     deadline = time.process_time() + _WALKING_SECONDS
@@ -53,7 +56,7 @@ def later_fault(grammar: str) -> str:
 
 
 def all_texts(grammar: str, most: int) -> list[str] | None:
-    """Every text that it allows, or None if there are more than `most`, or they are long."""
+    """Return every text that a grammar allows, or None if there are over `most` or any is long."""
     texts = []
     branches = [(_matcher(grammar), b"")]
     while branches:
