@@ -1,6 +1,12 @@
 import pytest
 
-from tests.support.engines import load_engine
+from tests.support.engines import load_engine, parsing_once
+
+
+@pytest.fixture(autouse=True)
+def quick_loading():
+    with parsing_once():
+        yield
 
 
 @pytest.fixture(scope="session")

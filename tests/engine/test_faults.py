@@ -19,7 +19,8 @@ def test_nan_fails_its_own_request_and_poisons_no_block(tiny_folder, step_tokens
     engine.runner.model.embedding[0][13] = torch.nan
     prefix = random_ids(36)
     options = {"max_tokens": 20, "seed": 0}
-    wanted = [run(load_engine(tiny_folder), p, **options)[0].token_ids for p in ([1, 2], prefix)]
+    healthy = load_engine(tiny_folder)
+    wanted = [run(healthy, p, **options)[0].token_ids for p in ([1, 2], prefix)]
     requests = [ask(engine, p, **options) for p in ([1, 2], [*prefix, 13, *prefix], prefix)]
     (before,), (poisoned,), (after,) = run_together(engine, requests)
     assert poisoned.finish_reason == "error" and "not finite" in poisoned.error

@@ -33,7 +33,8 @@ def digest(token, position, seen):
 
 
 def visible(position, window):
-    return [j for j in range(position) if not window or j > position - window or j < SINKS]
+    first = max(position - window + 1, 0) if window else 0
+    return [*range(min(SINKS, first)), *range(first, position)]
 
 
 class DigestModel(ModelRunner):

@@ -1,13 +1,19 @@
 """Ways to drive an engine, and transformers' answer to the same question."""
 
-from functools import cache
+from contextlib import contextmanager
+from functools import cache, lru_cache
+from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
+from serve_app.checkpoints.checkpoint import open_checkpoint
 from serve_app.loading import build_engine, prepare
 from serve_app.protocol.messages import merge_outputs
 from serve_app.protocol.options import Options
+from serve_app.protocol.tokenizer import Tokenizer
 from serve_app.settings.engine import EngineSettings
+from tests.support.models import CACHE
 
 STORY = (
     "The river rose all night, and by morning the bridge was gone. The ferryman, who had not "
@@ -17,6 +23,29 @@ STORY = (
 )
 
 
+_open_once = cache(open_checkpoint)
+_shared_tokenizer = lru_cache(4)(Tokenizer)
+
+
+def _open(source, **how):
+    is_stock = Path(source).parent == CACHE and not any(how.values())
+    return _open_once(source) if is_stock else open_checkpoint(source, **how)
+
+
+@contextmanager
+def parsing_once():
+    """Open each stock test model once, and share tokenizers. Weights are still read every time.
+
+    Parsing a vocabulary of 50,000 tokens is three quarters of the time to load a tiny model.
+    """
+    with (
+        patch("serve_app.loading.open_checkpoint", _open),
+        patch("serve_app.protocol.input_processor.Tokenizer", _shared_tokenizer),
+    ):
+        yield
+
+
+@parsing_once()
 def load_engine(folder, **settings):
     return build_engine(
         *prepare(EngineSettings.model_validate({"model": folder, "device": "cpu", **settings}))

@@ -4,13 +4,15 @@ import json
 import random
 import threading
 import time
+import weakref
 
+import llguidance
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from serve_app.engine import grammar_masks
-from serve_app.engine.decoding.grammar import Compiler, MatcherCursor
+from serve_app.engine.decoding.grammar import MatcherCursor
 from serve_app.engine.outputs import DEAD_END
 from serve_app.protocol.messages import merge_outputs
 from tests.support.constraints import JUDGED, LABELS, SCHEMA, fits_schema
@@ -24,6 +26,7 @@ from tests.support.engines import (
     run,
     run_together,
 )
+from tests.support.http import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -140,14 +143,14 @@ def test_beams_repeat_when_there_are_too_few_texts(tiny):
 
 
 def test_others_go_on_while_a_grammar_compiles_once(tiny_folder, monkeypatch):
-    gate, threads, compile_ = threading.Event(), [], Compiler._compile
+    gate, threads, compile_ = threading.Event(), [], llguidance.LLMatcher
 
-    def held(self, grammar):
+    def held(*grammar, **how):
         threads.append(threading.current_thread())
         gate.wait()
-        return compile_(self, grammar)
+        return compile_(*grammar, **how)
 
-    monkeypatch.setattr(Compiler, "_compile", held)
+    monkeypatch.setattr(llguidance, "LLMatcher", held)
     engine = load_engine(tiny_folder)
     waiting, free = ask(engine, "a", structured_outputs={"regex": "b"}), ask(engine, "a")
     engine.add(waiting)
@@ -205,7 +208,7 @@ def test_others_go_on_while_masks_are_computed_and_an_abort_stops_them(crowded, 
     def hold_one_grammar(cursor, tokens):
         mask = mask_after(cursor, tokens)
         if sum(map(int.bit_count, mask or b"")) > 1000:
-            held.append(cursor)
+            held.append(weakref.ref(cursor))
             gate.wait()
         return mask
 
@@ -221,11 +224,12 @@ def test_others_go_on_while_masks_are_computed_and_an_abort_stops_them(crowded, 
     while len(events) < len(others):
         events += crowded.step()
     assert {event.request_id for event in events} == {request.id for request in others}
-    job = next(iter(crowded._masks._jobs.values()))
     crowded.abort(slow.id)
     gate.set()
-    job.future.result()
-    assert len(held) == 1 and drain(crowded) == []
+    assert drain(crowded) == []
+    run(crowded, "a", max_tokens=1)  # The scheduler refers to the latest step's requests.
+    wait_until(lambda: held[0]() is None)  # The cursor is freed once its job has ended.
+    assert len(held) == 1
 
 
 @pytest.mark.parametrize("way", [{}, {"num_beams": 2}])

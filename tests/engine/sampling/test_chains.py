@@ -113,14 +113,19 @@ def request_of(engine, chain, seed, **how):
     return engine.processor.request(PROMPT, options, chain=chain, **how)
 
 
+@pytest.fixture(scope="module")
+def expected(offline_folder):
+    with torch.inference_mode():
+        return [expected_tokens(offline_folder, chain, 1, 24) for chain in CHAINS]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("overlap", [False, True])
-def test_every_chain_in_one_batch_draws_what_its_formulas_do(engine, offline_folder, overlap):
+def test_every_chain_in_one_batch_draws_what_its_formulas_do(engine, expected, overlap):
     engine.runner.asynchronous = overlap
     found = run_together(engine, [request_of(engine, chain, 1) for chain in CHAINS])
-    with torch.inference_mode():
-        for chain, [choice] in zip(CHAINS, found, strict=True):
-            assert choice.token_ids == expected_tokens(offline_folder, chain, 1, 24), chain
+    for chain, [choice], tokens in zip(CHAINS, found, expected, strict=True):
+        assert choice.token_ids == tokens, chain
     assert len({tuple(choice.token_ids) for [choice] in found}) == len(CHAINS)
 
 
