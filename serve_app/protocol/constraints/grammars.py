@@ -1,4 +1,4 @@
-"""Checked grammars. Each new one is first compiled in a process that is free to crash or hang."""
+"""Checks and caches grammars. Each new one is compiled in a subprocess, which may safely crash."""
 
 import json
 import os
@@ -15,12 +15,12 @@ from serve_app.protocol.constraints.forms import Constraint
 from serve_app.protocol.messages import Grammar
 
 MAX_COMPILE_SECONDS = 3
-"""Of processor time, so that a busy machine refuses no more than an idle one."""
+"""This limits CPU time, so that a busy machine refuses no more grammars than an idle one."""
 _PATIENCE_SECONDS = 60
 _REMEMBERED = 256
 _TRIAL = Path(__file__).with_name("trial.py")
 _IMPORT_ROOT = str(Path(__file__).parents[3])
-"""Ray may have put this package on the path of this process alone."""
+"""The folder to add to the subprocess's path, since Ray may have added it only to this process."""
 
 
 class Grammars:
@@ -42,7 +42,7 @@ class Grammars:
         """Return the grammar, or raise RequestError. A new constraint can block for seconds."""
         if grammar := self.cached(constraint):
             return grammar
-        verdict = _try(constraint)
+        verdict = _compile_in_subprocess(constraint)
         with self._lock:
             self._verdicts[constraint] = verdict
         return _grammar_of(verdict, constraint)
@@ -54,7 +54,8 @@ def _grammar_of(verdict: dict[str, str], constraint: Constraint) -> str:
     return verdict["grammar"]
 
 
-def _try(constraint: Constraint) -> dict[str, str]:
+def _compile_in_subprocess(constraint: Constraint) -> dict[str, str]:
+    """Run `trial.py` on a constraint, and return its grammar or its fault."""
     path = os.pathsep.join(filter(None, [_IMPORT_ROOT, os.environ.get("PYTHONPATH")]))
     try:
         trial = subprocess.run(

@@ -1,4 +1,7 @@
-"""The program that `grammars` runs: a constraint in, and its grammar or its fault out."""
+"""The subprocess in which `grammars.py` compiles a constraint, under limits on time and memory.
+
+It reads the constraint as JSON on stdin, and prints its grammar or its fault as JSON.
+"""
 
 import json
 import re
@@ -15,7 +18,7 @@ from serve_app.protocol.constraints.schemas import DEFINITIONS, parts
 from serve_app.protocol.constraints.walks import all_texts, first_fault, later_fault
 
 _STACK_BYTES = 2**20
-"""Less than a replica's threads have, so that what compiles here cannot overflow theirs."""
+"""A smaller stack than a replica's threads have, so a grammar that compiles here is safe there."""
 _MEMORY_BYTES = 2**31
 _LONGEST_FAULT = 400
 _MOST_SPELT_OUT = 64
@@ -24,6 +27,7 @@ _GBNF_RULE = re.compile(r"^\s*[\w-]+\s*::=", re.MULTILINE)
 
 
 def verdict(kind: Any, text: str, whitespace: str | None) -> dict[str, str]:
+    """Compile and test a constraint. Return {"grammar": ...}, or {"fault": ...} with the reason."""
     # llguidance would take a Lark grammar for GBNF unless some line begins with `start:`.
     if kind == "grammar" and _LARK_RULE.search(text) and not _GBNF_RULE.search(text):
         kind = "lark"
@@ -44,7 +48,7 @@ def verdict(kind: Any, text: str, whitespace: str | None) -> dict[str, str]:
 
 
 def _of_schema(schema: Any, whitespace: str | None = None) -> str:
-    # Given free whitespace, a base model may write nothing else.
+    # If any whitespace is allowed, a base model may write only whitespace.
     style: Any = {"whitespace_pattern": whitespace}
     if whitespace is None:
         style |= {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -53,9 +57,9 @@ def _of_schema(schema: Any, whitespace: str | None = None) -> str:
 
 
 def _spell_out_patterns(schema: dict[str, Any]) -> None:
-    """Replaces each of `patternProperties` that matches only a few names by those properties.
+    """Replace each of `patternProperties` that matches few names by those properties, in place.
 
-    llguidance allows a comma for such a pattern even when it has no name left to follow it.
+    Otherwise llguidance allows a comma even when the pattern has no unused name left to follow it.
     """
     for _, part in parts(schema):
         _spell_out_patterns(part)
@@ -74,7 +78,7 @@ def _spell_out_patterns(schema: dict[str, Any]) -> None:
 
 
 def _locate(root: dict[str, Any], schema: dict[str, Any], fault: str) -> str:
-    """The JSON pointer of the innermost part that has the same fault by itself."""
+    """Return the JSON pointer of the innermost subschema that has the same fault by itself."""
     shared = {key: root[key] for key in DEFINITIONS if key in root}
     for pointer, part in parts(schema):
         own = first_fault(_of_schema(shared | part)).partition("\n")[0]
