@@ -45,8 +45,7 @@ class Output:
     """The scores of the prompt's tokens from `score_from` on. Set in a choice's first output."""
     finish_reason: FinishReason | None = None
     error: str | None = None
-    """The message that goes with the finish reason "error", which ends all the request's choices.
-    """
+    """The message for the finish reason "error", which ends all the request's choices."""
     error_field: str | None = None
     """The option that caused the error, if the request is at fault and not the server."""
     beam_score: float | None = None
