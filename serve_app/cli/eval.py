@@ -34,13 +34,13 @@ def eval(
         ),
     ],
     label_column: Annotated[
-        str | None, typer.Option(help="The column of right labels, for an accuracy.")
+        str | None, typer.Option(help="The column of correct labels. Adds each model's accuracy.")
     ] = None,
     choice: Annotated[
         list[str] | None,
-        typer.Option(help="A label to choose among. Default: those in the column."),
+        typer.Option(help="A label to choose among. Repeatable. Default: the column's labels."),
     ] = None,
-    rows: Annotated[int | None, typer.Option(min=1, help="Read only this many.")] = None,
+    rows: Annotated[int | None, typer.Option(min=1, help="Read only this many rows.")] = None,
     kl_tokens: Annotated[
         int, typer.Option(min=0, help="Tokens for the KL divergence, at 200 kB of disk each.")
     ] = 4096,
@@ -96,7 +96,7 @@ def _report(found: "Evaluation") -> str:
         if model.accuracy:
             confusion = model.accuracy.confusion
             counts = [[truth, *given.values()] for truth, given in confusion.items()]
-            title = f"{printable(model.name)}: a row for each right label, a column for each given"
+            title = f"{printable(model.name)}: correct labels in rows, predicted labels in columns"
             parts.append(f"{title}\n{table([['', *confusion], *counts])}")
     return "\n\n".join(parts)
 

@@ -1,4 +1,4 @@
-"""Plain tables for a terminal, whose cells may hold anyone's text."""
+"""Formats plain tables for a terminal. A cell may hold untrusted text."""
 
 from collections.abc import Sequence
 
@@ -6,12 +6,12 @@ from rich.cells import cell_len
 
 
 def printable(text: object) -> str:
-    """With no character that a terminal would obey."""
+    """Return the text with control characters escaped, so that a terminal does not obey them."""
     return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in str(text))
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
-    """The first row is the header. Columns that have nothing under it are left out."""
+    """Align rows in columns, under the first row as a header. Empty columns are left out."""
     columns = [list(map(printable, column)) for column in zip(*rows, strict=True)]
     padded = [_padded(column) for column in columns if any(column[1:])]
     return "\n".join("  ".join(cells).rstrip() for cells in zip(*padded, strict=True))

@@ -1,1 +1,1 @@
-"""How good a model is on a user's text, and how far it is from another."""
+"""Measures a model's perplexity and accuracy, and how far its outputs are from another model's."""

@@ -1,4 +1,4 @@
-"""The tokens on which `gptj convert` compensates int4's rounding errors."""
+"""The calibration tokens with which `gptj convert` compensates int4's rounding errors."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -17,15 +17,19 @@ from serve_app.tables.settings import ReadingSettings
 
 TEXTS = 64
 HELD_OUT = 6
-"""Further texts, on which the result is measured."""
+"""The number of further texts, on which the quantised model is measured."""
 LENGTH = 256
 FEWEST_TOKENS = 2048
-"""With fewer, the weights fit the sample at the cost of all other text."""
+"""The minimum for calibration. With fewer tokens, the weights overfit the sample."""
 _AT_ONCE = 16
 
 
 def from_file(path: str, checkpoint: Checkpoint) -> tuple[list[list[int]], list[list[int]]]:
-    """The start of any input of `gptj batch`, its rows end to end, and some of what follows."""
+    """Return calibration texts and held-out texts from the start of an input file.
+
+    The file's rows are joined end to end and cut into equal lengths. No texts are held out unless
+    the file is long enough for all of both kinds.
+    """
     length = min(LENGTH, checkpoint.config.context)
     tokens = list(islice(_tokens(path, checkpoint), (TEXTS + HELD_OUT) * length))
     if len(tokens) < FEWEST_TOKENS:
@@ -50,7 +54,10 @@ def _tokens(path: str, checkpoint: Checkpoint) -> Iterator[int]:
 
 
 def self_written(checkpoint: Checkpoint, settings: EngineSettings) -> list[list[int]]:
-    """Sampled from the model in its quickly rounded form, which fits where the whole may not."""
+    """Return calibration texts that are sampled from the model itself.
+
+    The model runs quantised with no calibration texts, since it may not fit in memory at full size.
+    """
     length = min(LENGTH, checkpoint.config.context)
     small = settings.but(
         kv_dtype="int8", kv_cache_tokens=_AT_ONCE * length, max_batch_size=_AT_ONCE, speculate=0

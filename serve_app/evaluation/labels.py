@@ -1,4 +1,4 @@
-"""How often a model gives the right label, and which it confuses."""
+"""Measures how often a model gives the correct label, and which labels it confuses."""
 
 import math
 import unicodedata
@@ -27,10 +27,10 @@ class Accuracy:
     value: float
     low: float
     high: float
-    """Wilson's 95% interval."""
+    """`low` and `high` are the ends of Wilson's 95% interval."""
     rows: int
     confusion: dict[str, dict[str, int]]
-    """For each right label, how often each label was given."""
+    """Maps each correct label to the number of times that each label was predicted for it."""
 
 
 def accuracy(
@@ -41,7 +41,10 @@ def accuracy(
     choices: Sequence[str],
     progress: Callable[[int], object],
 ) -> Accuracy:
-    """A classifier gives its own labels. A language model chooses, as with `batch --choice`."""
+    """Label each row with the engine, and compare the labels with `truths`.
+
+    A classifier gives its own labels. A language model chooses, as with `gptj batch --choice`.
+    """
     if classifier := engine.info.classifier:
         if classifier.problem_type == "regression":
             raise SettingsError(f"{engine.info.name} gives scores, so it has no accuracy")
@@ -72,7 +75,11 @@ def accuracy(
 
 
 def _as_names(rows: Sequence[Row], truths: Sequence[str], labels: Sequence[str]) -> Sequence[str]:
-    """A column holds a classifier's names throughout, or their numbers throughout."""
+    """Return the label column as the classifier's label names.
+
+    The column must hold only names or only label numbers. Raise InputError if it mixes the two, or
+    could be either.
+    """
     by_number = {str(index): label for index, label in enumerate(labels)}
     values = set(truths)
     are_names, are_numbers = values <= set(labels), values <= set(by_number)
@@ -90,7 +97,10 @@ def _as_names(rows: Sequence[Row], truths: Sequence[str], labels: Sequence[str])
 
 
 def _distinct_labels(rows: Sequence[Row], truths: Sequence[str]) -> list[str]:
-    """Two spellings of one label would be two classes, between which the model must choose."""
+    """Return the column's labels, sorted. Raise InputError if two differ only in spelling.
+
+    Two spellings of one label would be two classes, between which the model must choose.
+    """
     spellings: dict[object, str] = {}
     for row, truth in zip(rows, truths, strict=True):
         if (earlier := spellings.setdefault(_without_spelling(truth), truth)) != truth:
@@ -102,11 +112,12 @@ def _distinct_labels(rows: Sequence[Row], truths: Sequence[str]) -> list[str]:
 
 
 def _without_spelling(label: str) -> object:
-    with suppress(ValueError):  # In a number, a sign or a point is no matter of spelling.
+    """Return a key that is equal for all spellings of one label."""
+    with suppress(ValueError):  # A number's sign and decimal point are part of its value.
         if math.isfinite(number := float(label)):
             return number
     folded = unicodedata.normalize("NFKC", label).casefold()
-    # What goes is punctuation, spaces, and characters that cannot be seen.
+    # Drop punctuation, spaces and invisible characters.
     return "".join(one for one in folded if unicodedata.category(one)[0] not in "PZC") or folded
 
 

@@ -1,4 +1,4 @@
-"""The models that `gptj eval` is given, each as a source with settings of its own."""
+"""Parses the MODEL arguments of `gptj eval` into engine settings."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -18,13 +18,18 @@ _SETTING = re.compile(r",(?=[a-z_-]+=)")
 
 
 class Candidate(NamedTuple):
+    """A model to measure, with the options that select its adapter or soft prompt."""
+
     name: str
     settings: EngineSettings
     options: Options
 
 
 def candidates(specs: Sequence[str], common: Mapping[str, Any]) -> list[Candidate]:
-    """Each is SOURCE or SOURCE,SETTING=VALUE,... An adapter is merged into the first model."""
+    """Parse each spec, which is SOURCE or SOURCE,SETTING=VALUE,..., over the `common` settings.
+
+    An adapter is merged into the first model, or into its own base model if it comes first.
+    """
     found: list[Candidate] = []
     for spec in specs:
         source, *pairs = [spec] if on_disk(spec) else _SETTING.split(spec)
@@ -47,13 +52,14 @@ def candidates(specs: Sequence[str], common: Mapping[str, Any]) -> list[Candidat
 
 
 def _adapter_config(source: str, revision: str | None) -> Fields | None:
+    """Return the PEFT config if `source` is an adapter, or else None."""
     folder, file = peek(source, revision)
     path = None if file or folder.find("config.json") else folder.find_optional(CONFIG_FILE)
     return Fields.read(path) if path else None
 
 
 def _options(settings: EngineSettings) -> Options:
-    """What a model loads is what it is meant to be measured with."""
+    """Return the options that apply the one adapter or soft prompt that `settings` loads."""
     adapters = list(listed_adapters(settings))
     if len(adapters) > 1 or len(settings.soft_prompts) > 1 or settings.adapters_dir:
         raise SettingsError("give each adapter or soft prompt as a model of its own")

@@ -1,4 +1,4 @@
-"""What `gptj convert --quantize` has cost, on text that it did not calibrate on."""
+"""Measures the quality that `gptj convert --quantize` lost, on held-out text."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -27,7 +27,11 @@ _PASSAGES = Path(__file__).with_name("held_out.txt")
 def rounding_loss(
     original: Checkpoint, folder: Path, settings: EngineSettings, own_texts: Sequence[list[int]]
 ) -> str:
-    """The folder runs as it would be served. The original runs a layer at a time, so it fits."""
+    """Return a sentence that compares the quantised model in `folder` with the original.
+
+    The quantised model runs as it would be served. The original runs one layer at a time, so that
+    it fits in memory. Without `own_texts`, built-in English passages are used.
+    """
     config = original.config
     tokenizer = Tokenizer(original.tokenizer_json, config.vocab_size)
     passages = own_texts or map(tokenizer.encode, _PASSAGES.read_text("utf-8").split("\n\n"))
@@ -68,6 +72,7 @@ def _logits(states: Tensor, head: Matrix) -> Tensor:
 
 
 def _similarity(engine: Engine, texts: list[list[int]], states: list[Tensor]) -> float:
+    """Return the mean cosine between the engine's pooled vectors and those pooled from `states`."""
     mode = "lasttoken" if engine.info.classifier else engine.info.embedder.mode
     make = engine.processor.maker(Options(max_tokens=0), pooling=mode)
     cosines = []

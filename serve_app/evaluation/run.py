@@ -1,4 +1,4 @@
-"""`gptj eval` from start to finish: read the rows, check the models, and load one at a time."""
+"""Runs `gptj eval`: reads the rows, checks the models, and measures one model at a time."""
 
 import gc
 from collections.abc import Iterator, Sequence
@@ -125,12 +125,17 @@ def _measure(
 
 
 def _truth(row: Row) -> str:
+    """Return the text of the row's label, which is its only kept cell."""
     cell = next(iter(row.kept.values()), None)
     return "" if cell is None else str(as_whole(cell)).strip()
 
 
 def _common_texts(models: Sequence[_Opened], rows: list[Row], *, has_labels: bool) -> list[Text]:
-    """The tokens that every language model will score. No model's weights are read for this."""
+    """Tokenise the rows into the texts that every language model will score.
+
+    Raise SettingsError if the tokenizers differ, or if a model has nothing that can be measured. No
+    weights are read.
+    """
     first: tuple[str, InputProcessor] | None = None
     texts: list[Text] = []
     for model, info, _ in models:
@@ -153,6 +158,7 @@ def _common_texts(models: Sequence[_Opened], rows: list[Row], *, has_labels: boo
 
 
 def _texts(row: Row, processor: InputProcessor, chat: ChatFormat) -> Iterator[Text]:
+    """Yield a row's tokens in pieces that can each be scored, with the tokens before as context."""
     try:
         prompt: Prompt = row.prompt
         if row.messages:
@@ -169,6 +175,9 @@ def _texts(row: Row, processor: InputProcessor, chat: ChatFormat) -> Iterator[Te
 
 
 def _reads_alike(one: InputProcessor, other: InputProcessor, texts: list[Text]) -> bool:
-    """Whether each id in the texts is the same bytes to both. A fine-tune may add other tokens."""
+    """Return True if both tokenizers give the same bytes for each token id in the texts.
+
+    Other ids are not compared, since a fine-tune may add tokens.
+    """
     used = {token for text in texts for token in text.tokens + text.context}
     return all(one.tokenizer.token_bytes(n) == other.tokenizer.token_bytes(n) for n in used)

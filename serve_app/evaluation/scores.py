@@ -1,4 +1,4 @@
-"""Scores texts with one model at a time, and compares each with the first."""
+"""Scores texts with one model at a time, and compares each model with the first."""
 
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -25,11 +25,11 @@ _ROWS_AT_ONCE = 256
 class Text(NamedTuple):
     tokens: list[int]
     context: list[int]
-    """Read first, and not scored. With none, the text starts a document."""
+    """Tokens that come first and are not scored. If there are none, the text starts a document."""
 
 
 class Scores(NamedTuple):
-    """For each text, a value for each of its tokens."""
+    """One model's log-probability and top token at each position, in an array for each text."""
 
     logprobs: list[NDArray[np.float64]]
     top_tokens: list[NDArray[np.int64]]
@@ -39,7 +39,7 @@ class Scores(NamedTuple):
 class Quality:
     perplexity: Estimate
     tokens: int
-    # Against the first model, which itself has none of these.
+    # These compare the model with the first model, for which they are None.
     perplexity_ratio: Estimate | None = None
     kl: float | None = None
     kl_tokens: int | None = None
@@ -47,7 +47,10 @@ class Quality:
 
 
 def run_in_order(engine: Engine, requests: Sequence[Request]) -> Iterator[Output]:
-    """The one output of each. Only so many run at once that their outputs fit in memory."""
+    """Run the requests, and yield the single output of each in their order.
+
+    Only a limited number of tokens run at once, so that the waiting outputs fit in memory.
+    """
     start = 0
     while start < len(requests):
         with_logits = requests[start].return_logits
@@ -68,9 +71,10 @@ def run_in_order(engine: Engine, requests: Sequence[Request]) -> Iterator[Output
 
 
 class Comparison:
-    """The first model's whole distributions wait on disk, so that it need not stay loaded.
+    """Scores the same texts with several models in turn, and compares each with the first.
 
-    They take 200 kB a token, so the KL divergence is of only the first `kl_tokens` tokens.
+    The first model's logits are stored on disk, so that it need not stay loaded. They take 200 kB a
+    token, so the KL divergence covers only the first `kl_tokens` tokens.
     """
 
     def __init__(self, texts: Sequence[Text], kl_tokens: int) -> None:
@@ -90,6 +94,7 @@ class Comparison:
     def add_engine(
         self, engine: Engine, options: Options, progress: Callable[[int], object] = int
     ) -> Quality:
+        """Score the texts with an engine. `progress` is called with each count of scored tokens."""
         windows = [
             scoring_requests(engine.processor, text.tokens, text.context, options)
             for text in self.texts
@@ -115,7 +120,7 @@ class Comparison:
         )
 
     def add_logits(self, logits: Iterator[Tensor]) -> Quality:
-        """For a model that is no engine: for each text, the logits that predict its tokens."""
+        """Score the texts from logits: for each text, a row that predicts each of its tokens."""
         scores = Scores([], [])
         for text, rows in zip(self.texts, logits, strict=True):
             own = rows.log_softmax(1).gather(1, torch.tensor(text.tokens)[:, None])[:, 0]
@@ -125,14 +130,16 @@ class Comparison:
         return self._finish(scores)
 
     def _take(self, logits: Tensor) -> None:
-        """The logits of the next tokens, in order."""
+        """Store the next positions' logits for the first model, or add up their KL for a later
+        one.
+        """
         logits = logits[: self._kl_tokens - self._compared]
         self._compared += len(logits)
         if self._first is None:
             self._vocab_size = logits.shape[1]
             self._file.write(logits.contiguous().numpy().data)
             return
-        # A fine-tune may have more or fewer spare rows.
+        # A fine-tune's vocabulary may be padded to another size.
         shared = min(self._vocab_size, logits.shape[1])
         for rows in logits.split(_ROWS_AT_ONCE):
             stored = np.empty((len(rows), self._vocab_size), np.float32)
@@ -142,6 +149,7 @@ class Comparison:
             self._kl_total += float((first.exp() * (first - own)).sum())
 
     def _finish(self, scores: Scores) -> Quality:
+        """Return the quality of the model that was just scored, and reset for the next model."""
         meter = PerplexityMeter()
         for logprobs in scores.logprobs:
             meter.add(logprobs.tolist())

@@ -1,1 +1,1 @@
-"""`gptj batch`: a file of prompts in, a file of results out, on Ray Data."""
+"""`gptj batch`: answers a file of prompts and writes a file of results, with no server."""

@@ -1,4 +1,4 @@
-"""Looking at a job without running it, and telling the user about bad rows."""
+"""`--show-rows`, `--validate-only`, and the checks that run before a job's model loads."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -19,7 +19,7 @@ _MOST_LISTED = 20
 
 
 def show_rows(job: Job, notify: Notify) -> int:
-    """Print each row as a line of JSON. Returns how many are bad."""
+    """Print each row as a line of JSON, and return the number of bad rows."""
     bad = 0
     for index, row in enumerate(job_rows(job, notify)):
         shown: Record = {"index": index, "id": row.id}
@@ -36,7 +36,7 @@ def show_rows(job: Job, notify: Notify) -> int:
 
 
 def validate(job: Job, notify: Notify) -> int:
-    """Check the output's place, each row and each tensor. Returns how many rows are bad."""
+    """Check the output path, each row and each tensor, and return the number of bad rows."""
     if job.settings.output is not None:
         Destination(job, job.settings.output).check_free(job.settings.overwrite)
     rows = sum(1 for _ in requiring_use(job, job_rows(job, notify)))
@@ -72,14 +72,17 @@ def report_failures(failures: Iterable[Record], count: int, notify: Notify) -> N
 
 
 def print_exactly(text: str) -> None:
-    """In UTF-8, whatever the locale."""
+    """Write text to standard output in UTF-8, whatever the locale."""
     sys.stdout.buffer.write(text.encode())
 
 
 def requiring_use(job: Job, rows: Iterable[Row]) -> Iterator[Row]:
-    """The same rows. After the last, it raises if none picked what the job loads for them."""
+    """Yield the rows, then raise SettingsError if none used the job's adapters or soft prompts.
+
+    The base model would otherwise answer every row with no sign of the mistake.
+    """
     names = list(listed_adapters(job.engine))
-    # One that the job picks for all its rows is checked when the model is.
+    # An adapter or soft prompt that the job sets for all rows is checked once the model loads.
     adapters_idle = bool(names) and job.options.adapter is None
     prompts_idle = bool(job.engine.soft_prompts) and job.options.soft_prompt is None
     any_readable = False

@@ -1,4 +1,4 @@
-"""Everything that a job was asked to do, from flags over a params file over GPTJ_* variables."""
+"""Builds a `Job` from flags, which override a params file, which overrides GPTJ_* variables."""
 
 import json
 import logging
@@ -39,11 +39,11 @@ _THIS_RUN_ONLY = ("overwrite", "validate_only", "show_rows")
 
 @dataclass(frozen=True)
 class Job:
-    """A batch job's inputs, output and settings."""
+    """A batch job's own settings, its default request options and its engine's settings."""
 
     settings: JobSettings
     options: Options
-    """What a row's own options are laid over."""
+    """The defaults, which a row's own options override."""
     engine: EngineSettings
 
     def __post_init__(self) -> None:
@@ -55,19 +55,22 @@ class Job:
 
     @property
     def public_model(self) -> str | None:
-        """Without a URL's password or signature, which must not be saved and may be renewed."""
+        """The model's source without a URL's password or signature.
+
+        Such secrets must not be saved, and they may be renewed between runs of one job.
+        """
         return self.engine.model and public_name(self.engine.model)
 
     @property
     def given_options(self) -> dict[str, Any]:
-        """Without the defaults, since a checkpoint or a constraint may have others."""
+        """The options that the user gave. A checkpoint or a constraint may fill in the others."""
         return {
             name: value for name, value in self.options if name in self.options.model_fields_set
         }
 
     def params(self) -> str:
-        """A params file that repeats this job."""
-        # Written out, their defaults would count as given.
+        """Return the text of a params file that repeats this job."""
+        # If these were saved at their defaults, they would override the checkpoint's on reloading.
         left_out = {"max_tokens", *SAMPLING_OPTIONS} - self.given_options.keys()
         options = {name: value for name, value in self.options if name in _OPTIONS - left_out}
         first = {"version": PARAMS_VERSION, "input": None, "output": None}
@@ -89,7 +92,7 @@ def load_job(flags: Mapping[str, Any], params: str | None = None) -> Job:
     settings = JobSettings.from_flags(among(_JOB, flags), among(_JOB))
     options = Options.of(Options.from_text(among(_OPTIONS)))
     engine = load_group(EngineSettings, among(_ENGINE))
-    job = Job(*_spelt_out(settings, options, engine))
+    job = Job(*_expanded(settings, options, engine))
     if engine.adapters_dir:
         for problem in AdapterFolder(engine.adapters_dir).problems().values():
             logger.warning("In adapters_dir, %s", problem)
@@ -97,7 +100,10 @@ def load_job(flags: Mapping[str, Any], params: str | None = None) -> Job:
 
 
 class _ParamsLoader(yaml.SafeLoader):
-    """Leaves scalars as text for each option's own type to read, so `text: 007` is not 7."""
+    """A YAML loader that leaves scalars as text, so that `text: 007` does not become 7.
+
+    Each option then parses the text by its own type.
+    """
 
     yaml_implicit_resolvers = {  # noqa: RUF012
         first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith(":null")]
@@ -105,7 +111,7 @@ class _ParamsLoader(yaml.SafeLoader):
     }
 
     def construct_document(self, node: yaml.Node) -> Any:
-        """No option's type reads the inside of a schema, so there YAML's own types hold."""
+        """Load constraint options with YAML's usual types, which a JSON schema needs."""
         document = super().construct_document(node)
         if not isinstance(node, yaml.MappingNode):
             return document
@@ -148,9 +154,10 @@ def _read_params(path: Path) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _spelt_out(
+def _expanded(
     settings: JobSettings, options: Options, engine: EngineSettings
 ) -> tuple[JobSettings, Options, EngineSettings]:
+    """Check --choice, turn --regex and --json-schema into options, and list `adapters_dir`."""
     labels = {label.strip() for label in settings.choice if label.strip()}
     if settings.choice and not 2 <= len(labels) == len(settings.choice) <= MAX_LABELS:
         raise SettingsError(f"choice: give 2 to {MAX_LABELS} different labels, none of them blank")
@@ -170,7 +177,7 @@ def _spelt_out(
 
 
 def _with_folder_listed(engine: EngineSettings) -> EngineSettings:
-    """A job's adapters must not change under it."""
+    """Replace `adapters_dir` by the adapters now in it, so that a job's adapters are fixed."""
     if not engine.adapters_dir:
         return engine
     (folder := AdapterFolder(engine.adapters_dir)).check()

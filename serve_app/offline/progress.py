@@ -18,6 +18,8 @@ _RECENT_SECONDS = 10
 
 
 class Totals(NamedTuple):
+    """The work that this run had finished at one time."""
+
     time: float
     rows: int = 0
     prompt_tokens: int = 0
@@ -33,7 +35,10 @@ class Totals(NamedTuple):
 
 
 class Progress:
-    """Rates count this run's rows, from when the first engine was ready."""
+    """Reports a job's progress and throughput.
+
+    Rates count only this run's rows, and are timed from when the first engine was ready.
+    """
 
     def __init__(
         self,
@@ -76,7 +81,7 @@ class Progress:
             self._board.close()
 
     def add(self, results: list[Result], engine_seconds: float) -> None:
-        """`engine_seconds` is how long the engine that made `results` has been ready."""
+        """Count finished rows. `engine_seconds` is how long their engine has been ready."""
         now = self.clock()
         last = self._recent[-1]
         if not last.rows:
@@ -106,6 +111,7 @@ class Progress:
                     self._board.add_scalar(f"{span}/{tag}", value, step)
 
     def _step_to_report(self, finished: int) -> int | None:
+        """Return the current step if it is due to be logged, or else None."""
         size = self.settings.batch_size
         every = self.settings.log_steps or 1
         if finished == self.counts.rows:

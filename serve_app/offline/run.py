@@ -1,4 +1,4 @@
-"""A job from start to finish: begin or resume its journal, run what is left, publish."""
+"""Runs a batch job: begins or resumes its journal, computes the rest, and writes the output."""
 
 import secrets
 import shutil
@@ -39,23 +39,28 @@ from serve_app.protocol.perplexity import PerplexityMeter
 from serve_app.tables.rows import InputError, Notify
 
 _PRINTED = ("text", "perplexity", "embedding", "label", "score", "probabilities")
-"""With no output file, a result is shown by the first of these that it has."""
+"""With no output file, the first of these fields that a record has is printed."""
 
 
 class Engines(Protocol):
+    """The running engine or pool of engines that answers a job's rows."""
+
     info: ModelInfo
     bundle_rows: int
 
     def run(self, bundles: Iterator[RowBundle]) -> Iterator[Reply]:
-        """A reply for each bundle, in any order."""
+        """Yield a reply for each bundle of rows, in any order."""
 
 
 Start = Callable[[Job, int], AbstractContextManager[Engines]]
-"""Given a job, and how many of its rows are left."""
+"""Starts the engines, given the job and the number of rows that are left."""
 
 
 def run_job(job: Job, notify: Notify, start: Start) -> int:
-    """Returns how many rows failed. `start` is called only if there is work for a model."""
+    """Run the job, and return the number of rows that failed.
+
+    `start` is called only if some row still needs the model.
+    """
     try:
         if job.settings.show_rows:
             return show_rows(job, notify)
@@ -102,6 +107,9 @@ class _Run:
                 shutil.rmtree(destination.work)
 
     def _has_work_to_lose(self) -> bool:
+        """Return True if the journal holds a computed result. The model is recorded with the
+        first.
+        """
         return self.journal.fact("model") is not None
 
     def _begin_or_resume(self) -> None:
@@ -139,7 +147,7 @@ class _Run:
         files_before = identify(self.job.engine)
         with self.start(self.job, counts.rows - counts.finished) as engines:
             info = engines.info
-            Translator(self.job, info)
+            Translator(self.job, info)  # Raises if the job's options do not suit the model.
             # Only now is the default model known.
             files = identify(info.settings)
             model = model_identity(self.job, info)
@@ -169,6 +177,7 @@ class _Run:
         self.notify(progress.summary())
 
     def _deliver(self) -> int:
+        """Print or publish the results, and return the number of rows that failed."""
         journal = self.journal
         destination = self.destination
         counts = journal.counts()
@@ -198,11 +207,12 @@ def _overall_score(journal: Journal) -> str:
 
 
 def _seeded(identity: dict[str, Any], unless_given: int) -> dict[str, Any]:
+    """Return the job's identity with `unless_given` as its seed, if the user gave none."""
     return identity | ({"seed": unless_given} if identity["seed"] is None else {})
 
 
 def _changed(folder: Path, changed: list[str]) -> JournalError:
     return JournalError(
         f"cannot resume the job in {folder}, as these changed: {', '.join(changed)}. "
-        "Put them back, or delete that folder to start over"
+        "Restore them, or delete that folder to start over"
     )

@@ -1,4 +1,4 @@
-"""The options that only a batch job has."""
+"""The settings that only a batch job has."""
 
 from typing import Any, Literal
 
@@ -7,7 +7,8 @@ from serve_app.settings.declared import Texts, described
 from serve_app.tables.settings import INPUT_HELP, ReadingSettings, is_workbook
 
 NOT_JOB_OPTIONS = ("stream_interval", "priority", "truncate_prompt_tokens")
-"""Nothing streams, rows go in order, and the last is called input_tokens_limit here."""
+"""Request options that a job has no flag for. A job streams nothing and runs its rows in order,
+and its name for `truncate_prompt_tokens` is `input_tokens_limit`."""
 
 Task = Literal["generate", "score", "embed", "classify"]
 """What a job does with each row. Choosing among labels counts as generating."""
@@ -19,29 +20,30 @@ _EXCLUSIVE = (
     ("keep", "keep_all", "openai_output"),
     ("text", "sheet"),
 )
+"""Groups of settings, of each of which at most one may be given."""
 
 
 class JobSettings(ReadingSettings):
     input: str | None = described(None, INPUT_HELP)
     output: str | None = described(None, OUTPUT_HELP)
-    text: str | None = described(None, "One prompt, in place of INPUT.")
+    text: str | None = described(None, "A single prompt to run, in place of INPUT.")
     keep: Texts = described((), "A column to copy to the output. Repeatable.")
     keep_all: bool = described(False, "Copy every column to the output.")
     choice: Texts = described((), "A label to choose among, each with its probability. Repeatable.")
     regex: str | None = described(None, "A regular expression that each answer must match.")
     json_schema: str | None = described(None, "A file with the JSON schema of each answer.")
-    openai_output: bool = described(False, "Answer OpenAI's batch file in its own output form.")
+    openai_output: bool = described(False, "Write the results in OpenAI's batch output format.")
     input_tokens_limit: int | None = described(
         None, "Keep only this many tokens from each prompt's end.", ge=1
     )
     score: bool = described(False, "Write each text's perplexity instead of generating.")
     embed: bool = described(False, "Write each text's embedding instead of generating.")
     input_type: Literal["query", "document"] | None = described(
-        None, "With --embed, which side of a search the texts are."
+        None, "With --embed, whether the texts are search queries or documents."
     )
-    dimensions: int | None = described(None, "With --embed, keep only this many.", ge=1)
+    dimensions: int | None = described(None, "With --embed, keep only this many dimensions.", ge=1)
     normalize: bool | None = described(
-        None, "With --embed, scale to length 1. Default: as the checkpoint says."
+        None, "With --embed, scale each vector to length 1. Default: as the checkpoint says."
     )
     classify: bool = described(False, "Write a classifier's label, or a reward model's score.")
     truncate: bool = described(
@@ -49,12 +51,16 @@ class JobSettings(ReadingSettings):
     )
     logits: bool = described(False, "Save prompt and generation logits in OUTPUT.logits/.")
     token_ids: bool = described(False, "Write a .csv output as bare rows of token ids.")
-    batch_size: int = described(32, "Rows in one step.", ge=1, le=2**20)
+    batch_size: int = described(
+        32, "Rows in one step, the unit of --steps, --log-steps and .npz files.", ge=1, le=2**20
+    )
     steps: int | None = described(None, "Read only this many steps' rows.", ge=1, le=2**40)
-    log_steps: int | None = described(None, "Print the rates every this many steps.", ge=1)
-    tensorboard: str | None = described(None, "A folder in which to write the rates.")
+    log_steps: int | None = described(None, "Print the throughput every this many steps.", ge=1)
+    tensorboard: str | None = described(
+        None, "A folder in which to log throughput for TensorBoard."
+    )
     replicas: int | None = described(
-        None, "Engines to run. Default: one a GPU, or one a node without GPUs.", ge=1
+        None, "Engines to run. Default: one for each GPU, or without GPUs one for each node.", ge=1
     )
     address: str | None = described(None, "An existing Ray cluster: auto, or HOST:PORT.")
     overwrite: bool = described(False, "Replace existing output, or a different unfinished job.")
@@ -89,9 +95,12 @@ class JobSettings(ReadingSettings):
 
     @property
     def keeps_all(self) -> bool:
-        """A workbook keeps its columns, unless --keep chooses among them."""
+        """True if every input column is copied, as it is to a workbook unless --keep chooses
+        some.
+        """
         return self.keep_all or (is_workbook(self.output) and not self.keep)
 
     @property
     def row_limit(self) -> int | None:
+        """The number of rows that --steps allows, or None for all."""
         return self.steps and self.steps * self.batch_size

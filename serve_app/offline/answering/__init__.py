@@ -1,1 +1,1 @@
-"""From a row to the requests that answer it, and from their outputs to its result."""
+"""Turns a row into engine requests, and their outputs into the row's result."""

@@ -1,4 +1,4 @@
-"""Answers the rows of OpenAI's batch files through the HTTP application, with no socket."""
+"""Answers the rows of OpenAI's batch files by calling the HTTP application in process."""
 
 import asyncio
 import json
@@ -25,18 +25,22 @@ _READING = (*READING_OPTIONS, "truncate_prompt_tokens")
 
 
 def _refuse(requests: Sequence[Request]) -> AsyncGenerator[list[Output], None]:
+    """Stand in for an engine. A request that gets this far is valid, and gets a 429."""
     raise OverloadedError("valid, and not run")
 
 
 class OpenAiCalls:
-    """Make it where no event loop runs. Without `run`, it can only `check`."""
+    """Sends a row's call to the HTTP application, and acts as that application's engine client.
+
+    Create it outside any event loop. Without `run`, only `check` can be used.
+    """
 
     def __init__(self, job: Job, info: ModelInfo, run: Run = _refuse) -> None:
         self.run = run
         self._info = info
         self._settings = job.settings
         fields = Options.model_fields
-        # Even at its default, one of these that was given overrides the checkpoint's.
+        # A sampling option that was given overrides the checkpoint's, even at its default value.
         overriding = job.options.model_fields_set & {*SAMPLING_OPTIONS}
         self._defaults = {
             name: value
@@ -55,6 +59,7 @@ class OpenAiCalls:
         return self._info
 
     def check(self, row: Row, seed: int) -> None:
+        """Raise GptjError if the server would refuse the row's call. Nothing is generated."""
         status, reply = asyncio.run(self._ask(row, seed))
         if status != 429:
             raise GptjError(reply["error"]["message"])
@@ -74,6 +79,9 @@ class OpenAiCalls:
         return Result(index, records_of(index, row, "generate", records), *counts)
 
     async def _ask(self, row: Row, seed: int) -> tuple[int, Any]:
+        """Post the row's call, with the job's options as defaults. Return the status and the
+        reply.
+        """
         assert row.call
         given = {name: value for name, value in row.call["body"].items() if value is not None}
         if row.call["url"] in ("/v1/embeddings", "/classify"):
@@ -101,6 +109,7 @@ class OpenAiCalls:
 
 
 def _record(choice: dict[str, Any], usage: dict[str, Any]) -> Record:
+    """Convert a choice of a completion or chat reply into one of the job's records."""
     message = choice.get("message")
     text = (message["content"] or "") if message else choice["text"]
     for call in (message or {}).get("tool_calls", ()):

@@ -1,4 +1,4 @@
-"""What becomes of a row: a record for each choice, or one score, vector, label or error."""
+"""The records that a row produces: one for each choice, or one score, vector, label or error."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -42,18 +42,20 @@ COLUMNS: dict[Task, tuple[str, ...]] = {
 }
 LABELLED = ("probability", "probabilities")
 LABEL_PREFIX = "probability_"
-"""In a table, each label's probability has a column."""
+"""Starts the name of the column that a table has for each label's probability."""
 _OURS = {*GENERATED, *SCORED, *LABELLED}
 
 
 @dataclass(frozen=True)
 class Result:
+    """One finished row's records, and its token counts for the throughput figures."""
+
     index: int
     records: list[Record]
     prompt_tokens: int = 0
     new_tokens: int = 0
     logits: bytes | None = None
-    """An .npz file."""
+    """The bytes of the row's .npz file, with --logits."""
 
     @property
     def failed(self) -> bool:
@@ -61,11 +63,12 @@ class Result:
 
 
 def is_ours(name: str, task: Task) -> bool:
+    """Return True if `name` is reserved for an output field of this task."""
     return name in _OURS or name in COLUMNS[task] or name.startswith(LABEL_PREFIX)
 
 
 def _renamed(kept: Record, task: Task) -> Record:
-    """A kept column never takes the name of one of ours."""
+    """Prefix `input_` to each kept column whose name is an output field's."""
     renamed: Record = {}
     for written, cell in kept.items():
         name = written
@@ -76,11 +79,13 @@ def _renamed(kept: Record, task: Task) -> Record:
 
 
 def records_of(index: int, row: Row, task: Task, contents: list[Record]) -> list[Record]:
+    """Make the row's output records by adding its index, id and kept columns to each content."""
     kept = _renamed(row.kept, task)
     return [{"index": index, "id": row.id} | content | kept for content in contents]
 
 
 def failure(index: int, row: Row, task: Task, problem: str, **more: Any) -> Result:
+    """Return the result of a row that failed, which is one error record."""
     record = {"finish_reason": "error", "line": row.line, "error": problem}
     return Result(index, records_of(index, row, task, [record | more]))
 
@@ -91,6 +96,8 @@ RowBundle = list[tuple[int, Row]]
 
 @dataclass(frozen=True)
 class Reply:
+    """An engine's results for one bundle of rows."""
+
     results: list[Result]
     engine_seconds: float
     """How long the engine that answered has been ready."""

@@ -1,4 +1,4 @@
-"""From a row to the engine's requests, and from their outputs to the row's result."""
+"""Translates a row into engine requests, and their outputs into the row's result."""
 
 import hashlib
 import io
@@ -30,16 +30,16 @@ MAX_LOGIT_BYTES = 2**30
 
 
 def row_seed(job_seed: int | None, index: int) -> int:
-    """Hashed, so that jobs with neighbouring seeds share no draws."""
+    """Return a row's seed. It is a hash, so that jobs with neighbouring seeds share no samples."""
     digest = hashlib.blake2b(f"{job_seed} {index}".encode(), digest_size=8).digest()
     return int.from_bytes(digest, "big") >> 1
 
 
 class Translator:
-    """Safe to call from any thread."""
+    """Makes each row's requests and result, for one job and model. It is thread-safe."""
 
     def __init__(self, job: Job, info: ModelInfo) -> None:
-        """Raises RequestError if the job's own options do not suit the model."""
+        """Raise RequestError if the job's own options do not suit the model."""
         self.settings = job.settings
         self.config = info.config
         self.processor = InputProcessor(info)
@@ -59,7 +59,7 @@ class Translator:
         return row_seed(self._seed, index)
 
     def requests(self, index: int, row: Row) -> list[Request]:
-        """Raises a GptjError if the row cannot be run."""
+        """Return the requests that answer a row. Raise GptjError if the row cannot be run."""
         processor = self.processor
         options = self._options(index, row)
         prompt = self._prompt(row, options)
@@ -118,7 +118,7 @@ class Translator:
     def result(
         self, index: int, row: Row, requests: list[Request], outputs: list[Output]
     ) -> Result:
-        """`outputs` are the finishing outputs of `requests`."""
+        """Return a row's result, given its requests and their final outputs."""
         task = self.settings.task
         for output in outputs:
             if output.finish_reason == "error":

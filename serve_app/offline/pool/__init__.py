@@ -1,1 +1,1 @@
-"""The engines that answer a job's rows, on Ray Data."""
+"""The engines that answer a job's rows, in this process or in Ray Data's actors."""

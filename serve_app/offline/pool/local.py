@@ -1,4 +1,4 @@
-"""A job on one engine in this process, where Ray would only add the time that it takes to start."""
+"""Runs a job on one engine in this process, which saves the time that Ray takes to start."""
 
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -10,23 +10,23 @@ from serve_app.cluster.process import import_engine
 from serve_app.model.machine.nvidia import use_gpu
 from serve_app.offline.answering.results import Reply, RowBundle
 from serve_app.offline.job import Job
-from serve_app.offline.pool.worker import Worker, bundle_rows, bundles_an_engine
+from serve_app.offline.pool.worker import Worker, bundle_rows, bundles_per_engine
 from serve_app.settings.resolve import resolve
 
 
 def needs_ray(job: Job) -> bool:
-    """Whether there is a cluster to use, or more than one engine or rank to run."""
+    """Return True if there is a cluster to use, or more than one engine or rank to run."""
     settings = job.settings
     if settings.address or job.engine.ranks > 1 or (settings.replicas or 1) > 1:
         return True
     if not starts_local_ray(None):
         return True
-    # Only now, since a command that merely feeds a cluster has no use for torch.
+    # torch is imported late, since a command that only feeds a cluster does not need it.
     import_engine()
     import torch
 
-    may_use_every_card = job.engine.device != "cpu" and settings.replicas is None
-    return may_use_every_card and torch.cuda.device_count() > 1
+    may_use_every_gpu = job.engine.device != "cpu" and settings.replicas is None
+    return may_use_every_gpu and torch.cuda.device_count() > 1
 
 
 @contextmanager
@@ -35,25 +35,25 @@ def start_engine(job: Job) -> Iterator["LocalEngine"]:
 
     info, parts = prepare(resolve(job.engine, gpu=use_gpu(job.engine)))
     worker = Worker(job, lambda: build_engine(info, parts))
-    with ThreadPoolExecutor(bundles_an_engine(job), "gptj-rows") as threads:
+    with ThreadPoolExecutor(bundles_per_engine(job), "gptj-rows") as threads:
         try:
             yield LocalEngine(job, worker, threads)
         finally:
-            worker.thread.stop()  # First, since that ends the threads that wait for it.
+            worker.thread.stop()  # This releases the threads that the executor will wait for.
 
 
 class LocalEngine:
-    """Each bundle waits for its rows on a thread of its own, as it does in Ray's actors."""
+    """One engine in this process. As in Ray's actors, each bundle has a thread that awaits it."""
 
     def __init__(self, job: Job, worker: Worker, threads: ThreadPoolExecutor) -> None:
         self.info = worker.thread.engine.info
         self.bundle_rows = bundle_rows(job)
-        self._depth = bundles_an_engine(job)
+        self._depth = bundles_per_engine(job)
         self._worker = worker
         self._threads = threads
 
     def run(self, bundles: Iterator[RowBundle]) -> Iterator[Reply]:
-        """A bundle goes in for each reply that comes out, so memory stays level."""
+        """Yield replies as they finish. One bundle is submitted for each, which bounds memory."""
         running: set[Future[Reply]] = set()
         while True:
             for bundle in islice(bundles, self._depth - len(running)):

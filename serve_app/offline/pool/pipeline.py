@@ -1,4 +1,4 @@
-"""The Ray Data job: bundles of rows stream from this process through a pool of engine actors."""
+"""Runs a job on Ray Data, streaming bundles of rows through a pool of engine actors."""
 
 import logging
 import math
@@ -22,7 +22,7 @@ from serve_app.errors import GptjError, UnavailableError
 from serve_app.offline.answering.results import Reply, RowBundle
 from serve_app.offline.job import Job
 from serve_app.offline.pool.stages import BatchEngine, BundleSource, Feed, unpack
-from serve_app.offline.pool.worker import bundle_rows, bundles_an_engine
+from serve_app.offline.pool.worker import bundle_rows, bundles_per_engine
 from serve_app.settings.deployment import DeploymentSettings
 from serve_app.settings.resolve import resolve
 
@@ -33,7 +33,7 @@ _SECONDS_BETWEEN_ROUNDS_ON_A_CPU = 0.4
 
 @contextmanager
 def start_engines(job: Job, rows: int) -> Iterator["EnginePool"]:
-    """Start or join Ray and prepare the weights, for a run of this many rows."""
+    """Start or join Ray, prepare the weights, and yield a pool that is sized for `rows` rows."""
     os.environ.setdefault("RAY_DATA_LOG_LEVEL", "CRITICAL")
     logging.getLogger("ray.data").setLevel(os.environ["RAY_DATA_LOG_LEVEL"].upper())
     engine = (
@@ -68,10 +68,10 @@ class EnginePool:
         self.replicas = min(size.max_replicas, bundles)
         # The first engine to be ready must not take all of a small job.
         share = math.ceil(bundles / self.replicas)
-        self.depth = min(share, bundles_an_engine(job))
+        self.depth = min(share, bundles_per_engine(job))
 
     def run(self, bundles: Iterator[RowBundle]) -> Iterator[Reply]:
-        """A bundle goes in for each reply that comes out, so memory stays level."""
+        """Yield replies as they finish. One bundle is submitted for each, which bounds memory."""
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         unsent = chain(map(pickle.dumps, bundles), [None])
         first = list(islice(unsent, self.replicas * (self.depth + _SPARE_BUNDLES)))
@@ -95,7 +95,8 @@ class EnginePool:
         context.target_max_block_size = 1  # Pass each bundle on at once.
         context.execution_no_progress_timeout_s = -1  # One row on a CPU can take hours.
         if self.info.device == "cpu" and not self.job.settings.logits:
-            # The scheduler may share the engine's cores, and the engine has batches in hand.
+            # Ray Data's scheduler may share the engine's cores, so it is slowed down. The engine
+            # has enough bundles queued to stay busy meanwhile.
             ray_compat.pace_ray_data(_SECONDS_BETWEEN_ROUNDS_ON_A_CPU)
         source = ray.data.read_datasource(
             BundleSource(feed), override_num_blocks=1, num_cpus=0, label_selector=here

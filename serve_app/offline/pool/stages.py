@@ -1,4 +1,4 @@
-"""What runs in Ray's workers. A block holds one pickled bundle, or its reply."""
+"""The stages that run in Ray's workers. A block holds one pickled bundle, or its reply."""
 
 import asyncio
 import pickle
@@ -23,7 +23,7 @@ from serve_app.offline.pool.worker import Worker
 
 
 class Feed:
-    """The queue between the process that holds the journal and Ray Data, run as an actor."""
+    """An actor that queues bundles between the process that holds the journal and Ray Data."""
 
     def __init__(self, model: StoredModel, bundles: list[bytes | None]) -> None:
         self._model = model
@@ -33,11 +33,14 @@ class Feed:
             self._bundles.put_nowait(bundle)
 
     async def model(self) -> StoredModel:
-        """Ray warns of a restartable actor that is given anything this large as an argument."""
+        """Return the stored model.
+
+        Engines fetch it here, since Ray warns if a restartable actor has so large an argument.
+        """
         return self._model
 
     async def put(self, bundle: bytes | None) -> None:
-        """Called when another bundle has been answered. None ends the input."""
+        """Queue the next bundle, once an earlier bundle has been answered. None ends the input."""
         self._starts = 0
         self._bundles.put_nowait(bundle)
 
@@ -45,16 +48,21 @@ class Feed:
         return await self._bundles.get()
 
     async def count_read(self) -> int:
+        """Count a start of the task that reads the bundles, and return the number so far."""
         self._reads += 1
         return self._reads
 
     async def count_start(self) -> int:
-        """How many engines have started since the job last moved on."""
+        """Count an engine's start, and return the number of starts since a bundle was last
+        queued.
+        """
         self._starts += 1
         return self._starts
 
 
 class BundleSource(Datasource):
+    """A Ray Data source with one read task, which takes bundles from the `Feed`."""
+
     def __init__(self, feed: "ActorHandle[Any]") -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.feed = feed
@@ -77,7 +85,10 @@ def _read(feed: "ActorHandle[Any]") -> Iterator[pa.Table]:
 
 
 class BatchEngine:
-    """Expected failures travel as replies: raised, they would print tracebacks."""
+    """The Ray Data actor that holds an engine.
+
+    An expected failure is returned as a reply, since Ray would print a traceback if it were raised.
+    """
 
     def __init__(self, job: Job, size: Size, feed_name: str, most_starts: int) -> None:
         show_logs()

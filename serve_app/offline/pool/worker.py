@@ -1,4 +1,4 @@
-"""One engine, fed by many threads at once so that it never waits for a bundle to end."""
+"""Feeds one engine from many threads, so that its batch stays full between bundles."""
 
 import asyncio
 import math
@@ -20,20 +20,23 @@ from serve_app.tables.rows import Row
 if TYPE_CHECKING:
     from serve_app.engine.engine import Engine
 
-# A bundle is an eighth of the engine's batch, and an engine holds 64 bundles at once: enough to
-# stay full even if each is waiting for a few long rows. Logits are too large for that.
-_BUNDLES_A_BATCH = 8
-_BUNDLES_AN_ENGINE = 64
-_ROWS_AN_ENGINE_WITH_LOGITS = 8
+# A bundle is an eighth of the engine's batch, and an engine holds 64 bundles at once. That keeps
+# the batch full even if each bundle is waiting for a few long rows. With --logits, so many results
+# would take too much memory.
+_BUNDLES_PER_BATCH = 8
+_BUNDLES_PER_ENGINE = 64
+_ROWS_PER_ENGINE_WITH_LOGITS = 8
 
 
 def bundle_rows(job: Job) -> int:
+    """Return the number of rows that are sent to an engine together."""
     batch_size = job.engine.max_batch_size or USUAL_BATCH_SIZE
-    return 1 if job.settings.logits else math.ceil(batch_size / _BUNDLES_A_BATCH)
+    return 1 if job.settings.logits else math.ceil(batch_size / _BUNDLES_PER_BATCH)
 
 
-def bundles_an_engine(job: Job) -> int:
-    return _ROWS_AN_ENGINE_WITH_LOGITS if job.settings.logits else _BUNDLES_AN_ENGINE
+def bundles_per_engine(job: Job) -> int:
+    """Return the number of bundles that one engine works on at once."""
+    return _ROWS_PER_ENGINE_WITH_LOGITS if job.settings.logits else _BUNDLES_PER_ENGINE
 
 
 class Worker:
@@ -47,7 +50,9 @@ class Worker:
         self._ready = time.monotonic()
 
     def answer(self, bundle: RowBundle) -> Reply:
-        """Raises UnavailableError if the engine has died."""
+        """Run a bundle's rows, and return their results. Raise UnavailableError if the engine
+        died.
+        """
 
         with self._lock:
             calls = self._calls if any(row.call for _, row in bundle) else None

@@ -1,1 +1,1 @@
-"""What an unfinished job keeps on disk, and when it may carry on."""
+"""The journal of an unfinished job, and the checks on whether the job may resume."""

@@ -1,6 +1,7 @@
-"""What must stay the same for a job to resume. Speed and reporting options may change.
+"""The settings, input and model properties that must not change for a job to resume.
 
-The files of its model must too: `checkpoints.identity` tells.
+Options for speed and reporting may change. The model's files are compared separately, by
+`checkpoints.identity`.
 """
 
 import hashlib
@@ -56,6 +57,7 @@ _ENGINE = (
 
 
 def job_identity(job: Job) -> dict[str, Any]:
+    """Return the options, settings and input hash that decide the job's results."""
     settings = job.settings
     identity = dict(job.options)
     identity["max_tokens"] = job.given_options.get("max_tokens")
@@ -70,7 +72,10 @@ def job_identity(job: Job) -> dict[str, Any]:
 
 
 def model_identity(job: Job, info: ModelInfo) -> dict[str, Any]:
-    """What `auto` and the default model turned out to be, on the machines of this run."""
+    """Return the loaded model's properties that decide results.
+
+    They are known only after loading, since `auto` and the default model depend on the machine.
+    """
     prompts = hashlib.sha256()
     for prompt in info.soft_prompts.values():
         prompts.update(prompt.tobytes())
@@ -90,7 +95,10 @@ def model_identity(job: Job, info: ModelInfo) -> dict[str, Any]:
 
 
 def differences(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """Only names that both know, so that a release may add an option or a field of the shape."""
+    """Return a description of each entry that differs between two identities.
+
+    Only names in both are compared, so that a release may add an option or a config field.
+    """
     changed = []
     for name, was in then.items():
         value = now.get(name, was)
@@ -107,4 +115,5 @@ def text_digest(text: str) -> str:
 
 
 def _as_stored(identity: dict[str, Any]) -> dict[str, Any]:
+    """Return the identity as it reads back from the journal's JSON, with lists for tuples."""
     return dict(json.loads(json.dumps(identity)))

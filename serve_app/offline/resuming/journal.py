@@ -1,4 +1,4 @@
-"""The rows of an unfinished job and their results so far, on disk so that a kill loses nothing."""
+"""Stores an unfinished job's rows and results in SQLite, so that a kill loses no work."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from serve_app.offline.settings import Task
 from serve_app.tables.rows import Row
 
 VERSION = 2
-"""Version 1 differs only in that its rows have fewer fields, so it is read as it is."""
+"""The journal's format. Version 1 only has fewer fields in its rows, and needs no migration."""
 
 _SCHEMA = f"""
     BEGIN;
@@ -32,7 +32,7 @@ _PENDING = """
 
 
 class JournalError(GptjError):
-    """An unfinished job cannot be carried on."""
+    """An unfinished job cannot be resumed."""
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,11 @@ class Counts:
     rows: int
     finished: int
     failed: int
-    """Among the finished."""
+    """The number of finished rows that ended in an error."""
 
 
 class Journal:
-    """Held by one process at a time, from opening until `close` or the process's end."""
+    """The database in `OUTPUT.partial`. One process locks it, until `close` or its own exit."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -59,7 +59,7 @@ class Journal:
 
     def _open(self) -> None:
         try:
-            # With an exclusive lock the log needs no shared memory, so network disks work too.
+            # With an exclusive lock the WAL needs no shared memory, so network disks work too.
             self._db.executescript(
                 "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL;"
                 "PRAGMA synchronous = NORMAL; BEGIN EXCLUSIVE; COMMIT;"
@@ -83,16 +83,17 @@ class Journal:
         self._db.close()
 
     def fact(self, name: str) -> Any:
+        """Return a stored value about the job, such as its identity, or None if it is not set."""
         found = self._db.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
         return found and json.loads(found[0])
 
     def set_fact(self, name: str, value: object) -> None:
-        """Also commits whatever is pending."""
+        """Store a value about the job, and commit the open transaction."""
         with self._db:
             self._db.execute("REPLACE INTO facts VALUES (?, ?)", (name, json.dumps(value)))
 
     def begin(self, identity: dict[str, Any], rows: Iterable[Row], task: Task) -> None:
-        """Replace everything with these rows, all or nothing."""
+        """Replace the journal's contents with these rows, in one transaction."""
         with self._db:
             for table in ("facts", "rows", "results"):
                 self._db.execute(f"DELETE FROM {table}")
@@ -105,7 +106,7 @@ class Journal:
             stale.unlink()
 
     def pending(self, size: int) -> Iterator[RowBundle]:
-        """The rows without a result, `size` at a time. Results may be added meanwhile."""
+        """Yield the rows that have no result, `size` at a time. Results may be added meanwhile."""
         last = -1
         while found := self._db.execute(_PENDING, (last, size)).fetchall():
             last = found[-1][0]
@@ -135,7 +136,7 @@ class Journal:
         return Counts(rows, done, int(failed))
 
     def __iter__(self) -> Iterator[list[Record]]:
-        """Each finished row's records, in input order."""
+        """Yield each finished row's records, in input order."""
         for (records,) in self._db.execute("SELECT records FROM results ORDER BY position"):
             yield json.loads(records)
 

@@ -1,6 +1,6 @@
-"""Journals from before a job's files were identified by `checkpoints.identity`.
+"""Resumes journals from releases that did not identify a model's files by `checkpoints.identity`.
 
-Such a journal has samples of local weights instead, and was begun under other defaults.
+Such a journal holds a hash of samples of the local weights, and its job had other defaults.
 """
 
 import hashlib
@@ -17,13 +17,17 @@ _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "shard_*/*.npz", "step_*/shar
 _SAMPLES = 16
 _SAMPLE_BYTES = 4096
 _DEFAULT_MAX_TOKENS = (16, 512)
-"""Without a constraint, and with one."""
+"""Those releases' defaults for `max_tokens`, without a constraint and with one."""
 
 
 def as_begun(
     job: Job, identity: dict[str, Any], model: dict[str, Any]
 ) -> tuple[Job, dict[str, Any]]:
-    """The job under the defaults of a journal with these facts, and its identity to compare."""
+    """Return the job with the defaults that its journal began with, and its identity.
+
+    `identity` and `model` are the journal's stored facts. A current journal leaves the job as it
+    is.
+    """
     if _SAMPLED not in identity:
         return job, job_identity(job)
     engine = job.engine
@@ -43,6 +47,7 @@ def as_begun(
 
 
 def _sample(source: str | None) -> str | None:
+    """Hash evenly spaced samples of a local model's weight files, as those releases did."""
     if source is None or not (path := Path(source).expanduser()).exists():
         return None
     files = [path] if path.is_file() else [f for glob in _WEIGHT_FILES for f in path.glob(glob)]

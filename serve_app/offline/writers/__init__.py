@@ -1,1 +1,1 @@
-"""A finished job's files."""
+"""Writes a finished job's output files."""

@@ -1,4 +1,4 @@
-"""Where a job's files go. They appear whole, and replace nothing unasked."""
+"""Publishes a job's files. Each appears whole, and none replaces another without --overwrite."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from serve_app.offline.writers import formats
 
 
 def _write_workbook(results: formats.Finished, path: Path) -> None:
-    from serve_app.offline.writers.workbooks import write_workbook  # It is slow to import.
+    from serve_app.offline.writers.workbooks import write_workbook  # openpyxl is slow to import.
 
     write_workbook(results, path)
 
@@ -32,13 +32,14 @@ _WITH_ERRORS = (
     formats.write_openai,
     _write_workbook,
 )
+"""The writers whose formats have room for error records and kept columns."""
 _WITH_LOGPROBS = (formats.write_json_lines, formats.write_parquet)
 _OUR_FILE = re.compile(r"(prediction|row)_\d+\.npz")
 _OUR_WORK = re.compile(r"journal\.sqlite.*|logits|finished")
 
 
 class Destination:
-    """The place of a job's output, and of the files that are kept beside it."""
+    """The path of a job's output, and of the journal, params, errors and logits beside it."""
 
     def __init__(self, job: Job, name: str) -> None:
         self.settings = job.settings
@@ -55,6 +56,7 @@ class Destination:
         _require_ours(self.work, _OUR_WORK)
 
     def check_free(self, may_replace: bool) -> None:
+        """Raise SettingsError if the output would replace something that it may not."""
         for path in (self.path, self.logits):
             if not path.exists():
                 continue
@@ -66,7 +68,7 @@ class Destination:
                 raise SettingsError(f"{path} already exists; --overwrite replaces it")
 
     def publish(self, journal: Journal, params: str) -> None:
-        """Safe to repeat after a kill at any point."""
+        """Write the output files and move them into place. A kill at any point can be resumed."""
         settings = self.settings
         staged = self.work / "finished"
         _remove(staged)
@@ -95,6 +97,9 @@ class Destination:
         _move(staged / "output", self.path)
 
     def may_replace(self, journal: Journal) -> bool:
+        """Return True with --overwrite, or if this job was stopped while it published the
+        output.
+        """
         return self.settings.overwrite or journal.fact("publishing") == str(self.path)
 
 
@@ -129,7 +134,10 @@ def _choose_writer(path: Path, as_folder: bool, job: Job) -> formats.Writer:
 
 
 def _require_ours(folder: Path, names: re.Pattern[str]) -> None:
-    """A folder is replaced whole, so it must hold nothing but what a job puts there."""
+    """Raise SettingsError if a folder holds anything but a job's files, which match `names`.
+
+    Such a folder is replaced whole, so any other file in it would be lost.
+    """
     if not folder.exists():
         return
     if not folder.is_dir():
@@ -142,7 +150,7 @@ def _require_ours(folder: Path, names: re.Pattern[str]) -> None:
 
 
 def _move(source: Path, target: Path) -> None:
-    """With no source, the target is left over from an earlier output and goes."""
+    """Replace `target` with `source`. With no source, delete an earlier output's `target`."""
     if not (source.is_file() and target.is_file()):
         _remove(target)
     if source.exists():

@@ -1,4 +1,4 @@
-"""Each output format, written from results in input order without holding them all."""
+"""A writer for each output format. Each streams the results in input order."""
 
 import csv
 import json
@@ -18,11 +18,11 @@ from serve_app.offline.settings import Task
 from serve_app.protocol.pooling import unpacked_vector
 
 NO_TOKEN = -1
-"""Fills the place of a failed row, or of a choice that a row did not ask for."""
+"""The token id written for a failed row, or for a choice that a row did not ask for."""
 
 _LISTS = ("token_ids", "token_logprobs", "top_logprobs")
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20'")
-# Valid inside JSON strings, but some readers end a line at them.
+# These characters are valid inside JSON strings, but some readers end a line at them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 _SIGNED_NUMBER = re.compile(r"[+-][0-9]+([.,][0-9]+)*%?")
 _ROW_GROUP = 1024
@@ -32,8 +32,10 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Finished:
+    """A finished job's results, as the writers read them."""
+
     rows: Iterable[list[Record]]
-    """Each row's records. Can be read more than once."""
+    """Each row's records. The iterable can be read more than once."""
     task: Task
     end_token: int
     batch_size: int
@@ -47,6 +49,7 @@ class Finished:
 
     @cached_property
     def columns(self) -> tuple[str, ...]:
+        """The task's own output fields, without probabilities or kept columns."""
         if self.task != "classify":
             return COLUMNS[self.task]
         unused = "score" if self.all_labels else "label"
@@ -54,12 +57,12 @@ class Finished:
 
     @property
     def flat_columns(self) -> list[str]:
-        """For a table, which has no room for a list of each token's values."""
+        """The `columns` that fit in a CSV or workbook, which leaves out the per-token lists."""
         return [name for name in self.columns if name not in _LISTS]
 
     @cached_property
     def all_labels(self) -> tuple[str, ...]:
-        """Those of --choice, or the classifier's."""
+        """The labels of --choice, or the classifier's labels."""
         if self.task != "classify":
             return self.labels
         answered = (record for record in self.records() if "error" not in record)
@@ -67,7 +70,7 @@ class Finished:
 
     @cached_property
     def further_columns(self) -> dict[str, set[type]]:
-        """The probabilities and the kept columns, each with its values' types."""
+        """Maps each probability column and each kept column to the types of its values."""
         shares = ["probability", *(LABEL_PREFIX + label for label in self.all_labels)]
         found: dict[str, set[type]] = {name: {float} for name in shares if self.all_labels}
         for record in (record for row in self.rows for record in row):
@@ -79,6 +82,7 @@ class Finished:
         return found
 
     def table_rows(self) -> Iterator[Record]:
+        """Yield the records, with a field added for each label's probability."""
         for record in self.records():
             shares = record.get("probabilities", {})
             yield record | {LABEL_PREFIX + label: share for label, share in shares.items()}
@@ -107,7 +111,7 @@ def write_openai(results: Finished, path: Path) -> None:
 
 def write_csv(results: Finished, path: Path) -> None:
     columns = results.flat_columns
-    # Excel takes a file for UTF-8 only if it starts with the mark.
+    # Excel takes a file for UTF-8 only if it starts with a byte-order mark.
     with path.open("w", encoding="utf-8-sig", newline="") as file:
         table = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         table.writerow(map(_inert, [*columns, *results.further_columns]))
@@ -117,7 +121,7 @@ def write_csv(results: Finished, path: Path) -> None:
 
 
 def _kept(cell: object) -> object:
-    """A number with a sign is no formula, and so stays as it was."""
+    """Return a kept cell for a CSV. A signed number is not a formula, so it needs no guard."""
     if isinstance(cell, list | dict):
         return _as_text(cell)
     return cell if isinstance(cell, str) and _SIGNED_NUMBER.fullmatch(cell) else _inert(cell)
@@ -128,7 +132,7 @@ def _as_text(cell: object) -> str | None:
 
 
 def _inert(value: object) -> object:
-    """An apostrophe keeps a spreadsheet from running text as a formula."""
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
     if isinstance(value, str) and (
         value.startswith(("\t", "\r")) or value.lstrip().startswith(_FORMULA_STARTS)
     ):
@@ -197,7 +201,10 @@ def write_predictions(results: Finished, folder: Path) -> None:
 
 
 class _Layout:
-    """One shape for every row: its numbers, or its new tokens padded with the end token."""
+    """The array shape and dtype that all rows share in a .npy or .npz output.
+
+    A row holds its perplexity, vector or scores, or its new tokens padded with the end token.
+    """
 
     def __init__(self, results: Finished) -> None:
         self.results = results

@@ -1,4 +1,4 @@
-"""Results as an Excel workbook, in which text stays text and nothing is cut off."""
+"""Writes results as an Excel workbook, in which text stays text and nothing is cut off."""
 
 import json
 import math
@@ -15,18 +15,20 @@ from serve_app.offline.writers.formats import Finished
 from serve_app.tables.workbooks import NUMBER_FORMAT
 
 SHEET_ROWS = 2**20 - 1
-"""Excel's limit, less the header. Further rows go on further sheets."""
+"""Excel's limit on rows, less the header. Further rows go on further sheets."""
 SHEET_COLUMNS = 2**14
-"""Excel's limit. Further columns go on further sheets, in the same rows."""
+"""Excel's limit on columns. Further columns go on further sheets, in the same rows."""
 CELL_CHARACTERS = 32767
-"""Excel's limit, in UTF-16's units. A longer text goes on in the next column."""
+"""Excel's limit for a cell, in UTF-16 code units. A longer text goes on in the next column."""
 _EXACT_BELOW = 10**15
 _NEEDS_ESCAPE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 _ESCAPE_LENGTH = len("_x0000_")
 
 
 def write_workbook(results: Finished, path: Path) -> None:
-    """The input's columns come first, so that the sheet looks like the one that was read."""
+    """Write the kept columns first, so that the sheet looks like the input, and then the
+    results.
+    """
     kept = [name for name in results.further_columns if not is_ours(name, results.task)]
     ours = [name for name in (*results.flat_columns, *results.further_columns) if name not in kept]
     widths = dict.fromkeys([*kept, *ours], 1)
@@ -66,7 +68,7 @@ def _values(record: Record, widths: dict[str, int]) -> list[Any]:
 
 
 def _pieces(value: Any) -> list[Any]:
-    """A number that Excel can hold, or else text in as many cells as it needs."""
+    """Return the cells for one value: a number that Excel holds exactly, or text split to fit."""
     is_formatted = isinstance(value, dict) and NUMBER_FORMAT in value
     is_exact = isinstance(value, int) and abs(value) < _EXACT_BELOW
     is_finite = isinstance(value, float) and math.isfinite(value)
@@ -80,7 +82,7 @@ def _pieces(value: Any) -> list[Any]:
 
 
 def _escaped(text: str) -> str:
-    """XML cannot hold control characters, so workbooks spell them like _x001B_."""
+    """Escape control characters, which XML cannot hold, in the workbook's form `_x001B_`."""
     return _NEEDS_ESCAPE.sub(lambda found: f"_x{ord(found[0]):04X}_", text)
 
 
