@@ -40,7 +40,8 @@ def shown_number(value: float, number_format: str) -> str:
     section, shows_minus = _section_for(value, sections)
     if _NOT_RENDERED.intersection(section) or not section:
         return plain_number(value)
-    return "-" * shows_minus + _rendered(abs(value), section).strip()
+    text = _rendered(abs(value), section).strip()
+    return f"-{text}" if shows_minus and text != _rendered(0, section).strip() else text
 
 
 def is_zero_padded(number_format: str) -> bool:

@@ -84,7 +84,7 @@ class RowMaker:
         self.option_fields = self._usable - {"context"}
         self.text_fields = {*self.prompt_fields, *self._usable & {"context"}}
         """The fields whose text the model reads."""
-        self.known = {"id", *self.prompt_fields, *self._usable, *self._required}
+        self.known = {"id", *self.prompt_fields, *self._usable, *self._kept}
         has_own_prompt = bool(columns or settings.prompt_field)
         self._takes_messages = spec.messages and not has_own_prompt
         self._takes_calls = spec.calls and not has_own_prompt

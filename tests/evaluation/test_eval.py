@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import weakref
 from pathlib import Path
 
@@ -14,10 +15,12 @@ from tests.support import heads
 from tests.support.adapters import save_adapter
 from tests.support.commands import gptj, one_line
 from tests.support.engines import STORY, reference
+from tests.support.models import random_gptj
 
 pytestmark = pytest.mark.slow
 
 SENTENCES = STORY.strip().split(". ")
+SMALL_CACHE = ("--kv-cache-tokens", 2048)
 TEXTS = [*SENTENCES, "Rain", STORY]
 
 
@@ -25,6 +28,18 @@ TEXTS = [*SENTENCES, "Rain", STORY]
 def texts(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_rows([{"text": text} for text in TEXTS])
+
+
+@pytest.fixture(scope="module")
+def folder(narrow_folder, tmp_path_factory):
+    """A small model with a token for each byte, which loads far sooner than GPT-2's tokenizer."""
+    path = tmp_path_factory.mktemp("model")
+    shape = {"vocab_size": 257, "n_embd": 64, "n_layer": 2, "n_head": 2, "rotary_dim": 16}
+    model = random_gptj(**shape, bos_token_id=256, eos_token_id=256)
+    model.lm_head.weight.data *= 3  # So sharp a head gives int8 a KL that four decimals show.
+    model.save_pretrained(path)
+    shutil.copy(narrow_folder / "tokenizer.json", path)
+    return path
 
 
 def write_rows(rows):
@@ -44,17 +59,17 @@ def perplexity(rows, tokens):
 
 
 def evaluated(capsys, *arguments):
-    ran = gptj(capsys, "eval", "in.jsonl", *arguments, "--json", "--kv-cache-tokens", 2048)
+    ran = gptj(capsys, "eval", "in.jsonl", *arguments, "--json", *SMALL_CACHE)
     assert ran.code == 0, ran.err
     return json.loads(ran.out)["models"]
 
 
 def test_perplexity_kl_and_agreement_are_those_of_transformers_and_peft(
-    trained_folder, capsys, monkeypatch
+    folder, capsys, monkeypatch
 ):
-    tuned = save_adapter(reference(trained_folder), "lora", size=0.02, target_modules=["fc_out"])
-    base, tokens = distributions(reference(trained_folder), trained_folder)
-    other, _ = distributions(tuned, trained_folder)
+    tuned = save_adapter(reference(folder), "lora", size=0.02, target_modules=["fc_out"])
+    base, tokens = distributions(reference(folder), folder)
+    other, _ = distributions(tuned, folder)
     engines = []
 
     def build_alone(*arguments, build=run.build_engine):
@@ -63,7 +78,7 @@ def test_perplexity_kl_and_agreement_are_those_of_transformers_and_peft(
         return built
 
     monkeypatch.setattr(run, "build_engine", build_alone)
-    models = [trained_folder, "lora", f"{trained_folder},adapters=lora", trained_folder]
+    models = [folder, "lora", f"{folder},adapters=lora", folder]
     first, *adapted, same = evaluated(capsys, *models, "--kl-tokens", 100)
     assert len(engines) == 4 and (first["tokens"], first["kl"]) == (len(tokens), None)
     estimate = first["perplexity"]
@@ -125,22 +140,22 @@ def write_labels(truths):
 @pytest.mark.parametrize(
     "other", ["Très bon", "très  bon", "très bon.", "tre\u0300s bon", "très_bon"]
 )
-def test_two_spellings_of_a_label_are_not_two_classes(tiny_folder, capsys, other):
+def test_two_spellings_of_a_label_are_not_two_classes(folder, capsys, other):
     write_labels(["très bon", "bad", other])
-    ran = gptj(capsys, "eval", "in.jsonl", tiny_folder, *LABELLED, "--kv-cache-tokens", 2048)
+    ran = gptj(capsys, "eval", "in.jsonl", folder, *LABELLED, *SMALL_CACHE)
     assert ran.code == 1 and re.search("line 3: .* only in how it is written", ran.err)
 
 
-def test_numbers_and_listed_labels_are_taken_as_written(tiny_folder, capsys):
+def test_numbers_and_listed_labels_are_taken_as_written(folder, capsys):
     for labels, listed in [(["-1", "1", "1.5", "15"], False), (["A", "A-"], True)]:
         write_labels(labels)
         choices = [f"--choice={label}" for label in labels if listed]
-        (found,) = evaluated(capsys, tiny_folder, *LABELLED, *choices)
+        (found,) = evaluated(capsys, folder, *LABELLED, *choices)
         assert list(found["accuracy"]["confusion"]) == labels
 
 
-def test_a_column_is_a_classifiers_names_or_numbers_as_a_whole(tiny_folder, tmp_path, capsys):
-    heads.classifier(tiny_folder, tmp_path / "stars", labels=["1", "2", "3"])
+def test_a_column_is_a_classifiers_names_or_numbers_as_a_whole(folder, tmp_path, capsys):
+    heads.classifier(folder, tmp_path / "stars", labels=["1", "2", "3"])
 
     def rows_of_each_label(truths, *flags):
         write_labels(truths)
@@ -152,38 +167,50 @@ def test_a_column_is_a_classifiers_names_or_numbers_as_a_whole(tiny_folder, tmp_
     assert rows_of_each_label([1, 2, 2], "--choice=1", "--choice=2") == [1, 2, 0]
     for truths, words in [([1, 2], "or their numbers"), ([3, 0], "line 2 has a label's number")]:
         write_labels(truths)
-        ran = gptj(capsys, "eval", "in.jsonl", "stars", *LABELLED, "--kv-cache-tokens", 2048)
+        ran = gptj(capsys, "eval", "in.jsonl", "stars", *LABELLED, *SMALL_CACHE)
         assert ran.code == 1 and words in ran.err
 
 
-def test_each_mistake_gets_one_line_before_any_model_loads(tiny_folder, trained_folder, capsys):
+def test_a_column_is_the_context_only_when_a_flag_says_so(folder, capsys):
+    Path("in.csv").write_text("text,context,temperature\nbc,a,18\n")
+    refused = gptj(capsys, "eval", "in.csv", folder)
+    assert refused.code == 1 and refused.err.endswith("For data, add --data-column context\n")
+    for flag, text in [("--option-column", "abc"), ("--data-column", "<|endoftext|>bc")]:
+        ran = gptj(capsys, "eval", "in.csv", folder, flag, "context", "--json", *SMALL_CACHE)
+        ids = torch.tensor([AutoTokenizer.from_pretrained(folder).encode(text)])
+        wanted = reference(folder)(ids, labels=ids).loss.exp().item()
+        (found,) = json.loads(ran.out)["models"]
+        assert found["perplexity"]["value"] == pytest.approx(wanted, rel=1e-3)
+
+
+def test_each_mistake_gets_one_line_before_any_model_loads(folder, tiny_folder, capsys):
     Path("empty.csv").touch()
     for arguments, words in [
-        (["empty.csv", tiny_folder], "empty.csv has no prompts"),
-        (["in.jsonl", tiny_folder, trained_folder], "have different tokenizers"),
-        (["in.jsonl", tiny_folder, "./nowhere"], "does not exist"),
-        (["in.jsonl", f"{tiny_folder},quantise=int8"], "did you mean quantize?"),
-        (["in.jsonl", tiny_folder, "--label-column", "x"], "has no column 'x'"),
+        (["empty.csv", folder], "empty.csv has no prompts"),
+        (["in.jsonl", tiny_folder, folder], "have different tokenizers"),
+        (["in.jsonl", folder, "./nowhere"], "does not exist"),
+        (["in.jsonl", f"{folder},quantise=int8"], "did you mean quantize?"),
+        (["in.jsonl", folder, "--label-column", "x"], "has no column 'x'"),
     ]:
         assert words in one_line(gptj(capsys, "eval", *arguments))
 
 
-def test_convert_reports_what_eval_finds_on_the_same_text(trained_folder, capsys):
+def test_convert_reports_what_eval_finds_on_the_same_text(folder, capsys):
     passages = rounding_loss._PASSAGES.read_text().split("\n\n")
-    ran = gptj(capsys, "convert", trained_folder, "small", "--quantize", "int8")
+    ran = gptj(capsys, "convert", folder, "small", "--quantize", "int8")
     before, after, kl = re.search(r"from ([\d.]+) to ([\d.]+):.* KL is ([\d.]+),", ran.out).groups()
-    wanted = perplexity(*distributions(reference(trained_folder), trained_folder, passages))
+    wanted = perplexity(*distributions(reference(folder), folder, passages))
     assert float(before) == pytest.approx(wanted, rel=1e-3)
     write_rows([{"text": passage} for passage in passages])
-    _, small = evaluated(capsys, trained_folder, "small")
+    _, small = evaluated(capsys, folder, "small")
     assert float(after) == pytest.approx(small["perplexity"]["value"], rel=1e-3)
     assert float(kl) == pytest.approx(small["kl"], rel=0.02)
 
 
-def test_a_scoring_job_ends_with_the_overall_figure(tiny_folder, capsys, monkeypatch):
+def test_a_scoring_job_ends_with_the_overall_figure(folder, capsys, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "local")
-    ran = gptj(capsys, "batch", "in.jsonl", "out.csv", "--score", "--model", tiny_folder)
-    rows, tokens = distributions(reference(tiny_folder), tiny_folder)
+    ran = gptj(capsys, "batch", "in.jsonl", "out.csv", "--score", "--model", folder)
+    rows, tokens = distributions(reference(folder), folder)
     figure, count = re.search(r"Overall perplexity: ([\d.]+) .*over (\d+) tokens", ran.err).groups()
     assert float(figure) == pytest.approx(perplexity(rows, tokens), rel=1e-3)
     assert int(count) == len(tokens)

@@ -17,7 +17,12 @@ def engines():
 
 
 @pytest.fixture
-def batch(tmp_path, monkeypatch, tiny_folder, engines):
+def job_model(tiny_folder):
+    return tiny_folder
+
+
+@pytest.fixture
+def batch(tmp_path, monkeypatch, job_model, engines):
     """Runs a whole job in `tmp_path` on a real engine in this process, in place of Ray's pool."""
     monkeypatch.chdir(tmp_path)
 
@@ -46,7 +51,7 @@ def batch(tmp_path, monkeypatch, tiny_folder, engines):
                 worker.thread.close()
 
         paths = {} if "text" in flags else {"input": "in.jsonl", "output": "out.jsonl"}
-        engine = {"model": str(tiny_folder), "dtype": "float32", "kv_cache_tokens": 1024}
+        engine = {"model": str(job_model), "dtype": "float32", "kv_cache_tokens": 1024}
         job = load_job(paths | engine | flags, params)
         return run_job(job, run.notes.append, start)
 

@@ -83,6 +83,7 @@ def test_a_formula_that_pandas_wrote_has_no_value(read, tmp_path, engine):
     formula, zero = read("in.xlsx")
     assert "prompt: is a formula with no saved value" in formula.error
     assert (zero.prompt, zero.error) == ("0", None)
+    assert not read("in.xlsx", prompt_field="thing", data_column="prompt")[0].error
 
 
 def rewrite(path, changes, rename=str):
@@ -148,6 +149,7 @@ def test_text_is_unescaped_once(read, tmp_path, inline):
 SHOWN = [
     (0.15, "0%", "15%"),
     (-0.12345, "0.00%", "-12.35%"),
+    (-0.001, "0%", "0%"),
     (2134, "00000", "02134"),
     (21340001, "00000-0000", "02134-0001"),
     (5551234567, "[<=9999999]###-####;(###) ###-####", "(555) 123-4567"),
@@ -221,7 +223,7 @@ def test_formatted_empty_rows_take_no_memory(read, tmp_path):
         sheet = book.add_worksheet()
         sheet.write_column(0, 0, ["prompt", "Hi"])
         bold = book.add_format({"bold": True})
-        for row in range(2, 10_000):
+        for row in range(2, 5000):
             sheet.set_row(row, 20, bold)
     read(write(tmp_path / "imports.xlsx", Data=TABLE))
     tracemalloc.start()

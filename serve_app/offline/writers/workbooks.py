@@ -30,8 +30,7 @@ def write_workbook(results: Finished, path: Path) -> None:
     results.
     """
     kept = [name for name in results.further_columns if not is_ours(name, results.task)]
-    ours = [name for name in (*results.flat_columns, *results.further_columns) if name not in kept]
-    widths = dict.fromkeys([*kept, *ours], 1)
+    widths = dict.fromkeys([*kept, *results.flat_columns, *results.further_columns], 1)
     for record in results.table_rows():
         for name in widths:
             widths[name] = max(widths[name], len(_pieces(record.get(name))))

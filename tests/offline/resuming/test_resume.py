@@ -25,6 +25,12 @@ def names(folder="."):
 
 
 @pytest.fixture
+def job_model(narrow_folder):
+    """These tests start many jobs, and each start loads the tokenizer, which is small here."""
+    return narrow_folder
+
+
+@pytest.fixture
 def stopped(batch):
     def stop(rows=ROWS, **flags):
         with pytest.raises(KeyboardInterrupt):
@@ -79,12 +85,12 @@ def test_a_changed_job_is_refused_and_the_work_kept(batch, stopped, change, caus
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "config.json"])
-def test_a_model_changed_in_place_is_refused(batch, stopped, engines, tiny_folder, file):
-    path = shutil.copytree(tiny_folder, Path("model").resolve()) / file
+def test_a_model_changed_in_place_is_refused(batch, stopped, engines, job_model, file):
+    path = shutil.copytree(job_model, Path("model").resolve()) / file
     stopped(model=str(path.parent))
     data = path.read_bytes()
     if file == "config.json":
-        path.write_bytes(data.replace(b'"n_positions": 2048', b'"n_positions": 1024'))
+        path.write_bytes(data.replace(b'"n_positions": 256', b'"n_positions": 128'))
     else:
         path.write_bytes(data[:-4] + bytes(4))
     engines.popitem()

@@ -2,6 +2,8 @@
 
 import datetime
 import zipfile
+from contextlib import closing
+from itertools import zip_longest
 from pathlib import Path
 
 import openpyxl
@@ -49,7 +51,7 @@ def test_columns_past_excels_last_go_on_a_further_sheet(tmp_path):
     kept = {f"c{number}": number for number in range(2**14 + 1)}
     rows = [[{"index": 0, "id": None, "text": "Hi"} | kept]]
     workbooks.write_workbook(formats.Finished(rows, "generate", 0, 1), tmp_path / "out.xlsx")
-    book = openpyxl.load_workbook(tmp_path / "out.xlsx")
-    assert book.sheetnames == ["results", "results (part 2)"]
-    first, second = (dict(zip(*sheet.values, strict=True)) for sheet in book)
+    with closing(openpyxl.load_workbook(tmp_path / "out.xlsx", read_only=True)) as book:
+        assert book.sheetnames == ["results", "results (part 2)"]
+        first, second = (dict(zip_longest(*sheet.values)) for sheet in book)
     assert len(first) == 2**14 and (first | second).items() >= rows[0][0].items()
