@@ -3,7 +3,6 @@
 import datetime
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import takewhile
 from pathlib import Path
 from zipfile import ZipFile
 
@@ -60,7 +59,7 @@ def _find_sheet(
 
 def _search(book: Workbook, title: str, maker: RowMaker) -> HeaderSearch:
     """Search a sheet for its header. A header of several rows is found at its last row."""
-    top = dict(takewhile(lambda row: row[0] <= HEADER_WITHIN, book.rows(title)))
+    top = dict(book.rows(title, last=HEADER_WITHIN))
     width = max((max(cells) + 1 for cells in top.values()), default=0)
     grid: list[list[str]] = [[] for _ in range(HEADER_WITHIN)]
     for number, cells in top.items():

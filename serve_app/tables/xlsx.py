@@ -70,17 +70,19 @@ class Workbook:
                     self.sheets[unescape(element.attrib["name"])] = part
         self._strings = list(map(_rich_text, self._elements(parts.get("sharedStrings"), "si")))
         self._formats = self._number_formats(parts.get("styles"))
+        self._merged: dict[str, dict[int, list[CellRange]]] = {}
 
-    def rows(self, title: str) -> Iterator[tuple[int, Cells]]:
-        """Yield the number and cells of each row that holds something of its own.
+    def rows(self, title: str, last: int | None = None) -> Iterator[tuple[int, Cells]]:
+        """Yield the number and cells of each row up to `last` that holds something of its own.
 
         A merged cell is repeated in each of its rows, in its first column.
         """
-        starting = self._merged_ranges(self.sheets[title])
+        if title not in self._merged:
+            self._merged[title] = self._merged_ranges(self.sheets[title])
         merged: list[tuple[CellRange, Cell]] = []
-        for number, cells in self._stored_rows(self.sheets[title]):
+        for number, cells in self._stored_rows(self.sheets[title], last):
             merged = [(area, cell) for area, cell in merged if area.max_row >= number]
-            for area in starting.pop(number, ()):
+            for area in self._merged[title].get(number, ()):
                 if cell := cells.get(area.min_col - 1):
                     merged.append((area, cell._replace(merged_until=area.max_row)))
             for area, cell in merged:
@@ -103,12 +105,16 @@ class Workbook:
             parser.ParseFile(file)
         return starting
 
-    def _stored_rows(self, part: str) -> Iterator[tuple[int, Cells]]:
+    def _stored_rows(self, part: str, last: int | None) -> Iterator[tuple[int, Cells]]:
         number = 0
         # The ranges of uncalculated array formulas. Only a range's first cell has the formula.
         arrays: list[CellRange] = []
         for row in self._elements(part, "row"):
             number = int(float(row.get("r") or number + 1))
+            if last and number > last:
+                return
+            if not any(map(len, row)):  # A sheet may have a million rows that are only formatted.
+                continue
             arrays = [area for area in arrays if area.max_row >= number]
             cells: Cells = {}
             column = 0
@@ -117,7 +123,7 @@ class Workbook:
                 cell = self._cell(stored) if len(stored) else Cell()
                 if cell.problem == "uncalculated":
                     formulas = stored.findall("f[@t='array'][@ref]")
-                    arrays += [CellRange(formula.get("ref")) for formula in formulas]
+                    arrays += [CellRange(formula.attrib["ref"]) for formula in formulas]
                 if any(area.min_col <= column <= area.max_col for area in arrays):
                     cell = Cell(problem="uncalculated")
                 if cell.value is not None or cell.problem:
