@@ -5,15 +5,16 @@ import shutil
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, GPT2Tokenizer, pipeline
 
 from serve_app import LLM, RequestError
 from serve_app.checkpoints.identity import identify
 from serve_app.cli.convert import convert
 from serve_app.errors import CheckpointError, SettingsError
 from serve_app.settings.engine import EngineSettings
-from tests.checkpoints.builders import edit_json
+from tests.checkpoints.builders import edit_json, small_gptj
 from tests.support import heads
 from tests.support.adapters import save_adapter
 from tests.support.engines import STORY, reference
@@ -21,7 +22,7 @@ from tests.support.engines import STORY, reference
 pytestmark = pytest.mark.slow
 
 TEXTS = ["A cat", " The river rose all night.\n", STORY[:200], "日本"]
-END = 50256
+END = 0
 
 
 def load(folder, **settings):
@@ -33,15 +34,28 @@ def close(found, wanted):
 
 
 @pytest.fixture(scope="module")
-def encode(tiny_folder):
-    return AutoTokenizer.from_pretrained(tiny_folder).encode
+def gptj(tmp_path_factory):
+    """A GPT-J with a vocabulary of a few hundred tokens, which loads much faster than GPT-2's."""
+    folder = tmp_path_factory.mktemp("gptj")
+    trained = tokenizers.ByteLevelBPETokenizer()
+    trained.train_from_iterator([STORY], min_frequency=1, special_tokens=["<|endoftext|>"])
+    trained.save_model(str(vocabulary := tmp_path_factory.mktemp("vocabulary")))
+    GPT2Tokenizer.from_pretrained(vocabulary).save_pretrained(folder)
+    tokens = {"vocab_size": trained.get_vocab_size(), "bos_token_id": END, "eos_token_id": END}
+    small_gptj(n_embd=64, n_positions=256, **tokens).save_pretrained(folder)
+    return folder
 
 
 @pytest.fixture(scope="module")
-def sgpt(tiny_folder, tmp_path_factory):
+def encode(gptj):
+    return AutoTokenizer.from_pretrained(gptj).encode
+
+
+@pytest.fixture(scope="module")
+def sgpt(gptj, tmp_path_factory):
     """With its files as the sentence-transformers of 2022 wrote them."""
     folder = tmp_path_factory.mktemp("sgpt")
-    model = heads.sentence_model(tiny_folder, folder)
+    model = heads.sentence_model(gptj, folder)
     flags = {"pooling_mode_mean_tokens": False, "pooling_mode_weightedmean_tokens": True}
     places = {"Transformer": "", "Pooling": "1_Pooling"}
     for name, value in {
@@ -66,9 +80,9 @@ def sgpt(tiny_folder, tmp_path_factory):
     ("mode", "normalize"),
     [("mean", True), ("lasttoken", False), ("cls", False), ("mean_sqrt_len_tokens", False)],
 )
-def test_each_pooling_is_that_of_sentence_transformers(tiny_folder, tmp_path, mode, normalize):
+def test_each_pooling_is_that_of_sentence_transformers(gptj, tmp_path, mode, normalize):
     prompts = {"query": "Question: ", "document": "Passage: "}
-    model = heads.sentence_model(tiny_folder, tmp_path, mode, normalize, prompts=prompts)
+    model = heads.sentence_model(gptj, tmp_path, mode, normalize, prompts=prompts)
     llm = load(tmp_path, max_step_tokens=16)
     close(llm.embed(TEXTS), model.encode(TEXTS))
     close(llm.embed(TEXTS, input_type="query"), model.encode_query(TEXTS))
@@ -95,11 +109,11 @@ def resaved(base, folder, change, **options):
     ],
     ids=str,
 )
-def test_a_saved_option_is_honoured_and_survives_converting(tiny_folder, tmp_path, options, side):
+def test_a_saved_option_is_honoured_and_survives_converting(gptj, tmp_path, options, side):
     def set_side(trunk):
         trunk.tokenizer.truncation_side = trunk.tokenizer.init_kwargs["truncation_side"] = side
 
-    model = resaved(tiny_folder, tmp_path / "saved", set_side, **options)
+    model = resaved(gptj, tmp_path / "saved", set_side, **options)
     assert model.tokenizer.truncation_side == side
     convert(str(tmp_path / "saved"), tmp_path / "converted")
     for folder in ("saved", "converted"):
@@ -119,8 +133,8 @@ def test_a_saved_option_is_honoured_and_survives_converting(tiny_folder, tmp_pat
         ("modality_config", {"message": {"method": "forward", "method_output_name": "x"}}),
     ],
 )
-def test_a_saved_option_that_we_lack_is_refused_by_name(tiny_folder, tmp_path, name, value):
-    model = heads.sentence_model(tiny_folder, tmp_path)
+def test_a_saved_option_that_we_lack_is_refused_by_name(gptj, tmp_path, name, value):
+    model = heads.sentence_model(gptj, tmp_path)
     setattr(model[0], name, value)
     model.save(str(tmp_path), create_model_card=False)
     with pytest.raises(RequestError, match=f"its setting '{name}' is not supported"):
@@ -141,14 +155,12 @@ def test_sgpts_own_files_and_its_limit(sgpt):
             ask("Hi")
 
 
-def test_a_specb_model_has_brackets_and_keeps_them_when_converted(
-    sgpt, tiny_folder, tmp_path, encode
-):
+def test_a_specb_model_has_brackets_and_keeps_them_when_converted(sgpt, gptj, tmp_path, encode):
     from sentence_transformers import SentenceTransformer
 
     folder = shutil.copytree(sgpt[0], tmp_path / "SGPT-5.8B-weightedmean-msmarco-specb-bitfit")
     convert(str(folder), tmp_path / "converted")
-    trunk = reference(tiny_folder).transformer
+    trunk = reference(gptj).transformer
     renamed = load(sgpt[0], sgpt_brackets=True)
     for llm in (load(folder), load(tmp_path / "converted"), renamed):
         for input_type, (start, end) in {"query": "[]", "document": "{}", None: "{}"}.items():
@@ -166,32 +178,32 @@ def test_input_type_is_refused_where_only_a_name_could_have_told_of_brackets(sgp
     close(load(folder, sgpt_brackets=False).embed(TEXTS, input_type="query"), model.encode(TEXTS))
 
 
-def test_an_adapter_embeds_as_its_own_files_say(tiny_folder, tmp_path):
+def test_an_adapter_embeds_as_its_own_files_say(gptj, tmp_path):
     from peft import LoraConfig
 
     prompts = {"query": "Question: ", "document": ""}
-    model = heads.sentence_model(tiny_folder, tmp_path / "base", "lasttoken", prompts=prompts)
+    model = heads.sentence_model(gptj, tmp_path / "base", "lasttoken", prompts=prompts)
     model.add_adapter(LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
     model.save(str(tuned := tmp_path / "tuned"), create_model_card=False)
     assert not (tuned / "model.safetensors").exists()
-    convert(str(tiny_folder), tmp_path / "merged", lora=str(tuned))
+    convert(str(gptj), tmp_path / "merged", lora=str(tuned))
     wanted = model.encode_query(TEXTS)
-    beside = load(tiny_folder, adapters=tuned)
+    beside = load(gptj, adapters=tuned)
     close(beside.embed(TEXTS, input_type="query", adapter="tuned"), wanted)
     close(np.linalg.norm(beside.embed(TEXTS), axis=1), 1)
-    for llm in (load(tiny_folder, lora=tuned), load(tmp_path / "merged")):
+    for llm in (load(gptj, lora=tuned), load(tmp_path / "merged")):
         close(llm.embed(TEXTS, input_type="query"), wanted)
     before = identify(EngineSettings(adapters=tuned))
     edit_json(tuned / "1_Pooling/config.json", pooling_mode="max")
     assert identify(EngineSettings(adapters=tuned)) != before
     with pytest.raises(RequestError, match="cannot embed, because it pools by"):
-        load(tiny_folder, adapters=tuned).embed("Hi", adapter="tuned")
+        load(gptj, adapters=tuned).embed("Hi", adapter="tuned")
 
 
-def test_a_plain_gptj_embeds_by_a_normalised_weighted_mean(tiny_folder, tmp_path, encode):
-    tuned = save_adapter(reference(tiny_folder), tmp_path / "tuned", target_modules=["v_proj"])
-    llm = load(tiny_folder, adapters=tmp_path / "tuned")
-    for adapter, model in {None: reference(tiny_folder), "tuned": tuned}.items():
+def test_a_plain_gptj_embeds_by_a_normalised_weighted_mean(gptj, tmp_path, encode):
+    tuned = save_adapter(reference(gptj), tmp_path / "tuned", target_modules=["v_proj"])
+    llm = load(gptj, adapters=tmp_path / "tuned")
+    for adapter, model in {None: reference(gptj), "tuned": tuned}.items():
         wanted = [heads.weighted_mean(model.transformer, encode(text)) for text in TEXTS]
         close(llm.embed(TEXTS, adapter=adapter), wanted)
     close(np.linalg.norm(llm.embed(TEXTS, dimensions=8), axis=1), 1)
@@ -220,8 +232,8 @@ def test_a_pooling_that_we_lack_is_refused_by_name_and_changes_the_models_identi
         ("regression", lambda logits: logits),
     ],
 )
-def test_a_classifier_is_that_of_transformers(tiny_folder, tmp_path, encode, problem_type, squash):
-    model = heads.classifier(tiny_folder, tmp_path / "model", problem_type=problem_type)
+def test_a_classifier_is_that_of_transformers(gptj, tmp_path, encode, problem_type, squash):
+    model = heads.classifier(gptj, tmp_path / "model", problem_type=problem_type)
     convert(str(tmp_path / "model"), tmp_path / "converted")
     reopened = AutoModelForSequenceClassification.from_pretrained(tmp_path / "converted")
     inputs = [*map(encode, TEXTS), [5, END, 6, END, END]]
@@ -237,8 +249,8 @@ def test_a_classifier_is_that_of_transformers(tiny_folder, tmp_path, encode, pro
         llm.generate("Hi")
 
 
-def test_a_lone_label_gets_a_sigmoid_as_in_transformers_pipeline(tiny_folder, tmp_path):
-    heads.classifier(tiny_folder, tmp_path / "model", labels=["toxic"])
+def test_a_lone_label_gets_a_sigmoid_as_in_transformers_pipeline(gptj, tmp_path):
+    heads.classifier(gptj, tmp_path / "model", labels=["toxic"])
     convert(str(tmp_path / "model"), tmp_path / "converted")
     for folder in (tmp_path / "model", tmp_path / "converted"):
         (wanted,) = pipeline("text-classification", str(folder), device="cpu")(TEXTS[1])
@@ -248,10 +260,8 @@ def test_a_lone_label_gets_a_sigmoid_as_in_transformers_pipeline(tiny_folder, tm
 
 
 @pytest.mark.parametrize(("position", "last"), [("at_end_token", [END]), ("before_end_token", [])])
-def test_a_reward_model_is_read_where_the_setting_says(
-    tiny_folder, tmp_path, encode, position, last
-):
-    reward = heads.reward_model(tiny_folder, source := tmp_path / "model")
+def test_a_reward_model_is_read_where_the_setting_says(gptj, tmp_path, encode, position, last):
+    reward = heads.reward_model(gptj, source := tmp_path / "model")
     for attempt in (load, lambda folder: convert(str(folder), tmp_path / "converted")):
         with pytest.raises(CheckpointError, match="Set reward_position"):
             attempt(source)
@@ -270,22 +280,22 @@ def test_a_reward_model_is_read_where_the_setting_says(
     close(reopened(torch.tensor([[*encode(TEXTS[0]), END]])).logits[0].detach(), wanted[0])
 
 
-def test_a_classifier_that_was_trained_as_a_lora(tiny_folder, tmp_path, encode):
+def test_a_classifier_that_was_trained_as_a_lora(gptj, tmp_path, encode):
     kind = "multi_label_classification"
-    base = heads.classifier(tiny_folder, tmp_path / "unused", problem_type=kind)
+    base = heads.classifier(gptj, tmp_path / "unused", problem_type=kind)
     tuned = save_adapter(
         base, lora := tmp_path / "lora", task_type="SEQ_CLS", target_modules=["v_proj"]
     )
     with pytest.raises(CheckpointError, match=r"changes score\.weight.*lora="):
-        load(tiny_folder, adapters=lora)
+        load(gptj, adapters=lora)
     with pytest.raises(CheckpointError, match="Set problem_type"):
-        load(tiny_folder, lora=lora)
+        load(gptj, lora=lora)
     with pytest.raises(SettingsError, match=r"problem_type: .* has no classifier head"):
-        load(tiny_folder, problem_type=kind)
-    told = load(tiny_folder, lora=lora, problem_type=kind)
+        load(gptj, problem_type=kind)
+    told = load(gptj, lora=lora, problem_type=kind)
     base.config.save_pretrained(lora)
     logits = tuned(torch.tensor([encode(STORY)])).logits[0]
-    for llm in (told, load(tiny_folder, lora=lora)):
+    for llm in (told, load(gptj, lora=lora)):
         (found,) = llm.classify(STORY)
         close(found.logits, logits)
         close(found.probs, logits.sigmoid())
@@ -301,7 +311,7 @@ def test_a_pythia_classifier(tmp_path):
     np.testing.assert_allclose(load(tmp_path).classify(TEXTS[1])[0].logits, wanted, atol=2e-3)
 
 
-def test_no_model_runs_on_a_missing_head_or_with_wrong_labels(sgpt, tiny_folder, tmp_path):
+def test_no_model_runs_on_a_missing_head_or_with_wrong_labels(sgpt, gptj, tmp_path):
     folder = shutil.copytree(sgpt[0], tmp_path / "bare")
     for architecture, words in {
         "GPTJForSequenceClassification": "lacks score.weight",
@@ -314,16 +324,16 @@ def test_no_model_runs_on_a_missing_head_or_with_wrong_labels(sgpt, tiny_folder,
     with pytest.raises(RequestError, match="has no LM head"):
         load(folder).generate("Hi")
     with pytest.raises(SettingsError, match=r"draft_model: .* has no LM head"):
-        load(tiny_folder, draft_model=folder)
-    heads.classifier(tiny_folder, tmp_path / "classifier")
+        load(gptj, draft_model=folder)
+    heads.classifier(gptj, tmp_path / "classifier")
     edit_json(tmp_path / "classifier/config.json", id2label={"0": "no", "1": "yes"})
     with pytest.raises(CheckpointError, match=r"id2label .* needs the ids 0 to 2"):
         load(tmp_path / "classifier")
 
 
 @pytest.mark.parametrize("scheme", ["int8", "int4"])
-def test_a_quantised_folder_keeps_the_head(tiny_folder, tmp_path, capsys, scheme):
-    heads.classifier(tiny_folder, tmp_path / "model")
+def test_a_quantised_folder_keeps_the_head(gptj, tmp_path, capsys, scheme):
+    heads.classifier(gptj, tmp_path / "model")
     convert(str(tmp_path / "model"), tmp_path / "small", quantize=scheme)
     assert "cosine to the original's is 0.9" in capsys.readouterr().out
     stored = load(tmp_path / "small").classify(TEXTS)

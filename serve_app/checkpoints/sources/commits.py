@@ -13,7 +13,7 @@ Commits = Mapping[tuple[str, str], str]
 pinned_commits: dict[tuple[str, str], str] = {}
 
 
-def begin_start(commits: Commits = {}) -> None:
+def begin_start(commits: Commits | None = None) -> None:
     """Forget an earlier start's commits, so that the hub is asked again for all but `commits`."""
     pinned_commits.clear()
-    pinned_commits.update(commits)
+    pinned_commits.update(commits or {})

@@ -9,21 +9,25 @@ from typer.testing import CliRunner
 
 from serve_app.cli import build_cli
 from serve_app.errors import GptjError
+from serve_app.evaluation import calibration_text
 from serve_app.loading import prepare
 from serve_app.settings.engine import EngineSettings
 from tests.checkpoints.builders import IDS, assert_refused, edit_json, logits
 from tests.checkpoints.quantised_builders import save_gptq
 from tests.support.engines import STORY, load_engine, run
-from tests.support.models import TRAINED
 
 
 def convert(*arguments):
     CliRunner().invoke(build_cli(), ["convert", *map(str, arguments)], catch_exceptions=False)
 
 
-def served(source, prompt=IDS[0].tolist(), **settings):  # noqa: B008
-    (choice,) = run(load_engine(source, **settings), prompt, max_tokens=0, return_logits=True)
+def prompt_logits(engine, prompt):
+    (choice,) = run(engine, prompt, max_tokens=0, return_logits=True)
     return torch.tensor(choice.prompt_logits)
+
+
+def served(source, **settings):
+    return prompt_logits(load_engine(source, **settings), IDS[0].tolist())
 
 
 def divergence(found, exact):
@@ -46,22 +50,23 @@ def test_int4_starts_with_no_conversion(pristine, expected, out, monkeypatch):
 
 
 @pytest.mark.slow
-def test_compensation_beats_quick_rounding(out):
+def test_compensation_beats_quick_rounding(out, monkeypatch):
     """Not on `trained_folder`, which carries Pythia's q, k and v biases in its weights."""
-    convert(TRAINED, out, "--quantize", "int4")
+    pythia = "EleutherAI/pythia-14m"
+    monkeypatch.setattr(calibration_text, "TEXTS", 16)  # Writing them takes most of the time.
+    convert(pythia, out, "--quantize", "int4")
+    small = {"kv_cache_tokens": 2048, "speculate": 0}
+    exact = load_engine(pythia, **small)
+    rounded = [load_engine(out, **small), load_engine(pythia, quantize="int4", **small)]
     # Fresh samples of the exact model. One short passage is too few tokens for a steady ratio.
     sampled = {"n": 16, "max_tokens": 96, "temperature": 1, "seed": 100, "ignore_eos": True}
-    texts = [choice.token_ids for choice in run(load_engine(TRAINED), [0], **sampled)]
-
-    def scores(source, **settings):
-        engine = load_engine(source, **settings)
-        choices = (run(engine, text, max_tokens=0, return_logits=True)[0] for text in texts)
-        return torch.cat([torch.tensor(choice.prompt_logits) for choice in choices])
-
-    exact = scores(TRAINED)
-    assert divergence(scores(out), exact) < 0.8 * divergence(
-        scores(TRAINED, quantize="int4"), exact
-    )
+    losses = torch.zeros(2)
+    for sample in run(exact, [0], **sampled):
+        wanted = prompt_logits(exact, sample.token_ids)
+        for index, engine in enumerate(rounded):
+            losses[index] += divergence(prompt_logits(engine, sample.token_ids), wanted)
+    compensated, quick = losses
+    assert compensated < 0.8 * quick
 
 
 def test_imported_values_are_kept(model, tmp_path, out):
