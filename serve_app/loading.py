@@ -1,4 +1,7 @@
-"""From settings to a running engine, in two halves that may run on different machines."""
+"""Turns settings into a running engine, in two steps that may run on different machines.
+
+`prepare` reads and converts the weights, and `build_engine` runs them.
+"""
 
 import logging
 import os
@@ -42,9 +45,9 @@ _USUAL_RANK = 16
 
 
 def prepare(settings: EngineSettings) -> tuple[ModelInfo, Iterator[Part]]:
-    """Open the checkpoint. Its tensors are read and converted as the parts are taken.
+    """Open the checkpoint, and return its info and an iterator that converts each part lazily.
 
-    The device may be another machine's, so `auto` must have been settled: here it is the CPU.
+    The device may be on another machine, so resolve `device=auto` first: here it means the CPU.
     """
     settings = resolve(settings, gpu=settings.device == "cuda")
     rounded = RoundedCache.of(settings)
@@ -65,9 +68,10 @@ def prepare(settings: EngineSettings) -> tuple[ModelInfo, Iterator[Part]]:
 def prepare_checkpoint(
     checkpoint: Checkpoint, settings: EngineSettings, texts: Sequence[Sequence[int]] = ()
 ) -> tuple[ModelInfo, Iterator[Part]]:
-    """For resolved settings. `quantize` and `prefix_lm` are the checkpoint's unless asked for.
+    """Do as `prepare` does, for an opened checkpoint and resolved settings.
 
-    With `texts`, int4 takes the time to compensate its errors on them.
+    `quantize` and `prefix_lm` come from the checkpoint unless they are set. With `texts`, int4
+    compensates its rounding errors on those texts, which is slower.
     """
     config = checkpoint.config
     source = str(settings.model)
@@ -114,7 +118,10 @@ def prepare_checkpoint(
 
 
 def read_adapter(info: ModelInfo, adapter: AdapterInfo) -> AdapterWeights:
-    """Weights are not kept with their cards, since there may be hundreds."""
+    """Read an adapter's weights again, and raise if they have changed.
+
+    AdapterInfo does not hold the weights, since there may be hundreds of adapters.
+    """
     found, weights = read_unmerged(info, adapter.name, adapter.source, adapter.commit)
     if found != adapter:
         raise CheckpointError(f"the files of the adapter {adapter.name} have changed")
@@ -122,7 +129,10 @@ def read_adapter(info: ModelInfo, adapter: AdapterInfo) -> AdapterWeights:
 
 
 def pack_for_sharing(info: ModelInfo, parts: Iterator[Part]) -> tuple[ModelInfo, Iterator[Part]]:
-    """Parts in the CPU kernels' order, and model info that has replicas use them where they lie."""
+    """Pack the parts in the CPU kernels' order, so that replicas can share them without a copy.
+
+    The returned info tells the replicas not to pack them again.
+    """
     products = packer(info.config, torch_dtype(info.dtype), info.settings.quantize)
     if products is None:
         return info, parts
@@ -139,10 +149,10 @@ def build_engine(
     fetch_adapter: Fetch | None = None,
     draft_model: DraftModel | None = None,
 ) -> Engine:
-    """An engine that has run once. The parts are not needed if a runner holds them.
+    """Build and warm up an engine. `parts` is unused if a `runner` is given.
 
-    On a GPU, call it on the thread that will step the engine: CUDA graphs are recorded here.
-    A draft model is read from the settings' source, unless it is given.
+    On a GPU, call this on the thread that will step the engine, since CUDA graphs are recorded
+    here. The draft model that the settings name is read, unless `draft_model` is given.
     """
     if draft_model is None and (draft := read_draft(info)):
         draft_model = DraftModel(draft, info)
@@ -155,6 +165,7 @@ def build_engine(
 
 
 def _with_adapters(info: ModelInfo, checkpoint: Checkpoint) -> ModelInfo:
+    """Add the listed adapters to the info, and what is needed to check and convert later ones."""
     settings = info.settings
     if settings.adapters_dir:
         AdapterFolder(settings.adapters_dir).check()
@@ -177,6 +188,7 @@ def _paths(source: str) -> tuple[str, ...]:
 
 
 def _mention_restoring(checkpoint: Checkpoint) -> None:
+    """Warn if another program's quantised weights will be served at full size."""
     tensors = checkpoint.weights.tensors
     if checkpoint.weights.quantized == "none" and any(stored.form for stored in tensors.values()):
         logger.warning(

@@ -1,1 +1,1 @@
-"""Reads GPT-J weights in each of their layouts as the same fused parts."""
+"""Finds checkpoints, and reads each layout of weights into the same fused parts."""

@@ -1,4 +1,4 @@
-"""Finds the chat template to use: the setting's, the checkpoint's own, a fine-tune's, or plain."""
+"""Chooses the chat template: the setting's, the checkpoint's, a known fine-tune's, or plain."""
 
 import json
 from collections.abc import Mapping
@@ -28,11 +28,12 @@ _SAMPLE = [{"role": "user", "content": "a-sample-message"}]
 
 
 def chosen_format(setting: str) -> ChatFormat:
+    """Return the built-in format or the template file that `chat_template` names, once checked."""
     if setting in BUILT_IN:
         return BUILT_IN[setting]
     if not (path := Path(setting).expanduser()).is_file():
         raise SettingsError(
-            f"chat_template: {setting} is no file, nor one of {', '.join(BUILT_IN)}"
+            f"chat_template: {setting} is neither a file nor one of {', '.join(BUILT_IN)}"
         )
     chat = ChatFormat(f"the template {path.name}", _read_template(path))
     try:
@@ -46,12 +47,13 @@ def chosen_format(setting: str) -> ChatFormat:
 
 @dataclass(frozen=True)
 class TokenizerNotes:
-    """What transformers saves beside a tokenizer."""
+    """The settings and the chat template that transformers saves beside a tokenizer."""
 
     settings: dict[str, Any] = field(default_factory=dict)
     template: str | None = None
 
     def tokens(self) -> dict[str, str]:
+        """Map roles such as eos_token to the text of their tokens."""
         return {name: text for name in _TOKEN_NAMES if (text := spelt(self.settings.get(name)))}
 
 
@@ -71,6 +73,7 @@ def chat_format(
     end_token: str,
     added_tokens: Mapping[str, int],
 ) -> ChatFormat:
+    """Return the chat format to use, with its special tokens and the stops that end a turn."""
     chat = chosen_format(setting) if setting else _own_format(notes, fine_tune, added_tokens)
     tokens = {"bos_token": end_token, "eos_token": end_token} | notes.tokens()
     chat = replace(chat, special_tokens=tokens)
@@ -80,7 +83,7 @@ def chat_format(
 
 
 def end_tokens(notes: TokenizerNotes, chat: ChatFormat, added: Mapping[str, int]) -> set[int]:
-    """Those that a fine-tune's tokenizer and template name, though its configs often do not."""
+    """Return the end tokens that a tokenizer and a template imply, which configs often omit."""
     names = (notes.tokens().get("eos_token", ""), DOLLY_END)
     ends = {added[name] for name in names if name in added}
     return ends if chat.closing_token is None else ends | {chat.closing_token}
@@ -111,12 +114,13 @@ def _read_template(path: Path) -> str:
 
 
 def spelt(token: Any) -> str | None:
+    """Return the text of a special token, which transformers saves as a string or an object."""
     text = token.get("content") if isinstance(token, dict) else token
     return text if isinstance(text, str) else None
 
 
 def _default(templates: Any) -> str | None:
-    """One template, or a list of named ones."""
+    """Return the default chat template, given one template or a list of named templates."""
     if not isinstance(templates, list):
         return templates if isinstance(templates, str) else None
     for entry in templates:

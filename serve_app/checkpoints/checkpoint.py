@@ -1,4 +1,4 @@
-"""Opens a source of any layout."""
+"""Opens a checkpoint of any layout, with its tokenizer, chat format and heads."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -42,7 +42,7 @@ class Checkpoint:
     layout: str
     config: ModelConfig
     dtype: str
-    """What most of the weights are stored as."""
+    """The dtype in which most of the weights are stored."""
     tokenizer_json: str = field(repr=False)
     notes: TokenizerNotes
     chat: ChatFormat
@@ -58,14 +58,14 @@ class Checkpoint:
     weights: CheckedTensors = field(repr=False)
 
     def sketches(self) -> dict[str, Sketch]:
-        """Of the embedding and the head. Our quantised folder keeps those of its original."""
+        """Return the embedding's and head's sketches. A quantised folder stores its original's."""
         if self.layout != QUANTISED:
             return sketch_ends(self.weights.tensors)
         path = self.folder.find_optional(SKETCH_FILE)
         return read_sketches(path) if path else {}
 
     def parts(self) -> Iterator[Part]:
-        """Read, check and fuse one part at a time. Matrices are of any float type, or quantised."""
+        """Read, check and fuse one part at a time. Matrices may be any float type, or quantised."""
         return self.weights.fuse(self.config, self.weights.tensors)
 
 
@@ -79,7 +79,7 @@ def open_checkpoint(
     chat_template: str | None = None,
     as_draft: bool = False,
 ) -> Checkpoint:
-    """Download what is not at hand, and check every name and shape without reading a tensor."""
+    """Download any missing files, and check every tensor's name and shape. Weights load later."""
     adapter = Adapter(open_folder(settled(lora))) if lora else None
     place = find_source(settled(source), revision)
     weights, folder = read_source(place, training_config, as_draft=as_draft)
@@ -102,7 +102,7 @@ def open_checkpoint(
     brackets = read_brackets(fields, [*names, *(own_names(lora) if lora else ())])
     embedder = read_embedder(files, notes.settings, brackets)
     undecided = {
-        # `gptj convert` stores the masks of every bidirectional model, so there their lack tells.
+        # `gptj convert` stores every bidirectional model's masks, so its other folders are causal.
         "prefix_lm": weights.prefix_lm is None
         and is_gpt_jt(names)
         and not is_stock_config(fields.values),

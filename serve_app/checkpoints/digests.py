@@ -1,4 +1,4 @@
-"""The SHA-256 of a file, remembered until the file is written again, since weights are large."""
+"""Computes a file's SHA-256, and caches it until the file changes, since weights are large."""
 
 import hashlib
 import logging
@@ -13,11 +13,13 @@ _CACHE_VERSION = "v1"
 _KEPT_ON_DISK_FROM_BYTES = 64 << 20
 _ANNOUNCED_FROM_BYTES = 1 << 30
 _SETTLED_NS = 2 * 10**9
-"""File times are coarse, so a file younger than this could change again and keep its time."""
+"""The age below which a digest is not cached. File times are coarse, so a younger file could change
+again and keep its time.
+"""
 
 
 def file_digest(path: Path) -> str:
-    """Raises OSError."""
+    """Return a file's SHA-256 in hex. Raise OSError if the file cannot be read."""
     status = path.stat()
     if abs(time.time_ns() - status.st_ctime_ns) < _SETTLED_NS:
         return _sha256(path)
@@ -36,10 +38,10 @@ def _remembered(path: Path, stamp: str, size: int) -> str:
     note = cache / hashlib.sha256(bytes(path)).hexdigest()[:32]
     with suppress(OSError):
         digest, _, noted = note.read_text("ascii", "replace").partition(" ")
-        if noted == stamp:  # It comes last, so a note that was cut short never matches.
+        if noted == stamp:  # The stamp comes last, so a truncated note never matches.
             return digest
     if size >= _ANNOUNCED_FROM_BYTES:
-        logger.info("Hashing %s, once for as long as it stays the same", path)
+        logger.info("Hashing %s. The result is kept until the file changes", path)
     digest = _sha256(path)
     with suppress(OSError):  # The cache may be read-only.
         cache.mkdir(parents=True, exist_ok=True)

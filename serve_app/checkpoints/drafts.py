@@ -1,4 +1,4 @@
-"""Opens a draft model, and checks that it suits the model that it drafts for."""
+"""Opens a draft model for speculative decoding, and checks that it suits the main model."""
 
 import json
 from dataclasses import replace
@@ -17,7 +17,7 @@ from serve_app.settings.resolve import public_name
 
 
 def read_draft(info: ModelInfo) -> DraftWeights | None:
-    """The one that the model's settings name, if any."""
+    """Read the draft model that the settings name, or return None if they name none."""
     if not (source := info.settings.draft_model):
         return None
     name = public_name(source)
@@ -27,11 +27,11 @@ def read_draft(info: ModelInfo) -> DraftWeights | None:
             raise SettingsError(f"draft_model: {model} has no LM head, so it generates nothing")
     if _vocabulary(checkpoint.tokenizer_json) != _vocabulary(info.tokenizer_json):
         raise SettingsError(
-            f"draft_model: {name} has another tokenizer than {info.name}. GPT-J's is that of "
-            "EleutherAI/gpt-neo-125m, and Pythia's that of EleutherAI/pythia-14m"
+            f"draft_model: {name} has another tokenizer than {info.name}. Use "
+            "EleutherAI/gpt-neo-125m for GPT-J, or EleutherAI/pythia-14m for Pythia"
         )
     config = replace(checkpoint.config, context=min(checkpoint.config.context, DRAFT_CONTEXT))
-    # Its mistakes only cost time, and on a CPU its bytes are what it costs.
+    # A draft's mistakes cost only time, and on a CPU its speed depends on its size in bytes.
     scheme: Quantization = "int8" if info.device == "cpu" else "none"
 
     def prepared(part: Part) -> Part:
@@ -44,9 +44,10 @@ def read_draft(info: ModelInfo) -> DraftWeights | None:
 
 
 def _head(output: Matrix, rows: int) -> Matrix:
-    """With no row that the model lacks, and less what all rows share.
+    """Cut a draft's LM head to the main model's vocabulary, and subtract its mean row.
 
-    That changes no pick, but a small model's rows share so much that int8 would blur the rest.
+    Subtracting changes no chosen token. A small model's rows have so much in common that int8 would
+    otherwise blur their differences.
     """
     output = next(output.slices(rows))
     if output.scale is not None:
@@ -56,5 +57,5 @@ def _head(output: Matrix, rows: int) -> Matrix:
 
 
 def _vocabulary(tokenizer_json: str) -> object:
-    """Without added tokens, in which a fine-tune may differ."""
+    """Return a tokenizer's vocabulary without its added tokens, in which fine-tunes may differ."""
     return json.loads(tokenizer_json)["model"].get("vocab")

@@ -1,4 +1,4 @@
-"""The files in which sentence-transformers says how a model embeds. It needs no torch."""
+"""Reads the files in which sentence-transformers says how a model embeds. This imports no torch."""
 
 import json
 import re
@@ -15,7 +15,7 @@ from serve_app.protocol.heads import Embedder, PoolingMode
 
 MODULES_FILE = "modules.json"
 BRACKETS_KEY = "sgpt_brackets"
-"""Ours, in config.json. SGPT's own files do not mention its brackets: only its name does."""
+"""Our own field of config.json. SGPT's files do not mention its brackets; only its name does."""
 _TRANSFORMER_FILE = "sentence_bert_config.json"
 _PROMPTS_FILE = "config_sentence_transformers.json"
 _MODE_FLAGS = {
@@ -24,8 +24,8 @@ _MODE_FLAGS = {
     "pooling_mode_max_tokens": "max",
     "pooling_mode_weightedmean_tokens": "weightedmean",
 }
-"""Older releases saved a flag for each mode. The other flags end in their mode's name."""
-_READ_OR_IDLE = {
+"""Maps the pooling flags of older releases to modes. The other flags end in their mode's name."""
+_UNDERSTOOD = {
     *("max_seq_length", "do_lower_case", "prompts", "default_prompt_name", "truncate_dim"),
     *("pooling_mode", "include_prompt", "embedding_dimension", "word_embedding_dimension"),
     *("__version__", "similarity_fn_name", "unpad_inputs"),
@@ -100,7 +100,9 @@ def read_embedder(
     transformer, model = optional(_TRANSFORMER_FILE), optional(_PROMPTS_FILE)
     for fields in (transformer, model, pooling):
         if name := _not_understood(fields):
-            return replace(plain, fault=f"its setting {name!a:.60} is not supported as it is")
+            return replace(
+                plain, fault=f"its setting {name!a:.60} is not supported with that value"
+            )
     prefixes = _prefixes(model)
     if any(prefixes.values()) and not pooling.get("include_prompt", True):
         return replace(plain, fault="it leaves its prompts out of the pooling")
@@ -120,16 +122,16 @@ def read_embedder(
 
 
 def _not_understood(fields: Fields) -> str | None:
-    """The first setting that might change a vector in a way that we do not."""
+    """Return the name of the first setting that we do not honour and that may change a vector."""
     for name, value in fields.values.items():
-        is_known = name in _READ_OR_IDLE or name.startswith("pooling_mode_")
+        is_known = name in _UNDERSTOOD or name.startswith("pooling_mode_")
         if not (is_known or value in (None, "", [], {}) or value == _USUAL_VALUES.get(name)):
             return name
     return None
 
 
 def _modules(path: Path) -> list[tuple[str, str]]:
-    """Each one's class and folder."""
+    """Return the class name and the folder of each module in modules.json."""
     with reading(path):
         listed = json.loads(path.read_bytes())
         modules = [(module["type"].rpartition(".")[2], module["path"]) for module in listed]
@@ -147,6 +149,7 @@ def _modes(pooling: Fields) -> list[PoolingMode]:
 
 
 def _prefixes(settings: Fields) -> dict[str | None, str]:
+    """Return the prompt for each input type, chosen as sentence-transformers chooses it."""
     prompts = settings.section("prompts").values
     if not all(isinstance(prompt, str | None) for prompt in prompts.values()):
         settings.refuse("prompts", "each must be text")

@@ -1,4 +1,4 @@
-"""Recognises the well-known fine-tunes, which are older than chat templates."""
+"""Recognises well-known fine-tunes by name, since they are older than chat templates."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from serve_app.checkpoints.sources.folders import ARCHIVE, WEIGHTS, on_disk
 from serve_app.settings.resolve import public_name
 
 DOLLY_END = "### End"
-"""A token that Dolly adds. Its authors pass it as the end token, though no file says so."""
+"""A token that Dolly adds. Its authors use it as the end token, though no file says so."""
 
 _GPT_JT = r"gpt[-_]?jt(?![a-z])"
 _FORMATS = {
@@ -19,19 +19,19 @@ _FORMATS = {
     r"instruct[-_]?gpt[-_]?j": "gpt4all",
     "dolly": "dolly",
     "alpaca": "alpaca",
-    _GPT_JT: "gpt-jt",  # Last, since it is the base of others.
+    _GPT_JT: "gpt-jt",  # Last, since other fine-tunes are based on GPT-JT.
 }
 _INSIDE_A_MODEL = re.compile(r"/(snapshots/\w+|resolve/[^/]+|checkpoint-\d+|step_\d+)(?=/|$)")
 
 
 class FineTune(NamedTuple):
     name: str
-    """The name that it was recognised by."""
+    """The file's or folder's name by which the fine-tune was recognised."""
     format: str
 
 
 def recognise(sources: Iterable[str]) -> FineTune | None:
-    """By the first source whose name is a well-known one."""
+    """Return the fine-tune that the first source with a well-known name is, or None."""
     for source in sources:
         for name in own_names(source):
             for pattern, chat_format in _FORMATS.items():
@@ -45,7 +45,10 @@ def is_gpt_jt(names: Iterable[str]) -> bool:
 
 
 def own_names(source: str) -> list[str]:
-    """A folder's, or a file's and its folder's. Those further out are not the model's."""
+    """Return the names that may be the model's: its folder's, and its file's if it names a file.
+
+    Folders further up the path are ignored, as are parts such as snapshots/HASH or checkpoint-N.
+    """
     path = on_disk(source)
     place = os.path.normpath(path.absolute()) if path else public_name(source)
     inner = PurePosixPath(_INSIDE_A_MODEL.sub("", place))

@@ -1,4 +1,4 @@
-"""How a checkpoint wants to generate: its end tokens, and its generation_config.json."""
+"""Reads a checkpoint's end tokens, and the sampling defaults in its generation_config.json."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -18,14 +18,14 @@ class GenerationConfig:
     """A checkpoint's end tokens and its defaults for sampling."""
 
     values: dict[str, Any] = field(default_factory=dict)
-    """The file, less any end token that cannot be meant."""
+    """The content of generation_config.json, without any invalid end token."""
     end_tokens: tuple[int, ...] = ()
-    """Its own."""
+    """The end tokens in generation_config.json."""
     configured_ends: tuple[int, ...] = ()
-    """Those of config.json."""
+    """The end tokens in config.json."""
 
     def defaults(self) -> dict[str, float]:
-        """Those of its sampling options that differ from our own defaults."""
+        """Return the file's sampling options that differ from our own defaults."""
         given = {name: self.values.get(name) for name in SAMPLING_OPTIONS}
         if self.values.get("do_sample") is False:
             given["temperature"] = 0
@@ -41,7 +41,7 @@ class GenerationConfig:
 def read_generation(
     folders: Sequence[Folder], added: Collection[int], rows: int
 ) -> GenerationConfig:
-    """Each file from the first of these folders that has it. `added` are the added tokens."""
+    """Read each config from the first folder that has it. `added` are the added tokens' ids."""
     values, config = (read_first(folders, name) for name in (GENERATION_FILE, "config.json"))
     ends, configured = (_ends(one, added, rows) for one in (values, config))
     if "eos_token_id" in values:
@@ -50,6 +50,7 @@ def read_generation(
 
 
 def read_first(folders: Sequence[Folder], name: str) -> dict[str, Any]:
+    """Return the JSON file `name` from the first folder that has it, or an empty dict."""
     path = next(filter(None, (folder.find_optional(name) for folder in folders)), None)
     return read_json(path) if path else {}
 
@@ -62,7 +63,7 @@ def _ends(values: dict[str, Any], added: Collection[int], rows: int) -> tuple[in
 
 
 def is_leftover_end(token: int, added: Collection[int]) -> bool:
-    """Whether a config's end token is an ordinary word, and was meant for another tokenizer.
+    """Return whether a config's end token is an ordinary token, meant for another tokenizer.
 
     Fine-tunes with their own tokenizer often keep GPT-J's 50256. CodeGen's first configs have 2,
     which in GPT-2's tokenizer is `#`.

@@ -1,7 +1,7 @@
-"""Tells whether a source still holds the same model, from the files that loading it reads.
+"""Hashes the files that loading a model reads, to tell whether its source has changed.
 
-Server updates, resumed batch jobs and `adapters_dir` all go by this. It needs no torch and
-downloads no weights: a hub, a bucket or a web server is asked for their version instead.
+Server updates, resumed batch jobs and `adapters_dir` all rely on these hashes. This imports no
+torch and downloads no weights: the hub, a bucket or a web server is asked for their version.
 """
 
 import hashlib
@@ -19,7 +19,7 @@ from serve_app.checkpoints.sources.locating import open_folder, peek
 from serve_app.settings.engine import EngineSettings
 
 Identity = dict[str, str]
-"""A hash for each part of a model, under the name that a message would give it."""
+"""Maps each part of a model, named as an error message would name it, to its hash."""
 
 _GENERATION_FILES = ("config.json", "generation_config.json")
 _CHAT_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
@@ -28,7 +28,7 @@ _FILES_AT_ONCE = 8
 
 
 def identify(settings: EngineSettings) -> Identity:
-    """Of all that the settings name. Raises CheckpointError if a source cannot be looked at."""
+    """Hash every source that the settings name. Raise CheckpointError if one cannot be reached."""
     own_tokenizer = not settings.tokenizer
     identity = {}
     if settings.model:
@@ -50,7 +50,9 @@ def identify(settings: EngineSettings) -> Identity:
 
 
 def identify_adapter(source: str, *, tokenizer: bool = False) -> str:
-    """Of a folder saved by PEFT. Only a merged adapter brings its `tokenizer`."""
+    """Hash a folder saved by PEFT. Set `tokenizer` for a merged adapter, whose tokenizer is
+    used.
+    """
     folder = open_folder(source)
     weights = _first_of(folder, WEIGHT_FILES)
     notes = [CONFIG_FILE, *_GENERATION_FILES, *_CHAT_FILES]
@@ -58,7 +60,7 @@ def identify_adapter(source: str, *, tokenizer: bool = False) -> str:
 
 
 def identify_code() -> str:
-    """Of this package's own source."""
+    """Hash this package's own source code."""
     digest = hashlib.sha256()
     for source in sorted(Path(__file__).parents[1].rglob("*")):
         if source.suffix in (".py", ".c", ".h"):
@@ -68,7 +70,7 @@ def identify_code() -> str:
 
 def _model(source: str, revision: str | None, tokenizer: bool) -> str:
     folder, file = peek(source, revision)
-    # A URL is of an archive unless its name is that of weights.
+    # A URL is taken for an archive unless it ends like a weights file.
     if file is not None and (ARCHIVE.search(file) or (URL.match(source) and not folder.chosen)):
         return _files(folder, [file], [], tokenizer=False)
     if file is None:
@@ -77,13 +79,14 @@ def _model(source: str, revision: str | None, tokenizer: bool) -> str:
         weights = _find_weights(folder) if file == "config.json" else [file]
     if weights and weights[0].endswith(".index.json") and (index := folder.find(weights[0])):
         weights += configs.shard_names(index)
-    elif weights == [configs.SPLIT_INDEX]:  # Reading this index takes torch.
+    elif weights == [configs.SPLIT_INDEX]:  # Reading this index would need torch.
         weights = [name for name in folder.names() if name.endswith(".pt")]
     notes = [*_GENERATION_FILES, "quantize_config.json", *(_CHAT_FILES if tokenizer else ())]
     return _with_embedder(_files(folder, weights, notes, tokenizer), folder)
 
 
 def _with_embedder(identity: str, folder: Folder) -> str:
+    """Add a folder's sentence-transformers files, if it has any, to a hash."""
     if pooling := {name: _content(path) for name, path in embedder_files(folder).paths.items()}:
         return _hash(pooling | {"": identity})
     return identity
@@ -96,7 +99,7 @@ def _tokenizer(source: str) -> str:
 
 
 def _find_weights(folder: Folder) -> list[str]:
-    """Those that `layouts.detect` would choose."""
+    """Return the name of the weights file or index that `layouts.detect` would read, in a list."""
     if folder.find("config.json") and (usual := _first_of(folder, configs.WEIGHT_FILES)):
         return usual
     named = configs.named_weights(folder)
@@ -104,7 +107,7 @@ def _find_weights(folder: Folder) -> list[str]:
 
 
 def _mesh_pieces(source: str, folder: Folder) -> list[str]:
-    """On disk, a source may be a whole run. In a bucket it is one step."""
+    """Return a mesh checkpoint's .npz files. A local source may be a run; a bucket's is a step."""
     if BUCKET.match(source):
         return [name for name in folder.names() if PurePath(name).match(_PIECES)]
     if on_disk(source) and (step := find_step(folder.path)):
@@ -113,7 +116,7 @@ def _mesh_pieces(source: str, folder: Folder) -> list[str]:
 
 
 def _first_of(folder: Folder, names: Sequence[str]) -> list[str]:
-    """The one that `Folder.find` would give, or none."""
+    """Return the name that `Folder.find` would choose, in a list, without downloading."""
     for look in (folder.local, folder.version):
         for name in names:
             if look(name):
@@ -122,8 +125,11 @@ def _first_of(folder: Folder, names: Sequence[str]) -> list[str]:
 
 
 def _files(folder: Folder, weights: Sequence[str], notes: Iterable[str], tokenizer: bool) -> str:
-    """`notes` are small files that the folder may lack. They are fetched, as a load would."""
-    # Once the weights are cached, a load too does without what it cannot fetch.
+    """Hash the weights' versions and the content of `notes`, and optionally the tokenizer.
+
+    `notes` are small files that the folder may lack. They are downloaded, as loading would do.
+    """
+    # With cached weights, loading skips the optional files that it cannot fetch, so do the same.
     find = folder.find_optional if all(map(folder.local, weights)) else folder.find
     paths = [find(name) for name in notes]
     if tokenizer:
@@ -150,7 +156,7 @@ def _content(path: Path) -> str:
     try:
         return file_digest(path)
     except OSError:
-        return "unreadable"  # Loading it will say why.
+        return "unreadable"  # Loading the file will report the error.
 
 
 def _hash(versions: Mapping[str, str]) -> str:

@@ -1,4 +1,4 @@
-"""Keeps the weights that a start has rounded, so that the next start need not round them again."""
+"""Caches quantised weights on disk, so that the next start need not round them again."""
 
 import logging
 import pickle
@@ -25,7 +25,7 @@ from serve_app.settings.resolve import public_name
 logger = logging.getLogger(__name__)
 
 FEWEST_PARAMETERS = 10**8
-"""A smaller model is rounded about as fast as it is read."""
+"""The size below which a model is not cached, since it is rounded about as fast as it is read."""
 MODELS_KEPT = 3
 _DECIDING = {
     "model",
@@ -38,11 +38,13 @@ _DECIDING = {
     "quantize",
 }
 _SPARE_DISK_BYTES = 2 * 10**9
-_WRITE_ERRORS = (OSError, RuntimeError, CheckpointError)  # torch reports a full disk as the second.
+_WRITE_ERRORS = (OSError, RuntimeError, CheckpointError)  # torch's full disk is a RuntimeError.
 
 
 class RoundedCache:
-    """The entry for one model's files, the settings that decide its rounding, and our own code."""
+    """One cache entry, keyed by the model's files, the settings that affect rounding and our
+    code.
+    """
 
     def __init__(self, settings: EngineSettings) -> None:
         self._settings = EngineSettings(**settings.model_dump(include=_DECIDING))
@@ -50,14 +52,17 @@ class RoundedCache:
 
     @classmethod
     def of(cls, settings: EngineSettings) -> "RoundedCache | None":
-        """Call it before the checkpoint is opened, so that any later change is noticed."""
+        """Return the entry for these settings, or None if nothing is to be cached.
+
+        Call this before opening the checkpoint, so that any later change of its files is noticed.
+        """
         if settings.quantize != "none" and settings.cache_rounded:
-            with suppress(CheckpointError):  # Opening it will say what is wrong.
+            with suppress(CheckpointError):  # Opening the checkpoint will report the error.
                 return cls(settings)
         return None
 
     def parts(self, config: ModelConfig, rounding: Iterator[Part]) -> Iterator[Part]:
-        """The kept ones if there are any, or else those of `rounding`, which are then kept."""
+        """Yield the cached parts if they are intact, or else yield and cache `rounding`."""
         if config.parameters < FEWEST_PARAMETERS:
             yield from rounding
         elif kept := self._read(config):
@@ -73,7 +78,7 @@ class RoundedCache:
         return cache_path("rounded", ascii([*facts, identify(given), identify_code()]))
 
     def _read(self, config: ModelConfig) -> deque[Part]:
-        """All are verified and mapped, so that a damaged file is found before any part is used."""
+        """Verify and map every cached part before any is used. Return none if one is damaged."""
         files = [self._folder / f"{index}.pt" for index in range(config.layers + 2)]
         with ThreadPoolExecutor() as threads:
             if not all(threads.map(_is_intact, files)):
@@ -88,7 +93,7 @@ class RoundedCache:
         return parts
 
     def _written(self, config: ModelConfig, rounding: Iterator[Part]) -> Iterator[Part]:
-        """A start never fails for want of this cache."""
+        """Yield the rounded parts while saving them. A failure to save is logged, not raised."""
         unsent: list[Part] = []
         is_rounding = False
         try:
@@ -112,6 +117,7 @@ class RoundedCache:
         yield from rounding
 
     def _make_room(self) -> None:
+        """Delete the least recently used entries, leaving room for one more."""
         entries = sorted(
             self._folder.parent.glob("[!.]*"), key=lambda entry: -entry.stat().st_mtime
         )
@@ -120,7 +126,7 @@ class RoundedCache:
 
 
 def _is_intact(file: Path) -> bool:
-    """torch saves a zip archive with a checksum for each tensor, and loads it without checking."""
+    """Verify the checksums in a file that torch saved, which torch.load does not do."""
     with suppress(CheckpointError), reading(file), zipfile.ZipFile(file) as archive:
         return archive.testzip() is None
     return False

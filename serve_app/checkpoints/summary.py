@@ -1,4 +1,4 @@
-"""What a checkpoint is and how much memory it needs, from its headers alone."""
+"""Summarises a checkpoint and its memory needs from its headers, for `gptj inspect`."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from serve_app.checkpoints.sources.locating import settled
 from serve_app.model.config import ModelConfig
 from serve_app.settings.engine import Quantization
 
-CARDS_GB = (6, 8, 16, 24, 80)
+GPU_SIZES_GB = (6, 8, 16, 24, 80)
 WORKING_BYTES = 1_500_000_000
 """An allowance for CUDA itself and a step's activations."""
 
@@ -33,21 +33,23 @@ class Summary:
     config: ModelConfig
     dtype: str
     checked: bool
-    """False for a hub model that is known only by its config."""
+    """Whether the tensors were checked. False for a hub model whose weights are not downloaded."""
     prefix_lm: bool = False
     quantized: Quantization | None = None
-    """How it is served if no `quantize` is asked for. None unless it is `checked`."""
+    """The quantisation that is served when `quantize` is not set. None unless `checked`."""
 
 
 @dataclass(frozen=True)
 class Footprint:
+    """The bytes of a model's weights, and of one full sequence's KV cache, at one precision."""
+
     precision: str
     weight_bytes: int
     sequence_bytes: int
 
-    def sequences(self, card_gb: int) -> int | None:
-        """Full-length sequences beside the weights, or None if not even those fit."""
-        room = card_gb * 10**9 - WORKING_BYTES - self.weight_bytes
+    def sequences(self, gpu_gb: int) -> int | None:
+        """Return how many full sequences fit on a GPU, or None if the weights do not fit."""
+        room = gpu_gb * 10**9 - WORKING_BYTES - self.weight_bytes
         return room // self.sequence_bytes if room >= 0 else None
 
 

@@ -1,4 +1,4 @@
-"""Every fault of a checkpoint that shows without torch, and with no weights read or downloaded."""
+"""Checks a checkpoint before a start, without importing torch or reading or downloading weights."""
 
 import re
 from contextlib import suppress
@@ -19,7 +19,10 @@ _WITHOUT_CONFIG = ("shard_*", "step_*", "params", configs.SPLIT_INDEX)
 
 
 def survey(settings: EngineSettings) -> ModelConfig | None:
-    """The model's shape, unless only its weights or its archive can tell."""
+    """Check the sources that the settings name, and return the model's shape.
+
+    Return None if the shape cannot be known without the weights or the archive.
+    """
     named = [("soft prompt", path) for path in settings.soft_prompts]
     for kind, path in [*named, ("training JSON", settings.training_config)]:
         if path and not Path(path).expanduser().exists():
@@ -43,14 +46,14 @@ def survey(settings: EngineSettings) -> ModelConfig | None:
     place = locate(source, settings.revision)
     if not isinstance(place, Folder):
         return _on_disk(place)
-    if place.chosen:  # It may be a ggml file, to which no config.json beside it applies.
+    if place.chosen:  # The named file may be ggml, to which no config.json applies.
         return None
     only_ggml = not place.find("config.json") and configs.named_weights(place)
     return None if only_ggml else configs.read_config(place).config
 
 
 def stored_quantization(settings: EngineSettings) -> Quantization:
-    """How a surveyed model is likely to be served if no `quantize` is asked for."""
+    """Predict the quantisation in which a model is served when `quantize` is not set."""
     place = locate(str(settings.model), settings.revision)
     folder, file = (place, None) if isinstance(place, Folder) else _folder_and_file(place)
     if settings.lora:
@@ -67,7 +70,7 @@ def stored_quantization(settings: EngineSettings) -> Quantization:
 
 
 def read_ahead(settings: EngineSettings, most_bytes: int) -> None:
-    """Bring weights that are on this machine into the page cache, so that converting finds them."""
+    """Read local weight files into the page cache, so that the conversion finds them there."""
     with suppress(OSError, CheckpointError):
         place = locate(str(settings.model), settings.revision)
         if isinstance(place, Folder):

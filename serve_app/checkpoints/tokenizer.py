@@ -1,4 +1,4 @@
-"""Finds a checkpoint's tokenizer and fits it to the embedding."""
+"""Finds a checkpoint's tokenizer, and fits its vocabulary to the embedding's rows."""
 
 import json
 import logging
@@ -43,6 +43,7 @@ def has_tokenizer(folder: Folder) -> bool:
 
 
 def read_tokenizer(weights: CheckedTensors, folder: Folder, chosen: str | None) -> FoundTokenizer:
+    """Read the `chosen` tokenizer, or else the folder's, or else GPT-2's if its size fits."""
     if chosen is not None:
         folder = open_folder(chosen)
     named = Path(chosen).expanduser() if chosen else None
@@ -60,8 +61,8 @@ def read_tokenizer(weights: CheckedTensors, folder: Folder, chosen: str | None) 
         rows = weights.config.vocab_size
         if chosen is not None or weights.layout == PYTHIA or rows not in _GPT2_ROWS:
             raise CheckpointError(
-                f"{folder} has no tokenizer.json or vocab.json for this model's vocabulary of "
-                f"{rows}. {_ADVICE}"
+                f"{folder} has no tokenizer.json or vocab.json, nor any other tokenizer, for this "
+                f"model's vocabulary of {rows}. {_ADVICE}"
             )
         logger.warning("%s has no tokenizer files: using GPT-2's, as GPT-J-6B does", folder)
         return read_tokenizer(weights, folder, GPT2)
@@ -74,14 +75,15 @@ def read_tokenizer(weights: CheckedTensors, folder: Folder, chosen: str | None) 
     return FoundTokenizer(text, end, tokenizer.decode([end], skip_special_tokens=False), folder)
 
 
-@lru_cache(1)  # Every adapter asks it of the same model.
+@lru_cache(1)  # Each adapter calls this with the same model's tokenizer.
 def added_tokens(tokenizer_json: str) -> Mapping[str, int]:
+    """Map the text of each added token to its id."""
     added = json.loads(tokenizer_json)["added_tokens"]
     return {token["content"]: token["id"] for token in added}
 
 
 def with_special_tokens(tokenizer_json: str, tokens: Collection[int]) -> str:
-    """Tokens that end a turn are special, so that a message cannot forge one."""
+    """Mark these added tokens as special, so that a message's text cannot forge a turn's end."""
     spec = json.loads(tokenizer_json)
     for token in spec["added_tokens"]:
         if token["id"] in tokens:
@@ -92,7 +94,10 @@ def with_special_tokens(tokenizer_json: str, tokens: Collection[int]) -> str:
 def _check_spellings(
     tokenizer: tokenizers.Tokenizer, stored: tuple[bytes, ...], path: Path
 ) -> None:
-    """Only of ASCII, since converters differ in how they wrote parts of characters."""
+    """Raise if the tokens stored in a weights file disagree with the tokenizer.
+
+    Only ASCII tokens are compared, since converters differ in how they wrote partial characters.
+    """
     known = [n for n, text in enumerate(stored) if text.isascii() and tokenizer.id_to_token(n)]
     texts = tokenizer.decode_batch([[token] for token in known], skip_special_tokens=False)
     for token, text in zip(known, texts, strict=True):
@@ -137,7 +142,7 @@ def _load_with_transformers(folder: Folder, vocabulary: Sequence[Path]) -> dict[
 
 
 def _fit(spec: dict[str, Any], rows: int, path: Path) -> None:
-    """Drop added tokens that have no row, so that no prompt can encode to one."""
+    """Drop added tokens that have no embedding row. Raise if ordinary tokens have none."""
     added = spec.get("added_tokens") or []
     beyond = [token["content"] for token in added if token["id"] >= rows]
     spec["added_tokens"] = [token for token in added if token["id"] < rows]
@@ -153,6 +158,7 @@ def _fit(spec: dict[str, Any], rows: int, path: Path) -> None:
 
 
 def _end_token(tokenizer: tokenizers.Tokenizer, config: ModelConfig, folder: Folder) -> int:
+    """Return the config's end token, or the tokenizer's if the config's cannot be meant."""
     configured = config.eos_token_id
     added = tokenizer.get_added_tokens_decoder()
     if configured in added:
@@ -160,7 +166,7 @@ def _end_token(tokenizer: tokenizers.Tokenizer, config: ModelConfig, folder: Fol
     known = 0 <= configured < 1 << 32 and tokenizer.id_to_token(configured) is not None
     if known and not is_leftover_end(configured, added):
         return configured
-    # A row that the tokenizer has no name for still ends a text, but cannot start one.
+    # A configured row with no token still ends a text, so only the other cases get a warning.
     passed_over = known or configured >= config.vocab_size
     for name in (*_declared_ends(folder), *_USUAL_ENDS):
         if (token := tokenizer.token_to_id(name)) is not None:

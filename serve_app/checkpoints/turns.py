@@ -1,4 +1,4 @@
-"""Finds how a chat format ends the assistant's turn, from what it writes after one."""
+"""Finds how a chat format ends the assistant's turn, by rendering a sample conversation."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,10 +17,13 @@ _TALK = [
 
 
 def with_turn_ends(chat: ChatFormat, added_tokens: Mapping[str, int]) -> ChatFormat:
-    """For a template, which names no stops. `added_tokens` are the tokenizer's, by their text."""
+    """Add stop strings and stop tokens to a template, from the text that follows a reply.
+
+    `added_tokens` maps the text of the tokenizer's added tokens to their ids.
+    """
     closing = _after_the_reply(chat, _TALK[:2])
     between = _after_the_reply(chat, _TALK) or closing
-    # Added words and runs of spaces may occur within a reply.
+    # Added words and runs of spaces are not turn markers, as a reply may contain them.
     markers = [text for text in added_tokens if text.strip() and not text.strip().isalnum()]
     found = [marker for marker in markers if marker in between]
     if not found:
@@ -29,11 +32,14 @@ def with_turn_ends(chat: ChatFormat, added_tokens: Mapping[str, int]) -> ChatFor
     chat = replace(chat, stop=_stop_strings(between.partition(first)[0]))
     if first in closing:
         return replace(chat, closing_token=added_tokens[first])
-    return replace(chat, stop_token_ids=(added_tokens[first],))  # It opens the user's turn.
+    return replace(chat, stop_token_ids=(added_tokens[first],))  # This opens the user's turn.
 
 
 def with_stops_as_tokens(chat: ChatFormat, added_tokens: Mapping[str, int]) -> ChatFormat:
-    """For a built-in format. A stop string that is a special token never shows in the text."""
+    """Add a built-in format's stop strings as stop tokens, where the tokenizer has such tokens.
+
+    A special token never shows in the generated text, so a stop string alone would miss it.
+    """
     stops = {stop.strip() for stop in chat.stop if stop.strip()}
     tokens = (token for text, token in added_tokens.items() if text.strip() in stops)
     return replace(chat, stop_token_ids=tuple(tokens))
@@ -42,12 +48,15 @@ def with_stops_as_tokens(chat: ChatFormat, added_tokens: Mapping[str, int]) -> C
 def _after_the_reply(chat: ChatFormat, messages: list[dict[str, str]]) -> str:
     try:
         text = render(chat, messages)
-    except RequestError:  # It takes no conversation of this length.
+    except RequestError:  # The template refuses a conversation of this length.
         return ""
     return text.partition(_REPLY)[2].partition(_NEXT_QUESTION)[0]
 
 
 def _stop_strings(*texts: str) -> tuple[str, ...]:
-    """Punctuation within a line is no sign of a reply's end, as the reply may have some too."""
+    """Return the texts that are safe as stop strings: those with a newline or a letter.
+
+    Punctuation alone may also occur within a reply.
+    """
     stops = dict.fromkeys(text.rstrip() for text in texts)
     return tuple(stop for stop in stops if "\n" in stop or any(map(str.isalpha, stop)))

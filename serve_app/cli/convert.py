@@ -1,4 +1,4 @@
-"""`gptj convert`: any supported checkpoint to a stock GPT-J folder, or a quantised one."""
+"""`gptj convert`: writes any supported checkpoint as a stock GPT-J folder, or a quantised one."""
 
 import gc
 from collections.abc import Iterator
@@ -84,7 +84,7 @@ def convert(
             device="cpu",
             dtype=dtype or "auto",
             quantize=quantize,
-            generation_defaults=False,  # Text to calibrate on comes from the whole distribution.
+            generation_defaults=False,  # Sample calibration text from the whole distribution.
         )
         held_out = _quantise(checkpoint, settings, calibration, out, overwrite)
     else:
@@ -102,7 +102,7 @@ def convert(
 def _quantise(
     checkpoint: "Checkpoint", settings: EngineSettings, text: str | None, out: Path, overwrite: bool
 ) -> list[list[int]]:
-    """Returns the texts of the calibration file that were not used, if it has enough."""
+    """Write a quantised folder, and return the calibration texts that were held out, if any."""
     from serve_app.checkpoints.export.writer import write_quantised
     from serve_app.evaluation.calibration_text import from_file, self_written
     from serve_app.loading import prepare_checkpoint
@@ -114,13 +114,17 @@ def _quantise(
     texts, held_out = from_file(text, checkpoint) if text else ([], [])
 
     def parts() -> Iterator["Part"]:
-        """Nothing slow starts until the folder is known to have room."""
+        """Calibrate and round lazily, so that nothing slow starts until the disk has been
+        checked.
+        """
         needs_text = settings.quantize == "int4" and not (texts or rounded_already)
         sample = texts
         if needs_text and checkpoint.config.has_lm_head:
             sample = self_written(checkpoint, settings)
         elif needs_text:
-            say("This model cannot write text to calibrate on. --calibration would lose less.")
+            say(
+                "This model cannot generate calibration text. Give --calibration for more accuracy."
+            )
         gc.collect()
         yield from prepare_checkpoint(checkpoint, settings, sample)[1]
 

@@ -1,11 +1,11 @@
-"""`gptj inspect`: what a checkpoint is, and which cards it fits."""
+"""`gptj inspect`: prints a checkpoint's layout and shape, and which GPUs it fits."""
 
 from serve_app.cli.convert import Revision, Source, TrainingConfig
 
 
 def inspect(source: Source, config: TrainingConfig = None, revision: Revision = None) -> None:
     """Show a checkpoint's layout, shape and memory needs, without loading its weights."""
-    from serve_app.checkpoints.summary import CARDS_GB, WORKING_BYTES, footprints, summarise
+    from serve_app.checkpoints.summary import GPU_SIZES_GB, WORKING_BYTES, footprints, summarise
 
     summary = summarise(source, revision, config)
     shape = summary.config
@@ -26,13 +26,13 @@ def inspect(source: Source, config: TrainingConfig = None, revision: Revision = 
     for name, value in facts.items():
         print(f"{name:<12}{value}")
     print()
-    _print_row("Precision", "Weights", "KV/sequence", *(f"{size} GB card" for size in CARDS_GB))
+    _print_row("Precision", "Weights", "KV/sequence", *(f"{size} GB GPU" for size in GPU_SIZES_GB))
     for need in footprints(shape):
         sizes = (f"{size / 1e9:.2f} GB" for size in (need.weight_bytes, need.sequence_bytes))
-        counts = (need.sequences(size) for size in CARDS_GB)
+        counts = (need.sequences(size) for size in GPU_SIZES_GB)
         _print_row(need.precision, *sizes, *("too big" if n is None else str(n) for n in counts))
     print(
-        f"\nUnder each card: sequences of {shape.context} tokens that fit at once, "
+        f"\nUnder each GPU: sequences of {shape.context} tokens that fit at once, "
         f"leaving {WORKING_BYTES / 1e9} GB to work in."
     )
 

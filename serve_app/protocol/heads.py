@@ -1,4 +1,4 @@
-"""What is read from a model's final hidden states besides logits: a vector, or class scores."""
+"""Describes the outputs besides logits: an embedding's pooling, and a classifier's head."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from serve_app.settings.engine import ProblemType, RewardPosition
 
 PoolingMode = Literal["weightedmean", "mean", "mean_sqrt_len_tokens", "lasttoken", "cls"]
-"""By sentence-transformers' names. Each is a weighted sum of a prompt's final hidden states."""
+"""sentence-transformers' pooling modes. Each is a weighted sum of a prompt's final states."""
 
 
 def pooling_weights(mode: PoolingMode, tokens: int) -> tuple[int, NDArray[np.float64]]:
-    """The first token that counts, and the weights from there on."""
+    """Return the index of the first pooled token, and the weights of the tokens from there on."""
     if mode in ("lasttoken", "cls"):
         return tokens - 1 if mode == "lasttoken" else 0, np.ones(1)
     weights = np.arange(1.0, tokens + 1) if mode == "weightedmean" else np.ones(tokens)
@@ -22,25 +22,27 @@ def pooling_weights(mode: PoolingMode, tokens: int) -> tuple[int, NDArray[np.flo
 
 @dataclass(frozen=True, kw_only=True)
 class Embedder:
-    """How a checkpoint turns a text into a vector. The defaults are for one that does not say."""
+    """How a checkpoint turns a text into a vector. The defaults apply if its files do not say."""
 
     mode: PoolingMode = "weightedmean"
     normalizes: bool = True
     max_tokens: int | None = None
     keeps_end: bool = False
-    """Whether a text that is too long loses its start, and not its end."""
+    """Whether truncation cuts off a text's start, and not its end."""
     dimensions: int | None = None
-    """How many to keep, unless a request says. As in sentence-transformers, after normalising."""
+    """The default number of dimensions to keep. As in sentence-transformers, they are cut after
+    normalising.
+    """
     lower_case: bool = False
     prefixes: dict[str | None, str] = field(default_factory=dict)
-    """The text that goes before a "query", a "document", or (None) an input of no stated type."""
+    """Maps "query", "document" or None (no stated type) to the text that goes before an input."""
     brackets: bool | None = None
     """Whether a query's tokens go within `[` and `]`, and a document's within `{` and `}`.
 
     None if neither a setting, the config nor the model's name says.
     """
     fault: str | None = None
-    """Why it cannot embed as its files ask."""
+    """The reason why embedding is refused, if the files ask for something that is not supported."""
 
     @property
     def may_be_sgpt(self) -> bool:
@@ -59,7 +61,7 @@ class Embedder:
 
 @dataclass(frozen=True, kw_only=True)
 class Classifier:
-    """A linear head on the last token. A reward model is a regression with one label."""
+    """A linear head on one token's final state. A reward model is a regression with one label."""
 
     weight: NDArray[np.float32] = field(repr=False)
     """[labels, width]"""

@@ -1,4 +1,4 @@
-"""All there is to know about a prepared model apart from its weights."""
+"""Describes a prepared model and its adapters, without their weights."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from serve_app.settings.engine import Device, EngineSettings, Precision
 
 @dataclass(frozen=True, kw_only=True)
 class AdapterInfo:
-    """An adapter apart from its weights. Two are equal if their names and weights are."""
+    """An adapter without its weights. Two are equal if their names and versions are."""
 
     name: str
     version: str = ""
@@ -27,25 +27,26 @@ class AdapterInfo:
     end_tokens: tuple[int, ...] = field(default=(), compare=False)
     chat: ChatFormat | None = field(default=None, compare=False)
     defaults: dict[str, float] | None = field(default=None, compare=False)
-    """In place of the model's, if it has a generation_config.json."""
+    """The sampling defaults that replace the model's, if the adapter has a generation_config.json.
+    """
     embedder: Embedder | None = field(default=None, compare=False)
     """Replaces the model's way to embed, if the adapter has sentence-transformers' files."""
     fault: str | None = field(default=None, compare=False)
-    """Why it cannot be served, if it lies broken in `adapters_dir`."""
+    """The reason why an adapter of `adapters_dir` cannot be served, if it is broken."""
 
 
 class AdapterStatus(NamedTuple):
     """What `/v1/models` and `/status` report of one folder of `adapters_dir`."""
 
     version: str | None = None
-    """Of the weights that answer requests, once there are any."""
+    """The hash of the weights being served, or None if none have loaded."""
     error: str | None = None
-    """Why what the folder holds now is not served."""
+    """The reason why the folder's current files are not served."""
     loaded_at: float | None = None
-    """When that version was prepared, in seconds since 1970."""
+    """When the served version was prepared, in seconds since 1970."""
     load_seconds: float | None = None
     last_failure: str | None = None
-    """Kept even after a later version has loaded."""
+    """The most recent loading error. It is kept even after a later version has loaded."""
     failed_at: float | None = None
 
 
@@ -60,32 +61,35 @@ class ModelInfo:
     settings: EngineSettings
     tokenizer_json: str = field(repr=False)
     soft_prompts: dict[str, NDArray[np.float32]] = field(default_factory=dict, repr=False)
-    """[tokens, width] by name. A prompt's task number is its place in this order."""
+    """Maps a soft prompt's name to its [tokens, width] array. Its task number is its position."""
     chat: ChatFormat = BUILT_IN["plain"]
     embedder: Embedder = field(default_factory=Embedder)
     classifier: Classifier | None = None
     other_end_tokens: tuple[int, ...] = ()
     defaults: dict[str, float] = field(default_factory=dict)
-    """For the options that a request does not give."""
+    """The checkpoint's sampling defaults, for options that a request does not give."""
     adapters: dict[str, AdapterInfo] = field(default_factory=dict)
-    """The listed ones."""
+    """The adapters that the `adapters` setting lists, by name."""
     folded_norms: NDArray[np.float32] | None = field(default=None, repr=False)
-    """For adapters trained on a Pythia: [layers, attention | MLP, scale | shift, width]."""
+    """A Pythia's norms, which its adapters need: [layers, attention | MLP, scale | shift, width].
+    """
     has_gptj_names: bool = True
     """Whether an adapter that names GPT-J's modules can have been trained on this model."""
     sketches: dict[str, NDArray[np.float32]] = field(default_factory=dict, repr=False)
-    """For adapters that bring copies of the embedding and the head: what to compare those with."""
+    """Sketches of the embedding and the head, to compare with the copies that adapters may bring.
+    """
     source_paths: tuple[str, ...] = ()
-    """If the model is on disk: its absolute path, and the same with links followed."""
+    """A local model's absolute path, and the same path with links resolved. Otherwise empty."""
     working_folder: str = "/"
     fingerprint: str = ""
-    """On a server, it changes whenever the weights or the engine may have."""
+    """On a server, a hash of the settings, the model's files and our code."""
 
     @property
     def end_tokens(self) -> tuple[int, ...]:
         return (self.config.eos_token_id, *self.other_end_tokens)
 
     def describe(self) -> str:
+        """Return the one-line summary that is logged at the start."""
         count = self.config.parameters
         scheme = self.settings.quantize
         size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M"
@@ -105,7 +109,7 @@ class ModelInfo:
         return f"{self.name} ({'; '.join(facts)})"
 
     def abilities(self) -> str:
-        """Words that follow "It can", for whoever has asked it for something else."""
+        """List what the model can do, to follow "It can" in an error message."""
         able = {
             "generate and score text": self.config.has_lm_head,
             "classify (/classify, LLM.classify or --classify)": self.classifier is not None,
@@ -114,6 +118,6 @@ class ModelInfo:
         return ", and ".join(words for words in able if able[words]) or "do nothing else"
 
     def soft_length(self, options: Options) -> int:
-        """The positions taken by the soft prompt that resolved options name."""
+        """Return the length of the soft prompt that resolved options name, or 0."""
         name = options.soft_prompt
         return len(self.soft_prompts[name]) if isinstance(name, str) else 0

@@ -1,4 +1,4 @@
-"""Embedding and classifying, as requests for a pooled hidden state and what is made of it."""
+"""Embedding and classification: makes requests for a pooled hidden state, and reads the results."""
 
 import base64
 from dataclasses import dataclass
@@ -55,9 +55,10 @@ _NO_TRUNCATION = Truncation.model_construct()
 @dataclass(frozen=True)
 class Classification:
     label: str | None
-    """The likeliest. A regression, such as a reward model, has none."""
+    """The most likely label. None for a regression, such as a reward model."""
     probs: list[float]
-    """In the order of the checkpoint's labels. For a regression, its raw scores."""
+    """The probability of each label, in the checkpoint's order. For a regression, the raw scores.
+    """
     logits: list[float]
 
 
@@ -103,11 +104,12 @@ class _Task:
         return before + tokens[:room] + after
 
     def _special_tokens(self, prompt: Prompt) -> tuple[list[int], list[int]]:
+        """Return the tokens that the tokenizer adds before and after a text. Ids get none."""
         return self._processor.tokenizer.added_around if isinstance(prompt, str) else ([], [])
 
 
 class Embedding(_Task):
-    """Inputs to vectors, as the checkpoint's sentence-transformers files say."""
+    """Turns inputs into vectors, as the checkpoint's sentence-transformers files say."""
 
     def __init__(
         self,
@@ -158,7 +160,7 @@ class Embedding(_Task):
 
 
 class Classifying(_Task):
-    """Inputs to class scores, as transformers' sequence classification gives them."""
+    """Turns inputs into class scores, as transformers' text classification pipeline does."""
 
     def __init__(
         self, processor: InputProcessor, options: Options, truncation: Truncation = _NO_TRUNCATION
@@ -197,7 +199,9 @@ class Classifying(_Task):
 
 
 def packed_vector(vector: NDArray[np.float32]) -> str:
-    """OpenAI's base64 encoding. A job's journal stores it too, so it must not change."""
+    """Encode a vector in OpenAI's base64 format. Batch journals store this, so it must not
+    change.
+    """
     return base64.b64encode(vector.astype("<f4").tobytes()).decode()
 
 

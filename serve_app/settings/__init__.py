@@ -1,1 +1,1 @@
-"""Every setting, once. Builder arguments, GPTJ_* variables and CLI flags derive from these."""
+"""Declares every setting once. Builder arguments, GPTJ_* variables and flags derive from these."""

@@ -25,15 +25,15 @@ class ApiSettings(Declared):
         False, "With no key, answer anyone who can reach the port, and not only this machine."
     )
     allowed_hosts: Texts = described(
-        (), "Further names that a server with no key answers to, like a reverse proxy's, or *."
+        (), "Further host names that a server with no key accepts, such as a proxy's, or *."
     )
     cors_origins: Texts = described((), "Origins whose pages may call the server, or * for all.")
     served_names: Texts = described((), "The model's public names. Default: its source.")
     lenient: bool = described(
-        False, "Take any model name, and cut max_tokens or an input to embed until it fits."
+        False, "Accept any model name, and shorten max_tokens or an input to embed so that it fits."
     )
     ignore_fields: Texts = described(
-        (), "Request fields to drop in place of refusing them. A route's own fields always count."
+        (), "Unknown request fields to drop instead of refusing. A route's own are never dropped."
     )
     max_body_bytes: int = described(4 * 2**20, "Largest request body.", ge=1024)
     request_deadline: float = described(
@@ -45,6 +45,7 @@ class ApiSettings(Declared):
 
     @property
     def guarded(self) -> bool:
+        """Whether requests need an API key."""
         return self.api_key is not None or self.api_key_file is not None
 
     def model_post_init(self, _: Any) -> None:

@@ -1,4 +1,4 @@
-"""The base of settings and options: fields declared once, for Python, text and HTTP alike."""
+"""The base class of settings and options, whose fields serve Python, flags and HTTP alike."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from serve_app.errors import GptjError, RequestError, SettingsError
 
 _MOST_NAMED = 100
 _NEAR = 0.82
-"""Takes `topp` for `top_p`, but not `top_a`."""
+"""The similarity needed for a suggestion: `top_p` is suggested for `topp`, but not for `top_a`."""
 _WANTED = {
     "int_type": "a whole number",
     "float_type": "a number",
@@ -45,7 +45,7 @@ Source = Annotated[str, pydantic.BeforeValidator(_path_as_text)]
 Texts = Annotated[
     tuple[Source, ...], pydantic.BeforeValidator(as_tuple, json_schema_input_type=str | list[str])
 ]
-"""One string is a list of one."""
+"""A tuple of strings. A single string is accepted as a tuple of one."""
 
 
 def described(default: Any, description: str, **limits: Any) -> Any:
@@ -53,7 +53,7 @@ def described(default: Any, description: str, **limits: Any) -> Any:
 
 
 class Declared(pydantic.BaseModel):
-    """Every refusal is one of our errors, and names the field and its limit."""
+    """A frozen, strict pydantic model whose errors are ours, and name the field and its limit."""
 
     model_config = pydantic.ConfigDict(
         strict=True, frozen=True, allow_inf_nan=False, defer_build=True
@@ -71,6 +71,7 @@ class Declared(pydantic.BaseModel):
 
     @classmethod
     def refuse_unknown(cls, names: Iterable[str], known: Collection[str]) -> None:
+        """Raise if any name is not `known`, and suggest the name that was probably meant."""
         if unknown := [ascii(str(name)[:60])[1:-1] for name in names if name not in known]:
             first, *others = unknown[:_MOST_NAMED]
             problem = f"is not {cls.noun}" + _suggestion(
@@ -86,18 +87,18 @@ class Declared(pydantic.BaseModel):
 
     @classmethod
     def from_text(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Read strings by each field's type. What will not convert is left for the checks."""
+        """Convert strings to each field's type. What will not convert is left for validation."""
         cls.refuse_unknown(given, cls.model_fields)
         return {name: _read(cls.model_fields[name].annotation, given[name]) for name in given}
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
-        """As users write it, with None for the default."""
+        """Build an instance from a user's values, in which None means the default."""
         cls.refuse_unknown(given, cls.model_fields)
         return cls(**{name: value for name, value in given.items() if value is not None})
 
     def but(self, **changes: Any) -> Self:
-        """A copy with some values changed, which are not checked."""
+        """Return a copy with some values changed. The new values are not validated."""
         return self.model_copy(update=changes)
 
     @pydantic.model_validator(mode="wrap")
@@ -121,7 +122,7 @@ class Declared(pydantic.BaseModel):
 
 
 def misspelt(name: str, known: Collection[str]) -> str | None:
-    """The known name that this one was probably meant to be."""
+    """Return the known name that `name` was probably meant to be, or None."""
     letters = sorted(name.lower().replace("_", ""))
     swapped = [other for other in known if sorted(other.replace("_", "")) == letters]
     near = swapped or get_close_matches(name, known, 1, _NEAR)
@@ -134,6 +135,7 @@ def _suggestion(name: str, known: Collection[str], form: str) -> str:
 
 
 def _wanted(error: ErrorDetails) -> str:
+    """Describe the value that pydantic expected, to follow "must be"."""
     if words := _WANTED.get(error["type"]):
         limits = error.get("ctx", {})
         return words.format_map({key: str(limits[key]).removesuffix(".0") for key in limits})

@@ -26,12 +26,12 @@ class DeploymentSettings(Declared):
     )
     min_replicas: int = described(1, "Fewest replicas; 0 lets an idle service sleep.", ge=0)
     max_replicas: int | None = described(
-        None, "Most replicas. Default: one a GPU, or one a node on CPUs.", ge=1
+        None, "Most replicas. Default: one per GPU, or one per node on CPUs.", ge=1
     )
     cpus_per_replica: float | None = described(
         None, "Cores for each replica. Default: 1 beside a GPU, else an equal share.", ge=0.01
     )
-    accelerator_type: str | None = described(None, "Ray's name for the replicas' card, like A10G.")
+    accelerator_type: str | None = described(None, "Ray's name for the replicas' GPU, like A10G.")
     node_labels: Texts = described((), "KEY=VALUE labels that a replica's node must have.")
     replica_resources: Texts = described((), "NAME=AMOUNT custom resources that a replica takes.")
     ingress_replicas: int | None = described(
@@ -51,7 +51,7 @@ class DeploymentSettings(Declared):
     )
     stream_rate: float | None = described(
         None,
-        "Times a second a replica sends tokens, over all streams. Default: 10 on a CPU, else 500.",
+        "A replica's sends of tokens per second, over all streams. Default: 10 on a CPU, else 500.",
         gt=0,
     )
     max_resumes: int = described(
@@ -73,18 +73,21 @@ class DeploymentSettings(Declared):
 
     @property
     def resources(self) -> dict[str, float]:
-        """Besides CPUs and GPUs. Ray offers each kind of card as a resource."""
+        """A replica's Ray resources besides CPUs and GPUs. Ray offers each GPU type as one."""
         pairs = (pair.split("=", 1) for pair in self.replica_resources)
-        info = {f"accelerator_type:{self.accelerator_type}": 0.001} if self.accelerator_type else {}
-        return {name: float(amount) for name, amount in pairs} | info
+        gpu = {f"accelerator_type:{self.accelerator_type}": 0.001} if self.accelerator_type else {}
+        return {name: float(amount) for name, amount in pairs} | gpu
 
     @property
     def silence_timeout(self) -> float:
-        """A replica's process answers even during a slow layer, so it gets less time."""
+        """The seconds that a replica's process may leave health checks unanswered.
+
+        The process answers even during a slow layer, so this is usually below `stall_timeout`.
+        """
         return min(max(self.stall_timeout, _SHORTEST_SILENCE), _LONGEST_SILENCE)
 
     def queue_limit(self, batch_size: int) -> int:
-        """For a replica with this `max_batch_size`, which a shorter queue could not keep full."""
+        """Return `max_queue`, or by default enough prompts to keep a batch of this size full."""
         return self.max_queue or max(2 * batch_size, _SHORTEST_QUEUE)
 
     def model_post_init(self, _: Any) -> None:

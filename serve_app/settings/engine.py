@@ -1,4 +1,4 @@
-"""Settings that choose the model and shape the engine, with or without Ray."""
+"""Settings that choose the model and configure the engine, with or without Ray."""
 
 from typing import Any, Literal
 
@@ -82,20 +82,22 @@ class EngineSettings(Declared):
         None, "Most tokens in one step. Default: 512 on a CPU, 2048 on a GPU.", ge=16
     )
     speculate: int = described(
-        4, "Most draft tokens to verify a step; 0 turns speculation off.", ge=0, le=16
+        4, "Most draft tokens to verify per step; 0 turns speculation off.", ge=0, le=16
     )
     draft_model: Source | None = described(
         None, "A small model with the same tokenizer that guesses the draft tokens."
     )
     attention_window: int | None = described(
-        None, "Attend to only this many recent tokens, unless a request says.", ge=MIN_WINDOW
+        None,
+        "Attend to only this many recent tokens, unless a request overrides it.",
+        ge=MIN_WINDOW,
     )
     attention_sinks: int = described(
         4, "First tokens that stay visible under an attention window.", ge=0, le=16
     )
     prefix_lm: bool | None = described(
         None,
-        "Read prompts bidirectionally, unless a request says. Default: as the checkpoint does.",
+        "Read prompts bidirectionally, unless a request overrides it. Default: the checkpoint's.",
     )
     gpu_path: Literal["graphs", "kernels", "plain"] = described(
         "graphs", "The fastest GPU path to try: CUDA graphs, Triton kernels or plain torch."
@@ -111,10 +113,12 @@ class EngineSettings(Declared):
 
     @property
     def ranks(self) -> int:
+        """The number of processes that one replica's model is divided among."""
         return self.tensor_parallel * self.pipeline_parallel
 
     @property
     def adapter_slots(self) -> int:
+        """The number of adapters that an engine can hold at once."""
         most = self.max_loaded_adapters
         return most if self.adapters_dir else min(most, len(self.adapters))
 

@@ -19,13 +19,13 @@ Group = TypeVar("Group", bound=Declared)
 
 
 def load_settings(given: Mapping[str, Any]) -> list[Any]:
-    """An instance of each of the `GROUPS`."""
+    """Return an instance of each of the `GROUPS`, in order."""
     Declared.refuse_unknown(given, [name for group in GROUPS for name in group.model_fields])
     return [load_group(g, {n: given[n] for n in given if n in g.model_fields}) for g in GROUPS]
 
 
 def load_group(group: type[Group], given: Mapping[str, Any]) -> Group:
-    """From `given`, else the environment, else the defaults."""
+    """Build one group of settings from `given`, else the environment, else the defaults."""
     ours = [name for name in os.environ if name.startswith(PREFIX) and not _set_by_kubernetes(name)]
     Declared.refuse_unknown(ours, [PREFIX + n.upper() for g in GROUPS for n in g.model_fields])
     fields = group.model_fields
@@ -46,11 +46,11 @@ class _Variables(EnvSettingsSource):
     def prepare_field_value(
         self, field_name: str, field: Any, value: Any, value_is_complex: bool
     ) -> Any:
-        return value  # As text, to be read like a flag.
+        return value  # Keep the text, which is then parsed like a flag's.
 
 
 def _listed(value: Any) -> Any:
-    """A JSON list or comma-separated text, or several of them from a repeated flag."""
+    """Parse a JSON list or comma-separated text, or several of those from a repeated flag."""
     if isinstance(value, list | tuple):
         items: list[Any] = []
         for part in value:
@@ -65,6 +65,9 @@ def _listed(value: Any) -> Any:
 
 
 def _set_by_kubernetes(name: str) -> bool:
-    """A Service called gptj-x puts GPTJ_X_SERVICE_HOST, GPTJ_X_PORT and the like in every pod."""
+    """Return whether Kubernetes set this GPTJ_* variable, so that it is not a setting.
+
+    A Service called gptj-x puts GPTJ_X_SERVICE_HOST, GPTJ_X_PORT and the like in every pod.
+    """
     services = [v.removesuffix("SERVICE_HOST") for v in os.environ if v.endswith("_SERVICE_HOST")]
     return any(name.startswith((f"{stem}SERVICE_", f"{stem}PORT")) for stem in services)

@@ -1,1 +1,1 @@
-"""What is trained on top of a checkpoint: LoRA and soft prompts."""
+"""Readers of what is trained on top of a checkpoint: LoRA adapters and soft prompts."""

@@ -1,7 +1,7 @@
-"""Pythia's two norms of each layer, which its adapters need after they have been folded away.
+"""Keeps the two norms of each Pythia layer, which adapters need after the norms are folded away.
 
 An adapter of q, k, v or fc_in was trained on a norm's output. Converting a Pythia folds the norms
-into the weights, so the converted folder keeps them in a file of their own.
+into the weights, so the converted folder keeps them in a separate file.
 """
 
 from pathlib import Path
@@ -21,7 +21,7 @@ from serve_app.errors import CheckpointError
 
 NORMS_FILE = "pythia_norms.npz"
 NORMS_KEY = "has_pythia_norms"
-"""In config.json. Without it the file is not sought, which at a URL or a hub takes a request."""
+"""The config.json field that says NORMS_FILE exists. It saves a request to a URL or the hub."""
 _VERSION = 1
 
 Norms = NDArray[np.float32]
@@ -29,14 +29,15 @@ Norms = NDArray[np.float32]
 
 
 class PythiaOrigin(NamedTuple):
-    """What a checkpoint keeps of the Pythia that it is, or was converted from."""
+    """The original norms of a Pythia, or of the Pythia that a checkpoint was converted from."""
 
     norms: Norms
     was_stock: bool
-    """Whether it has been a stock GPT-J, on which adapters with GPT-J's names can be trained."""
+    """Whether the model was ever a stock GPT-J, so that adapters with GPT-J's names may fit it."""
 
 
 def read_origin(weights: CheckedTensors, folder: Folder) -> PythiaOrigin | None:
+    """Return a checkpoint's Pythia norms, or None if it has none."""
     if weights.layout == PYTHIA:
         return PythiaOrigin(pythia.folded_norms(weights).numpy(), was_stock=False)
     is_marked = read_first([folder], "config.json").get(NORMS_KEY)
@@ -56,9 +57,9 @@ def write_origin(folder: Path, origin: PythiaOrigin) -> None:
 
 
 def norms_after_ours(origin: PythiaOrigin, weights: CheckedTensors) -> Norms:
-    """The scales and shifts that turn the output of each layer's one norm into Pythia's two.
+    """Return the scales and shifts that turn each layer's one norm into Pythia's two.
 
-    A stock conversion's own norm has a shift, which carries the attention's biases.
+    This undoes the shift that a stock conversion's norm has, which carries attention's biases.
     """
     if weights.layout == PYTHIA:
         return origin.norms

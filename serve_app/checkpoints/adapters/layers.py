@@ -1,4 +1,4 @@
-"""A LoRA's factors for our own layers, from a module that GPT-J, CodeGen or Pythia names."""
+"""Converts the LoRA factors of a GPT-J, CodeGen or Pythia module to fit our fused layers."""
 
 import re
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ _GPTJ: dict[str, tuple[Target, ...]] = {
     "attn.q_proj": ("q",),
     "attn.k_proj": ("k",),
     "attn.v_proj": ("v",),
-    "attn.qkv_proj": ("q", "k", "v"),  # CodeGen's.
+    "attn.qkv_proj": ("q", "k", "v"),  # CodeGen packs the three.
     "attn.out_proj": ("out",),
     "mlp.fc_in": ("fc_in",),
     "mlp.fc_out": ("fc_out",),
@@ -36,9 +36,10 @@ GPTJ_MODULES = {targets[0]: name for name, targets in _GPTJ.items() if len(targe
 def layer_factors(
     adapter: Adapter, module: str, config: ModelConfig, norms: Norms | None, *, gptj_names: bool
 ) -> Iterator[tuple[tuple[int, Target], tuple[Tensor, ...]]]:
-    """For each layer and target, `down`, `shift` and `up`: it gains (x @ down.T + shift) @ up.
+    """Yield ((layer, target), (down, shift, up)) for each target that a module covers.
 
-    Pythia's names need the model's folded `norms`, and the others need `gptj_names`.
+    The adapter adds (x @ down.T + shift) @ up to the target's output. A module with Pythia's name
+    needs the model's folded `norms`. Any other module needs `gptj_names` to be true.
     """
     first = next(iter(adapter.factors[module].values()))
     found = _IN_A_LAYER.fullmatch(base_name(f"{module}.weight"))
@@ -61,7 +62,7 @@ def layer_factors(
     if is_pythias and norms is not None and targets[0] in EXPANDING:
         scale, offset = torch.tensor(norms[layer, int("fc_in" in targets)])
         down, shift = down * scale, down @ offset
-    if stored.bias:  # One more rank, whose input is always 1.
+    if stored.bias:  # The bias becomes one more rank, whose input is always 1.
         down = torch.cat([down, torch.zeros_like(down[:1])])
         shift = torch.cat([shift, torch.ones(1)])
         up = torch.cat([up, stored.bias.read()[None]])

@@ -1,4 +1,4 @@
-"""A PEFT LoRA adapter's tensors, checked against its config."""
+"""Reads a PEFT LoRA adapter's tensors, and checks them against its config."""
 
 import math
 import re
@@ -31,11 +31,11 @@ class StoredFactors(NamedTuple):
     up: Stored
     bias: Stored | None
     norms: Stored | None
-    """DoRA's."""
+    """DoRA's magnitude vector."""
 
 
 class Adapter:
-    """A LoRA adapter as it was saved: its factors, by the module that each changes."""
+    """A LoRA adapter as PEFT saved it, with its tensors sorted by kind and by module."""
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
@@ -61,9 +61,9 @@ class Adapter:
         self.factors: dict[str, Tensors] = defaultdict(dict)
         self.replacements: Tensors = {}
         self.token_rows: Tensors = {}
-        """By module, the rows that replace those of its trainable tokens."""
+        """Maps a module to the trained rows of its trainable tokens."""
         self.classifier: Tensors = {}
-        """The head that an adapter for sequence classification brings."""
+        """The head of an adapter for sequence classification."""
         for key, stored in tensors.items():
             name = key.removeprefix("base_model.model.").replace(".token_adapter.", ".")
             if name == SCORE and self.fields.get("task_type") == "SEQ_CLS":
@@ -76,6 +76,7 @@ class Adapter:
                 self.replacements[base_name(name.replace(".base_layer.", "."))] = stored
 
     def factors_of(self, module: str, outputs: int, inputs: int) -> StoredFactors:
+        """Return a module's LoRA factors and their scale, after checking their shapes."""
         rank = self._setting(module, "rank_pattern", "r").count("r")
         alpha = self._setting(module, "alpha_pattern", "lora_alpha").number("lora_alpha")
         scale = alpha / (math.sqrt(rank) if self.fields.get("use_rslora") else rank)
@@ -92,7 +93,10 @@ class Adapter:
         return StoredFactors(scale, a, b, *others)
 
     def trained_tokens(self, module: str, rows: int) -> list[int]:
-        """A list is for the embedding, and a mapping names its modules by their ends."""
+        """Return the ids of a module's trainable tokens.
+
+        The config has a list for the embedding, or maps the endings of module names to lists.
+        """
         tokens = self.fields.get("trainable_token_indices")
         if isinstance(tokens, dict):
             tokens = next((own for end, own in tokens.items() if module.endswith(end)), None)
@@ -105,7 +109,7 @@ class Adapter:
         return tokens
 
     def _setting(self, module: str, patterns: str, key: str) -> Fields:
-        """The first pattern that matches the end of a module's name overrides the common value."""
+        """Return a module's rank or alpha: that of the first matching pattern, or the default."""
         value: Any = self.fields.get(key)
         for pattern, special in self.fields.section(patterns).values.items():
             try:
@@ -117,6 +121,7 @@ class Adapter:
         return Fields({key: value}, self.fields.where)
 
     def foreign(self, stored: Stored) -> CheckpointError:
+        """Return the error for an adapter's tensor that matches no weight of the model."""
         return CheckpointError(
             f"{stored.origin} matches no weight of the model. Use the base model that the adapter "
             "was trained on, or merge it with PEFT's merge_and_unload"
@@ -124,7 +129,10 @@ class Adapter:
 
 
 def base_name(name: str) -> str:
-    """An adapter that was trained on a model with no head leaves out the trunk's prefix."""
+    """Return the base model's name for an adapter's tensor.
+
+    An adapter that was trained on a model with no head lacks a prefix such as `transformer.`.
+    """
     name = re.sub(r"^(?=h\.|wte\.)", "transformer.", name)
     name = re.sub(r"^(?=layers\.|embed_in\.)", "gpt_neox.", name)
     return pythia.rename(finetuneanon.rename(name))

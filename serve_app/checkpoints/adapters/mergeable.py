@@ -1,4 +1,4 @@
-"""Refuses to serve beside the model an adapter that changes more than the layers' linear maps."""
+"""Refuses to serve an adapter unmerged if it changes more than the layers' linear maps."""
 
 from serve_app.checkpoints.adapters.lora import Adapter
 from serve_app.checkpoints.adapters.sketches import AT_EITHER_END, same_rows, sketch
@@ -21,7 +21,7 @@ def refuse_if_only_mergeable(adapter: Adapter, model: ModelInfo, notes: Tokenize
 
 
 def _reason_to_merge(adapter: Adapter, model: ModelInfo, notes: TokenizerNotes) -> str | None:
-    # PEFT's save_embedding_layers adds these, though nothing has trained them.
+    # PEFT's save_embedding_layers saves copies of the embedding and the head, even if untrained.
     copies = {
         _as_in_model(name, model): stored
         for name, stored in adapter.replacements.items()
@@ -44,11 +44,12 @@ def _reason_to_merge(adapter: Adapter, model: ModelInfo, notes: TokenizerNotes) 
 
 
 def _as_in_model(name: str, model: ModelInfo) -> str:
-    """A Pythia that has been converted to a stock GPT-J has GPT-J's name for its embedding."""
+    """Return the model's name for a tensor: a converted Pythia's embedding has GPT-J's name."""
     return gptj.EMBEDDING if name == pythia.EMBEDDING and gptj.EMBEDDING in model.sketches else name
 
 
 def _is_the_models(name: str, stored: Stored, model: ModelInfo) -> bool:
+    """Return whether an adapter's copy of the embedding or the head equals the model's."""
     ours = model.sketches[name]
     size = model.config.vocab_size
     row_shape = () if name.endswith(".bias") else (model.config.width,)
@@ -64,7 +65,7 @@ def _is_the_models(name: str, stored: Stored, model: ModelInfo) -> bool:
 
 
 def _own_tokens(adapter: Adapter, model: ModelInfo, notes: TokenizerNotes) -> list[str]:
-    """Those that its texts were written with, and that the model's tokenizer reads otherwise."""
+    """Return the added tokens of the adapter's tokenizer that the model's encodes differently."""
     if (path := adapter.folder.find_optional("tokenizer.json")) is None:
         return []
     with reading(path):

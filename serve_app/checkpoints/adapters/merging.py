@@ -26,7 +26,7 @@ _EMBEDDING = re.compile(r".*\.(wte|embed_in)\.weight")
 
 
 def merged(weights: CheckedTensors, adapter: Adapter, folder: Folder) -> CheckedTensors:
-    """`folder` is the model's."""
+    """Return the weights with an adapter merged in lazily. `folder` is the base model's folder."""
     if weights.layout == QUANTISED:
         raise CheckpointError(
             f"{adapter.folder} cannot be merged into a folder that `gptj convert` has quantised. "
@@ -65,7 +65,10 @@ def merged(weights: CheckedTensors, adapter: Adapter, folder: Folder) -> Checked
 
 
 def _moved_by_conversion(adapter: Adapter, tensors: Tensors) -> list[str]:
-    """Converting a Pythia or a CodeGen to a stock GPT-J renames and reorders its matrices."""
+    """Return the adapter's modules that a stock GPT-J has no matrix for.
+
+    Converting a Pythia or a CodeGen to a stock GPT-J renames and reorders its matrices.
+    """
     if gptj.EMBEDDING not in tensors:
         return []
     return [module for module in adapter.factors if base_name(f"{module}.weight") not in tensors]
@@ -74,6 +77,7 @@ def _moved_by_conversion(adapter: Adapter, tensors: Tensors) -> list[str]:
 def _merged_after_conversion(
     weights: CheckedTensors, adapter: Adapter, modules: list[str], folder: Folder
 ) -> Tensors:
+    """Return the stock GPT-J tensors that change when a Pythia's or CodeGen's LoRA is merged."""
     origin = read_origin(weights, folder)
     norms = norms_after_ours(origin, weights) if origin else None
     changed: Tensors = {}
@@ -97,21 +101,23 @@ def _add_product(base: Stored | None, left: Tensor, right: Tensor) -> Tensor:
 
 
 def _as_classifier(weights: CheckedTensors, adapter: Adapter) -> CheckedTensors:
-    """The LM head goes, since the adapter was trained without it."""
+    """Replace the LM head with the adapter's classifier head, as it was during training."""
     tensors = {name: one for name, one in weights.tensors.items() if "lm_head." not in name}
     config = replace(weights.config, has_lm_head=False)
     return replace(weights, config=config, tensors=tensors, classifier=adapter.classifier)
 
 
-def _matrix(tensors: Tensors, module: str, adapter: Adapter, its: Stored) -> Stored:
+def _matrix(tensors: Tensors, module: str, adapter: Adapter, factor: Stored) -> Stored:
     base = tensors.get(base_name(f"{module}.weight"))
     if base is None or len(base.shape) != 2:
-        raise adapter.foreign(its)
+        raise adapter.foreign(factor)
     return base
 
 
 def _replaced(weights: CheckedTensors, adapter: Adapter) -> CheckedTensors:
-    """Whole tensors saved with the adapter, which may have a new vocabulary."""
+    """Swap in the whole tensors that were saved with the adapter. They may resize the
+    vocabulary.
+    """
     rows = weights.config.vocab_size
     for name, stored in adapter.replacements.items():
         if name not in weights.tensors:

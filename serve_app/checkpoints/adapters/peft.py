@@ -1,4 +1,4 @@
-"""The folders that PEFT saves."""
+"""Reads the config and the tensors of a folder that PEFT saved."""
 
 from serve_app.checkpoints.formats.fields import Fields
 from serve_app.checkpoints.formats.stored import Tensors

@@ -1,4 +1,4 @@
-"""Where the served adapters are, by name. It needs no torch."""
+"""Maps the names of served adapters to their sources. This imports no torch."""
 
 import os
 import re
@@ -16,9 +16,10 @@ _NAMED = re.compile(r"([^=/]+)=(.+)")
 
 
 def listed_adapters(settings: EngineSettings) -> dict[str, str]:
+    """Map each name in the `adapters` setting to its source."""
     sources: dict[str, str] = {}
     for entry in settings.adapters:
-        # Folders that trainers name after their settings, like lr=0.1, are no NAME=SOURCE.
+        # An existing folder with a name like lr=0.1 is a path, not NAME=SOURCE.
         if (named := _NAMED.fullmatch(entry)) and not on_disk(entry):
             name, source = named.groups()
         else:
@@ -34,7 +35,10 @@ def listed_adapters(settings: EngineSettings) -> dict[str, str]:
 
 
 class AdapterFolder:
-    """Each folder within it is an adapter. A client's name is only ever compared with theirs."""
+    """The folder `adapters_dir`, in which each subfolder is an adapter.
+
+    A name from a client is used in a path only if it equals a listed subfolder's name.
+    """
 
     def __init__(self, name: str, working_folder: str = ".") -> None:
         self.path = Path(working_folder, Path(name).expanduser())
@@ -48,20 +52,20 @@ class AdapterFolder:
             )
 
     def sources(self) -> dict[str, str]:
-        """The folders that have an adapter's config, or are a training run that has."""
+        """Map name to path for each subfolder that holds an adapter, or a training run of one."""
         return {path.name: str(path) for path in self._folders() if _has_adapter(path)}
 
     def problems(self) -> dict[str, str]:
-        """By name, the folders that do not hold one adapter at their top."""
+        """Map the name of each subfolder that does not hold exactly one adapter to the reason."""
         return {path.name: problem for path in self._folders() if (problem := _problem(path))}
 
     def source_of(self, name: str) -> str | None:
-        """The folder of that name, whatever it holds."""
+        """Return the path of the subfolder with this name, whatever it holds."""
         path = self.path / name
         return str(path) if name in self._names() and not _is_file(path) else None
 
     def _folders(self) -> list[Path]:
-        """Broken links are among them."""
+        """Return every entry that is not a file, including broken links."""
         return [self.path / name for name in self._names() if not _is_file(self.path / name)]
 
     def _names(self) -> list[str]:
@@ -100,4 +104,4 @@ def _problem(folder: Path) -> str | None:
 
 
 def _is_file(path: Path) -> bool:
-    return os.path.isfile(path)  # noqa: PTH113 (pathlib's raises for a folder that is closed to us)
+    return os.path.isfile(path)  # noqa: PTH113 (pathlib's raises without permission)

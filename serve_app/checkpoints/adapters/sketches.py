@@ -1,7 +1,8 @@
-"""Tells whether an adapter's copy of the embedding or the head is the model's own.
+"""Checks whether an adapter's copy of the embedding or the head equals the model's.
 
 An adapter may arrive when the model's weights are quantised or on another machine, and may have
-been trained in another precision. So a model keeps a few random projections of each row.
+been trained in another precision. So a model keeps a sketch of each of those matrices: a few random
+projections of each row.
 """
 
 import math
@@ -17,7 +18,7 @@ from serve_app.checkpoints.formats.files import reading
 from serve_app.checkpoints.formats.stored import Stored, Tensors
 
 Sketch = NDArray[np.float32]
-"""For each row, its projections and then how far rounding may have moved them."""
+"""[rows, projections + 1]. The last column is how far rounding may have moved the projections."""
 
 SKETCH_FILE = "sketches.npz"
 AT_EITHER_END = re.compile(r".*\.(wte|embed_in)\.weight|lm_head\.(weight|bias)")
@@ -25,11 +26,13 @@ _PROJECTIONS = 8
 _ROWS_AT_ONCE = 1024
 _SUMMING_ERROR = 2**-18
 _FLOAT16_STEP = 2**-24
-"""Its least values have no finer one."""
+"""The spacing of float16's smallest values."""
 
 
 def sketch_ends(tensors: Tensors) -> dict[str, Sketch]:
-    """Quantised ones are left out: that much rounding could hide a change."""
+    """Sketch the embedding and the head. Quantised ones are skipped: rounding could hide a
+    change.
+    """
     return {
         name: sketch(stored)
         for name, stored in tensors.items()
@@ -52,6 +55,7 @@ def sketch(stored: Stored) -> Sketch:
 
 
 def same_rows(one: Sketch, other: Sketch) -> bool:
+    """Return whether two sketches agree in every row, within their rounding errors."""
     distances = np.sqrt(np.square(one[:, :-1] - other[:, :-1]).mean(axis=1))
     return bool((distances <= np.maximum(one[:, -1], other[:, -1])).all())
 
@@ -66,7 +70,10 @@ def read_sketches(path: Path) -> dict[str, Sketch]:
 
 
 def _rounding_error(pieces: tuple[Tensor, ...]) -> tuple[float, float]:
-    """By the values and not their dtype, since trainers widen 16-bit weights again."""
+    """Return the relative and absolute error of the precision that the values were rounded to.
+
+    The values decide, not their dtype, since trainers widen 16-bit weights to float32.
+    """
     for dtype in (torch.bfloat16, torch.float16):
         if all(torch.equal(piece.to(dtype).to(piece.dtype), piece) for piece in pieces):
             return torch.finfo(dtype).eps, _FLOAT16_STEP

@@ -1,4 +1,4 @@
-"""Soft prompts: TensorRT-LLM prompt tables, KoboldAI zips and PEFT prompt-tuning folders."""
+"""Reads soft prompts: TensorRT-LLM prompt tables, KoboldAI zips and PEFT prompt-tuning folders."""
 
 import io
 import zipfile
@@ -21,7 +21,10 @@ _MAX_ZIPPED_BYTES = 1 << 30
 
 
 def load_soft_prompts(paths: Iterable[str], width: int) -> dict[str, NDArray[np.float32]]:
-    """[tokens, width] by file stem, in the order given. A table's tasks are STEM-0, STEM-1, ..."""
+    """Map each soft prompt's name to its [tokens, width] array, in the order given.
+
+    The name is the file's stem. A table with several tasks gives STEM-0, STEM-1 and so on.
+    """
     prompts: dict[str, NDArray[np.float32]] = {}
     for given in paths:
         path = Path(given).expanduser()

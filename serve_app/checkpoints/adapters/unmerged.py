@@ -1,4 +1,4 @@
-"""Prepares a LoRA adapter to be served beside the model's own weights."""
+"""Prepares a LoRA adapter to be served unmerged, beside the model's own weights."""
 
 import hashlib
 from dataclasses import replace
@@ -58,7 +58,10 @@ def read_unmerged(
 def read_from_folder(
     model: ModelInfo, name: str, source: str
 ) -> tuple[AdapterInfo, AdapterWeights]:
-    """One of `adapters_dir`. If it is broken its `fault` says why, with no path of the server's."""
+    """Read an adapter of `adapters_dir`.
+
+    A broken adapter is returned with a `fault`. Clients see that text, so it omits server paths.
+    """
     try:
         return read_unmerged(model, name, source)
     except CheckpointError as error:
@@ -69,7 +72,7 @@ def read_from_folder(
 def _with_generation(
     info: AdapterInfo, adapter: Adapter, notes: TokenizerNotes, model: ModelInfo
 ) -> AdapterInfo:
-    """Its own chat format, end tokens and sampling defaults, where it has them."""
+    """Add the adapter's own chat format, end tokens and sampling defaults, where it has them."""
     added = added_tokens(model.tokenizer_json)
     fine_tune = recognise([info.source])
     generation = read_generation([adapter.folder], added.values(), model.config.vocab_size)

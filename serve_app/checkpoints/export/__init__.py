@@ -1,1 +1,1 @@
-"""Writing a checkpoint as a stock Hugging Face GPT-J."""
+"""Writers for `gptj convert`: a stock Hugging Face GPT-J, or our quantised folder."""

@@ -1,4 +1,4 @@
-"""Fused parts as the tensors and config of transformers' GPT-J."""
+"""Converts fused parts back to the tensors and config of transformers' GPT-J."""
 
 from collections.abc import Collection, Iterable, Iterator
 
@@ -76,10 +76,10 @@ def _layer(config: ModelConfig, layer: Layer) -> dict[str, Tensor]:
 
 
 def _without_attention_bias(norm: Norm, expand: Matrix, width: int) -> tuple[Norm, Matrix]:
-    """Carry Pythia's q, k and v biases in the weights, since GPT-J has no place for them.
+    """Fold Pythia's q, k and v biases into the weights, since GPT-J has no place for them.
 
-    A normalised vector sums to zero, so a row's mean weight meets only the norm's shift. With a
-    constant shift, that mean can be set to yield the row's bias.
+    A normalised vector sums to zero, so a row's mean weight multiplies only the norm's shift. With
+    a constant shift, that mean can be chosen so that the product is the row's bias.
     """
     weight = expand.weight.float() * norm.weight.float()
     bias = expand.bias.float() + expand.weight.float() @ norm.bias.float()

@@ -41,11 +41,14 @@ class WeightsToWrite(NamedTuple):
     size: int
     dtype: torch.dtype
     marks: Mapping[str, object] = {}
-    """What the config says besides a stock GPT-J's fields."""
+    """Fields of config.json that add to or replace a stock GPT-J's."""
 
 
 def default_dtype(checkpoint: Checkpoint) -> torch.dtype:
-    """As stored, but attention's biases, once folded away, keep their logits only in float32."""
+    """Return the stored dtype, or float32 where a narrower one would lose accuracy.
+
+    That is so for our quantised folders, and when attention's biases are folded into the weights.
+    """
     biased = any(name.endswith("_proj.bias") for name in checkpoint.weights.tensors)
     if checkpoint.layout in (PYTHIA, QUANTISED) or biased or checkpoint.dtype == "float64":
         return torch.float32
@@ -54,6 +57,7 @@ def default_dtype(checkpoint: Checkpoint) -> torch.dtype:
 
 
 def check_output(out: Path, overwrite: bool, inputs: Iterable[str | None] = ()) -> None:
+    """Raise unless `out` is new or empty, or is a model that may be replaced and holds no input."""
     try:
         if not out.exists() or (out.is_dir() and not any(out.iterdir())):
             return
@@ -72,6 +76,7 @@ def check_output(out: Path, overwrite: bool, inputs: Iterable[str | None] = ()) 
 def write_checkpoint(
     checkpoint: Checkpoint, out: Path, dtype: torch.dtype, *, overwrite: bool = False
 ) -> None:
+    """Write a checkpoint as a stock Hugging Face GPT-J."""
     config = checkpoint.config
     tensors = stock_tensors(config, checkpoint.parts())
     tensors = ((name, cast(tensor, dtype, name)) for name, tensor in tensors)
@@ -91,7 +96,10 @@ def write_quantised(
     *,
     overwrite: bool = False,
 ) -> None:
-    """`parts` are the checkpoint's, prepared for a CPU. None is taken unless `out` is writable."""
+    """Write our quantised folder from the checkpoint's `parts`, prepared for a CPU.
+
+    No part is computed until `out` is known to be writable.
+    """
     config = checkpoint.config
     marks = {
         "architectures": None,
@@ -114,7 +122,7 @@ def _write_folder(
 ) -> None:
     check_output(out, overwrite)
     if fault := checkpoint.embedder.fault:
-        raise CheckpointError(f"{checkpoint.folder} cannot be converted whole, because {fault}")
+        raise CheckpointError(f"{checkpoint.folder} cannot be converted, because {fault}")
     if classifier := checkpoint.classifier:
         head = [(SCORE, torch.from_numpy(classifier.weight))]
         weights = weights._replace(tensors=chain(weights.tensors, head))
@@ -144,7 +152,7 @@ def _write_weights(weights: WeightsToWrite, folder: Path) -> None:
     saved: list[list[str]] = []
     total = 0
     tensors = iter(weights.tensors)
-    first = next(tensors)  # What comes before it has progress of its own to show.
+    first = next(tensors)  # Calibration runs here, and shows its own progress bar.
     with ProgressBar(desc="Converting", total=weights.size) as bar:
         for shard in _shards(chain([first], tensors), bar):
             safetensors.torch.save_file(shard, folder / str(len(saved)), {"format": "pt"})
@@ -199,7 +207,10 @@ def _write_tokenizer(checkpoint: Checkpoint, folder: Path) -> None:
 
 
 def _special_tokens(checkpoint: Checkpoint, tokenizer: tokenizers.Tokenizer) -> dict[str, object]:
-    """Those that the model has: transformers would give any other a row that is not there."""
+    """Return the tokenizer config's special tokens, without those that the vocabulary lacks.
+
+    transformers would give such a token an id beyond the embedding's rows.
+    """
 
     def known(name: str | None) -> bool:
         return name is not None and tokenizer.token_to_id(name) is not None
@@ -232,7 +243,7 @@ def _write_configs(checkpoint: Checkpoint, folder: Path, weights: WeightsToWrite
         config["eos_token_id"] = [end, *others]
     if checkpoint.fine_tune:
         config["_name_or_path"] = checkpoint.fine_tune.name
-    # Last, so that what a killed run leaves behind does not load.
+    # The config is written last, so that what a killed run leaves behind does not load.
     _write_json(folder / "config.json", config)
 
 

@@ -1,1 +1,1 @@
-"""From single files to checked values and tensors."""
+"""Readers of single files: JSON, safetensors, pickles, NumPy arrays and ggml."""

@@ -1,4 +1,4 @@
-"""NumPy's .npy format, including the bfloat16 that NumPy itself does not know."""
+"""Reads NumPy's .npy format, including bfloat16, which NumPy stores as two untyped bytes."""
 
 from typing import IO
 
@@ -13,7 +13,7 @@ _DTYPES = {"V2": torch.bfloat16, "f2": torch.float16, "f4": torch.float32, "f8":
 
 
 def read_header(file: IO[bytes]) -> tuple[Shape, torch.dtype | None]:
-    """The shape, and the dtype if it is a float."""
+    """Return an array's shape, and its dtype or None if the array does not hold floats."""
     old = np.lib.format.read_magic(file) == (1, 0)
     parse = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
     shape, _, dtype = parse(file)

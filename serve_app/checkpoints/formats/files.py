@@ -1,4 +1,4 @@
-"""Single files, with one clear error for each bad one."""
+"""Helpers that read single files, and give one clear error for a bad file."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -20,7 +20,7 @@ _GGUF_MAGIC = (b"GGUF", b"fmgg", b"tjgg")
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Name the file in whatever a parser raises: each has its own errors for damaged input."""
+    """Turn any parser's exception into a CheckpointError that names the file."""
     try:
         yield
     except (CheckpointError, MemoryError):
@@ -36,13 +36,13 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def escapes(name: str) -> bool:
-    """Whether a name from an index or an archive would lead out of its folder."""
-    path = PureWindowsPath(name)  # It knows both kinds of separator and of root.
+    """Return whether a name from an index or an archive would lead out of its folder."""
+    path = PureWindowsPath(name)  # This class knows both systems' separators and roots.
     return bool(path.anchor) or ".." in path.parts
 
 
 def read_magic(path: Path) -> bytes:
-    """A file's first bytes, once it is known not to be something often mistaken for weights."""
+    """Return a file's first 64 bytes. Raise if it is a Git LFS pointer or a llama.cpp file."""
     with reading(path), path.open("rb") as file:
         start = file.read(64)
     if start.startswith(b"version https://git-lfs"):
@@ -55,7 +55,7 @@ def read_magic(path: Path) -> bytes:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A JSON object in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    """Read a JSON object in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     read_magic(path)
     try:
         value = json.loads(path.read_bytes())
@@ -67,5 +67,6 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def some(names: Iterable[str]) -> str:
+    """Join the first three names for an error message, and count the rest."""
     listed = list(names)
     return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")

@@ -1,4 +1,4 @@
-"""ggml's tensor types, whose values come in blocks of 32 along a row."""
+"""Decodes ggml's quantised tensor types, whose values come in blocks of 32 along a row."""
 
 from typing import Any, NamedTuple
 
@@ -19,7 +19,10 @@ _GREATEST_SCALE = 1e4
 
 
 class BlockType(NamedTuple):
-    """Before version 2, most scales were float32. In version 0, a byte held two neighbours."""
+    """A ggml block type, such as q4_0, in one version of the file format.
+
+    Before version 2, most scales were float32. In version 0, a byte held two adjacent values.
+    """
 
     name: str
     version: int
@@ -39,9 +42,10 @@ class BlockType(NamedTuple):
         return np.dtype([*fields, ("levels", "i1", 32) if self.bits == 8 else ("levels", "u1", 16)])
 
     def interleaved(self, blocks: Blocks) -> Blocks:
-        """The oldest 4-bit files keep each field of a row together, and no header says so.
+        """Return the blocks with each block's scale beside its levels, reordering if need be.
 
-        Read the wrong way, levels are taken for float32 scales, and those are absurd.
+        The oldest 4-bit files store all of a row's scales together, and no header says so. The
+        order that gives more plausible scales is taken, since levels read as float32 are absurd.
         """
         if self.version or self.bits != 4:
             return blocks
@@ -56,7 +60,7 @@ class BlockType(NamedTuple):
         return reordered
 
     def values(self, blocks: Blocks) -> Tensor:
-        """Float32, from [rows, blocks]."""
+        """Dequantise [rows, blocks] to a float32 matrix."""
         values = self._levels(blocks).float()
         if self.name in ("q4_0", "q5_0"):
             values -= 2 ** (self.bits - 1)
@@ -66,6 +70,7 @@ class BlockType(NamedTuple):
         return values.flatten(1)
 
     def as_int4(self, blocks: Blocks) -> Matrix:
+        """Repack 4-bit blocks as our int4 matrix, keeping their levels."""
         scale = _field(blocks, "scale").float()
         offset = None
         if self.name == "q4_1":
@@ -74,6 +79,7 @@ class BlockType(NamedTuple):
         return Matrix(levels, torch.zeros(len(blocks)), scale.half(), offset=offset)
 
     def _sound_scales(self, scales: NDArray[np.float32]) -> int:
+        """Count the scales whose size is plausible."""
         sizes = scales if self.name == "q4_1" else np.abs(scales)  # Only q4_0's may be negative.
         sound = (sizes == 0) | ((sizes > _LEAST_SCALE) & (sizes < _GREATEST_SCALE))
         return int(np.count_nonzero(sound))

@@ -1,4 +1,4 @@
-"""The start of a ggml file, which is all the config that it has. It needs no torch."""
+"""Reads a ggml file's header, which is the only config that it has. This imports no torch."""
 
 import struct
 from pathlib import Path
@@ -18,7 +18,7 @@ _FOUR_BIT_KINDS = (2, 3)
 class GgmlHeader(NamedTuple):
     config: ModelConfig
     version: int
-    """Of its quantised blocks."""
+    """The format version of the file's quantised blocks."""
     four_bits: bool
 
 

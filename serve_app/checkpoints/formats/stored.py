@@ -1,4 +1,4 @@
-"""Tensors that are known by their headers, and read only when asked for."""
+"""Lazy tensors, whose shapes and types are checked from headers before any value is read."""
 
 import math
 from collections import Counter
@@ -23,26 +23,30 @@ class Stored:
     """One tensor in a file, whose shape and type are known before it is read."""
 
     origin: str
-    """Where the tensor is, as an error message should say it."""
+    """The tensor's name and file, for error messages."""
     shape: Shape
     dtype: torch.dtype
     load: Callable[[], Tensor]
-    """May return a view of a mapped file: copy it before keeping it."""
+    """Loads the tensor. The result may be a view of a mapped file, so copy it to keep it."""
     form: str | None = None
-    """The name of its quantisation. `load` restores it, and `dtype` is one that can hold it."""
+    """The name of the tensor's quantisation, if any. `load` dequantises, and `dtype` is a float
+    type that can hold the result.
+    """
     load_int4: Callable[[], Matrix] | None = None
-    """If our int4 can hold its values as they are."""
+    """Loads the tensor as our int4. It is set only if int4 can hold the stored levels unchanged."""
 
     def read(self) -> Tensor:
+        """Load the tensor, and raise if it holds NaN or infinity."""
         return self._finite(self.load())
 
     def read_matrix(self, bias: Tensor) -> Matrix:
+        """Load the tensor as a Matrix with this bias, in int4 if `load_int4` is set."""
         if self.load_int4 is None:
             return Matrix(self.read(), bias)
         return replace(self.load_int4(), bias=bias).map(self._finite)
 
     def _finite(self, tensor: Tensor) -> Tensor:
-        # The extremes carry any NaN or infinity, and need no mask the size of the tensor.
+        # The minimum and maximum show any NaN or infinity, with no temporary of the tensor's size.
         if (
             tensor.is_floating_point()
             and tensor.numel()
@@ -60,23 +64,24 @@ Tensors = dict[str, Stored]
 
 @dataclass(frozen=True)
 class CheckedTensors:
-    """What a layout's reader finds: checked tensors, and how to fuse them into parts."""
+    """The result of a layout's reader: validated tensors, and the function that fuses them."""
 
     layout: str
     config: ModelConfig
     tensors: Tensors
     fuse: Callable[[ModelConfig, Tensors], Iterator[Part]]
     quantized: Quantization = "none"
-    """How the layers' matrices come out of `fuse`."""
+    """The quantisation of the layers' matrices as `fuse` yields them."""
     spellings: tuple[bytes, ...] = ()
-    """Each token's bytes, from a file that has them but not a whole tokenizer."""
+    """Each token's bytes, if the weights file has them. They are checked against the tokenizer."""
     prefix_lm: bool | None = None
-    """Whether it was trained to read its prompt in both directions. None if no masks are stored."""
+    """Whether the stored attention masks are bidirectional. None if no masks are stored."""
     classifier: Tensors = field(default_factory=dict)
-    """The one tensor of a classifier's or a reward model's head, if it has such a head."""
+    """The single tensor of a classifier's or a reward model's head. Empty if there is none."""
 
 
 def main_dtype(tensors: Tensors) -> torch.dtype:
+    """Return the dtype that holds the most values."""
     values = Counter[torch.dtype]()
     for stored in tensors.values():
         values[stored.dtype] += math.prod(stored.shape)
@@ -84,18 +89,19 @@ def main_dtype(tensors: Tensors) -> torch.dtype:
 
 
 def as_floats(tensors: Tensors) -> Tensors:
-    """To be restored as they are read. A tensor that has two names is still one."""
+    """Make quantised tensors load as floats. A tensor with two names stays one object."""
     restored = {id(one): replace(one, load_int4=None) for one in tensors.values()}
     return {name: restored[id(stored)] for name, stored in tensors.items()}
 
 
 def main_form(tensors: Tensors) -> str:
+    """Return the name of the most common quantisation, or else of the main dtype."""
     forms = Counter(stored.form for stored in tensors.values() if stored.form)
     return forms.most_common(1)[0][0] if forms else dtype_name(main_dtype(tensors))
 
 
 def check_tensors(tensors: Tensors, expected: Mapping[str, Shape], where: object) -> None:
-    """Refuse anything but exactly the expected names, in their shapes, as floats."""
+    """Raise unless the tensors are floats with exactly the expected names and shapes."""
     for stored in tensors.values():
         if stored.dtype in (torch.int8, torch.uint8):
             raise CheckpointError(

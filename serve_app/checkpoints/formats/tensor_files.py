@@ -1,4 +1,4 @@
-"""Safetensors files and torch pickles."""
+"""Reads safetensors files and torch pickles."""
 
 import pickle
 import re
@@ -50,7 +50,7 @@ class TensorFiles:
         return {str(name): self.entry(path, str(name), key=name) for name in content}
 
     def entry(self, path: Path, name: str, key: object = None) -> Stored:
-        """One tensor of a pickle, or without a key the pickle's only content."""
+        """Describe the tensor under `key` in a pickle, or with no key, the pickle's one tensor."""
         tensor = self._find(path, key)
         if not isinstance(tensor, Tensor):
             raise CheckpointError(
@@ -61,7 +61,7 @@ class TensorFiles:
         return Stored(f"{name} in {path}", tuple(tensor.shape), tensor.dtype, load)
 
     def unpickle(self, path: Path) -> Any:
-        # Mapping the file afresh drops the pages read so far from this process.
+        # Mapping the file again releases the pages that this process has read so far.
         if path != self._path or (self._mapped and self._touched > _REMAP_BYTES):
             self._path = self._content = None
             self._mapped = read_magic(path).startswith(b"PK")
@@ -96,7 +96,10 @@ def _unpickle(path: Path, mapped: bool) -> Any:
 
 
 def _ends_in_name(path: Path, name: str) -> bool:
-    """A pickle cut off inside a harmless function's name seems to ask for another function."""
+    """Return whether a pickle ends in `name`, which means that it is truncated, not unsafe.
+
+    A pickle that is cut off inside an allowed function's name seems to call an unknown function.
+    """
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - 256))
         return (

@@ -1,1 +1,1 @@
-"""One reader for each way that GPT-J weights are stored."""
+"""A reader for each layout in which GPT-J's weights are stored."""

@@ -1,4 +1,4 @@
-"""Salesforce's CodeGen: GPT-J's block, with q, k and v packed in one matrix."""
+"""Reads Salesforce's CodeGen, which is GPT-J's block with q, k and v packed in one matrix."""
 
 import re
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ _UNPACKED = re.compile(r"\.[qkv]_proj\.")
 
 
 def read_weights(declared: Declaration, tensors: Tensors, where: object) -> CheckedTensors:
-    """The matrix stays packed until it is fused, because that is the one that adapters name."""
+    """Validate CodeGen's tensors. qkv_proj stays packed until fusing, since adapters target it."""
     tensors = {name: stored for name, stored in tensors.items() if not _BUFFER.search(name)}
     tensors = gptj.with_tied_head(declared, tensors)
     config = gptj.with_stored_rows(declared.config, tensors, gptj.EMBEDDING)
@@ -37,7 +37,10 @@ def read_weights(declared: Declaration, tensors: Tensors, where: object) -> Chec
 
 
 def qkv_order(config: ModelConfig) -> Tensor:
-    """The packed rows of q, then of k, then of v. Each group of heads holds its q, v and k."""
+    """Return the row order that unpacks qkv_proj into q, then k, then v.
+
+    CodeGen stores each group of heads as its q, v and k.
+    """
     q, v, k = torch.arange(3 * config.width).view(CODEGEN_GROUPS, 3, -1).unbind(1)
     return torch.stack([q, k, v]).flatten()
 

@@ -1,4 +1,7 @@
-"""What a folder's config.json declares. It needs no torch, so a start can ask before Ray is up."""
+"""Reads a folder's config.json and finds its weight files.
+
+This imports no torch, so a start can check a model quickly before Ray is up.
+"""
 
 import re
 from pathlib import Path
@@ -26,8 +29,9 @@ GPT_NEO = "GPT-Neo"
 GGML = "ggml GPT-J"
 QUANTISED = "quantised by gptj convert"
 OWN_TYPE = "gptj-serve"
+"""The model_type of our quantised folders. As "gptj", transformers would load random weights."""
 OWN_VERSION = 1
-"""Under GPT-J's own type, transformers would load such a folder as a random model."""
+"""The format version of our quantised folders."""
 CODEGEN_GROUPS = 4
 """CodeGen packs q, k and v by groups of heads, one for each TPU core that it was trained on."""
 SPLIT_INDEX = "m.pt"
@@ -52,6 +56,8 @@ class GptqSettings(NamedTuple):
 
 
 class Declaration(NamedTuple):
+    """What a config.json declares: the layout, the model's shape and any quantisation."""
+
     layout: str
     config: ModelConfig
     fields: Fields
@@ -74,7 +80,7 @@ def read_config(folder: Folder, *, as_draft: bool = False) -> Declaration:
 
 
 def with_gptq_file(declared: Declaration, folder: Folder) -> Declaration:
-    """Early quantisers kept their settings in a file of their own, or nowhere."""
+    """Add the GPTQ settings of quantize_config.json, where early quantisers saved them."""
     if declared.gptq or not (path := folder.find_optional("quantize_config.json")):
         return declared
     fields = Fields({"quant_method": "gptq"} | Fields.read(path).values, path)
@@ -107,9 +113,9 @@ def find_weights(folder: Folder) -> Path:
 
 
 def find_ggml(folder: Folder, given: Path | None) -> Path | None:
-    """It needs no config.json."""
+    """Return the ggml file that a source holds, if any. Such a file needs no config.json."""
     if folder.chosen:
-        # Other names are not ggml's, so their config is checked before they are downloaded.
+        # Other names cannot be ggml files, so their config is checked before any download.
         if folder.chosen.endswith(".bin") and folder.chosen not in WEIGHT_FILES:
             given = folder.require(folder.chosen)
     elif given is None and not folder.find("config.json"):
@@ -118,7 +124,7 @@ def find_ggml(folder: Folder, given: Path | None) -> Path | None:
 
 
 def named_weights(folder: Folder) -> str | None:
-    """Quantisers name their one file after the model and their settings."""
+    """Return the weights file that a quantiser named after the model and its settings, if any."""
     names = [name for name in folder.names() if _NAMED_WEIGHTS.fullmatch(name)]
     stems = {name.rpartition(".")[0] for name in names}
     if len(stems) > 1:
@@ -126,7 +132,7 @@ def named_weights(folder: Folder) -> str | None:
             f"{folder} has several weights files: {some(names)}. "
             f"Name one of them, as {folder}/{names[0]}"
         )
-    return max(names, default=None)  # Of one model's .bin, .pt and .safetensors, the last.
+    return max(names, default=None)  # Prefers .safetensors to .pt, and .pt to .bin.
 
 
 def shard_names(index: Path) -> list[str]:
@@ -158,6 +164,7 @@ def _declared(fields: Fields) -> Declaration:
 
 
 def refuse_folder(folder: Folder, lacking: str) -> NoReturn:
+    """Raise the error that best explains why a folder lacks a config or weights."""
     names = folder.names()
     if gguf := [name for name in names if name.lower().endswith(".gguf")]:
         raise CheckpointError(f"{gguf[0]} in {folder} {GGUF_ADVICE}")
@@ -178,7 +185,7 @@ def refuse_folder(folder: Folder, lacking: str) -> NoReturn:
 
 
 def _gptj(fields: Fields) -> ModelConfig:
-    """Absent fields have GPT-J-6B's values, as they do in transformers."""
+    """Read a GPT-J config. Missing fields have GPT-J-6B's values, as they do in transformers."""
     width = fields.count("n_embd", GPTJ_6B.width)
     heads = fields.count("n_head", GPTJ_6B.heads)
     whole_head = "rotary_dim" in fields.values
@@ -198,7 +205,7 @@ def _gptj(fields: Fields) -> ModelConfig:
 
 
 def _codegen(fields: Fields) -> ModelConfig:
-    """Its fields and their defaults are GPT-J's."""
+    """Read a CodeGen config, which has GPT-J's fields and defaults."""
     if fields.get("auto_map"):
         fields.refuse("auto_map", "a CodeGen with code of its own (CodeGen2) is not supported")
     config = _gptj(fields)
@@ -255,7 +262,10 @@ def _finetuneanon(fields: Fields) -> ModelConfig:
 
 
 def _gpt_neo(fields: Fields) -> ModelConfig:
-    """Its context is cut to the local layers' window, within which all its layers are alike."""
+    """Read a GPT-Neo config for a draft model.
+
+    The context is cut to the local layers' window, within which they act like the global layers.
+    """
     width = fields.count("hidden_size")
     positions = fields.count("max_position_embeddings", GPTJ_6B.context)
     config = ModelConfig(
@@ -264,7 +274,7 @@ def _gpt_neo(fields: Fields) -> ModelConfig:
         layers=fields.count("num_layers"),
         heads=fields.count("num_heads"),
         inner=fields.count("intermediate_size", 4 * width),
-        rotary_dim=2,  # It has none. The kernels turn one pair, by an angle of zero.
+        rotary_dim=2,  # GPT-Neo has no rotary embedding: one pair is turned by an angle of zero.
         context=min(positions, fields.count("window_size", 256)),
         eos_token_id=fields.end_token(),
         activation=fields.activation("activation_function", "gelu_new"),

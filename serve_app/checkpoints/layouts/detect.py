@@ -1,4 +1,4 @@
-"""Tells which layout a source holds and in which files, and hands them to that layout's reader."""
+"""Detects a source's layout and weight files, and calls that layout's reader."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -39,7 +39,7 @@ _READERS = {
 
 
 def find_source(source: str, revision: str | None) -> Path | Folder:
-    """A file, a folder or a repository. An archive is downloaded and unpacked first."""
+    """Return a source's file, folder or repository. An archive is first downloaded and unpacked."""
     if URL.match(source):
         folder, _ = peek(source, revision)
         return folder if folder.chosen else unpacked(source)
@@ -52,7 +52,7 @@ def find_source(source: str, revision: str | None) -> Path | Folder:
 def read_source(
     place: Path | Folder, training_config: str | None, *, as_draft: bool = False
 ) -> tuple[CheckedTensors, Folder]:
-    """The weights, and the folder in which to look for their tokenizer."""
+    """Return a source's checked tensors, and the folder in which to look for its tokenizer."""
     file = None
     if isinstance(place, Path):
         if place.is_file():
@@ -70,7 +70,7 @@ def read_source(
 
 
 def _read_pretrained(folder: Folder, file: Path | None, *, as_draft: bool) -> CheckedTensors:
-    """`file` stands in for the folder's usual weights file."""
+    """Read any layout but mesh-transformer-jax's. `file` replaces the default weights file."""
     if ggml_file := configs.find_ggml(folder, file):
         return ggml.read_weights(ggml_file)
     if not folder.find("config.json") and (index := folder.find(configs.SPLIT_INDEX)):
@@ -90,7 +90,7 @@ def _read_pretrained(folder: Folder, file: Path | None, *, as_draft: bool) -> Ch
 
 
 def weights_at_hand(folder: Folder) -> bool:
-    """Whether the weights can be listed without downloading any."""
+    """Return whether all the weight files are already on this machine."""
     names = [folder.chosen] if folder.chosen else configs.WEIGHT_FILES
     file = next(filter(None, map(folder.local, names)), None)
     if file is None or not file.name.endswith(".index.json"):

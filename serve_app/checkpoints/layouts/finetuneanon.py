@@ -1,4 +1,4 @@
-"""GPT-J stored as a variant of GPT-Neo, whole or with a file for each tensor."""
+"""Reads finetuneanon's GPT-J, stored as a variant of GPT-Neo in one file or a file per tensor."""
 
 import re
 from pathlib import Path, PureWindowsPath
@@ -30,7 +30,10 @@ def read_weights(declared: Declaration, tensors: Tensors, where: object) -> Chec
 
 
 def read_unconfigured(folder: Folder, index: Path) -> CheckedTensors:
-    """The usual scripts keep GPT-J-6B's config in their code, and write only the tensors."""
+    """Read a split checkpoint that has no config.json, if it has GPT-J-6B's shape.
+
+    The usual scripts keep that config in their code, and write only the tensors.
+    """
     tensors = _renamed(list_split(folder, index))
     embedding = tensors.get(gptj.EMBEDDING)
     if embedding is None or embedding.shape != gptj.shapes(GPTJ_6B)[gptj.EMBEDDING]:
@@ -45,6 +48,7 @@ def _renamed(tensors: Tensors) -> Tensors:
 
 
 def list_split(folder: Folder, index: Path) -> Tensors:
+    """List the tensors of a split checkpoint, whose index maps each name to a file."""
     files = TensorFiles()
     paths = files.unpickle(index)
     if not isinstance(paths, dict) or not all(isinstance(path, str) for path in paths.values()):

@@ -1,4 +1,4 @@
-"""One ggml file, as GPT4All-J and KoboldCpp use: a header, the tokens, then GPT-J's tensors."""
+"""Reads a ggml file, as GPT4All-J and KoboldCpp use: a header, the tokens, then the tensors."""
 
 import math
 import re
@@ -21,7 +21,7 @@ from serve_app.errors import CheckpointError
 _FLOATS = {"f32": ("<f4", torch.float32), "f16": ("<f2", torch.float16)}
 _LONGEST_TEXT = 4096
 _ONCE_TRANSPOSED = re.compile(r"(_proj|fc_in)\.weight$")
-"""What ggml's first converter stored as [inputs, outputs] (KoboldCpp's GPTJ_1)."""
+"""The tensors that ggml's first converter stored as [inputs, outputs] (KoboldCpp's GPTJ_1)."""
 
 
 def read_weights(path: Path) -> CheckedTensors:
@@ -47,7 +47,7 @@ def read_weights(path: Path) -> CheckedTensors:
 
 
 def _transposed(stored: Stored) -> Stored:
-    """Its blocks then run down the columns, which our int4 cannot hold."""
+    """Transpose a tensor. It then loads only as floats, as our int4 needs blocks along rows."""
     return replace(stored, shape=stored.shape[::-1], load=lambda: stored.load().t(), load_int4=None)
 
 

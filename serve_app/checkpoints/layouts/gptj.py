@@ -1,4 +1,4 @@
-"""Hugging Face GPT-J. The other GPT-J layouts are renamed to this one."""
+"""Reads Hugging Face's GPT-J layout. The other GPT-J layouts are renamed to this one."""
 
 import logging
 import re
@@ -27,6 +27,7 @@ _BUFFER = re.compile(r"\.attn\.(bias|masked_bias|embed_positions)$")
 
 
 def shapes(config: ModelConfig) -> dict[str, Shape]:
+    """Return the name and shape of every tensor of a GPT-J."""
     width = config.width
     inner = config.inner
     rows = config.vocab_size
@@ -56,6 +57,7 @@ def read_weights(declared: Declaration, tensors: Tensors, where: object) -> Chec
 
 
 def with_tied_head(declared: Declaration, tensors: Tensors) -> Tensors:
+    """Use the embedding as the LM head, if the config ties them and no head is stored."""
     is_tied = declared.fields.get("tie_word_embeddings") and declared.config.has_lm_head
     if is_tied and EMBEDDING in tensors:
         return {"lm_head.weight": tensors[EMBEDDING]} | tensors
@@ -63,7 +65,7 @@ def with_tied_head(declared: Declaration, tensors: Tensors) -> Tensors:
 
 
 def as_weights(layout: str, config: ModelConfig, tensors: Tensors, where: object) -> CheckedTensors:
-    """Check tensors that have GPT-J's names."""
+    """Validate tensors that have GPT-J's names."""
     prefix_lm = is_prefix_lm(tensors, where)
     tensors = {name: stored for name, stored in tensors.items() if not _BUFFER.search(name)}
     config = with_stored_rows(config, tensors, EMBEDDING)
@@ -80,7 +82,7 @@ def as_weights(layout: str, config: ModelConfig, tensors: Tensors, where: object
 
 
 def with_stored_rows(config: ModelConfig, tensors: Tensors, embedding: str) -> ModelConfig:
-    """Fine-tunes often resize the vocabulary and keep the old config."""
+    """Take the vocabulary size from the embedding, since fine-tunes often keep an old config."""
     stored = tensors.get(embedding)
     if stored is None or len(stored.shape) != 2 or stored.shape[0] == config.vocab_size:
         return config
@@ -96,6 +98,7 @@ def with_stored_rows(config: ModelConfig, tensors: Tensors, embedding: str) -> M
 
 
 def fuse(config: ModelConfig, tensors: Tensors) -> Iterator[Part]:
+    """Yield the embedding, each layer with its matrices fused into two, and the head."""
     yield _embedding(tensors)
     for index in range(config.layers):
         yield _layer(config, tensors, f"transformer.h.{index}")
@@ -120,7 +123,7 @@ def _embedding(tensors: Tensors) -> Embedding:
 
 def _layer(config: ModelConfig, tensors: Tensors, prefix: str) -> Layer:
     def linear(name: str) -> Matrix:
-        """Attention has biases only if a merged adapter or a quantiser brought them."""
+        """Read a linear layer. Attention has biases only from a merged adapter or a quantiser."""
         stored = tensors.get(f"{prefix}.{name}.bias")
         bias = stored.read() if stored else torch.zeros(config.width, dtype=usual)
         return tensors[f"{prefix}.{name}.weight"].read_matrix(bias)

@@ -1,4 +1,4 @@
-"""GPTQ: each linear layer is packed integers, with a scale and a zero for each group of inputs."""
+"""Reads GPTQ: packed integers, with a scale and a zero point for each group of inputs."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,7 +20,7 @@ _WORD = 32
 
 
 def unpacked(declared: Declaration, tensors: Tensors, where: object) -> Tensors:
-    """With a `weight` in place of each packed layer's tensors."""
+    """Replace each packed layer's tensors with one `weight`."""
     tensors = dict(tensors)
     config = declared.config
     second_version = declared.gptq is not None and declared.gptq.format == "gptq_v2"
@@ -45,6 +45,8 @@ def unpacked(declared: Declaration, tensors: Tensors, where: object) -> Tensors:
 
 @dataclass
 class _Packed:
+    """The GPTQ tensors of one linear layer. Version 1 stores each zero point less one."""
+
     pieces: Tensors
     inputs: int
     zeros_lack_one: bool
@@ -84,7 +86,7 @@ class _Packed:
 
     @cached_property
     def _groups(self) -> Tensor:
-        """Each input's."""
+        """The index of the group that each input belongs to."""
         if stored := self.pieces.get("g_idx"):
             return stored.read().long().clone()
         return torch.arange(self.inputs) // -(-self.inputs // self.pieces["scales"].shape[0])
@@ -93,15 +95,15 @@ class _Packed:
         return bool(((self._groups >= 0) & (self._groups < count)).all())
 
     def _split(self, words: Tensor) -> Tensor:
-        """Along each row, lowest bits first."""
+        """Unpack 32-bit words into their integers along each row, lowest bits first."""
         stored = words.contiguous().view(torch.uint8)
         fields = [stored >> shift & (1 << self.bits) - 1 for shift in range(0, 8, self.bits)]
         return torch.stack(fields, 2).flatten(1)
 
     def _read(self, groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Levels, and the scales and zeros of these groups, each with a row for every output."""
+        """Return the levels, and these groups' scales and zeros, with a row for each output."""
         zeros = self._split(self.pieces["qzeros"].read()).float()
-        # A symmetric zero is the middle level. That shows the version of a file that misstates it.
+        # A symmetric zero point is always the middle level, whatever version the file claims.
         middle = 2 ** (self.bits - 1)
         if self.symmetric and any((zeros == stored).all() for stored in (middle - 1, middle)):
             zeros.fill_(middle)

@@ -1,4 +1,4 @@
-"""Which heads a checkpoint has: one that generates, one that classifies, both or neither."""
+"""Finds a checkpoint's output heads: an LM head, a classifier's head, both or neither."""
 
 import logging
 import re
@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 SCORE = "score.weight"
 """transformers' name for a sequence classifier's head."""
 VALUE = "v_head.weight"
-"""trlX's name for a reward model's."""
+"""trlX's name for a reward model's head."""
 REWARD_POSITION_KEY = "reward_position"
 """Our own field of config.json, in which `gptj convert` records the setting of that name."""
 _OTHER_HEAD = re.compile(
@@ -28,7 +28,10 @@ _LM_HEADS = ("lm_head.", "embed_out.", "head.output.")
 
 
 def split_heads(tensors: Tensors, where: object) -> tuple[Tensors, Tensors]:
-    """The tensors less every head but the LM head, and the classifier's one tensor if any."""
+    """Return the model's tensors with its LM head, and separately any classifier's tensor.
+
+    Other heads are dropped, with a warning.
+    """
     heads = [name for name in tensors if _OTHER_HEAD.search(name)]
     rest = {name: stored for name, stored in tensors.items() if name not in heads}
     for own in (SCORE, VALUE):
@@ -42,7 +45,7 @@ def split_heads(tensors: Tensors, where: object) -> tuple[Tensors, Tensors]:
 def with_stored_heads(
     declared: Declaration, tensors: Tensors, classifier: Tensors, where: object
 ) -> Declaration:
-    """Refuses a checkpoint that lacks the head that its config promises."""
+    """Set `has_lm_head` from the tensors. Raise if a head that the config promises is missing."""
     promised = str(declared.fields.get("architectures"))
     if "ForSequenceClassification" in promised and not classifier:
         raise CheckpointError(
@@ -62,7 +65,7 @@ def with_stored_heads(
 
 
 def read_classifier(head: Tensors, fields: Fields, width: int, end_token: int) -> Classifier | None:
-    """`head` is what `split_heads` found."""
+    """Build a Classifier from the tensor that `split_heads` found, and from the config."""
     if not head:
         return None
     [(name, stored)] = head.items()
@@ -93,7 +96,7 @@ def read_classifier(head: Tensors, fields: Fields, width: int, end_token: int) -
 
 
 def classifier_config(classifier: Classifier) -> dict[str, object]:
-    """The fields of config.json from which `read_classifier` and transformers get it back."""
+    """Return the config.json fields that describe a classifier, to us and to transformers."""
     position = classifier.reward_position
     return {
         "id2label": dict(enumerate(classifier.labels)),

@@ -1,4 +1,6 @@
-"""hivemind's 8-bit GPT-J: a byte picks one of 256 values, scaled for every 4096 weights."""
+"""Reads hivemind's 8-bit GPT-J: each byte indexes 256 values, with a scale for every 4096
+weights.
+"""
 
 import math
 from functools import partial
@@ -12,7 +14,7 @@ _BLOCK = 4096
 
 
 def unpacked(tensors: Tensors) -> Tensors:
-    """With a float `weight` in place of each module's codes, and its low-rank terms added in."""
+    """Replace each module's codes with a float `weight` that includes its low-rank adapter."""
     tensors = dict(tensors)
     for module in [name.removesuffix(".code") for name in tensors if name.endswith(".code")]:
         weight = tensors.get(f"{module}.weight")

@@ -1,4 +1,6 @@
-"""The attention masks that older transformers saved with the weights, and used as it found them."""
+"""Reads and writes the attention masks that older transformers saved with the weights and
+obeyed.
+"""
 
 import re
 from collections.abc import Iterator
@@ -15,7 +17,10 @@ _MASK = re.compile(r"\.(attn|attention)\.bias$")
 
 
 def is_prefix_lm(tensors: Tensors, where: object) -> bool | None:
-    """GPT-JT's masks are all ones, where GPT-J's are triangles. Nothing else marks it."""
+    """Return whether the stored masks are bidirectional, or None if no masks are stored.
+
+    GPT-JT's masks are all ones, where GPT-J's are triangular. Nothing else in its files marks it.
+    """
     masks = [name for name in tensors if _MASK.search(name) and len(tensors[name].shape) == 4]
     full = [name for name in masks if _first_token_sees_all(tensors[name].load())]
     if full and len(full) < len(masks):
@@ -27,6 +32,7 @@ def is_prefix_lm(tensors: Tensors, where: object) -> bool | None:
 
 
 def full_masks(config: ModelConfig) -> Iterator[tuple[str, Tensor]]:
+    """Yield each layer's all-ones mask, under its GPT-J name."""
     for layer in range(config.layers):
         mask = torch.ones(1, 1, config.context, config.context, dtype=torch.bool)
         yield f"transformer.h.{layer}.attn.bias", mask

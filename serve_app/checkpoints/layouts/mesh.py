@@ -1,4 +1,8 @@
-"""mesh-transformer-jax: names each leaf by its place, and merges its shards by its role."""
+"""Reads mesh-transformer-jax checkpoints.
+
+Their arrays (JAX's leaves) have no names. Each is identified by its position, and its shards are
+merged according to how it was split.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,7 +23,7 @@ from serve_app.model.config import GPTJ_6B, ModelConfig
 LAYOUT = "mesh-transformer-jax"
 
 Role = Literal["first", "sum", "vocabulary", "outputs", "inputs"]
-"""How the shards divide a tensor. Linear layers are stored as [inputs, outputs]."""
+"""How a tensor is split among the shards. Linear layers are stored as [inputs, outputs]."""
 
 _LAYER: dict[str, Role] = {
     "attn.q_proj.weight": "outputs",
@@ -60,7 +64,10 @@ def read_weights(step: Path, training_config: Path | None) -> CheckedTensors:
 
 
 def _count_layers(leaves: int, step: Path) -> int:
-    """A slim checkpoint has P + 1 leaves and a full one 3P + 3, with P = 10 * layers + 6."""
+    """Work out the number of layers from the number of arrays in a shard.
+
+    With P = 10 * layers + 6, a slim checkpoint has P + 1 arrays and a full one 3P + 3.
+    """
     for copies in (1, 3):
         layers, rest = divmod(leaves - 7 * copies, 10 * copies)
         if layers > 0 and not rest:
@@ -73,6 +80,7 @@ def _count_layers(leaves: int, step: Path) -> int:
 
 
 def _roles(layers: int) -> dict[str, Role]:
+    """Return each tensor's name and Role, in the order in which the arrays are stored."""
     # JAX sorts the layers by name, so layer 10 comes before layer 2.
     order = sorted(map(str, range(layers)))
     blocks = {f"transformer.h.{n}.{name}": role for n in order for name, role in _LAYER.items()}
@@ -80,7 +88,7 @@ def _roles(layers: int) -> dict[str, Role]:
 
 
 def _measure(leaves: dict[str, tuple[Leaf, ...]], layers: int, step: Path) -> ModelConfig:
-    """All that the arrays tell, with GPT-J-6B's values for the rest."""
+    """Return the shape that the arrays imply, with GPT-J-6B's values for what they do not tell."""
     embedding = leaves[gptj.EMBEDDING]
     q = leaves["transformer.h.0.attn.q_proj.weight"][0]
     for leaf in (embedding[0], q):

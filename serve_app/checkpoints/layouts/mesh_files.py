@@ -1,4 +1,4 @@
-"""The folders of mesh-transformer-jax: step_N/shard_S/{0..15}.npz, of unnamed leaves."""
+"""Lists the unnamed arrays in mesh-transformer-jax's files, step_N/shard_S/{0..15}.npz."""
 
 import zipfile
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ _PIECES = 16
 
 @dataclass(frozen=True)
 class Leaf:
+    """One array in an .npz file."""
+
     file: Path
     member: str
     shape: Shape
@@ -32,7 +34,7 @@ class Leaf:
 
 
 def list_shards(step: Path) -> list[list[Leaf]]:
-    """Every shard's leaves, in order."""
+    """Return each shard's arrays, in their stored order."""
     if (step / "params/shard_0.npz").exists():
         raise CheckpointError(
             f"{step} is in mesh-transformer-jax's v2 layout (params/shard_i.npz), which is not "

@@ -1,4 +1,4 @@
-"""Which step of a mesh-transformer-jax run a folder stands for. It needs no torch."""
+"""Chooses a step from a mesh-transformer-jax run. This imports no torch."""
 
 import re
 from pathlib import Path
@@ -9,7 +9,7 @@ from serve_app.errors import CheckpointError
 
 
 def find_step(folder: Path) -> Path | None:
-    """The folder itself if it is a step, the newest step if it is a run, or else None."""
+    """Return `folder` if it is a step, its newest step if it is a run, or else None."""
     if numbered(folder, "shard") or (folder / "params/shard_0.npz").exists():
         return folder
     steps = numbered(folder, "step")
@@ -34,5 +34,6 @@ def find_step(folder: Path) -> Path | None:
 
 
 def numbered(folder: Path, prefix: str) -> dict[int, Path]:
+    """Map N to the path of each subfolder named PREFIX_N, in order."""
     matches = (re.fullmatch(rf"{prefix}_(\d+)", path.name) for path in folder.glob(f"{prefix}_*/"))
     return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))

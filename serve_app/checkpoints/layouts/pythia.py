@@ -1,4 +1,6 @@
-"""Pythia (GPT-NeoX with a parallel residual), which fits GPT-J's block once it is refolded."""
+"""Reads Pythia (GPT-NeoX with a parallel residual), and folds its two norms to fit GPT-J's
+block.
+"""
 
 import re
 from collections.abc import Iterator
@@ -20,7 +22,7 @@ _BUFFER = re.compile(r"\.(attention\.(masked_)?bias|rotary_emb\.inv_freq)$")
 
 
 def rename(name: str) -> str:
-    """Versions of transformers differ in what they call the head."""
+    """Rename the head to lm_head, since versions of transformers differ in what they call it."""
     return re.sub(r"^embed_out\.", "lm_head.", name)
 
 
@@ -56,7 +58,7 @@ def _shapes(config: ModelConfig) -> dict[str, Shape]:
 
 
 def folded_norms(weights: CheckedTensors) -> Tensor:
-    """[layers, attention | MLP, scale | shift, width]"""
+    """Return the norms that fusing folds away: [layers, attention | MLP, scale | shift, width]."""
     names = product(
         range(weights.config.layers),
         ("input_layernorm", "post_attention_layernorm"),
@@ -82,7 +84,10 @@ def _layer(config: ModelConfig, tensors: Tensors, prefix: str) -> Layer:
         return weight.read().float(), bias.read().float()
 
     def folded(norm: str, linear: str) -> tuple[Tensor, Tensor]:
-        """Both norms see the same input, so with their scales and shifts folded they are one."""
+        """Fold a norm's scale and shift into the linear layer that follows it.
+
+        Both of a layer's norms have the same input, so one plain norm can then replace them.
+        """
         (scale, shift) = module(norm)
         (weight, bias) = module(linear)
         return weight * scale, bias + weight @ shift
@@ -100,7 +105,11 @@ def _layer(config: ModelConfig, tensors: Tensors, prefix: str) -> Layer:
 
 
 def qkv_order(config: ModelConfig) -> Tensor:
-    """Pythia keeps q, k and v together by head, and rotates dimension i with i + rotary / 2."""
+    """Return the row order that turns Pythia's query_key_value into GPT-J's q, k and v.
+
+    Pythia keeps q, k and v together by head. Its rotary embedding pairs dimension i with i + rotary
+    / 2, where GPT-J's pairs neighbours.
+    """
     rotary = config.rotary_dim
     size = config.head_size
     neighbours = torch.arange(rotary).view(2, -1).T.flatten()

@@ -1,4 +1,4 @@
-"""The folder that `gptj convert --quantize` writes: fused parts, as the engine takes them."""
+"""Reads the folder that `gptj convert --quantize` writes, whose parts are already fused."""
 
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -24,6 +24,8 @@ from serve_app.settings.engine import Quantization
 
 
 def named_tensors(config: ModelConfig, parts: Iterable[Part]) -> Iterator[tuple[str, Tensor]]:
+    """Yield the parts' tensors under the names that they are saved with."""
+
     def walk(name: str, value: object) -> Iterator[tuple[str, Tensor]]:
         if isinstance(value, Tensor):
             yield name, value.contiguous()
@@ -77,6 +79,7 @@ def read_weights(declared: Declaration, tensors: Tensors, where: object) -> Chec
 def _matrix_tensors(
     shape: Shape, scheme: Quantization, with_offsets: bool
 ) -> dict[str, tuple[Shape, tuple[torch.dtype, ...]]]:
+    """Return the shape and the allowed dtypes of each tensor of one matrix."""
     outputs, inputs = shape
     found = {"weight": (shape, FLOATS), "bias": ((outputs,), (torch.float32,))}
     if scheme == "int8":

@@ -1,4 +1,4 @@
-"""The prefixes that training wrappers add to the names of a model's tensors."""
+"""Removes the prefixes that training wrappers add to the names of a model's tensors."""
 
 import re
 
@@ -9,18 +9,18 @@ _ANYWHERE = re.compile(
     r"\b(_orig_mod|module|_forward_module|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
 )
 _TRUNKS = {"wte.weight": "transformer.", "embed_in.weight": "gpt_neox."}
-"""A model that was saved with no head lacks its prefix, and is known by its embedding's name."""
+"""Maps the embedding's name in a model saved with no head to the prefix that its names lack."""
 _EMBEDDING = re.compile(r"(.*\.)?(transformer\.wte|gpt_neox\.embed_in)\.weight")
 
 
 def without_wrappers(tensors: Tensors, where: object) -> Tensors:
-    """Less the marks of torch.compile, DDP, FSDP and activation checkpointing."""
+    """Remove the name parts that torch.compile, DDP, FSDP and activation checkpointing add."""
     bare = {_ANYWHERE.sub("", name): stored for name, stored in tensors.items()}
     return _each_once(bare, tensors, where)
 
 
 def with_usual_names(tensors: Tensors, where: object) -> Tensors:
-    """The tensors under the names that transformers gives those of a causal language model."""
+    """Rename the tensors as transformers names those of a causal language model."""
     for embedding, trunk in _TRUNKS.items():
         if embedding in tensors:
             return {trunk + name: stored for name, stored in tensors.items()}
@@ -31,6 +31,7 @@ def with_usual_names(tensors: Tensors, where: object) -> Tensors:
 
 
 def _each_once(renamed: Tensors, tensors: Tensors, where: object) -> Tensors:
+    """Return `renamed`, or raise if renaming gave two tensors the same name."""
     if len(renamed) < len(tensors):
         raise CheckpointError(
             f"{where} has the same tensors with and without a prefix, so it holds two models. "

@@ -1,1 +1,1 @@
-"""Where files come from: a folder, the hub, an archive or a URL."""
+"""Sources of a model's files: a local folder, the hub, a bucket, an archive or a URL."""

@@ -1,4 +1,4 @@
-"""Tar archives, on disk or at a URL, unpacked once into the model cache."""
+"""Unpacks tar archives, from disk or from a URL, into the cache. Each is unpacked once."""
 
 import re
 import shutil
@@ -23,7 +23,7 @@ _CHUNK_BYTES = 4 << 20
 
 
 def unpacked(source: str | Path) -> Path:
-    """The folder that an archive holds, given its path or, as a string, its URL."""
+    """Return the folder of an archive's content. A Path is a local file, and a str is a URL."""
     if isinstance(source, Path):
         status = source.stat()
         name = str(source)
@@ -47,7 +47,7 @@ def _fill(folder: Path, source: str | Path, name: str) -> None:
     if not archive.exists():
         download(source, archive)
     try:
-        if is_ggml(archive):  # A link to one need not end in its name.
+        if is_ggml(archive):  # The URL of a ggml file need not end in .bin.
             with atomic_folder(folder) as into:
                 archive.rename(into / "ggml.bin")
         else:
@@ -59,7 +59,7 @@ def _fill(folder: Path, source: str | Path, name: str) -> None:
 
 
 class _BadArchiveError(CheckpointError):
-    """Unlike a full disk, this makes a download not worth keeping."""
+    """The archive itself is at fault, so its download is deleted. After a full disk it is kept."""
 
 
 def _extract(archive: Path, folder: Path, name: str) -> None:
@@ -88,6 +88,7 @@ def _extract(archive: Path, folder: Path, name: str) -> None:
 
 
 def _files(tar: tarfile.TarFile, name: str) -> Iterator[tarfile.TarInfo]:
+    """Yield an archive's plain files, and raise for links, devices and paths that lead outside."""
     for count, member in enumerate(tar):
         if count == _MAX_MEMBERS:
             raise _BadArchiveError(f"{name} is beyond the limit of {_MAX_MEMBERS} files")
@@ -101,7 +102,7 @@ def _files(tar: tarfile.TarFile, name: str) -> Iterator[tarfile.TarInfo]:
 
 
 def _copy(tar: tarfile.TarFile, member: tarfile.TarInfo, target: Path) -> None:
-    """Its bytes alone, with none of the owner, mode or times that the archive asks for."""
+    """Copy a member's bytes, ignoring the owner, mode and times that the archive records."""
     content = tar.extractfile(member)
     assert content is not None
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -110,14 +111,17 @@ def _copy(tar: tarfile.TarFile, member: tarfile.TarInfo, target: Path) -> None:
 
 
 def _check_end(tar: tarfile.TarFile) -> None:
-    """tarfile takes a cut between members for the end, but a real end is two blocks of zeros."""
+    """Raise EOFError unless the archive ends in blocks of zeros, as a complete one does.
+
+    tarfile mistakes an archive that was cut between two members for a complete one.
+    """
     rest = tar.fileobj.read(_CHUNK_BYTES)
     if not rest or rest.strip(b"\0"):
         raise EOFError("no end marker")
 
 
 def _innermost(folder: Path) -> Path:
-    """Archives usually wrap their content in a folder or two."""
+    """Descend through the single folders in which archives usually wrap their content."""
     entries = [path for path in folder.iterdir() if not path.name.startswith(".")]
     wraps = len(entries) == 1 and entries[0].is_dir() and entries[0].name != "shard_0"
     return _innermost(entries[0]) if wraps else folder

@@ -1,4 +1,4 @@
-"""Folders that appear whole or not at all."""
+"""Writes a folder atomically, so that it appears complete or not at all."""
 
 import os
 import shutil
@@ -13,13 +13,16 @@ from serve_app.errors import CheckpointError
 
 @contextmanager
 def atomic_folder(target: Path, *, overwrite: bool = False) -> Iterator[Path]:
-    """Yields an empty folder that becomes `target`. The next run clears what a killed one left."""
-    workshop = target.with_name(f".{target.name}.partial")
-    new = workshop / "new"
-    old = workshop / "old"
-    workshop.mkdir(parents=True, exist_ok=True)
+    """Yield an empty folder, and rename it to `target` if the block succeeds.
+
+    Files left by a killed process are cleared the next time that `target` is written.
+    """
+    scratch = target.with_name(f".{target.name}.partial")
+    new = scratch / "new"
+    old = scratch / "old"
+    scratch.mkdir(parents=True, exist_ok=True)
     try:
-        lock = filelock.FileLock(workshop / "lock").acquire(blocking=False)
+        lock = filelock.FileLock(scratch / "lock").acquire(blocking=False)
     except filelock.Timeout:
         raise CheckpointError(f"Another process is writing {target}. Wait for it") from None
     with lock:
@@ -35,7 +38,7 @@ def atomic_folder(target: Path, *, overwrite: bool = False) -> Iterator[Path]:
         finally:
             if old.exists() and not target.exists():
                 old.rename(target)
-            shutil.rmtree(workshop, ignore_errors=True)
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def check_space(folder: Path, needed: int, what: object) -> None:
@@ -48,7 +51,7 @@ def check_space(folder: Path, needed: int, what: object) -> None:
 
 
 def _flush(folder: Path) -> None:
-    """After a power cut, the rename must not have reached the disk without the data."""
+    """Sync a folder's files, so that a power cut cannot keep the rename and lose the data."""
     for path in folder.rglob("*"):
         if path.is_file():
             with path.open("rb+") as file:

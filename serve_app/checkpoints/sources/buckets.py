@@ -1,4 +1,4 @@
-"""A model's files under s3:// or gs://, copied into the model cache as they are needed."""
+"""Reads files under s3:// or gs://, and copies them into the cache as they are needed."""
 
 import os
 import re
@@ -17,13 +17,13 @@ from serve_app.checkpoints.sources.progress import ProgressBar
 from serve_app.errors import CheckpointError, OutageError, first_line
 
 _CHUNK_BYTES = 32 << 20
-_PASSING = re.compile(
+_TRANSIENT = re.compile(
     r"NETWORK_CONNECTION|SLOW_DOWN|INTERNAL_FAILURE|UNAVAILABLE|TIMEOUT|DEADLINE|HTTP status 5"
 )
 
 
 def list_bucket(url: str) -> tuple[Folder, str | None]:
-    """The folder at `url`, or the one that holds the file at `url` and that file's name."""
+    """Return the folder at `url` and None, or for a file, its folder and its name."""
     url = url.rstrip("/")
     scheme, _, path = url.partition("://")
     with _reaching(url):
@@ -41,6 +41,7 @@ def list_bucket(url: str) -> tuple[Folder, str | None]:
 
 
 def _with_neighbours(url: str, store: fs.FileSystem, file: fs.FileInfo) -> list[fs.FileInfo]:
+    """List the folder that holds a file, or return only the file if listing is not allowed."""
     try:
         with _reaching(url):
             return list(store.get_file_info(fs.FileSelector(file.path.rpartition("/")[0])))
@@ -51,7 +52,10 @@ def _with_neighbours(url: str, store: fs.FileSystem, file: fs.FileInfo) -> list[
 
 
 class BucketFolder(Folder):
-    """Each upload of a file is cached apart, so that none changes under a process reading it."""
+    """A folder in a bucket.
+
+    Each upload of a file gets its own cache entry, so that no file changes while it is being read.
+    """
 
     def __init__(self, url: str, store: fs.FileSystem, listed: list[fs.FileInfo]) -> None:
         self._url = url
@@ -102,7 +106,7 @@ class BucketFolder(Folder):
         return target
 
     def _ask_version(self, name: str) -> str:
-        """A listing's times are whole seconds, so they cannot tell two quick uploads apart."""
+        """Return a file's size and ETag. A listing's whole seconds cannot tell uploads apart."""
         with self._store.open_input_file(self._files[name].path) as remote:
             marks = remote.metadata()
             return f"{remote.size()} {marks.get('ETag') or marks.get('generation')}"
@@ -123,7 +127,7 @@ class BucketFolder(Folder):
 
 
 def _file_system(scheme: str, bucket: str) -> fs.FileSystem:
-    """With the credentials that each cloud's own tools would find."""
+    """Connect to a bucket with the credentials that its cloud's own tools would find."""
     if scheme == "gs":
         return fs.GcsFileSystem(retry_time_limit=timedelta(seconds=30))
     endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
@@ -133,10 +137,11 @@ def _file_system(scheme: str, bucket: str) -> fs.FileSystem:
 
 @contextmanager
 def _reaching(what: str) -> Iterator[None]:
+    """Turn pyarrow's errors into ours: an OutageError if trying again could help."""
     try:
         yield
     except (OSError, ValueError) as error:
-        kind = OutageError if _PASSING.search(str(error)) else CheckpointError
+        kind = OutageError if _TRANSIENT.search(str(error)) else CheckpointError
         raise kind(
             f"{what} could not be fetched ({first_line(error)}). Check the address, the "
             "credentials, the network and the free disk space"

@@ -1,4 +1,4 @@
-"""Where downloads and unpacked archives are kept."""
+"""The on-disk cache of downloads, unpacked archives and rounded weights."""
 
 import hashlib
 from collections.abc import Iterator
@@ -19,13 +19,14 @@ def cache_path(kind: str, key: str) -> Path:
 
 
 def locked(path: Path) -> filelock.BaseFileLock:
-    """So that processes which start together fill it once."""
+    """Return a cache entry's file lock, so that processes which start together fill it once."""
     path.parent.mkdir(parents=True, exist_ok=True)
     return filelock.FileLock(path.with_suffix(".lock"))
 
 
 @contextmanager
 def storing(what: str) -> Iterator[None]:
+    """Turn an OSError from writing the cache into a CheckpointError that names `what`."""
     try:
         yield
     except OSError as error:

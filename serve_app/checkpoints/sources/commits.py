@@ -1,4 +1,4 @@
-"""The commit that each hub repository is read at, for the length of one start.
+"""The commit at which each hub repository is read during one start.
 
 A start opens a repository several times, in more than one process. The hub is asked once, so that
 all files come from one commit and an unreachable hub costs one wait. This module does not import

@@ -1,4 +1,4 @@
-"""A download over HTTP that goes on from where an earlier attempt, or process, stopped."""
+"""HTTP downloads that resume where an earlier attempt or process stopped."""
 
 import re
 from collections.abc import Callable
@@ -24,25 +24,29 @@ _CHUNK_BYTES = 64 << 10
 
 
 class RefusedError(CheckpointError):
-    """An answer that asking again will not change."""
+    """An HTTP 4xx answer, which a retry would not change."""
 
     status = 0
 
 
 class RemoteFile(NamedTuple):
     version: str
-    """What tells one upload from the next. Empty if the server does not say."""
+    """The ETag or modification time, and the size. Empty if the server gives no ETag or time."""
     start: bytes
     is_page: bool
 
 
 def probe(url: str, *, patient: bool) -> RemoteFile:
-    """By GET, since a signed URL allows no other method."""
+    """Read a URL's version and first bytes. Unless `patient`, try once with a short timeout.
+
+    This uses GET with a range, because a signed URL allows no other method.
+    """
     timeout, attempts = (_TIMEOUT_S, _ATTEMPTS) if patient else (_IMPATIENT_TIMEOUT_S, 1)
     return _retrying(url, lambda: _first_bytes(url, timeout), attempts, progress=lambda: 0)
 
 
 def download(url: str, target: Path) -> None:
+    """Download a URL to `target`, which appears only when it is complete."""
     partial, version = (target.with_name(f".{target.name}.{end}") for end in ("partial", "version"))
     partial.touch()
     version.touch()
@@ -99,7 +103,7 @@ def _check_status(url: str, response: requests.Response) -> None:
     if 400 <= status < 500 and status not in (408, 429):
         advice = "Check the address"
         if status in (400, 401, 403):
-            advice += ", or renew its signature: a download goes on from where it stopped"
+            advice += ", or renew its signature: the download will then resume"
         error = RefusedError(f"{public_name(url)} answered HTTP {status}. {advice}")
         error.status = status
         raise error
@@ -107,6 +111,7 @@ def _check_status(url: str, response: requests.Response) -> None:
 
 
 def _resume(url: str, partial: Path, version: Path) -> None:
+    """Append the rest of the file to `partial`, or start again if the file has changed."""
     have = partial.stat().st_size
     known = version.read_text()
     headers = {"Accept-Encoding": "identity"}
@@ -129,7 +134,7 @@ def _resume(url: str, partial: Path, version: Path) -> None:
 
 
 def _version(response: requests.Response) -> str:
-    """What tells one upload from the next. A weak ETag may not be used with ranges."""
+    """Return the validator for If-Range: the ETag, or Last-Modified if the ETag is weak."""
     tag = response.headers.get("ETag", "W/")
     return response.headers.get("Last-Modified", "") if tag.startswith("W/") else tag
 

@@ -1,4 +1,4 @@
-"""A model's files, on disk, in a bucket, at a URL or in a repository on the Hugging Face Hub."""
+"""The interface to a model's files, and its implementation for a local folder."""
 
 import os
 import re
@@ -28,10 +28,10 @@ _TOKENIZER_FILES = (
 
 
 class Folder:
-    """A model's files by name, wherever they are kept."""
+    """A local folder of model files. Subclasses read the hub, buckets and URLs."""
 
     chosen: str | None = None
-    """The weights file that a remote source names, in place of the usual one."""
+    """The weights file that a remote source names, which is read in place of the default file."""
     commit: str | None = None
     """The commit that a hub repository is read at."""
 
@@ -42,31 +42,32 @@ class Folder:
         return str(self.path)
 
     def local(self, name: str) -> Path | None:
-        """The file, if it is on this machine already."""
+        """Return a file's path if the file is already on this machine."""
         path = self.path / name
-        # A Trainer that was not given the tokenizer leaves it out, and scripts save it beside.
+        # A Trainer's checkpoint may lack the tokenizer, which scripts save in the run's folder.
         if name in _TOKENIZER_FILES and TRAINERS_CHECKPOINT.fullmatch(self.path.name):
             has_own = any((self.path / one).is_file() for one in (name, *_VOCABULARIES))
             path = path if has_own else self.path.parent / name
         return path if path.is_file() else None
 
     def fetch(self, name: str) -> Path | None:
+        """Return a file's local path, downloading it if need be, or None if it does not exist."""
         return self.local(name)
 
     def version(self, name: str) -> str | None:
-        """What changes with a remote file's content, known without downloading it."""
+        """Return a string that changes with a remote file's content, without downloading it."""
         return None
 
     def names(self) -> list[str]:
         return sorted(entry.name for entry in self.path.iterdir())
 
     def find(self, *names: str) -> Path | None:
-        """The first of these alternatives that is at hand, or else that can be fetched."""
+        """Return the first of these files that is local, or else the first that downloads."""
         found = (look(name) for look in (self.local, self.fetch) for name in names)
         return next(filter(None, found), None)
 
     def find_optional(self, *names: str) -> Path | None:
-        """As `find`, for files that most folders lack."""
+        """Like `find`, for files that most folders lack. An outage may make them seem absent."""
         return self.find(*names)
 
     def other_vocabularies(self) -> list[Path]:
@@ -86,11 +87,15 @@ class Folder:
         """Record that every needed file has been fetched, so this version can be used offline."""
 
     def as_whole(self) -> Path | None:
-        """A copy of all of a remote folder, if it is one that cannot be read a file at a time."""
+        """Download a remote folder that cannot be read file by file, and return its path.
+
+        Return None for any other folder.
+        """
         return None
 
 
 def on_disk(source: str) -> Path | None:
+    """Return `source` as a path, with `~` expanded, if it exists on this machine."""
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib's raises for an unknown user)
     found = source and os.path.exists(path)  # noqa: PTH110 (pathlib's raises for an overlong name)
     return path if found else None

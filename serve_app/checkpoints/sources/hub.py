@@ -1,4 +1,6 @@
-"""A repository on the Hugging Face Hub, through the cache that transformers and `hf` share."""
+"""Reads a repository on the Hugging Face Hub, through the cache that transformers and `hf`
+share.
+"""
 
 import errno
 import logging
@@ -22,11 +24,11 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# Its main branch is the same model in float32, at twice the size.
+# GPT-J-6B's main branch is the same model in float32, at twice the size.
 _DEFAULT_REVISIONS = {"eleutherai/gpt-j-6b": "float16"}
 _TIMEOUT_S = 60
 _TIMEOUT_IF_CACHED_S = 5
-"""For the question of which commit a branch is at. A lower HF_HUB_ETAG_TIMEOUT shortens it."""
+"""The deadline for looking up a cached branch. A lower HF_HUB_ETAG_TIMEOUT shortens it."""
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
 _WEIGHTS = (".safetensors", ".bin", ".pt")
@@ -43,24 +45,31 @@ _OPTIONAL = (
 
 
 def _statuses(error: Exception) -> set[int]:
+    """Return the HTTP statuses of an error and of its cause."""
     answers = (getattr(cause, "response", None) for cause in (error, error.__cause__))
     return {answer.status_code for answer in answers if answer is not None}
 
 
 def _is_refusal(error: Exception) -> bool:
-    """Go by the HTTP status, since the client reports some refusals as failures to connect."""
+    """Return whether the hub refused a request, so that trying again would not help.
+
+    The client reports some refusals as failures to connect, so this goes by the HTTP status.
+    """
     return bool(_statuses(error) & {401, 403, 404}) or isinstance(error, errors.HFValidationError)
 
 
 class HubFolder(Folder):
-    """Downloads a file at a time. The hub's cache also remembers which files do not exist."""
+    """One commit of a hub repository, whose files are downloaded as they are needed.
+
+    The hub's cache also records which files do not exist, so those are asked for only once.
+    """
 
     def __init__(self, repository: str, revision: str | None, subfolder: str = "") -> None:
         self.repository = repository
         self._prefix = f"{subfolder}/" if subfolder else ""
         self.revision = revision or _DEFAULT_REVISIONS.get(repository.lower(), "main")
         if not revision and constants.HF_HUB_OFFLINE and not self._cached_commit():
-            self.revision = "main"  # What transformers caches.
+            self.revision = "main"  # The branch that transformers caches.
         branch = (repository, self.revision)
         self.commit: str = pinned_commits.get(branch) or self._current_commit()
         pinned_commits[branch] = self.commit
@@ -75,15 +84,15 @@ class HubFolder(Folder):
         return Path(cached) if isinstance(cached, str) else None
 
     def version(self, name: str) -> str | None:
-        """The hub's hash of the file, which is also its name in the cache."""
+        """Return the hub's hash of a file, which is also the file's name in the cache."""
         if path := self.local(name):
-            # A cache that was copied without its links has only the commit to go by.
+            # A cache that was copied without its links has lost the hash, so use the commit.
             return path.readlink().name if path.is_symlink() else self.commit
         return self._ask(name, partial(self._etag, name)) if self._may_have(name) else None
 
     def fetch(self, name: str) -> Path | None:
         if self._may_have(name):
-            # Once the weights are cached, an outage would pass for the lack of these.
+            # Fetch these first: with cached weights, an outage would make them seem absent.
             if name.endswith(_WEIGHTS):
                 for optional in _OPTIONAL:
                     self.find(optional)
@@ -91,7 +100,7 @@ class HubFolder(Folder):
         return self.local(name)
 
     def find_optional(self, *names: str) -> Path | None:
-        """Out of the hub's reach, the cache is all that there is, as it is for transformers."""
+        """Treat an uncached file as absent when the hub is unreachable, as transformers does."""
         with suppress(CheckpointError):
             return self.find(*names)
         return None
@@ -118,16 +127,17 @@ class HubFolder(Folder):
                 draft.replace(branch)
 
     def _in_cache(self, name: str) -> object:
-        """The file's path, a mark that it is absent, or None if the cache does not know."""
+        """Return a file's cached path, a marker if it is known to be absent, or else None."""
         return huggingface_hub.try_to_load_from_cache(
             self.repository, self._prefix + name, revision=self.commit
         )
 
     def _may_have(self, name: str) -> bool:
-        """Whether only the hub can tell."""
+        """Return whether a file is neither cached nor known to be absent."""
         return self._in_cache(name) is None and name in (self._cached_names() or [name])
 
     def _within(self, paths: Iterable[str]) -> list[str]:
+        """Return the paths that are inside the subfolder, relative to it."""
         return [path.removeprefix(self._prefix) for path in paths if path.startswith(self._prefix)]
 
     def _current_commit(self) -> str:
@@ -162,7 +172,10 @@ class HubFolder(Folder):
         return None
 
     def _cached_names(self) -> list[str]:
-        """`hf download` keeps the repository's list of files, and no note of each absent one."""
+        """Return the file list that `hf download` cached, or an empty list.
+
+        That command records no absent files, so only its list tells offline which files exist.
+        """
         with suppress(errors.CachedRepoTreeNotFoundError):
             tree = huggingface_hub.get_cached_repo_tree(self.repository, revision=self.commit)
             return self._within(file.path for file in tree)
@@ -194,6 +207,7 @@ class HubFolder(Folder):
             raise self._explain(error, what) from None
 
     def _explain(self, error: Exception, name: str) -> CheckpointError:
+        """Turn the client's error into ours: an OutageError if trying again could help."""
         if isinstance(error, errors.RevisionNotFoundError):
             return CheckpointError(
                 f"{self} has no revision '{self.revision}' on the Hugging Face Hub"

@@ -17,7 +17,7 @@ _FILE_NAME = re.compile(r"\.(bin|pt|safetensors|gguf|json|npy|zip)$", re.IGNOREC
 
 
 def peek(source: str, revision: str | None = None) -> tuple[Folder, str | None]:
-    """A source's folder, and the name of the file if it names one. Nothing is downloaded.
+    """Return a source's folder, and the file's name if it names a file, without downloading.
 
     A path that exists wins over a hub id with the same spelling.
     """
@@ -26,7 +26,7 @@ def peek(source: str, revision: str | None = None) -> tuple[Folder, str | None]:
         if path.is_dir():
             return Folder(within_run(path)), None
         return Folder(path.parent), path.name
-    # Each of these clients is slow to import.
+    # The clients for buckets, URLs and the hub are slow to import, so each is imported on use.
     if BUCKET.match(source):
         from serve_app.checkpoints.sources.buckets import list_bucket
 
@@ -43,7 +43,10 @@ def peek(source: str, revision: str | None = None) -> tuple[Folder, str | None]:
 
 
 def locate(source: str, revision: str | None = None) -> Path | Folder:
-    """A path, or a remote folder. A remote archive or mesh checkpoint is fetched at once."""
+    """Return a source's local path or remote folder.
+
+    A remote archive or mesh checkpoint is downloaded at once, and its local path is returned.
+    """
     if URL.match(source):
         raise CheckpointError("Only a model can be given by URL. Give a folder or a hub id")
     folder, name = peek(source, revision)
@@ -57,7 +60,7 @@ def locate(source: str, revision: str | None = None) -> Path | Folder:
 
 
 def open_folder(source: str, revision: str | None = None) -> Folder:
-    """The folder or repository `source`, or the folder that holds the file `source`."""
+    """Return the folder or repository `source`, or the folder that holds the file `source`."""
     place = locate(source, revision)
     if isinstance(place, Folder):
         return place
@@ -65,7 +68,10 @@ def open_folder(source: str, revision: str | None = None) -> Folder:
 
 
 def settled(source: str) -> str:
-    """A training run's checkpoint in place of the run, which may gain another while it is read."""
+    """Replace a training run's folder with one of its checkpoints; leave other sources alone.
+
+    The choice is made once, because a run may save another checkpoint while it is being read.
+    """
     if (path := on_disk(source)) and (choice := choose_checkpoint(path)):
         logger.warning("%s", choice)
         return str(choice.checkpoint)
@@ -93,7 +99,7 @@ def _on_the_hub(source: str, revision: str | None) -> tuple[Folder, str | None]:
     if not (_FILE_NAME.search(source) or ARCHIVE.search(source)):
         if _HUB_ID.fullmatch(source):
             return HubFolder(source, revision), None
-    # A path that starts in a folder here is mistyped, and not the hub's.
+    # A missing path whose first folder exists here is a typing mistake, not a hub id.
     elif (named := _HUB_FILE.fullmatch(source)) and not (on_disk(named[1]) or escapes(named[3])):
         subfolder, _, name = named[3].rpartition("/")
         return HubFolder(f"{named[1]}/{named[2]}", revision, subfolder), name

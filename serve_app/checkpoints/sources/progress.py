@@ -1,4 +1,4 @@
-"""Progress that also shows in a log."""
+"""A progress bar that is also readable in a log."""
 
 import sys
 from typing import Any
@@ -16,7 +16,7 @@ _AS_LINES = {
 
 
 class ProgressBar(tqdm):
-    """A bar on a terminal, and elsewhere whole lines, since Ray forwards output by the line."""
+    """Draws a bar on a terminal, and prints whole lines elsewhere, as Ray forwards only lines."""
 
     def __init__(self, **options: Any) -> None:
         self._as_lines = not sys.stderr.isatty()

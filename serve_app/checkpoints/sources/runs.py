@@ -1,4 +1,4 @@
-"""The output folder of transformers' Trainer, which stands for one of its checkpoints."""
+"""Chooses a checkpoint from the output folder of transformers' Trainer."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from serve_app.checkpoints.sources.folders import TRAINERS_CHECKPOINT, WEIGHTS
 from serve_app.errors import CheckpointError
 
 _STATE = "trainer_state.json"
-"""The Trainer writes it after a checkpoint's weights."""
+"""The Trainer writes this file after the weights, so it marks a complete checkpoint."""
 _WEIGHTS_BY_CONFIG = {
     "config.json": ("model.safetensors", "pytorch_model.bin"),
     "adapter_config.json": ("adapter_model.safetensors", "adapter_model.bin"),
@@ -28,7 +28,10 @@ class RunChoice(NamedTuple):
 
 
 def choose_checkpoint(run: Path) -> RunChoice | None:
-    """None unless `run` has checkpoint-N folders and no model or adapter of its own."""
+    """Choose a training run's best checkpoint, or else its latest complete one.
+
+    Return None unless `run` has checkpoint-N folders and no model or adapter of its own.
+    """
     numbered = _numbered(run)
     if not numbered or _is_a_model(run):
         return None
@@ -46,22 +49,23 @@ def choose_checkpoint(run: Path) -> RunChoice | None:
     named = states[whole[-1]].get("best_model_checkpoint")
     if not isinstance(named, str):
         return RunChoice(whole[-1], "the run's latest complete checkpoint")
-    # By its last part, since the run may have been moved, even from another system.
+    # Match by folder name, since the run may have been moved, even from Windows.
     if (best := run / PureWindowsPath(named).name) in whole:
         return RunChoice(best, "which the Trainer names as the run's best")
     return RunChoice(whole[-1], f"the latest complete one, as the best ({best.name!a:.40}) is gone")
 
 
 def within_run(path: Path) -> Path:
-    """The checkpoint that a training run stands for, or else the path itself."""
+    """Return the chosen checkpoint if `path` is a training run, or else `path` itself."""
     choice = choose_checkpoint(path)
     return choice.checkpoint if choice else path
 
 
 def _refuse_two_runs(run: Path, whole: list[Path], states: dict[Path, dict[str, object]]) -> None:
-    """A shorter run in a reused folder leaves the earlier run's later checkpoints in place.
+    """Raise if a shorter run has reused the folder, and left an earlier run's later checkpoints.
 
-    Copying may shuffle the files' times, and resuming may change a run's length, so it takes both.
+    Two signs are needed: the newest checkpoint is not the last, and their `max_steps` differ.
+    Copying alone may shuffle the files' times, and resuming alone may change a run's length.
     """
     with suppress(OSError):
         newest = max(whole, key=lambda folder: (folder / _STATE).stat().st_mtime_ns)
@@ -73,7 +77,7 @@ def _refuse_two_runs(run: Path, whole: list[Path], states: dict[Path, dict[str, 
 
 
 def _numbered(run: Path) -> list[Path]:
-    """In the order of their steps."""
+    """Return a run's checkpoint-N folders in the order of their steps."""
     with suppress(OSError):
         found = [one for one in run.iterdir() if TRAINERS_CHECKPOINT.fullmatch(one.name)]
         return sorted(found, key=lambda one: int(one.name.partition("-")[2]))
@@ -81,18 +85,20 @@ def _numbered(run: Path) -> list[Path]:
 
 
 def _is_a_model(run: Path) -> bool:
-    """By its weights, since a config alone may have been saved before training began."""
+    """Return whether a folder holds weights. A config alone may date from before training."""
     names = {entry.name for entry in run.iterdir()} - {"training_args.bin"}
     return any(WEIGHTS.search(name) or _MESH_FOLDER.fullmatch(name) for name in names)
 
 
 def _state(folder: Path) -> dict[str, object]:
+    """Return a checkpoint's trainer_state.json, or an empty dict if it cannot be read."""
     with suppress(CheckpointError):
         return read_json(folder / _STATE)
     return {}
 
 
 def _has_weights(folder: Path) -> bool:
+    """Return whether a checkpoint has a config and all of its weight files."""
     with suppress(OSError, CheckpointError):
         names = {entry.name for entry in folder.iterdir()}
         for weights in (

@@ -1,4 +1,4 @@
-"""Files at http(s) URLs, cached by their address and version, whatever signature a URL carries."""
+"""Reads files at http(s) URLs. They are cached by address and version, ignoring any signature."""
 
 import logging
 import re
@@ -25,7 +25,7 @@ _ABSENT = ""
 
 
 def unsigned(url: str) -> str:
-    """What stays the same when a signature or a password is renewed."""
+    """Return a URL without its password and signature, which change when they are renewed."""
     kept = [
         parameter
         for parameter in urlsplit(url).query.split("&")
@@ -35,22 +35,25 @@ def unsigned(url: str) -> str:
 
 
 def url_version(url: str) -> str:
-    """Changes with each upload. If the server will not say, it is the last one that it gave."""
+    """Return a cache key that changes with each upload of the file at a URL.
+
+    If the server fails or refuses, return the last known key. A 404 or 410 is always an error.
+    """
     known = _last_version(url)
     try:
         remote = probe(url, patient=not known)
     except CheckpointError as error:
-        # Another refusal may be only a signature that has expired.
+        # Any other refusal may mean only that the signature has expired.
         is_gone = isinstance(error, RefusedError) and error.status in (404, 410)
         if is_gone or not known:
             raise
-        logger.warning("Any cached copy is used, since %s", error)
+        logger.warning("Using the cached copy, if there is one, since %s", error)
         return known
     return _record_version(url, remote.version)
 
 
 class UrlFolder(Folder):
-    """The file at a URL, and those beside it, which are asked for with the same query."""
+    """The file at a URL and the files beside it, which are requested with the same query string."""
 
     def __init__(self, url: str) -> None:
         self._url = url
@@ -95,25 +98,27 @@ class UrlFolder(Folder):
         return self._address._replace(path=f"{self._directory}/{quote(name)}").geturl()
 
     def _neighbour_version(self, url: str) -> str:
+        """Return the cache key of a file beside the named one, or `_ABSENT`."""
         known = _last_version(url)
         if known is not None and not self._reachable:
             return known
         try:
             remote = probe(url, patient=known is None)
         except RefusedError as error:
-            # A signature is for one file or has expired, so only a 404 tells of a removal.
+            # A signature may cover one file or have expired, so only a 404 means a removal.
             return known if known and error.status != 404 else _record_version(url, None)
         except OutageError:
             if known is None:
                 raise
             self._reachable = False
             return known
-        # Some servers answer every name, with a page or with the weights again.
+        # Some servers answer any file name, with an HTML page or with the weights.
         is_weights = urlsplit(url).path.endswith(_TEXT_FILES) and b"\0" in remote.start
         return _record_version(url, None if remote.is_page or is_weights else remote.version)
 
 
 def _last_version(url: str) -> str | None:
+    """Return the cache key last recorded for a URL, or None if the URL is new."""
     note = cache_path("urls", unsigned(url))
     if not note.exists():
         return None
@@ -122,7 +127,10 @@ def _last_version(url: str) -> str | None:
 
 
 def _record_version(url: str, server_version: str | None) -> str:
-    """None is for a file that is absent. With no word from the server, only the URL can tell."""
+    """Record and return a URL's cache key. A `server_version` of None marks an absent file.
+
+    If the server gave no version, the key is made from the whole URL, signature included.
+    """
     version = _ABSENT
     if server_version is not None:
         key = f"{unsigned(url)} {server_version}" if server_version else url

@@ -167,7 +167,7 @@ def test_a_template_file_as_an_editor_saves_it(narrow_folder, tmp_path, encoding
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        (None, "is no file, nor one of plain"),
+        (None, "is neither a file nor one of plain"),
         ("{% for %}", "Expected an expression"),
         ("hello", "does not write the messages"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),

@@ -142,7 +142,7 @@ def test_inspect_needs_neither_values_nor_a_tokenizer(folder, model, capsys):
     inspect(str(folder))
     report = capsys.readouterr().out
     facts = ("Hugging Face GPT-J", "2 layers, width 32, 2 heads of 16", "Stored as   float32")
-    for fact in (*facts, f"{model.num_parameters():,}", "16 GB card", "int8"):
+    for fact in (*facts, f"{model.num_parameters():,}", "16 GB GPU", "int8"):
         assert fact in report
 
 

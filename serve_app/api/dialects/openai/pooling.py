@@ -30,7 +30,7 @@ from serve_app.protocol.pooling import (
 
 router = fastapi.APIRouter(tags=["openai"], responses=DOCUMENTED_ERRORS)
 
-_WHOSE_IDS = (
+_FOREIGN_IDS_ADVICE = (
     "token ids may be another tokenizer's, which would give wrong vectors. Send text instead: in "
     "LangChain, give OpenAIEmbeddings check_embedding_ctx_length=False. If they are this model's "
     "own ids, set check_token_ids to false"
@@ -59,9 +59,11 @@ class _InputBody(ModelBody, Truncation):
 
 class EmbeddingsBody(_InputBody, EmbeddingOptions):
     encoding_format: Literal["float", "base64"] = Field(
-        "float", description="base64 is of little-endian float32."
+        "float", description="base64 encodes little-endian float32 values."
     )
-    check_token_ids: bool = Field(True, description="Refuse token ids, which may not be ours.")
+    check_token_ids: bool = Field(
+        True, description="Refuse token ids, which may come from another tokenizer."
+    )
 
     noun = ModelBody.noun
 
@@ -115,7 +117,7 @@ _CLASSIFY = with_options(ClassifyBody, only=_OPTIONS)
     "/v1/embeddings", response_model=Embeddings, openapi_extra=documented_body(_EMBEDDINGS)
 )
 async def embeddings(http: fastapi.Request) -> fastapi.Response:
-    """A vector for each input."""
+    """Return an embedding for each input."""
     call = Call.of(http)
     body, task, requests = await call.read(_read_embeddings, lane="tokenize")
 
@@ -131,7 +133,7 @@ async def embeddings(http: fastapi.Request) -> fastapi.Response:
 
 @router.post("/classify", response_model=Classifications, openapi_extra=documented_body(_CLASSIFY))
 async def classify(http: fastapi.Request) -> fastapi.Response:
-    """A classifier's label and probabilities for each input, or a reward model's raw score."""
+    """Return a classifier's label and probabilities for each input, or a reward model's score."""
     call = Call.of(http)
     task, requests = await call.read(_read_classify, lane="tokenize")
     labels = task.classifier.labels
@@ -157,9 +159,9 @@ def _read_embeddings(
     truncate = body.truncate or call.service.settings.lenient
     task = Embedding(model.processor, body, body.options(), body.but(truncate=truncate))
     inputs = body.inputs()
-    # LangChain sends tiktoken's ids, and nothing tells those of a short text from our own.
+    # LangChain sends tiktoken's ids, which for a short text cannot be told from this model's.
     if body.check_token_ids and not isinstance(inputs[0], str):
-        raise RequestError("input", _WHOSE_IDS)
+        raise RequestError("input", _FOREIGN_IDS_ADVICE)
     return body, task, _requests(call, task, inputs)
 
 
@@ -186,16 +188,16 @@ async def _reply(
     call: Call,
     requests: list[Request],
     item: Callable[[int, Output], object],
-    numbers_an_item: int,
+    numbers_per_item: int,
     frame: dict[str, Any],
 ) -> Json:
     outputs = await call.finish(requests)
     usage = Usage(prompt_tokens=call.usage.prompt_tokens, total_tokens=call.usage.prompt_tokens)
 
     def render() -> bytes:
-        # An item at a time, because encoding holds the interpreter lock.
+        # Encode one item at a time, because each call holds the interpreter lock.
         items = b",".join(encode(item(*numbered)) for numbered in enumerate(outputs))
         rest = encode(frame | {"object": "list", "model": call.model, "usage": usage})
         return b'{"data":[%b],%b' % (items, rest.removeprefix(b"{"))
 
-    return Json(await call.write(render, len(outputs) * numbers_an_item))
+    return Json(await call.write(render, len(outputs) * numbers_per_item))
