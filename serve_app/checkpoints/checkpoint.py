@@ -102,7 +102,7 @@ def open_checkpoint(
     brackets = read_brackets(fields, [*names, *(own_names(lora) if lora else ())])
     embedder = read_embedder(files, notes.settings, brackets)
     undecided = {
-        # `gptj convert` stores every bidirectional model's masks, so its other folders are causal.
+        # A folder from `gptj convert` that has no masks is known to be causal.
         "prefix_lm": weights.prefix_lm is None
         and is_gpt_jt(names)
         and not is_stock_config(fields.values),

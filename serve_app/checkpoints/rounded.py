@@ -38,7 +38,8 @@ _DECIDING = {
     "quantize",
 }
 _SPARE_DISK_BYTES = 2 * 10**9
-_WRITE_ERRORS = (OSError, RuntimeError, CheckpointError)  # torch's full disk is a RuntimeError.
+_WRITE_ERRORS = (OSError, RuntimeError, CheckpointError)
+"""torch reports a full disk as a RuntimeError."""
 
 
 class RoundedCache:

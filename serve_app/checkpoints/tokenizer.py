@@ -126,7 +126,7 @@ def _load_with_transformers(folder: Folder, vocabulary: Sequence[Path]) -> dict[
         with tempfile.TemporaryDirectory() as together:  # A remote folder's files are cached apart.
             for file in filter(None, [*vocabulary, *optional]):
                 shutil.copy(file, together)
-            config = GPT2Config(tokenizer_class=kind)  # With no class named, it is GPT-2's.
+            config = GPT2Config.from_dict({"tokenizer_class": kind})  # None means GPT-2's class.
             loaded = AutoTokenizer.from_pretrained(
                 together, config=config, local_files_only=True, trust_remote_code=False
             )
@@ -166,7 +166,7 @@ def _end_token(tokenizer: tokenizers.Tokenizer, config: ModelConfig, folder: Fol
     known = 0 <= configured < 1 << 32 and tokenizer.id_to_token(configured) is not None
     if known and not is_leftover_end(configured, added):
         return configured
-    # A configured row with no token still ends a text, so only the other cases get a warning.
+    # A configured row that has no token is kept as a further end token, so it gets no warning.
     passed_over = known or configured >= config.vocab_size
     for name in (*_declared_ends(folder), *_USUAL_ENDS):
         if (token := tokenizer.token_to_id(name)) is not None:

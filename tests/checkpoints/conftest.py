@@ -2,6 +2,7 @@ import hashlib
 import json
 import shutil
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
@@ -68,8 +69,9 @@ def listen(monkeypatch):
                 self.send_response(status)
                 for name, value in ({"Content-Length": len(body)} | headers).items():
                     self.send_header(name, str(value))
-                self.end_headers()
-                self.wfile.write(body if self.command == "GET" else b"")
+                with suppress(ConnectionError):  # The client may have given up.
+                    self.end_headers()
+                    self.wfile.write(body if self.command == "GET" else b"")
 
             do_HEAD = do_GET
 

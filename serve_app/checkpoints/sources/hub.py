@@ -3,6 +3,7 @@ share.
 """
 
 import errno
+import json
 import logging
 import re
 import secrets
@@ -15,6 +16,7 @@ from typing import TypeVar
 import huggingface_hub
 from huggingface_hub import constants, errors
 
+from serve_app.checkpoints.sources.cache import cache_path
 from serve_app.checkpoints.sources.commits import pinned_commits
 from serve_app.checkpoints.sources.folders import Folder
 from serve_app.checkpoints.sources.progress import ProgressBar
@@ -56,6 +58,15 @@ def _is_refusal(error: Exception) -> bool:
     The client reports some refusals as failures to connect, so this goes by the HTTP status.
     """
     return bool(_statuses(error) & {401, 403, 404}) or isinstance(error, errors.HFValidationError)
+
+
+def _write_note(path: Path, text: str) -> None:
+    """Write a small file of the cache atomically. A read-only cache is left as it is."""
+    draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}.tmp")
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(text)
+        draft.replace(path)
 
 
 class HubFolder(Folder):
@@ -106,10 +117,14 @@ class HubFolder(Folder):
         return None
 
     def names(self) -> list[str]:
-        listing = partial(
-            huggingface_hub.HfApi().list_repo_files, self.repository, revision=self.commit
-        )
-        return self._cached_names() or self._within(self._ask("its list of files", listing))
+        """List the files. A commit's list never changes, so the hub is asked for it only once."""
+        if names := self._cached_names():
+            return names
+        api = huggingface_hub.HfApi()
+        listing = partial(api.list_repo_files, self.repository, revision=self.commit)
+        paths = self._ask("its list of files", listing)
+        _write_note(self._listing_note(), json.dumps(paths))
+        return self._within(paths)
 
     def mark_complete(self) -> None:
         """Point the cache's branch at this commit, which then serves when the hub is unreachable.
@@ -119,12 +134,7 @@ class HubFolder(Folder):
         """
         if self._cached_commit() != self.commit:
             folder = "--".join(["models", *self.repository.split("/")])
-            branch = Path(constants.HF_HUB_CACHE, folder, "refs", self.revision)
-            draft = branch.with_name(f"{branch.name}.{secrets.token_hex(4)}.tmp")
-            with suppress(OSError):  # The cache may be read-only.
-                branch.parent.mkdir(parents=True, exist_ok=True)
-                draft.write_text(self.commit)
-                draft.replace(branch)
+            _write_note(Path(constants.HF_HUB_CACHE, folder, "refs", self.revision), self.commit)
 
     def _in_cache(self, name: str) -> object:
         """Return a file's cached path, a marker if it is known to be absent, or else None."""
@@ -172,14 +182,19 @@ class HubFolder(Folder):
         return None
 
     def _cached_names(self) -> list[str]:
-        """Return the file list that `hf download` cached, or an empty list.
+        """Return the file list that `hf download` or `names` cached, or an empty list.
 
-        That command records no absent files, so only its list tells offline which files exist.
+        `hf download` records no absent files, so only its list tells offline which files exist.
         """
         with suppress(errors.CachedRepoTreeNotFoundError):
             tree = huggingface_hub.get_cached_repo_tree(self.repository, revision=self.commit)
             return self._within(file.path for file in tree)
+        with suppress(OSError, ValueError):
+            return self._within(json.loads(self._listing_note().read_text()))
         return []
+
+    def _listing_note(self) -> Path:
+        return cache_path("listings", f"{self.repository} {self.commit}")
 
     def _etag(self, name: str) -> str | None:
         url = huggingface_hub.hf_hub_url(self.repository, self._prefix + name, revision=self.commit)

@@ -274,3 +274,6 @@ def test_a_pushed_adapter_serves_from_the_next_start_on(hub, model, pristine, tm
     hub.asked.clear()
     assert_serves(running, old, adapter="tuned")
     assert hub.asked == []
+    start(pristine, lora=hub.name)
+    identify(EngineSettings(lora=hub.name))
+    assert hub.asked == [f"/api/models/{hub.name}/revision/main"]
