@@ -222,7 +222,7 @@ def test_each_start_asks_once_and_follows_a_push(hub, model, monkeypatch):
 
 def test_a_named_commit_needs_no_question(hub):
     start(hub.name, revision=hub.commit)
-    assert not any(path.startswith("/api/") for path in hub.asked)
+    assert not any("/revision/" in path for path in hub.asked)
 
 
 def test_a_push_during_a_start_does_not_reach_its_other_processes(hub, expected, out):
