@@ -7,21 +7,43 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from serve_app.client import Client
+    from serve_app.client import AsyncClient, Client
     from serve_app.errors import GptjError, RequestError
-    from serve_app.llm import LLM
+    from serve_app.llm import LLM, AsyncLLM
+    from serve_app.protocol.calls.types import Completion, ToolCall
+    from serve_app.protocol.pooling import Classification
+    from serve_app.protocol.scoring import Score
     from serve_app.serving.application import app
 
 __version__ = "0.2.0"
-__all__ = ["LLM", "Client", "GptjError", "RequestError", "app"]
+__all__ = [
+    "LLM",
+    "AsyncClient",
+    "AsyncLLM",
+    "Classification",
+    "Client",
+    "Completion",
+    "GptjError",
+    "RequestError",
+    "Score",
+    "ToolCall",
+    "app",
+]
 
 _MODULES = {
     "LLM": "llm",
+    "AsyncLLM": "llm",
     "Client": "client",
+    "AsyncClient": "client",
+    "Completion": "protocol.calls.types",
+    "ToolCall": "protocol.calls.types",
+    "Score": "protocol.scoring",
+    "Classification": "protocol.pooling",
     "GptjError": "errors",
     "RequestError": "errors",
     "app": "serving.application",
 }
+"""Maps each public name to the module that defines it."""
 
 
 def __getattr__(name: str) -> Any:

@@ -1,72 +1,77 @@
-"""`LLM`, which runs the engine in the caller's process, with no Ray and no server."""
+"""`LLM` and `AsyncLLM`, which run the engine in the caller's process, with no Ray and no server."""
 
+import asyncio
 import gc
 import os
 import weakref
-from collections.abc import Generator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import AsyncGenerator, Generator
+from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
-from numbers import Number
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from serve_app.checkpoints.adapters.registry import AdapterRegistry
 from serve_app.checkpoints.adapters.unmerged import read_from_folder
 from serve_app.checkpoints.sources.commits import begin_start
 from serve_app.engine.engine import Engine
 from serve_app.engine.thread import EngineThread
-from serve_app.errors import GenerationError, RequestError, SettingsError, naming_item
+from serve_app.errors import SettingsError, UnavailableError
+from serve_app.interface.asynchronous import AsyncMethods
+from serve_app.interface.blocking import BlockingMethods
 from serve_app.loading import build_engine, prepare, read_adapter
 from serve_app.model.adapters.weights import AdapterWeights
 from serve_app.model.machine.nvidia import use_gpu
-from serve_app.protocol.input_processor import Prompt
-from serve_app.protocol.messages import Output, Request, TokenScore
+from serve_app.protocol.calls.plan import Plan
+from serve_app.protocol.calls.types import Answer, ModelCall
+from serve_app.protocol.messages import Request
 from serve_app.protocol.model_info import AdapterInfo
-from serve_app.protocol.options import READING_OPTIONS, Options
-from serve_app.protocol.pooling import (
-    Classification,
-    Classifying,
-    Embedding,
-    EmbeddingOptions,
-    Truncation,
-)
-from serve_app.protocol.scoring import Score, scoring_requests, total_score
+from serve_app.protocol.options import CONSTRAINT_OPTIONS
 from serve_app.settings.engine import EngineSettings
 from serve_app.settings.resolve import resolve
 
-
-@dataclass(frozen=True, kw_only=True)
-class Completion:
-    """One generated choice. In a stream, it holds only what the choice has gained."""
-
-    prompt_index: int
-    index: int
-    text: str
-    token_ids: list[int]
-    finish_reason: str | None
-    logprobs: list[TokenScore] | None
-    prompt_logprobs: list[TokenScore] | None
-    score: float | None
-    logits: NDArray[np.float32] | None
-    prompt_logits: NDArray[np.float32] | None
+_SLOW_OPTIONS = (*CONSTRAINT_OPTIONS, "bad_words", "context")
+_MOST_INPUTS_ON_THE_LOOP = 8
+_LONGEST_INPUT_ON_THE_LOOP = 2048
+"""In characters or tokens. A larger call is tokenised on a thread, so that it delays no other."""
 
 
-class LLM:
+class LLM(BlockingMethods):
     """A model loaded in this process. Calls from several threads share one continuous batch.
 
-    `model` is a hub id, a folder or a URL, and `settings` are the model and engine settings. A
-    prompt is a string or a list of token ids, and each method takes one prompt or a list of them.
+    `model` is a hub id, a folder or a URL, and `settings` are the model and engine settings.
     """
 
+    _transport: "LocalTransport"
+
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
-        chosen = EngineSettings.model_validate({"model": model, **settings})
+        self._transport = LocalTransport({"model": model, **settings})
+
+    @property
+    def _engine(self) -> Engine:
+        return self._transport.engine
+
+
+class AsyncLLM(AsyncMethods):
+    """`LLM` for asyncio. It takes the same arguments, and blocks only while the model loads."""
+
+    _transport: "LocalTransport"
+
+    def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
+        self._transport = LocalTransport({"model": model, **settings})
+
+
+class LocalTransport:
+    """Loads a model, and runs calls on its engine's thread."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        chosen = EngineSettings.model_validate(settings)
         if chosen.ranks > 1:
             raise SettingsError("tensor_parallel and pipeline_parallel need Ray: use gptj serve")
         begin_start()
         info, parts = prepare(resolve(chosen, gpu=use_gpu(chosen)))
+        self._info = info
         self._adapters = adapters = AdapterRegistry(info, partial(read_from_folder, info))
         gpu = torch.cuda.current_device() if info.device == "cuda" else None
         threads = torch.get_num_threads()
@@ -82,172 +87,61 @@ class LLM:
             return build_engine(info, parts, fetch_adapter=fetch)
 
         self._thread = EngineThread(build)
-        weakref.finalize(self, _free, self._thread)
+        self._free = weakref.finalize(self, _free, self._thread)
 
     @property
-    def _engine(self) -> Engine:
+    def engine(self) -> Engine:
         """The engine. Only its thread keeps a reference, so that `_free` can release it."""
+        if not self._free.alive:
+            raise UnavailableError("this model has been closed")
         return self._thread.engine
 
-    def generate(
-        self,
-        prompts: Prompt | Sequence[Prompt],
-        *,
-        prompt_logprobs: bool = False,
-        logits: bool = False,
-        **options: Any,
-    ) -> list[Completion]:
-        """Generate from each prompt, and return the first prompt's `n` choices, then the second's.
-
-        `options` are the request options, such as `max_tokens` and `temperature`. `prompt_logprobs`
-        also scores the prompt's tokens, and `logits` returns the raw logits.
-        """
-        requests = self._requests(
-            prompts, options, stream=False, scored=prompt_logprobs, logits=logits
-        )
-        return sorted(self._completions(requests), key=lambda one: (one.prompt_index, one.index))
-
-    def stream(
-        self,
-        prompts: Prompt | Sequence[Prompt],
-        *,
-        prompt_logprobs: bool = False,
-        logits: bool = False,
-        **options: Any,
-    ) -> Generator[Completion, None, None]:
-        """Yield pieces of the choices as they are generated. The arguments are those of `generate`.
-
-        Dropping the iterator ends the generation.
-        """
-        requests = self._requests(
-            prompts, options, stream=True, scored=prompt_logprobs, logits=logits
-        )
-        return self._completions(requests)
-
-    def score(
-        self,
-        text: Prompt | Sequence[Prompt],
-        context: Prompt = "",
-        *,
-        adapter: str | None = None,
-        soft_prompt: str | int | None = None,
-        attention_window: int | None = None,
-        prefix_lm: bool | None = None,
-    ) -> list[Score]:
-        """Return the log-likelihood of each text as a continuation of `context`."""
-        processor = self._engine.processor
-        options = Options(
-            adapter=adapter,
-            soft_prompt=soft_prompt,
-            attention_window=attention_window,
-            prefix_lm=prefix_lm,
-        )
-        self._refresh_adapter(adapter)
-        windows = [
-            scoring_requests(processor, one, context, options) for one in _each(text, "text")
-        ]
-        outputs = self._run([request for own in windows for request in own])
-        answers = {output.request_id: output for output in outputs}
-        return [total_score(processor, own, answers) for own in windows]
-
-    def embed(
-        self, inputs: Prompt | Sequence[Prompt], *, truncate: bool = False, **options: Any
-    ) -> NDArray[np.float32]:
-        """Return an embedding for each input, as the rows of one array."""
-        own = {name: options.pop(name, None) for name in EmbeddingOptions.model_fields}
-        asked = EmbeddingOptions.of(own)
-        task = Embedding(self._engine.processor, asked, *self._reading(options, truncate))
-        vectors = [task.result(output) for output in self._pooled(task, inputs)]
-        return np.array(vectors, np.float32).reshape(-1, task.dimensions)
-
-    def classify(
-        self, inputs: Prompt | Sequence[Prompt], *, truncate: bool = False, **options: Any
-    ) -> list[Classification]:
-        """Return each input's label and probabilities, or its score from a reward model."""
-        task = Classifying(self._engine.processor, *self._reading(options, truncate))
-        return [task.result(output) for output in self._pooled(task, inputs)]
-
-    def _reading(self, given: dict[str, Any], truncate: bool) -> tuple[Options, Truncation]:
-        """Check the options of `embed` or `classify`, and split off those for truncation."""
-        Options.refuse_unknown(given, (*READING_OPTIONS, *Truncation.model_fields, "priority"))
-        cutting = {name: given.pop(name, None) for name in Truncation.model_fields}
-        options = Options.of(given)
-        self._refresh_adapter(options.adapter)
-        return options, Truncation.of(cutting | {"truncate": truncate})
-
-    def _pooled(self, task: Embedding | Classifying, inputs: Any) -> list[Output]:
-        requests = []
-        prompts = _each(inputs, "inputs")
-        for place, prompt in enumerate(prompts):
-            with naming_item(place, prompts):
-                requests.append(task.request(prompt))
-                self._engine.check(requests[-1])
-        answers = {output.request_id: output for output in self._run(requests)}
-        return [answers[request.id] for request in requests]
-
-    def _requests(
-        self, prompts: Any, given: dict[str, Any], *, stream: bool, scored: bool, logits: bool
-    ) -> list[Request]:
-        options = Options.of(given)
-        self._refresh_adapter(options.adapter)
-        make = self._engine.processor.maker(
-            options, stream=stream, score_from=1 if scored else None, return_logits=logits
-        )
-        requests = list(map(make, _each(prompts, "prompts")))
-        for request in requests:
-            self._engine.check(request)
-        return requests
-
-    def _refresh_adapter(self, name: str | None) -> None:
-        """Update the adapter table with what `adapters_dir` now holds under `name`."""
-        table = self._engine.processor.adapters
-        if name is not None and not table.is_listed(name):
-            table.update(name, self._adapters.find(name))
-
-    def _completions(self, requests: list[Request]) -> Generator[Completion, None, None]:
-        places = {request.id: place for place, request in enumerate(requests)}
-        for output in self._run(requests):
-            place = places[output.request_id]
-            if output.error_field:
-                raise RequestError(output.error_field, f"{output.error} (at index {place})")
-            if output.error:
-                raise GenerationError(f"prompt {place}: {output.error}")
-            yield Completion(
-                prompt_index=place,
-                index=output.index,
-                text=output.text,
-                token_ids=output.token_ids,
-                finish_reason=output.finish_reason,
-                logprobs=None if requests[place].options.logprobs is None else output.scores,
-                prompt_logprobs=output.prompt_scores,
-                score=output.beam_score,
-                logits=output.logits,
-                prompt_logits=output.prompt_logits,
-            )
-
-    def _run(self, requests: list[Request]) -> Generator[Output, None, None]:
-        requests = [replace(request, group_id=requests[0].id) for request in requests]
+    def run_blocking(self, call: ModelCall) -> Generator[list[Answer], None, None]:
+        plan, requests = self._plan(call)
         with self._thread.running(requests) as group:
-            yield from group.stream_blocking()
+            yield []
+            for output in group.stream_blocking():
+                yield plan.read([output])
+
+    async def run(self, call: ModelCall) -> AsyncGenerator[list[Answer], None]:
+        if self._is_quick_to_plan(call):
+            plan, requests = self._plan(call)
+        else:
+            plan, requests = await asyncio.to_thread(self._plan, call)
+        async with aclosing(self._thread.run(requests)) as batches:
+            async for outputs in batches:
+                yield plan.read(outputs)
+
+    def close(self) -> None:
+        self._free()
+
+    async def aclose(self) -> None:
+        await asyncio.to_thread(self._free)
+
+    def _plan(self, call: ModelCall) -> tuple[Plan, list[Request]]:
+        processor = self.engine.processor
+        name = call.options.get("adapter")
+        if isinstance(name, str) and not processor.adapters.is_listed(name):
+            processor.adapters.update(name, self._adapters.find(name))
+        plan = Plan(processor, call)
+        requests = list(plan.requests())
+        return plan, [replace(request, group_id=requests[0].id) for request in requests]
+
+    def _is_quick_to_plan(self, call: ModelCall) -> bool:
+        """Return whether `_plan` has little to tokenise, and no template, grammar or folder."""
+        options = call.options
+        return not (
+            call.method == "chat"
+            or call.total > _MOST_INPUTS_ON_THE_LOOP
+            or any(len(given) > _LONGEST_INPUT_ON_THE_LOOP for given in call.inputs)
+            or any(options.get(name) for name in _SLOW_OPTIONS)
+            or (options.get("adapter") and self._info.settings.adapters_dir)
+        )
 
 
 def _free(thread: EngineThread) -> None:
-    """Free a deleted model's memory now. The engine has reference cycles, hence the collection."""
+    """Free a model's memory now. The engine has reference cycles, hence the collection."""
     if thread.stop():
         del thread.engine
         gc.collect()
         torch.cuda.empty_cache()
-
-
-def _each(prompts: Any, field: str) -> list[Prompt]:
-    """Return `prompts` as a list of prompts. A string or a flat list of ids is a single prompt."""
-    if hasattr(prompts, "tolist"):
-        prompts = prompts.tolist()
-    if isinstance(prompts, list | tuple) and not (prompts and isinstance(prompts[0], Number)):
-        each = [prompt.tolist() if hasattr(prompt, "tolist") else prompt for prompt in prompts]
-    else:
-        each = [prompts]
-    for prompt in each:
-        if not isinstance(prompt, str | list | tuple):
-            raise RequestError(field, f"must be text or token ids, not {type(prompt).__name__}")
-    return each

@@ -19,6 +19,9 @@ from serve_app.api.keys import Key, Keys
 from serve_app.api.site import HEALTH_PATH
 from serve_app.settings.api import WAYS_TO_OPEN, ApiSettings
 
+FROM_HANDLE = "gptj.from_handle"
+"""The key that marks the ASGI scope of a request from a Serve handle. HTTP cannot set it."""
+
 _THIS_MACHINE = {"localhost", "0.0.0.0", "::", "host.docker.internal", socket.gethostname().lower()}
 _PRIVATE_DOMAINS = (".local", ".internal", ".svc")
 """Suffixes under which nobody can register a public domain name."""
@@ -30,7 +33,9 @@ async def check_access(app: ASGIApp, scope: Scope, receive: Receive, send: Send)
     call = Call.of(scope)
     headers = Headers(scope=scope)
     settings = call.service.settings
-    if settings.guarded:
+    if scope.get(FROM_HANDLE):
+        pass  # Whoever holds a handle can already run code on the cluster.
+    elif settings.guarded:
         if call.dialect.needs_key:
             call.key = _require_key(call.service.keys, headers)
     elif call.route != HEALTH_PATH:  # Health probes come from other machines, with any Host.

@@ -83,5 +83,7 @@ def adapter_names_in(given: dict[str, Any]) -> list[str]:
     """Return the values in a request body, of any dialect, that may name an adapter."""
     parameters = given.get("parameters")
     tgi = parameters.get("adapter_id") if isinstance(parameters, dict) else None
-    values = (given.get("model"), given.get("adapter"), tgi)
+    options = given.get("options")
+    python = options.get("adapter") if isinstance(options, dict) else None
+    values = (given.get("model"), given.get("adapter"), tgi, python)
     return list(dict.fromkeys(name for name in values if isinstance(name, str)))

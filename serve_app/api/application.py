@@ -20,7 +20,7 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from serve_app.api import generate_route, site
+from serve_app.api import generate_route, python_route, site
 from serve_app.api.access import check_access
 from serve_app.api.activity import CallRecord
 from serve_app.api.call import HUNG_UP, SCOPE_KEY, Call
@@ -42,6 +42,7 @@ from serve_app.settings.api import ApiSettings
 
 DIALECTS = (
     openai.DIALECT,  # Unknown paths get their 404 in the first dialect.
+    replace(openai.DIALECT, routers=[python_route.router]),
     generate_route.DIALECT,
     replace(openai.DIALECT, routers=[site.page_router], needs_key=False),
     kobold.DIALECT,

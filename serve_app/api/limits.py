@@ -8,10 +8,14 @@ from serve_app.protocol.messages import Request
 from serve_app.protocol.options import MAX_PROMPTS
 
 MAX_CALL_SEQUENCES = 1024
-MAX_CALL_INPUTS = 2048
-"""The most inputs to embed or classify, which is OpenAI's limit. LangChain sends 1,000."""
 MAX_CALL_TOKENS = MAX_PROMPTS * 2048
 MAX_CALL_LOGPROBS = 2 * MAX_CALL_TOKENS
+MAX_CALL_LOGITS = 2**26
+"""The most raw logits in one call of `Client`, which take 256 MiB."""
+
+
+class CallTooLargeError(RequestError):
+    """A call is over a limit that its prompts might keep to if they were sent in several calls."""
 
 
 def check_count(field: str, prompts: Sized, most: int = MAX_PROMPTS) -> None:
@@ -20,19 +24,22 @@ def check_count(field: str, prompts: Sized, most: int = MAX_PROMPTS) -> None:
 
 
 def within_limits(
-    requests: Iterable[Request], most_sequences: int = MAX_CALL_SEQUENCES
+    requests: Iterable[Request],
+    most_sequences: int = MAX_CALL_SEQUENCES,
+    *,
+    may_shorten: bool = True,
 ) -> list[Request]:
     """Return the requests as a list, or raise RequestError if together they exceed a limit.
 
-    `requests` may be lazy: it is read no further than the first request over a limit. Requests that
-    came with no `max_tokens` are shortened to share equally what the limits leave.
+    `requests` may be lazy: it is read no further than the first request over a limit. With
+    `may_shorten`, requests that came with no `max_tokens` share equally what the limits leave.
     """
     accepted = []
     sequences = tokens = logprobs = logprobs_per_step = 0
     for request in requests:
         options = request.options
         prompt = len(request.prompt)
-        new = _least_tokens(request)
+        new = _least_tokens(request) if may_shorten else options.max_tokens
         sequences += options.branches
         tokens += prompt + options.branches * new
         if options.logprobs is not None:
@@ -46,8 +53,10 @@ def within_limits(
         ):
             if total > limit:
                 problem = f"one call may ask for at most {limit} {unit}; send several smaller calls"
-                raise RequestError(field, problem)
+                raise CallTooLargeError(field, problem)
         accepted.append(request)
+    if not may_shorten:
+        return accepted
     spare = min(
         (MAX_CALL_TOKENS - tokens) // max(sequences, 1),
         (MAX_CALL_LOGPROBS - logprobs) // max(logprobs_per_step, 1),

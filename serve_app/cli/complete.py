@@ -1,7 +1,6 @@
 """`gptj complete`, which prints a running server's continuation of a prompt."""
 
 import json
-import logging
 import re
 import sys
 from typing import Annotated, Any
@@ -39,7 +38,6 @@ def complete(
     """Stream a running server's continuation of a text."""
     from serve_app.client import Client
 
-    logging.getLogger("urllib3").setLevel(logging.ERROR)  # urllib3 warns at every retry.
     given = Options.from_text({**given, "max_tokens": max_tokens})
     options = Options.of(given)
     if max_tokens is None and not constraint_of(options):

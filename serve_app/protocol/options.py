@@ -11,6 +11,8 @@ from serve_app.settings.engine import MIN_WINDOW
 DEFAULT_MAX_TOKENS = 16
 MAX_CHOICES = 16
 MAX_PROMPTS = 256
+MAX_POOLED_INPUTS = 2048
+"""The most inputs to embed or classify in one call, as at OpenAI. LangChain sends 1,000."""
 MAX_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_BAD_WORDS = 256

@@ -14,6 +14,7 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from serve_app.api.access import FROM_HANDLE
 from serve_app.api.call import Call
 from serve_app.errors import UnavailableError
 
@@ -29,6 +30,7 @@ _PASSED_ON = (
     "query_string",
     "client",
     "server",
+    FROM_HANDLE,
 )
 
 

@@ -21,6 +21,7 @@ from serve_app.serving.dispatch.dispatcher import Dispatcher
 from serve_app.serving.dispatch.fairness import Admission
 from serve_app.serving.dispatch.router import Router
 from serve_app.serving.fleet import Fleet
+from serve_app.serving.handle_calls import HandleCalls
 from serve_app.serving.handover import hand_over, reply_of
 from serve_app.serving.launcher.notes import StartNotes
 from serve_app.serving.listener import Listener
@@ -73,6 +74,7 @@ class Ingress:
                 count=self._count,
                 successor=hand_over,
             )
+            self._handle_calls = HandleCalls(self._app)
             # The info is fetched now, so that serving does not depend on the weight owner later.
             # It is not awaited, so that /health answers during a long download.
             self._info = asyncio.create_task(self._fetch_info())
@@ -163,6 +165,15 @@ class Ingress:
             async with aclosing(reply_of(self._app, scope, body)) as messages:
                 async for message in messages:
                     yield message
+
+    async def answer_requests(self, batch: list[Any]) -> AsyncGenerator[list[Any], None]:
+        """Answer a batch of requests from a `Client` that holds this deployment's handle."""
+        async with aclosing(self._handle_calls.answer(batch)) as replies:
+            async for parts in replies:
+                yield parts
+
+    async def abort_requests(self, request_ids: list[str]) -> None:
+        self._handle_calls.abort(request_ids)
 
     def _count(self, call: CallRecord) -> None:
         self._metrics.count(call)

@@ -10,7 +10,6 @@ from typing_extensions import TypedDict
 from serve_app.api.bodies import documented_body, with_options
 from serve_app.api.call import Call
 from serve_app.api.dialects.openai.conversation import (
-    Conversation,
     ConversationBody,
     ScoredToken,
     conversation,
@@ -19,10 +18,11 @@ from serve_app.api.dialects.openai.conversation import (
 from serve_app.api.dialects.openai.errors import DOCUMENTED_ERRORS
 from serve_app.api.dialects.openai.generating import NO_EFFECT, GeneratingBody, ReplyWriter, Usage
 from serve_app.api.dialects.openai.prompt_logprobs import PromptLogprobs, prompt_logprobs
-from serve_app.api.dialects.openai.resuming import received
 from serve_app.api.replies import DOCUMENTED_STREAM
+from serve_app.api.resuming import received
 from serve_app.api.served_model import ServedModel
 from serve_app.errors import RequestError
+from serve_app.protocol.chat.conversation import Conversation
 from serve_app.protocol.chat.reply import CallPiece, ReplyPiece
 from serve_app.protocol.messages import FinishReason, Output, Request
 

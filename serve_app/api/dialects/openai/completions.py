@@ -12,9 +12,9 @@ from serve_app.api.call import Call
 from serve_app.api.dialects.openai.errors import DOCUMENTED_ERRORS
 from serve_app.api.dialects.openai.generating import GeneratingBody, ReplyWriter, Usage
 from serve_app.api.dialects.openai.prompt_logprobs import PromptLogprobs, prompt_logprobs
-from serve_app.api.dialects.openai.resuming import received
 from serve_app.api.limits import check_count, within_limits
 from serve_app.api.replies import DOCUMENTED_STREAM
+from serve_app.api.resuming import received
 from serve_app.api.served_model import ServedModel
 from serve_app.errors import RequestError, naming_item
 from serve_app.protocol.input_processor import Prompt

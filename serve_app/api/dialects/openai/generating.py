@@ -13,8 +13,8 @@ from typing_extensions import TypedDict
 from serve_app.api.bodies import expected
 from serve_app.api.call import Call
 from serve_app.api.dialects.openai.models import ModelBody
-from serve_app.api.dialects.openai.resuming import Resume, fingerprint
 from serve_app.api.replies import DONE, EventStream, Json, encode, sse
+from serve_app.api.resuming import Resume, fingerprint
 from serve_app.api.served_model import ServedModel
 from serve_app.errors import RequestError
 from serve_app.protocol.messages import Output, Request

@@ -13,13 +13,13 @@ from serve_app.api.call import Call
 from serve_app.api.dialects.openai.errors import DOCUMENTED_ERRORS
 from serve_app.api.dialects.openai.generating import NO_EFFECT
 from serve_app.api.dialects.openai.models import ModelBody
-from serve_app.api.limits import MAX_CALL_INPUTS, check_count, within_limits
+from serve_app.api.limits import check_count, within_limits
 from serve_app.api.replies import Json, encode
 from serve_app.api.served_model import ServedModel
 from serve_app.errors import RequestError, naming_item
 from serve_app.protocol.input_processor import Prompt
 from serve_app.protocol.messages import Output, Request
-from serve_app.protocol.options import READING_OPTIONS, Options
+from serve_app.protocol.options import MAX_POOLED_INPUTS, READING_OPTIONS, Options
 from serve_app.protocol.pooling import (
     Classifying,
     Embedding,
@@ -53,7 +53,7 @@ class _InputBody(ModelBody, Truncation):
     def inputs(self) -> list[Prompt]:
         if isinstance(self.input, str) or (self.input and isinstance(self.input[0], int)):
             return [cast(Prompt, self.input)]
-        check_count("input", self.input, MAX_CALL_INPUTS)
+        check_count("input", self.input, MAX_POOLED_INPUTS)
         return cast(list[Prompt], self.input)
 
 
@@ -181,7 +181,7 @@ def _requests(call: Call, task: Embedding | Classifying, inputs: list[Prompt]) -
         with naming_item(number, inputs):
             return task.request(prompt)
 
-    return within_limits((checked(*numbered) for numbered in enumerate(inputs)), MAX_CALL_INPUTS)
+    return within_limits((checked(*numbered) for numbered in enumerate(inputs)), MAX_POOLED_INPUTS)
 
 
 async def _reply(

@@ -10,9 +10,10 @@ from typing import Any
 import fastapi
 
 from serve_app.api.call import Call
-from serve_app.api.dialects.openai.conversation import Conversation, scored_tokens
+from serve_app.api.dialects.openai.conversation import scored_tokens
 from serve_app.api.replies import EventStream, Json, encode, sse
 from serve_app.api.served_model import ServedModel
+from serve_app.protocol.chat.conversation import Conversation
 from serve_app.protocol.chat.reply import CallPiece
 from serve_app.protocol.messages import Output
 

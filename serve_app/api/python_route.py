@@ -1,0 +1,142 @@
+"""The route that answers `Client` and `AsyncClient`, whichever of their methods was called."""
+
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import fastapi
+from pydantic import Field
+from pydantic_core import to_json
+
+from serve_app.api.bodies import ListOf
+from serve_app.api.call import Call
+from serve_app.api.errors import HttpError
+from serve_app.api.limits import (
+    MAX_CALL_LOGITS,
+    MAX_CALL_SEQUENCES,
+    CallTooLargeError,
+    within_limits,
+)
+from serve_app.api.replies import EventStream
+from serve_app.api.resuming import Resume, fingerprint, received
+from serve_app.api.served_model import ServedModel
+from serve_app.errors import RequestError
+from serve_app.protocol.calls.plan import Plan
+from serve_app.protocol.calls.types import Method, ModelCall
+from serve_app.protocol.calls.wire import CALLS_PATH, TOO_LARGE, to_wire
+from serve_app.protocol.messages import Output, Request
+from serve_app.protocol.options import MAX_POOLED_INPUTS, MAX_PROMPTS
+from serve_app.settings.declared import Declared
+
+router = fastapi.APIRouter()
+
+_POOLING = ("embed", "classify")
+_NUMBERS_AS_COSTLY_AS_A_TOKEN = 256
+"""Encoding this many numbers of an array takes about as long as describing one token."""
+
+
+class _CallBody(Declared):
+    """A `ModelCall`, and the tokens that the client already has if it is resuming a stream."""
+
+    method: Method
+    inputs: list[Any] = Field(min_length=1)
+    options: dict[str, Any]
+    stream: bool = False
+    indices: ListOf[int]
+    total: int = Field(ge=1, le=2**31)
+    resume: Resume = None
+
+    noun = "a supported field"
+    of_a_request = True
+
+
+@router.post(CALLS_PATH, include_in_schema=False)
+async def answer_call(http: fastapi.Request) -> fastapi.Response:
+    """Run a call, and send its answers as server-sent events, each as soon as it is complete."""
+    call = Call.of(http)
+    method = (await call.given()).get("method")
+    try:
+        plan, requests, model_version = await call.read(
+            _translate,
+            slow=method == "chat",
+            lane="read" if method in ("generate", "chat") else "tokenize",
+        )
+    except CallTooLargeError as error:
+        raise HttpError(TOO_LARGE, str(error), param=error.field) from None
+    if requests[0].return_logits:
+        await call.cleanup.enter_async_context(call.service.logits_turns)
+    batches = await call.start(requests)
+
+    def event(outputs: list[Output]) -> bytes:
+        answers = [(index, to_wire(value)) for index, value in plan.read(outputs)]
+        if not answers:
+            return b""
+        data = {"model_version": model_version, "answers": answers}
+        # Python's JSON parser reads Infinity, which a log-probability or a perplexity can be.
+        return b"data: %b\n\n" % to_json(data, inf_nan_mode="constants")
+
+    async def events() -> AsyncIterator[bytes]:
+        async for outputs in batches:
+            yield await call.write(partial(event, outputs), sum(map(_size, outputs)))
+
+    return EventStream(events())
+
+
+def _translate(
+    call: Call, given: dict[str, Any], model: ServedModel
+) -> tuple[Plan, list[Request], str]:
+    body = _CallBody.of(given)
+    if len(set(body.indices)) != len(body.indices) or len(body.indices) != len(body.inputs):
+        raise RequestError("indices", "must have a different number for each input")
+    if body.stream and body.method not in ("generate", "chat"):
+        raise RequestError("stream", f"cannot be combined with {body.method}")
+    asked = ModelCall(**{name: value for name, value in body if name != "resume"})
+    plan = Plan(model.processor, asked, call.service.settings.lenient)
+    requests = _within_limits(plan, asked, model.info.config.vocab_size)
+    model_version = fingerprint(model.info, requests[0])
+    if body.resume:
+        sent = received(body.resume, requests, model.processor)
+        plan.read(sent)  # A chat's parsers must have seen the text that was already sent.
+        requests = [
+            request.after(output for output in sent if output.request_id == request.id)
+            for request in requests
+        ]
+        for request in requests:
+            if sum(choice.finished for choice in request.progress.values()) == request.options.n:
+                raise RequestError("resume", "every choice of a prompt has already ended")
+    return plan, requests, model_version
+
+
+def _within_limits(plan: Plan, asked: ModelCall, vocab_size: int) -> list[Request]:
+    """Return the plan's requests, or raise CallTooLargeError so that the client splits its call."""
+    pools = asked.method in _POOLING
+    if len(asked.inputs) > (most := MAX_POOLED_INPUTS if pools else MAX_PROMPTS):
+        raise CallTooLargeError("inputs", f"one call may have at most {most} inputs")
+    # A call that can be split never has its prompts share the limits, which would shorten them.
+    requests = within_limits(
+        plan.requests(),
+        MAX_POOLED_INPUTS if pools else MAX_CALL_SEQUENCES,
+        may_shorten=len(asked.inputs) == 1,
+    )
+    if not requests[0].return_logits:
+        return requests
+    rows = sum(
+        one.options.branches * (len(one.prompt) + one.options.max_tokens) for one in requests
+    )
+    if rows * vocab_size > MAX_CALL_LOGITS:
+        problem = (
+            f"a server returns those of at most {MAX_CALL_LOGITS // vocab_size} tokens for one "
+            f"prompt and its choices, not {rows}. Lower max_tokens, or use LLM"
+        )
+        raise CallTooLargeError("logits", problem)
+    # A resumed stream would lack the logits of its earlier tokens, so these are sent whole.
+    return [replace(request, stream=False) for request in requests]
+
+
+def _size(output: Output) -> int:
+    """Return the work of encoding an output, in tokens."""
+    arrays = (output.logits, output.prompt_logits, output.pooled)
+    numbers = sum(array.size for array in arrays if array is not None)
+    scores = len(output.scores) + len(output.prompt_scores or ())
+    return 1 + scores + numbers // _NUMBERS_AS_COSTLY_AS_A_TOKEN

@@ -1,0 +1,69 @@
+"""A call of the Python interface as plain data, and the types that answer it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from serve_app.protocol.messages import TokenScore
+
+Method = Literal["generate", "chat", "score", "embed", "classify"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelCall:
+    """One call of a method on a list of inputs, or the part of such a call that is sent at once."""
+
+    method: Method
+    inputs: Sequence[Any]
+    """Prompts, or for `chat` conversations."""
+    options: dict[str, Any]
+    """The caller's other arguments, which have not been checked yet."""
+    stream: bool = False
+    indices: Sequence[int]
+    """The index of each of `inputs` in the caller's whole list, for answers and error messages."""
+    total: int
+    """The length of the caller's whole list."""
+
+
+class Answer(NamedTuple):
+    """The result for one input or, in a stream, one piece of one of its choices."""
+
+    input_index: int
+    value: Any
+    """A list of choices or one piece, a `Score`, a vector, or a `Classification`."""
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A function that a chat's reply calls. In a stream, it is the next part of such a call."""
+
+    index: int
+    """The call's position among the reply's calls."""
+    name: str | None
+    """The function's name. In a stream, only a call's first part has it."""
+    arguments: str
+    """The arguments as JSON text."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    """One generated choice. In a stream, it holds only what the choice has gained."""
+
+    prompt_index: int
+    """The index of the prompt or conversation that this choice continues."""
+    index: int
+    """The choice's number, from 0 to `n` - 1."""
+    text: str
+    token_ids: list[int]
+    finish_reason: str | None = None
+    """Why the choice ended: stop, length or tool_calls. Only a stream's last piece has one."""
+    logprobs: list[TokenScore] | None = None
+    prompt_logprobs: list[TokenScore] | None = None
+    score: float | None = None
+    """The choice's score in a beam search."""
+    logits: NDArray[np.float32] | None = None
+    prompt_logits: NDArray[np.float32] | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)

@@ -1,0 +1,84 @@
+"""Answers the requests that come through a Serve handle. `client/over_handle.py` sends them.
+
+They go through the same HTTP application as any other request, so they get its limits, log line,
+metrics and handover in an update. They need no API key, since whoever holds a handle can already
+run code on the cluster.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterable
+from typing import Any
+
+from cachetools import TTLCache
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message
+
+from serve_app.api.access import FROM_HANDLE
+from serve_app.protocol.calls.wire import HandleReply, HandleRequest
+
+_MOST_EARLY_ABORTS = 65536
+_SECONDS_TO_KEEP_AN_ABORT = 60
+
+
+class HandleCalls:
+    """Runs batches of requests through the HTTP application, and batches their replies' parts."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._running: dict[str, asyncio.Task[None]] = {}
+        self._aborted: TTLCache[str, None] = TTLCache(_MOST_EARLY_ABORTS, _SECONDS_TO_KEEP_AN_ABORT)
+        """The ids of aborted requests that are not here, as an abort can overtake its request."""
+
+    async def answer(self, batch: list[tuple[Any, ...]]) -> AsyncGenerator[list[Any], None]:
+        """Yield lists of the replies' parts as they are written, until every reply has ended."""
+        outbox: asyncio.Queue[HandleReply | None] = asyncio.Queue()
+        requests = [
+            one for one in map(HandleRequest._make, batch) if one.request_id not in self._aborted
+        ]
+        for request in requests:
+            task = asyncio.create_task(self._answer_one(request, outbox))
+            task.add_done_callback(lambda _: outbox.put_nowait(None))
+            self._running[request.request_id] = task
+        unfinished = len(requests)
+        try:
+            while unfinished:
+                parts = [await outbox.get()]
+                parts += [outbox.get_nowait() for _ in range(outbox.qsize())]
+                unfinished -= parts.count(None)
+                if written := [tuple(part) for part in parts if part]:
+                    yield written
+        finally:
+            for request in requests:
+                self._running.pop(request.request_id).cancel()
+
+    def abort(self, request_ids: Iterable[str]) -> None:
+        for request_id in request_ids:
+            if task := self._running.get(request_id):
+                task.cancel()
+            else:
+                self._aborted[request_id] = None
+
+    async def _answer_one(
+        self, request: HandleRequest, outbox: asyncio.Queue[HandleReply | None]
+    ) -> None:
+        inbox: asyncio.Queue[Message] = asyncio.Queue()
+        inbox.put_nowait({"type": "http.request", "body": request.body})
+        status, retry_after = 0, None
+
+        async def send(message: Message) -> None:
+            nonlocal status, retry_after
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                retry_after = Headers(raw=message["headers"]).get("retry-after")
+            is_last = message["type"] == "http.response.body" and not message.get("more_body")
+            body = message.get("body", b"")
+            outbox.put_nowait(HandleReply(request.request_id, status, retry_after, body, is_last))
+
+        scope = {
+            "type": "http",
+            "method": request.method,
+            "path": request.path,
+            "headers": [(b"x-request-id", request.request_id.encode())],
+            FROM_HANDLE: True,
+        }
+        await self._app(scope, inbox.get, send)
