@@ -214,8 +214,10 @@ def test_prompt_logprobs_equal_transformers(api, reference):
         assert {*map(int, scores)} == {token, *expected.topk(2).indices.tolist()}
         assert scores[str(token)]["logprob"] == pytest.approx(expected[token].item(), abs=1e-4)
     with Client(api.url) as client:
-        [mine] = client.generate(ids, prompt_logprobs=2, max_tokens=1)
-    assert mine.prompt_logprobs == choice["prompt_logprobs"]
+        [mine] = client.generate(ids, prompt_logprobs=True, logprobs=2, max_tokens=1)
+    for score, scores in zip(mine.prompt_logprobs, rest, strict=True):
+        found = dict([(score.token, score.logprob), *score.top])
+        assert found == {int(token): entry["logprob"] for token, entry in scores.items()}
     chat = api.ask(CHAT, messages=HELLO, prompt_logprobs=0, max_tokens=1)
     assert len(chat["prompt_logprobs"]) == chat["usage"]["prompt_tokens"]
 

@@ -14,6 +14,7 @@ import pytest
 from serve_app import Client
 from serve_app.errors import UnavailableError
 from tests.support.http import serving
+from tests.support.interface_suite import HELLO, LAMP
 
 
 @contextmanager
@@ -58,8 +59,8 @@ def joined(pieces):
         own["text"] += piece.text
         own["token_ids"] += piece.token_ids
         own["ends"] += filter(None, [piece.finish_reason])
-        for name in ("tokens", "text_offset") if piece.logprobs else ():
-            own[name] += piece.logprobs[name]
+        own["scored"] += [score.token for score in piece.logprobs or ()]
+        own["arguments"] += "".join(call.arguments for call in piece.tool_calls)
     return choices
 
 
@@ -81,7 +82,7 @@ def a_step_a_piece(trained_api, monkeypatch):
 @pytest.mark.parametrize(
     ("prompts", "options"),
     [
-        ("日本語の文章は", {"echo": True, "logprobs": 1}),
+        ("日本語の文章は", {"logprobs": 1}),
         (["One", "Two"], {"n": 2, "stop": [" the x", "."], "repetition_penalty": 1.3}),
         ([[5, 6]], {"structured_outputs": {"regex": "([a-c]é ){12}"}}),
     ],
@@ -92,6 +93,35 @@ def test_no_gap_and_no_repeat(trained_api, prompts, options):
     with cutting(trained_api.url, 5) as (client, connections):
         assert joined(client.stream(prompts, **options)) == expected
     assert len(connections) > 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"tools": [LAMP], "tool_choice": "required"}])
+def test_a_chat_has_no_gap_and_no_repeat(trained_api, options):
+    options = options | {"seed": 3, "max_tokens": 12}
+    expected = joined(Client(trained_api.url).stream_chat(HELLO, **options))
+    with cutting(trained_api.url, 1) as (client, connections):
+        assert joined(client.stream_chat(HELLO, **options)) == expected
+    assert len(connections) > 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("received", [1, 2, 5])
+def test_a_resumed_completion_keeps_its_echo_and_its_offsets(trained_api, received):
+    body = {"prompt": "日本語の文章は", "echo": True, "logprobs": 1, "seed": 3, "max_tokens": 30}
+
+    def text_and_offsets(events):
+        choices = [event["choices"][0] for event in events]
+        return "".join(choice["text"] for choice in choices), *(
+            [item for choice in choices for item in choice["logprobs"][name]]
+            for name in ("tokens", "text_offset")
+        )
+
+    whole = trained_api.events(**body, return_token_ids=True)
+    tokens = [token for event in whole[:received] for token in event["choices"][0]["token_ids"]]
+    resume = {"system_fingerprint": whole[0]["system_fingerprint"], "token_ids": [tokens]}
+    rest = trained_api.events(**body, resume=resume)
+    assert text_and_offsets(whole[:received] + rest) == text_and_offsets(whole)
 
 
 def test_it_gives_up_when_nothing_gets_through(trained_api):
