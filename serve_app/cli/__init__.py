@@ -14,6 +14,7 @@ COMMANDS = (
     "serve",
     "status",
     "stop",
+    "chat",
     "complete",
     "batch",
     "convert",
