@@ -1,6 +1,6 @@
 """Measure the cost of HTTP, Ray and the engine's host work, on a nearly free model. Needs Linux.
 
-python -m benchmarks.serving_path [--vllm VENV] [--against COMMIT ...] [--ingresses 2]
+python -m benchmarks.serving_path [--vllm VENV] [--against COMMIT ...] [--ingresses 2] [--clients]
 """
 
 import argparse
@@ -15,6 +15,7 @@ import psutil
 
 from benchmarks.free_model import write_free_model
 from benchmarks.harness import contenders
+from benchmarks.harness.client_loop import run_with_client
 from benchmarks.harness.closed_loop import Load, Tally, run_closed_loop
 from benchmarks.peers import spread
 from benchmarks.workloads import print_table
@@ -27,6 +28,8 @@ LOADS = {
 }
 SETTINGS = {"speculate": 0, "stream_rate": 500, "cpus_per_replica": 1}
 """The settings that make a CPU replica behave like the host side of a GPU replica."""
+CLIENTS = {"AsyncClient(url)": False, "AsyncClient(handle)": True}
+"""The other ways to call our server, and whether each goes through a handle."""
 ROLES = (":Ingress", ":Replica", "haproxy", "ProxyActor", "api_server", "EngineCore", "Worker")
 
 
@@ -43,8 +46,13 @@ def cpu_seconds(server: contenders.Contender) -> Counter:
     return used
 
 
-def measure(server: contenders.Contender, load: Load, seconds: float) -> tuple[Tally, Counter]:
+def measure(
+    server: contenders.Contender, load: Load, seconds: float, who: str = "ours"
+) -> tuple[Tally, Counter]:
+    """Return a load's tally, and each process's CPU time unless it went through `AsyncClient`."""
     with server.awake():
+        if who in CLIENTS:
+            return run_with_client(server, load, seconds, by_handle=CLIENTS[who]), Counter()
         run_closed_loop(server.url, load, min(seconds, 1))
         before = cpu_seconds(server)
         tally = run_closed_loop(server.url, load, seconds)
@@ -78,6 +86,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--vllm", type=Path, help="a virtual environment with vLLM's CPU build")
     parser.add_argument("--against", nargs="+", default=[], help="other commits of this server")
+    parser.add_argument("--clients", action="store_true", help="also call through AsyncClient")
     parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
     parser.add_argument("--ingresses", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=3)
@@ -90,6 +99,8 @@ def main() -> None:
         ours = contenders.ours(model, **SETTINGS, ingress_replicas=args.ingresses)
         servers = {"ours": stack.enter_context(ours)}
         measure(servers["ours"], LOADS["streamed"], 1)
+        if args.clients:
+            servers |= dict.fromkeys(CLIENTS, servers["ours"])
         for commit in args.against:
             peer = contenders.ours_at(commit, model, **SETTINGS, ingress_replicas=args.ingresses)
             servers[commit] = stack.enter_context(peer)
@@ -101,7 +112,7 @@ def main() -> None:
         for number in range(args.rounds):
             for name in args.loads:
                 for who in reversed(servers) if number % 2 else servers:
-                    tally, _ = result = measure(servers[who], LOADS[name], args.seconds)
+                    tally, _ = result = measure(servers[who], LOADS[name], args.seconds, who)
                     results[name][who].append(result)
                     print(f"{name}, {who}: {tally.tokens / tally.seconds:.0f}", file=sys.stderr)
     report(results)

@@ -4,11 +4,13 @@ import asyncio
 import os
 import pickle
 import pty
+import re
 import subprocess
 import sys
 import termios
 import threading
 from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from inspect import signature
 from pathlib import Path
 from typing import get_type_hints
@@ -136,6 +138,16 @@ def test_mypy_checks_a_users_calls(tmp_path):
     assert [line.split(":")[1] for line in errors] == ["3", "4", "5", "6"], printed
 
 
+@pytest.mark.parametrize("number", [0, 1])
+def test_an_example_of_the_reference_runs(trained_folder, capsys, number):
+    """As it is written, but for a smaller Pythia."""
+    page = (ROOT / "docs/reference/python.md").read_text("utf-8")
+    code = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[number]
+    with parsing_once():
+        exec(code.replace("EleutherAI/pythia-410m", str(trained_folder)), {})
+    assert len(capsys.readouterr().out.splitlines()) >= (4, 101)[number]
+
+
 def test_a_closed_model_says_so(narrow_folder):
     with LLM(narrow_folder, **SETTINGS) as llm:
         stream = llm.stream("a", max_tokens=30000, attention_window=32, ignore_eos=True)
@@ -260,8 +272,6 @@ def test_a_proxy_in_the_environment_is_used_and_netrc_does_not_replace_the_key(
 
 @contextmanager
 def recording_proxy():
-    from http.server import BaseHTTPRequestHandler, HTTPServer
-
     paths = []
 
     class Handler(BaseHTTPRequestHandler):

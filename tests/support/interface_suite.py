@@ -88,6 +88,15 @@ def greedy_text(folder, prompt, count):
     return tokenizer(folder).decode(ids, clean_up_tokenization_spaces=False)
 
 
+def soon(model, condition):
+    """Return whether `condition` holds within far fewer steps than an endless request takes."""
+    for _ in range(100):
+        model.generate("A clock", max_tokens=50, ignore_eos=True)
+        if condition():
+            return True
+    return False
+
+
 class InterfaceSuite:
     def test_choices_come_in_the_order_of_prompts(self, model, tiny_folder):
         found = model.generate(["Hello there", np.array([3, 4]), range(7, 9)], n=2, **GREEDY)
@@ -219,24 +228,24 @@ class InterfaceSuite:
         assert whole.text == "".join(piece.text for piece in pieces)
 
     def test_a_dropped_stream_is_aborted(self, model, running):
-        stream = model.stream("Hello", n=16, **ENDLESS)
+        stream = model.stream("Hello", **ENDLESS)
         next(stream)
         wait_until(lambda: running() == 1)
         del stream
-        wait_until(lambda: running() == 0)
+        assert soon(model, lambda: running() == 0)
 
     def test_a_cancelled_task_is_aborted_and_its_neighbour_is_not(self, model, running):
         if not isinstance(model, Awaited):
             pytest.skip("a blocking call has no task to cancel")
 
         async def two_at_once():
-            return [asyncio.create_task(model.model.generate(p, n=4, **ENDLESS)) for p in "ab"]
+            return [asyncio.create_task(model.model.generate(p, **ENDLESS)) for p in "ab"]
 
         async def cancel(task):
             assert task.cancel()
 
         tasks = model.start(two_at_once()).result()
-        for left in (2, 1):
-            wait_until(lambda left=left: running() == left)
+        wait_until(lambda: running() == 2)
+        for left in (1, 0):
             model.start(cancel(tasks.pop())).result()
-        wait_until(lambda: running() == 0)
+            assert soon(model, lambda left=left: running() == left)
