@@ -21,6 +21,8 @@ from statistics import median
 
 PROMPTS = 256
 PROMPT_TOKENS = 32
+TOKENS = range(300, 512)
+"""Ordinary tokens in the nearly free model, and in any real one."""
 OPTIONS = {"max_tokens": 32, "temperature": 1, "ignore_eos": True}
 SETTINGS = {"device": "cpu", "speculate": 0, "kv_cache_tokens": 16384}
 ONE_AT_A_TIME = 16
@@ -28,7 +30,7 @@ ONE_AT_A_TIME = 16
 
 
 def prompts(count: int) -> list[list[int]]:
-    return [random.choices(range(300, 1000), k=PROMPT_TOKENS) for _ in range(count)]
+    return [random.choices(TOKENS, k=PROMPT_TOKENS) for _ in range(count)]
 
 
 def rate(run, count: int) -> float:
