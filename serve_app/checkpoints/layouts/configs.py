@@ -76,7 +76,7 @@ def read_config(folder: Folder, *, as_draft: bool = False) -> Declaration:
         own.require("weights", "int4", "int8")
         return Declaration(QUANTISED, _gptj(fields), fields, own.get("weights", "int4"))
     gptq = _gptq_settings(fields.section("quantization_config"), folder)
-    return _declared(fields)._replace(gptq=gptq)
+    return _declared(fields, folder)._replace(gptq=gptq)
 
 
 def with_gptq_file(declared: Declaration, folder: Folder) -> Declaration:
@@ -146,7 +146,7 @@ def shard_names(index: Path) -> list[str]:
     return shards
 
 
-def _declared(fields: Fields) -> Declaration:
+def _declared(fields: Fields, folder: Folder) -> Declaration:
     kind = fields.get("model_type")
     if kind == "gptj":
         return Declaration(GPTJ, _gptj(fields), fields)
@@ -155,7 +155,8 @@ def _declared(fields: Fields) -> Declaration:
     if kind == "gpt_neox":
         return Declaration(PYTHIA, _pythia(fields), fields)
     if not (kind in ("gpt_neo", None) and fields.get("jax") and fields.get("rotary")):
-        fields.refuse(
+        # The folder's name is what the user typed. A hub model's config is deep in the cache.
+        Fields(fields.values, f"the config.json of {folder}").refuse(
             "model_type",
             "the only architectures supported are GPT-J, CodeGen and Pythia, "
             "and GPT-Neo as a draft_model",
