@@ -3,8 +3,9 @@
 import asyncio
 import gc
 import os
+import threading
 import weakref
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
@@ -23,6 +24,7 @@ from serve_app.interface.blocking import BlockingMethods
 from serve_app.loading import build_engine, prepare, read_adapter
 from serve_app.model.adapters.weights import AdapterWeights
 from serve_app.model.machine.nvidia import use_gpu
+from serve_app.model.weights import Part
 from serve_app.protocol.calls.plan import Plan
 from serve_app.protocol.calls.types import Answer, ModelCall
 from serve_app.protocol.messages import Request
@@ -75,6 +77,7 @@ class LocalTransport:
         self._adapters = adapters = AdapterRegistry(info, partial(read_from_folder, info))
         gpu = torch.cuda.current_device() if info.device == "cuda" else None
         threads = torch.get_num_threads()
+        interrupted = threading.Event()
 
         def fetch(adapter: AdapterInfo) -> AdapterWeights:
             return adapters.weights(adapter) or read_adapter(info, adapter)
@@ -84,9 +87,9 @@ class LocalTransport:
             torch.set_num_threads(threads)
             if gpu is not None:
                 torch.cuda.set_device(gpu)
-            return build_engine(info, parts, fetch_adapter=fetch)
+            return build_engine(info, _until(interrupted, parts), fetch_adapter=fetch)
 
-        self._thread = EngineThread(build)
+        self._thread = EngineThread(build, abandon=interrupted.set)
         self._free = weakref.finalize(self, _free, self._thread)
 
     @property
@@ -137,6 +140,15 @@ class LocalTransport:
             or any(options.get(name) for name in _SLOW_OPTIONS)
             or (options.get("adapter") and self._info.settings.adapters_dir)
         )
+
+
+def _until(interrupted: threading.Event, parts: Iterable[Part]) -> Iterator[Part]:
+    """Yield a model's weights, and raise as soon as its loading has been interrupted."""
+    for part in parts:
+        if interrupted.is_set():
+            raise UnavailableError("loading was interrupted")
+        yield part
+        del part  # The next part must not be read while this one is still held.
 
 
 def _free(thread: EngineThread) -> None:

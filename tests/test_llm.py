@@ -1,8 +1,10 @@
 import gc
 import math
+import signal
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +14,7 @@ import torch
 
 from serve_app import LLM, GptjError, RequestError
 from tests.support.engines import random_ids, reference, reference_greedy, reference_logits
+from tests.support.http import PATIENCE, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -167,3 +170,18 @@ def test_a_program_may_exit_in_the_middle_of_a_stream(tiny_folder):
     )
     done = subprocess.run([sys.executable, "-c", script, tiny_folder], capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_ctrl_c_while_a_model_loads_leaves_no_thread_behind(narrow_folder):
+    before = set(threading.enumerate())
+
+    def interrupt_once_loading():
+        wait_until(lambda: any(one.name == "engine" for one in set(threading.enumerate()) - before))
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
+        sent = pool.submit(interrupt_once_loading)
+        with LLM(narrow_folder):
+            sent.result()  # If loading wins the race, the interrupt lands here.
+            time.sleep(PATIENCE)
+    assert not any(one.name == "engine" for one in set(threading.enumerate()) - before)

@@ -1,7 +1,5 @@
 """What `gptj complete` and `gptj chat` share: their flags, and opening a model or a server."""
 
-import os
-import signal
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
@@ -91,8 +89,4 @@ def _load(settings: EngineSettings) -> "BlockingMethods":
     import_engine()
     from serve_app.llm import LLM
 
-    try:
-        return LLM(**settings.model_dump(exclude_unset=True))
-    except KeyboardInterrupt:
-        # The engine's thread may still be inside torch, which aborts if Python shuts down under it.
-        os._exit(128 + signal.SIGINT)
+    return LLM(**settings.model_dump(exclude_unset=True))

@@ -30,11 +30,17 @@ class EngineThread:
     Every method is safe to call from any thread.
     """
 
-    def __init__(self, build: Callable[[], "Engine"], stall_timeout: float = math.inf) -> None:
+    def __init__(
+        self,
+        build: Callable[[], "Engine"],
+        stall_timeout: float = math.inf,
+        abandon: Callable[[], None] = lambda: None,
+    ) -> None:
         """Start the thread, and wait while it calls `build`.
 
         The engine is built on the thread that steps it, so that CUDA graphs are recorded where they
-        are replayed, and the CPU kernels start only one pool of threads.
+        are replayed, and the CPU kernels start only one pool of threads. If Ctrl-C interrupts the
+        wait, `abandon` is called, which should make `build` end early.
         """
         self.stall_timeout = stall_timeout
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
@@ -52,8 +58,13 @@ class EngineThread:
         self._thread = threading.Thread(
             target=self._main, args=(build, built), name="engine", daemon=True
         )
-        self._thread.start()
-        built.result()
+        try:
+            self._thread.start()
+            built.result()
+        except KeyboardInterrupt:
+            abandon()
+            self.stop()  # A process that exits while a thread is inside torch aborts.
+            raise
 
     async def run(self, requests: Sequence[Request]) -> AsyncGenerator[list[Output], None]:
         """Run requests and yield their outputs, as `EngineClient.run` does.
@@ -143,7 +154,7 @@ class EngineThread:
         if os.getpid() != self._process:
             return False
         self.close()
-        if threading.current_thread() is not self._thread:
+        if self._thread.is_alive() and threading.current_thread() is not self._thread:
             self._thread.join()
         return not self._thread.is_alive()
 
