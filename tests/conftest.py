@@ -1,3 +1,4 @@
+import gc
 import logging
 import random
 import secrets
@@ -29,6 +30,17 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--simulated-card"):
         simulated.install()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector off the millions of objects that the tests' imports make."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):

@@ -1,5 +1,6 @@
 """Triton's launches, which run in its interpreter, with the number formats that it lacks."""
 
+import itertools
 import warnings
 from dataclasses import replace
 from functools import cache
@@ -11,27 +12,22 @@ from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
+from tests.support.card import language
 from tests.support.card.graphs import shapes_of
 from tests.support.card.state import CardError, Launch, card, every
 from tests.support.card.tensors import OnCard, unwrap
 
-NARROW = {tl.bfloat16: (torch.bfloat16, np.uint16), tl.float8e4nv: (torch.float8_e4m3fn, np.uint8)}
+NARROW = {"bf16": (torch.bfloat16, np.uint16), "fp8e4nv": (torch.float8_e4m3fn, np.uint8)}
 """The interpreter keeps these as bits, and rounds to them wrongly."""
 
-_interpret, _cast, _dot, _binary = (
-    InterpretedFunction.run,
-    InterpreterBuilder.cast_impl,
-    InterpreterBuilder.create_dot,
-    InterpreterBuilder.binary_op,
-)
+_dot, _numpy_type = InterpreterBuilder.create_dot, interpreter._get_np_dtype
 compiled = set()
 """Every variant of a kernel that has been launched."""
-_patched_modules = set()
 
 
 def install():
     InterpretedFunction.run = _launch
-    InterpretedFunction.__call__ = _call
+    InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
     InterpreterBuilder.cast_impl = _rounding_cast
     InterpreterBuilder.create_fp_to_fp = lambda self, x, to, _: _rounding_cast(self, x, to)
     InterpreterBuilder.create_dot = _widening_dot
@@ -42,22 +38,14 @@ def install():
     # The rest only saves time. A release build of a kernel does not check for overflow either.
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)
-    numpy_type = cache(interpreter._get_np_dtype)
-    interpreter._get_np_dtype = lambda dtype: numpy_type(
-        tl.uint64 if dtype.scalar.is_ptr() else dtype.scalar
-    )
-    interpreter._validate_np_data_size = lambda data, dtype: (
-        data.itemsize * 8 <= max(getattr(dtype, "primitive_bitwidth", 64), 8)
-    )
+    interpreter._get_np_dtype = _cached_numpy_type
+    InterpreterBuilder.create_broadcast = _broadcast
+    InterpreterBuilder.create_splat = lambda self, block, x: _broadcast(self, x, block.shape)
+    TensorHandle.__init__ = _init_handle
+    language.install()
 
 
 def _launch(kernel, *args, grid, warmup, **kwargs):
-    def run(args, kwargs):
-        _patched_modules.clear()
-        # A card computes on NaN and infinity without a word.
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-            _interpret(kernel, *args, grid=grid, warmup=warmup, **kwargs)
-
     with card.simulating, _disable_current_modes():
         arguments = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
         _check_pointers(kernel, arguments)
@@ -65,12 +53,34 @@ def _launch(kernel, *args, grid, warmup, **kwargs):
         if variant not in compiled:
             card.refuse_in_capture(f"compiling {kernel.__name__}")
             compiled.add(variant)
+        arguments = unwrap(arguments)
         if card.graph or card.launches is not None:
-            card.note(Launch(kernel.__name__, shapes_of(unwrap(arguments))))
+            card.note(Launch(kernel.__name__, shapes_of(arguments)))
         if card.graph:
-            card.graph.record(run, *unwrap((args, kwargs)))
+            card.graph.record(_interpret, kernel, grid, arguments)
         elif card.computes and not card.profiling:
-            run(*unwrap((args, kwargs)))
+            _interpret(kernel, grid, arguments)
+
+
+def _interpret(kernel, grid, arguments):
+    """Run each program of the grid in turn, on the CPU tensors that hold the GPU's values."""
+    function, constants = kernel.rewrite(), _constants(kernel)
+    arguments = {
+        name: value if name in constants else interpreter._implicit_cvt(value)
+        for name, value in arguments.items()
+        if name in kernel.arg_names
+    }
+    builder, grid = interpreter.interpreter_builder, (*grid, 1, 1)[:3]
+    builder.set_grid_dim(*grid)
+    # A GPU computes on NaN and infinity without a warning.
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        for builder.grid_idx in itertools.product(*map(range, grid)):
+            function(**arguments)
+
+
+@cache
+def _constants(kernel):
+    return interpreter.GridExecutor(kernel.rewrite(), kernel.arg_names, None).constexprs
 
 
 def _check_pointers(kernel, arguments):
@@ -95,35 +105,48 @@ def _variant(kernel, arguments):
     return kernel, *((name, kind(name, v)) for name, v in arguments.items() if name not in loose)
 
 
-def _call(function, *args, **kwargs):
-    """The interpreter would patch the language anew for each inner call, at great cost."""
-    if (module := function.fn.__module__) not in _patched_modules:
-        _patched_modules.add(module)
-        interpreter._patch_lang(function.fn)
-    return function.rewrite()(*args, **kwargs)
+def _init_handle(handle, data, dtype):
+    handle.data, handle.dtype, handle.attr = data, dtype, {}
+
+
+def _cached_numpy_type(dtype, known={}):  # noqa: B006  It is a cache.
+    if dtype.name not in known:
+        known[dtype.name] = _numpy_type(dtype)
+    return known[dtype.name]
+
+
+def _broadcast(builder, source, shape):
+    data = np.empty(shape, source.data.dtype)
+    data[...] = source.data
+    return TensorHandle(data, source.dtype)
 
 
 def _widened(handle):
-    if handle.dtype.scalar not in NARROW:
+    if handle.dtype.name not in NARROW:
         return handle
-    values = torch.tensor(handle.data).view(NARROW[handle.dtype.scalar][0])
+    values = torch.tensor(handle.data).view(NARROW[handle.dtype.name][0])
     return TensorHandle(values.float().numpy(), tl.float32)
 
 
 def _rounding_cast(builder, source, target):
-    if target.scalar not in NARROW:
-        return _cast(builder, _widened(source), target)
-    narrow, bits = NARROW[target.scalar]
-    values = torch.tensor(_widened(source).data).to(narrow)
-    return TensorHandle(values.view(getattr(torch, bits.__name__)).numpy(), target.scalar)
+    data, target = _widened(source).data, target.scalar
+    if target.name not in NARROW:
+        return TensorHandle(data.astype(_cached_numpy_type(target)), target)
+    narrow, bits = NARROW[target.name]
+    values = torch.tensor(data).to(narrow)
+    return TensorHandle(values.view(getattr(torch, bits.__name__)).numpy(), target)
 
 
 def _rounding_binary(builder, a, b, operation):
     """The interpreter would do bfloat16's arithmetic on its bits, as integers."""
-    if a.dtype.scalar not in NARROW:
-        return _binary(builder, a, b, operation)
-    result = _binary(builder, _widened(a), _widened(b), operation)
-    return result if result.data.dtype == bool else _rounding_cast(builder, result, a.dtype)
+    dtype = a.dtype
+    if dtype.name in NARROW:
+        result = _rounding_binary(builder, _widened(a), _widened(b), operation)
+        return result if result.data.dtype == bool else _rounding_cast(builder, result, dtype)
+    data = operation(a.data, b.data)
+    if data.itemsize > a.data.itemsize:
+        data = data.astype(_cached_numpy_type(dtype))
+    return TensorHandle(data, dtype)
 
 
 def _widening_dot(builder, a, b, *rest):

@@ -125,17 +125,25 @@ def poison(tensor):
 
 
 def each(kind, change, values):
-    """`values` with every `kind` in it changed. torch's pytree is several times slower."""
-    if isinstance(values, kind):
-        return change(values)
-    if isinstance(values, dict):
+    """Return `values` with `change` applied to each `kind` in it. torch's pytree is much slower."""
+    container = type(values)
+    if container is dict:
         return {name: each(kind, change, value) for name, value in values.items()}
-    if type(values) in (list, tuple):
-        return type(values)([each(kind, change, value) for value in values])
-    return values
+    if container is tuple or container is list:
+        return container([each(kind, change, value) for value in values])
+    return change(values) if issubclass(container, kind) else values
 
 
 def every(kind, values):
-    found = []
-    each(kind, found.append, values)
-    return found
+    """List each `kind` in `values`, which may be nested, in order."""
+    found, unseen = [], [values]
+    while unseen:
+        value = unseen.pop()
+        container = type(value)
+        if container is tuple or container is list:
+            unseen += value
+        elif container is dict:
+            unseen += value.values()
+        elif issubclass(container, kind):
+            found.append(value)
+    return found[::-1]

@@ -1,5 +1,7 @@
 """Tensors that say they are on a card, and torch's operations on them."""
 
+from functools import cache
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -81,8 +83,7 @@ def _dispatch(op, args, kwargs):
     to_card = devices[0].type == "cuda" if devices else from_card
     if not (from_card or to_card):
         return op(*args, **kwargs)
-    # Inference mode hands composite operations over whole.
-    if op.has_kernel_for_dispatch_key(COMPOSITE) and op.overloadpacket not in ONE_KERNEL_ON_A_CARD:
+    if _is_composite(op):  # Inference mode hands these over whole.
         with CardMode():
             return op._op_dk(COMPOSITE, *args, **kwargs)
     raw, named = unwrap((args, kwargs))
@@ -106,6 +107,12 @@ def _dispatch(op, args, kwargs):
     if op._schema.is_mutable:
         return kwargs.get("out", args[0])
     return each(torch.Tensor, OnCard, result) if to_card else result
+
+
+@cache
+def _is_composite(op):
+    has_parts = op.has_kernel_for_dispatch_key(COMPOSITE)
+    return has_parts and op.overloadpacket not in ONE_KERNEL_ON_A_CARD
 
 
 def _upload(op, args, kwargs, later):
