@@ -2,7 +2,7 @@
 
 import ctypes
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, cast
@@ -98,16 +98,16 @@ class CpuBackend(Backend):
             return False
         if exact_output and dtype != torch.float32:  # oneDNN's results have the weights' dtype.
             return False
-        return _onednn_multiplies(dtype)
+        return _multiplies(onednn_product, dtype)
 
 
 @cache
-def _onednn_multiplies(dtype: torch.dtype) -> bool:
-    """Return whether oneDNN can multiply this dtype here.
+def _multiplies(place: Callable[[Matrix], Linear], dtype: torch.dtype) -> bool:
+    """Return whether the linear layers that `place` makes are right for this dtype here.
 
-    Many processors lack its 16-bit products.
+    Many processors lack oneDNN's 16-bit products.
     """
-    return probes.product_fault(onednn_product, dtype) is None
+    return probes.product_fault(place, dtype) is None
 
 
 @dataclass

@@ -13,6 +13,9 @@ struct tile_state {
 };
 __attribute__((weak)) _Thread_local struct tile_state tiles_of_thread;
 
+// Tests set these through ctypes, to play a system that refuses the tiles and tiles that multiply wrongly.
+__attribute__((weak)) int tiles_are_refused, tiles_are_wrong;
+
 #define REQUIRE(condition) if (!(condition)) abort()
 #define OPERATION static __attribute__((noinline, unused))
 
@@ -24,7 +27,7 @@ OPERATION void load_configuration(const void *from) {
     for (int i = 0; i < 16; i++) REQUIRE(t->rows[i] <= (i < 8 ? 16 : 0) && t->row_bytes[i] <= (i < 8 ? 64 : 0));
 }
 
-#define request_tiles() 1
+#define request_tiles() (!tiles_are_refused)
 #define configure_tiles(shapes) load_configuration(&(shapes))
 #define release_tiles() (tiles_of_thread.palette = 0)
 
@@ -80,6 +83,6 @@ OPERATION void multiply_bfloat16_tiles(int c, int a, int b) {
             even += (sums)(left << 16) * (sums)(right << 16);
             odd += (sums)(left & 0xffff0000) * (sums)(right & 0xffff0000);
         }
-        *(sums *)t->data[c][row] += even + odd;
+        *(sums *)t->data[c][row] += even + odd * (tiles_are_wrong ? 0.f : 1.f);
     }
 }

@@ -1,10 +1,11 @@
 """Whichever paths a machine ends up with, the model's logits are transformers'."""
 
+import ctypes
 import logging
 import os
 import shutil
 import weakref
-from pathlib import Path
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -78,8 +79,11 @@ def test_without_a_compiler(check, limit, settings, compiler_named, caplog):
 
 
 def test_with_a_failing_compiler_and_no_onednn(check, compiler_named, monkeypatch, caplog):
+    def missing(*_):
+        raise RuntimeError("this torch was built without oneDNN")
+
     compiler_named("false")
-    monkeypatch.setattr(backend, "_onednn_multiplies", lambda _: False)
+    monkeypatch.setattr(backend, "onednn_product", missing)
     assert "products: plain torch; attention: plain torch" in check()
     assert "false failed" in caplog.text
 
@@ -99,57 +103,77 @@ def test_kernels_that_disagree_are_not_used(check, monkeypatch, caplog, owner, m
     assert "differs from plain torch" in caplog.text
 
 
+FAULTS = {
+    "few_rows": ("matmul_skinny.c", "t[p].fresh = !word", "t[p].fresh = few_rows || !word"),
+    "many_rows": ("matmul_int4.c", "= scale_of(group, v)", "= scale_of(group, many_rows ? 0 : v)"),
+    "four_rows": ("vector.h", "case 4:", "case 4: if (four_rows) function(3, __VA_ARGS__); else"),
+    "several_threads": (
+        "matmul.c",
+        "panel = first_panel +",
+        "panel = several_threads && me->threads > 1 ? 0 : first_panel +",
+    ),
+}
+"""Maps a variable to the file, the right code, and code that is wrong if the variable is set."""
+
+
+@contextmanager
+def switched_on(library, variable):
+    switch = ctypes.c_int.in_dll(library, variable)
+    switch.value = 1
+    try:
+        yield
+    finally:
+        switch.value = 0
+
+
+@pytest.fixture(scope="module")
+def library_with_faults(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("faults")
+    sources = shutil.copytree(compiler.SOURCES, folder / "sources")
+    for variable, (name, right, wrong) in FAULTS.items():
+        text = (sources / name).read_text()
+        assert text.count(right) == 1
+        declaration = f"__attribute__((weak)) int {variable};"
+        (sources / name).write_text(f"{declaration}\n{text.replace(right, wrong)}")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiler, "SOURCES", sources)
+        patch.setenv("XDG_CACHE_HOME", str(folder))
+        return native.kernels.__wrapped__("-march=haswell")
+
+
 @needs_compiler
 @pytest.mark.skipif(not torch.cpu._is_avx2_supported(), reason="needs a processor with AVX2")
-@pytest.mark.parametrize(
-    ("name", "right", "wrong"),
-    [
-        ("matmul_skinny.c", "t[p].fresh = !word", "t[p].fresh = 1"),
-        ("matmul_int4.c", "= scale_of(group, v)", "= scale_of(group, 0)"),
-        ("vector.h", "case 4: function(4,", "case 4: function(3,"),
-        ("matmul.c", "panel = first_panel +", "panel = me->threads > 1 ? 0 : first_panel +"),
-    ],
-    ids=["few rows", "many rows", "four rows", "several threads"],
-)
-def test_a_fault_in_one_path_is_found(tmp_path, monkeypatch, set_threads, name, right, wrong):
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_in_one_path_is_found(library_with_faults, set_threads, fault):
     set_threads(2)
-    sources = shutil.copytree(compiler.SOURCES, tmp_path / "sources")
-    (sources / name).write_text((sources / name).read_text().replace(right, wrong))
-    monkeypatch.setattr(compiler, "SOURCES", sources)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    library = native.kernels.__wrapped__("-march=haswell")
-    compiled = CompiledBackend(CONFIG, torch.device("cpu"), torch.bfloat16, library=library)
-    assert "differs from plain torch" in compiled.fault()
+    cpu = torch.device("cpu")
+    compiled = CompiledBackend(CONFIG, cpu, torch.bfloat16, library=library_with_faults)
+    assert compiled.fault() is None
+    with switched_on(library_with_faults, fault):
+        assert "differs from plain torch" in compiled.fault()
 
 
 @pytest.fixture
-def amx_that(monkeypatch, tmp_path):
-    """Gives the default build AMX in plain C, with one of its definitions replaced."""
-    build = native.kernels
-
-    def replace(right="", wrong=""):
-        source = Path(__file__).with_name("plain_amx.h").read_text().replace(right, wrong)
-        (header := tmp_path / "amx.h").write_text(f"#ifndef WITHOUT_AMX\n{source}\n#endif")
-        flags = ("-include", str(header))
-        monkeypatch.setattr(native, "kernels", lambda *more: build(*flags, *more))
-
-    return replace
+def amx(monkeypatch, plain_amx):
+    """The library with AMX in plain C, which takes the place of the default build."""
+    load = native.load_library
+    monkeypatch.setattr(native, "kernels", native.kernels.__wrapped__)
+    monkeypatch.setattr(native, "load_library", lambda *flags: load(*flags) if flags else plain_amx)
+    return plain_amx
 
 
 @needs_compiler
-def test_amx_multiplies_every_precision_that_it_can(check, amx_that):
-    amx_that()
+@pytest.mark.usefixtures("amx")
+def test_amx_multiplies_every_precision_that_it_can(check):
     assert "products: compiled AMX kernel on packed weights;" in check(0.03, dtype="bfloat16")
     assert "products: compiled AMX kernel on packed weights;" in check(0.04, quantize="int8")
 
 
 @needs_compiler
-@pytest.mark.parametrize(
-    ("right", "wrong"), [("request_tiles() 1", "request_tiles() 0"), ("even + odd", "even")]
-)
-def test_amx_that_is_refused_or_wrong_leaves_the_vector_kernels(check, amx_that, right, wrong):
-    amx_that(right, wrong)
-    described = check(0.03, dtype="bfloat16")
+@pytest.mark.parametrize("fault", ["tiles_are_refused", "tiles_are_wrong"])
+def test_amx_that_is_refused_or_wrong_leaves_the_vector_kernels(check, amx, fault):
+    with switched_on(amx, fault):
+        described = check(0.03, dtype="bfloat16")
     assert "attention: compiled" in described
     assert "AMX" not in described
 

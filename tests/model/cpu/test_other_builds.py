@@ -2,6 +2,7 @@
 
 import platform
 import subprocess
+from functools import cache
 
 import pytest
 
@@ -46,34 +47,68 @@ X86 = {
 }
 
 
-@pytest.fixture(scope="module", params=[*ARM, *X86])
-def emulated(request, tmp_path_factory):
-    if request.param in X86 and platform.machine() != "x86_64":
-        pytest.skip("needs a compiler for x86")
-    for_bfloat16, for_integers, *recipe = (ARM | X86)[request.param]
-    builder = under_qemu if request.param in ARM else under_bochs
-    instructions = {"bfloat16": for_bfloat16, "int8": for_integers, "int4": for_integers}
-    return builder(tmp_path_factory.mktemp("emulated"), *recipe), instructions
+# Each compiler's first build for an architecture runs every case. Later processors add only dot
+# products of 16-bit and 8-bit values, so their builds run the cases that use those instructions.
+# The laptop adds VNNI to the build for AVX2, which the other files here run with no emulator.
+INTEGERS = [name for name in PRECISIONS if name.startswith("int")]
+CASES = {
+    "Raspberry Pi 4": (PRECISIONS, [*CACHES]),
+    "Graviton 2": (INTEGERS, []),
+    "Graviton 3": (["bfloat16", *INTEGERS], ["bfloat16"]),
+    "Apple M1": (PRECISIONS, [*CACHES]),
+    "Apple M2": (["bfloat16", *INTEGERS], ["bfloat16"]),
+    "Skylake": (PRECISIONS, [*CACHES]),
+    "Ice Lake": (INTEGERS, []),
+    "laptop with VNNI": (INTEGERS, []),
+    "AMX": (["bfloat16", *INTEGERS], ["bfloat16"]),
+    "AMX with Clang": (PRECISIONS, [*CACHES]),
+    "AMX refused": (["bfloat16", *INTEGERS], ["bfloat16"]),
+}
+"""Maps each build to the precisions of its products and the types of KV cache that it runs."""
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-def test_a_layer_matches_plain_torch_and_has_the_same_bits_in_any_step(emulated, precision):
-    run, instructions = emulated
-    expected = instructions.get(precision.split()[0], "vector")
-    assert check_products(run, PRECISIONS[precision]) == expected
+@pytest.fixture(scope="module")
+def emulated(tmp_path_factory):
+    """A function that builds the kernels for a processor, once, and returns a way to run them."""
+
+    @cache
+    def built_for(processor):
+        if processor in X86 and platform.machine() != "x86_64":
+            pytest.skip("needs a compiler for x86")
+        builder = under_qemu if processor in ARM else under_bochs
+        return builder(tmp_path_factory.mktemp("emulated"), *(ARM | X86)[processor][2:])
+
+    return built_for
 
 
-@pytest.mark.parametrize("cache", CACHES)
-def test_beams_and_windows_match_plain_torch_and_have_the_same_bits_alone(emulated, cache):
-    check_attention(emulated[0], CACHES[cache])
+@pytest.mark.parametrize(
+    ("processor", "precision"), [(one, name) for one in ARM | X86 for name in CASES[one][0]]
+)
+def test_a_layer_matches_plain_torch_and_has_the_same_bits_in_any_step(
+    emulated, processor, precision
+):
+    for_bfloat16, for_integers, *_ = (ARM | X86)[processor]
+    instructions = {"bfloat16": for_bfloat16} | dict.fromkeys(INTEGERS, for_integers)
+    used = check_products(emulated(processor), PRECISIONS[precision])
+    assert used == instructions.get(precision, "vector")
 
 
-def test_a_cache_in_int16_matches_plain_torch_and_has_the_same_bits_in_any_step(emulated, request):
-    run, instructions = emulated
-    if request.node.callspec.params["emulated"] in ARM or instructions["int8"] == "AMX":
-        pytest.skip("this build has no attention in int16")
-    check_products(run, INT16_CACHE)
-    check_attention(run, INT16_CACHE)
+@pytest.mark.parametrize(
+    ("processor", "kv_dtype"), [(one, name) for one in ARM | X86 for name in CASES[one][1]]
+)
+def test_beams_and_windows_match_plain_torch_and_have_the_same_bits_alone(
+    emulated, processor, kv_dtype
+):
+    check_attention(emulated(processor), CACHES[kv_dtype])
+
+
+# The builds for Arm and for AMX have no attention in int16.
+@pytest.mark.parametrize("processor", ["Skylake", "Ice Lake", "laptop with VNNI", "AMX refused"])
+def test_a_cache_in_int16_matches_plain_torch_and_has_the_same_bits_in_any_step(
+    emulated, processor
+):
+    check_products(emulated(processor), INT16_CACHE)
+    check_attention(emulated(processor), INT16_CACHE)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
@@ -98,16 +133,20 @@ def test_the_flags_for_apples_clang_give_kernels_that_start_threads(tmp_path, mo
         check_products(as_process(program), precision)
 
 
+def disassembled(folder, name, cc, *options):
+    command = [cc, *compiler.flags(*options), "-c", compiler.SOURCES / f"{name}.c"]
+    subprocess.run([*command, "-o", folder / "kernel.o"], check=True)
+    return subprocess.check_output(["objdump", "-d", folder / "kernel.o"], text=True)
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
 def test_a_processor_with_amx_gets_its_instructions(tmp_path):
     need("gcc", "objdump")
-    compiler.compile_objects(["gcc", *compiler.flags("-march=sapphirerapids")], tmp_path)
     for name, wanted in [
         ("matmul_amx", {"tdpbsud", "tdpbf16ps"}),
         ("attention_pairs", {"tdpbf16ps"}),
     ]:
-        listing = subprocess.check_output(["objdump", "-d", tmp_path / f"{name}.o"], text=True)
-        assert wanted <= set(listing.split())
+        assert wanted <= set(disassembled(tmp_path, name, "gcc", "-march=sapphirerapids").split())
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
@@ -115,8 +154,6 @@ def test_a_processor_with_amx_gets_its_instructions(tmp_path):
 def test_a_laptop_with_vnni_gets_it_in_the_form_that_needs_no_avx512(tmp_path, cc):
     need(cc, "objdump")
     for name in ("matmul", "matmul_int4", "matmul_skinny"):
-        command = [cc, *compiler.flags("-march=alderlake"), "-c", compiler.SOURCES / f"{name}.c"]
-        subprocess.run([*command, "-o", tmp_path / "kernel.o"], check=True)
-        listing = subprocess.check_output(["objdump", "-d", tmp_path / "kernel.o"], text=True)
+        listing = disassembled(tmp_path, name, cc, "-march=alderlake")
         opcodes = {line.split("\t")[1][:2] for line in listing.splitlines() if "vpdpbusd" in line}
         assert opcodes == {"c4"}  # VEX's first byte. AVX-512's EVEX begins with 62.

@@ -82,10 +82,13 @@ def check_attention(run, precision):
     prompts = step([(0, 64), (0, 75)], tables[:2], windows[:2], both_ways[:2], SINKS)
     spans = [(64, 66), (75, 76), (64, 65), (64, 67)]
     together = step(spans, tables, windows, both_ways, SINKS)
+    # The same tokens again, a sequence at a time. The beams write theirs to blocks not yet used.
+    tables[[0, 2, 3], 4] = 21, 22, 23
     alone = [step([spans[i]], tables[[i]], [windows[i]], [both_ways[i]], SINKS) for i in range(4)]
-    hidden = torch.randn(len(prompts.tokens) + len(together.tokens), GPTJ_HEAD.width)
-    found, _ = layer.check(run, [prompts, together], hidden)
-    assert torch.equal(layer.compiled(run, [prompts, *alone], hidden)[0], found)
+    count = len(together.tokens)
+    hidden = torch.randn(len(prompts.tokens) + count, GPTJ_HEAD.width)
+    found, _ = layer.check(run, [prompts, together, *alone], torch.cat([hidden, hidden[-count:]]))
+    assert torch.equal(found[-count:], found[-2 * count : -count])
 
 
 class OneLayer:

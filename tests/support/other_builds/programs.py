@@ -15,17 +15,31 @@ BARE_METAL = Path(__file__).with_name("bare_metal")
 BOCHS_BLOCK_BYTES = 8 << 20
 NO_LIBC = ["-fno-stack-protector", "-U_FORTIFY_SOURCE"]
 
+INTRINSICS = """
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
+"""
+
 
 def need(*programs):
     if missing := [program for program in programs if not shutil.which(program)]:
         pytest.skip(f"needs {' and '.join(missing)}")
 
 
-def build(folder, command, *linking):
-    program = folder / "run_layer"
-    main = [f"-I{compiler.SOURCES}", Path(__file__).with_name("run_layer.c")]
-    objects = compiler.compile_objects(command, folder)
-    subprocess.run([*command, *main, *objects, *linking, "-o", program], check=True)
+def build(folder, command, *linking, prelude=""):
+    """Build run_layer.c and the kernels into one program. Each source begins with `prelude`."""
+    program, header = folder / "run_layer", folder / "prelude.h"
+    command = [*command, f"-I{compiler.SOURCES}", f"-I{BARE_METAL}"]
+    # Parsing the intrinsics again for each source would take a third of the build's time.
+    header.write_text(INTRINSICS + prelude)
+    subprocess.run([*command, "-x", "c-header", header, "-o", f"{header}.gch"], check=True)
+    objects = compiler.compile_objects([*command, "-include", header], folder)
+    main = Path(__file__).with_name("run_layer.c")
+    subprocess.run([*command, main, *objects, *linking, "-o", program], check=True)
     return program
 
 
@@ -50,10 +64,10 @@ def under_bochs(folder, processor, cc, *options):
         pytest.skip("needs Bochs 3.0 or later")
     runtime = [BARE_METAL / "boot.S", BARE_METAL / "runtime.c"]
     subprocess.run([cc, "-O2", "-ffreestanding", *NO_LIBC, "-c", *runtime], cwd=folder, check=True)
-    mended = [f"-I{compiler.SOURCES}", "-include", BARE_METAL / "signed_tiles.h"]
-    command = [cc, *compiler.flags(*options), "-fno-openmp", *NO_LIBC, *mended]
+    command = [cc, *compiler.flags(*options), "-fno-openmp", *NO_LIBC]
     linking = ["-nostdlib", "-static", "-Wl,--build-id=none", "-T", BARE_METAL / "layout.ld"]
-    program = build(folder, command, folder / "boot.o", folder / "runtime.o", *linking)
+    linking += [folder / "boot.o", folder / "runtime.o"]
+    program = build(folder, command, *linking, prelude='#include "signed_tiles.h"')
     for section, name in [(".rom", "rom"), (".ram", "program")]:
         subprocess.run(["objcopy", "-Obinary", "-j", section, program, folder / name], check=True)
     (folder / "no-video").write_bytes(bytes(512))
