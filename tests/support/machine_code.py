@@ -52,10 +52,8 @@ def needs(kernel):
     registers, spilled = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     loops = inner_loops(assembly) or [[]]
     return {
-        "name": kernel.name,
         "registers": registers,
         "spilled": spilled,
-        "shared": kernel.metadata.shared,
         "loop": max(map(len, loops)),
         **{
             name: max(sum(operation.startswith(starts) for operation in loop) for loop in loops)

@@ -119,17 +119,20 @@ def compile_for(architecture, launch):
         launch()
     finally:
         JITFunction.run = run
-    return [needs(kernel) | label for kernel, label in compiled.values()]
+    return compiled.values()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("targets", nargs="+", help="such as 90-float16, for an H100")
     parser.add_argument("--candidates", action="store_true", help="all that `gptj tune` tries")
+    parser.add_argument("--no-counts", action="store_true", help="do not disassemble the kernels")
     options = parser.parse_args()
     for target in options.targets:
         architecture, dtype = target.split("-")
         launch = launch_candidates if options.candidates else launch_defaults
         launch = partial(launch, divmod(int(architecture), 10), getattr(torch, dtype))
-        for kernel in compile_for(int(architecture), launch):
-            print(json.dumps({"target": target, "triton": triton.__version__} | kernel))
+        for kernel, label in compile_for(int(architecture), launch):
+            row = {"target": target, "triton": triton.__version__, "name": kernel.name}
+            row["shared"] = kernel.metadata.shared
+            print(json.dumps(row | ({} if options.no_counts else needs(kernel)) | label))

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import textwrap
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,8 @@ pytest.importorskip("triton")
 
 from tests.support.machine_code import inner_loops
 
-pytestmark = pytest.mark.slow
+# The first test of each Triton waits for all its targets, which takes minutes with a cold cache.
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 # The most shared memory one program may have on a T4, an A10G, an L4 and an H100. An A100 has
 # more than an A10G, and is held to the same limit.
@@ -24,6 +26,7 @@ LIMITS = {
     "90-float16": 227 * 1024,
     "90-bfloat16": 227 * 1024,
 }
+TARGETS = {"installed": [*LIMITS], "oldest": [one for one in LIMITS if one != "86-float16"]}
 OLDEST_TRITON = Path(sys.prefix, "oldest-triton")
 EVERYWHERE = {
     "add_and_norm",
@@ -38,16 +41,23 @@ ON_AN_H100 = pytest.mark.parametrize("target", ["90-float16", "90-bfloat16"])
 
 
 @cache
-def compiled(target, triton):
+def compile_targets(triton):
+    """Compile for every target in one process, since importing torch and Triton takes seconds."""
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.model.gpu.compile_kernels", *TARGETS[triton]]
     if triton == "oldest":
         if not OLDEST_TRITON.exists():
             pytest.skip("`make test` installs the oldest Triton beside the pinned one")
         env["PYTHONPATH"] = str(OLDEST_TRITON)
-    command = [sys.executable, "-m", "tests.model.gpu.compile_kernels", target]
-    lines = subprocess.check_output(command, env=env, cwd=Path(__file__).parents[3]).splitlines()
-    kernels = list(map(json.loads, lines))
-    assert triton == "installed" or kernels[0]["triton"].startswith("3.6")
+        command.append("--no-counts")
+    return subprocess.run(command, env=env, cwd=Path(__file__).parents[3], capture_output=True)
+
+
+def compiled(target, triton):
+    done = compile_targets(triton)
+    assert done.returncode == 0, done.stderr.decode()
+    kernels = [one for one in map(json.loads, done.stdout.splitlines()) if one["target"] == target]
+    assert kernels[0]["triton"].startswith("3.6" if triton == "oldest" else version("triton"))
     return kernels
 
 
@@ -58,11 +68,7 @@ def named(target, *names):
 
 
 @pytest.mark.parametrize(
-    ("target", "triton"),
-    [
-        *((target, "installed") for target in LIMITS),
-        *((target, "oldest") for target in LIMITS if target != "86-float16"),
-    ],
+    ("target", "triton"), [(target, triton) for triton in TARGETS for target in TARGETS[triton]]
 )
 def test_kernels_compile_within_shared_memory(target, triton):
     kernels = compiled(target, triton)
