@@ -3,18 +3,24 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --prefer-binary --constraint constraints.txt
 OLDEST_TRITON := 3.6.0
 
-.PHONY: serve check quick-core quick-rest test test-ray test-rest test-gpu lint gpu-check install
+.PHONY: serve check quick-core quick-rest lint gpu-check install
+.PHONY: test test-ray test-rest test-gpu test-compilation test-model
 
 # Settings go in ARGS: make serve ARGS="model=EleutherAI/pythia-160m port=8080"
 serve: install
 	$(BIN)/serve run serve_app:app $(ARGS)
 
+# The tests start hundreds of processes, which should not each compile the same modules.
+unexport PYTHONDONTWRITEBYTECODE
+IN_PARALLEL := --keep-going --output-sync --no-print-directory --jobs
+ONE_THREAD := OMP_NUM_THREADS=1
+
 # The quick tests, in two halves for two cores.
-QUICK := OMP_NUM_THREADS=1 $(BIN)/pytest -q -m 'not ray and not gpu and not slow' -p no:cacheprovider
+QUICK := $(ONE_THREAD) $(BIN)/pytest -q -m 'not ray and not gpu and not slow' -p no:cacheprovider
 CORE := tests/engine tests/model tests/checkpoints
 
 check: .venv/dev-installed
-	$(MAKE) --jobs 2 --keep-going --output-sync --no-print-directory quick-core quick-rest lint
+	$(MAKE) $(IN_PARALLEL) 2 quick-core quick-rest lint
 
 quick-core: .venv/dev-installed
 	$(QUICK) $(CORE)
@@ -22,24 +28,37 @@ quick-core: .venv/dev-installed
 quick-rest: .venv/dev-installed
 	$(QUICK) $(addprefix --ignore=,$(CORE))
 
-# Tests of Ray mostly wait for processes, so the others run beside them. ARGS go to one pytest.
+# Three jobs keep two cores busy, since Ray's tests often wait. The first two jobs talk to servers,
+# with timeouts. The others only compute, so they run at a lower priority, the longest first.
+# With ARGS, one pytest runs: make test ARGS=tests/engine
 test: .venv/dev-installed
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
-	$(MAKE) --jobs 2 --keep-going --output-sync --no-print-directory test-ray test-rest test-gpu
+	$(MAKE) $(IN_PARALLEL) 3 test-ray test-rest test-model test-gpu test-compilation
 endif
 
+REPORT := --durations 15 -p no:cacheprovider
+PLAIN := $(BIN)/pytest $(REPORT) -m 'not ray and not gpu'
+YIELDING := $(ONE_THREAD) nice -n 4
+COMPILATION := tests/model/gpu/test_compilation.py
+
 test-ray: .venv/dev-installed
-	$(BIN)/pytest -m ray
+	$(BIN)/pytest $(REPORT) -m ray
 
 test-rest: .venv/dev-installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'not ray and not gpu' -p no:cacheprovider
+	$(ONE_THREAD) $(PLAIN) --ignore=tests/model
 
-# The simulated card changes torch for its whole process, so these tests have one of their own.
+test-model: .venv/dev-installed
+	$(YIELDING) $(PLAIN) --timeout 1800 --ignore=$(COMPILATION) tests/model
+
+test-compilation: .venv/dev-installed
+	$(YIELDING) $(PLAIN) $(COMPILATION)
+
+# The simulated GPU patches torch for its whole process, so these tests need their own.
 test-gpu: .venv/dev-installed
-	OMP_NUM_THREADS=1 $(BIN)/coverage run -m pytest --simulated-card -m gpu --timeout 1800 \
-		-p no:cacheprovider tests/model/gpu tests/model/parallel
+	$(YIELDING) $(BIN)/coverage run -m pytest $(REPORT) --simulated-card -m gpu --timeout 1800 \
+		tests/model/gpu tests/model/parallel
 	$(BIN)/coverage report
 
 lint: .venv/dev-installed
