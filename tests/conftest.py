@@ -23,7 +23,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--simulated-card", action="store_true", help="run the tests marked gpu on a simulated card"
+        "--simulated-card", action="store_true", help="run the tests marked gpu on a simulated GPU"
     )
 
 
@@ -34,7 +34,7 @@ def pytest_configure(config):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
-    """Keep the garbage collector off the millions of objects that the tests' imports make."""
+    """Keep the garbage collector from scanning the objects that the tests' imports make."""
     gc.disable()
     try:
         return (yield)
@@ -59,7 +59,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def no_silent_fallback(request, caplog):
-    """Plain torch gives the right tokens too, so only its warning shows that a fast path failed."""
+    """Fail a GPU test that logs a warning, the only sign that plain torch replaced a fast path."""
     yield
     marked = request.node.get_closest_marker
     if marked("gpu") and not marked("warns"):
@@ -70,9 +70,9 @@ def no_silent_fallback(request, caplog):
 
 @pytest.fixture
 def card():
-    """The simulated card, for a test that changes or inspects it. It is an A100 until told."""
+    """The simulated GPU, for a test that changes or inspects it. It starts as an A100."""
     if not simulated.installed():
-        pytest.skip("needs the simulated card")
+        pytest.skip("needs the simulated GPU")
     yield simulated.card
     simulated.card.become("A100")
     simulated.card.computes = True
@@ -80,7 +80,7 @@ def card():
 
 @pytest.fixture(autouse=True)
 def same_draws_every_run(monkeypatch):
-    """For random tensors, and for the seeds that this process gives to requests without one."""
+    """Seed torch, and the generator that gives seeds to requests that have none."""
     torch.manual_seed(0)
     monkeypatch.setattr(secrets, "randbits", random.Random(0).getrandbits)
 
@@ -107,7 +107,7 @@ def narrow_folder():
 
 @pytest.fixture
 def upload(monkeypatch):
-    """Puts a file or a folder into moto's S3 server on loopback, and gives its address."""
+    """A function that puts a file or a folder into moto's S3 on loopback, and returns its URL."""
     import boto3
     from moto.server import ThreadedMotoServer
 

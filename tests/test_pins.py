@@ -1,4 +1,6 @@
-"""The pins against the wheels that users get, which may not be the ones installed here."""
+"""Resolves the pinned versions for each supported system, whose wheels may differ from this
+one's.
+"""
 
 import os
 import subprocess
@@ -24,7 +26,7 @@ PINS = pins((ROOT / "constraints.txt").read_text())
 
 
 def resolved(platform, python, *flags):
-    """From the package index's metadata alone."""
+    """Return the versions that uv picks, from the package index's metadata alone."""
     command = [sys.executable, "-m", "uv", "pip", "compile", "pyproject.toml", *flags]
     command += ["--constraint=constraints.txt", "--only-binary=:all:", "--quiet"]
     command += [f"--python-platform={platform}", f"--python-version={python}"]

@@ -6,7 +6,7 @@ from serve_app.model.kv import copy_blocks
 
 
 def test_blocks_are_copied_as_if_all_at_once():
-    """Among these are chains, circles, circles with branches, and blocks copied to themselves."""
+    """The random copies include chains, cycles, cycles with branches, and self-copies."""
     draw = random.Random(0)
     for _ in range(200):
         kv = torch.arange(2 * 2 * 8 * 3.0).view(2, 2, 8, 3)

@@ -1,4 +1,4 @@
-"""LoRA adapters made by PEFT, and PEFT's answers with them."""
+"""LoRA adapters made by PEFT, and PEFT's outputs with them."""
 
 import copy
 import warnings
@@ -19,7 +19,7 @@ KINDS = {
 
 
 def save_adapter(model, folder, seed=1, size=0.1, with_embeddings=False, **settings):
-    """Gives the PEFT model. Every trainable value is moved by about `size`."""
+    """Save an adapter whose values are moved by about `size`, and return its PEFT model."""
     from peft import LoraConfig, get_peft_model
 
     torch.manual_seed(seed)
@@ -33,7 +33,10 @@ def save_adapter(model, folder, seed=1, size=0.1, with_embeddings=False, **setti
 
 
 def save_kinds(model, folder):
-    """PEFT's model for each name, and the base model for None. `folder` gets an adapter each."""
+    """Save one adapter of each kind in `folder`.
+
+    Return a map from each adapter's name to its PEFT model, and from None to the base model.
+    """
     tuned = {name: save_adapter(model, folder / name, **kind) for name, kind in KINDS.items()}
     return {None: model} | tuned
 

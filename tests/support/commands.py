@@ -23,6 +23,6 @@ def gptj(capsys, *arguments):
 
 
 def one_line(ran):
-    """The error that a command ended with, which must be all that it printed."""
+    """Return a failed command's error, and assert that it printed only that line."""
     assert (ran.code, ran.out, ran.err.count("\n")) == (1, "", 1), ran
     return ran.err

@@ -1,4 +1,4 @@
-"""Constraints, each with a judge that knows nothing of llguidance."""
+"""Output constraints, each with a check of the text that does not use llguidance."""
 
 import json
 import re

@@ -1,4 +1,6 @@
-"""An engine whose model stores in each slot a digest of all that its token could see."""
+"""An engine with a fake model, which stores in each KV slot a hash of all that its token attends
+to.
+"""
 
 import numpy as np
 import tokenizers

@@ -1,4 +1,4 @@
-"""Draft models to test with, and a look at what one computes."""
+"""Draft models for tests, and a way to read a draft model's logits."""
 
 import shutil
 from unittest.mock import patch
@@ -10,7 +10,7 @@ from tests.support.engines import ask
 
 
 def gpt_neo_folder(folder, tokenizer_from, **shape):
-    """A random GPT-Neo with another model's tokenizer."""
+    """Save a random GPT-Neo with another model's tokenizer, and return its folder."""
     from transformers import GPTNeoConfig, GPTNeoForCausalLM
 
     shape = {"vocab_size": 257, "hidden_size": 32, "num_heads": 2, "window_size": 24} | shape
@@ -25,7 +25,7 @@ def gpt_neo_folder(folder, tokenizer_from, **shape):
 
 @torch.inference_mode()
 def guesses_of(engine, prompt, count):
-    """The draft model's greedy tokens after a prompt, and the logits that it took them from."""
+    """Return the draft model's greedy tokens after a prompt, and their logits."""
     draft, seen = engine.draft_model, []
     logits = draft.runner.logits
     state = RequestState(ask(engine, prompt, temperature=0), engine.processor, [])

@@ -1,4 +1,4 @@
-"""What a sampling kernel picks, beside what plain torch does."""
+"""Samples the same logits with a kernel and with plain torch, for tests to compare."""
 
 import torch
 

@@ -19,15 +19,15 @@ WIDE_HEADS = replace(SMALL, width=512, heads=2, inner=200, rotary_dim=64, contex
 
 
 def shorten_start(monkeypatch, buckets=(1, 2, 4)):
-    """Fewer graphs, and a long prefill that is not long. `test_runner.py` has the full start."""
+    """Capture fewer graphs and check a shorter prefill. `test_runner.py` has the full start."""
     monkeypatch.setattr(graphs, "BUCKETS", buckets)
     monkeypatch.setattr(checks, "LONG_PREFILL", 18)
 
 
 def on_this_card(cache):
-    """The variables that give a new process a real card, or else the simulated one.
+    """Return the environment variables that give a new process a GPU, real or else simulated.
 
-    What it tunes is kept in the folder `cache`.
+    `gptj tune` saves its results in the folder `cache`.
     """
     env = {"XDG_CACHE_HOME": str(cache)}
     if card.installed() or not torch.cuda.is_available():

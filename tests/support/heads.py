@@ -17,7 +17,7 @@ def _with_tokenizer(base, folder):
 
 
 def sentence_model(base, folder, mode="weightedmean", normalize=False, length=64, **options):
-    """Saves the trunk of the GPT-J in `base`, and gives sentence-transformers' model of it."""
+    """Save the GPT-J in `base` as a sentence-transformers model, and return that model."""
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer import modules
 
@@ -45,7 +45,10 @@ def classifier(base, folder, labels=LABELS, **config):
 
 
 def reward_model(base, folder):
-    """As trlX's example saves one: a state dict beside its base's config. Gives its scorer."""
+    """Save a reward model as trlX's example does: a state dict beside its base's config.
+
+    Return a function from token ids to the reward.
+    """
     trunk = reference(base).transformer
     torch.manual_seed(0)
     head = torch.randn(1, trunk.config.n_embd) / 5
@@ -58,7 +61,9 @@ def reward_model(base, folder):
 
 
 def weighted_mean(trunk, ids, normalize=True):
-    """SGPT's pooling, as its README has it."""
+    """Return SGPT's position-weighted mean of the final hidden states, as its README computes
+    it.
+    """
     states = trunk(torch.tensor([ids])).last_hidden_state[0]
     weights = torch.arange(1, len(ids) + 1.0)[:, None]
     vector = ((states * weights).sum(0) / weights.sum()).detach()

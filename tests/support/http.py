@@ -20,7 +20,7 @@ from serve_app.settings.api import ApiSettings
 PATIENCE = 120
 POISON = 50399
 ADDED_TOKEN = "<|narrator|>"
-# Far more than any test waits for.
+# Options for a generation that runs far longer than any test waits.
 ENDLESS = {"max_tokens": 30000, "attention_window": 32, "ignore_eos": True}
 
 
@@ -71,7 +71,9 @@ class LocalEngineClient:
 
 
 class Troubled:
-    """A upstream whose next calls raise `errors`, each once it has given `after` items."""
+    """An engine client whose next calls each yield `after` batches and then raise one of
+    `errors`.
+    """
 
     def __init__(self, engine_client, errors, after=0):
         self._backend, self._after = engine_client, after
@@ -101,7 +103,7 @@ class Api:
         return requests.get(self.url + path, timeout=PATIENCE, allow_redirects=False, **more)
 
     def post(self, path, body=None, **more):
-        """Like curl, this does not say that the body is JSON."""
+        """Post a JSON body with no Content-Type for JSON, as curl does."""
         more = {"data": json.dumps(body), **more}
         return requests.post(self.url + path, timeout=PATIENCE, allow_redirects=False, **more)
 
@@ -124,7 +126,7 @@ class Api:
 
     @contextmanager
     def raw(self, path, body):
-        """A request on a socket of its own, which hangs up on leaving."""
+        """Send a request on its own socket and yield the socket. Leaving the block disconnects."""
         address, data = urlsplit(self.url), json.dumps(body)
         with socket.create_connection((address.hostname, address.port), PATIENCE) as connection:
             headers = f"Host: {address.netloc}\r\nContent-Length: {len(data)}"

@@ -1,4 +1,4 @@
-"""What a compiled kernel asks of a card, read with the disassembler that comes with Triton."""
+"""Counts a compiled GPU kernel's registers and instructions, with Triton's own disassembler."""
 
 import re
 import subprocess
@@ -9,7 +9,7 @@ import triton
 
 PROGRAMS = Path(triton.__file__).parent / "backends/nvidia/bin"
 COUNTED = {
-    "conversions": ("I2F.",),  # These run on a narrow pipe. I2FP does not.
+    "conversions": ("I2F.",),  # I2F has a low throughput, unlike I2FP.
     "short loads": tuple(f"LDG.E.{size}" for size in ("U8", "S8", "U16", "S16")),
     "wgmma": ("HGMMA",),
     "wgmma waits": ("WARPGROUP.DEPBAR",),
@@ -21,7 +21,7 @@ INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+\s+)?([^\s;]+)(.*?);
 
 
 def inner_loops(assembly):
-    """The operations of each loop that holds no other."""
+    """Return the opcodes of each innermost loop."""
     labels, operations, loops = {}, [], []
     for line in assembly.splitlines():
         if label := re.match(r"(\.L_x_\d+):", line):
@@ -39,7 +39,7 @@ def inner_loops(assembly):
 
 
 def needs(kernel):
-    """Each count is of the inner loop that has the most."""
+    """Return a kernel's registers, spilled bytes, and each count's maximum over its inner loops."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()

@@ -14,7 +14,7 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "gptj-s
 def _cached(name, build):
     folder = CACHE / name
     CACHE.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{folder}.lock"):  # Both halves of `make test` ask at once.
+    with FileLock(f"{folder}.lock"):  # The jobs of `make test` run side by side.
         if not folder.exists():
             scratch = Path(tempfile.mkdtemp(dir=CACHE))
             build(scratch)
@@ -23,7 +23,7 @@ def _cached(name, build):
 
 
 def _save(model, tokenizer_name, folder):
-    """Like GPT-J's own tokenizer, this one names the vocabulary's spare rows."""
+    """Save a model and a tokenizer. As in GPT-J's own, extra tokens name the spare vocabulary."""
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
@@ -34,7 +34,7 @@ def _save(model, tokenizer_name, folder):
 
 
 def random_gptj(seed=0, **shape):
-    """A GPTJForCausalLM in which no bias is zero and no norm is the identity."""
+    """Return a random GPTJForCausalLM in which no bias is zero and no norm is the identity."""
     from transformers import GPTJConfig, GPTJForCausalLM
 
     torch.manual_seed(seed)
@@ -50,19 +50,23 @@ def random_gptj(seed=0, **shape):
 
 
 def tiny_folder():
-    """Random weights, two layers of width 64, with GPT-J's vocabulary and context."""
+    """Return a random checkpoint of two layers of width 64, with GPT-J's vocabulary and context."""
     shape = {"vocab_size": 50400, "n_embd": 64, "n_layer": 2, "n_head": 2, "rotary_dim": 16}
     return _cached("tiny", lambda to: _save(random_gptj(**shape), "openai-community/gpt2", to))
 
 
 def offline_folder():
-    """Random weights with GPT-J-6B's head shape and a token for each byte. It needs no download."""
+    """Return a random checkpoint with GPT-J-6B's head size and byte tokens, made with no
+    download.
+    """
     shape = {"n_embd": 512, "n_head": 2, "rotary_dim": 64}
     return _cached("offline", lambda to: _save_offline(to, **shape))
 
 
 def narrow_folder():
-    """As `offline_folder`, with one small head: Triton's interpreter takes its time by the head."""
+    """Return a checkpoint like `offline_folder`'s with one small head, which is quick to
+    interpret.
+    """
     shape = {"n_embd": 32, "n_head": 1, "rotary_dim": 8, "n_positions": 256}
     return _cached("narrow", lambda to: _save_offline(to, **shape))
 
@@ -81,7 +85,7 @@ def _save_offline(folder, **shape):
 
 
 def trained_folder():
-    """pythia-70m as a stock float32 GPT-J."""
+    """Return pythia-70m, converted to a float32 GPT-J checkpoint."""
     return _cached("trained", lambda to: _save(_pythia_as_gptj(), TRAINED, to))
 
 

@@ -1,4 +1,4 @@
-"""Ranks as plain processes on loopback. Run as a module, this is one follower."""
+"""Runs parallel ranks as plain processes on loopback. Run as a module, it is one follower rank."""
 
 import json
 import os

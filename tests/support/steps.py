@@ -1,4 +1,4 @@
-"""Steps for the attention kernels, from block tables that a test lays out."""
+"""Builds batches for the attention kernels, from block tables that a test lays out."""
 
 import numpy as np
 
@@ -7,7 +7,10 @@ from serve_app.model.config import BLOCK_SIZE, blocks_for
 
 
 def step(spans, tables, windows, bidirectional, sinks):
-    """`spans` holds each sequence's first and last new position. Unseen blocks become padding."""
+    """Return a batch in which each sequence has the new positions `range(*span)`.
+
+    Blocks that no query attends to are replaced by the padding block.
+    """
     positions = [np.arange(*span) for span in spans]
     slots = [
         t[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE

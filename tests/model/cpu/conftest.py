@@ -11,7 +11,7 @@ from serve_app.model.cpu.compiler import BuildError
 
 PLAIN_AMX = ("-include", str(Path(__file__).with_name("plain_amx.h")))
 AVX_VNNI = ("-march=haswell", "-mavxvnni")
-# The same source with 8 and 4 lanes, and with AMX's tiles in plain C.
+# The kernels are also built with vectors of 8 and 4 lanes, and with AMX's tiles in plain C.
 BUILDS = [
     pytest.param((), id="native"),
     pytest.param(("-march=haswell",), id="avx2", marks=pytest.mark.slow),

@@ -23,7 +23,7 @@ CONFIG = ModelConfig(
 
 
 def both(library, config, dtype, sinks=0):
-    """A cache in int16 is held to plain torch's in float32."""
+    """Return the compiled and the plain back end. For an int16 cache, the plain one has float32."""
     int8, int16 = dtype == torch.int8, dtype == torch.int16
     if int16 and not native.prefers_int16(library):
         pytest.skip("this build has no attention in int16")
@@ -165,7 +165,9 @@ def test_the_last_layer_finishes_only_the_outputs_and_gives_them_the_same_bits(
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-4), (torch.bfloat16, 2e-2)])
 @pytest.mark.parametrize("rise", [0.01, 0.07, 3.0, -3.0])
 def test_scores_that_climb_or_fall_along_the_sequence(library, dtype, limit, rise):
-    """By less than the softmax's headroom in each span, by a little more, and by far more."""
+    """Across a span of keys, scores move by less than the softmax's headroom, by more, or far
+    more.
+    """
     backends = both(library, CONFIG, dtype)
     torch.manual_seed(0)
     fused = torch.zeros(300, 144)

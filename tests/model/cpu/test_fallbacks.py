@@ -1,4 +1,4 @@
-"""Whichever paths a machine ends up with, the model's logits are transformers'."""
+"""Whichever CPU kernels or fallbacks a machine uses, the model's logits match transformers'."""
 
 import ctypes
 import logging

@@ -1,4 +1,6 @@
-"""A full tile's loop as each compiler writes it. A spilt sum costs a quarter of its speed."""
+"""Checks each compiler's assembly for a full tile's loop. A spilt sum costs a quarter of the
+speed.
+"""
 
 import platform
 import re
@@ -22,7 +24,7 @@ MULTIPLIES_IN_A_FULL_TILE = 24
 
 
 def inner_loops(assembly, function):
-    """The text of each loop that has no other jump inside it."""
+    """Yield the text of each loop that has no other jump inside it."""
     body = re.search(rf"^{function}\b.*?\.cfi_endproc", assembly, re.DOTALL | re.MULTILINE)[0]
     for label in re.finditer(r"^(\.L\w+):", body, re.MULTILINE):
         jump = JUMP.search(body, label.end())

@@ -1,4 +1,4 @@
-"""What is particular to a KV cache in int16. `test_attention` has what all caches share."""
+"""Tests particular to a KV cache in int16. `test_attention` has those that all caches share."""
 
 from dataclasses import replace
 
@@ -43,7 +43,7 @@ def test_keys_with_a_large_bias_lose_far_less_than_in_bfloat16(library):
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("spread", [1, 2, SIZE - 8])
 def test_the_largest_sums_do_not_overflow(library, sign, spread):
-    """Every query lies along the keys, and every value along the others."""
+    """Queries, keys and values all point in one direction, which makes the sums largest."""
     fast, exact = both(library, ONE_HEAD, torch.int16)
     along = torch.zeros(TOKENS, SIZE)
     along[:, -spread:] = spread**-0.5

@@ -26,7 +26,7 @@ from tests.support.other_builds.programs import (
 pytestmark = pytest.mark.slow
 
 NEON = "NEON dot product"
-# The instruction for bfloat16 and that for integers, then how to build and run.
+# The instructions expected for bfloat16 and for integers, then the builder's arguments.
 ARM = {
     "Raspberry Pi 4": ("vector", "vector", ARM_GCC, "-march=armv8-a"),
     "Graviton 2": ("vector", NEON, ARM_GCC, "-march=armv8.2-a+dotprod"),
@@ -113,7 +113,7 @@ def test_a_cache_in_int16_matches_plain_torch_and_has_the_same_bits_in_any_step(
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
 def test_amds_avx512_kernels_which_unpack_in_every_tile_have_the_same_bits_in_any_step(tmp_path):
-    # The kernels know AMD by SSE4a, and use none of its instructions.
+    # The kernels recognise AMD by SSE4a, and use none of its instructions.
     options = ("-march=sapphirerapids", "-DWITHOUT_AMX", "-msse4a")
     run = under_bochs(tmp_path, "sapphire_rapids", "gcc", *options)
     for name, instruction in [("bfloat16", "AVX512-BF16"), ("int4", "VNNI")]:
@@ -122,7 +122,7 @@ def test_amds_avx512_kernels_which_unpack_in_every_tile_have_the_same_bits_in_an
 
 
 def test_the_flags_for_apples_clang_give_kernels_that_start_threads(tmp_path, monkeypatch):
-    """Clang's front end is the same on Linux. There, too, it is told of no OpenMP library."""
+    """Clang has the same front end on Linux, where these flags name no OpenMP library either."""
     need("clang", "nm")
     monkeypatch.setattr(compiler.sys, "platform", "darwin")
     command = ["clang", *compiler.flags()]

@@ -80,7 +80,7 @@ def test_the_largest_int8_sums_do_not_overflow(library, level):
 
 
 def random_int4(outputs, inputs, with_offsets):
-    """And its values, worked out from the bytes."""
+    """Return a random int4 matrix, and its values as worked out from the bytes."""
     torch.manual_seed(outputs)
     stored = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8)
     scale, offset = (torch.randn(2, outputs, inputs // 32) / 8).half()
@@ -148,7 +148,7 @@ def test_a_row_has_the_same_bits_whichever_kernel_its_crowd_picks(library, kind,
 def test_panels_side_by_side_give_a_row_the_bits_it_has_in_a_crowd(
     library, set_threads, kind, activations, outputs
 ):
-    """Enough panels for two threads. The last is partial, and is among the fours or left over."""
+    """Two threads get panels. The last panel is partial, and is in a group of four or left over."""
     set_threads(2)
     matrix = matrix_of_kind(outputs, 2144, kind)
     if kind == torch.bfloat16:  # Zeros are stored plain, so these panels' chunks differ in size.
@@ -161,7 +161,9 @@ def test_panels_side_by_side_give_a_row_the_bits_it_has_in_a_crowd(
 
 
 def weights_of_every_kind():
-    """Trained ones, which compress, and then ones that the compression must leave as they are."""
+    """Return weights like trained ones, which compress, and then kinds that must stay as they
+    are.
+    """
     torch.manual_seed(0)
     trained = (0.02 * torch.randn(200, 1100)).bfloat16()
     pruned = trained * (torch.rand(200, 1100) < 0.5)

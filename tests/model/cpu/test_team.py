@@ -19,7 +19,7 @@ CONFIG = ModelConfig(
 @pytest.mark.parametrize("scheme", ["none", "int8", "int4"])
 @pytest.mark.parametrize("spans", [[Span(0, 1)], [Span(0, 500), Span(0, 3), Span(0, 90)]], ids=len)
 def test_any_number_of_threads_gives_the_same_bits(library, set_threads, scheme, spans):
-    """With more threads than cores or tasks, they come late and take from each other's shares."""
+    """With more threads than cores or tasks, some start late and others steal their tasks."""
     host = dummy_batch(spans, 0)
     batch, hidden, results = to_device(host, CPU), torch.randn(len(host.tokens), 96), []
     parts = random_parts(CONFIG, torch.bfloat16, scheme=scheme, device="cpu")

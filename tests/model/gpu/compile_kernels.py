@@ -1,8 +1,8 @@
-"""Compiles what the back end launches for GPT-J-6B, with no GPU, and prints each kernel's needs.
+"""Compiles the GPU kernels for GPT-J-6B with no GPU, and prints each kernel's resources.
 
     python -m tests.model.gpu.compile_kernels 90-float16
 
-A script, because Triton cannot compile in a process that also interprets.
+It is a script because Triton cannot compile in a process that also interprets.
 """
 
 import argparse
@@ -54,7 +54,7 @@ class AbsentCard:
 
 
 def launch_attention(backend):
-    """A step with a shared prompt and one with none, each beside a prompt."""
+    """Launch a step whose beams share a prompt and one whose beams do not, each with a prefill."""
     for prefix in (32, 3):
         host = dummy_batch([Span(40, 1, branches=2, prefix=prefix, beams=True), Span(0, 20)], 4)
         batch = to_device(host, CPU)
@@ -64,7 +64,7 @@ def launch_attention(backend):
 
 
 def launch_products(backend, counts):
-    """Sizes are arguments, so any that are multiples of 16 give GPT-J-6B's kernels."""
+    """Launch each quantised product. Any sizes that are multiples of 16 give GPT-J-6B's kernels."""
     for scheme in ("int8", "int4"):
         for matrix in random_matrices(MatrixShape(scheme, 64, 2048), Noise(CPU)):
             linear = backend.linear(matrix)

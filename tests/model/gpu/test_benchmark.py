@@ -15,7 +15,7 @@ ON_A_GPU = ["--tiny", "--tokens", "16"]
 
 
 def assert_reported(report):
-    """The logits come first, then our rates, and transformers' last."""
+    """Assert that a report has the logits' error, then our rates, then transformers' rates."""
     _, logits, *lines = report.splitlines()
     assert logits.startswith("Logits differ from transformers' by at most")
     rates = [re.match(r"(.+): ([\d,.]+) tokens/s", line).groups() for line in lines]
@@ -26,7 +26,7 @@ def assert_reported(report):
 
 @pytest.fixture
 def little_work(monkeypatch):
-    """For the simulated card, which takes a tenth of a second for each token."""
+    """Shrink the benchmarks' loads and model on the simulated GPU, which is slow."""
     if simulated.installed():
         shorten_start(monkeypatch, buckets=(1,))
         few = [load._replace(lengths=[(2, 2)]) for load in gpu_loads.loads()]
@@ -63,7 +63,7 @@ def test_it_checks_the_logits_and_then_prints_every_load(capsys, precision):
     ids=str,
 )
 @pytest.mark.usefixtures("little_work")
-def test_it_does_so_on_a_card(request, capsys, precision):
+def test_it_does_so_on_a_gpu(request, capsys, precision):
     if "fp8" in precision:
         request.getfixturevalue("fp8_card")
     gpu.main([*ON_A_GPU, "--transformers", *precision])
@@ -87,7 +87,7 @@ def test_a_fall_back_is_a_failure_that_still_gives_its_figures(monkeypatch, caps
 @pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.usefixtures("little_work", "fp8_card")
-def test_each_kernel_is_timed_against_the_cards_own_limits(capsys):
+def test_each_kernel_is_timed_against_the_gpus_own_limits(capsys):
     gpu_kernels.main(["--tiny"])
     report = capsys.readouterr().out
     assert re.search(r"moves [\d,]+ GB/s", report) and "TFLOP/s in fp8" in report

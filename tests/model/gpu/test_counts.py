@@ -63,7 +63,7 @@ def test_a_step_is_counted_as_its_weights_and_little_more():
         ("H100", {"max_batch_size": 300}, 300, 576),
     ],
 )
-def test_the_batch_and_its_graphs_are_sized_from_the_cards_memory(
+def test_the_batch_and_its_graphs_are_sized_from_the_gpus_memory(
     monkeypatch, name, given, batch, largest_graph
 ):
     monkeypatch.setattr(graphs, "BUCKETS", (256, 576, 1024))
@@ -82,7 +82,7 @@ def test_the_largest_steps_fit_in_what_a_full_cache_leaves(card, monkeypatch):
 
 
 @pytest.mark.usefixtures("two_layers")
-def test_the_command_prints_the_counts_and_a_bound_for_each_card(capsys):
+def test_the_command_prints_the_counts_and_a_bound_for_each_gpu(capsys):
     gpu.main(["--count", "--quantize", "fp8", "--tokens", "2", "--cards", "T4", "L4"])
     report = capsys.readouterr().out
     assert "| Launches a layer | 6 |" in report and "upper bounds" in report

@@ -1,4 +1,4 @@
-"""The whole engine on a card, against transformers, PEFT and the CPU."""
+"""The whole engine on a GPU, against transformers, PEFT and the CPU."""
 
 import json
 import warnings
@@ -35,7 +35,7 @@ pytest.importorskip("triton")
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 TOKENS = [byte - 33 for byte in STORY.replace(" ", "_").encode()]
-"""The story, as tokens of the models that have one for each byte."""
+"""The story's token ids in the models that have a token for each byte."""
 END = 256
 PATHS = {
     "graphs": "Triton kernels, CUDA graphs up to 8 tokens, sampling in one kernel",
@@ -64,7 +64,9 @@ def on_the_cpu(narrow_folder):
 
 @contextmanager
 def replays():
-    """The variant of each graph that is replayed within. There must be one."""
+    """Yield a list of the graph variants replayed inside the block, and assert that there is
+    one.
+    """
     variants, replay = [], DecodeGraphs.replay
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
@@ -81,7 +83,7 @@ def reference_beams(folder, prompt, count, width):
 
 
 def test_tokens_are_transformers_tokens_with_drafts_and_mixed_lengths(start, offline_folder):
-    """With GPT-J-6B's head shape."""
+    """The model has GPT-J-6B's head size."""
     engine = start(offline_folder)
     prompts = [TOKENS[:length] for length in (1, 17, 18, 90)]
     with replays():
@@ -281,7 +283,7 @@ def test_running_out_at_any_allocation_leaks_nothing_and_spoils_no_later_text(
         requests = [ask(engine, **given) for given in asks]
         for request in requests:
             engine.add(request)
-        events = drain(engine)  # Which also checks that every block came back.
+        events = drain(engine)  # This also checks that every block came back.
         return [own.error or own.token_ids for one in requests for own in choices(events, one)]
 
     monkeypatch.setattr(card, "allocate", counted)

@@ -1,4 +1,4 @@
-"""`make gpu-check`: its order, its verdicts, and what is left when it is cut off."""
+"""`make gpu-check`: the order of its stages, their verdicts, and its report when it is cut off."""
 
 import os
 import subprocess
@@ -55,7 +55,7 @@ def test_the_stages_run_in_order_of_importance_and_go_on_after_a_failure(monkeyp
 
 
 @pytest.mark.slow
-def test_the_report_begins_with_the_card_and_the_libraries(monkeypatch, tmp_path):
+def test_the_report_begins_with_the_gpu_and_the_libraries(monkeypatch, tmp_path):
     for name, value in on_this_card(tmp_path).items():
         monkeypatch.setenv(name, value)
     lines = []

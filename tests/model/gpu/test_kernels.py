@@ -1,4 +1,4 @@
-"""The kernels against the portable back end."""
+"""The Triton kernels against the plain torch back end."""
 
 from dataclasses import replace
 from functools import partial
@@ -28,7 +28,7 @@ pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda", 0)
 AMPERE, TURING = tuning_for((8, 0), torch.float16), tuning_for((7, 5), torch.float16)
 FLOAT32 = tuning_for((8, 0), torch.float32)
-"""As a T4's, but with the prefill kernel in place of torch's attention."""
+"""A T4's tiles, but with the prefill kernel in place of torch's attention."""
 PREFILLS = pytest.mark.parametrize("tuning", [FLOAT32, TURING], ids=["kernel", "torch"])
 
 
@@ -45,7 +45,7 @@ def backends(
     if torch.cuda.get_device_capability() < (8, 0) and (
         dtype == torch.bfloat16 or tuning.decode.queries > 1
     ):
-        pytest.skip("needs an Ampere card")
+        pytest.skip("needs an Ampere GPU")
     common = (config, CUDA, dtype, sinks, shards)
     return kind(*common, processors=processors, tuning=tuning, **cache), Backend(*common, **cache)
 
@@ -139,7 +139,7 @@ def test_quantised_products_with_ragged_edges(dtype, exact_output, tuning, schem
 @pytest.mark.parametrize("tuning", [TURING, AMPERE], ids=["T4", "Ampere"])
 @pytest.mark.parametrize("scheme", ["int8", "int4"])
 def test_a_product_split_over_its_depth(scheme, tuning, processors):
-    """Each launch finds the counts of arrivals as the one before left them."""
+    """Each launch must leave the arrival counters ready for the next."""
     both = backends(SMALL, torch.float16, tuning, processors=processors)
     check_product(*both, MatrixShape(scheme, 9, 4256), (1, 17, 1))
 
@@ -147,13 +147,13 @@ def test_a_product_split_over_its_depth(scheme, tuning, processors):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("scheme", ["int8", "int4"])
 def test_every_level_is_widened_exactly(scheme, dtype):
-    """In both bytes of a word, and beside every other byte."""
+    """Each level is tried in both bytes of a word, beside every other byte."""
     every_byte = torch.arange(256, dtype=torch.uint8)
     weight = torch.cat([every_byte.expand(256, 256), every_byte[:, None].expand(256, 256)], dim=1)
     matrix = Matrix(weight, torch.zeros(256), torch.ones(256, 32).half())
     if scheme == "int8":
         matrix = Matrix(weight.view(torch.int8), torch.zeros(256), torch.ones(256))
-    backends(SMALL, dtype)  # It skips a type that the card lacks.
+    backends(SMALL, dtype)  # This skips the test if the GPU lacks the dtype.
     found = products.restore(products.pack(matrix, CUDA), slice(None), dtype)
     assert torch.equal(found.cpu().float(), widened(matrix))
 
@@ -175,7 +175,7 @@ def test_no_matrix_is_restored_for_a_small_batch(monkeypatch, scheme, tuning, ro
     compare(scheme, fused.linear(matrix)(x), plain.linear(matrix)(x), torch.float16)
 
 
-@pytest.mark.parametrize("kind", [FusedBackend, Fp8Backend], ids=["restored", "the card's own"])
+@pytest.mark.parametrize("kind", [FusedBackend, Fp8Backend], ids=["restored", "the GPU's own"])
 @pytest.mark.usefixtures("fp8_card")
 def test_fp8_products(kind):
     check_product(
@@ -243,9 +243,9 @@ def test_an_int8_cache(dtype, processors):
 
 @pytest.mark.parametrize("capability", [(7, 5), (8, 6), (9, 0)], ids=str)
 @pytest.mark.parametrize("int8_cache", [False, True])
-def test_each_cards_tiles_at_a_head_size_that_is_no_power_of_two(capability, int8_cache):
+def test_each_gpus_tiles_at_a_head_size_that_is_no_power_of_two(capability, int8_cache):
     if not simulated.installed() and torch.cuda.get_device_capability() < capability:
-        pytest.skip("needs a later card")
+        pytest.skip("needs a later GPU")
     config = replace(SMALL, width=160, heads=2, rotary_dim=20)
     tuning = tuning_for(capability, torch.float16, int8_cache)
     both = backends(config, torch.float16, tuning, processors=1, int8_cache=int8_cache)
@@ -253,7 +253,7 @@ def test_each_cards_tiles_at_a_head_size_that_is_no_power_of_two(capability, int
 
 
 def test_an_int8_caches_small_values_keep_their_precision():
-    """Their scales, times the weights of unlikely keys, are below float16's range."""
+    """The values' scales, times the weights of unlikely keys, are below float16's range."""
     fused, plain = backends(SMALL, torch.float16, AMPERE, int8_cache=True)
     host = dummy_batch([Span(0, 60)], 4)
     batch, projected = to_device(host, CUDA), torch.randn(60, 144).half()

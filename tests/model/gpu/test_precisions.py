@@ -38,7 +38,7 @@ CASES = [
     ("H100", "float32", "fp8", "auto", "graphs"),
 ]
 ROUNDING = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}
-"""In a row of logits, as a share of its length."""
+"""The error allowed in a row of logits, as a share of its norm."""
 QUANTISATION = {"none": 0, "auto": 0, "int8": 0.03, "int4": 0.3, "fp8": 0.15}
 
 
@@ -48,7 +48,7 @@ def test_the_cases_hold_every_pair_of_values():
 
 
 def logits(engine, **options):
-    """Of the prompt, and of two decode steps of two choices."""
+    """Return the logits of the prompt, and of two decode steps of two choices."""
     given = {"n": 2, "max_tokens": 3, "logit_bias": {FORCED: 100}, "return_logits": True}
     first, second = run(engine, PROMPT, **given, **options)
     return np.concatenate([first.prompt_logits, first.logits[1:], second.logits[1:]])

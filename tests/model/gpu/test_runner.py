@@ -58,7 +58,7 @@ def runner():
 
 @pytest.fixture
 def quick_checks(monkeypatch):
-    """The interpreter takes seconds over the full check, which `runner` goes through."""
+    """Shorten the kernels' check at start. The `runner` fixture goes through the full check."""
     shorten_start(monkeypatch)
     check = checks.check_attention
     monkeypatch.setattr(
@@ -322,7 +322,7 @@ def test_the_check_of_the_graphs_stays_inside_a_small_cache(monkeypatch, tokens)
         ("A10G", {"quantize": "fp8"}, "A10G has no FP8; use quantize=int8"),
     ],
 )
-def test_a_card_refuses_a_format_that_it_lacks(card, name, given, advice):
+def test_a_gpu_refuses_a_format_that_it_lacks(card, name, given, advice):
     card.become(name)
     with pytest.raises(SettingsError, match=advice):
         start(**given)

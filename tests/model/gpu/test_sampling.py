@@ -91,7 +91,7 @@ def test_passes_over_the_vocabulary_and_waits(card, engine, options, expected):
 )
 @pytest.mark.parametrize("gpu_path", ["kernels", "plain"])
 def test_sampling_stays_within_the_memory_kept_for_it(card, options, stages, gpu_path):
-    """With one greedy row, so that the others are copied out to be worked on."""
+    """One row is greedy, which makes the sampler copy the other rows."""
     config = replace(SMALL, vocab_size=50400)
     engine = engine_of_shapes(config, gpu_path=gpu_path, max_batch_size=LOGIT_ROWS)
     given = [Options(temperature=0, max_tokens=2)]

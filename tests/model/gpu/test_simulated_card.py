@@ -1,4 +1,4 @@
-"""Each rule of the simulated card, with the fault that it is there to catch."""
+"""Each rule of the simulated GPU, with the fault that it is there to catch."""
 
 import gc
 import threading
@@ -144,7 +144,7 @@ def test_memory_runs_out_and_comes_back(card):
 
 
 @pytest.mark.parametrize("name", CARDS)
-def test_it_can_be_each_card(card, name):
+def test_it_can_be_each_gpu(card, name):
     card.become(name, processors=None)
     gpu, spec = Gpu(), CARDS[name]
     assert (gpu.name, gpu.capability) == (f"simulated {name}", spec.capability)
@@ -159,7 +159,7 @@ def test_it_can_be_each_card(card, name):
         ("H100", 16, torch.float16, "Bias must be BFloat16"),
     ],
 )
-def test_an_fp8_product_has_a_cards_limits(card, name, size, bias, message):
+def test_an_fp8_product_has_a_gpus_limits(card, name, size, bias, message):
     card.become(name)
     x, by_row = ones(size, size).to(torch.float8_e4m3fn), torch.nn.functional.ScalingType.RowWise
     with pytest.raises(CardError, match=message):
@@ -169,14 +169,14 @@ def test_an_fp8_product_has_a_cards_limits(card, name, size, bias, message):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
-def test_a_kernel_rounds_to_the_nearest_as_a_card_does(dtype):
+def test_a_kernel_rounds_to_the_nearest_as_a_gpu_does(dtype):
     values = torch.tensor([1.0078, 1.97, -0.0019, 431.0])
     target = ones().to(dtype)
     scale[(1,)](values.to("cuda"), target, 1)
     assert target.float().tolist() == values.to(dtype).float().tolist()
 
 
-def test_every_thread_sees_the_card():
+def test_every_thread_sees_the_gpu():
     found = []
     thread = threading.Thread(target=lambda: found.append(ones().device.type))
     thread.start()

@@ -1,4 +1,4 @@
-"""What a user is told of a GPU that cannot be used. The driver and the card are simulated."""
+"""The messages for a GPU that cannot be used. The driver and the GPU are simulated."""
 
 import re
 
@@ -76,7 +76,7 @@ def test_falling_back_to_the_cpu_says_why(machine, caplog, driver, model):
     assert "Running on the CPU, because" in caplog.text
 
 
-def test_nothing_is_said_of_a_card_that_is_absent_hidden_or_unwanted(machine, monkeypatch, caplog):
+def test_nothing_is_said_of_a_gpu_that_is_absent_hidden_or_unwanted(machine, monkeypatch, caplog):
     machine(on_the_bus=False)
     assert not nvidia.use_gpu(EngineSettings())
     monkeypatch.setattr(nvidia, "working_driver", lambda: nvidia.Driver("T4", "535.54"))

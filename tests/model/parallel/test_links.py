@@ -54,7 +54,7 @@ def test_two_ranks_give_one_ranks_text_on_loopback_until_one_dies(trained_folder
 
 
 @pytest.mark.parametrize(("card", "disabled"), [("GeForce RTX 4090", "1"), ("A10G", None)])
-def test_peer_access_is_off_for_cards_that_hang_with_it(tmp_path, card, disabled):
+def test_peer_access_is_off_for_gpus_that_hang_with_it(tmp_path, card, disabled):
     smi = tmp_path / "nvidia-smi"
     smi.write_text(
         f"#!/bin/sh\ncase $1 in *driver*) echo 535.54.03;; *) printf '2, {card}\\n2, {card}';; esac"

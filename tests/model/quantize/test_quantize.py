@@ -86,7 +86,7 @@ def perplexity():
     ids=str,
 )
 def test_a_trained_model_survives_rounding(perplexity, given, limit):
-    """So small a model suffers far more than a real one."""
+    """The limits are wide because rounding harms so small a model far more than a large one."""
     (small,) = LLM(TRAINED, device="cpu", **given).score(TEXT)
     assert small.perplexity == pytest.approx(perplexity, rel=limit)
     assert small.perplexity != perplexity

@@ -1,7 +1,7 @@
-"""A simulated CUDA card, for machines that have none. The product does not know of it.
+"""A simulated CUDA GPU, for machines that have none. The server's code does not know of it.
 
-It enforces what a CPU hides: where tensors are, when the host waits, copies in flight, graph
-capture, and memory. It says nothing of speed, races, cuBLAS, NCCL or the compiled kernels.
+It enforces what a CPU hides: which device a tensor is on, when the host waits, asynchronous copies,
+graph capture, and memory. It says nothing of speed, races, cuBLAS, NCCL or the compiled kernels.
 
 `install` patches private parts of torch and Triton for good, so it needs a process of its own.
 """
@@ -26,7 +26,7 @@ _to, _tensor, _start_thread = torch.Tensor.to, torch.tensor, threading.Thread._b
 
 
 class Stream:
-    """There is only one, so nothing is checked of the order between streams."""
+    """A CUDA stream. All work runs in order, so the order between streams is not checked."""
 
     def __init__(self, device=None):
         pass
@@ -41,7 +41,7 @@ class Event:
 
 
 class Generator(torch.Generator):
-    """The CPU's, under whatever name it is given."""
+    """A CPU random generator that reports the device that it was asked for."""
 
     def __new__(cls, device="cpu"):
         return super().__new__(cls)
@@ -127,7 +127,7 @@ def _cuda_module():
 
 
 def _lend_device_guard():
-    """Indexing and `copy_` want a C++ device guard. The meta device's does nothing."""
+    """Register the meta device's no-op C++ guard for CUDA, since indexing and `copy_` need one."""
     cuda, meta = 1, 14
     name = "libc10.dylib" if sys.platform == "darwin" else "libc10.so"
     c10 = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / name))
@@ -137,7 +137,10 @@ def _lend_device_guard():
 
 
 def _to_named_device(tensor, *args, **kwargs):
-    """For a device with no index, torch asks the guard, and the borrowed one answers meta."""
+    """Replace `Tensor.to`, turning "cuda" into "cuda:0".
+
+    torch asks the device guard for a missing index, and the borrowed guard would answer "meta".
+    """
 
     def indexed(value):
         return CUDA if isinstance(value, str | torch.device) and str(value) == "cuda" else value
@@ -146,7 +149,7 @@ def _to_named_device(tensor, *args, **kwargs):
 
 
 def _tensor_anywhere(data, *, device=None, **kwargs):
-    """`torch.tensor` hides its copy to the device from dispatch modes."""
+    """Replace `torch.tensor`, whose own copy to the GPU is hidden from dispatch modes."""
     # An empty tensor shows the default device, which `with torch.device(...)` may have set.
     device = torch.empty(0).device if device is None else torch.device(device)
     if device.type == "cuda":

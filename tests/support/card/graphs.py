@@ -1,4 +1,4 @@
-"""CUDA graphs. Capture only records, and a replay runs none of the caller's Python."""
+"""Simulated CUDA graphs. A capture only records, and a replay runs none of the caller's Python."""
 
 import weakref
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from tests.support.card.state import CardError, card, each, poison
 
 
 class Address:
-    """What a graph knows of a tensor: where it was. That does not keep it alive."""
+    """The memory that a tensor had at capture. As in a real graph, this does not keep it alive."""
 
     def __init__(self, tensor):
         self._storage = weakref.ref(tensor.untyped_storage())
@@ -31,12 +31,12 @@ class Graph:
         self._pool = []
 
     def record(self, run, *values):
-        """A replay calls `run(*values)`, with whatever is then at the tensors' addresses."""
+        """Add a node: each replay calls `run(*values)` on the tensors' memory as it then is."""
         if card.computes:
             self._nodes.append((run, each(torch.Tensor, Address, values)))
 
     def keep(self, tensor):
-        """For a tensor that was made during the capture, and so has no values yet."""
+        """Add a tensor made during the capture to the graph's pool. It has no values yet."""
         if card.computes:
             self._pool.append(tensor)
             poison(tensor)
@@ -62,7 +62,10 @@ def capture(graph, pool=None, stream=None, capture_error_mode="global"):
 
 
 def shapes_of(values):
-    """For a launch's record, which must keep no memory alive but its small integer inputs."""
+    """Replace tensors by meta tensors, so that a launch's record keeps no memory alive.
+
+    When the GPU does not compute, int64 tensors are kept, since the counts need their indices.
+    """
 
     def shape(tensor):
         if tensor.dtype == torch.int64 and not card.computes:

@@ -1,4 +1,4 @@
-"""Triton's launches, which run in its interpreter, with the number formats that it lacks."""
+"""Runs Triton's launches in its interpreter, with right rounding for bfloat16 and FP8."""
 
 import itertools
 import warnings
@@ -18,7 +18,7 @@ from tests.support.card.state import CardError, Launch, card, every
 from tests.support.card.tensors import OnCard, unwrap
 
 NARROW = {"bf16": (torch.bfloat16, np.uint16), "fp8e4nv": (torch.float8_e4m3fn, np.uint8)}
-"""The interpreter keeps these as bits, and rounds to them wrongly."""
+"""The float types that the interpreter stores as integers and rounds wrongly, by Triton's name."""
 
 _dot, _numpy_type = InterpreterBuilder.create_dot, interpreter._get_np_dtype
 compiled = set()
@@ -92,7 +92,7 @@ def _check_pointers(kernel, arguments):
 
 
 def _variant(kernel, arguments):
-    """All that Triton would compile another kernel for."""
+    """Return a key for a launch's compiled variant: all that Triton specialises a kernel on."""
 
     def kind(name, value):
         if isinstance(value, torch.Tensor):
@@ -138,7 +138,7 @@ def _rounding_cast(builder, source, target):
 
 
 def _rounding_binary(builder, a, b, operation):
-    """The interpreter would do bfloat16's arithmetic on its bits, as integers."""
+    """Apply a binary operation. The interpreter's own treats bfloat16's bits as integers."""
     dtype = a.dtype
     if dtype.name in NARROW:
         result = _rounding_binary(builder, _widened(a), _widened(b), operation)

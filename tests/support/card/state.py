@@ -1,4 +1,4 @@
-"""The simulated card's books: its memory, the copies in flight, and the graph being captured."""
+"""The simulated GPU's state: its memory, unfinished copies, and the graph being captured."""
 
 import time
 import warnings
@@ -14,15 +14,15 @@ from benchmarks.cards import CARDS
 
 
 class CardError(RuntimeError):
-    """What a real card would refuse, or would silently get wrong."""
+    """An operation that a real GPU would refuse, or would silently get wrong."""
 
 
 class Launch(NamedTuple):
-    """One kernel or torch operation that ran on the card."""
+    """One kernel or torch operation that ran on the GPU."""
 
     name: str
     arguments: dict[str, Any]
-    """By name. A torch operation's results are under "result"."""
+    """The arguments by name. A torch operation's results are under "result"."""
     replayed: bool = False
 
 
@@ -50,7 +50,7 @@ class Card:
         """Whether peak memory is being measured, for which no kernel need run."""
         self.used = self.peak = self.waits = 0
         self.simulating = Stopwatch()
-        """The time within it is the simulator's, and not the host's."""
+        """Measures the simulator's own time, which benchmarks subtract from the host's."""
         self.graph = self.launches = None
         self.sync_debug_mode = "default"
         self.pinned = weakref.WeakSet()
@@ -59,7 +59,11 @@ class Card:
         self._allocations = set()
 
     def become(self, name, *, memory=None, processors=1):
-        """Few processors keep the interpreter's grids small. None gives the card's own number."""
+        """Take the specification of the GPU called `name`.
+
+        Few multiprocessors keep the interpreter's grids small. `processors=None` gives the real
+        number.
+        """
         self.name, self.spec = name, CARDS[name]
         self.total = self.limit = memory or self.spec.memory
         self.processors = processors or self.spec.processors
@@ -81,12 +85,12 @@ class Card:
         self.used -= size
 
     def begin_copy(self, land):
-        """`land` is called when the host first waits for this copy or a later one."""
+        """Start an asynchronous copy. `land` runs when the host waits for it or a later one."""
         self.copies_begun += 1
         self._in_flight.append((self.copies_begun, land))
 
     def wait(self, why, *, until=None):
-        """The host waits for the whole stream, or for an event recorded after `until` copies."""
+        """Make the host wait for the whole stream, or for only the first `until` copies."""
         self.refuse_in_capture(why)
         self.waits += 1
         if until is None and self.sync_debug_mode == "warn":
@@ -108,7 +112,7 @@ class Card:
 
     @contextmanager
     def recording(self):
-        """Gives a list of the launches made within."""
+        """Yield a list that collects the launches made inside the block."""
         self.launches = []
         try:
             yield self.launches
@@ -120,7 +124,7 @@ card = Card()
 
 
 def poison(tensor):
-    """NaN in every float type, and -1 in the signed integers."""
+    """Fill a tensor's storage with bytes that are NaN as floats, and -1 as signed integers."""
     tensor.untyped_storage().fill_(1 if tensor.dtype == torch.bool else 255)
 
 

@@ -1,4 +1,4 @@
-"""Tensors that say they are on a card, and torch's operations on them."""
+"""Tensors that report the device "cuda", and torch's operations on them."""
 
 from functools import cache
 
@@ -12,7 +12,7 @@ aten = torch.ops.aten
 CUDA, CPU, META = torch.device("cuda", 0), torch.device("cpu"), torch.device("meta")
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 ONE_KERNEL_ON_A_CARD = {aten.scaled_dot_product_attention}
-"""A CPU build would take it apart, and hold every score in memory."""
+"""Operations that are not decomposed. On a CPU their parts would hold every score in memory."""
 INDEXING = {aten.index, aten.index_put_, aten.index_put, aten._index_put_impl_}
 READ_BY_THE_HOST = {
     aten._local_scalar_dense,
@@ -30,11 +30,11 @@ UNINITIALISED = {
     aten.new_empty_strided,
 }
 LARGEST_WITH_VALUES = 2**18
-"""In bytes, when the card does not compute. int64 tensors, which are indices, always have them."""
+"""The most bytes of a tensor that has values when the GPU does not compute. int64 has no limit."""
 
 
 class OnCard(torch.Tensor):
-    """Its values are in `inner`, on the CPU."""
+    """A tensor on the simulated GPU. Its values are in `inner`, on the CPU."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 
@@ -62,7 +62,7 @@ class OnCard(torch.Tensor):
 
 
 class CardMode(TorchDispatchMode):
-    """Catches the operations that make a tensor on the card from none that is there."""
+    """Catches the operations that make a GPU tensor from no GPU input, such as `torch.ones`."""
 
     @classmethod
     def _should_skip_dynamo(cls):
@@ -83,7 +83,7 @@ def _dispatch(op, args, kwargs):
     to_card = devices[0].type == "cuda" if devices else from_card
     if not (from_card or to_card):
         return op(*args, **kwargs)
-    if _is_composite(op):  # Inference mode hands these over whole.
+    if _is_composite(op):  # In inference mode, torch does not decompose these for us.
         with CardMode():
             return op._op_dk(COMPOSITE, *args, **kwargs)
     raw, named = unwrap((args, kwargs))
@@ -181,7 +181,7 @@ def _by_name(op, args, kwargs):
 
 
 def _run(op, args, kwargs):
-    """Compute it now, or if a graph is being captured, at each replay."""
+    """Run an operation now, or during a graph's capture, record it for each replay."""
     if card.graph and op._schema.is_mutable:
         result = args[0]
         card.graph.record(lambda args, kwargs: op(*args, **kwargs), args, kwargs)
@@ -216,7 +216,11 @@ def _compute(op, args, kwargs):
 
 
 def _pretend(op, args, kwargs):
-    """Large tensors are only shapes. What is made from them, or left unset, is noise or zeros."""
+    """Return an operation's result when the GPU does not compute.
+
+    Large tensors have only shapes. A small result that is uninitialised, or made from a large
+    tensor, is filled with noise or zeros.
+    """
     makes_memory = "device" in kwargs or op.overloadpacket in UNINITIALISED
     has_values = not any(tensor.is_meta for tensor in every(torch.Tensor, (args, kwargs)))
     if has_values and not makes_memory:

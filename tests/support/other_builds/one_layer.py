@@ -1,4 +1,4 @@
-"""Holds one layer, as a build of run_layer.c computes it, to plain torch."""
+"""Compares one decoder layer, as a build of run_layer.c computes it, with plain torch."""
 
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -59,7 +59,7 @@ INT16_CACHE = Precision(torch.float32, "none", 1e-3, int16_cache=True)
 
 
 def check_products(run, precision, step_ends=(1, 3, 6, 10, 15, 21, 89)):
-    """A prompt, whole and in steps of many sizes. Returns the name of the instruction used."""
+    """Check a prompt, whole and in steps of many sizes. Return the name of the instruction used."""
     layer = OneLayer(RAGGED, precision)
     table = 1 + np.random.default_rng(0).permutation(6)[None]
 
@@ -74,7 +74,7 @@ def check_products(run, precision, step_ends=(1, 3, 6, 10, 15, 21, 89)):
 
 
 def check_attention(run, precision):
-    """A prompt seen both ways, a window that passes the context, and three beams of the prompt."""
+    """Check a bidirectional prompt, a window past the context, and three beams of the prompt."""
     layer = OneLayer(GPTJ_HEAD, precision)
     tables = 1 + np.random.default_rng(0).permutation(20).reshape(4, 5)
     tables[2:, :4] = tables[0, :4]
@@ -118,7 +118,7 @@ class OneLayer:
         return found, instruction
 
     def compiled(self, run, steps, hidden):
-        """The layer's result and its instruction's name. The program's samples are checked too."""
+        """Return the layer's result and its instruction's name, and check the sampled tokens."""
         backend, layer = self.backend, self.layer
         arrays = [layer.norm.weight, layer.norm.bias]
         for matrix in (layer.expand, layer.contract):

@@ -1,4 +1,4 @@
-"""Builds run_layer.c for a processor. A builder returns a function from input to output."""
+"""Builds run_layer.c for a processor. Each builder returns a function from stdin to stdout."""
 
 import os
 import shutil
@@ -50,14 +50,17 @@ def as_process(*command):
 def under_qemu(folder, cc, *options):
     need(ARM_GCC, "qemu-aarch64", cc)
     command = [cc, *compiler.flags(*options)]
-    if cc == "clang":  # It has no OpenMP library for Arm here, so one thread does every task.
+    if cc == "clang":  # Clang has no OpenMP library for Arm here, so one thread runs every task.
         command += ["--target=aarch64-linux-gnu", "-fno-openmp"]
     program = build(folder, command, "-static", "-lgomp", "-lm")
     return as_process("qemu-aarch64", "-cpu", "max", program)
 
 
 def under_bochs(folder, processor, cc, *options):
-    """QEMU has neither AVX-512 nor AMX. Linux refuses Bochs's AMX, so none is booted."""
+    """Build for Bochs, which has the AVX-512 and AMX that QEMU lacks.
+
+    The program runs with no operating system, because Linux refuses Bochs's AMX.
+    """
     need("bochs", cc, "objcopy")
     known = subprocess.run(["bochs", "--help", "cpu"], capture_output=True, text=True)
     if processor not in known.stderr.split():

@@ -21,7 +21,9 @@ LINEUP = Lineup("a card", DEFAULTS, TILES, Path())
 
 
 def times(*workloads):
-    """From the candidate's seconds in each round, where the default takes one."""
+    """Return the times of a default that takes one second, paired with the candidate's, by
+    round.
+    """
     return {str(index): [(1, own) for own in rounds] for index, rounds in enumerate(workloads)}
 
 

@@ -1,4 +1,4 @@
-"""`gptj tune` on a card, and the start that follows it."""
+"""`gptj tune` on a GPU, and the start that follows it."""
 
 import json
 import os
@@ -46,7 +46,7 @@ def start():
 
 @pytest.fixture
 def saved():
-    """A tuning for `start`, and its file."""
+    """A tuning that `start` will load, and the path of its file."""
     lineup = Trials(SMALL, torch.float16, SETTINGS).lineup()
     tuning = lineup.defaults.with_tile("decode", lineup.candidates["decode"][1])
     save_tuning(lineup.path, tuning)
@@ -72,7 +72,7 @@ def test_the_command_tunes_without_ray_and_the_next_start_uses_it(env, narrow_fo
     assert found.token_ids == reference_greedy(narrow_folder, [5, 6], 3)
 
 
-def test_the_command_names_what_the_card_lacks(card, env, narrow_folder, tmp_path):
+def test_the_command_names_what_the_gpu_lacks(card, env, narrow_folder, tmp_path):
     done = tune(env, "--model", narrow_folder, "--quantize", "fp8")
     assert done.returncode == 1 and not list(tmp_path.rglob("*.json"))
     assert done.stderr == "error: quantize: the simulated A100 has no FP8; use quantize=int8\n"
@@ -116,7 +116,7 @@ def test_a_start_takes_the_saved_tiles_and_times_nothing(saved, monkeypatch):
     assert runner.model.backend.tuning == saved[0]
 
 
-def test_another_card_library_shape_or_precision_has_a_tuning_of_its_own(card, monkeypatch):
+def test_another_gpu_library_shape_or_precision_has_a_tuning_of_its_own(card, monkeypatch):
     def path(config=SMALL, dtype=torch.float16, **given):
         gpu, settings = Gpu(), SETTINGS.but(**given)
         return tuning_path(gpu, plain_backend(gpu, config, dtype, settings), settings.quantize)

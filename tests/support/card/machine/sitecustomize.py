@@ -1,4 +1,4 @@
-"""On PYTHONPATH, it gives the simulated card to each process, once that has imported torch.
+"""Installs the simulated GPU in each process that has this on PYTHONPATH, after torch's import.
 
 Importing torch at once would slow down the many processes of Ray that never need it.
 """
