@@ -24,6 +24,14 @@ def scale(source, target, FACTOR: tl.constexpr):
     tl.store(target + lanes, values.to(target.dtype.element_ty))
 
 
+@triton.jit
+def square_and_multiply(first, second, target):
+    lanes = tl.arange(0, 4)
+    x, y = tl.load(first + lanes), tl.load(second + lanes)
+    tl.store(target + lanes, x * x)
+    tl.store(target + 4 + lanes, x * y)
+
+
 def ones(*shape):
     return torch.ones(shape or 4, device="cuda")
 
@@ -174,6 +182,25 @@ def test_a_kernel_rounds_to_the_nearest_as_a_gpu_does(dtype):
     target = ones().to(dtype)
     scale[(1,)](values.to("cuda"), target, 1)
     assert target.float().tolist() == values.to(dtype).float().tolist()
+
+
+def test_a_repeated_operation_reads_its_own_operands():
+    target = ones(8)
+    for x, y in [(2, 3), (5, 7)]:
+        square_and_multiply[(1,)](ones() * x, ones() * y, target)
+        assert target.tolist() == [x * x] * 4 + [x * y] * 4
+
+
+def test_an_operation_is_type_checked_for_each_constant():
+    @triton.jit
+    def add(values, NUMBER: tl.constexpr):
+        tl.store(values, tl.load(values) + NUMBER)
+
+    values = ones().to(torch.int8)
+    add[(1,)](values, 100)
+    assert values[0] == 101
+    with pytest.raises(ValueError, match="out of range for type int8"):
+        add[(1,)](values, 200)
 
 
 def test_every_thread_sees_the_gpu():
