@@ -15,12 +15,12 @@ unexport PYTHONDONTWRITEBYTECODE
 IN_PARALLEL := --keep-going --output-sync --no-print-directory --jobs
 ONE_THREAD := OMP_NUM_THREADS=1
 
-# The quick tests, in two halves for two cores.
+# The quick tests, in two halves for two cores, with the lint beside them.
 QUICK := $(ONE_THREAD) $(BIN)/pytest -q -m 'not ray and not gpu and not slow' -p no:cacheprovider
 CORE := tests/engine tests/model tests/checkpoints
 
 check: .venv/dev-installed
-	$(MAKE) $(IN_PARALLEL) 2 quick-core quick-rest lint
+	$(MAKE) $(IN_PARALLEL) 3 quick-core quick-rest lint
 
 quick-core: .venv/dev-installed
 	$(QUICK) $(CORE)
