@@ -60,7 +60,7 @@ class Batch(Generic[Array]):
     beams: Array
     """[beams]: the indices of the sequences that are beams.
 
-    Each owns its blocks past the prefix.
+    A beam shares the KV blocks of its group's prefix, and has its own blocks after that.
     """
     beam_parents: Array
     """[beams]: the beam whose history each beam continues, as an index into `beams`."""
@@ -71,7 +71,10 @@ DeviceBatch = Batch[torch.Tensor]
 
 
 class Carried(NamedTuple):
-    """Inputs of a batch that the previous step left on the device, unread by the host."""
+    """Inputs of a batch that the previous step sampled, and that are still on the device.
+
+    They let the engine launch a step before the host has read the previous step's results.
+    """
 
     tokens: torch.Tensor
     """The tokens that the previous step sampled."""
@@ -90,7 +93,7 @@ class Carried(NamedTuple):
             tokens.index_copy_(0, self.rows, self.tokens)
 
     def parents(self, known: torch.Tensor) -> torch.Tensor:
-        """Return the batch's `beam_parents`, given as `known`, with the carried offsets added."""
+        """Return each beam's parent: `known` (the batch's `beam_parents`) plus the offsets."""
         if self.parent_offsets is None:
             return known
         if self.beams is None:

@@ -1,4 +1,4 @@
-"""Builds a model runner: places the weights on a device, and sizes the KV cache from the rest."""
+"""Builds a model runner: loads the weights on a device, and gives the KV cache the spare memory."""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -28,9 +28,10 @@ def build_runner(
     replicas_here: int = 1,
     assemble: Callable[[Backend, Iterable[Part]], GPTJ] = GPTJ,
 ) -> ModelRunner:
-    """Build the runner for a whole model, or for one rank's parts.
+    """Build the model runner for a whole model, or for one rank's share of a parallel model.
 
-    `replicas_here` is the most replicas that may share this machine's memory.
+    `parts` are the weights: the embedding, the decoder layers and the LM head. `replicas_here` is
+    the most replicas that may share this machine's memory.
     """
     if settings.device == "cuda":
         from serve_app.model.gpu import gpu_runner

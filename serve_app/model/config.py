@@ -21,7 +21,7 @@ INT4_GROUP = 32
 
 QUANTISED_BYTES: dict[Quantization, float] = {"int8": 1, "fp8": 1, "int4": 0.5 + 2 / INT4_GROUP}
 KV_SCALE_BYTES = 4
-"""The size of the float32 scale that an int8 cache stores for each head's key and value."""
+"""The size of the float32 scale in an int8 cache, for each attention head's key or value."""
 
 ROTARY_BASE = 10000
 
@@ -50,7 +50,10 @@ class ModelConfig:
 
     @property
     def parameters(self) -> int:
-        """The number of parameters that a stock GPT-J stores, which has no q, k or v biases."""
+        """The number of parameters in a standard GPT-J checkpoint of this shape.
+
+        Biases for q, k and v are not counted, since GPT-J has none.
+        """
         matrices = 4 * self.width**2 + 2 * self.width * self.inner
         layer = matrices + self.inner + 3 * self.width
         lm_head = self.vocab_size * (self.width + 1) if self.has_lm_head else 0

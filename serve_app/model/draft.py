@@ -20,7 +20,7 @@ DRAFT_SEQUENCES: dict[Device, int] = {"cpu": 3, "cuda": 16}
 
 @dataclass(frozen=True)
 class DraftWeights:
-    """A draft model's weights, prepared for a device. Its context is at most DRAFT_CONTEXT."""
+    """A draft model's weights, prepared for a device. `config.context` is at most DRAFT_CONTEXT."""
 
     name: str
     config: ModelConfig

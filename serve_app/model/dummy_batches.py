@@ -10,7 +10,10 @@ from serve_app.model.config import BLOCK_SIZE, PADDING_BLOCK, blocks_for
 
 
 class Span(NamedTuple):
-    """One synthetic request: `branches` sequences, each of `cached` old and `new` new tokens."""
+    """The shape of one synthetic request, which has `branches` sequences (choices or beams).
+
+    Each sequence has `cached` tokens in the KV cache, and `new` tokens to compute in this step.
+    """
 
     cached: int
     new: int

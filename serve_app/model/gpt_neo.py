@@ -1,7 +1,7 @@
 """GPT-Neo's forward pass, for use as a draft model, built from the operations of GPT-J's back ends.
 
-The model's parts are the token embedding, the position embedding, two `Layer`s for each GPT-Neo
-layer (its attention and then its MLP), and the head.
+The model's weights come in this order: the token embedding, the position embedding, two `Layer`s
+for each GPT-Neo layer (its attention and then its MLP), and the LM head.
 """
 
 from collections.abc import Iterable
@@ -22,7 +22,11 @@ IDLE_UNITS = 32
 
 
 class GPTNeo(GPTJ):
-    """A GPT-Neo model. The back end's config must have `inner=IDLE_UNITS`."""
+    """A GPT-Neo model.
+
+    The back end's config must have `inner=IDLE_UNITS`, since the attention kernels are given only a
+    dummy MLP. The real MLP runs after attention, as two separate matmuls.
+    """
 
     def __init__(self, backend: Backend, parts: Iterable[Part]) -> None:
         tokens, positions, *rest = parts

@@ -15,7 +15,7 @@ from serve_app.model.weights import Embedding, Layer, Norm, Part
 
 
 class GPTJ:
-    """A whole GPT-J model, or the parts that one rank holds.
+    """A whole GPT-J model, or the layers and shards that one rank of a parallel model holds.
 
     `reduce` sums a layer's output over the tensor-parallel ranks.
     """
@@ -86,7 +86,10 @@ class GPTJ:
         return self.output(self.backend.norm(hidden, self.final_norm)).float()
 
     def final_states(self, hidden: Tensor) -> Tensor:
-        """Apply the final LayerNorm in float32. A back end's own norm might round its result."""
+        """Apply the final LayerNorm in float32, with plain torch.
+
+        The back end's LayerNorm is not used, since it might round the result to 16 bits.
+        """
         config = self.backend.config
         norm = self.final_norm
         return functional.layer_norm(

@@ -19,7 +19,7 @@ def block_bytes(backend: Backend, layers: int) -> int:
 def allocate_kv(backend: Backend, layers: int, blocks: int) -> Tensor:
     """Allocate a zeroed KV cache, [layers, 2, blocks, *block_shape].
 
-    `blocks` includes the padding.
+    `blocks` includes the padding block.
     """
     shape = _shape(backend, layers, blocks)
     if backend.device.type != "cpu":
@@ -66,7 +66,11 @@ class BeamOrigins:
         self._by_block = self.slots.view(blocks, BLOCK_SIZE)
 
     def reorder(self, batch: HostBatch, carried: Carried | None, kv: Tensor | None = None) -> None:
-        """Give each beam its parent's slot numbers. If `kv` is given, also copy the parent's KV."""
+        """Reorder the beams for a step: each takes over the KV slot numbers of its parent beam.
+
+        If `kv` is given, also copy the parent's KV, for a back end that cannot read through the
+        slot numbers.
+        """
         arrays = [_own_blocks(batch), batch.beam_parents, batch.slots]
         blocks, parents, written = upload_together(arrays, self.slots.device)
         sources = blocks.index_select(0, carried.parents(parents) if carried else parents)
@@ -79,7 +83,10 @@ class BeamOrigins:
 
 
 def _own_blocks(batch: HostBatch) -> np.ndarray:
-    """Return [beams, blocks]: each beam's blocks from the one where its prefix ends, padded."""
+    """Return [beams, blocks]: the KV blocks that each beam does not share with its group.
+
+    They start at the block in which the shared prefix ends. Short rows end in the padding block.
+    """
     beams = batch.beams[:, None]
     first = batch.prefixes[beams] // BLOCK_SIZE
     last = (batch.lengths[beams] - 1) // BLOCK_SIZE

@@ -1,4 +1,4 @@
-"""Gumbel noise for sampling. It has no state: it depends only on the seed, branch and position.
+"""Stateless Gumbel noise for sampling: a hash of the seed, choice index, position and token.
 
 The argmax of `logits + Gumbel noise` is an exact sample. Unlike a search through cumulative sums,
 it hardly ever changes when a different batch rounds the logits differently.
@@ -20,7 +20,7 @@ SECOND = -0x3D4D51CB
 
 
 def noise_keys(draws: Iterable[tuple[int, int, int]]) -> Tensor:
-    """Hash each (seed, branch, position) into a row of two int32 keys, on the host."""
+    """Hash each (seed, choice index, position) into two int32 keys for `gumbel_noise`."""
     digests = [blake2b(b"(%d, %d, %d)" % draw, digest_size=8).digest() for draw in draws]
     return torch.frombuffer(bytearray().join(digests), dtype=torch.int32).view(-1, 2)
 

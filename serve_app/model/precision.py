@@ -45,7 +45,7 @@ def prepare_part(
     dtype: torch.dtype,
     scheme: Quantization,
 ) -> Part:
-    """Convert one part of a model for the engine.
+    """Convert an embedding, a decoder layer or the LM head to the precision that it will run in.
 
     Matrices are quantised to `scheme`. With "none", quantised matrices stay as they are and float
     matrices are cast to `dtype`. Norms and biases become float32.
@@ -68,5 +68,5 @@ def prepare_part(
         return Layer(norm, matrix(part.expand), matrix(part.contract))
     if part.output is None:
         return Head(norm, None)
-    # A GPU's FP8 product returns only 16 bits, which is too few for logits.
+    # A GPU's FP8 matmul returns only 16 bits, which is too few for logits.
     return Head(norm, matrix(part.output, "int8" if scheme == "fp8" else scheme))

@@ -1,4 +1,4 @@
-"""The model runner: the engine's interface to a loaded model, and its form on one device."""
+"""The model runner: the engine's interface to a loaded model, and its one-device implementation."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -29,9 +29,12 @@ class ModelRunner(ABC):
     default_batch_size = USUAL_BATCH_SIZE
     """The `max_batch_size` that suits this device, used if the settings give none."""
     asynchronous = False
-    """Whether `run` returns before the device has finished, and accepts carried tokens."""
+    """Whether `run` returns before the device has finished, and accepts `Carried` inputs."""
     sample_tokens: SamplingKernel | None = None
-    """The back end's sampling kernel, if it has one. The caller must check it before use."""
+    """The back end's sampling kernel, if it has one.
+
+    The caller must compare it with plain torch before use.
+    """
 
     @abstractmethod
     def run(self, batch: HostBatch, carried: Carried | None = None) -> Tensor:

@@ -1,6 +1,7 @@
-"""The fused weights that checkpoint readers yield and the model consumes, one part at a time.
+"""The fused weights that checkpoint readers yield and the model consumes.
 
-A model is one `Embedding`, then each `Layer` in order, then one `Head`.
+A model is a sequence of "parts", which are loaded one at a time: one `Embedding`, then each decoder
+`Layer` in order, then one `Head`, which has the final LayerNorm and the LM head.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -51,7 +52,7 @@ class Matrix:
 def stacked(matrices: Sequence[Matrix], dim: int = 0) -> Matrix:
     """Concatenate matrices of one quantisation, along their outputs (`dim` 0) or inputs (`dim` 1).
 
-    Along the inputs, the result computes the sum of the matrices' products, so biases are added.
+    Along the inputs, the result computes the sum of the matrices' outputs, so biases are added.
     """
 
     def join(tensors: list[Tensor | None]) -> Tensor | None:

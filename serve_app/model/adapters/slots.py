@@ -16,7 +16,7 @@ from serve_app.model.plain.backend import Backend
 from serve_app.model.transfer import pinned
 
 Adapt = Callable[[int, tuple[Target, ...], Tensor, Tensor], None]
-"""Adds LoRA's update in place, given (layer, targets, a product's input, its output)."""
+"""Adds LoRA's update in place, given (layer, targets, a matmul's input, its output)."""
 _Placed = dict[tuple[int, Target], tuple[Tensor, ...]]
 _ALIGNED_RANKS = 8
 
@@ -29,7 +29,8 @@ class Slots(ABC):
         self.columns = target_columns(backend.config.width, attention, backend.inner)
 
     def stage(self, weights: AdapterWeights) -> Any:
-        """Convert an adapter's weights to the form that `load` takes.
+        """Convert an adapter's weights to the form that `load` takes, which by default is
+        unchanged.
 
         Safe to call from any thread.
         """
@@ -47,7 +48,10 @@ class Slots(ABC):
 
 
 class SeparateSlots(Slots):
-    """LoRA slots for a CPU, where arithmetic is the cost: an adapter multiplies only its rows."""
+    """LoRA slots for a CPU: each adapter is multiplied only with the rows that use it.
+
+    A CPU is limited by arithmetic, so many small matmuls cost less than one large, masked matmul.
+    """
 
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend)
@@ -77,7 +81,7 @@ class SeparateSlots(Slots):
 
 
 class StackedSlots(Slots):
-    """LoRA slots for a GPU, where kernel launches are the cost.
+    """LoRA slots for a GPU: all adapters are stacked into one matrix, to save kernel launches.
 
     Every row is multiplied by every slot, and a mask keeps the result of the row's own adapter. No
     shape or address then depends on which adapters a batch uses, so a CUDA graph can capture it.
@@ -95,7 +99,7 @@ class StackedSlots(Slots):
         self.stacks = self._by_place(self._factors, self._shifts)
 
     def stage(self, weights: AdapterWeights) -> tuple[Tensor, Tensor]:
-        """Lay out an adapter as one slot's factors and shifts, in pinned host memory."""
+        """Copy an adapter's `Factors` into one slot's layout, in pinned host memory."""
         factors, shifts = self._zeros(self._rank, self._factors.dtype, torch.device("cpu"))
         stacks = self._by_place(factors, shifts)
         for place, arrays in weights.items():
@@ -110,9 +114,11 @@ class StackedSlots(Slots):
         self._shifts[:, own].copy_(shifts, non_blocking=True)
 
     def _zeros(self, rows: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Allocate zeroed factors and shifts for `rows` LoRA ranks.
+        """Allocate zeroed LoRA matrices and biases for a total LoRA rank of `rows`.
 
-        The factors of every layer and target lie side by side, so a slot is loaded with one copy.
+        The `down` and `up` matrices of every layer and target module lie side by side in one
+        tensor, so they are loaded into a slot with one copy. The second tensor has the `shift`
+        biases.
         """
         factors = torch.zeros(rows, sum(self._widths), dtype=dtype, device=device)
         return factors, factors.new_zeros(len(self._places), rows)

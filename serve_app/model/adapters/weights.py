@@ -1,4 +1,7 @@
-"""A LoRA adapter's weights, and each target's columns in a layer's two products. Needs no torch."""
+"""A LoRA adapter's weights, and where each target module lies in the fused weight matrices.
+
+Importing this module needs no torch.
+"""
 
 from typing import Any, Literal, NamedTuple
 
@@ -11,7 +14,10 @@ NO_ADAPTER = -1
 
 
 class Factors(NamedTuple):
-    """One target's LoRA update, `(x @ down.T + shift) @ up`. LoRA's scale is folded into `up`."""
+    """The LoRA update of one target module: `(x @ down.T + shift) @ up`.
+
+    `down` is LoRA's A, `up` is B transposed and multiplied by LoRA's scale, and `shift` is a bias.
+    """
 
     down: NDArray[Any]
     shift: NDArray[Any]
@@ -23,7 +29,7 @@ AdapterWeights = dict[tuple[int, Target], Factors]
 
 
 def target_columns(width: int, attention: int, inner: int) -> dict[Target, tuple[slice, slice]]:
-    """Map each target to its (input, output) columns in the fused product that computes it.
+    """Map each LoRA target module to its (input, output) columns in the fused matmul that has it.
 
     With tensor parallelism, `attention` and `inner` are the widths of one shard.
     """

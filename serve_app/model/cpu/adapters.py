@@ -1,4 +1,4 @@
-"""LoRA on a CPU: one kernel call for each product, however many adapters are in use."""
+"""LoRA on a CPU: one kernel call for each matmul, however many adapters are in use."""
 
 import ctypes
 import logging
@@ -27,7 +27,7 @@ _TARGETS = EXPANDING + CONTRACTING
 
 
 def cpu_slots(backend: CpuBackend) -> Slots:
-    """Return LoRA slots that use the compiled kernel if it passes its check, or else torch."""
+    """Return LoRA slots that use the compiled kernel, or torch if that kernel fails its check."""
     if isinstance(backend, CompiledBackend):
         if not (fault := probes.adapters_fault(CompiledSlots(backend), SeparateSlots(backend))):
             return CompiledSlots(backend)
@@ -72,7 +72,7 @@ class CompiledSlots(SeparateSlots):
         rows = torch.from_numpy(order)
 
         def adapt(layer: int, targets: tuple[Target, ...], x: Tensor, out: Tensor) -> None:
-            # A product that torch computed may be in a form that the kernel does not take.
+            # A matmul that torch computed may be in a form that the kernel does not take.
             if out.dtype != torch.float32 or not out.is_contiguous():
                 plain(layer, targets, x, out)
                 return

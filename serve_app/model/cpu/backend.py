@@ -103,20 +103,27 @@ class CpuBackend(Backend):
 
 @cache
 def _multiplies(place: Callable[[Matrix], Linear], dtype: torch.dtype) -> bool:
-    """Return whether the linear layers that `place` makes are right for this dtype here.
+    """Return whether a matmul implementation gives correct results for `dtype` on this CPU.
 
-    Many processors lack oneDNN's 16-bit products.
+    `place` builds the implementation's linear layer from a matrix. Many processors lack oneDNN's
+    16-bit matmuls.
     """
     return probes.product_fault(place, dtype) is None
 
 
 @dataclass
 class CompiledBackend(CpuBackend):
-    """The back end that calls our C kernels. Only FP8, which a CPU simulates, uses plain torch."""
+    """The back end that calls our C kernels.
+
+    FP8 matmuls fall back to plain torch, since a CPU can only simulate them.
+    """
 
     library: ctypes.CDLL = field(kw_only=True)
     int16_cache: bool = field(default=False, kw_only=True)
-    """Whether the KV cache is int16. Only a library that `native.prefers_int16` supports this."""
+    """Whether the KV cache is int16.
+
+    This needs kernels for which `native.prefers_int16` is true.
+    """
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -177,9 +184,9 @@ class CompiledBackend(CpuBackend):
         return result
 
     def plan(self, host: HostBatch, batch: DeviceBatch, origins: Tensor | None = None) -> Any:
-        """Describe the step to the kernels.
+        """Return the step's attention metadata as the C struct that the kernels read.
 
-        The result points into `batch`, which must stay alive.
+        The struct holds pointers into `batch`, which must stay alive while the struct is in use.
         """
         assert origins is None, "the kernel reads whole blocks, so beams must be copied"
         names = "positions slots starts lengths bidirectional windows block_tables"

@@ -50,7 +50,8 @@ def flags(*options: str) -> list[str]:
     # On every platform, the library shares the OpenMP threads that torch has already started.
     # Apple's compiler has no OpenMP library to link, but it does understand the directives.
     openmp = ["-Xclang", "-fopenmp"] if sys.platform == "darwin" else ["-fopenmp"]
-    # On Arm, GCC would reorder a tile's loop before it assigns registers, and spill half the sums.
+    # On Arm, GCC would reorder a matmul tile's loop before it assigns registers, and spill half the
+    # sums.
     tuning = ["-O2", "-ffp-contract=fast", "-fno-math-errno", "-fno-schedule-insns"]
     return [*tuning, "-fPIC", *openmp, *options]
 

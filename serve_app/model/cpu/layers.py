@@ -19,13 +19,14 @@ MOST_TOKENS = 32
 A larger step makes one call per layer, so that it can report progress.
 """
 TOKENS_PER_OUTPUT = 4
-"""The tokens per output row from which the last layer is trimmed.
+"""The ratio of a step's tokens to its output rows from which the last layer is trimmed.
 
-A trimmed layer writes every token's KV, but computes the rest only for the output rows."""
+A trimmed layer writes every token's KV, but computes the rest only for the output rows.
+"""
 
 
 class CompiledLayers:
-    """Runs a model's layers through `run_layers`.
+    """Runs a model's decoder layers through the C function `run_layers`.
 
     All layers must have the same shapes and dtypes.
     """
@@ -67,7 +68,11 @@ class CompiledLayers:
     def _finish_outputs(
         self, hidden: Tensor, kv: Tensor, plan: StepFields, batch: DeviceBatch
     ) -> None:
-        """Finish the last layer for the output rows only, treating each row as its own sequence."""
+        """Run the last decoder layer for the batch's output rows only, updating `hidden` in place.
+
+        The layer's KV must be written already. Each row is passed to the kernel as its own
+        sequence.
+        """
         rows = batch.output_rows
         owners = torch.searchsorted(batch.starts, rows, right=True) - 1
         arrays = {

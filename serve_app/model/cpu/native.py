@@ -112,7 +112,10 @@ def instruction_name(library: ctypes.CDLL, dtype: torch.dtype) -> str:
 
 
 def prefers_int16(library: ctypes.CDLL) -> bool:
-    """Return whether the library has int16 attention, which then replaces bfloat16 attention."""
+    """Return whether the kernels were built with int16 attention.
+
+    If so, a bfloat16 model keeps its KV cache in int16.
+    """
     return bool(library.pair_format() == FORMATS[torch.int16])
 
 
@@ -134,7 +137,7 @@ class Scratch:
         self._shape = (0, 0)
 
     def take(self, rows: int, columns: int) -> Tensor:
-        """Return a [rows, columns] view of the buffer, which the next user will overwrite."""
+        """Return a [rows, columns] view of the buffer, valid until the buffer's next use."""
         if self._shape != (rows, columns):
             self.address(4 * rows * columns)
             self._latest = self._memory[: rows * columns].view(rows, columns)
@@ -149,9 +152,9 @@ class Scratch:
 
 
 def dense(x: Tensor, columns: int) -> Tensor:
-    """Return `x` as contiguous float32 rows.
+    """Return `x` as contiguous float32 rows. Raise `ValueError` unless they are `columns` wide.
 
-    Check their width, or a kernel could read past them.
+    A kernel would read past the end of narrower rows.
     """
     if x.shape[1:] != (columns,):
         raise ValueError(f"expected rows of {columns} values, not the shape {tuple(x.shape)}")

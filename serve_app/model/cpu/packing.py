@@ -16,7 +16,7 @@ from serve_app.settings.engine import Quantization
 def packer(
     config: ModelConfig, dtype: torch.dtype, scheme: Quantization
 ) -> CompiledProducts | None:
-    """Return the compiled products that pack weights for this model.
+    """Return the `CompiledProducts` that reorders this model's weights for the CPU kernels.
 
     Returns None if replicas would use torch or oneDNN, whose packed weights cannot be shared
     between processes.

@@ -33,7 +33,10 @@ _OUTPUTS = 272
 
 
 def product_fault(place: Callable[[Matrix], Linear], dtype: torch.dtype) -> str | None:
-    """Check the linear layer that `place` builds from random weights of this dtype."""
+    """Check a matmul implementation against plain torch. Return what is wrong, or None.
+
+    `place` builds the implementation's linear layer, here from random weights of `dtype`.
+    """
     random = torch.Generator().manual_seed(0)
     x = torch.randn(max(_ROWS), 1152, generator=random)
     weight = torch.randn(_OUTPUTS, 1152, generator=random)
@@ -54,7 +57,10 @@ def product_fault(place: Callable[[Matrix], Linear], dtype: torch.dtype) -> str 
 
 
 def between_products_fault(fast: Backend) -> str | None:
-    """Check a back end's LayerNorm, rotary, KV write, attention and GELU."""
+    """Check a back end's LayerNorm, rotary, KV write, attention and GELU against plain torch.
+
+    Returns what is wrong, or None.
+    """
     plain = Backend(
         fast.config, fast.device, fast.dtype, fast.sinks, fast.shards, int8_cache=fast.int8_cache
     )
@@ -76,7 +82,10 @@ def between_products_fault(fast: Backend) -> str | None:
 
 
 def adapters_fault(fast: Slots, plain: Slots) -> str | None:
-    """Check that `fast` applies a random LoRA adapter as `plain` does."""
+    """Check that `fast` applies a random LoRA adapter as `plain` does.
+
+    Returns what is wrong, or None.
+    """
     random = np.random.default_rng(0)
     host = np.array([0, NO_ADAPTER, *[0] * 7])
     inputs, outputs = plain.columns["fc_out"]

@@ -1,4 +1,4 @@
-"""CPU matrix products that are faster than `F.linear`: our compiled kernel, and oneDNN's."""
+"""CPU matmuls that are faster than `F.linear`: our compiled kernel, and oneDNN's."""
 
 import ctypes
 from collections import defaultdict
@@ -30,7 +30,7 @@ class CompiledProducts:
         self.library = library
         self.threads = threads  # None follows torch's count, which may change.
         self.pack = pack
-        # In float32, quantised products take each input as two int8 terms, for more precision.
+        # In float32, quantised matmuls take each input as two int8 terms, for more precision.
         self.terms = 2 if dtype == torch.float32 else 1
         self.operands = Scratch()
         self.results: defaultdict[int, Scratch] = defaultdict(Scratch)

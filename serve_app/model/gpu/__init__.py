@@ -39,7 +39,7 @@ def gpu_runner(
     *,
     assemble: Callable[[Backend, Iterable[Part]], GPTJ] = GPTJ,
 ) -> GpuRunner:
-    """Build the runner for a model, or for one rank's parts of it, on the current GPU."""
+    """Build the model runner on the current GPU, for a whole model or for one rank's share."""
     gpu = Gpu()
     plain = plain_backend(gpu, config, dtype, settings)
     memory.check_weights_fit(gpu, config, dtype, settings)
@@ -49,7 +49,8 @@ def gpu_runner(
         if slots := settings.adapter_slots:
             rank = settings.max_adapter_rank or 1
             model.adapters = StackedSlots(backend, len(model.blocks), slots, rank)
-        # NCCL's watchdog does not see a collective inside a graph, so a lost rank would hang all.
+        # NCCL's watchdog does not see a collective inside a graph, so a lost rank would hang the
+        # other ranks.
         with_graphs = (
             backend is not plain and settings.gpu_path == "graphs" and settings.tensor_parallel == 1
         )
@@ -106,7 +107,7 @@ def _attempts(gpu: Gpu, plain: PlainBackend, settings: EngineSettings) -> Iterat
         yield _Attempt(tuned, "using the default tiles", fp8, tuned=True)
     if fp8:
         yield _Attempt(defaults, "restoring the FP8 weights for each product, which is slow", fp8)
-    # Matrix products are the part of Triton most likely to fail on an old GPU.
+    # Matmuls are the part of Triton most likely to fail on an old GPU.
     yield _Attempt(defaults, "trying the decode kernels alone")
     yield _Attempt(Tuning(), "using plain torch, which is much slower")
 
@@ -124,7 +125,11 @@ def _checked_graphs(gpu: Gpu, runner: GpuRunner, rows: int) -> DecodeGraphs | No
 
 
 def _report(gpu: Gpu, what: str, error: Exception, otherwise: str, *, start_with: str) -> None:
-    """Warn of a failed check, or raise if it broke the CUDA context, which needs a new process."""
+    """Log a warning that a start-up check failed, ending with the fallback in `otherwise`.
+
+    If the failure broke the CUDA context, no fallback can run in this process. Then raise a
+    `SettingsError` that tells the user to start again with `start_with`.
+    """
     failure = f"{what} failed their check on the {gpu.name} ({type(error).__name__}: {error})"
     if gpu.is_broken():
         raise SettingsError(f"{failure}; start again with {start_with}") from error

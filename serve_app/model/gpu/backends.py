@@ -39,7 +39,7 @@ def fused_backend(
 ) -> "FusedBackend":
     """Build the Triton back end for the same model as `plain`, without checking it.
 
-    With `fp8`, the back end uses the GPU's native FP8 product.
+    With `fp8`, the back end uses the GPU's native FP8 matmul.
     """
     from serve_app.model.gpu.fp8 import Fp8Backend
     from serve_app.model.gpu.fused import FusedBackend

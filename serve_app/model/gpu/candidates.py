@@ -15,7 +15,10 @@ from serve_app.model.gpu.tuning import (
 
 
 def candidates(slot: Slot, defaults: Tuning, tensor_cores: bool) -> list[Tile]:
-    """Return the tiles to try for a slot: the default first, then the likeliest winners."""
+    """Return the tile sizes to try for one kernel: the default first, then the likeliest winners.
+
+    `slot` names an attention kernel, or is the row count of a quantised matmul.
+    """
     default = defaults.tile(slot)
     others: list[Tile]
     if isinstance(slot, int):
@@ -56,7 +59,7 @@ def _prefills(tensor_cores: bool) -> list[Tile]:
 
 
 def _products(rows: int, tensor_cores: bool) -> list[Tile]:
-    """Return the candidate tiles for a quantised product of up to `rows` rows.
+    """Return the candidate tiles for a quantised matmul of up to `rows` rows.
 
     Neighbouring row counts share candidates, so tuning finds where one kind of tile overtakes
     another.

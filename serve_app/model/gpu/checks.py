@@ -85,14 +85,16 @@ def check_norm(fused: "FusedBackend", plain: Backend) -> None:
 
 
 def check_decode(fused: "FusedBackend", plain: Backend, *, shared: bool) -> None:
-    """Check decode attention for a plain sequence, a group of beams and a sliding window.
+    """Check decode attention for a lone sequence, a group of beams and a sliding window.
 
-    With `shared`, the beams' prompt is long enough to be read once for all of them. Beams read
-    through `BeamOrigins` in both cases.
+    With `shared`, the beams' prompt is long enough to be read once for all of them. With or without
+    it, beams find their KV through the `BeamOrigins` indirection.
+
+    Raises `Disagreement` if `fused` differs from `plain`.
     """
     beams = Span(40, 1, branches=3, prefix=35 if shared else 3, beams=True)
     spans = [Span(70, 1), beams, Span(_past_the_context(plain), 2, window=40)]
-    # With `processors=0` no history is split into pieces. With many processors, histories are
+    # With `processors=0` no sequence's keys are split (split-KV). With many processors, they are
     # split.
     check_attention(replace(fused, processors=plain.heads if shared else 0), plain, spans)
 
@@ -104,7 +106,10 @@ def check_prefill(fused: "FusedBackend", plain: Backend) -> None:
 
 
 def _past_the_context(backend: Backend) -> int:
-    """Return a position beyond the model's context, where attention sinks need their own query."""
+    """Return a position beyond the model's context length.
+
+    Only at such a position does the query for the attention sinks differ from the usual query.
+    """
     return min(backend.config.context + 40, MAX_POSITIONS - 20)
 
 
@@ -137,7 +142,7 @@ def check_attention(fused: "FusedBackend", plain: Backend, spans: Sequence[Span]
 def check_products(
     fused: "FusedBackend", plain: Backend, scheme: Quantization, counts: Sequence[int]
 ) -> None:
-    """Check a product at each of the model's quantised shapes, with each row count in `counts`."""
+    """Check the quantised matmul at each of the model's shapes and each row count in `counts`."""
     for shape in matrix_shapes(plain, scheme):
         check_product(fused, plain, shape, counts)
 
@@ -146,7 +151,7 @@ def check_product(
     fused: "FusedBackend", plain: Backend, shape: MatrixShape, counts: Sequence[int]
 ) -> None:
     noise = Noise(plain.device)
-    rounding = torch.bfloat16 if shape.scheme == "fp8" else plain.dtype  # FP8 products return this.
+    rounding = torch.bfloat16 if shape.scheme == "fp8" else plain.dtype  # FP8 matmuls return this.
     for matrix in random_matrices(shape, noise):
         found, expected = (one.linear(matrix, exact_output=shape.is_head) for one in (fused, plain))
         for rows in counts:
@@ -197,7 +202,10 @@ def _compare_input(
     dtype: torch.dtype,
     columns: slice = slice(None),
 ) -> None:
-    """Compare a product's input with `expected`, in each form that the kernel wrote."""
+    """Compare the activations that a kernel wrote for the next matmul with `expected`.
+
+    A kernel may write them as floats, in FP8, or both. Each form that it wrote is compared.
+    """
     if isinstance(found, Tensor):
         compare(what, found[:, columns], expected[:, columns], dtype)
         return

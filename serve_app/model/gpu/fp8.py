@@ -1,4 +1,4 @@
-"""The back end for GPUs with a native FP8 matrix product. Importing it needs Triton."""
+"""The back end for GPUs with a native FP8 matmul. Importing it needs Triton."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -18,10 +18,11 @@ PRODUCT_DTYPE = torch.bfloat16
 
 @dataclass(kw_only=True)
 class Fp8Backend(FusedBackend):
-    """The Triton back end with FP8 weights and activations.
+    """The Triton back end whose decoder layers multiply FP8 activations by FP8 weights.
 
-    The kernels that write a product's input also quantise it, and the product adds the bias. Each
-    token has its own scale, so no request's rounding depends on another request.
+    Activations are quantised inside the LayerNorm and GELU kernels that produce them, and the bias
+    is added inside the matmul, so neither needs a launch of its own. Each token has its own scale,
+    so no request's rounding depends on another request.
     """
 
     has_adapters: bool = False
@@ -48,7 +49,7 @@ class Fp8Backend(FusedBackend):
         return activations.out
 
     def linear(self, matrix: Matrix, *, exact_output: bool = False) -> Linear:
-        if matrix.weight.dtype != fp8.DTYPE:  # The head is int8.
+        if matrix.weight.dtype != fp8.DTYPE:  # The LM head is int8.
             return super().linear(matrix, exact_output=exact_output)
         assert matrix.scale is not None
         return partial(

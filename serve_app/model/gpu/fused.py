@@ -1,7 +1,8 @@
 """The GPU back end that launches the Triton kernels. Importing it needs Triton.
 
-A layer of a decode step is six launches: add and norm, the first product, rotary with the KV
-write, attention, merging with GELU, and the second product.
+A layer of a decode step is six launches: the residual add with LayerNorm, the QKV and fc_in matmul,
+rotary with the KV write, attention, the merge of attention's partial results with GELU, and the
+out_proj and fc_out matmul.
 """
 
 import math
@@ -31,7 +32,10 @@ _LONGEST_GRID = 2**16 - 1
 
 
 class ProductInput(NamedTuple):
-    """The buffers that a kernel writes a product's input to: in 16 or 32 bits, FP8, or both."""
+    """The buffers in which a kernel leaves the activations for the next matmul.
+
+    `out` has them in 16 or 32 bits, if `writes_out`. `rounded` and `scales` have them in FP8.
+    """
 
     out: Tensor
     writes_out: bool = True
@@ -51,7 +55,7 @@ class FusedBackend(PlainBackend):
     def __post_init__(self) -> None:
         super().__post_init__()
         head_size = self.config.head_size
-        # Each half of a head must be as deep as a tensor core's product.
+        # Pad an attention head so that each half has the 16 dimensions that a tensor core needs.
         self._lanes = max(32, next_power_of_2(head_size))
         self._heads = {"HEADS": self.heads, "HEAD": head_size, "LANES": self._lanes}
         self._scale = head_size**-0.5 * math.log2(math.e)
@@ -62,7 +66,7 @@ class FusedBackend(PlainBackend):
 
     @property
     def product_dtype(self) -> torch.dtype:
-        """The dtype of the results of a layer's two products, which the kernels read."""
+        """The output dtype of a decoder layer's matmuls, which the next kernels read."""
         return self.dtype
 
     def describe(self) -> str:
@@ -84,7 +88,7 @@ class FusedBackend(PlainBackend):
         return ProductInput(torch.empty(rows, width, dtype=self.dtype, device=self.device))
 
     def as_input(self, x: Tensor) -> Activations:
-        """Convert `x` to the form in which the kernels would pass it to a layer's product."""
+        """Convert `x` to the form that this back end's matmuls take, such as FP8 with scales."""
         return x
 
     def _place(self, matrix: Matrix) -> Linear:
@@ -136,7 +140,7 @@ class FusedBackend(PlainBackend):
         return target if target.rounded is not None else target.out
 
     def rotate_and_store(self, fused: Tensor, cache: Tensor, batch: DeviceBatch) -> Tensor:
-        """Write the new keys and values to the cache, and return the queries."""
+        """Apply the rotary embedding, write the new KV to the cache, and return the queries."""
         queries = fused.new_empty(len(fused), self.heads, 2, self._lanes, dtype=self.dtype)
         pointwise.rotate_and_store[len(fused), self.heads](
             fused,
@@ -170,7 +174,10 @@ class FusedBackend(PlainBackend):
             )
 
     def decode(self, queries: Tensor, cache: Tensor, plan: Plan) -> Tensor:
-        """Run attention for the rows that prefill does not take, and return the partial results."""
+        """Run decode attention for the rows that are not in a prefill tile.
+
+        Returns a partial result for each split of a row's keys, for `merge_and_activate` to merge.
+        """
         state = self._lanes + attention.STATE_EXTRA.value
         partials = torch.empty(max(plan.parts, 1), self.heads, state, device=self.device)
         if plan.programs:

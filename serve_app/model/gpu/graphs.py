@@ -37,9 +37,9 @@ _COLUMNS = ("tokens", "positions", "slots", "adapters")
 
 
 class Variant(NamedTuple):
-    """Identifies the graph that a step needs.
+    """The key that selects a step's CUDA graph: its padded row count, and the features it uses.
 
-    Steps without LoRA or shared prompts do not pay for them.
+    LoRA and shared prompts have separate graphs, so that other steps do not run their kernels.
     """
 
     rows: int
@@ -49,9 +49,10 @@ class Variant(NamedTuple):
 
 
 def _tile_values(rows: int, spare_tiles: int) -> int:
-    """Return the size of the tile list.
+    """Return the most integers that a graph's list of attention tiles (see `tiles.py`) can need.
 
-    A row has a single tile, and perhaps a prefix or sink tile.
+    Each row has one tile of its own, and at most one prefix or sink tile. Splitting long tiles adds
+    up to `spare_tiles` more.
     """
     return (2 * rows + spare_tiles) * FIELDS
 
@@ -60,8 +61,8 @@ def _tile_values(rows: int, spare_tiles: int) -> int:
 def _layout(rows: int, spare_tiles: int) -> dict[str, int]:
     """Map each input's name to its offset in the buffer that all graphs read.
 
-    Zeros are padding: such a row writes its KV to the padding block and attends to nothing. The
-    block tables come last, so that only the part in use need be copied.
+    A row whose inputs are all zero is padding: it writes its KV to the padding block and attends to
+    nothing. The block tables come last, so that only the part in use need be copied.
     """
     sizes = dict.fromkeys(_COLUMNS, rows)
     sizes |= {"merges": 2 * rows, "count": 1, "tiles": _tile_values(rows, spare_tiles)}

@@ -66,7 +66,10 @@ def check_weights_fit(
 def divide_memory(
     gpu: Gpu, model: GPTJ, settings: EngineSettings, *, with_graphs: bool
 ) -> MemoryBudget:
-    """Size the batch, the graphs and the KV cache, once the weights are on the GPU."""
+    """Choose the batch size, the largest CUDA graph and the KV cache's size from the free memory.
+
+    The weights must already be on the GPU.
+    """
     block = block_bytes(model.backend, len(model.blocks))
     reserved = _working_bytes(gpu, model, settings)
     tokens = settings.kv_cache_tokens or (gpu.free_bytes() - reserved) // block * BLOCK_SIZE
@@ -86,7 +89,10 @@ def _batch_size_for(cache_tokens: int) -> int:
 
 
 def _kv_blocks(gpu: Gpu, settings: EngineSettings, room: int, context: int) -> int:
-    """Return how many KV blocks to allocate, of the `room` that fit. Raise if too few fit."""
+    """Return how many KV blocks to allocate, given that `room` blocks fit in the free memory.
+
+    Raises `SettingsError` if they cannot hold `kv_cache_tokens`, or by default one full context.
+    """
     needed = blocks_for(settings.kv_cache_tokens or context)
     if room < needed:
         fits = f"the KV cache has room for {max(room, 0) * BLOCK_SIZE} tokens"

@@ -43,7 +43,10 @@ class PlainBackend(Backend):
         return multiply
 
     def _place(self, matrix: Matrix) -> Linear:
-        """Put a matrix on the GPU, and return its product. The results have the bias's dtype."""
+        """Put a matrix on the GPU, and return the function that multiplies by it.
+
+        That function's results have the dtype of the matrix's bias.
+        """
         return partial(self._multiply, matrix.map(lambda own: own.to(self.device).contiguous()))
 
     def _multiply(self, matrix: Matrix, x: Tensor) -> Tensor:
@@ -57,7 +60,10 @@ class PlainBackend(Backend):
     def _restoring_product(
         self, x: Tensor, restore: Callable[[slice], Tensor], bias: Tensor
     ) -> Tensor:
-        """Multiply with cuBLAS, a slice of outputs at a time, which `restore` dequantises."""
+        """Multiply `x` by a quantised matrix with cuBLAS, dequantising a slice of it at a time.
+
+        `restore` returns the dequantised weights for a slice of the matrix's outputs.
+        """
         step = max(RESTORED_VALUES // x.shape[1] // CUBLAS_TILE, 1) * CUBLAS_TILE
         slices = (slice(first, first + step) for first in range(0, len(bias), step))
         pieces = [self._product(x, restore(outputs), bias[outputs]) for outputs in slices]
@@ -81,9 +87,10 @@ class PlainBackend(Backend):
 
     @cached_property
     def _widens_in_cublas(self) -> bool:
-        """Whether cuBLAS can return a 16-bit product's float32 sums unrounded.
+        """Whether cuBLAS can multiply 16-bit matrices into float32 results, with no rounding.
 
-        The probe's sums are 63**3, which no 16-bit float can hold.
+        This is tested with a matmul whose results are 63**3, which no 16-bit float can hold. A
+        failure is logged as a warning.
         """
         x = torch.full((8, 64), 63, dtype=self.dtype, device=self.device)
         x[:, 0] = 0

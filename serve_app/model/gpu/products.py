@@ -18,7 +18,7 @@ from serve_app.model.weights import Matrix
 _PACKED_AT_ONCE = 2**24
 """The weights to pack at a time. Packing a whole matrix at once would fragment the GPU's memory."""
 _FEWEST_STEPS = 2
-"""The fewest loop iterations that each split of a product's depth (split-K) must have."""
+"""The fewest loop iterations that each split of a matmul's input dimension (split-K) must have."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,10 @@ def pack(matrix: Matrix, device: torch.device) -> PackedMatrix:
 
 
 def _int4_halves(stored: Tensor) -> Tensor:
-    """Reorder int4 weights from ggml's order to all the words' low bytes, then their high bytes."""
+    """Reorder int4 weights from ggml's order for the kernel, which reads them as 16-bit words.
+
+    Returns [rows, 2, words] bytes: the low byte of every word, and then the high byte.
+    """
     groups = stored.view(len(stored), -1, INT4_GROUP // 2)
     levels = torch.cat([groups & 15, groups >> 4], dim=2).view(len(stored), 2, 2, -1)
     return levels[:, :, 0] | levels[:, :, 1] << 4

@@ -31,7 +31,10 @@ class MatrixShape(NamedTuple):
 
 
 def matrix_shapes(backend: Backend, scheme: Quantization) -> list[MatrixShape]:
-    """Return the shapes of a layer's two matrices and of the LM head."""
+    """Return the shapes of the model's three kinds of weight matrix.
+
+    They are the fused QKV and fc_in, the fused out_proj and fc_out, and the LM head.
+    """
     config = backend.config
     attended = backend.heads * config.head_size
     head: Quantization = "int8" if scheme == "fp8" else scheme
@@ -43,7 +46,10 @@ def matrix_shapes(backend: Backend, scheme: Quantization) -> list[MatrixShape]:
 
 
 def random_matrices(shape: MatrixShape, noise: Noise) -> list[Matrix]:
-    """Return a random quantised matrix of this shape. For int4, add a second that has offsets."""
+    """Return a list of random quantised matrices of this shape, one for each kernel variant.
+
+    int8 and FP8 have one matrix. int4 has two: without group offsets, and with them.
+    """
     scheme, outputs, inputs, _ = shape
     bias = noise(outputs)
     size = inputs**-0.5

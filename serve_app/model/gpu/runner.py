@@ -41,9 +41,10 @@ class GpuRunner(LocalRunner):
         return super().describe() + graphs
 
     def _copy(self, copies: Tensor) -> None:
-        """Copy KV blocks, a few layers at a time.
+        """Copy KV blocks by (source, destination) pairs, a few layers at a time.
 
-        Many forks at once would need a gigabyte otherwise.
+        With all layers at once, many sequences forking in one step would need a gigabyte of
+        temporary memory.
         """
         layer_bytes = len(copies) * self.kv[0, :, 0].nbytes
         for layers in self.kv.split(max(1, COPY_BYTES // layer_bytes)):

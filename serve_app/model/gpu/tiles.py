@@ -1,15 +1,15 @@
 """Builds the attention kernels' work lists on the host, once for each step.
 
-A tile is a run of consecutive queries and the keys that they read. A *prefill* tile has many of
-one prompt's tokens. The decode kernel's tiles are of three kinds:
+A tile is a run of consecutive queries and the keys that they read. A *prefill* tile has many of one
+prompt's tokens. The decode kernel's tiles are of three kinds:
 
 - A *single* tile has one token.
 - A *prefix* tile has the tokens of several beams or choices of a request, and only the keys of
   their common prompt, which is thus read only once. Those tokens' single tiles read the rest.
 - A *sink* tile has one token under a sliding window, and only the keys of the attention sinks.
 
-Any of those three is cut into pieces if it has many keys. Each piece leaves a partial result for
-each of its rows, and a row's partial results are then merged.
+Any of those three is split along its keys if it has many, as in flash-decoding. Each split leaves a
+partial result for each of its rows, and a row's partial results are then merged.
 """
 
 from typing import NamedTuple
@@ -64,7 +64,10 @@ class Plan(NamedTuple):
     decode_count: Tensor
     tile: AttentionTile
     programs: int
-    """The programs to launch for each head. They loop over the tiles, so any number works."""
+    """The programs to launch for each attention head.
+
+    They loop over the tiles, so any number works.
+    """
     parts: int
     """The number of partial results to allocate."""
     merges: Tensor
@@ -89,7 +92,11 @@ class TileCutter(NamedTuple):
         return min(programs // self.heads, rows * (MAX_SPLITS - 1))
 
     def cut(self, batch: HostBatch, *, prompts_apart: bool) -> Tiles:
-        """Cut a batch into tiles. Without `prompts_apart`, prompt tokens get single tiles too."""
+        """Divide a batch's attention into tiles.
+
+        With `prompts_apart`, prompts are left to the prefill path. Without it, as in a CUDA graph,
+        each of a prompt's tokens gets its own tile in the decode kernel.
+        """
         rows = owners = np.arange(len(batch.tokens))
         prompts = rows[:0]
         prefill = prefix = np.zeros((0, FIELDS), np.int64)
@@ -155,7 +162,10 @@ class TileCutter(NamedTuple):
 
 
 def _take_prefixes(single: Ints, groups: Ints, prefixes: Ints, most_rows: int) -> Ints:
-    """Make the prefix tiles, and move the start of their rows' single tiles past the prefix."""
+    """Return tiles that read a shared prompt's keys once for up to `most_rows` beams or choices.
+
+    `single` has each row's own tile, and is changed in place to start after the shared prompt.
+    """
     # Under a window, each row attends to a different part of the prompt, so nothing is shared.
     may_share = (prefixes >= BLOCK_SIZE) & (single[:, WINDOW] == 0)
     may_share &= single[:, POSITION] >= prefixes
@@ -181,11 +191,11 @@ def _take_prefixes(single: Ints, groups: Ints, prefixes: Ints, most_rows: int) -
 def _cut_into_pieces(
     tiles: Ints, *, singles: int, tokens: int, spare: int, step: int
 ) -> tuple[Ints, Ints]:
-    """Split long tiles into pieces, and return `Tiles.decode` and `Tiles.merges`.
+    """Split long decode tiles along their keys (split-KV). Return `Tiles.decode` and `.merges`.
 
-    `tiles` has the prefix and sink tiles, followed by `singles` single tiles. No piece has more
-    than 1 / `spare` of all the keys, so at most `spare` tiles are added. A full piece's length is a
-    multiple of the kernel's `step`. A tile with no keys is dropped.
+    `tiles` has the prefix and sink tiles, followed by `singles` single tiles. No split has more
+    than 1 / `spare` of all the keys, so at most `spare` tiles are added. A full split's length is a
+    multiple of `step`, the keys in one iteration of the kernel. A tile with no keys is dropped.
     """
     lengths = tiles[:, END] - tiles[:, FIRST]
     longest = (int(lengths.sum()) // (spare * step) + 1) * step if spare else MAX_POSITIONS

@@ -16,10 +16,13 @@ SINGLE_TOKENS = 17
 """A sequence with at most this many new tokens (one and its drafts) takes the decode kernel."""
 
 ROW_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048)
-"""The row counts that have their own product tile. A product uses the smallest that is enough."""
+"""The row counts that have their own matmul tile.
+
+A matmul uses the tile of the smallest count that covers its rows.
+"""
 
 MAX_SPLITS = 16
-"""The most pieces that a product's depth, or an average sequence's history, is cut into."""
+"""The most splits of a matmul's inputs (split-K), or of an average sequence's keys (split-KV)."""
 
 DRAW_LANES = 4096
 FIRST_WITH_TENSOR_CORES = (8, 0)
@@ -41,18 +44,18 @@ class AttentionTile:
     """The number of keys in each iteration of the loop."""
     warps: int = 4
     stages: int = 1
-    """The software pipeline's stages. A key's address takes up to two loads, which share them."""
+    """Triton's `num_stages`. They also cover the one or two loads that find a key's address."""
     pieces: int = 2
-    """1 to multiply a head whole, or 2 to multiply it in halves."""
+    """1 to multiply an attention head's dimensions all at once, or 2 to do so in two halves."""
     registers: int | None = None
     """The limit on registers per thread."""
     programs: int = 8
-    """The programs per SM that decode aims for when it splits long histories."""
+    """The programs per SM that decode aims for when it splits long sequences' keys."""
 
 
 @dataclass(frozen=True)
 class ProductTile:
-    """The launch configuration of an int8 or int4 product: what one program computes."""
+    """The launch configuration of an int8 or int4 matmul: what one program computes."""
 
     rows: int
     """The number of input rows. With one row, tensor cores are not used."""
@@ -64,12 +67,12 @@ class ProductTile:
     stages: int = 3
     registers: int | None = None
     programs: int = 3
-    """The depth is split (split-K) until each SM has this many programs."""
+    """The input dimension is split (split-K) until each SM has this many programs."""
 
 
 Tile = AttentionTile | ProductTile | None
 Slot = Literal["decode", "shared", "prefill"] | int
-"""What a tile is chosen for: an attention kernel, or products with one of the ROW_COUNTS."""
+"""What a tile is chosen for: an attention kernel, or matmuls with one of the ROW_COUNTS."""
 SLOTS: tuple[Slot, ...] = ("decode", "shared", "prefill", *ROW_COUNTS)
 
 ONE_QUERY = AttentionTile(queries=1, keys=32)
@@ -78,7 +81,10 @@ ONE_ROW = ProductTile(rows=1, span=8, depth=1024, stages=1, programs=4)
 
 @dataclass(frozen=True)
 class Tuning:
-    """A tile for each kernel. `Tuning()` multiplies no matrices in Triton."""
+    """The tile sizes for each kernel.
+
+    The default, `Tuning()`, is the last to be tried at start: none of its tiles uses `tl.dot`.
+    """
 
     decode: AttentionTile = ONE_QUERY
     shared: AttentionTile | None = None
@@ -105,7 +111,10 @@ class Tuning:
 
 
 def has_tensor_cores(capability: tuple[int, int], dtype: torch.dtype) -> bool:
-    """Return whether Triton's products use tensor cores, which cannot compute exact float32."""
+    """Return whether Triton's matmuls use tensor cores for this GPU and dtype.
+
+    They never do in float32, which tensor cores cannot compute exactly.
+    """
     return capability >= FIRST_WITH_TENSOR_CORES and dtype != torch.float32
 
 
@@ -118,7 +127,8 @@ def tuning_for(capability: tuple[int, int], dtype: torch.dtype, int8_cache: bool
     stages = 7 if int8_cache and capability in (FIRST_WITH_TENSOR_CORES, HOPPER) else 4
     decode = AttentionTile(16, 32, stages=stages, registers=THREE_PROGRAMS)
     if hopper:
-        # Hopper waits for each product of converted int8 values, so an int8 head stays whole.
+        # Hopper waits for each matmul of converted int8 values, so an int8 attention head is not
+        # halved.
         prefill = AttentionTile(128, 32, warps=8, stages=3, pieces=1 if int8_cache else 2)
     elif int8_cache:
         prefill = AttentionTile(32, 32, stages=3)
@@ -132,7 +142,7 @@ def tuning_for(capability: tuple[int, int], dtype: torch.dtype, int8_cache: bool
         # With no limit stated, the compiler spills registers here to fit one more program.
         ProductTile(32, 64, 128, registers=THREE_PROGRAMS),
         ProductTile(64, 128, 128, warps=8, programs=2),
-        *[many] * 2,  # Logits come 256 rows at a time, so the head is never dequantised.
+        *[many] * 2,  # Logits come 256 rows at a time, so the LM head is never dequantised.
         *[None] * 3,
     )
     return Tuning(decode, decode, prefill, products)

@@ -41,7 +41,10 @@ def working_driver() -> Driver | None:
 
 
 def has_gpu() -> bool:
-    """Return whether the machine has an NVIDIA GPU, even with no driver, that is not hidden."""
+    """Return whether the machine has an NVIDIA GPU, whether or not its driver works.
+
+    Returns False if CUDA_VISIBLE_DEVICES hides every GPU.
+    """
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
     return working_driver() is not None or any(
@@ -64,7 +67,12 @@ def gpu_fault() -> str | None:
 
 
 def use_gpu(settings: EngineSettings, find_fault: Callable[[], str | None] = gpu_fault) -> bool:
-    """Decide whether to run on the GPU. A GPU that is present but unusable raises or warns."""
+    """Return whether to run on the GPU.
+
+    If the GPU is unusable, raise `SettingsError` when `device` is "cuda", or when the driver works
+    and no model is named, since the CPU's default is another model. Otherwise fall back to the CPU,
+    with a warning if the machine has a GPU.
+    """
     if settings.device == "cpu":
         return False
     if (fault := find_fault()) is None:

@@ -11,7 +11,10 @@ LEADER = 0
 
 @dataclass(frozen=True)
 class RankLayout:
-    """One rank's stage and shard. Ranks are numbered shard by shard, from the last stage back."""
+    """One rank's pipeline stage and tensor-parallel shard.
+
+    A stage's ranks are consecutive, and the last stage comes first, so that it has rank 0.
+    """
 
     rank: int
     shards: int
@@ -43,12 +46,12 @@ class RankLayout:
         return self.rank - self.shards if self.rank >= self.shards else None
 
     def layers(self, config: ModelConfig) -> range:
-        # Spare layers go to early stages, since the last stage also holds the head and samples.
+        # Spare layers go to early stages, since the last stage also holds the LM head and samples.
         first, end = (-(-config.layers * s // self.stages) for s in (self.stage, self.stage + 1))
         return range(first, end)
 
     def parts(self, config: ModelConfig) -> list[int]:
-        """Return the indices of this rank's parts, in the list of embedding, layers and head."""
+        """Return the indices of this rank's weights in the list [embedding, *layers, LM head]."""
         embedding = [0] if self.stage == 0 else []
         head = [config.layers + 1] if self.rank == LEADER else []
         return [*embedding, *(1 + layer for layer in self.layers(config)), *head]

@@ -28,7 +28,7 @@ Order = HostBatch | tuple[int, AdapterWeights]
 
 
 class Meeting:
-    """The rendezvous store that the leader opens for ranks that reach it at `host`."""
+    """The `torch.distributed` rendezvous store, which rank 0 opens at its own address, `host`."""
 
     def __init__(self, host: str) -> None:
         self.address: Address
@@ -53,7 +53,7 @@ class Meeting:
 
 
 class Links:
-    """One rank's process groups. A process can be only one rank."""
+    """One rank's `torch.distributed` process groups. A process can be only one rank."""
 
     def __init__(self, layout: RankLayout) -> None:
         self.layout = layout
@@ -80,7 +80,7 @@ class Links:
             self._stage, _ = dist.new_subgroups(layout.shards, timeout=PATIENCE, backend=backend)
 
     def announce(self, order: Order) -> None:
-        """Send an order from the leader to every other rank."""
+        """Send a batch to run, or a LoRA adapter to load, from rank 0 to every other rank."""
         message = torch.frombuffer(bytearray(pickle.dumps(order)), dtype=torch.uint8)
         # The first stage, which has the highest ranks, should start first.
         for rank in range(self.layout.ranks - 1, LEADER, -1):
@@ -88,7 +88,10 @@ class Links:
             dist.send(message, rank)
 
     def next_order(self) -> Order:
-        """Wait for the leader's next order, with no timeout. Raises if the leader has died."""
+        """Wait, with no timeout, for the next batch or LoRA adapter from rank 0.
+
+        Raises if rank 0 has died.
+        """
         size = torch.zeros(1, dtype=torch.int64)
         arrival = dist.irecv(size, LEADER)
         assert arrival is not None
@@ -99,9 +102,9 @@ class Links:
         return order
 
     def reduce(self, update: Tensor) -> Tensor:
-        """All-reduce `update` over the stage's shards.
+        """All-reduce a layer's output over the tensor-parallel ranks of this pipeline stage.
 
-        Before `join`, as in profiling, do nothing.
+        Before `join` has been called, as during memory profiling, `update` is returned unchanged.
         """
         if self._stage is not None:
             update = update.contiguous()

@@ -1,4 +1,4 @@
-"""One rank of a parallel model: its part of the weights, and its side of each step."""
+"""One rank of a tensor- or pipeline-parallel model: its share of the weights and of each step."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -24,7 +24,7 @@ from serve_app.settings.engine import EngineSettings
 
 
 class RankFailure(RuntimeError):
-    """A step failed midway, so the ranks are out of step and this model can never run again."""
+    """A step failed midway, so the ranks are no longer synchronised and cannot run again."""
 
 
 class Stage(GPTJ):
@@ -45,7 +45,8 @@ class Rank:
     """One rank's model runner and connections.
 
     A rank loads before it connects, so that a slow or failed load holds up no collective. `parts`
-    are those that `layout.parts` lists, not yet sharded.
+    are the weights that `layout.parts` selects for this pipeline stage, which the constructor cuts
+    into this rank's shard.
     """
 
     def __init__(
@@ -70,7 +71,7 @@ class Rank:
 
     @torch.inference_mode()
     def follow(self) -> NoReturn:
-        """Run every step and load every adapter that the leader announces, for ever."""
+        """Run every batch and load every LoRA adapter that rank 0 sends. Never returns."""
         while True:
             batch = self.links.next_order()
             if isinstance(batch, tuple):
@@ -84,9 +85,10 @@ class Rank:
 
 
 class LeadingRunner(ModelRunner):
-    """The engine's runner for a parallel model. It runs the leader, and drives the other ranks.
+    """The engine's runner for a parallel model: runs rank 0, and sends each batch to the others.
 
-    The other ranks get their tokens from this host, so steps cannot overlap.
+    The other ranks get their tokens from this host, so a step cannot be launched before the
+    previous step's tokens have been read from the device.
     """
 
     def __init__(self, leader: Rank, follower_blocks: Iterable[int]) -> None:

@@ -13,16 +13,19 @@ from serve_app.model.weights import Layer, Part
 
 
 def shard_part(part: Part, config: ModelConfig, shard: int, shards: int) -> Part:
-    """Return one shard of a layer, or any other part unchanged.
+    """Return one tensor-parallel shard of a decoder layer. An embedding or LM head is unchanged.
 
-    The shards' outputs sum to the whole layer's output. Cuts fall between heads, where `quantize`
-    also ends its rotation groups.
+    The shards' outputs sum to the whole layer's output. Cuts fall between attention heads, so they
+    never divide one of int8's Hadamard rotation groups.
     """
     if shards == 1 or not isinstance(part, Layer):
         return part
 
     def share(tensor: Tensor, sections: list[int], dim: int = 0) -> Tensor:
-        """Take this shard's piece of each section. Sizes count values, however they are stored."""
+        """Cut `tensor` into `sections`, such as q, k, v and fc_in, and keep this shard of each.
+
+        The sizes count weights, and are scaled for a tensor of packed weights or group scales.
+        """
         stored = [size * tensor.shape[dim] // sum(sections) for size in sections]
         return torch.cat(
             [piece.chunk(shards, dim)[shard] for piece in tensor.split(stored, dim)], dim

@@ -36,7 +36,7 @@ def plan_attention(
     origins: Tensor | None = None,
     sequences: Sequence[int] | None = None,
 ) -> list[SequenceView]:
-    """Return a view of each of `sequences`, or by default of every sequence in the batch."""
+    """Return each sequence's rows, KV slots and attention mask. `sequences` selects a subset."""
     sequences = range(len(batch.lengths)) if sequences is None else sequences
     keys = [_visible_keys(batch, index, sinks) for index in sequences]
     slots = _locate(batch, sequences, keys, device, origins)
@@ -101,7 +101,11 @@ def _unseen(
 def attend(
     query: Tensor, sink_query: Callable[[], Tensor], kv: Tensor, plan: list[SequenceView]
 ) -> Tensor:
-    """Compute attention for [tokens, heads, head_size] queries. Sinks use `sink_query()`."""
+    """Compute attention for [tokens, heads, head_size] queries.
+
+    The keys of attention sinks are scored against `sink_query()`: the same queries, rotated for a
+    position that is capped at the model's context length.
+    """
     sink_query = cache(sink_query)
     result = torch.empty_like(query)
     for view in plan:

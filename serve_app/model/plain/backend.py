@@ -19,7 +19,7 @@ from serve_app.model.quantize.int8 import hadamard
 from serve_app.model.weights import Matrix, Norm
 
 Activations = Any
-"""A matrix product's input: a tensor, or a back end's own quantised form of a tensor."""
+"""A matmul's input: a tensor, or a back end's own quantised form of a tensor."""
 Linear = Callable[[Activations], Tensor]
 Layers = Callable[[Tensor, Tensor, DeviceBatch, Any], Iterator[int]]
 """A function that runs every layer, given the first four arguments of `GPTJ.transform`.
@@ -48,7 +48,7 @@ class Backend:
     dtype: torch.dtype
     sinks: int = 0
     shards: int = 1
-    """With tensor parallelism, this back end holds 1/shards of the heads and of the MLP."""
+    """With tensor parallelism, this back end holds 1/shards of the attention heads and MLP."""
     int8_cache: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
@@ -67,7 +67,7 @@ class Backend:
         """Put a matrix on the device, and return the function that multiplies by it.
 
         With `exact_output`, results are not rounded to 16 bits, and the caller may keep them.
-        Without it, the next product may overwrite a result.
+        Without it, the next matmul may overwrite a result.
         """
         matrix = matrix.map(lambda tensor: tensor.to(self.device))
         weight = matrix.weight
@@ -76,7 +76,7 @@ class Backend:
         return partial(_widening_linear, matrix=matrix)
 
     def joined(self, blocks: Sequence[Block]) -> Layers | None:
-        """Return a function that runs all these layers at once, if this back end has one."""
+        """Return a function that runs all these layers in one call, or None if there is none."""
         return None
 
     def norm(self, hidden: Tensor, norm: Norm) -> Tensor:
@@ -91,21 +91,21 @@ class Backend:
         return self.norm(hidden, norm)
 
     def unrounded(self, activations: Activations) -> Tensor:
-        """Return a product's input as an ordinary float tensor, which is what LoRA reads."""
+        """Return the activations as a float tensor for LoRA, even if the matmul takes FP8."""
         return cast(Tensor, activations)
 
     def plan(self, host: HostBatch, batch: DeviceBatch, origins: Tensor | None = None) -> Any:
         """Prepare the attention metadata that `attend_and_activate` uses in every layer of a step.
 
-        If `origins` is given, it is `BeamOrigins.slots`, and beams read their own blocks through
-        it.
+        `origins`, if given, is `BeamOrigins.slots`: the indirection through which beams find the KV
+        of their generated tokens.
         """
         return plan_attention(host, self.sinks, self.device, origins)
 
     def attend_and_activate(
         self, fused: Tensor, cache: Tensor, batch: DeviceBatch, plan: Any
     ) -> Activations:
-        """Run what lies between a layer's two products: rotary, the KV write, attention and GELU.
+        """Apply rotary, the KV write, attention and GELU to the output of the QKV and fc_in matmul.
 
         `fused` is [tokens, q | k | v | mlp] and the result is [tokens, attention | mlp]. `cache` is
         [2, blocks, *block_shape], and each back end chooses the layout within a block. Slots that a
@@ -134,7 +134,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def _widening_linear(x: Tensor, matrix: Matrix) -> Tensor:
-    """Multiply in float32 by narrower weights, converting a slice of them at a time."""
+    """Multiply in float32 by 16-bit or quantised weights, converting a slice of them at a time."""
     x = hadamard(x.float(), matrix.rotation)
     if matrix.weight.dtype == fp8.DTYPE:
         x = fp8.as_multiplied(x)

@@ -1,8 +1,8 @@
 """Writes and reads one layer's KV cache in plain torch.
 
-In int8, a head's block has its [BLOCK_SIZE, head_size] values and then a float32 scale for each
-slot. The cache is thus one tensor, and blocks are copied and shared in the same way at every
-precision.
+In int8, each attention head's share of a block has its [BLOCK_SIZE, head_size] values and then a
+float32 scale for each slot. The cache is thus one tensor, and blocks are copied and shared in the
+same way at every precision.
 """
 
 import torch

@@ -1,4 +1,7 @@
-"""GPT-J's rotary position embedding, which rotates adjacent pairs at the start of each head."""
+"""GPT-J's rotary position embedding.
+
+It rotates adjacent pairs among the first `rotary_dim` dimensions of each attention head.
+"""
 
 import torch
 from torch import Tensor
@@ -14,7 +17,10 @@ def rotary_table(rotary_dim: int) -> Tensor:
 
 
 def rotate(heads: Tensor, angles: Tensor) -> Tensor:
-    """Rotate [tokens, heads, head_size] by `angles`, which has each token's row of the table."""
+    """Apply the rotary embedding to [tokens, heads, head_size] queries or keys.
+
+    `angles` has each token's row of `rotary_table`.
+    """
     cos, sin = angles[:, None].unbind(2)
     span = 2 * cos.shape[-1]
     even = heads[..., 0:span:2]

@@ -20,7 +20,7 @@ _VALUES_AT_ONCE = 2**18
 def quantize(matrix: Matrix, scheme: Quantization, config: ModelConfig, device: Device) -> Matrix:
     """Quantise a matrix to `scheme`, with no calibration.
 
-    Return it as it is if already so stored.
+    A matrix that is already in that scheme is returned unchanged.
     """
     if matrix.weight.dtype == STORED_AS[scheme]:
         return matrix

@@ -1,4 +1,4 @@
-"""Quantises a model to int4 one part at a time, running calibration text through each part."""
+"""Quantises a model to int4 a layer at a time, calibrating each layer on sample text."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -41,7 +41,7 @@ lemon. Le train est en retard, aber das macht nichts. Let x be a real number suc
 def calibrated(
     config: ModelConfig, parts: Iterable[Part], texts: Sequence[Sequence[int]], fit: Fit
 ) -> Iterator[Part]:
-    """Yield the model's parts with their matrices quantised by `fit`. The embedding is unchanged.
+    """Yield the model's weights in order, quantised by `fit`. The embedding is unchanged.
 
     Each matrix is calibrated on the activations that the already quantised matrices give it.
     """
@@ -59,7 +59,7 @@ def calibrated(
 def read_unrounded(
     config: ModelConfig, parts: Iterable[Part], texts: Sequence[Sequence[int]]
 ) -> tuple[list[Tensor], Matrix | None]:
-    """Run the texts through the model in float32, holding one part in memory at a time.
+    """Run the texts through the model in float32, holding one layer in memory at a time.
 
     Returns each text's final hidden states, and the LM head.
     """
@@ -127,9 +127,10 @@ class _Calibration:
         return self.fit(matrix, torch.cat(inputs))
 
     def _fitted_in_two(self, matrix: Matrix, inputs: list[Tensor]) -> Matrix:
-        """Quantise a layer's second matrix as two halves, for attention's outputs and the MLP's.
+        """Quantise a layer's fused out_proj and fc_out matrix as two separate matrices.
 
-        The two sets of inputs differ in magnitude, so each needs its own damping.
+        Their inputs, from attention and from the MLP, differ in magnitude, so each needs its own
+        damping.
         """
         if matrix.weight.dtype == torch.uint8:
             return matrix

@@ -25,7 +25,7 @@ _VALUES_AT_ONCE = 2**26
 
 
 def weighted(matrix: Matrix, inputs: Tensor) -> Matrix:
-    """Round to the nearest level, with scales that favour the inputs of highest variance."""
+    """Quantise a matrix to int4 by rounding, with scales that favour high-variance inputs."""
     mean, importance = _centre(inputs)
 
     def fitted(rows: Matrix) -> Matrix:
@@ -37,7 +37,7 @@ def weighted(matrix: Matrix, inputs: Tensor) -> Matrix:
 
 
 def compensated(matrix: Matrix, inputs: Tensor) -> Matrix:
-    """Quantise one input's weights at a time, and adjust the remaining weights for their error.
+    """Quantise a matrix to int4 a column at a time, adjusting the other columns for the error.
 
     This is GPTQ in its LDL form, which needs no inverse. The inputs of highest variance go first.
     """
@@ -66,7 +66,11 @@ def _centre(inputs: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _feedback(inputs: Tensor, diagonal: Tensor) -> Tensor:
-    """Return the matrix whose entry [j, k], for k < j, is how much of j's error input k absorbs."""
+    """Return GPTQ's error feedback matrix, from the Cholesky factor of the inputs' covariance.
+
+    Entry [j, k], for k < j, is the share of input j's rounding error that is added to input k's
+    weights. `diagonal` has the damped variances.
+    """
     covariance = torch.zeros(len(diagonal), len(diagonal))
     for start in range(0, len(diagonal), _BLOCK):  # The factorisation reads only the lower half.
         end = start + _BLOCK
@@ -92,9 +96,10 @@ class _Rounding:
         self.levels = torch.empty(weights.shape, dtype=torch.int8)
 
     def settle(self, start: int, end: int) -> None:
-        """Quantise inputs `start` up to `end`.
+        """Quantise the weights of inputs `start` up to `end`.
 
-        Halving the range turns most work into large products.
+        The range is halved recursively, so that most of the error feedback is done in large
+        matmuls.
         """
         if end - start == 1:
             group = self.groups[start]

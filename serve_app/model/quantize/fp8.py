@@ -16,6 +16,6 @@ def rounded(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def as_multiplied(x: Tensor) -> Tensor:
-    """Round activations to FP8 and back to float32, as a GPU's FP8 product would see them."""
+    """Round activations to FP8 and back to float32, as a GPU's FP8 matmul would see them."""
     values, scale = rounded(x)
     return values.float() * scale[:, None]

@@ -36,7 +36,7 @@ def values(weight: Tensor, scale: Tensor, offset: Tensor | None = None) -> Tenso
 def rounded(matrix: Matrix, importance: Tensor | None = None) -> Matrix:
     """Quantise each weight to its nearest level.
 
-    `importance` weights each input's squared error.
+    `importance`, if given, weighs each input column's squared error when the scales are chosen.
     """
     scale = best_scales(matrix.weight, importance)
     groups = matrix.weight.float().unflatten(1, (-1, INT4_GROUP))
@@ -47,8 +47,9 @@ def rounded(matrix: Matrix, importance: Tensor | None = None) -> Matrix:
 def best_scales(weight: Tensor, importance: Tensor | None) -> Tensor:
     """Return each group's float16 scale.
 
-    Without `importance` this is ggml's rule. With it, each of `_PEAK_LEVELS` is tried with its
-    least-squares scale, and the scale with the least weighted error wins.
+    Without `importance`, the weight of largest magnitude maps to -8, as in ggml. With it, each of
+    `_PEAK_LEVELS` is tried with its least-squares scale, and the scale with the least weighted
+    error wins.
     """
     groups = weight.float().unflatten(1, (-1, INT4_GROUP))
     low = groups.amin(2)

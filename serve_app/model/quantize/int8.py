@@ -19,7 +19,7 @@ def rounded(matrix: Matrix, config: ModelConfig, device: Device) -> Matrix:
 
     A CPU quantises the activations too, and their outliers would take the precision from all other
     values. So for a CPU, weights and activations both get a Hadamard rotation, which spreads the
-    outliers and leaves the product unchanged.
+    outliers and leaves the matmul's result unchanged.
     """
     group = rotation(matrix.weight.shape[1], config) if device == "cpu" else 0
     values = hadamard(matrix.weight.float(), group)
@@ -39,7 +39,8 @@ def rotation(columns: int, config: ModelConfig) -> int:
     """Return the width of the Hadamard groups for a matrix with this many inputs, or 0 for none."""
     group = math.gcd(WIDEST_ROTATION, columns)
     if columns != config.width:
-        # Tensor parallelism cuts these columns between heads, and no group may straddle a cut.
+        # Tensor parallelism cuts these columns between attention heads, and no group may straddle a
+        # cut.
         finest_mlp_cut = config.inner // math.gcd(config.inner, config.heads)
         group = math.gcd(group, config.head_size, finest_mlp_cut)
     return group if group > 1 else 0

@@ -1,7 +1,7 @@
 """The Triton kernels. They take contiguous tensors, and compute in float32.
 
-Triton evaluates annotations, so a tuple that grows in an unrolled loop cannot be annotated for
-mypy.
+Some of these files turn off mypy's `assignment` error. A tuple that grows in an unrolled loop would
+need a type annotation, which Triton would try to evaluate.
 """
 
 import os

@@ -2,9 +2,12 @@
 """Paged attention with an online softmax, for decode and prefill. `tiles.py` plans the work.
 
 `best` is the highest score so far, `total` the sum of 2**(score - best), and `mixed` the values
-summed with those weights. SCALE therefore includes log2(e). A head is multiplied in the PIECES that
-`cache.read` returns. An int8 cache's scales are applied to the scores and the weights, which are
-far fewer than the cache's values. Keys that no query of a tile attends to are never read.
+summed with those weights. SCALE therefore includes log2(e). An int8 cache's scales are applied to
+the scores and the softmax weights, which are far fewer than the cache's values. Keys that no query
+of a tile attends to are never read.
+
+HEAD is the size of an attention head, and LANES is that size padded to a power of two. The head
+dimension is multiplied whole if PIECES is 1, and in two halves if PIECES is 2.
 """
 
 import triton
@@ -38,7 +41,10 @@ def _field(tile: tl.tensor, field: tl.constexpr) -> tl.tensor:
 def _read_queries(
     starts: tl.tensor, present: tl.tensor, PIECES: tl.constexpr, LANES: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """Load the queries as PIECES tensors of [queries, LANES / PIECES], in the keys' lane order."""
+    """Load a tile's queries, cut along the head dimension into PIECES [queries, LANES / PIECES].
+
+    `rotate_and_store` has already put their dimensions in the order in which the keys are read.
+    """
     pieces = ()
     for piece in tl.static_range(PIECES):
         lanes = piece * (LANES // PIECES) + tl.arange(0, LANES // PIECES)
@@ -60,7 +66,7 @@ def _add_product(sums: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
 def _empty_state(
     QUERIES: tl.constexpr, TOTALS: tl.constexpr, PIECES: tl.constexpr, LANES: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """Return the online softmax's initial `best`, `total` and pieces of `mixed`.
+    """Return the online softmax's initial state: `best`, `total`, and `mixed` in PIECES slices.
 
     TOTALS is 1, or the number of keys in an iteration. In that case each key has its own column of
     `total`, which takes registers but saves a sum across warps in every iteration.
@@ -86,7 +92,10 @@ def _absorb(
     LANES: tl.constexpr,
     SCALE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Add the keys and values at `slots` to the running softmax, for the queries that see them."""
+    """Update the online softmax's `state` with the keys and values at these KV slots.
+
+    `seen` is the attention mask, which is true where a query attends to a key.
+    """
     best, total, mixed = state
     PIECES: tl.constexpr = len(query)
     key = read(keys, slots, head, 0, PIECES, query[0].dtype, HEADS, HEAD, LANES)
@@ -119,7 +128,10 @@ def _store_mixed(
     HEAD: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """Store each query's `mixed` times `factor`, with the head's dimensions back in order."""
+    """Store each query's weighted sum of values, `mixed`, multiplied by `factor`.
+
+    An int8 cache is read with the even dimensions first, and this restores their usual order.
+    """
     starts, present = starts[:, None], present[:, None]
     if values.dtype.element_ty == tl.int8:
         if len(mixed) == 2:
@@ -159,7 +171,7 @@ def decode(
 
     The grid is (heads, programs), and the programs take the tiles in turn. A CUDA graph's grid is
     fixed, so the number of tiles is read from memory. `partials` is [parts, heads, LANES +
-    STATE_EXTRA], and gets one part for each query of each tile.
+    STATE_EXTRA], and gets one partial result for each query of each tile.
     """
     head, members = tl.program_id(0), tl.arange(0, QUERIES)
     for index in range(tl.program_id(1), tl.load(tile_count).to(tl.int32), tl.num_programs(1)):
@@ -212,7 +224,8 @@ def prefill(
 ) -> None:
     """Compute prefill attention. The grid is (heads, tiles of up to QUERIES of a prompt's tokens).
 
-    A beam has many new tokens only when it is recomputed, so no key is read through `BeamOrigins`.
+    This kernel ignores the `BeamOrigins` indirection. A beam is prefilled only when it is being
+    recomputed, and then its KV is in its own blocks.
     """
     head, tile = tl.program_id(0), tiles + tl.program_id(1) * FIELDS
     table, members = tables + tl.load(tile + TABLE), tl.arange(0, QUERIES)
@@ -223,7 +236,7 @@ def prefill(
     sinks = tl.where(window > 0, tl.minimum(_field(tile, END), SINKS), 0)
     state = _empty_state(QUERIES, 1, PIECES, LANES)
 
-    # Sinks take a second pass through the same loop. In a branch of their own, their products would
+    # Sinks take a second pass through the same loop. In a branch of their own, their matmuls would
     # make each of a Hopper GPU's matrix instructions wait for the one before. Hoisting is disabled
     # because addresses that the compiler moved out of this loop would spill registers.
     for of_sinks in tl.range(1 + (sinks > 0), disable_licm=True):

@@ -1,5 +1,8 @@
 # mypy: allow-untyped-decorators, disable-error-code="assignment"
-"""Writes and reads one head in the KV cache, in the layout of `plain/cache.py`."""
+"""Writes and reads one attention head's keys or values, in the KV layout of `plain/cache.py`.
+
+HEAD is the size of an attention head, and LANES is that size padded to a power of two.
+"""
 
 import triton
 import triton.language as tl
@@ -67,12 +70,14 @@ def read(
     HEAD: tl.constexpr,
     LANES: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Load one head at these slots, with its dimensions along AXIS, in the order of `piece_lanes`.
+    """Load one attention head's keys or values at these KV slots, as DTYPE.
 
-    The head is returned whole or in two PIECES. An int8 cache is read as 16-bit words, whose low
-    bytes make the first half and whose high bytes the second. Its values are not scaled.
+    Returns a tuple of PIECES tensors: the whole head dimension, or its two halves. That dimension
+    lies along AXIS, and the slots along the other axis. The caller chooses AXIS because Triton
+    would not software-pipeline the loads if their result were transposed.
 
-    The caller chooses AXIS because transposing the result would keep the loads out of the pipeline.
+    An int8 cache is loaded two bytes at a time, so the even dimensions come first and then the odd.
+    Its integers are only converted to floats: the caller must apply the scales from `read_scales`.
     """
     is_int8: tl.constexpr = cache.dtype.element_ty == tl.int8
     # Counting in units of several values keeps each slot's arithmetic within 32 bits.
@@ -104,9 +109,10 @@ def read(
 def piece_lanes(
     cache: tl.tensor, piece: tl.constexpr, PIECES: tl.constexpr, LANES: tl.constexpr
 ) -> tl.tensor:
-    """Return the head's dimensions in one of `read`'s pieces.
+    """Return the indices, within an attention head, of the dimensions in slice number `piece`.
 
-    In int8 the even dimensions are first.
+    Attention cuts the padded head dimension into PIECES equal slices. With a float cache the
+    dimensions are in their usual order. With an int8 cache the order is 0, 2, 4, ..., 1, 3, 5, ...
     """
     lanes = piece * (LANES // PIECES) + tl.arange(0, LANES // PIECES)
     if cache.dtype.element_ty == tl.int8:
@@ -118,6 +124,6 @@ def piece_lanes(
 def read_scales(
     cache: tl.tensor, slots: tl.tensor, head: tl.tensor, HEADS: tl.constexpr, HEAD: tl.constexpr
 ) -> tl.tensor:
-    """Load the scales of one head of an int8 cache at these slots."""
+    """Load the dequantisation scales of one attention head at these slots of an int8 cache."""
     start = _head_block(cache, slots // BLOCK, head, HEADS, HEAD)
     return tl.load(_scales(start, HEAD) + slots % BLOCK)

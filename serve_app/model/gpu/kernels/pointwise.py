@@ -1,7 +1,8 @@
 # mypy: allow-untyped-decorators
-"""The kernels that work on one token at a time: LayerNorm, rotary, the KV write, merging and GELU.
+"""The per-token kernels: LayerNorm, rotary, the KV write, merging split attention, and GELU.
 
-The two kernels that write a product's input also quantise it to FP8, if they are given `rounded`.
+The outputs of `add_and_norm` and `merge_and_activate` go to a matmul. If those kernels are given
+the buffer `rounded`, they also write their output there in FP8.
 """
 
 import triton
@@ -17,9 +18,9 @@ FP8_SMALLEST_PEAK = tl.constexpr(fp8.SMALLEST_PEAK)
 
 @triton.jit
 def _fp8_scale(values: tl.tensor) -> tl.tensor:
-    """Return the FP8 scale for `values`.
+    """Return the FP8 scale for `values`, or NaN if any of the values is NaN.
 
-    The sum propagates any NaN, which the maximum would ignore.
+    `tl.max` ignores NaN, so the sum of `values - values` is added to propagate it.
     """
     peak = tl.maximum(tl.max(tl.abs(values)), FP8_SMALLEST_PEAK)
     return peak / FP8_LARGEST + tl.sum(values - values)
@@ -119,7 +120,11 @@ def _merged(
     LANES: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tensor:
-    """Merge the `count` partial results at each of `states` into [heads, LANES], STEP at a time."""
+    """Merge one token's partial attention results into its attention output, [heads, LANES].
+
+    `states` points to the first of each attention head's `count` partial results. The loop reads
+    STEP of them in each iteration.
+    """
     lanes = tl.arange(0, LANES)
     best, total = tl.full(states.shape, LOWEST, tl.float32), tl.zeros(states.shape, tl.float32)
     mixed = tl.zeros([states.shape[0], LANES], tl.float32)
@@ -166,11 +171,13 @@ def merge_and_activate(
     TANH: tl.constexpr,
     WRITES_OUT: tl.constexpr,
 ) -> None:
-    """Merge decode attention's partial results, and apply GELU, to make the second product's input.
+    """Merge decode attention's partial results, and apply GELU to the MLP's activations.
 
-    The grid is (tokens, shares of a row), and a share has TOGETHER heads and UNITS of the MLP's
-    units. A row with no partial results already has its attention in `out`, from prefill. FP8 has
-    one scale for a row, so it needs the whole row in one program.
+    Together they are the input of the fused out_proj and fc_out matmul.
+
+    The grid is (tokens, slices of a row), and a slice has TOGETHER attention heads and UNITS of the
+    MLP's units. A row with no partial results already has its attention in `out`, from prefill. FP8
+    has one scale for a row, so it needs the whole row in one program.
     """
     row, share = tl.program_id(0).to(tl.int64), tl.program_id(1)
     start = row * (HEADS * HEAD + INNER)

@@ -1,9 +1,10 @@
 # mypy: allow-untyped-decorators, disable-error-code="assignment"
-"""Matrix products with int8 and int4 weights, which are dequantised in registers.
+"""Matmuls with int8 and int4 weights, which are dequantised in registers.
 
 `gpu/products.py` lays the weights out. Each output has `words` 16-bit words, and each word has
-PARTS weights: 2 in int8, and 4 in int4. Part p of word w multiplies input p * words + w. One part
-of consecutive words therefore multiplies consecutive inputs, and nothing need be shuffled.
+PARTS weights: 2 in int8, and 4 in int4. A "part" is one of those bit fields. Part p of word w
+multiplies input p * words + w. One part of consecutive words therefore multiplies consecutive
+inputs, and nothing need be shuffled.
 """
 
 import triton
@@ -19,7 +20,7 @@ GROUP = tl.constexpr(INT4_GROUP)
 def _read_words(
     weight: tl.tensor, own: tl.tensor, start: tl.tensor, words: tl.tensor, WORDS: tl.constexpr
 ) -> tl.tensor:
-    """Load [outputs, WORDS] packed words for the outputs `own`, starting at word `start`."""
+    """Load [outputs, WORDS] 16-bit words of packed weights, from word `start` of the rows `own`."""
     at = start + tl.arange(0, WORDS)[None, :]
     places = weight.to(tl.pointer_type(tl.uint16)) + own.to(tl.int64)[:, None] * words + at
     return tl.load(places, mask=at < words, other=0)
@@ -34,7 +35,10 @@ def _read_groups(
     words: tl.tensor,
     WORDS: tl.constexpr,
 ) -> tl.tensor:
-    """Load int4's scales or offsets for WORDS words. One int64 holds a float16 for each part."""
+    """Load the int4 group scales or offsets that apply to WORDS words, from word `start`.
+
+    Each int64 of `table` holds four float16 values, one for each 4-bit field of a word.
+    """
     groups = start // GROUP + tl.arange(0, WORDS // GROUP)[None, :]
     places = table.to(tl.pointer_type(tl.int64)) + groups * outputs + own[:, None]
     return tl.load(places, mask=groups < words // GROUP, other=0)
@@ -58,9 +62,10 @@ def _read_weights(
     PARTS: tl.constexpr,
     WORDS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Load the weights as [outputs, WORDS] floats for each part.
+    """Load packed weights as an [outputs, WORDS] float tensor for each bit field of a word.
 
-    int8's scales are not applied yet.
+    int4 weights are fully dequantised. int8 weights are only converted to floats, and the caller
+    must apply each output's scale.
     """
     packed = _read_words(weight, own, start, words, WORDS)
     if PARTS == 2:
@@ -83,7 +88,9 @@ def _read_weights(
 def _sum_of_splits(
     sums: tl.tensor, partials: tl.tensor, arrivals: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """Store this split's sums in `partials`. Return the tile's sums, and whether they are complete.
+    """Do the split-K reduction: return a tile's sums, and whether they are complete.
+
+    Every split stores its own sums in `partials`, and counts itself in `arrivals`.
 
     The split that finishes last adds up all the splits in a fixed order, so the result does not
     depend on timing. That split also resets the tile's counter for the next launch.
@@ -125,7 +132,7 @@ def product(
 ) -> None:
     """Multiply `count` rows of `x` by quantised weights, and add the bias.
 
-    The grid is (tiles of ROWS rows, spans of outputs, splits of the words). Rows come first, so
+    The grid is (tiles of ROWS rows, tiles of SPAN outputs, split-K splits). Rows come first, so
     that programs which read the same weights run together and hit the cache. The weights are the
     left operand, which a tensor core can take from the registers where they were dequantised.
     """
@@ -178,9 +185,9 @@ def restore(
     SPAN: tl.constexpr,
     WORDS: tl.constexpr,
 ) -> None:
-    """Dequantise outputs `first` up to `end` into `out`.
+    """Dequantise rows `first` up to `end` of a packed weight matrix into `out`.
 
-    The grid is (runs of words, output spans).
+    The grid is (tiles of WORDS 16-bit words, tiles of SPAN rows).
     """
     start, spanned = tl.program_id(0) * WORDS, tl.program_id(1) * SPAN + tl.arange(0, SPAN)
     own = tl.minimum(first + spanned, end - 1)

@@ -1,9 +1,10 @@
 # mypy: allow-untyped-decorators
 """The sampling kernel: temperature, top_p, Gumbel noise and the choice of a token, with no sort.
 
-A sample from the top_p nucleus is its best member under the noise. So the best of all tokens is
-tried first. If that token is outside the nucleus, so is every token that is no likelier, and the
-best of the remaining tokens is tried. This takes about 1 / top_p rounds.
+A sample from the top_p nucleus is the member with the highest logit plus Gumbel noise. So the token
+that is best by that measure in the whole vocabulary is tried first. If that token is outside the
+nucleus, so is every token that is no likelier, and the best of the remaining tokens is tried. This
+takes about 1 / top_p rounds.
 """
 
 import triton

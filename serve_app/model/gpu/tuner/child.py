@@ -88,7 +88,10 @@ def _answer(make: Callable[[], Hosted], pipe: Connection) -> None:
 
 
 def _portable(error: Exception) -> Exception:
-    """Return an error that can be pickled, which other libraries' errors may not be."""
+    """Return an error that can be pickled and sent to the parent process.
+
+    A `GptjError` is returned unchanged. Any other becomes a `CallFailed` with its type and cause.
+    """
     if isinstance(error, GptjError):
         return error
     cause = first_line(error)

@@ -36,9 +36,9 @@ class Failure(NamedTuple):
 
 @dataclass
 class Search:
-    """A search for the fastest tiles.
+    """A search for each kernel's fastest tile sizes.
 
-    If it is stopped after any trial, it has the winners so far.
+    It may be stopped after any trial, and `tuning` then returns the best tiles found so far.
     """
 
     lineup: Lineup
@@ -49,7 +49,10 @@ class Search:
     failures: list[Failure] = field(default_factory=list)
 
     def trials(self) -> list[tuple[Slot, Tile]]:
-        """Return the trials round-robin over the slots, so that a deadline cuts all evenly."""
+        """Return every (slot, candidate tile) to time, taking one from each kernel's list in turn.
+
+        If the deadline ends the search early, every kernel has then had a similar number of trials.
+        """
         queues = [[(slot, tile) for tile in own] for slot, own in self.lineup.candidates.items()]
         return [trial for turn in zip_longest(*queues) for trial in turn if trial]
 
@@ -90,9 +93,11 @@ class Search:
 
 
 def proven_speed_up(times: Times) -> float:
-    """Return the candidate's geometric mean speed-up in its worst round.
+    """Return a candidate tile's speed-up over the default, in the worst of the timing rounds.
 
-    Returns 1 if that is below LEAST_GAIN, or if the candidate is slower on some workload.
+    A round's speed-up is the geometric mean over the workloads.
+
+    Returns 1 if the worst is below LEAST_GAIN, or if the candidate is slower on some workload.
     """
     ratios = [[before / after for before, after in rounds] for rounds in times.values()]
     worst = min(map(geometric_mean, zip(*ratios, strict=True)))

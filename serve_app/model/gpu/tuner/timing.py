@@ -16,7 +16,10 @@ _MOST_COPIES = 64
 
 
 def copies_to_rotate(gpu: Gpu, size: int) -> int:
-    """Return how many buffers of `size` bytes must take turns for none to stay in L2."""
+    """Return how many copies of a `size`-byte buffer a benchmark must cycle through.
+
+    With that many, each copy has left the L2 cache before it is read again. The count is capped.
+    """
     return min(2 * gpu.cache_bytes // size + 1, _MOST_COPIES)
 
 

@@ -62,7 +62,7 @@ class Trials:
 
     def lineup(self) -> Lineup:
         scheme = self._settings.quantize
-        # In FP8 only the head uses our product kernel, and it has at most LOGIT_ROWS rows.
+        # In FP8 only the LM head uses our matmul kernel, and it has at most LOGIT_ROWS rows.
         most_rows = {"none": 0, "fp8": LOGIT_ROWS}.get(scheme, ROW_COUNTS[-1])
         slots = [slot for slot in SLOTS if not isinstance(slot, int) or slot <= most_rows]
         tensor_cores = has_tensor_cores(self._gpu.capability, self._plain.dtype)
@@ -107,7 +107,8 @@ class Trials:
     ) -> dict[str, list[Timer]]:
         """Map each attention workload to a timer for each back end.
 
-        The timers cover all of `attend_and_activate`, since more splits mean more to merge.
+        The timers cover all of `attend_and_activate` and not only the attention kernel, since a
+        tile that splits the keys further also makes the merge kernel slower.
         """
 
         def timer_of(backend: "FusedBackend", step: AttentionStep) -> Timer:
@@ -124,7 +125,10 @@ class Trials:
     def _product_timers(
         self, most_rows: int, backends: Sequence["FusedBackend"]
     ) -> dict[str, list[Timer]]:
-        """Return each back end's timers for the fewest and the most rows that use this tile."""
+        """Return each back end's matmul timers, for the smallest and largest row count of a tile.
+
+        The tile for `most_rows` serves every count from `most_rows // 2 + 1` up to `most_rows`.
+        """
 
         def timer_of(backend: "FusedBackend", rows: int) -> Timer:
             noise = Noise(backend.device)
@@ -141,7 +145,12 @@ class Trials:
 
     @cached_property
     def _matrices(self) -> list[list["PackedMatrix"]]:
-        """Copies of a layer's two matrices (in FP8, of the head), to keep the L2 cache cold."""
+        """Random quantised weights for timing the matmul kernel, as several identical sets.
+
+        A set has a decoder layer's fused QKV and fc_in matrix, and its fused out_proj and fc_out.
+        With FP8 it has only the LM head, since nothing else then uses this kernel. The timers cycle
+        through the sets, so that no weights are still in the L2 cache when they are read.
+        """
         from serve_app.model.gpu.products import pack
 
         *layer, head = matrix_shapes(self._plain, self._settings.quantize)

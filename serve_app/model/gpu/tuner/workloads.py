@@ -56,7 +56,10 @@ class AttentionStep:
         self.caches = allocate_kv(backend, copies, blocks).copy_(block).unbind()
 
     def plan(self, backend: "FusedBackend") -> Plan:
-        """Plan the step with a CUDA graph's grid, whose idle programs cost time too."""
+        """Plan the step's attention with as many programs as a CUDA graph would launch.
+
+        A graph's grid is fixed, and the timing must include the cost of its idle programs.
+        """
         plan = backend.plan(self.host, self.batch, self.origins)
         rows = len(self.host.tokens)
         spare = backend.cutter.spare_tiles(rows, shared=len(self.host.beams) > 0)
