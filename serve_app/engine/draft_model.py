@@ -1,7 +1,7 @@
 """Runs a small draft model a few tokens ahead of some sequences, for speculative decoding.
 
-The draft model samples with the same noise that the main model will use, so the two often pick the
-same token. Only the main model's pick is kept, so no text depends on the draft.
+The draft model samples with the same Gumbel noise that the main model will use, so the two often
+pick the same token. Only the main model's pick is kept, so no text depends on the draft.
 """
 
 from collections.abc import Iterable
@@ -47,9 +47,10 @@ class _Slot:
     """The tokens from `origin` on whose KV is cached. The last few may be rejected guesses."""
 
     def uncomputed(self, sequence: Sequence, room: int) -> list[int]:
-        """Drop rejected guesses from the slot, and return the tokens that the slot lacks.
+        """Return the sequence's tokens whose KV the draft model has yet to compute.
 
-        If the sequence has outgrown `room` tokens, the slot starts again from a later origin.
+        Rejected guesses are first dropped from the slot. If the sequence no longer fits in `room`
+        tokens, the slot is emptied, and only the sequence's most recent tokens are returned.
         """
         length = len(sequence.tokens)
         if self.sequence is not sequence or length - self.origin > room:
@@ -66,7 +67,10 @@ class DraftModel:
     """A small model with a KV cache of its own, which guesses the main model's next tokens."""
 
     def __init__(self, weights: DraftWeights, info: ModelInfo) -> None:
-        """Load the draft model before the main model, whose KV cache takes all free memory."""
+        """Load and warm up the draft model.
+
+        Call this before loading the main model, whose KV cache takes all the free memory.
+        """
         self.name = weights.name
         self.runner = draft_runner(weights, info.settings)
         self.most_sequences = DRAFT_SEQUENCES[info.device]
@@ -116,7 +120,11 @@ class DraftModel:
         return [guess[:length] for guess, length in zip(guesses, lengths, strict=True)]
 
     def _slots_for(self, sequences: list[Sequence]) -> list[_Slot]:
-        """Return each sequence's slot, taking over another slot for a sequence that has none."""
+        """Return each sequence's slot in the draft model's KV cache.
+
+        A sequence that has none gets a free slot, or else evicts a sequence that is not in
+        `sequences`.
+        """
         held = {slot.sequence: slot for slot in self._slots if slot.sequence in sequences}
         others = [slot for slot in self._slots if slot.sequence not in held]
         # Free slots are taken first, and those of sequences that are still running last.
@@ -159,5 +167,8 @@ class DraftModel:
 
 
 def _draws(sequences: list[Sequence], ahead: int) -> Iterable[tuple[int, int, int]]:
-    """Return each sequence's noise key for the token that is `ahead` places after its next one."""
+    """Return each sequence's (seed, choice index, position), which determines its sampling noise.
+
+    The position is `ahead` tokens after the sequence's next token.
+    """
     return (one.draw(len(one.tokens) - one.state.prompt_end + ahead) for one in sequences)

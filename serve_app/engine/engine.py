@@ -82,7 +82,7 @@ class Engine:
         self._output_processor = OutputProcessor(self._totals)
         self._streams = StreamPacer()
         self.stream_rate = math.inf
-        """About how many pieces a second all streams get together. See `StreamPacer`."""
+        """About how many outputs a second all streams get in total. See `StreamPacer`."""
         self._batch_size = 0
 
     @property
@@ -91,7 +91,7 @@ class Engine:
         return bool(self._requests or self._on_device or self._pending.requests)
 
     def is_unfinished(self, request_id: str) -> bool:
-        """Whether the engine has the request, be it pending, waiting or running."""
+        """Whether the request is still in the engine: running, queued or in `PendingRequests`."""
         return request_id in self._requests or request_id in self._pending.requests
 
     def describe(self) -> str:
@@ -129,7 +129,11 @@ class Engine:
             raise refusal
 
     def add(self, request: Request) -> None:
-        """Queue a request. One with a grammar or an adapter is pending until those are ready."""
+        """Queue a request, or raise `RequestError` if it cannot fit or its id is in use.
+
+        A request with a grammar or a LoRA adapter is held back from the scheduler until the grammar
+        is compiled and the adapter is loaded.
+        """
         self.check(request)
         request = self.capacity.fitted(request)
         if self.is_unfinished(request.id):
@@ -182,7 +186,10 @@ class Engine:
             self._masks.add(state)
 
     def _finish(self, state: RequestState) -> None:
-        """Release all that a begun request holds, whether it is done, failed or aborted."""
+        """Remove a request from the scheduler, and free its KV blocks, masks and adapter slot.
+
+        This is the same whether the request has completed, failed or been aborted.
+        """
         del self._requests[state.request.id]
         self._streams.take(state)
         self._scheduler.remove(state)
@@ -193,7 +200,11 @@ class Engine:
     def _fail(
         self, requests: list[RequestState], error: str, field: str | None = None
     ) -> list[Output]:
-        """End requests with an error. `field` is the option at fault, unless the server is."""
+        """End requests with an error, and return their last outputs.
+
+        `field` names the request's option that caused the error. None means that the server is at
+        fault.
+        """
         outputs = []
         for state in requests:
             if not state.scheduling.finished:
@@ -206,7 +217,10 @@ class Engine:
         return outputs
 
     def _begin_pending(self) -> list[Output]:
-        """Begin the pending requests that are ready, and return the errors of any that failed."""
+        """Give the scheduler the held requests whose grammar and adapter are now ready.
+
+        Returns an error output for each request whose grammar or adapter failed to load.
+        """
         failures = []
         for outcome in self._pending.take_ready():
             if isinstance(outcome, Output):
@@ -259,7 +273,7 @@ class Engine:
         )
 
     def _postprocess(self, step: Step) -> list[Output]:
-        """Wait for a step, append its tokens, update the KV cache and finish what has ended."""
+        """Wait for a step, append its tokens, update the KV cache, and remove ended requests."""
         samples, broken = step.collect()
         outputs = self._fail(broken, NOT_FINITE)
         cache = self._scheduler.cache

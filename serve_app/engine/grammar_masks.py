@@ -2,8 +2,8 @@
 
 A mask is usually computed while the device runs the layers of the step that needs it. If the mask
 is late, the request's samples from that step are discarded, and from then on the request skips
-steps until its next mask is ready. A beam search always waits in that way, since its step cannot be
-undone.
+steps until its next mask is ready. A beam search always gets its masks before it joins a step,
+since a step reorders the beams and cannot be undone.
 """
 
 import time
@@ -32,7 +32,7 @@ class _MaskCost:
     seconds: float = 0.0
     masks: int = 0
     is_slow: bool = False
-    """Whether the latest mask was slow, which sends the next to the slow lane."""
+    """Whether the latest mask was slow, which sends the next to the thread for slow masks."""
 
 
 class _Job:
@@ -75,7 +75,10 @@ class _Job:
 
 
 class GrammarMasks:
-    """Fills in each constrained request's `MaskState`. Only the engine's thread calls it."""
+    """Computes each constrained request's token masks, and stores them in its `MaskState`.
+
+    Only the engine's thread may call its methods.
+    """
 
     def __init__(self, device: Device) -> None:
         self._patience = PATIENCE_SECONDS[device]
@@ -102,7 +105,10 @@ class GrammarMasks:
             job.cancelled = True
 
     def before_sampling(self, rows: LogitRows) -> set[RequestState]:
-        """Compute the masks that the rows lack, and return the requests whose masks are late."""
+        """Compute the missing masks for the rows to be sampled, waiting up to PATIENCE_SECONDS.
+
+        Returns the requests whose masks were late or failed. Their samples must be discarded.
+        """
         if not self._costs:
             return set()
         missing: dict[RequestState, dict[MaskKey, list[int]]] = defaultdict(dict)
@@ -127,7 +133,11 @@ class GrammarMasks:
         return late
 
     def after_step(self) -> None:
-        """Discard the last step's masks, and start the next ones of `masks_first` requests."""
+        """Discard the masks that the last step used.
+
+        For requests that need their masks before joining a step (`masks_first`), also start
+        computing the next masks.
+        """
         for state in self._sampled:
             if state in self._jobs:  # Its mask was late, so the request has no new token.
                 self._waiting[state] = None
@@ -138,7 +148,10 @@ class GrammarMasks:
         self._sampled = []
 
     def release_ready(self) -> dict[RequestState, str]:
-        """Let requests whose masks are done run again. Return the error of each that failed."""
+        """Make the requests that were waiting for masks schedulable again, if their masks are done.
+
+        Returns the error message of each request whose masks could not be computed.
+        """
         failures = {}
         for state in [one for one in self._waiting if self._jobs[one].future.done()]:
             del self._waiting[state]

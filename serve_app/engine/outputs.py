@@ -57,7 +57,10 @@ class OutputProcessor:
         return outcome
 
     def _end_prefill(self, prefill: Prefill, outcome: StepOutcome) -> None:
-        """Count a prompt that has been read to its end. With `max_tokens=0`, that ends it."""
+        """If this prefill completed its prompt, record the prompt's tokens and first-token time.
+
+        A request with `max_tokens=0` is also marked as finished.
+        """
         state = prefill.state
         if state.scheduling.finished or not prefill.complete:
             return
@@ -136,11 +139,11 @@ class OutputProcessor:
 
 
 class StreamPacer:
-    """Decides when a streamed choice's unsent tokens become an `Output`.
+    """Batches streamed tokens into `Output`s, to limit the outputs a second over all streams.
 
-    A choice's piece is ready once it has `stream_interval` tokens. The first and last pieces go out
-    at once. The others are held and go out together, so that all streams share a number of flushes
-    a second. Held tokens stay in their `Choice`, so holding costs nothing for each token.
+    A choice has an output ready once it has `stream_interval` unsent tokens. Its first and last
+    outputs are sent at once. The others are held, and `flush` sends them together for all streams.
+    Held tokens stay in their `Choice`, so holding costs nothing for each token.
     """
 
     def __init__(self) -> None:
@@ -148,7 +151,10 @@ class StreamPacer:
         self._flushed = 0.0
 
     def add(self, advanced: list[Sequence]) -> list[Output]:
-        """Return these sequences' first and last pieces, and hold their other ready pieces."""
+        """Return the outputs to send at once for sequences that have just gained tokens or ended.
+
+        Those are a choice's first and last outputs. Any other that is ready is held for `flush`.
+        """
         outputs = []
         for sequence in advanced:
             state = sequence.state
@@ -166,7 +172,9 @@ class StreamPacer:
         return outputs
 
     def flush(self, rate: float) -> list[Output]:
-        """Return the held pieces if they are due, at `rate` pieces a second over all requests.
+        """Return all the held outputs if a flush is due, and otherwise an empty list.
+
+        Flushes are spaced to give about `rate` outputs a second over all requests.
 
         Nothing is held for much over a second, however many requests there are.
         """
@@ -178,19 +186,23 @@ class StreamPacer:
         return [state.take_output(choice) for choice, state in held.items()]
 
     def take(self, state: RequestState) -> list[Output]:
-        """Return one request's held pieces now, and hold them no longer."""
+        """Remove and return one request's held outputs, without waiting for the next flush."""
         choices = (sequence.choice for sequence in state.sequences)
         return [state.take_output(one) for one in choices if one and self._held.pop(one, None)]
 
 
 def limiting_option(options: Options) -> str:
-    """Return the name of the option to blame when no token is allowed: the strictest one set."""
+    """Return the name of the option to blame in the error when every token is ruled out.
+
+    That is the request's constraint if it has one, then `allowed_token_ids`, then
+    `no_repeat_ngram_size`, and otherwise `bad_words`.
+    """
     names = (*CONSTRAINT_OPTIONS, "allowed_token_ids", "no_repeat_ngram_size")
     return next((name for name in names if getattr(options, name)), "bad_words")
 
 
 def _was_accepted(sequence: Sequence, rows: LogitRows, place: int) -> bool:
-    """Whether the sequence has sampled all the draft tokens that precede the row at `place`."""
+    """Whether all the draft tokens before logits row `place` were accepted, so the row counts."""
     generated = len(sequence.tokens) - sequence.state.prompt_end
     return (
         bool(generated == rows.generated[place]) and sequence.tokens[-1] == rows.drafts[place][-1]

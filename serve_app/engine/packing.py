@@ -1,4 +1,4 @@
-"""Packs a schedule into the batch that the model reads, and tracks whose output rows are whose."""
+"""Packs a schedule into the model's `Batch`, and records the request of each output row."""
 
 from typing import Any
 
@@ -20,8 +20,10 @@ Ints = NDArray[np.int64]
 class PackedStep:
     """A schedule as a `Batch`, with a record of which request each output row belongs to.
 
-    The output rows come in four runs: sampled, scored, pooled and probed. A prefill chunk that is
-    not sampled has its last row probed for NaN, before its KV goes into the prefix cache.
+    The output rows come in four groups, in this order: sampled (for a next token), scored (for a
+    prompt's log-probabilities), pooled (for an embedding) and probed. A probed row is the last of a
+    prefill chunk that is not sampled. It is checked for NaN before the chunk's KV goes into the
+    prefix cache.
 
     The arrays are first built as if every sequence decoded one token, which takes a few numpy
     operations at any batch size. Prefills and drafts then change them.
@@ -72,7 +74,11 @@ class PackedStep:
         self.batch = self._batch(schedule)
 
     def filled_blocks(self) -> list[tuple[Sequence, int]]:
-        """Return the sequences that may have a block to cache or free, with their end positions."""
+        """Return (sequence, end position) for each sequence with KV blocks to cache or free.
+
+        A sequence is listed if it may have filled a block, or moved its sliding window past a
+        block.
+        """
         changed = (self._ends % BLOCK_SIZE == 0) | (self._constants.window > 0)
         (indices,) = (changed | ~self._is_decode).nonzero()
         return list(zip(self._sequences[indices], self._ends[indices].tolist(), strict=True))
@@ -111,7 +117,11 @@ class PackedStep:
             self._drafts |= {int(place) + n: draft[:n] for n in range(1, len(draft) + 1)}
 
     def _add_chunk(self, chunk: ScheduledTokens, first_row: int, *, sampled: bool) -> None:
-        """Write a prefill chunk's tokens, and note its probed, scored, pooled and soft rows."""
+        """Write a prefill chunk's tokens into the batch, from row `first_row`.
+
+        Also record which of its rows are probed, scored or pooled, or take a soft prompt's
+        embeddings.
+        """
         sequence, start, end = chunk
         state = sequence.state
         shift = first_row - start  # Added to a position, this gives its row.

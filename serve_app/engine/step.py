@@ -64,7 +64,10 @@ class Step:
 
     @property
     def speculative(self) -> list[Sequence]:
-        """The sequences whose KV may run past their tokens: those with a draft or a late mask."""
+        """The sequences whose KV must be rolled back after this step.
+
+        They had draft tokens, or a sample that is discarded because its grammar mask was late.
+        """
         return [*self.schedule.drafts, *(one for state in self.late for one in state.sequences)]
 
     def launch(self, before: "Step | None") -> None:
@@ -117,7 +120,10 @@ class Step:
         return StepResult(samples, broken)
 
     def _pool(self, hidden: Tensor) -> Tensor:
-        """Return each pooling request's weighted sum of its rows, which begin `hidden`."""
+        """Return each pooling request's weighted sum of its final hidden states in this step.
+
+        The pooled rows must be the first rows of `hidden`.
+        """
         own = [weights for _, weights in self.packed.pooled]
         weights = upload(np.concatenate(own)[:, None], hidden.device)
         owners = upload(np.arange(len(own)).repeat(list(map(len, own))), hidden.device)
@@ -140,7 +146,10 @@ class Step:
 
 
 def _carry(samples: PendingSamples, packed: PackedStep) -> Carried | None:
-    """Return the previous step's samples that are inputs of `packed`, still on the device."""
+    """Select the previous step's sampled tokens and beam parents that are inputs of `packed`.
+
+    They stay on the device. Returns None if `packed` needs none of them.
+    """
     batch = packed.batch
     sources = packed.sources
     if sources is None:

@@ -109,7 +109,7 @@ class EngineThread:
         self._commands.put(lambda: self._change(queue, (), list(self._owners)))
 
     def check(self) -> None:
-        """Raise UnavailableError if the engine has died or stalled. Neither can be recovered from.
+        """Raise UnavailableError if the engine has died or stalled, either of which is permanent.
 
         A step has stalled if no layer has ended for `stall_timeout` seconds. A step that exceeds
         the token budget is allowed proportionally longer.
@@ -135,7 +135,7 @@ class EngineThread:
         self._commands.put(lambda: None)
 
     def stop(self) -> bool:
-        """Close the thread and wait for its step, since a process that exits mid-step may crash.
+        """Call `close` and wait for the current step, since exiting mid-step may crash.
 
         Return whether the thread has ended. That is False when the engine's own thread calls this,
         and in a forked process, which has no such thread.
@@ -188,7 +188,7 @@ class EngineThread:
     def _change(
         self, queue: OutputQueue, requests: Sequence[Request], aborts: Sequence[str]
     ) -> None:
-        """Carry out a `submit`, on the engine's thread."""
+        """Add requests and abort others, on the engine's thread. This is the work of `submit`."""
         for request in requests:
             # An ingress that lost its connection may resend a request that is still running.
             if earlier := self._owners.get(request.id):

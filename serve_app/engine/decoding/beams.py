@@ -1,4 +1,4 @@
-"""The host's half of beam search, which gives the results of transformers' `generate`.
+"""The host's half of beam search, which matches transformers' `generate`.
 
 The device ranks the candidates, and continues with the best that are not end tokens. The host
 applies the same rule to the same candidates, and keeps the finished beams. The two choose
@@ -45,15 +45,18 @@ class BeamSearch:
 
     @property
     def scores(self) -> list[float]:
-        """The score of each sequence's beam. An unused sequence has -inf, so is never a parent."""
+        """Each running beam's summed log-probability, padded with -inf up to `num_beams`.
+
+        The padding is for sequences that hold no beam, so that they are never chosen as parents.
+        """
         unused = self._options.num_beams - len(self._running)
         return [beam.score for beam in self._running] + [-math.inf] * unused
 
     def advance(self, candidates: BeamCandidates, samples: Samples) -> list[tuple[int, int]]:
         """Apply one step's candidates, and return the parent and new token of each running beam.
 
-        The list is empty once the search is over. Raise DeadEndError if no beam runs or has
-        finished.
+        The list is empty once the search is over. Raises DeadEndError if there is neither a running
+        beam nor a finished one.
         """
         width = self._options.num_beams
         ends = self._detokenizer.ends
@@ -105,7 +108,7 @@ class BeamSearch:
         return choice
 
     def _normalised(self, beam: Beam, length: int | None = None) -> float:
-        """Return a beam's score after the length penalty, at its own length or the given one."""
+        """Return a beam's score with the length penalty applied, for `length` or the beam's own."""
         return float(beam.score / (length or beam.length) ** self._options.length_penalty)
 
     def _may_improve(self, best_running: Beam) -> bool:
@@ -123,7 +126,11 @@ class BeamSearch:
 def _details(
     candidates: BeamCandidates, rank: int, samples: Samples
 ) -> tuple[TokenScore | None, NDArray[np.float32] | None]:
-    """Return a candidate's score, with its parent row's top alternatives, and that row's logits."""
+    """Return the log-probabilities and the logits to report for the beam candidate at `rank`.
+
+    The top alternatives and the logits are those of the parent beam's row. Either result is None if
+    the request does not want it.
+    """
     place = candidates.first_place + candidates.parents[rank]
     if score := samples.scores.get(place):
         score = TokenScore(candidates.tokens[rank], candidates.logprobs[rank], score.top)

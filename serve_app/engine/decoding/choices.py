@@ -39,7 +39,7 @@ class Choice:
         self._text += text
 
     def add_details(self, score: TokenScore | None, logits: NDArray[np.float32] | None) -> None:
-        """Record the score and logits of the token just appended, where they are given."""
+        """Record the log-probability and logits of the token just appended. None is skipped."""
         if score:
             self.logprob += score.logprob
             if self._detokenizer.request.options.logprobs is not None:
@@ -72,7 +72,10 @@ class Choice:
 
 
 def unfinished_choices(detokenizer: Detokenizer) -> list[Choice]:
-    """Return a choice for each branch, except those that finished before a resume."""
+    """Return a `Choice` for each of the request's `n` or `best_of` samples that is unfinished.
+
+    A request that is resumed from another replica may have finished some of them there.
+    """
     request = detokenizer.request
     # With `best_of`, progress is indexed by final rank and not by branch, so every branch restarts.
     progress = {} if request.options.ranked else request.progress

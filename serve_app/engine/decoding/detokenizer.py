@@ -40,7 +40,7 @@ class Detokenizer:
         return TextState(spelling=Spelling.before_output(self.request, self._tokenizer))
 
     def read(self, state: TextState, token: int) -> tuple[TextState, str]:
-        """Return the state after one more token, and the new text that can no longer change."""
+        """Decode one more token. Return the new state, and the text that is now safe to send."""
         options = self.request.options
         count = state.tokens + 1
         data = self._tokenizer.shown_bytes(token, options.skip_special_tokens)
@@ -59,7 +59,7 @@ class Detokenizer:
         return TextState(count, spelling, text[certain:]), text[:certain]
 
     def _stop_in(self, text: str, held: int) -> int:
-        """Return the index at which a stop string ends `text`, or -1 if none does.
+        """Return the index at which to cut `text` for a stop string, or -1 if it has none.
 
         A match must reach past the first `held` characters, which were searched before.
         """
@@ -71,7 +71,10 @@ class Detokenizer:
         return min(ends, default=-1)
 
     def _start_of_possible_stop(self, text: str) -> int:
-        """Return the index from which `text` may be the start of a stop string, or its length."""
+        """Return the index of the longest suffix of `text` that is a prefix of a stop string.
+
+        Returns `len(text)` if there is no such suffix.
+        """
         stops = self._stops
         for start in range(len(text)):
             at = bisect_left(stops, text[start:])

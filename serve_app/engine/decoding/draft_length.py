@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 LONGEST_REST = 16
-"""The most tokens that a failing source of drafts is left unused before it is tried again."""
+"""The most tokens for which drafting pauses after rejected drafts, before it is tried again."""
 _MEMORY = 0.95
 """The factor by which a `Record`'s counts decay with each draft."""
 _USUAL_PROBABILITY = 0.3
@@ -16,13 +16,13 @@ _USUAL_PROBABILITY = 0.3
 
 
 def _rates(acceptance: float, cost: float, most: int) -> list[float]:
-    """Return the tokens generated per plain step's time, for each draft length up to `most`."""
+    """Return the expected speed-up over plain decoding, for each draft length from 0 to `most`."""
     expected_tokens = accumulate(acceptance**place for place in range(most + 1))
     return [tokens / (1 + cost * length) for length, tokens in enumerate(expected_tokens)]
 
 
 def best_draft_length(acceptance: float, cost: float, most: int) -> int:
-    """Return the draft length with the highest rate, for a draft that cannot stop early."""
+    """Return the fixed draft length, up to `most`, with the highest expected speed-up."""
     rates = _rates(acceptance, cost, most)
     return rates.index(max(rates))
 
@@ -38,7 +38,10 @@ class Stopping:
     """The estimated chance that all the draft's tokens so far will be accepted."""
 
     def goes_on(self, probability: float) -> bool:
-        """Return whether to draft another token after one that had this draft probability."""
+        """Return whether to draft another token, and update the estimate in `survival`.
+
+        `probability` is the probability that the draft model gave to the token that it just picked.
+        """
         # A token is rejected roughly in proportion to the probability given to other tokens.
         doubt = (1 - probability) / (1 - _USUAL_PROBABILITY)
         self.survival *= max(1 - (1 - self.acceptance) * doubt, 0)
@@ -47,7 +50,7 @@ class Stopping:
 
 @dataclass
 class Record:
-    """The draft model's recent acceptance rate on one sequence, as `right` of `tried` tokens."""
+    """The draft model's recent acceptance rate on one sequence: `right` out of `tried` tokens."""
 
     right: float = 2
     tried: float = 3
@@ -57,9 +60,10 @@ class Record:
     """The latest draft's length, until its result has been counted, and then 0."""
 
     def worthwhile(self, end: int, cost: float, most: int, stops_early: bool) -> int:
-        """Count the latest draft's result, and return how many tokens to draft after `end` tokens.
+        """Return how many tokens the draft model should guess for a sequence of `end` tokens.
 
-        With `stops_early` the number is an upper limit, and a `Stopping` rule decides the rest.
+        The acceptance rate is first updated with the outcome of the previous draft. With
+        `stops_early` the number is an upper limit, and a `Stopping` rule may end the draft sooner.
         """
         if self.unchecked and end > self.last_end:
             accepted = min(end - self.last_end - 1, self.unchecked)

@@ -1,4 +1,4 @@
-"""Speculative decoding: adds guesses at the next tokens to a step that has rows to spare."""
+"""Speculative decoding: adds draft tokens to a step that is small enough to verify them cheaply."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ FREE_ROWS: dict[Device, int] = {"cpu": 6, "cuda": 64}
 
 
 class Guesser(Protocol):
-    """The interface of `engine.draft_model.DraftModel`, which lets this module import no torch."""
+    """The interface of `engine.draft_model.DraftModel`, declared here to avoid importing torch."""
 
     cost: float
     most_sequences: int
@@ -37,7 +37,10 @@ class Guesser(Protocol):
 
 @dataclass
 class _Lookup:
-    """Prompt lookup for one sequence: guesses what followed its last few tokens before."""
+    """Prompt lookup (n-gram speculation) for one sequence.
+
+    It finds an earlier occurrence of the sequence's last few tokens, and guesses what followed.
+    """
 
     text: str = ""
     """The sequence with one character for each token, because `str.rfind` is fast."""
@@ -52,6 +55,7 @@ class _Lookup:
         """Return up to `count` tokens that may follow the sequence's first `end` tokens.
 
         The last of those `end` tokens may still be on the device, and so be missing from `tokens`.
+        That token is then guessed too, and the draft continues from the guess.
         """
         if self.expected_length:
             failed = end < self.expected_length
@@ -95,13 +99,16 @@ class Drafter:
         self._records: WeakKeyDictionary[Sequence, Record] = WeakKeyDictionary()
 
     def waits_for(self, sampled: list[Sequence]) -> bool:
-        """Whether the draft model needs these sequences' new tokens before the next step."""
+        """Whether the next step must wait for these sequences' sampled tokens to reach the host.
+
+        It must if the draft model is going to draft for any of them, since it reads those tokens.
+        """
         if self._model is None or len(sampled) > self._model.most_sequences:
             return False
         return bool(self._model_draft_lengths(sampled))
 
     def add_drafts(self, schedule: Schedule) -> None:
-        """Add drafts to a schedule, as far as there are spare rows and free KV blocks."""
+        """Add drafts to a schedule, while the step stays small and there are free KV blocks."""
         spare = self._rows - schedule.tokens
         if not self._length or spare <= 0:
             return
@@ -176,7 +183,7 @@ class Drafter:
         draft: list[int],
         source: _Lookup | Record,
     ) -> int:
-        """Schedule a draft and return its length, or return 0 if KV blocks are short."""
+        """Schedule a draft and return its length, or return 0 if too few KV blocks are free."""
         if not draft or not self._cache.reserve([(sequence, end + len(draft))], schedule.copies):
             return 0
         schedule.drafts[sequence] = draft

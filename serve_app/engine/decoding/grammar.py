@@ -23,7 +23,11 @@ _BREAK = "\ud800"
 
 
 class Cursor(Protocol):
-    """A position in a grammar. It moves forwards or back to whichever tokens it is asked about."""
+    """Tracks one sequence's position in a grammar, and gives the mask of the tokens allowed next.
+
+    Each call passes all the generated tokens, so the cursor can roll back after a rejected draft or
+    a change of beam.
+    """
 
     @property
     def fault(self) -> str:
@@ -32,12 +36,12 @@ class Cursor(Protocol):
     def mask_after(self, tokens: list[int]) -> bytes | None:
         """Return the `token_mask` of the tokens that may follow the generated `tokens`.
 
-        Return None if those tokens have ended the text or break the grammar, as a draft's may.
+        Returns None if `tokens` include an end token or violate the grammar, as draft tokens may.
         """
 
 
 class LabelCursor:
-    """A cursor over a list of labels, which allows each only in the tokenizer's own tokenisation.
+    """A cursor that restricts the output to one of some labels, each in its usual tokenisation.
 
     A grammar would also allow " billing" as a lone space and then "bill" and "ing". The model has
     never seen such tokenisations, so its choice among them would mean little.
@@ -88,7 +92,10 @@ class MatcherCursor:
         return bytes(len(mask)) if matcher.is_error() else self._with_every_end(mask)
 
     def _with_every_end(self, mask: bytes) -> bytes:
-        """Allow all end tokens if the mask allows the first, the only one llguidance knows."""
+        """Return the mask with all the model's end tokens allowed, if it allows the main end token.
+
+        llguidance knows of only one end token, and a model may have several.
+        """
         if not (self._other_ends and mask[self._end // 8] >> self._end % 8 & 1):
             return mask
         wider = bytearray(mask)
@@ -98,7 +105,7 @@ class MatcherCursor:
 
 
 class Compiler:
-    """Compiles and caches grammars on background threads, and makes a cursor for each branch."""
+    """Compiles and caches grammars on background threads, and makes each sequence's `Cursor`."""
 
     def __init__(self, processor: InputProcessor) -> None:
         self._processor = processor
@@ -151,7 +158,8 @@ class Compiler:
 class _GrammarTokenizer:
     """Our tokenizer in the form that llguidance takes.
 
-    It has our own bytes for each token, so that the grammar reads exactly the text that is sent.
+    Each token's bytes come from our own detokenisation, so that the grammar checks exactly the text
+    that the client gets.
     """
 
     bos_token_id = None

@@ -1,4 +1,8 @@
-"""The device's half of beam search. It chooses the next beams, so the next step need not wait."""
+"""The device's half of beam search.
+
+The next beams are chosen on the device, so the next step can be launched before the host has read
+this step's results.
+"""
 
 from functools import cache
 from typing import NamedTuple
@@ -27,7 +31,10 @@ class BeamStep:
     """One step of all the beam searches in a batch that have the same number of beams."""
 
     def __init__(self, searches: list[BeamSearch], places: list[int], best: BestTokens) -> None:
-        """Queue the choice of the next beams. `places` has the row of each search's first beam."""
+        """Launch the device operations that choose each search's next beams from `best`.
+
+        `places` has the logits row of each search's first beam.
+        """
         self._places = places
         device = best.tokens.device
         width = len(best.tokens) // len(searches)

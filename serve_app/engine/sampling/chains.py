@@ -1,6 +1,7 @@
-"""Applies the sampling stages in the order that a KoboldAI request chooses.
+"""Applies sampling stages in the order that a KoboldAI request chooses, which is its "chain".
 
-The filters and the repetition penalty are shared with all other requests. Mirostat is only here.
+The stages reuse the filters and the repetition penalty of ordinary requests. Mirostat is
+implemented here, since only a chain can use it.
 """
 
 import math
@@ -21,10 +22,10 @@ _Chained = list[tuple[LogitRow, Chain]]
 
 
 def apply_chains(logits: Tensor, logprobs: Tensor | None, rows: list[LogitRow]) -> None:
-    """Apply each row's chain to its logits, in place.
+    """Apply each row's KoboldAI sampling stages to its logits, in the request's order, in place.
 
-    Those rows of `logprobs` are replaced by the distribution that is really sampled, since mirostat
-    steers by it.
+    Rows with no such stages are skipped. For the others, `logprobs` is overwritten with the
+    distribution after the stages, since mirostat adapts to the sampled tokens' probabilities.
     """
     groups: dict[tuple[Stage, ...], _Chained] = defaultdict(list)
     for row in rows:
@@ -59,7 +60,7 @@ def _apply(stage: Stage, logits: Tensor, chained: _Chained) -> None:
 
 
 def _outside_mirostat(logits: Tensor, chained: _Chained) -> Tensor:
-    """Return which tokens mirostat excludes, by version 1 or 2 as each row's chain says."""
+    """Return a mask of the tokens that mirostat excludes, by the version (1 or 2) of each row."""
     limits = [chain.most_surprise(row.generated, row.logprob) for row, chain in chained]
     nats = column(limits, logits) * math.log(2)
     size = logits.shape[1]

@@ -31,9 +31,11 @@ _CHECKED: list[dict[str, float]] = [
 
 
 def choose_plainly(logits: Tensor, params: Params, keys: Tensor | None) -> Tensor:
-    """Return each row's token as [rows, 1], in plain torch. Random rows may be overwritten.
+    """Sample each row's token in plain torch, and return the tokens as [rows, 1].
 
-    `keys` has the noise keys on the host, or is None if every row is greedy.
+    The logits of rows that are not greedy may be overwritten.
+
+    `keys` has each row's key for `gumbel_noise`, on the host, or is None if every row is greedy.
     """
     if keys is not None:
         random = params["random"]
@@ -52,7 +54,7 @@ def _best(logits: Tensor) -> Tensor:
 def choose_in_kernel(
     sample_tokens: SamplingKernel, logits: Tensor, params: Params, keys: Tensor | None
 ) -> Tensor:
-    """Do what `choose_plainly` does, with a sampling kernel.
+    """Sample each row's token with the back end's kernel. The arguments are as `choose_plainly`'s.
 
     Rows with a filter that the kernel lacks are filtered in torch first.
     """

@@ -1,4 +1,7 @@
-"""Temperature, top-k, top-p and the other filters, in transformers' order, with values by row."""
+"""Temperature, top-k, top-p and the other logit filters, applied in transformers' order.
+
+Each row of logits has its own value for each filter.
+"""
 
 from collections.abc import Callable
 
@@ -25,7 +28,7 @@ divided by the temperature. Padding, banned tokens and tokens excluded earlier a
 def filter_logits(logits: Tensor, params: Params) -> Tensor:
     """Return new logits with the temperature applied, and -inf for every excluded token.
 
-    Each row's best token has 0, unless `typical_p` excludes it.
+    Each row is shifted so that its best token's logit is 0, unless `typical_p` excludes it.
     """
     logits = logits - logits.amax(1, keepdim=True)
     if (params["temperature"] != 1).any():

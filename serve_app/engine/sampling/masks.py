@@ -33,6 +33,9 @@ def _mask(row: LogitRow, vocab_size: int) -> np.ndarray | None:
 
 @cache
 def _shifts_of_bytes(device: torch.device) -> Tensor:
-    """Return a [256, 8] table that expands a mask's byte: 0 for a set bit, -inf for a clear bit."""
+    """Return a [256, 8] table that maps a byte of a token bitmask to eight logit offsets.
+
+    The offset is 0 for a set bit, and -inf for a clear bit.
+    """
     bits = (torch.arange(256)[:, None] >> torch.arange(8)) & 1
     return upload(bits.float().log(), device)

@@ -22,7 +22,7 @@ SAMPLING_PARAMS = np.dtype(
         ("random", np.bool_),
         ("prefiltered", np.bool_),  # Whether the row has a filter that the kernel lacks.
         ("scored", np.bool_),  # Whether the chosen token's log-probability is needed.
-        ("processed", np.bool_),  # Whether the row has a penalty, a mask or a chain.
+        ("processed", np.bool_),  # Whether the row has a penalty, a mask or Kobold's stages.
         ("keeps_logits", np.bool_),
         ("beams_may_stop", np.bool_),  # Whether a stop string may end a beam.
     ],
@@ -39,10 +39,10 @@ _LARGEST_TOP_K = 2**31
 def sampling_params(
     options: Options, request: Request | None = None, *, unmasks: bool = False
 ) -> tuple[Any, ...]:
-    """Return one record of SAMPLING_PARAMS.
+    """Return a request's sampling options as one record of SAMPLING_PARAMS.
 
-    `unmasks` says that the request stops at some padding rows of the vocabulary, so may sample
-    them.
+    `unmasks` means that some of the request's stop tokens are vocabulary padding, which is normally
+    masked. The record is then marked as `processed`, so that the sampler leaves them allowed.
     """
     beams = options.num_beams if options.num_beams > 1 else 0
     random = not (options.greedy or beams)
@@ -71,7 +71,10 @@ def params_of(options: list[Options]) -> Params:
 
 
 def _shaping(options: Options, *, random: bool, prefiltered: bool) -> tuple[float, ...]:
-    """Return a row of `SamplingKernel`'s `shaping`. Each step fills in the top-k threshold."""
+    """Return the sampling kernel's arguments for one row: see `shaping` in `SamplingKernel`.
+
+    The last, the lowest logit that top-k keeps, is -inf here. It is filled in at every step.
+    """
     if not random:
         return (0, 0, -math.inf, -math.inf)
     if prefiltered:
@@ -81,7 +84,10 @@ def _shaping(options: Options, *, random: bool, prefiltered: bool) -> tuple[floa
 
 
 def _is_processed(request: Request) -> bool:
-    """Whether a request has a penalty, a mask or a chain, which the host prepares row by row."""
+    """Whether a request's logits need work that the host prepares separately for each row.
+
+    That is any penalty, bias, ban or token mask, or KoboldAI's ordered sampling stages.
+    """
     options = request.options
     return options.repetition_penalty != 1 or any(
         (

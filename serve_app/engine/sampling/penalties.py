@@ -32,9 +32,9 @@ class LogitEntries:
 
 
 def penalise(logits: Tensor, rows: list[LogitRow], end_tokens: tuple[int, ...]) -> None:
-    """Apply each row's biases, repetition penalty and other penalties and bans, in place.
+    """Apply each row's logit biases, penalties and token bans, in place.
 
-    That is transformers' order.
+    As in transformers, the biases come first, then the repetition penalty, and then the rest.
     """
     biases = LogitEntries()
     repeats = LogitEntries()
@@ -69,7 +69,10 @@ def penalise(logits: Tensor, rows: list[LogitRow], end_tokens: tuple[int, ...]) 
 
 
 def penalise_repeats(flat: Tensor, repeats: LogitEntries) -> None:
-    """Divide the positive logits by their penalties, and multiply the negative ones."""
+    """Apply the repetition penalty in place, to the entries of the flattened logits in `repeats`.
+
+    A positive logit is divided by its penalty, and a negative logit is multiplied by it.
+    """
     where, penalty = repeats.placed(flat)
     seen = flat[where]
     flat[where] = torch.where(seen < 0, seen * penalty, seen / penalty)
@@ -78,7 +81,7 @@ def penalise_repeats(flat: Tensor, repeats: LogitEntries) -> None:
 def recent_repeats(
     row: LogitRow, penalty: float, reach: int, slope: float
 ) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-    """Return the distinct tokens among a row's last `reach`, and the repetition penalty of each.
+    """Return the distinct ids in a sequence's last `reach` tokens, and their repetition penalties.
 
     A `reach` of 0 means all tokens. With a `slope`, the penalty fades from its full value for the
     newest token to none for the oldest, as in KoboldAI.

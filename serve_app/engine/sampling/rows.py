@@ -14,7 +14,10 @@ from serve_app.model.transfer import upload
 
 
 class LogitRow(NamedTuple):
-    """One row of logits, which predicts the token after a sequence and a prefix of its draft."""
+    """One row of logits to sample, for the token after a sequence and its `draft` tokens.
+
+    A sequence with a draft of n tokens has n + 1 rows, whose `draft` has 0 to n of those tokens.
+    """
 
     place: int
     """The row's index in the logits."""
@@ -70,13 +73,16 @@ class LogitRows:
         return LogitRows(self.sequences[own], self.params[own], self.generated[own], drafts)
 
     def processed(self) -> list[LogitRow]:
-        """Return the rows that have a penalty, a mask or a chain."""
+        """Return the rows that have penalties, biases, bans, token masks or KoboldAI's stages."""
         places = self.params["processed"].nonzero()[0].tolist()
         return [LogitRow(n, self.sequences[n], self.drafts.get(n, [])) for n in places]
 
 
 def some_rows(values: Tensor, chosen: NDArray[np.bool_]) -> Tensor:
-    """Return the chosen rows. If all are chosen, that is `values` itself, and no kernel runs."""
+    """Return the rows of `values` where `chosen` is true.
+
+    If it is true everywhere, `values` itself is returned and not a copy, which saves a kernel.
+    """
     if chosen.all():
         return values
     return values.index_select(0, upload(np.flatnonzero(chosen), values.device))

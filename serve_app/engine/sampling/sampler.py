@@ -1,6 +1,7 @@
 """Samples tokens from logits on the model's device, without waiting for the device.
 
-Each result is an asynchronous download, which is read after the step's one wait.
+Each result is copied to the host asynchronously (a "download"), and is read only after
+`Step.collect` has synchronised with the device.
 """
 
 from collections.abc import Iterator
@@ -26,7 +27,7 @@ from serve_app.protocol.messages import TokenScore
 
 
 class PendingScores:
-    """A download of each row's log-probability for a given token, and of its top alternatives."""
+    """Log-probabilities on their way to the host: each row's given token, and its top tokens."""
 
     def __init__(self, logprobs: Tensor, tokens: Tensor, alternatives: list[int]) -> None:
         self._alternatives = alternatives
@@ -42,7 +43,7 @@ class PendingScores:
 
 
 class PendingLogits:
-    """A download of the wanted rows of logits."""
+    """Rows of logits on their way to the host, for the requests that return logits."""
 
     def __init__(self, logits: Tensor, wanted: NDArray[np.bool_]) -> None:
         self._rows = np.flatnonzero(wanted)
@@ -123,7 +124,10 @@ class PendingSamples:
     def _choose_beams(
         self, best: BestTokens, rows: LogitRows, chosen: NDArray[np.bool_]
     ) -> BeamStep:
-        """Queue a beam step for the `chosen` rows, which are whole searches of one width."""
+        """Launch the choice of the next beams for the `chosen` rows.
+
+        Those rows must be all the beams of searches that have the same `num_beams`.
+        """
         (places,) = chosen.nonzero()
         firsts = places[:: rows.params["beams"][places[0]]].tolist()
         searches = [rows.sequences[place].state.beam_search for place in firsts]
@@ -193,9 +197,10 @@ class Sampler:
         return result
 
     def _process(self, logits: Tensor, logprobs: Tensor | None, rows: LogitRows) -> Tensor | None:
-        """Apply penalties, masks and chains to the logits, in place.
+        """Apply the logit processors in place: penalties, bans, token masks and KoboldAI's stages.
 
-        If these could rule out every token of a row, return whether each row still has a token.
+        Returns a boolean for each row, which is false if every token has been ruled out. Only a
+        token mask or `no_repeat_ngram_size` is checked for that: with neither, the result is None.
         """
         processed = rows.processed()
         self._mask_padding(logits, processed)
@@ -207,7 +212,10 @@ class Sampler:
         return None
 
     def _mask_padding(self, logits: Tensor, rows: list[LogitRow]) -> None:
-        """Rule out the vocabulary's padding rows, except a request's own stop tokens."""
+        """Set the logits of the vocabulary's padding ids, which have no text, to -inf.
+
+        An id stays allowed in the rows of a request that has it as a stop token.
+        """
         if not len(self._padding_rows):
             return
         width = logits.shape[1]
@@ -222,7 +230,10 @@ class Sampler:
         flat.index_copy_(0, places, kept)
 
     def _initialise(self, logits: Tensor) -> None:
-        """Learn the device from the warm-up's logits, and check the sampling kernel."""
+        """On the first logits, move the padding ids to their device, and check the sampling kernel.
+
+        If the kernel fails its check, sampling stays in plain torch.
+        """
         self._padding_rows = self._padding_rows.to(logits.device)
         if self._unchecked:
             self._choose = choosing.fastest_choice(self._unchecked, logits)

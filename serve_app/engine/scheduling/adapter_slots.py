@@ -16,7 +16,8 @@ Load = Callable[[int], None]
 class AdapterSlots:
     """Tracks which adapter is in each slot and how many requests use it, and fetches the others.
 
-    In each round, the waiting requests call `claim`, oldest first, and then `end_round` is called.
+    Before each step there is a "round": the waiting requests call `claim`, oldest first, and then
+    `end_round` is called.
     """
 
     def __init__(self, slots: int, fetch: Fetch, stage: Callable[[AdapterWeights], Load]) -> None:
@@ -34,7 +35,11 @@ class AdapterSlots:
         """A loaded adapter that takes no new requests this round, so that its slot comes free."""
 
     def claim(self, adapter: AdapterInfo) -> int | None:
-        """Return the adapter's slot, held until `release`, or None to try again next round."""
+        """Return the adapter's slot, and keep the adapter there until `release` is called.
+
+        Returns None if the adapter is still being fetched, has no slot yet, or is about to be
+        evicted. The caller then tries again in the next round.
+        """
         if adapter == self._draining or not (adapter in self.loaded or self._try_to_load(adapter)):
             return None
         self._users[adapter] += 1
@@ -59,7 +64,12 @@ class AdapterSlots:
             self.fetching.pop(unwanted).cancel()
 
     def _try_to_load(self, adapter: AdapterInfo) -> bool:
-        """Start an adapter's fetch, or load it if it is fetched and has a slot. True if loaded."""
+        """Move an adapter towards being loaded, and return whether it now is.
+
+        The first call starts the fetch. Once that is done, the adapter takes a free slot or evicts
+        an unused adapter. If all are in use, one stops taking new requests, so that its slot comes
+        free.
+        """
         if adapter not in self.fetching and len(self.fetching) < self._slots:
             self.fetching[adapter] = self._threads.submit(lambda: self._stage(self._fetch(adapter)))
         coming = self.fetching.get(adapter)

@@ -42,7 +42,11 @@ class BlockPool:
             self.references[block] = self.references.get(block, 0) + 1
 
     def release(self, block: int) -> None:
-        """Drop a reference. An unreferenced block is cached if published, and else empty."""
+        """Drop one reference to a block.
+
+        After the last, the block stays in the prefix cache if it was published, and is otherwise
+        empty.
+        """
         if block == PADDING_BLOCK:
             return
         self.references[block] -= 1
@@ -54,7 +58,7 @@ class BlockPool:
                 self._empty.append(block)
 
     def publish(self, block: int, key: bytes) -> None:
-        """Add a full block to the prefix cache under its hash, unless the hash is taken."""
+        """Add a full block to the prefix cache under `key`, unless another block has that hash."""
         if key not in self._block_of:
             self._block_of[key] = block
             self._key_of[block] = key

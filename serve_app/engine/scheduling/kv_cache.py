@@ -16,9 +16,10 @@ class KVCacheManager:
         self.sink_blocks = blocks_for(sinks)
 
     def next_hash(self, sequence: Sequence, limit: int) -> bytes | None:
-        """Return the hash of a sequence's first unfilled block, if the prefix cache may supply it.
+        """Return the prefix cache's key for the next block that a sequence would have to compute.
 
-        Only blocks that lie within the first `limit` tokens may be supplied.
+        Returns None if that block cannot come from the cache, such as when it extends past the
+        first `limit` tokens.
         """
         index = sequence.computed // BLOCK_SIZE
         if sequence.state.cache_salt is None:
@@ -45,10 +46,10 @@ class KVCacheManager:
             self.confirm(sequence, computed)
 
     def reserve_next_slots(self, rows: Rows) -> bool:
-        """Make room for one more token in each decoding row. If blocks are short, return False.
+        """Allocate KV room for one more token in each decoding row of the `SequenceTable`.
 
-        On False nothing has changed. A decoding sequence shares no unfilled block, so nothing is
-        copied.
+        Returns False, having changed nothing, if too few blocks are free. A decoding sequence
+        shares no unfilled block, so no copy-on-write is needed.
         """
         full = rows[self.table.computed[rows] >= self.table.block_counts[rows] * BLOCK_SIZE]
         if len(full) > self.pool.available:
@@ -58,10 +59,10 @@ class KVCacheManager:
         return True
 
     def reserve(self, spans: list[tuple[Sequence, int]], copies: list[tuple[int, int]]) -> bool:
-        """Give each sequence writable blocks up to its end. If blocks are short, return False.
+        """Allocate writable KV blocks for each (sequence, end position) in `spans`.
 
-        On False nothing has changed. A shared block is copied before it is written: its source and
-        destination are appended to `copies`.
+        Returns False, having changed nothing, if too few blocks are free. A shared block is copied
+        before it is written: its source and destination are appended to `copies`.
         """
         pool = self.pool
         missing = 0
@@ -87,7 +88,7 @@ class KVCacheManager:
         return True
 
     def confirm(self, sequence: Sequence, verified: int) -> None:
-        """Add a sequence's full blocks to the prefix cache, and free blocks behind its window.
+        """Add a sequence's full blocks to the prefix cache, and free any behind its sliding window.
 
         `verified` is the number of leading tokens that are accepted and whose step gave finite
         results.
@@ -106,7 +107,7 @@ class KVCacheManager:
             sequence.dropped = max(sequence.dropped, left_window)
 
     def rewind(self, sequence: Sequence) -> None:
-        """Discard a sequence's KV from its newest token on, such as the KV of a rejected draft."""
+        """Roll a sequence's KV back to just before its newest token, as after a rejected draft."""
         self.table.computed[sequence.row] = verified = len(sequence.tokens) - 1
         self._replace_blocks(sequence, blocks_for(verified), [])
         self.confirm(sequence, verified)

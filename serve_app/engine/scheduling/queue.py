@@ -1,4 +1,7 @@
-"""The order in which requests get batch slots and KV blocks, fair between API keys and calls."""
+"""The order in which requests get batch slots and KV blocks, fair between API keys and calls.
+
+A "call" is one HTTP request or `LLM` call, which has one engine request for each prompt.
+"""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -24,7 +27,8 @@ class RequestQueue:
     """All of an engine's unfinished requests, running or not, in order of precedence.
 
     API keys take turns: every key's first request comes before any key's second. Within a key,
-    calls take turns in the same way, and `priority` orders all calls but the oldest.
+    calls take turns in the same way. The call at the front of the key's line comes first, and the
+    others are sorted by `priority`.
 
     A key or a call joins at the back, and moves to the back again whenever its first request ends.
     So the request at the front stays there until it ends, and no request starves.
@@ -59,7 +63,10 @@ class RequestQueue:
         self._front = None
 
     def front(self) -> list[RequestState]:
-        """Return the first `most` requests, cached so that a long queue slows no step."""
+        """Return the first requests in order, as many as the constructor's `most`.
+
+        The list is cached until the queue changes, so that a long queue does not slow every step.
+        """
         if self._front is None:
             orders = [_order_of_key(list(groups.values())) for groups in self._keys.values()]
             self._front = list(

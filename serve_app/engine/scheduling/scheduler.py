@@ -25,7 +25,7 @@ class ScheduledTokens(NamedTuple):
 
 
 class Prefill:
-    """One request's prefill work in a step: part of its prompt, or of a preempted text."""
+    """One request's prefill in a step: a chunk of its prompt, or a recompute after preemption."""
 
     def __init__(self, state: RequestState, chunks: list[ScheduledTokens]) -> None:
         self.state = state
@@ -139,7 +139,7 @@ class Scheduler:
                 ]
 
     def _fill_slots(self) -> tuple[Rows, list[RequestState]]:
-        """Give out the batch slots in queue order, admitting the waiting requests that fit.
+        """Choose the step's requests in queue order, up to the batch size, admitting any that fit.
 
         Return the table rows of the requests that decode, and the requests that need a prefill.
         """
@@ -174,9 +174,9 @@ class Scheduler:
         return np.array(rows, np.int64), prompts
 
     def _is_worth_trying(self, state: RequestState, promised: int, refusals: int) -> bool:
-        """Whether to try to admit a request, which takes a slow look-up in the prefix cache.
+        """Whether to attempt a request's admission, which needs a slow look-up in the prefix cache.
 
-        After a few failures in one step, only prompts that would fit without the cache are tried.
+        After a few `refusals` in one step, only prompts that would fit with no cache hit are tried.
         """
         if self.deferred_preemption:  # The next step would take its blocks back.
             return False
@@ -185,9 +185,10 @@ class Scheduler:
         return blocks_for(state.prompt_end) + promised <= self.cache.pool.available
 
     def _admit(self, state: RequestState, promised: int) -> bool:
-        """Admit a request if its blocks fit beside the `promised` ones, and return whether they do.
+        """Admit a waiting request if there are enough free KV blocks, and return whether there are.
 
-        Requests behind it are preempted only if that frees enough.
+        `promised` blocks are set aside for the requests ahead of it. Requests behind it are
+        preempted, but only if that frees enough.
         """
         self._table.add(state)
         self.cache.reuse_prefix(state.sequences[0], state.reusable)
@@ -225,7 +226,11 @@ class Scheduler:
         return Schedule(rows, table.sequences[rows].tolist())
 
     def _decode_what_fits(self, wanted: set[int]) -> Rows:
-        """Return the rows that get a block, taken in queue order by preempting later requests."""
+        """Allocate KV blocks for the `wanted` decode rows when there are too few for all of them.
+
+        Requests are served in queue order, and may preempt later requests. Returns the rows that
+        fit.
+        """
         rows = []
         for state in self._active:
             own = [row for row in state.scheduling.decode_rows if row in wanted]
@@ -307,7 +312,11 @@ class Scheduler:
         return sorted(others, key=lambda state: places.get(state, len(places)))
 
     def _preempt(self, victims: list[RequestState]) -> bool:
-        """Preempt the last of `victims`. Return False if there is none or a step is running."""
+        """Preempt the last of `victims`, and return whether a request was preempted.
+
+        Nothing is preempted while a step is running on the device. `deferred_preemption` is set
+        instead, which makes the engine wait for that step.
+        """
         if self._overlapping:
             self.deferred_preemption = True  # A victim's last token may still be on the device.
             return False
@@ -329,7 +338,10 @@ class Scheduler:
 
 
 def _count_reuse(state: RequestState, before: int) -> None:
-    """Count the prompt tokens past position `before` that the prefix cache has just supplied."""
+    """Add the prompt tokens that the prefix cache has just supplied to `cached_tokens`.
+
+    They start at position `before`. Hits after a preemption are not counted.
+    """
     if not state.scheduling.preempted:
         reached = min(state.sequences[0].computed, state.prompt_end)
         start = max(before, state.request.soft_tokens)
@@ -349,10 +361,10 @@ def _hashes_filled(chunk: ScheduledTokens) -> list[bytes]:
 
 
 def _chunks_of_branches(state: RequestState, budget: int) -> list[ScheduledTokens]:
-    """Return the next chunks of a forked request's branches.
+    """Return the next prefill chunks of a request that has forked into choices or beams.
 
-    Each branch first catches up to just before its last token. All then compute that token in the
-    same step, so that they are sampled together.
+    Each sequence is first computed up to just before its last token. All then compute that token in
+    the same step, so that they are sampled together.
     """
     chunks = []
     for sequence in state.sequences:

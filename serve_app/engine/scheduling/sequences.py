@@ -71,7 +71,10 @@ class Sequence:
         return self.table.blocks(self.row) if self.table else []
 
     def draw(self, generated: int) -> tuple[int, int, int]:
-        """Return the key of the sampling noise for the token after `generated` new tokens."""
+        """Return the (seed, choice index, position) that determines a token's sampling noise.
+
+        The token is the one that follows `generated` generated tokens.
+        """
         return (self.state.options.seed or 0, self.index, generated)
 
     def block_hash(self, index: int) -> bytes:

@@ -29,10 +29,9 @@ class Slots(ABC):
         self.columns = target_columns(backend.config.width, attention, backend.inner)
 
     def stage(self, weights: AdapterWeights) -> Any:
-        """Convert an adapter's weights to the form that `load` takes, which by default is
-        unchanged.
+        """Convert an adapter's weights to the form that `load` takes.
 
-        Safe to call from any thread.
+        The default is to return them unchanged. Safe to call from any thread.
         """
         return weights
 

@@ -114,7 +114,7 @@ def instruction_name(library: ctypes.CDLL, dtype: torch.dtype) -> str:
 def prefers_int16(library: ctypes.CDLL) -> bool:
     """Return whether the kernels were built with int16 attention.
 
-    If so, a bfloat16 model keeps its KV cache in int16.
+    If so, a bfloat16 model keeps its KV cache in int16, unless int8 was asked for.
     """
     return bool(library.pair_format() == FORMATS[torch.int16])
 
@@ -152,9 +152,10 @@ class Scratch:
 
 
 def dense(x: Tensor, columns: int) -> Tensor:
-    """Return `x` as contiguous float32 rows. Raise `ValueError` unless they are `columns` wide.
+    """Return `x` as contiguous float32 rows, converting it if need be.
 
-    A kernel would read past the end of narrower rows.
+    Raises `ValueError` unless the rows are `columns` wide, since a kernel could read past their
+    end.
     """
     if x.shape[1:] != (columns,):
         raise ValueError(f"expected rows of {columns} values, not the shape {tuple(x.shape)}")

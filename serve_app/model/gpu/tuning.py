@@ -44,7 +44,7 @@ class AttentionTile:
     """The number of keys in each iteration of the loop."""
     warps: int = 4
     stages: int = 1
-    """Triton's `num_stages`. They also cover the one or two loads that find a key's address."""
+    """Triton's `num_stages`, shared by a key's load and the one or two loads of its address."""
     pieces: int = 2
     """1 to multiply an attention head's dimensions all at once, or 2 to do so in two halves."""
     registers: int | None = None
