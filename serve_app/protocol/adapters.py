@@ -27,7 +27,7 @@ class AdapterTable:
         return name in self._listed
 
     def update(self, name: str, adapter: AdapterInfo | None) -> None:
-        """Record what `adapters_dir` holds under `name`. None means that the folder is gone."""
+        """Record the adapter in the `adapters_dir` folder `name`, or with None forget the name."""
         if adapter:
             self._from_folder[name] = adapter
         else:

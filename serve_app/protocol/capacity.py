@@ -1,6 +1,4 @@
-"""An engine's size limits, against which an ingress can check a request without asking the
-engine.
-"""
+"""An engine's size limits, with which an ingress checks a request without asking the engine."""
 
 from bisect import bisect_right
 from dataclasses import dataclass, replace
@@ -23,8 +21,8 @@ class Capacity:
     def blocks_needed(self, prompt: int, length: int, branches: int, window: int) -> int:
         """Return the most KV blocks that a request holds at once.
 
-        The request has `branches` sequences, which share `prompt` tokens and each grow to `length`
-        tokens. `window` is its attention window, or 0 if it has none.
+        The request has `branches` sequences (choices or beams), which share `prompt` tokens and
+        each grow to `length` tokens. `window` is its attention window, or 0 if it has none.
         """
         shared = (prompt - 1) // BLOCK_SIZE
         whole = shared + branches * (blocks_for(length) - shared)
@@ -32,7 +30,10 @@ class Capacity:
         return min(whole, branches * in_window) if window else whole
 
     def fitted(self, request: Request) -> Request:
-        """Return the request with `max_tokens` lowered to fit the KV cache, if `may_shorten`."""
+        """Return the request with `max_tokens` lowered to what the KV cache can hold.
+
+        A request that already fits, or that does not have `may_shorten`, is returned unchanged.
+        """
         options = request.options
         if not request.may_shorten or self._needed(request, options.max_tokens) <= self.blocks:
             return request
@@ -43,7 +44,10 @@ class Capacity:
         return replace(request, options=options.but(max_tokens=max(most, least)))
 
     def refusal(self, request: Request) -> RequestError | None:
-        """Return an error if the request could not run even alone and after `fitted`, else None."""
+        """Return the error for a request that is too large for even an empty engine, or else None.
+
+        A request whose `max_tokens` may be lowered is judged after `fitted` has lowered it.
+        """
         options = self.fitted(request).options
         prompt = request.soft_tokens + len(request.prompt)
         if (branches := options.branches) > self.sequences:

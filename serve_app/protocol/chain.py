@@ -22,7 +22,10 @@ class Chain:
     """The samplers of one Kobold request, which replace the engine's fixed order of samplers."""
 
     stages: dict[Stage, float]
-    """Maps each active sampler to its value, in order. Mirostat is last, with its version."""
+    """Maps each active sampler to its value, in order.
+
+    Mirostat, if used, is last, and its value is its version (1 or 2).
+    """
     penalty_range: int = 0
     """The number of recent tokens that the repetition penalty covers, or 0 for all."""
     penalty_slope: float = 0

@@ -1,4 +1,4 @@
-"""Describes the outputs besides logits: an embedding's pooling, and a classifier's head."""
+"""Describes the model's outputs besides logits: pooled embeddings and classification heads."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -22,7 +22,10 @@ def pooling_weights(mode: PoolingMode, tokens: int) -> tuple[int, NDArray[np.flo
 
 @dataclass(frozen=True, kw_only=True)
 class Embedder:
-    """How a checkpoint turns a text into a vector. The defaults apply if its files do not say."""
+    """A checkpoint's settings for embedding a text, from its sentence-transformers files.
+
+    The defaults apply to whatever those files do not set.
+    """
 
     mode: PoolingMode = "weightedmean"
     normalizes: bool = True
@@ -46,7 +49,11 @@ class Embedder:
 
     @property
     def may_be_sgpt(self) -> bool:
-        """Whether the model pools as SGPT does, and nothing says how it marks a query."""
+        """Whether this may be an SGPT model whose files do not say if it needs brackets.
+
+        Some SGPT models need `[]` around a query and `{}` around a document. A model is a candidate
+        if it uses SGPT's weighted-mean pooling and has no prefixes.
+        """
         has_prompts = any(self.prefixes.values())
         return self.brackets is None and self.mode == "weightedmean" and not has_prompts
 
@@ -61,7 +68,10 @@ class Embedder:
 
 @dataclass(frozen=True, kw_only=True)
 class Classifier:
-    """A linear head on one token's final state. A reward model is a regression with one label."""
+    """A linear classification head on one token's final hidden state.
+
+    A reward model is treated as a regression with one label.
+    """
 
     weight: NDArray[np.float32] = field(repr=False)
     """[labels, width]"""

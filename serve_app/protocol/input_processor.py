@@ -67,10 +67,10 @@ class InputProcessor:
     ) -> Callable[[Prompt], Request]:
         """Check `options` once, and return a function that makes a request from each prompt.
 
-        With `cut`, a `max_tokens` that does not fit beside a prompt is lowered instead of refused.
-        If `options` has no `max_tokens`, `default_tokens` is used, and is always lowered to fit.
-        The output may then fill the context if `default_tokens` is None or there is a constraint.
-        The other arguments become the `Request` fields of the same names.
+        With `cut`, a `max_tokens` that does not fit in the context with a prompt is lowered instead
+        of refused. If `options` has no `max_tokens`, `default_tokens` is used, and is always
+        lowered to fit. If `default_tokens` is None, or there is a constraint, the default is the
+        rest of the context. The other arguments become the `Request` fields of the same names.
         """
         if not pooling:
             self.require_lm_head()
@@ -146,7 +146,11 @@ class InputProcessor:
         return None if name is None else self.adapters.get(name)
 
     def defaults(self, adapter: str | None) -> dict[str, float]:
-        """Return the sampling defaults in the adapter's generation_config.json, or the model's."""
+        """Return the sampling defaults for requests that use `adapter`.
+
+        They come from the adapter's generation_config.json if it has one, and otherwise the
+        model's.
+        """
         found = self.adapter(adapter)
         return self.info.defaults if found is None or found.defaults is None else found.defaults
 
@@ -202,7 +206,10 @@ class InputProcessor:
         return self.tokens(prompt, field)[-count:]
 
     def room(self, options: Options) -> int:
-        """Return the most tokens, prompt and output together, that these options allow."""
+        """Return the limit on prompt plus output tokens for a request with these options.
+
+        A soft prompt lowers the limit, and a sliding attention window raises it.
+        """
         return self._room(self.resolve(options))
 
     def _room(self, options: Options) -> int:
@@ -210,8 +217,9 @@ class InputProcessor:
         return positions - self.info.soft_length(options)
 
     def resolve(self, options: Options) -> Options:
-        """Check `options` against this model, and fill in the server's and the checkpoint's
-        defaults.
+        """Check `options` against this model, and return them with the defaults filled in.
+
+        The defaults come from the server's settings and the checkpoint.
         """
         settings = self.info.settings
         context = self.info.config.context

@@ -59,7 +59,9 @@ def label_requests(
 def label_records(
     labels: tuple[str, ...], answers: list[Output], options: Options
 ) -> list[dict[str, Any]]:
-    """Return a record for each of the `n` choices, given each label's output in `answers`.
+    """Return a result record for each of the `n` choices, from the labels' scores.
+
+    `answers` has the output of each label's scoring request.
 
     A choice is the likeliest label, or above temperature 0 a sampled label.
     """

@@ -32,7 +32,10 @@ class TokenScore(NamedTuple):
 
 @dataclass(kw_only=True)
 class Output:
-    """What one choice has gained since its last output. `merge_outputs` joins such outputs."""
+    """The tokens and text that one choice has generated since its previous output.
+
+    `merge_outputs` joins a choice's outputs into one.
+    """
 
     request_id: str
     index: int = 0
@@ -96,7 +99,10 @@ def merge_outputs(outputs: Iterable[Output]) -> list[Output]:
 
 
 class Delivered(NamedTuple):
-    """The part of one choice that the caller already has, from which a request resumes."""
+    """The tokens of one choice that the caller has already received.
+
+    A request that moves to another replica resumes after them.
+    """
 
     token_ids: tuple[int, ...]
     finished: bool
@@ -140,7 +146,7 @@ class Request:
     open_ended: bool = False
     """Whether the caller gave no `max_tokens`, so that the limit says little about the length."""
     drops_space: bool = False
-    """Whether a space was put before each label, and so must be left out of the text."""
+    """Whether a space was put before each `choice` label, which the output text must omit."""
     progress: dict[int, Delivered] = field(default_factory=dict)
     """Maps a choice's index to what was delivered before the request was resumed."""
 
@@ -151,7 +157,7 @@ class Request:
 
     @property
     def expected_load(self) -> int:
-        """The number of prompt tokens, plus the new tokens expected of all branches."""
+        """The number of prompt tokens, plus the new tokens expected of all choices or beams."""
         return len(self.prompt) + self.options.branches * self.expected_tokens()
 
     def after(self, delivered: Iterable[Output]) -> Self:

@@ -15,7 +15,7 @@ from serve_app.settings.engine import Device, EngineSettings, Precision
 
 @dataclass(frozen=True, kw_only=True)
 class AdapterInfo:
-    """An adapter without its weights. Two are equal if their names and versions are."""
+    """A LoRA adapter's metadata. Two are equal if their names and weight hashes are."""
 
     name: str
     version: str = ""
@@ -71,12 +71,16 @@ class ModelInfo:
     adapters: dict[str, AdapterInfo] = field(default_factory=dict)
     """The adapters that the `adapters` setting lists, by name."""
     folded_norms: NDArray[np.float32] | None = field(default=None, repr=False)
-    """A Pythia's norms, which its adapters need: [layers, attention | MLP, scale | shift, width].
+    """Pythia's original LayerNorm weights: [layers, attention | MLP, scale | shift, width].
+
+    They are folded into the model's matrices, so must be folded into its LoRA adapters too.
     """
     has_gptj_names: bool = True
     """Whether an adapter that names GPT-J's modules can have been trained on this model."""
     sketches: dict[str, NDArray[np.float32]] = field(default_factory=dict, repr=False)
-    """Sketches of the embedding and the head, to compare with the copies that adapters may bring.
+    """Small summaries of the token embedding and the LM head.
+
+    Some adapters include copies of those weights, which are compared with these summaries.
     """
     source_paths: tuple[str, ...] = ()
     """A local model's absolute path, and the same path with links resolved. Otherwise empty."""
@@ -109,7 +113,10 @@ class ModelInfo:
         return f"{self.name} ({'; '.join(facts)})"
 
     def abilities(self) -> str:
-        """List what the model can do, to follow "It can" in an error message."""
+        """Return the model's tasks (generate, classify, embed) as words for an error message.
+
+        The text completes a sentence that begins "It can".
+        """
         able = {
             "generate and score text": self.config.has_lm_head,
             "classify (/classify, LLM.classify or --classify)": self.classifier is not None,
@@ -118,6 +125,9 @@ class ModelInfo:
         return ", and ".join(words for words in able if able[words]) or "do nothing else"
 
     def soft_length(self, options: Options) -> int:
-        """Return the length of the soft prompt that resolved options name, or 0."""
+        """Return the number of tokens in the options' soft prompt, or 0 if they name none.
+
+        The options must have been through `InputProcessor.resolve`.
+        """
         name = options.soft_prompt
         return len(self.soft_prompts[name]) if isinstance(name, str) else 0

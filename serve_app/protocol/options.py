@@ -165,11 +165,17 @@ class Options(Declared):
 
     @property
     def ranked(self) -> bool:
-        """Whether the choices are picked only when all branches end: beams and `best_of`."""
+        """Whether the returned choices are the best of several finished sequences.
+
+        That is so for beam search and for `best_of` above `n`. Such a request cannot be streamed.
+        """
         return self.num_beams > 1 or self.branches > self.n
 
     def for_reading(self) -> "Options":
-        """Return a copy with only the READING_OPTIONS, for a request that generates nothing."""
+        """Return a copy with only the options that affect how the prompt is computed.
+
+        Those are READING_OPTIONS. The copy is for scoring or embedding, which generate nothing.
+        """
         return Options.of({name: getattr(self, name) for name in READING_OPTIONS})
 
 

@@ -63,7 +63,7 @@ class Classification:
 
 
 class _Task:
-    """Makes the request for each input of one call."""
+    """The base of `Embedding` and `Classifying`: tokenises inputs and makes pooling requests."""
 
     def __init__(
         self,
@@ -83,7 +83,10 @@ class _Task:
         self._limit = processor.room(reading)
 
     def _tokens(self, prompt: Prompt, around: tuple[list[int], list[int]]) -> list[int]:
-        """Return an input's tokens between the two lists of `around`, truncated as asked."""
+        """Tokenise an input, and add the (before, after) special tokens in `around`.
+
+        An input that is too long is truncated if the request allows that, and is otherwise refused.
+        """
         processor = self._processor
         before, after = around
         asked = self._truncation.truncate_prompt_tokens or 0
@@ -104,7 +107,10 @@ class _Task:
         return before + tokens[:room] + after
 
     def _special_tokens(self, prompt: Prompt) -> tuple[list[int], list[int]]:
-        """Return the tokens that the tokenizer adds before and after a text. Ids get none."""
+        """Return the special tokens that the tokenizer adds before and after a text.
+
+        Both lists are empty for a prompt that is given as token ids.
+        """
         return self._processor.tokenizer.added_around if isinstance(prompt, str) else ([], [])
 
 
@@ -199,8 +205,9 @@ class Classifying(_Task):
 
 
 def packed_vector(vector: NDArray[np.float32]) -> str:
-    """Encode a vector in OpenAI's base64 format. Batch journals store this, so it must not
-    change.
+    """Encode a vector in OpenAI's base64 format.
+
+    Batch jobs store this format in their journals, so it must not change.
     """
     return base64.b64encode(vector.astype("<f4").tobytes()).decode()
 

@@ -52,7 +52,7 @@ class OutputQueue:
         return self._take_all()
 
     def take_blocking(self) -> list[Output]:
-        """Do what `take` does, for a reader with no event loop."""
+        """Block until a `put`, and return the new outputs. This is `take` without an event loop."""
         woken = threading.Event()
         self._wake_reader = woken.set
         while not (self._has_news or self.failure):
@@ -100,7 +100,7 @@ class RequestGroup(OutputQueue):
 
     @property
     def first(self) -> Request:
-        """The first request. All the requests have the same API key and priority."""
+        """The first request, whose API key and priority are those of the whole group."""
         return next(iter(self.requests.values()))
 
     def remainder(self, request_id: str) -> Request:
@@ -118,7 +118,10 @@ class RequestGroup(OutputQueue):
             yield from self.take_blocking()
 
     def _record(self, output: Output) -> None:
-        """Count a choice that has finished, and keep the tokens of a request that has not."""
+        """Count an output's choice if it has finished, and keep its tokens for `remainder`.
+
+        Nothing is kept from a request's last output, since the request cannot be resumed after it.
+        """
         if output.request_id not in self.unfinished:
             return
         if output.finish_reason:

@@ -18,7 +18,10 @@ class Biases:
 
 
 class BadWords:
-    """An index of banned phrases. A phrase's last token is banned after the others, its lead."""
+    """An index of `bad_words`, for finding the tokens that would complete a banned phrase.
+
+    A phrase's last token is banned whenever the text ends with the tokens before it, its "lead".
+    """
 
     def __init__(self, words: Iterable[str], tokenizer: Tokenizer) -> None:
         # A word has different tokens after a space than at the start of a line.
@@ -33,8 +36,8 @@ class BadWords:
     def banned_after(self, backwards: Iterator[int]) -> Iterator[np.ndarray]:
         """Yield arrays of the tokens that may not follow a text.
 
-        `backwards` gives the text's tokens from last to first. Only as many are read as match a
-        lead.
+        `backwards` gives the text's tokens from last to first. Reading stops once they cannot match
+        the lead of any phrase.
         """
         ending = ""
         while (at := bisect_left(self._leads, ending)) < len(self._leads):

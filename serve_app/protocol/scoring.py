@@ -28,7 +28,9 @@ class Score:
 def scoring_requests(
     processor: InputProcessor, text: Prompt, context: Prompt = "", options: Options | None = None
 ) -> list[Request]:
-    """Return requests that score each token of `text` once, after `context` or the end token.
+    """Return requests that score each token of `text` once, conditioned on `context`.
+
+    With an empty `context`, the first token is conditioned on the end-of-text token.
 
     A text that does not fit the model's context is scored in windows that advance by half their
     length. Of `options`, only `adapter`, `soft_prompt`, `attention_window`, `prefix_lm` and

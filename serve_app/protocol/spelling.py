@@ -45,9 +45,10 @@ class Spelling(NamedTuple):
         return text.removeprefix("\ufffd") if self.from_prompt else text, left
 
     def abandoned_by(self, data: bytes) -> int:
-        """Return how many replacement characters the unfinished bytes become before `data`.
+        """Return how many U+FFFD characters the pending bytes turn into if `data` comes next.
 
-        That is 0 unless `data` starts a new character.
+        That is 0 unless `data` starts a new character, which leaves the pending character
+        incomplete.
         """
         if self.from_prompt or not data or data[0] in _CONTINUATION_BYTES:
             return 0

@@ -72,7 +72,10 @@ class Tokenizer:
         return b"" if skip_special and token in self.special else self.token_bytes(token)
 
     def label(self, token: int) -> str:
-        r"""Return a token's name for `logprobs`. A partial character is like `bytes:\xf0\x9f`."""
+        r"""Return a token's text for `logprobs`.
+
+        A token that is not valid UTF-8 by itself is written like `bytes:\xf0\x9f`.
+        """
         data = self.token_bytes(token)
         try:
             return data.decode() or f"<|unused_{token}|>"
@@ -88,7 +91,7 @@ class Tokenizer:
 
     @cached_property
     def padding_rows(self) -> list[int]:
-        """The ids in the model's vocabulary that stand for no text.
+        """The ids of the vocabulary's padding: rows of the embedding that stand for no text.
 
         They have no token, or a name like `<|extratoken_1|>` that no fine-tune has made special.
         """

@@ -95,7 +95,7 @@ def _tool_calls(message: dict[str, Any]) -> list[dict[str, Any]]:
 def _arguments(given: str | dict[str, Any]) -> Any:
     """Parse a tool call's arguments, since chat templates expect an object.
 
-    Invalid JSON, as from a call that was cut short, stays a string.
+    Invalid JSON, as from a call that was cut short, is returned unchanged, as a string.
     """
     try:
         return json.loads(given) if isinstance(given, str) else given

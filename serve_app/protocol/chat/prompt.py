@@ -12,7 +12,10 @@ from serve_app.protocol.options import Options
 
 
 def render(chat: ChatFormat, messages: list[Message], **how: Any) -> str:
-    """Return the template's text for the messages. `how` has further variables of the template."""
+    """Render the messages with the chat template, or raise RequestError if the template fails.
+
+    Further keyword arguments are passed to the template as variables.
+    """
     from transformers.utils.chat_template_utils import render_jinja_template
 
     variables: dict[str, Any] = {**chat.special_tokens, **how}
@@ -35,11 +38,13 @@ def chat_prompt(
     carry_on: bool = False,
     use: ToolUse | None = None,
 ) -> Prompt:
-    """Return the prompt for a conversation, as text or, if it names a special token, as token ids.
+    """Render a conversation into a prompt.
 
-    A special token's name in a message is encoded as ordinary text, so that no message can forge a
-    turn. `invite` is transformers' `add_generation_prompt`, and `carry_on` its
-    `continue_final_message`.
+    The prompt is text, unless a message contains the name of a special token, such as
+    `<|endoftext|>`. Then it is token ids.
+
+    Such a name is encoded as ordinary text, so that no message can forge a turn. `invite` is
+    transformers' `add_generation_prompt`, and `carry_on` its `continue_final_message`.
     """
     mark = secrets.token_hex(8)
 
@@ -68,7 +73,10 @@ def chat_prompt(
 
 
 def with_chat_stops(processor: InputProcessor, options: Options) -> Options:
-    """Return the options with the chat format's stops added, unless they have `ignore_eos`."""
+    """Return the options with the chat format's stop strings and stop tokens added.
+
+    Options with `ignore_eos` are returned unchanged.
+    """
     if options.ignore_eos:
         return options
     chat = processor.chat_format(options)

@@ -1,4 +1,4 @@
-"""Parses a chat's reply into text and tool calls, piece by piece as it is generated."""
+"""Parses a chat's reply into text and tool calls, incrementally as it is streamed."""
 
 import json
 import re
@@ -14,7 +14,7 @@ _CALL_END = re.compile(rf"\s*(?:{CALL_END}|\Z)")
 
 
 class CallPiece(NamedTuple):
-    """A streamed part of the tool call with the index `number`."""
+    """A streamed delta of one tool call. `number` is the call's index in the reply."""
 
     number: int
     name: str | None
@@ -23,14 +23,16 @@ class CallPiece(NamedTuple):
 
 
 class ReplyPiece(NamedTuple):
-    """The text and the parts of tool calls that a piece of generated text adds to a reply."""
+    """One streamed delta of a reply: its new text, and its new fragments of tool calls."""
 
     text: str = ""
     calls: tuple[CallPiece, ...] = ()
 
 
 class ReplyText:
-    """Strips the whitespace around a streamed reply, if its chat format has stop strings.
+    """Strips leading and trailing whitespace from a streamed reply.
+
+    This is done only for chat formats that have stop strings.
 
     Constrained text is never stripped. With `begun`, the reply continues a message, and keeps its
     leading whitespace.
@@ -42,7 +44,10 @@ class ReplyText:
         self._held = ""
 
     def read(self, piece: str) -> str:
-        """Return the text to send for a piece. Trailing whitespace waits for more text."""
+        """Return the text to send for a newly generated chunk of text.
+
+        Trailing whitespace is held back, and is sent only if more text follows it.
+        """
         if not self._trims:
             return piece
         text = self._held + piece if self._begun else piece.lstrip()
@@ -53,7 +58,10 @@ class ReplyText:
 
 
 class ReplyReader:
-    """Parses one choice's reply. The result does not depend on how the text was cut into pieces."""
+    """Parses one choice's streamed text into content and tool calls.
+
+    The result does not depend on how the text was cut into chunks.
+    """
 
     def __init__(self, text: ReplyText, use: ToolUse) -> None:
         self._text = text
@@ -77,7 +85,7 @@ class ReplyReader:
         return ReplyPiece(self._text.read(text))
 
     def _forced_call(self, piece: str, finish_reason: str | None) -> tuple[CallPiece, ...]:
-        """Return the next part of a forced call.
+        """Return the tool call's delta for a chunk of text, when `tool_choice` requires a call.
 
         With one tool, the generated text is the arguments. With several, it is a JSON object of the
         name and the arguments, whose wrapping is removed here.
@@ -98,7 +106,10 @@ class ReplyReader:
         return (CallPiece(0, name, piece),) if name or piece else ()
 
     def _tagged_calls(self) -> ReplyPiece:
-        """Split the held text into calls and text. Invalid calls and unknown tools stay text."""
+        """Parse the `<tool_call>` blocks in the held-back text, once the reply has ended.
+
+        A block that is invalid, or that names an unknown tool, is returned as ordinary text.
+        """
         calls: list[CallPiece] = []
         names = [tool.name for tool in self._use.tools]
         text, rest = "", self._held
@@ -118,10 +129,10 @@ class ReplyReader:
 
 
 def _leading_call(text: str, names: list[str]) -> tuple[str, dict[str, Any], str] | None:
-    """Parse the call after a start tag into its name, its arguments and the remaining text.
+    """Parse the text after a `<tool_call>` tag into (name, arguments, the text after the call).
 
-    Return None if there is no valid call of one of `names`. The JSON is parsed before the end tag
-    is looked for, since a string in the JSON may hold that tag.
+    Returns None unless the text is a valid call of a tool in `names`. The JSON is parsed before the
+    end tag is looked for, since a string in the JSON may hold that tag.
     """
     text = text.lstrip()
     with suppress(ValueError, RecursionError):
@@ -145,5 +156,5 @@ def _is_whole_json(text: str) -> bool:
 
 
 def _may_start_call(text: str) -> bool:
-    """Whether `text` begins with the start tag, or is the beginning of one."""
+    """Whether `text` begins with `<tool_call>`, or is a prefix of that tag."""
     return CALL_START.startswith(text[: len(CALL_START)])

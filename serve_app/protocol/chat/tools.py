@@ -46,8 +46,9 @@ class ToolUse:
     def applied(self, options: Options) -> Options:
         """Return the options with the grammar or the stop strings that tool calling needs.
 
-        A forced call is generated as the arguments of the only tool or, among several tools, as a
-        name and arguments. It replaces the reply's text, so `response_format` is dropped.
+        If a call is required, a JSON schema constrains the output: to the arguments if there is one
+        tool, or to an object with a name and arguments if there are several. The call replaces the
+        reply's text, so `response_format` is dropped.
         """
         if not self.tools:
             return options
@@ -122,7 +123,10 @@ def tool_use(tools: Any, choice: Any, chat: ChatFormat, *, parallel: bool = True
 
 
 def _checked_tools(given: Any) -> list[Tool]:
-    """Validate `tools` and return its functions. Tools that the server would run are left out."""
+    """Validate a request's `tools`, and return those of the type "function".
+
+    Tools of other types, such as OpenAI's hosted web search, are ignored.
+    """
     if given is None:
         return []
     if not isinstance(given, list) or len(given) > MAX_TOOLS:
@@ -157,7 +161,7 @@ def _checked_function(function: Any, index: int) -> Tool:
 
 
 def _arguments_schema(tool: Tool) -> dict[str, Any]:
-    """Return the JSON schema of a tool's arguments, closed to properties that it does not list.
+    """Return the JSON schema of a tool's arguments, made to forbid properties that it omits.
 
     A function fails on an unknown argument, so `additionalProperties` defaults to false.
     """
@@ -182,7 +186,11 @@ def _all_parts(root: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _call_schema(index: int, tool: Tool) -> dict[str, Any]:
-    """Return the schema of a call with its name, as alternative `index` of a top-level `anyOf`."""
+    """Return the JSON schema of `{"name": ..., "arguments": ...}` for a call of this tool.
+
+    The caller puts the schema at position `index` of a top-level `anyOf`, with one entry for each
+    tool. The tool's local `$ref`s are rewritten to point to that position.
+    """
     arguments = _arguments_schema(tool)
     # The tool's $refs are relative to its own root, which is now nested in the whole schema.
     for schema in _all_parts(arguments):
@@ -197,7 +205,7 @@ def _call_schema(index: int, tool: Tool) -> dict[str, Any]:
 
 
 def _in_words(message: Message, names: dict[str, str]) -> Message:
-    """Rewrite a tool call or a tool result as plain text, for a template that has no tools.
+    """Rewrite a tool call or a tool result as plain text, for a template with no tool support.
 
     `names` maps the id of each call to its function's name.
     """

@@ -16,9 +16,10 @@ def shortened(
     messages: list[Message],
     most_tokens: int,
 ) -> Prompt:
-    """Return the prompt of the latest turns that fit in `most_tokens`, with all system messages.
+    """Return the prompt for a conversation, dropping its oldest turns to fit `most_tokens`.
 
-    A turn begins at a user's message, so a tool's result is dropped together with its call. Raise
+    System messages are always kept. A turn begins at a user's message, so a tool's result is
+    dropped together with its call. If the last turn alone is too long, its start is cut off. Raises
     RequestError if the system messages and tools alone do not fit.
     """
 

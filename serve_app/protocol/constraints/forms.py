@@ -85,7 +85,7 @@ def _from_structured(given: Mapping[str, Any]) -> Constraint:
 
 
 def _refuse_unknown_keys(field: str, given: Mapping[str, Any], keys: tuple[str, ...]) -> None:
-    """Raise RequestError if `given` has a value under a key that is not among `keys`."""
+    """Raise RequestError if `given` has a key that is not in `keys`, unless its value is None."""
     if unknown := [key for key, value in given.items() if key not in keys and value is not None]:
         raise RequestError(field, f"takes {', '.join(keys)}, not {unknown!a:.100}")
 

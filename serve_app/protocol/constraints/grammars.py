@@ -24,14 +24,21 @@ _IMPORT_ROOT = str(Path(__file__).parents[3])
 
 
 class Grammars:
-    """Compiles constraints, and caches the recent results and refusals. Any thread may call it."""
+    """Compiles constraints into grammars, and caches the recent grammars and errors.
+
+    Any thread may call its methods.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._verdicts: LRUCache[Constraint, dict[str, str]] = LRUCache(_REMEMBERED)
 
     def cached(self, constraint: Constraint) -> Grammar | None:
-        """Return the grammar if that needs no compiling. Raises RequestError for a cached fault."""
+        """Return the constraint's grammar, or None if it would first have to be compiled.
+
+        Raises RequestError if the constraint has failed to compile before. A list of labels needs
+        no compiling, and is returned as a tuple.
+        """
         if constraint.kind == "choice":
             return tuple(json.loads(constraint.text))
         with self._lock:
@@ -55,7 +62,10 @@ def _grammar_of(verdict: dict[str, str], constraint: Constraint) -> str:
 
 
 def _compile_in_subprocess(constraint: Constraint) -> dict[str, str]:
-    """Run `trial.py` on a constraint, and return its grammar or its fault."""
+    """Compile a constraint by running `trial.py`.
+
+    Returns {"grammar": ...}, or {"fault": ...} with the reason why the constraint is refused.
+    """
     path = os.pathsep.join(filter(None, [_IMPORT_ROOT, os.environ.get("PYTHONPATH")]))
     try:
         trial = subprocess.run(

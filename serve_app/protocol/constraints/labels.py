@@ -1,4 +1,7 @@
-"""Decides whether a label needs a leading space, since a space is part of the next token."""
+"""Decides whether a label of a `choice` constraint needs a leading space after the prompt.
+
+The tokenizer makes a space part of the next word's token, so the space belongs to the label.
+"""
 
 import re
 from collections.abc import Sequence

@@ -8,7 +8,10 @@ With its default of 200,000, `(\w{1,20}\s?){1,50}` fails after two tokens.
 
 
 def explained(fault: str) -> str:
-    """Reword an llguidance error as advice. The result reads on from the name of the option."""
+    """Reword an llguidance error as advice, or return its message if it is of no known kind.
+
+    The result has no subject, since the error message puts the option's name before it.
+    """
     fault = fault.partition("<non-verbose")[0].strip()
     if "NoExtension" in fault:
         return "no text matches it"

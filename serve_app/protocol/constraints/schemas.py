@@ -71,10 +71,11 @@ WRAPPER_KEYS = ("name", "description", "strict", "schema")
 
 
 def as_meant(schema: dict[str, Any]) -> dict[str, Any]:
-    """Return a schema without OpenAI's wrapper, and with the type "object" where that is implied.
+    """Return a client's JSON schema with two common mistakes corrected.
 
-    Raise ValueError for a part that looks like a constraint but allows any value, and for an
-    integer that llguidance would round.
+    OpenAI's `{"name": ..., "schema": ...}` wrapper is removed, and `"type": "object"` is added to a
+    schema that has only object keywords. Raises ValueError for a subschema that looks like a
+    constraint but allows any value, and for an integer that llguidance would round.
     """
     if isinstance(schema.get("schema"), dict) and schema.keys() <= {*WRAPPER_KEYS}:
         schema = schema["schema"]
@@ -88,7 +89,7 @@ def as_meant(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def parts(schema: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield a schema's direct subschemas, each after its relative JSON pointer."""
+    """Yield (relative JSON pointer, subschema) for each of a schema's direct subschemas."""
     found: list[tuple[str, Any]] = []
     for key in (*_SINGLE_PARTS, *_LISTED_PARTS, *_NAMED_PARTS):
         value = schema.get(key)
@@ -103,7 +104,10 @@ def parts(schema: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _check_parts(schema: dict[str, Any], place: str) -> None:
-    """Raise ValueError for an inexact integer, or a subschema with unknown keys and no keyword.
+    """Raise ValueError for two mistakes in a schema or its subschemas.
+
+    One is a `const` or `enum` integer beyond 2**53. The other is a subschema that has unknown keys
+    and no JSON Schema keyword. `place` is the schema's JSON pointer, for the message.
 
     A subschema with only a title or a description passes: that is the usual way to allow any value.
     """
@@ -121,7 +125,10 @@ def _check_parts(schema: dict[str, Any], place: str) -> None:
 
 
 def _inexact_integer(value: Any) -> int | None:
-    """Return the first integer in `value` beyond 2**53. llguidance reads numbers as doubles."""
+    """Return the first integer in `value` whose magnitude is above 2**53, or None.
+
+    llguidance reads numbers as doubles, and would round such an integer.
+    """
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list):

@@ -57,7 +57,7 @@ def _of_schema(schema: Any, whitespace: str | None = None) -> str:
 
 
 def _spell_out_patterns(schema: dict[str, Any]) -> None:
-    """Replace each of `patternProperties` that matches few names by those properties, in place.
+    """Expand each `patternProperties` entry that matches few names into `properties`, in place.
 
     Otherwise llguidance allows a comma even when the pattern has no unused name left to follow it.
     """
@@ -78,7 +78,10 @@ def _spell_out_patterns(schema: dict[str, Any]) -> None:
 
 
 def _locate(root: dict[str, Any], schema: dict[str, Any], fault: str) -> str:
-    """Return the JSON pointer of the innermost subschema that has the same fault by itself."""
+    """Return the JSON pointer of the subschema that causes the compile error `fault`.
+
+    That is the innermost subschema that gives the same error when it is compiled alone.
+    """
     shared = {key: root[key] for key in DEFINITIONS if key in root}
     for pointer, part in parts(schema):
         own = first_fault(_of_schema(shared | part)).partition("\n")[0]

@@ -27,9 +27,10 @@ def first_fault(grammar: str) -> str:
 
 
 def later_fault(grammar: str) -> str:
-    """Return the fault that a few random walks through the grammar meet, or an empty string.
+    """Generate a few random texts from the grammar, and return any error that they run into.
 
-    Such a fault would otherwise break a reply after it has begun.
+    Returns an empty string if there is none. Such an error, a dead end for example, would otherwise
+    break a reply after it has begun.
     """
     start = _matcher(grammar)
     chance = random.Random(0)
@@ -56,7 +57,10 @@ def later_fault(grammar: str) -> str:
 
 
 def all_texts(grammar: str, most: int) -> list[str] | None:
-    """Return every text that a grammar allows, or None if there are over `most` or any is long."""
+    """Return every text that a grammar allows.
+
+    Returns None if there are more than `most`, or if any is longer than `_STEPS` bytes.
+    """
     texts = []
     branches = [(_matcher(grammar), b"")]
     while branches:

@@ -1,1 +1,4 @@
-"""Other servers' request fields. Each is honoured or refused, unless it changes nothing."""
+"""Request fields from other servers' APIs.
+
+Each is translated into one of our options, dropped if it would change nothing, or refused.
+"""

@@ -74,7 +74,7 @@ KNOWN = (
 
 
 def objection(name: str, value: Any, honoured: Mapping[str, Any]) -> str | None:
-    """Return why a field of `KNOWN` must be refused, or None if dropping it changes nothing.
+    """Return the reason to refuse an unsupported field of `KNOWN`, or None if it can be dropped.
 
     `honoured` holds the request's other fields, on which the answer can depend.
     """
@@ -106,7 +106,10 @@ def objection(name: str, value: Any, honoured: Mapping[str, Any]) -> str | None:
 
 
 def _penalises_evenly(name: str, value: Any) -> bool:
-    """Return whether a range or slope asks for what we do: one penalty over the whole text."""
+    """Whether a `rep_pen_range` or `rep_pen_slope` value matches our repetition penalty.
+
+    Our penalty is the same for every token of the prompt and output.
+    """
     if name == "rep_pen_slope":
         return value in (0, 1)  # A flat slope is 0 in KoboldAI United, and 1 in KoboldCpp.
     return isinstance(value, int) and not 0 < value < _WHOLE_CONTEXT

@@ -26,12 +26,12 @@ def in_our_fields(
     own_names: Mapping[str, str] = {},
     sent_as: dict[str, str] | None = None,
 ) -> dict[str, Any]:
-    """Return `given` with other servers' fields rewritten as the route's `fields`.
+    """Return a request body with other servers' field names translated to the route's `fields`.
 
-    A known field that the route cannot express is dropped if its value is neutral, and otherwise
-    raises RequestError. Unknown fields are returned unchanged, for the caller to judge. `own_names`
-    maps an option to the route's name for it. `sent_as` receives the name that the client used for
-    each rewritten field, for error messages.
+    A known field that the route cannot express is dropped if its value would change nothing, and
+    otherwise raises RequestError. Unknown fields are returned unchanged, for the caller to judge.
+    `own_names` maps an option to the route's name for it. `sent_as` receives the name that the
+    client used for each rewritten field, for error messages.
     """
     sent_as = {} if sent_as is None else sent_as
     ours = {name: value for name, value in given.items() if name in fields}
@@ -67,7 +67,7 @@ def in_our_fields(
 
 
 def add_constraint(ours: dict[str, Any], name: str, value: Any) -> bool:
-    """Add a field of `CONSTRAINT_KINDS` to `ours["structured_outputs"]`.
+    """Translate a constraint field, such as `guided_json`, into `ours["structured_outputs"]`.
 
     Returns False, and adds nothing, if the value is empty.
     """
@@ -83,9 +83,11 @@ def add_constraint(ours: dict[str, Any], name: str, value: Any) -> bool:
 
 
 def _merge(ours: dict[str, Any], field: str, name: str, value: Any, *, as_list: bool) -> None:
-    """Set `ours[field]` from its synonym `name`, joining lists and refusing other conflicts.
+    """Set `ours[field]` to `value`, which the client sent under the synonym `name`.
 
-    A repeated value is accepted, since some clients send an option under every name they know.
+    If the field is already set, `as_list` values are concatenated, and other values that differ
+    raise RequestError. A repeated value is accepted, since some clients send an option under every
+    name they know.
     """
     before = ours.get(field)
     if as_list:
@@ -123,9 +125,10 @@ def _refuse_llama_cpps_empty_range(given: Mapping[str, Any], ours: Mapping[str, 
 def _honour_switches(
     ours: dict[str, Any], others: dict[str, Any], fields: Collection[str], sent_as: dict[str, str]
 ) -> None:
-    """Translate `use_beam_search`, `do_sample` and `truncation_length`, which are not synonyms.
+    """Translate `use_beam_search`, `do_sample` and `truncation_length` into our options.
 
-    Each one that the route can express is removed from `others`, and sets options in `ours`.
+    These need more than a new name: `do_sample: false`, for example, becomes `temperature: 0`. Each
+    one that the route can express is removed from `others`, and sets options in `ours`.
     """
     if others.get("use_beam_search") is True and "num_beams" in fields:
         del others["use_beam_search"]
