@@ -1,4 +1,8 @@
-"""Chooses the chat template: the setting's, the checkpoint's, a known fine-tune's, or plain."""
+"""Chooses the chat template.
+
+The order of preference is the `chat_template` setting, the checkpoint's own template, the format of
+a well-known fine-tune, and the built-in `plain` format.
+"""
 
 import json
 from collections.abc import Mapping
@@ -28,7 +32,11 @@ _SAMPLE = [{"role": "user", "content": "a-sample-message"}]
 
 
 def chosen_format(setting: str) -> ChatFormat:
-    """Return the built-in format or the template file that `chat_template` names, once checked."""
+    """Return the built-in format or the template file that the `chat_template` setting names.
+
+    Raise SettingsError if it names neither, or if the template fails on a sample message or omits
+    it.
+    """
     if setting in BUILT_IN:
         return BUILT_IN[setting]
     if not (path := Path(setting).expanduser()).is_file():
@@ -47,7 +55,10 @@ def chosen_format(setting: str) -> ChatFormat:
 
 @dataclass(frozen=True)
 class TokenizerNotes:
-    """The settings and the chat template that transformers saves beside a tokenizer."""
+    """A tokenizer's config files: their merged fields, and the chat template if there is one.
+
+    The files are tokenizer_config.json, special_tokens_map.json and chat_template.jinja.
+    """
 
     settings: dict[str, Any] = field(default_factory=dict)
     template: str | None = None
@@ -83,7 +94,11 @@ def chat_format(
 
 
 def end_tokens(notes: TokenizerNotes, chat: ChatFormat, added: Mapping[str, int]) -> set[int]:
-    """Return the end tokens that a tokenizer and a template imply, which configs often omit."""
+    """Return the ids of the end tokens that config.json often omits.
+
+    They are the tokenizer's `eos_token` and Dolly's `### End`, if those are among the `added`
+    tokens, and the token with which the chat template closes a turn.
+    """
     names = (notes.tokens().get("eos_token", ""), DOLLY_END)
     ends = {added[name] for name in names if name in added}
     return ends if chat.closing_token is None else ends | {chat.closing_token}

@@ -1,4 +1,4 @@
-"""Opens a checkpoint of any layout, with its tokenizer, chat format and heads."""
+"""Opens a checkpoint of any layout, with its tokenizer, chat format and any classifier head."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -53,19 +53,27 @@ class Checkpoint:
     embedder_files: EmbedderFiles
     classifier: Classifier | None
     undecided: tuple[str, ...]
-    """The settings that must be given, because the files cannot tell. See `undecided.decided`."""
+    """The names of settings, such as `prefix_lm`, that the user must give because the files do not
+    record them. `undecided.decided` applies them."""
     folder: Folder
     weights: CheckedTensors = field(repr=False)
 
     def sketches(self) -> dict[str, Sketch]:
-        """Return the embedding's and head's sketches. A quantised folder stores its original's."""
+        """Return random projections of the embedding and LM head, to compare with an adapter's.
+
+        A folder from `gptj convert --quantize` stores those of the unquantised model, and they are
+        read from there. See `adapters.sketches`.
+        """
         if self.layout != QUANTISED:
             return sketch_ends(self.weights.tensors)
         path = self.folder.find_optional(SKETCH_FILE)
         return read_sketches(path) if path else {}
 
     def parts(self) -> Iterator[Part]:
-        """Read, check and fuse one part at a time. Matrices may be any float type, or quantised."""
+        """Read and yield the embedding, each fused layer, and the final norm with the LM head.
+
+        They are read one at a time. Their matrices may be of any float type, or quantised.
+        """
         return self.weights.fuse(self.config, self.weights.tensors)
 
 
@@ -102,7 +110,7 @@ def open_checkpoint(
     brackets = read_brackets(fields, [*names, *(own_names(lora) if lora else ())])
     embedder = read_embedder(files, notes.settings, brackets)
     undecided = {
-        # A folder from `gptj convert` that has no masks is known to be causal.
+        # A folder from `gptj convert` with no stored attention masks is known to be causal.
         "prefix_lm": weights.prefix_lm is None
         and is_gpt_jt(names)
         and not is_stock_config(fields.values),

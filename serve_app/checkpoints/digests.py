@@ -38,7 +38,7 @@ def _remembered(path: Path, stamp: str, size: int) -> str:
     note = cache / hashlib.sha256(bytes(path)).hexdigest()[:32]
     with suppress(OSError):
         digest, _, noted = note.read_text("ascii", "replace").partition(" ")
-        if noted == stamp:  # The stamp comes last, so a truncated note never matches.
+        if noted == stamp:  # The stamp comes last, so a truncated file never matches.
             return digest
     if size >= _ANNOUNCED_FROM_BYTES:
         logger.info("Hashing %s. The result is kept until the file changes", path)

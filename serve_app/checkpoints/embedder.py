@@ -15,7 +15,8 @@ from serve_app.protocol.heads import Embedder, PoolingMode
 
 MODULES_FILE = "modules.json"
 BRACKETS_KEY = "sgpt_brackets"
-"""Our own field of config.json. SGPT's files do not mention its brackets; only its name does."""
+"""Our own field of config.json, which says whether texts are wrapped in brackets before they are
+embedded. SGPT's `specb` models need that, and only their name says so."""
 _TRANSFORMER_FILE = "sentence_bert_config.json"
 _PROMPTS_FILE = "config_sentence_transformers.json"
 _MODE_FLAGS = {
@@ -35,7 +36,8 @@ _USUAL_VALUES = {
     "model_type": "SentenceTransformer",
     "transformer_task": "feature-extraction",
     "module_output_name": "token_embeddings",
-    # A tokenizer's chat template adds a "message" here, and is then applied to every text.
+    # With a chat template, this gains a "message" entry and every text is templated. We refuse
+    # that.
     "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
 }
 
@@ -65,7 +67,11 @@ def embedder_files(folder: Folder) -> EmbedderFiles:
 
 
 def read_brackets(config: Fields, names: Iterable[str]) -> bool | None:
-    """Return whether a model has SGPT's brackets, or None if its config and names do not say."""
+    """Return whether texts must be wrapped in SGPT's brackets, or None if that is unknown.
+
+    The config's `sgpt_brackets` decides. Without it, `specb` in one of the model's `names` means
+    yes.
+    """
     config.require(BRACKETS_KEY, False, True)
     is_specb = any(re.search(r"\bspecb\b", name.replace("_", "-"), re.IGNORECASE) for name in names)
     brackets: bool | None = config.get(BRACKETS_KEY, is_specb or None)
@@ -75,7 +81,11 @@ def read_brackets(config: Fields, names: Iterable[str]) -> bool | None:
 def read_embedder(
     files: EmbedderFiles, tokenizer: Mapping[str, Any], brackets: bool | None
 ) -> Embedder:
-    """Read how a model embeds. `tokenizer` is the content of its tokenizer_config.json."""
+    """Read a model's pooling mode, prompt prefixes and length limit for embedding.
+
+    `tokenizer` is the content of its tokenizer_config.json. A setup that we do not support raises
+    nothing: the result's `fault` describes it.
+    """
     plain = Embedder(brackets=brackets, keeps_end=tokenizer.get("truncation_side") == "left")
     if not files.paths:
         return plain
@@ -149,7 +159,10 @@ def _modes(pooling: Fields) -> list[PoolingMode]:
 
 
 def _prefixes(settings: Fields) -> dict[str | None, str]:
-    """Return the prompt for each input type, chosen as sentence-transformers chooses it."""
+    """Map each input type (query, document or None) to the text that is put before the input.
+
+    The texts come from the `prompts` setting, chosen as sentence-transformers chooses them.
+    """
     prompts = settings.section("prompts").values
     if not all(isinstance(prompt, str | None) for prompt in prompts.values()):
         settings.refuse("prompts", "each must be text")

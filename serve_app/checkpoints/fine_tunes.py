@@ -1,4 +1,4 @@
-"""Recognises well-known fine-tunes by name, since they are older than chat templates."""
+"""Chooses a chat format by name for fine-tunes, such as Dolly, that predate chat templates."""
 
 import os
 import re
@@ -31,7 +31,11 @@ class FineTune(NamedTuple):
 
 
 def recognise(sources: Iterable[str]) -> FineTune | None:
-    """Return the fine-tune that the first source with a well-known name is, or None."""
+    """Search model paths or hub ids for the name of a well-known fine-tune, such as `dolly`.
+
+    Return the first file or folder name that matches, with that fine-tune's chat format, or None if
+    none matches. `sources` are searched in order.
+    """
     for source in sources:
         for name in own_names(source):
             for pattern, chat_format in _FORMATS.items():
@@ -45,9 +49,10 @@ def is_gpt_jt(names: Iterable[str]) -> bool:
 
 
 def own_names(source: str) -> list[str]:
-    """Return the names that may be the model's: its folder's, and its file's if it names a file.
+    """Return the last components of a path, URL or hub id, which may hold the model's name.
 
-    Folders further up the path are ignored, as are parts such as snapshots/HASH or checkpoint-N.
+    They are the folder's name, after the file's if the source is a file. Components that say
+    nothing about the model, such as snapshots/HASH or checkpoint-N, are skipped.
     """
     path = on_disk(source)
     place = os.path.normpath(path.absolute()) if path else public_name(source)

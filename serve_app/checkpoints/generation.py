@@ -41,7 +41,11 @@ class GenerationConfig:
 def read_generation(
     folders: Sequence[Folder], added: Collection[int], rows: int
 ) -> GenerationConfig:
-    """Read each config from the first folder that has it. `added` are the added tokens' ids."""
+    """Read generation_config.json and config.json, each from the first folder that has it.
+
+    `added` are the ids of the tokenizer's added tokens, and `rows` is the vocabulary size. An end
+    token is dropped if it is out of range, or if `is_leftover_end` says so.
+    """
     values, config = (read_first(folders, name) for name in (GENERATION_FILE, "config.json"))
     ends, configured = (_ends(one, added, rows) for one in (values, config))
     if "eos_token_id" in values:
@@ -63,10 +67,11 @@ def _ends(values: dict[str, Any], added: Collection[int], rows: int) -> tuple[in
 
 
 def is_leftover_end(token: int, added: Collection[int]) -> bool:
-    """Return whether a config's end token is an ordinary token, meant for another tokenizer.
+    """Return whether a config's `eos_token_id` belongs to another tokenizer, and is to be ignored.
 
-    Fine-tunes with their own tokenizer often keep GPT-J's 50256. CodeGen's first configs have 2,
-    which in GPT-2's tokenizer is `#`.
+    `added` are the ids of this tokenizer's added tokens. Two cases are known. Fine-tunes with their
+    own tokenizer often keep GPT-J's 50256, which is then an ordinary token. CodeGen's first configs
+    have 2, which in GPT-2's tokenizer is `#`.
     """
     gpt2s = GPTJ_6B.eos_token_id
     return token not in added and (token == gpt2s or (token == 2 and gpt2s in added))

@@ -1,7 +1,7 @@
-"""Hashes the files that loading a model reads, to tell whether its source has changed.
+"""Hashes the files that loading a model reads, to tell whether the model has changed.
 
 Server updates, resumed batch jobs and `adapters_dir` all rely on these hashes. This imports no
-torch and downloads no weights: the hub, a bucket or a web server is asked for their version.
+torch and downloads no weights: a remote weights file is represented by its ETag or its hub hash.
 """
 
 import hashlib
@@ -19,7 +19,7 @@ from serve_app.checkpoints.sources.locating import open_folder, peek
 from serve_app.settings.engine import EngineSettings
 
 Identity = dict[str, str]
-"""Maps each part of a model, named as an error message would name it, to its hash."""
+"""Maps a description for error messages, such as "the tokenizer's files", to those files' hash."""
 
 _GENERATION_FILES = ("config.json", "generation_config.json")
 _CHAT_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
@@ -50,8 +50,9 @@ def identify(settings: EngineSettings) -> Identity:
 
 
 def identify_adapter(source: str, *, tokenizer: bool = False) -> str:
-    """Hash a folder saved by PEFT. Set `tokenizer` for a merged adapter, whose tokenizer is
-    used.
+    """Hash a PEFT adapter's weights and config files, and its tokenizer if `tokenizer` is true.
+
+    The tokenizer matters only for a merged adapter, whose tokenizer replaces the model's.
     """
     folder = open_folder(source)
     weights = _first_of(folder, WEIGHT_FILES)
@@ -86,7 +87,7 @@ def _model(source: str, revision: str | None, tokenizer: bool) -> str:
 
 
 def _with_embedder(identity: str, folder: Folder) -> str:
-    """Add a folder's sentence-transformers files, if it has any, to a hash."""
+    """Return the hash `identity`, combined with any sentence-transformers files in the folder."""
     if pooling := {name: _content(path) for name, path in embedder_files(folder).paths.items()}:
         return _hash(pooling | {"": identity})
     return identity
@@ -99,7 +100,7 @@ def _tokenizer(source: str) -> str:
 
 
 def _find_weights(folder: Folder) -> list[str]:
-    """Return the name of the weights file or index that `layouts.detect` would read, in a list."""
+    """List the one weights file or index that loading would read. The list may be empty."""
     if folder.find("config.json") and (usual := _first_of(folder, configs.WEIGHT_FILES)):
         return usual
     named = configs.named_weights(folder)
@@ -107,7 +108,12 @@ def _find_weights(folder: Folder) -> list[str]:
 
 
 def _mesh_pieces(source: str, folder: Folder) -> list[str]:
-    """Return a mesh checkpoint's .npz files. A local source may be a run; a bucket's is a step."""
+    """List a mesh-transformer-jax checkpoint's .npz files, or nothing for any other source.
+
+    The paths are relative to `folder`. A source in a bucket must be the step_N folder that holds
+    the shards. A local source may also be the training run's folder above it, in which case the
+    newest step_N is used.
+    """
     if BUCKET.match(source):
         return [name for name in folder.names() if PurePath(name).match(_PIECES)]
     if on_disk(source) and (step := find_step(folder.path)):
@@ -116,7 +122,10 @@ def _mesh_pieces(source: str, folder: Folder) -> list[str]:
 
 
 def _first_of(folder: Folder, names: Sequence[str]) -> list[str]:
-    """Return the name that `Folder.find` would choose, in a list, without downloading."""
+    """Return a list of the first of `names` that exists, or an empty list. Nothing is downloaded.
+
+    As in `Folder.find`, a file that is already on this machine is preferred.
+    """
     for look in (folder.local, folder.version):
         for name in names:
             if look(name):
@@ -125,9 +134,11 @@ def _first_of(folder: Folder, names: Sequence[str]) -> list[str]:
 
 
 def _files(folder: Folder, weights: Sequence[str], notes: Iterable[str], tokenizer: bool) -> str:
-    """Hash the weights' versions and the content of `notes`, and optionally the tokenizer.
+    """Return one hash of a folder's weight files, config files and, optionally, tokenizer.
 
-    `notes` are small files that the folder may lack. They are downloaded, as loading would do.
+    `weights` names the weight files. A remote one counts by its ETag or hub hash, and a local one
+    by its SHA-256. `notes` names small config files, which are downloaded and hashed by content.
+    Any of those that the folder lacks is skipped.
     """
     # With cached weights, loading skips the optional files that it cannot fetch, so do the same.
     find = folder.find_optional if all(map(folder.local, weights)) else folder.find

@@ -1,4 +1,4 @@
-"""Caches quantised weights on disk, so that the next start need not round them again."""
+"""Caches quantised ("rounded") weights on disk, so that the next start need not quantise them."""
 
 import logging
 import pickle
@@ -25,7 +25,8 @@ from serve_app.settings.resolve import public_name
 logger = logging.getLogger(__name__)
 
 FEWEST_PARAMETERS = 10**8
-"""The size below which a model is not cached, since it is rounded about as fast as it is read."""
+"""The size below which a model is not cached, since quantising it is about as fast as reading
+it."""
 MODELS_KEPT = 3
 _DECIDING = {
     "model",
@@ -39,12 +40,14 @@ _DECIDING = {
 }
 _SPARE_DISK_BYTES = 2 * 10**9
 _WRITE_ERRORS = (OSError, RuntimeError, CheckpointError)
-"""torch reports a full disk as a RuntimeError."""
+"""The errors that mean that the cache could not be written. torch reports a full disk as a
+RuntimeError."""
 
 
 class RoundedCache:
-    """One cache entry, keyed by the model's files, the settings that affect rounding and our
-    code.
+    """The cached quantised weights of one model.
+
+    The key covers the model's files, the settings that affect quantisation, and our source code.
     """
 
     def __init__(self, settings: EngineSettings) -> None:
@@ -63,7 +66,11 @@ class RoundedCache:
         return None
 
     def parts(self, config: ModelConfig, rounding: Iterator[Part]) -> Iterator[Part]:
-        """Yield the cached parts if they are intact, or else yield and cache `rounding`."""
+        """Yield the quantised embedding, layers and LM head, from the cache if it is intact.
+
+        Otherwise they come from `rounding`, a lazy iterator that quantises them, and are saved on
+        the way. A small model is never cached.
+        """
         if config.parameters < FEWEST_PARAMETERS:
             yield from rounding
         elif kept := self._read(config):
@@ -79,7 +86,7 @@ class RoundedCache:
         return cache_path("rounded", ascii([*facts, identify(given), identify_code()]))
 
     def _read(self, config: ModelConfig) -> deque[Part]:
-        """Verify and map every cached part before any is used. Return none if one is damaged."""
+        """Verify and memory-map every cached file. Return nothing if any is damaged."""
         files = [self._folder / f"{index}.pt" for index in range(config.layers + 2)]
         with ThreadPoolExecutor() as threads:
             if not all(threads.map(_is_intact, files)):
@@ -94,7 +101,7 @@ class RoundedCache:
         return parts
 
     def _written(self, config: ModelConfig, rounding: Iterator[Part]) -> Iterator[Part]:
-        """Yield the rounded parts while saving them. A failure to save is logged, not raised."""
+        """Yield each item of `rounding`, and save it. A failure to save is logged, not raised."""
         unsent: list[Part] = []
         is_rounding = False
         try:

@@ -70,7 +70,7 @@ def stored_quantization(settings: EngineSettings) -> Quantization:
 
 
 def read_ahead(settings: EngineSettings, most_bytes: int) -> None:
-    """Read local weight files into the page cache, so that the conversion finds them there."""
+    """Read local weight files into the page cache, so that loading them later is faster."""
     with suppress(OSError, CheckpointError):
         place = locate(str(settings.model), settings.revision)
         if isinstance(place, Folder):

@@ -158,7 +158,11 @@ def _fit(spec: dict[str, Any], rows: int, path: Path) -> None:
 
 
 def _end_token(tokenizer: tokenizers.Tokenizer, config: ModelConfig, folder: Folder) -> int:
-    """Return the config's end token, or the tokenizer's if the config's cannot be meant."""
+    """Return the config's `eos_token_id`, or the tokenizer's end token if that id is wrong.
+
+    The id is wrong if it names no token, or if `is_leftover_end` finds it meant for another
+    tokenizer.
+    """
     configured = config.eos_token_id
     added = tokenizer.get_added_tokens_decoder()
     if configured in added:
@@ -166,7 +170,7 @@ def _end_token(tokenizer: tokenizers.Tokenizer, config: ModelConfig, folder: Fol
     known = 0 <= configured < 1 << 32 and tokenizer.id_to_token(configured) is not None
     if known and not is_leftover_end(configured, added):
         return configured
-    # A configured row that has no token is kept as a further end token, so it gets no warning.
+    # An id that has an embedding row but no token stays a further end token, so it gets no warning.
     passed_over = known or configured >= config.vocab_size
     for name in (*_declared_ends(folder), *_USUAL_ENDS):
         if (token := tokenizer.token_to_id(name)) is not None:

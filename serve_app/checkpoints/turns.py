@@ -32,7 +32,7 @@ def with_turn_ends(chat: ChatFormat, added_tokens: Mapping[str, int]) -> ChatFor
     chat = replace(chat, stop=_stop_strings(between.partition(first)[0]))
     if first in closing:
         return replace(chat, closing_token=added_tokens[first])
-    return replace(chat, stop_token_ids=(added_tokens[first],))  # This opens the user's turn.
+    return replace(chat, stop_token_ids=(added_tokens[first],))  # This token opens the user's turn.
 
 
 def with_stops_as_tokens(chat: ChatFormat, added_tokens: Mapping[str, int]) -> ChatFormat:

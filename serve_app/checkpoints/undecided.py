@@ -21,9 +21,13 @@ _ADVICE = {
 
 
 def decided(checkpoint: Checkpoint, settings: EngineSettings) -> Checkpoint:
-    """Apply the settings that override a checkpoint, and raise if a needed one is missing."""
+    """Return the checkpoint with the settings that override it applied.
+
+    They are `prefix_lm`, `sgpt_brackets`, `problem_type` and `reward_position`. Raise
+    CheckpointError if one that is named in `checkpoint.undecided` is not set.
+    """
     given = settings.model_dump(exclude_none=True)
-    if settings.attention_window:  # A window reads left to right.
+    if settings.attention_window:  # Sliding-window attention is always causal.
         given["prefix_lm"] = False
     for name in checkpoint.undecided:
         if name not in given:

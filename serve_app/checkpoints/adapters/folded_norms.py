@@ -1,7 +1,7 @@
-"""Keeps the two norms of each Pythia layer, which adapters need after the norms are folded away.
+"""Keeps the two LayerNorms of each Pythia layer, which are needed to apply a Pythia's LoRA.
 
-An adapter of q, k, v or fc_in was trained on a norm's output. Converting a Pythia folds the norms
-into the weights, so the converted folder keeps them in a separate file.
+An adapter of q, k, v or fc_in was trained on a LayerNorm's output. We fold those norms into the
+weights, so the adapter must have them folded in too. `gptj convert` saves them in a separate file.
 """
 
 from pathlib import Path
@@ -25,7 +25,7 @@ NORMS_KEY = "has_pythia_norms"
 _VERSION = 1
 
 Norms = NDArray[np.float32]
-"""[layers, attention | MLP, scale | shift, width]"""
+"""The LayerNorms' parameters, of shape [layers, 2 (attention, MLP), 2 (scale, shift), width]."""
 
 
 class PythiaOrigin(NamedTuple):
@@ -33,11 +33,12 @@ class PythiaOrigin(NamedTuple):
 
     norms: Norms
     was_stock: bool
-    """Whether the model was ever a stock GPT-J, so that adapters with GPT-J's names may fit it."""
+    """True if the Pythia has been converted to transformers' GPT-J layout at some point. An adapter
+    may then have been trained on it under GPT-J's module names."""
 
 
 def read_origin(weights: CheckedTensors, folder: Folder) -> PythiaOrigin | None:
-    """Return a checkpoint's Pythia norms, or None if it has none."""
+    """Return the norms of a Pythia or a converted Pythia, or None for any other checkpoint."""
     if weights.layout == PYTHIA:
         return PythiaOrigin(pythia.folded_norms(weights).numpy(), was_stock=False)
     is_marked = read_first([folder], "config.json").get(NORMS_KEY)
@@ -57,9 +58,10 @@ def write_origin(folder: Path, origin: PythiaOrigin) -> None:
 
 
 def norms_after_ours(origin: PythiaOrigin, weights: CheckedTensors) -> Norms:
-    """Return the scales and shifts that turn each layer's one norm into Pythia's two.
+    """Return the scales and shifts that map our LayerNorm's output to those of Pythia's two norms.
 
-    This undoes the shift that a stock conversion's norm has, which carries attention's biases.
+    In a Pythia's own layout ours is a plain norm, so these are the original norms. In a converted
+    checkpoint ours may have a shift, which carries attention's biases, and the result undoes it.
     """
     if weights.layout == PYTHIA:
         return origin.norms

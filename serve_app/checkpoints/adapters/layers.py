@@ -36,10 +36,12 @@ GPTJ_MODULES = {targets[0]: name for name, targets in _GPTJ.items() if len(targe
 def layer_factors(
     adapter: Adapter, module: str, config: ModelConfig, norms: Norms | None, *, gptj_names: bool
 ) -> Iterator[tuple[tuple[int, Target], tuple[Tensor, ...]]]:
-    """Yield ((layer, target), (down, shift, up)) for each target that a module covers.
+    """Yield ((layer, target), (down, shift, up)) for each projection that a LoRA module changes.
 
-    The adapter adds (x @ down.T + shift) @ up to the target's output. A module with Pythia's name
-    needs the model's folded `norms`. Any other module needs `gptj_names` to be true.
+    A target is one projection, such as q or fc_in, and a packed qkv module yields three. The
+    adapter adds (x @ down.T + shift) @ up to the target's output. Raise CheckpointError for a
+    module with a Pythia name if `norms` is None, and for a GPT-J or CodeGen name unless
+    `gptj_names` is true.
     """
     first = next(iter(adapter.factors[module].values()))
     found = _IN_A_LAYER.fullmatch(base_name(f"{module}.weight"))

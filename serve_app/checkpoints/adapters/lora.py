@@ -61,9 +61,10 @@ class Adapter:
         self.factors: dict[str, Tensors] = defaultdict(dict)
         self.replacements: Tensors = {}
         self.token_rows: Tensors = {}
-        """Maps a module to the trained rows of its trainable tokens."""
+        """Maps an embedding or LM head to the rows that PEFT's `trainable_token_indices`
+        trained."""
         self.classifier: Tensors = {}
-        """The head of an adapter for sequence classification."""
+        """The classifier head's weight, if the adapter was trained for sequence classification."""
         for key, stored in tensors.items():
             name = key.removeprefix("base_model.model.").replace(".token_adapter.", ".")
             if name == SCORE and self.fields.get("task_type") == "SEQ_CLS":
@@ -93,9 +94,10 @@ class Adapter:
         return StoredFactors(scale, a, b, *others)
 
     def trained_tokens(self, module: str, rows: int) -> list[int]:
-        """Return the ids of a module's trainable tokens.
+        """Return the token ids whose rows of `module` were trained, from `trainable_token_indices`.
 
-        The config has a list for the embedding, or maps the endings of module names to lists.
+        That field is a list of ids, or maps suffixes of module names to such lists. Raise
+        CheckpointError unless the module has a list, and all its ids are below `rows`.
         """
         tokens = self.fields.get("trainable_token_indices")
         if isinstance(tokens, dict):
@@ -109,7 +111,11 @@ class Adapter:
         return tokens
 
     def _setting(self, module: str, patterns: str, key: str) -> Fields:
-        """Return a module's rank or alpha: that of the first matching pattern, or the default."""
+        """Return a config with the one field `key`, set to this module's LoRA rank or alpha.
+
+        `patterns` names the config's table of overrides, such as `rank_pattern`. The first regular
+        expression there that matches the module wins. With none, the config's own `key` is used.
+        """
         value: Any = self.fields.get(key)
         for pattern, special in self.fields.section(patterns).values.items():
             try:
@@ -129,9 +135,11 @@ class Adapter:
 
 
 def base_name(name: str) -> str:
-    """Return the base model's name for an adapter's tensor.
+    """Translate an adapter's name for a tensor into the name that our checkpoint readers use.
 
-    An adapter that was trained on a model with no head lacks a prefix such as `transformer.`.
+    An adapter that was trained on a model with no LM head has names such as `h.0...`, so the
+    missing `transformer.` or `gpt_neox.` is added. finetuneanon's names are changed to GPT-J's, and
+    Pythia's LM head is renamed `lm_head`.
     """
     name = re.sub(r"^(?=h\.|wte\.)", "transformer.", name)
     name = re.sub(r"^(?=layers\.|embed_in\.)", "gpt_neox.", name)

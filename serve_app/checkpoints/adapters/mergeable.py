@@ -21,7 +21,7 @@ def refuse_if_only_mergeable(adapter: Adapter, model: ModelInfo, notes: Tokenize
 
 
 def _reason_to_merge(adapter: Adapter, model: ModelInfo, notes: TokenizerNotes) -> str | None:
-    # PEFT's save_embedding_layers saves copies of the embedding and the head, even if untrained.
+    # PEFT's save_embedding_layers saves copies of the embedding and LM head, even if untrained.
     copies = {
         _as_in_model(name, model): stored
         for name, stored in adapter.replacements.items()
@@ -44,12 +44,12 @@ def _reason_to_merge(adapter: Adapter, model: ModelInfo, notes: TokenizerNotes) 
 
 
 def _as_in_model(name: str, model: ModelInfo) -> str:
-    """Return the model's name for a tensor: a converted Pythia's embedding has GPT-J's name."""
+    """Return `name`, or GPT-J's name for the embedding if the model is a converted Pythia."""
     return gptj.EMBEDDING if name == pythia.EMBEDDING and gptj.EMBEDDING in model.sketches else name
 
 
 def _is_the_models(name: str, stored: Stored, model: ModelInfo) -> bool:
-    """Return whether an adapter's copy of the embedding or the head equals the model's."""
+    """Return whether an adapter's copy of the embedding or the LM head equals the model's."""
     ours = model.sketches[name]
     size = model.config.vocab_size
     row_shape = () if name.endswith(".bias") else (model.config.width,)
@@ -65,7 +65,10 @@ def _is_the_models(name: str, stored: Stored, model: ModelInfo) -> bool:
 
 
 def _own_tokens(adapter: Adapter, model: ModelInfo, notes: TokenizerNotes) -> list[str]:
-    """Return the added tokens of the adapter's tokenizer that the model's encodes differently."""
+    """Return the adapter's added tokens that the model's tokenizer does not encode to the same id.
+
+    Padding and unknown tokens are left out, as are the placeholder names of spare embedding rows.
+    """
     if (path := adapter.folder.find_optional("tokenizer.json")) is None:
         return []
     with reading(path):

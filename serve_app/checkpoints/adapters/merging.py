@@ -44,7 +44,7 @@ def merged(weights: CheckedTensors, adapter: Adapter, folder: Folder) -> Checked
         tokens = adapter.trained_tokens(module, base.shape[0])
         check_tensors({module: rows}, {module: (len(tokens), base.shape[1])}, adapter.folder)
         trained = replace(base, load=partial(_with_rows, base, tokens, rows))
-        # A tied head is the same tensor under a second name.
+        # A tied LM head is the embedding under a second name, so it gets the trained rows too.
         tensors |= {name: trained for name, stored in tensors.items() if stored is base}
     for module, stored in adapter.factors.items():
         if module in moved:
@@ -65,9 +65,10 @@ def merged(weights: CheckedTensors, adapter: Adapter, folder: Folder) -> Checked
 
 
 def _moved_by_conversion(adapter: Adapter, tensors: Tensors) -> list[str]:
-    """Return the adapter's modules that a stock GPT-J has no matrix for.
+    """Return the adapter's modules that name no tensor of the checkpoint, if that is a GPT-J.
 
-    Converting a Pythia or a CodeGen to a stock GPT-J renames and reorders its matrices.
+    They may be a Pythia's or a CodeGen's, whose matrices `gptj convert` has since renamed and
+    reordered. `_merged_after_conversion` merges them, or raises.
     """
     if gptj.EMBEDDING not in tensors:
         return []
@@ -77,7 +78,10 @@ def _moved_by_conversion(adapter: Adapter, tensors: Tensors) -> list[str]:
 def _merged_after_conversion(
     weights: CheckedTensors, adapter: Adapter, modules: list[str], folder: Folder
 ) -> Tensors:
-    """Return the stock GPT-J tensors that change when a Pythia's or CodeGen's LoRA is merged."""
+    """Merge a Pythia's or CodeGen's LoRA `modules` into a checkpoint converted to GPT-J's layout.
+
+    Return only the tensors that change.
+    """
     origin = read_origin(weights, folder)
     norms = norms_after_ours(origin, weights) if origin else None
     changed: Tensors = {}
@@ -115,8 +119,9 @@ def _matrix(tensors: Tensors, module: str, adapter: Adapter, factor: Stored) -> 
 
 
 def _replaced(weights: CheckedTensors, adapter: Adapter) -> CheckedTensors:
-    """Swap in the whole tensors that were saved with the adapter. They may resize the
-    vocabulary.
+    """Replace the model's tensors with any full copies that were saved with the adapter.
+
+    If the adapter's embedding has another number of rows, that becomes the vocabulary size.
     """
     rows = weights.config.vocab_size
     for name, stored in adapter.replacements.items():

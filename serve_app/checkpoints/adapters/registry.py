@@ -25,12 +25,14 @@ Weights = TypeVar("Weights")
 _SECONDS_AFTER_REPLACEMENT = 3600
 """How long replaced weights are kept, since a request that began under them may be resumed."""
 _SECONDS_BETWEEN_RENAMES = 2
-"""A folder is replaced by two renames, so one that is missing may be about to return."""
+"""How long to wait for a known folder that is missing. A folder is replaced by two renames, so it
+may be about to return."""
 _SECONDS_BEFORE_RETRY = 30
 _POLL_SECONDS = 0.05
 _ATTEMPTS = 3
 _PREPARED_AT_ONCE = 2
-"""An adapter is held in float32 while it is read, so a hundred at once could exhaust memory."""
+"""The most adapters that are read at once. Each is held in float32 meanwhile, so a hundred could
+exhaust memory."""
 
 
 @dataclass
@@ -40,7 +42,7 @@ class _Entry:
     served: AdapterInfo | None = None
     """The last version that loaded."""
     tried: str | None = None
-    """The identity of the files that were last prepared, whether or not that succeeded."""
+    """The hash of the files that were last prepared, whether or not that succeeded."""
     error: str | None = None
     """Why those files failed to load, if they did."""
     history: AdapterStatus = field(default_factory=AdapterStatus)
@@ -53,7 +55,10 @@ class _Entry:
 
 
 class AdapterRegistry(Generic[Weights]):
-    """Tracks which version of each folder is served, and holds its weights. It is thread-safe."""
+    """Loads the adapters in `adapters_dir` on demand, and holds their weights. It is thread-safe.
+
+    A folder's files may be replaced while it is served. Each content that loads is a version.
+    """
 
     def __init__(
         self, model: ModelInfo, prepare: Callable[[str, str], tuple[AdapterInfo, Weights]]

@@ -1,4 +1,4 @@
-"""Checks whether an adapter's copy of the embedding or the head equals the model's.
+"""Checks whether an adapter's copy of the embedding or the LM head equals the model's.
 
 An adapter may arrive when the model's weights are quantised or on another machine, and may have
 been trained in another precision. So a model keeps a sketch of each of those matrices: a few random
@@ -30,8 +30,9 @@ _FLOAT16_STEP = 2**-24
 
 
 def sketch_ends(tensors: Tensors) -> dict[str, Sketch]:
-    """Sketch the embedding and the head. Quantised ones are skipped: rounding could hide a
-    change.
+    """Map the names of the embedding's and LM head's tensors to their sketches.
+
+    A quantised tensor is skipped, since its rounding could hide a change.
     """
     return {
         name: sketch(stored)
@@ -43,7 +44,7 @@ def sketch_ends(tensors: Tensors) -> dict[str, Sketch]:
 def sketch(stored: Stored) -> Sketch:
     pieces = stored.read().reshape(stored.shape[0], -1).split(_ROWS_AT_ONCE)
     width = pieces[0].shape[1]
-    # Sketches are saved, and only this generator's numbers are promised never to change.
+    # Sketches are saved, so use RandomState: NumPy promises that its numbers never change.
     signs = np.random.RandomState(0).choice([-1.0, 1.0], (width, _PROJECTIONS))
     directions = torch.from_numpy(signs).float()
     relative, absolute = _rounding_error(pieces)
@@ -70,9 +71,10 @@ def read_sketches(path: Path) -> dict[str, Sketch]:
 
 
 def _rounding_error(pieces: tuple[Tensor, ...]) -> tuple[float, float]:
-    """Return the relative and absolute error of the precision that the values were rounded to.
+    """Return the relative and absolute rounding error of a matrix, given as chunks of its rows.
 
-    The values decide, not their dtype, since trainers widen 16-bit weights to float32.
+    The error is bfloat16's or float16's if every value is exact in that type, and otherwise that of
+    float32 sums. The dtype is ignored, since trainers widen 16-bit weights to float32.
     """
     for dtype in (torch.bfloat16, torch.float16):
         if all(torch.equal(piece.to(dtype).to(piece.dtype), piece) for piece in pieces):

@@ -1,1 +1,1 @@
-"""Writers for `gptj convert`: a stock Hugging Face GPT-J, or our quantised folder."""
+"""Writers for `gptj convert`: a GPT-J that transformers loads, or our own quantised folder."""

@@ -1,4 +1,4 @@
-"""Converts fused parts back to the tensors and config of transformers' GPT-J."""
+"""Converts our fused layers back to the tensors and config of transformers' (stock) GPT-J."""
 
 from collections.abc import Collection, Iterable, Iterator
 
@@ -34,7 +34,11 @@ def stock_config(config: ModelConfig, dtype: str) -> dict[str, object]:
 
 
 def is_stock_config(config: Collection[str]) -> bool:
-    """Tell by a config's keys whether `gptj convert` wrote it. transformers adds its version."""
+    """Return whether `gptj convert` wrote a config.json, given the config's keys.
+
+    Ours has both `dtype` and `torch_dtype`, and lacks the `transformers_version` that transformers
+    adds whenever it saves a config.
+    """
     return "dtype" in config and "torch_dtype" in config and "transformers_version" not in config
 
 
@@ -76,10 +80,11 @@ def _layer(config: ModelConfig, layer: Layer) -> dict[str, Tensor]:
 
 
 def _without_attention_bias(norm: Norm, expand: Matrix, width: int) -> tuple[Norm, Matrix]:
-    """Fold Pythia's q, k and v biases into the weights, since GPT-J has no place for them.
+    """Return an equivalent norm and input matrix with no q, k or v bias, since GPT-J has none.
 
-    A normalised vector sums to zero, so a row's mean weight multiplies only the norm's shift. With
-    a constant shift, that mean can be chosen so that the product is the row's bias.
+    `expand` is the fused q, k, v and fc_in matrix. A normalised vector sums to zero, so a constant
+    added to a row of weights multiplies only the norm's shift. The new norm has a constant shift,
+    and each row gets the constant that makes this term equal its old bias.
     """
     weight = expand.weight.float() * norm.weight.float()
     bias = expand.bias.float() + expand.weight.float() @ norm.bias.float()

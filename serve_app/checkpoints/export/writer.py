@@ -96,9 +96,9 @@ def write_quantised(
     *,
     overwrite: bool = False,
 ) -> None:
-    """Write our quantised folder from the checkpoint's `parts`, prepared for a CPU.
+    """Write our quantised folder from `parts`: the checkpoint's layers, quantised for a CPU.
 
-    No part is computed until `out` is known to be writable.
+    `parts` may be lazy, and is not started until `out` is known to be writable.
     """
     config = checkpoint.config
     marks = {

@@ -1,4 +1,7 @@
-"""Decodes ggml's quantised tensor types, whose values come in blocks of 32 along a row."""
+"""Decodes ggml's quantised tensor types, whose values come in blocks of 32 along a row.
+
+A block holds a scale and 32 levels, which are the quantised integers.
+"""
 
 from typing import Any, NamedTuple
 
@@ -44,8 +47,9 @@ class BlockType(NamedTuple):
     def interleaved(self, blocks: Blocks) -> Blocks:
         """Return the blocks with each block's scale beside its levels, reordering if need be.
 
-        The oldest 4-bit files store all of a row's scales together, and no header says so. The
-        order that gives more plausible scales is taken, since levels read as float32 are absurd.
+        The oldest 4-bit files store all of a row's scales together, and no header says so. Both
+        orders are tried, and the one with more scales of a plausible size is taken: levels that are
+        misread as float32 are mostly huge or tiny.
         """
         if self.version or self.bits != 4:
             return blocks
@@ -70,7 +74,7 @@ class BlockType(NamedTuple):
         return values.flatten(1)
 
     def as_int4(self, blocks: Blocks) -> Matrix:
-        """Repack 4-bit blocks as our int4 matrix, keeping their levels."""
+        """Repack 4-bit blocks as our int4 matrix, without quantising the values again."""
         scale = _field(blocks, "scale").float()
         offset = None
         if self.name == "q4_1":

@@ -33,7 +33,7 @@ class Stored:
     type that can hold the result.
     """
     load_int4: Callable[[], Matrix] | None = None
-    """Loads the tensor as our int4. It is set only if int4 can hold the stored levels unchanged."""
+    """Loads the tensor as our int4 matrix. It is set only if that needs no second quantisation."""
 
     def read(self) -> Tensor:
         """Load the tensor, and raise if it holds NaN or infinity."""
@@ -64,7 +64,10 @@ Tensors = dict[str, Stored]
 
 @dataclass(frozen=True)
 class CheckedTensors:
-    """The result of a layout's reader: validated tensors, and the function that fuses them."""
+    """The result of a layout's reader: validated lazy tensors, and the function `fuse`.
+
+    `fuse` reads the tensors and yields the embedding, each fused layer, and the LM head.
+    """
 
     layout: str
     config: ModelConfig
@@ -89,7 +92,10 @@ def main_dtype(tensors: Tensors) -> torch.dtype:
 
 
 def as_floats(tensors: Tensors) -> Tensors:
-    """Make quantised tensors load as floats. A tensor with two names stays one object."""
+    """Return the tensors without `load_int4`, so that quantised ones load as floats.
+
+    A tensor that has two names, as a tied LM head does, stays one object.
+    """
     restored = {id(one): replace(one, load_int4=None) for one in tensors.values()}
     return {name: restored[id(stored)] for name, stored in tensors.items()}
 

@@ -39,7 +39,7 @@ def read_weights(declared: Declaration, tensors: Tensors, where: object) -> Chec
 def qkv_order(config: ModelConfig) -> Tensor:
     """Return the row order that unpacks qkv_proj into q, then k, then v.
 
-    CodeGen stores each group of heads as its q, v and k.
+    CodeGen splits the attention heads into four groups, and stores q, v and k for each in turn.
     """
     q, v, k = torch.arange(3 * config.width).view(CODEGEN_GROUPS, 3, -1).unbind(1)
     return torch.stack([q, k, v]).flatten()

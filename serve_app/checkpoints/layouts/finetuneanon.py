@@ -30,7 +30,7 @@ def read_weights(declared: Declaration, tensors: Tensors, where: object) -> Chec
 
 
 def read_unconfigured(folder: Folder, index: Path) -> CheckedTensors:
-    """Read a split checkpoint that has no config.json, if it has GPT-J-6B's shape.
+    """Read a checkpoint with a file per tensor and no config.json, if it has GPT-J-6B's shape.
 
     The usual scripts keep that config in their code, and write only the tensors.
     """
@@ -48,7 +48,7 @@ def _renamed(tensors: Tensors) -> Tensors:
 
 
 def list_split(folder: Folder, index: Path) -> Tensors:
-    """List the tensors of a split checkpoint, whose index maps each name to a file."""
+    """List the tensors of a checkpoint with a file per tensor. `index` maps names to files."""
     files = TensorFiles()
     paths = files.unpickle(index)
     if not isinstance(paths, dict) or not all(isinstance(path, str) for path in paths.values()):

@@ -1,4 +1,4 @@
-"""Reads GPT-Neo as a draft model, into the parts that `model.gpt_neo` describes."""
+"""Reads GPT-Neo as a draft model, into the fused layers that `model.gpt_neo` describes."""
 
 import re
 from collections.abc import Iterator

@@ -57,7 +57,7 @@ def read_weights(declared: Declaration, tensors: Tensors, where: object) -> Chec
 
 
 def with_tied_head(declared: Declaration, tensors: Tensors) -> Tensors:
-    """Use the embedding as the LM head, if the config ties them and no head is stored."""
+    """Use the embedding as the LM head, if the config ties them and no LM head is stored."""
     is_tied = declared.fields.get("tie_word_embeddings") and declared.config.has_lm_head
     if is_tied and EMBEDDING in tensors:
         return {"lm_head.weight": tensors[EMBEDDING]} | tensors
@@ -98,7 +98,10 @@ def with_stored_rows(config: ModelConfig, tensors: Tensors, embedding: str) -> M
 
 
 def fuse(config: ModelConfig, tensors: Tensors) -> Iterator[Part]:
-    """Yield the embedding, each layer with its matrices fused into two, and the head."""
+    """Yield the embedding, then each layer, then the final norm with the LM head.
+
+    A layer has two fused matrices: q, k, v and fc_in in one, and out_proj and fc_out in the other.
+    """
     yield _embedding(tensors)
     for index in range(config.layers):
         yield _layer(config, tensors, f"transformer.h.{index}")
@@ -123,7 +126,10 @@ def _embedding(tensors: Tensors) -> Embedding:
 
 def _layer(config: ModelConfig, tensors: Tensors, prefix: str) -> Layer:
     def linear(name: str) -> Matrix:
-        """Read a linear layer. Attention has biases only from a merged adapter or a quantiser."""
+        """Read a linear layer, with a bias of zeros if none is stored.
+
+        GPT-J's attention has no biases, unless a merged adapter or a quantiser added them.
+        """
         stored = tensors.get(f"{prefix}.{name}.bias")
         bias = stored.read() if stored else torch.zeros(config.width, dtype=usual)
         return tensors[f"{prefix}.{name}.weight"].read_matrix(bias)

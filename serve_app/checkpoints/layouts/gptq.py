@@ -20,7 +20,7 @@ _WORD = 32
 
 
 def unpacked(declared: Declaration, tensors: Tensors, where: object) -> Tensors:
-    """Replace each packed layer's tensors with one `weight`."""
+    """Replace each GPTQ layer's qweight, qzeros, scales and g_idx with one lazy `weight`."""
     tensors = dict(tensors)
     config = declared.config
     second_version = declared.gptq is not None and declared.gptq.format == "gptq_v2"
@@ -45,7 +45,11 @@ def unpacked(declared: Declaration, tensors: Tensors, where: object) -> Tensors:
 
 @dataclass
 class _Packed:
-    """The GPTQ tensors of one linear layer. Version 1 stores each zero point less one."""
+    """The GPTQ tensors of one linear layer, which `pieces` holds by their names, such as qweight.
+
+    GPTQ's version 1 stores each zero point minus one. If `zeros_lack_one`, reading adds the one
+    back.
+    """
 
     pieces: Tensors
     inputs: int
@@ -101,7 +105,10 @@ class _Packed:
         return torch.stack(fields, 2).flatten(1)
 
     def _read(self, groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the levels, and these groups' scales and zeros, with a row for each output."""
+        """Return the unpacked integers, and the scales and zero points of the groups in `groups`.
+
+        Each result has a row for each output feature.
+        """
         zeros = self._split(self.pieces["qzeros"].read()).float()
         # A symmetric zero point is always the middle level, whatever version the file claims.
         middle = 2 ** (self.bits - 1)

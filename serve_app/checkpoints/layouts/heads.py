@@ -83,7 +83,8 @@ def read_classifier(head: Tensors, fields: Fields, width: int, end_token: int) -
             reward_position=position,
         )
     fields.require("problem_type", None, *get_args(ProblemType))
-    # transformers' pipeline gives a lone label a sigmoid, and refuses the single-label type for it.
+    # With one label, default to multi-label: transformers' text-classification pipeline applies a
+    # sigmoid then, and refuses the single-label type.
     usual = "multi_label_classification" if count == 1 else "single_label_classification"
     pad_token = fields.get("pad_token_id")
     return Classifier(
@@ -102,7 +103,8 @@ def classifier_config(classifier: Classifier) -> dict[str, object]:
         "id2label": dict(enumerate(classifier.labels)),
         "label2id": {label: index for index, label in enumerate(classifier.labels)},
         "problem_type": classifier.problem_type,
-        # transformers skips final padding, so an end token that is read must not be padding.
+        # transformers skips trailing padding, so name no pad token if the score is read at the end
+        # token.
         "pad_token_id": None if position == "at_end_token" else classifier.pad_token,
         **({REWARD_POSITION_KEY: position} if position else {}),
     }

@@ -1,5 +1,6 @@
-"""Reads hivemind's 8-bit GPT-J: each byte indexes 256 values, with a scale for every 4096
-weights.
+"""Reads hivemind's 8-bit GPT-J.
+
+Each weight is a byte that indexes a table of 256 values, and each 4096 weights share a scale.
 """
 
 import math
@@ -14,7 +15,7 @@ _BLOCK = 4096
 
 
 def unpacked(tensors: Tensors) -> Tensors:
-    """Replace each module's codes with a float `weight` that includes its low-rank adapter."""
+    """Replace each 8-bit module's tensors with a lazy float `weight`, with any LoRA merged in."""
     tensors = dict(tensors)
     for module in [name.removesuffix(".code") for name in tensors if name.endswith(".code")]:
         weight = tensors.get(f"{module}.weight")

@@ -23,7 +23,9 @@ from serve_app.model.config import GPTJ_6B, ModelConfig
 LAYOUT = "mesh-transformer-jax"
 
 Role = Literal["first", "sum", "vocabulary", "outputs", "inputs"]
-"""How a tensor is split among the shards. Linear layers are stored as [inputs, outputs]."""
+"""How a tensor's shards are merged: take the first, add them up, or concatenate them along the
+vocabulary, the output features or the input features. Linear layers are stored as [inputs,
+outputs]."""
 
 _LAYER: dict[str, Role] = {
     "attn.q_proj.weight": "outputs",
@@ -64,9 +66,10 @@ def read_weights(step: Path, training_config: Path | None) -> CheckedTensors:
 
 
 def _count_layers(leaves: int, step: Path) -> int:
-    """Work out the number of layers from the number of arrays in a shard.
+    """Return the number of layers, given the number of arrays in a shard of the folder `step`.
 
-    With P = 10 * layers + 6, a slim checkpoint has P + 1 arrays and a full one 3P + 3.
+    A model has P = 10 * layers + 6 parameter arrays. A shard has P + 1 arrays without the
+    optimiser's state, and 3P + 3 with it. Raise CheckpointError if the number fits neither.
     """
     for copies in (1, 3):
         layers, rest = divmod(leaves - 7 * copies, 10 * copies)
@@ -88,7 +91,10 @@ def _roles(layers: int) -> dict[str, Role]:
 
 
 def _measure(leaves: dict[str, tuple[Leaf, ...]], layers: int, step: Path) -> ModelConfig:
-    """Return the shape that the arrays imply, with GPT-J-6B's values for what they do not tell."""
+    """Return a config with the vocabulary size and width of the arrays, and with `layers` layers.
+
+    What arrays cannot tell, such as the number of attention heads, is taken from GPT-J-6B.
+    """
     embedding = leaves[gptj.EMBEDDING]
     q = leaves["transformer.h.0.attn.q_proj.weight"][0]
     for leaf in (embedding[0], q):

@@ -34,7 +34,7 @@ class Leaf:
 
 
 def list_shards(step: Path) -> list[list[Leaf]]:
-    """Return each shard's arrays, in their stored order."""
+    """Return the arrays of each shard in a step_N folder, in their stored order."""
     if (step / "params/shard_0.npz").exists():
         raise CheckpointError(
             f"{step} is in mesh-transformer-jax's v2 layout (params/shard_i.npz), which is not "

@@ -1,4 +1,4 @@
-"""Chooses a step from a mesh-transformer-jax run. This imports no torch."""
+"""Chooses a step_N checkpoint folder from a mesh-transformer-jax training run. No torch is used."""
 
 import re
 from pathlib import Path
@@ -9,14 +9,18 @@ from serve_app.errors import CheckpointError
 
 
 def find_step(folder: Path) -> Path | None:
-    """Return `folder` if it is a step, its newest step if it is a run, or else None."""
+    """Return the folder that holds a mesh-transformer-jax checkpoint's shards, or None.
+
+    That is `folder` itself if it has shards. If it has step_N subfolders, it is the last that
+    meta.json lists. Without meta.json, raise CheckpointError unless there is only one.
+    """
     if numbered(folder, "shard") or (folder / "params/shard_0.npz").exists():
         return folder
     steps = numbered(folder, "step")
     if not steps or (folder / "config.json").exists():
         return None
     if (folder / "meta.json").exists():
-        # A step that is not listed yet may be half written.
+        # Go by meta.json, since a step_N folder that it does not list yet may be half written.
         meta = Fields.read(folder / "meta.json")
         listed = meta.get("checkpoints")
         if not isinstance(listed, list) or not listed or not str(listed[-1]).isdecimal():

@@ -22,7 +22,7 @@ _BUFFER = re.compile(r"\.(attention\.(masked_)?bias|rotary_emb\.inv_freq)$")
 
 
 def rename(name: str) -> str:
-    """Rename the head to lm_head, since versions of transformers differ in what they call it."""
+    """Rename the LM head to lm_head, since versions of transformers differ in what they call it."""
     return re.sub(r"^embed_out\.", "lm_head.", name)
 
 
@@ -58,7 +58,10 @@ def _shapes(config: ModelConfig) -> dict[str, Shape]:
 
 
 def folded_norms(weights: CheckedTensors) -> Tensor:
-    """Return the norms that fusing folds away: [layers, attention | MLP, scale | shift, width]."""
+    """Return the parameters of each layer's two LayerNorms, which we fold into the weights.
+
+    The shape is [layers, 2 (attention, MLP), 2 (scale, shift), width].
+    """
     names = product(
         range(weights.config.layers),
         ("input_layernorm", "post_attention_layernorm"),
@@ -107,8 +110,8 @@ def _layer(config: ModelConfig, tensors: Tensors, prefix: str) -> Layer:
 def qkv_order(config: ModelConfig) -> Tensor:
     """Return the row order that turns Pythia's query_key_value into GPT-J's q, k and v.
 
-    Pythia keeps q, k and v together by head. Its rotary embedding pairs dimension i with i + rotary
-    / 2, where GPT-J's pairs neighbours.
+    Pythia keeps each attention head's q, k and v together. Its rotary embedding pairs dimension i
+    with i + rotary / 2, where GPT-J's pairs neighbours, so the rows of q and k are interleaved too.
     """
     rotary = config.rotary_dim
     size = config.head_size

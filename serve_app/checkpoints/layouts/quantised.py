@@ -1,4 +1,4 @@
-"""Reads the folder that `gptj convert --quantize` writes, whose parts are already fused."""
+"""Reads the folder that `gptj convert --quantize` writes, whose layers are already fused."""
 
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -24,7 +24,7 @@ from serve_app.settings.engine import Quantization
 
 
 def named_tensors(config: ModelConfig, parts: Iterable[Part]) -> Iterator[tuple[str, Tensor]]:
-    """Yield the parts' tensors under the names that they are saved with."""
+    """Yield the embedding's, layers' and LM head's tensors, with the names to save them under."""
 
     def walk(name: str, value: object) -> Iterator[tuple[str, Tensor]]:
         if isinstance(value, Tensor):

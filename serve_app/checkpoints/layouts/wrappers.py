@@ -9,7 +9,8 @@ _ANYWHERE = re.compile(
     r"\b(_orig_mod|module|_forward_module|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
 )
 _TRUNKS = {"wte.weight": "transformer.", "embed_in.weight": "gpt_neox."}
-"""Maps the embedding's name in a model saved with no head to the prefix that its names lack."""
+"""The prefix to add to every name of a model that was saved with no LM head. The key is the
+embedding's name in such a model, by which it is recognised."""
 _EMBEDDING = re.compile(r"(.*\.)?(transformer\.wte|gpt_neox\.embed_in)\.weight")
 
 
@@ -20,7 +21,10 @@ def without_wrappers(tensors: Tensors, where: object) -> Tensors:
 
 
 def with_usual_names(tensors: Tensors, where: object) -> Tensors:
-    """Rename the tensors as transformers names those of a causal language model."""
+    """Add or remove a prefix, so that the model's names start with `transformer.` or `gpt_neox.`.
+
+    Those are the names that transformers gives a causal language model's tensors.
+    """
     for embedding, trunk in _TRUNKS.items():
         if embedding in tensors:
             return {trunk + name: stored for name, stored in tensors.items()}

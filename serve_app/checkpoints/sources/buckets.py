@@ -106,7 +106,10 @@ class BucketFolder(Folder):
         return target
 
     def _ask_version(self, name: str) -> str:
-        """Return a file's size and ETag. A listing's whole seconds cannot tell uploads apart."""
+        """Return a file's size and ETag, which identify one upload of it.
+
+        The modification time in a listing would not do, since it is only in whole seconds.
+        """
         with self._store.open_input_file(self._files[name].path) as remote:
             marks = remote.metadata()
             return f"{remote.size()} {marks.get('ETag') or marks.get('generation')}"

@@ -1,4 +1,4 @@
-"""The on-disk cache of downloads, unpacked archives and rounded weights."""
+"""The on-disk cache of downloads, unpacked archives and quantised weights."""
 
 import hashlib
 from collections.abc import Iterator

@@ -1,6 +1,6 @@
-"""The commit at which each hub repository is read during one start.
+"""Pins each hub repository to one commit while a model is being loaded.
 
-A start opens a repository several times, in more than one process. The hub is asked once, so that
+Loading opens a repository several times, in more than one process. The hub is asked once, so that
 all files come from one commit and an unreachable hub costs one wait. This module does not import
 huggingface_hub, which reads its environment variables on import.
 """
@@ -14,6 +14,9 @@ pinned_commits: dict[tuple[str, str], str] = {}
 
 
 def begin_start(commits: Commits | None = None) -> None:
-    """Forget an earlier start's commits, so that the hub is asked again for all but `commits`."""
+    """Replace the pinned commits with `commits`, or with none, before a model is loaded.
+
+    The hub will be asked again for the commit of any other repository.
+    """
     pinned_commits.clear()
     pinned_commits.update(commits or {})

@@ -37,9 +37,10 @@ class RemoteFile(NamedTuple):
 
 
 def probe(url: str, *, patient: bool) -> RemoteFile:
-    """Read a URL's version and first bytes. Unless `patient`, try once with a short timeout.
+    """Read a URL's ETag or modification time, its size and its first bytes.
 
-    This uses GET with a range, because a signed URL allows no other method.
+    Unless `patient`, try once with a short timeout. This uses GET with a range, because a signed
+    URL allows no other method.
     """
     timeout, attempts = (_TIMEOUT_S, _ATTEMPTS) if patient else (_IMPATIENT_TIMEOUT_S, 1)
     return _retrying(url, lambda: _first_bytes(url, timeout), attempts, progress=lambda: 0)

@@ -44,7 +44,8 @@ class Folder:
     def local(self, name: str) -> Path | None:
         """Return a file's path if the file is already on this machine."""
         path = self.path / name
-        # A Trainer's checkpoint may lack the tokenizer, which scripts save in the run's folder.
+        # Look in the parent folder if a Trainer's checkpoint-N lacks the tokenizer: training
+        # scripts save it there.
         if name in _TOKENIZER_FILES and TRAINERS_CHECKPOINT.fullmatch(self.path.name):
             has_own = any((self.path / one).is_file() for one in (name, *_VOCABULARIES))
             path = path if has_own else self.path.parent / name
@@ -55,7 +56,10 @@ class Folder:
         return self.local(name)
 
     def version(self, name: str) -> str | None:
-        """Return a string that changes with a remote file's content, without downloading it."""
+        """Return a remote file's ETag or a similar hash, without downloading the file.
+
+        Return None if the file does not exist, or if the folder is local.
+        """
         return None
 
     def names(self) -> list[str]:
@@ -67,7 +71,11 @@ class Folder:
         return next(filter(None, found), None)
 
     def find_optional(self, *names: str) -> Path | None:
-        """Like `find`, for files that most folders lack. An outage may make them seem absent."""
+        """Like `find`, for files that most folders lack.
+
+        If the hub is unreachable, a hub folder returns None for an uncached file instead of
+        raising.
+        """
         return self.find(*names)
 
     def other_vocabularies(self) -> list[Path]:
@@ -84,7 +92,7 @@ class Folder:
         return path
 
     def mark_complete(self) -> None:
-        """Record that every needed file has been fetched, so this version can be used offline."""
+        """Record that every needed file has been fetched, so that this revision loads offline."""
 
     def as_whole(self) -> Path | None:
         """Download a remote folder that cannot be read file by file, and return its path.

@@ -68,9 +68,9 @@ def open_folder(source: str, revision: str | None = None) -> Folder:
 
 
 def settled(source: str) -> str:
-    """Replace a training run's folder with one of its checkpoints; leave other sources alone.
+    """Return the checkpoint-N to load if `source` is a Trainer's output folder, or else `source`.
 
-    The choice is made once, because a run may save another checkpoint while it is being read.
+    Call this once and keep the result, since training may save another checkpoint meanwhile.
     """
     if (path := on_disk(source)) and (choice := choose_checkpoint(path)):
         logger.warning("%s", choice)

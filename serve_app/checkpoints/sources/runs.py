@@ -1,4 +1,4 @@
-"""Chooses a checkpoint from the output folder of transformers' Trainer."""
+"""Chooses a checkpoint-N folder from a training run: the output folder of transformers' Trainer."""
 
 import os
 import re
@@ -37,7 +37,7 @@ def choose_checkpoint(run: Path) -> RunChoice | None:
         return None
     whole = list(filter(_has_weights, numbered))
     states = {folder: _state(folder) for folder in whole}
-    # Folders that were saved by hand have no state at all.
+    # Require trainer_state.json only if some folder has it: those saved by hand have none.
     if any(os.path.isfile(folder / _STATE) for folder in numbered):  # noqa: PTH113
         whole = [folder for folder in whole if states[folder]]
     if not whole:
@@ -62,10 +62,12 @@ def within_run(path: Path) -> Path:
 
 
 def _refuse_two_runs(run: Path, whole: list[Path], states: dict[Path, dict[str, object]]) -> None:
-    """Raise if a shorter run has reused the folder, and left an earlier run's later checkpoints.
+    """Raise CheckpointError if the folder mixes the checkpoints of two training runs.
 
-    Two signs are needed: the newest checkpoint is not the last, and their `max_steps` differ.
-    Copying alone may shuffle the files' times, and resuming alone may change a run's length.
+    That happens when a shorter run reuses the folder. `whole` lists the complete checkpoints by
+    step. Two signs are needed: the one written last is not the one with the highest step, and the
+    two differ in `max_steps`. Copying alone may shuffle the files' times, and resuming alone may
+    change `max_steps`.
     """
     with suppress(OSError):
         newest = max(whole, key=lambda folder: (folder / _STATE).stat().st_mtime_ns)

@@ -1,4 +1,4 @@
-"""Reads files at http(s) URLs. They are cached by address and version, ignoring any signature."""
+"""Reads files at http(s) URLs. They are cached by address and ETag, ignoring any signature."""
 
 import logging
 import re
@@ -98,7 +98,7 @@ class UrlFolder(Folder):
         return self._address._replace(path=f"{self._directory}/{quote(name)}").geturl()
 
     def _neighbour_version(self, url: str) -> str:
-        """Return the cache key of a file beside the named one, or `_ABSENT`."""
+        """Return the cache key of another file in the URL's directory, or else `_ABSENT`."""
         known = _last_version(url)
         if known is not None and not self._reachable:
             return known
@@ -112,7 +112,7 @@ class UrlFolder(Folder):
                 raise
             self._reachable = False
             return known
-        # Some servers answer any file name, with an HTML page or with the weights.
+        # Some servers answer any file name with an HTML page or the weights. Count that as absent.
         is_weights = urlsplit(url).path.endswith(_TEXT_FILES) and b"\0" in remote.start
         return _record_version(url, None if remote.is_page or is_weights else remote.version)
 
@@ -127,9 +127,10 @@ def _last_version(url: str) -> str | None:
 
 
 def _record_version(url: str, server_version: str | None) -> str:
-    """Record and return a URL's cache key. A `server_version` of None marks an absent file.
+    """Make a URL's cache key from `server_version`, save the key on disk, and return it.
 
-    If the server gave no version, the key is made from the whole URL, signature included.
+    `server_version` is the file's ETag or modification time, with its size. None marks an absent
+    file. If it is empty, the key is made from the whole URL, signature included.
     """
     version = _ABSENT
     if server_version is not None:
