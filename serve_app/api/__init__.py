@@ -1,4 +1,6 @@
 """The HTTP layer, which turns HTTP requests into engine requests and outputs into replies.
 
-A dialect only translates. The middleware in `application.py` handles API keys, limits and errors.
+A call is one HTTP request, which may make several engine requests. A dialect is the API of one
+family of clients, such as OpenAI's, and it only translates. The middleware in `application.py`
+handles API keys, limits and errors.
 """

@@ -40,11 +40,14 @@ class Body(Declared):
     noun = "a supported field"
     of_a_request = True
     runs_model: ClassVar[bool] = False
-    """True if the route runs the model. Other servers' fields are then translated or refused."""
+    """True if the route runs the model. Fields from other inference servers' APIs are then
+    translated into our options, or refused."""
     own_names: ClassVar[Mapping[str, str]] = {}
     """Maps an option's name to this dialect's name for it."""
     fixed: ClassVar[Mapping[str, tuple[bool, ...]]] = {}
-    """Maps a switch that the route lacks to the values that ask for what it does anyway."""
+    """Maps a boolean field that the route does not implement, such as `echo`, to the values that
+    describe what the route does anyway. Those values are accepted and ignored, and others
+    refused."""
 
     def with_defaults(self, defaults: Mapping[str, float]) -> Self:
         """Return a copy in which the checkpoint's sampling `defaults` fill the omitted fields.

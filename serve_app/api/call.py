@@ -1,4 +1,4 @@
-"""One HTTP request, and the steps that a route takes with it: read, run and write."""
+"""One HTTP request, with the methods by which a route parses it, runs it and formats the reply."""
 
 import secrets
 import time
@@ -37,7 +37,7 @@ class Call:
     id: str
     dialect: Dialect
     route: str = "other"
-    """The route's path as it was declared, which holds nothing that a client chose."""
+    """The route's declared path, and not the URL's, so that it is safe as a metric label."""
     key: Key = NO_KEY
     model: str = ""
     """The served name of the model or adapter, or empty until requests are submitted."""
@@ -53,7 +53,7 @@ class Call:
     """Maps the id of each submitted request to its index in the call."""
     usage: CallUsage = field(default_factory=CallUsage)
     cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)
-    """Unwound however the call ends, which aborts its unfinished requests."""
+    """Callbacks that run when the call ends, for any reason. One aborts its unfinished requests."""
     _given: dict[str, Any] | None = None
 
     @staticmethod
@@ -78,7 +78,8 @@ class Call:
         """Parse the body, and return what a dialect's `translate` makes of it.
 
         A large body is translated off the event loop, so that it holds up no other call's stream.
-        So is any body if `slow` is true, which is for routes that render a chat template.
+        So is any body if `slow` is true, which is for routes that render a chat template. `lane`
+        chooses the thread pool for a large body: see `lanes.Kind`.
         """
         model = await self.service.model()
         given = await self.given()
@@ -93,7 +94,10 @@ class Call:
         *,
         off_at_zero: bool = False,
     ) -> B:
-        """Return `given` as an instance of `body`, by the rules of `checked_body`."""
+        """Validate the JSON object `given` as a `body`, and raise RequestError if it is invalid.
+
+        `checked_body` has the rules. The client's names for fields are saved for error messages.
+        """
         return checked_body(
             body,
             given,

@@ -13,7 +13,7 @@ logger = logging.getLogger("serve_app.api")
 
 
 def log_call(call: Call, scope: Scope) -> None:
-    """Write the call's log line. What a client chose is percent-encoded, so it forges no line."""
+    """Write the call's log line. Client text is percent-encoded, so it cannot forge a line."""
     usage = call.usage
     path = scope["path"].removeprefix(scope.get("root_path", ""))
     path = quote("/" + path.strip("/")[:100], errors="replace")

@@ -15,7 +15,10 @@ class EngineClient(Protocol):
     watchlist: Watchlist
 
     async def look(self, handle: str, abort: bool) -> str | None:
-        """Call `Watchlist.look` in every ingress, and return the one answer that is not None."""
+        """Return a running Kobold generation's text so far, and abort it if `abort` is true.
+
+        Every ingress's `Watchlist` is asked for `handle`. Return None if none of them has it.
+        """
 
     async def info(self) -> ModelInfo:
         """Return the served model's description, waiting until its weights are prepared."""
@@ -24,7 +27,10 @@ class EngineClient(Protocol):
         """Return the status of each folder in `adapters_dir`, which must be set."""
 
     async def folder_adapter(self, name: str) -> AdapterInfo | None:
-        """Return the adapter in that folder of `adapters_dir`, preparing it if it has changed."""
+        """Return the adapter in the subfolder `name` of `adapters_dir`, or None if it is absent.
+
+        The adapter is loaded first if its files are new or have changed.
+        """
 
     async def ready(self) -> bool:
         """Return whether a request sent now would be served."""

@@ -27,8 +27,10 @@ def checked_body(
 
     An unknown field raises RequestError, unless it is in `ignored` or its value is empty. With
     `off_at_zero`, 0 and false count as empty too. A likely misspelling is refused even if empty.
-    On a route that runs the model, other servers' fields are first translated into ours, and
-    `sent_as` receives the names that the client used.
+
+    On a route that runs the model, fields from other servers' APIs are first translated into ours,
+    and `sent_as` receives the names that the client used. If such a route has no `model` field, a
+    `model` that is one of `adapters` selects that adapter, and any other is ignored.
     """
     fields = body.model_fields
     given = {name: given[name] for name in given if name in fields or name not in ignored}

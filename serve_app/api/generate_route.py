@@ -12,7 +12,8 @@ from serve_app.api.replies import DOCUMENTED_STREAM
 
 router = fastapi.APIRouter(tags=["generate"])
 DIALECT = Dialect([router], lambda error: {"error": error.message, "detail": error.message})
-"""The dialect until the body is read. Its errors have both keys, so any client finds one."""
+"""The dialect that reports errors until the body has been read and shows the real one. The message
+is in both `error` and `detail`, so that every client finds it."""
 
 
 @router.post("/generate/", include_in_schema=False)

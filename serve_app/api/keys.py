@@ -14,7 +14,8 @@ logger = logging.getLogger("serve_app.api")
 
 _MOST_BYTES = 2**20
 _LINE = re.compile(rf"({KEY.pattern})(?:\s+name=([\w.@-]{{1,64}}))?", re.ASCII)
-"""A line of the key file. Without `name=`, swapping the two words would put the key in the log."""
+"""A line of the key file: a key, and optionally `name=NAME`. The prefix is required so that a key
+cannot be mistaken for a name, which would be logged."""
 
 
 class Key(NamedTuple):

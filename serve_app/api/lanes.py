@@ -7,8 +7,9 @@ from typing import Literal, TypeVar
 
 T = TypeVar("T")
 Kind = Literal["read", "tokenize", "write"]
-"""A "read" job tokenises only as much text as fits the model. A "tokenize" job may tokenise a whole
-body, so it is kept apart. A "write" job formats a reply."""
+"""The kinds of job, which have separate thread pools. A "read" job parses a body, and tokenises
+only as much text as fits the context. A "tokenize" job may tokenise a whole body, which is far
+slower. A "write" job formats a reply."""
 
 _SMALL_BYTES = 64 * 1024
 _THREADS_PER_LANE = 2

@@ -24,7 +24,11 @@ _SECONDS_TO_REPORT = 5
 async def retry_elsewhere(
     successor: ASGIApp, app: ASGIApp, scope: Scope, receive: Receive, send: Send
 ) -> None:
-    """Pass the call to `successor` if an update replaced its model before the reply began."""
+    """Run `app`, and pass the call to `successor` if `app` raises ModelReplacedError.
+
+    That error means that an update has replaced the model. It is raised again if the reply has
+    already begun.
+    """
     try:
         await app(scope, receive, send)
     except ModelReplacedError:

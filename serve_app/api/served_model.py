@@ -36,7 +36,7 @@ class ServedModel:
         return request.options.adapter or self.names.public[0]
 
     async def refresh_adapters(self, names: Iterable[str]) -> None:
-        """Bring the adapter table up to date with `adapters_dir`, for these names."""
+        """Load, reload or drop each of these adapters, to match its folder in `adapters_dir`."""
         if not self.info.settings.adapters_dir:
             return
         for name in names:
@@ -46,7 +46,10 @@ class ServedModel:
                     self.names.in_folder = await self._refresher.names()
 
     async def adapter_statuses(self) -> dict[str, AdapterStatus]:
-        """Return the status of every adapter, listed or in `adapters_dir`, with short versions."""
+        """Return the status of every adapter in the `adapters` setting or in `adapters_dir`.
+
+        Each `version`, a hash of the adapter's weights, is cut to eight characters.
+        """
         statuses = {name: AdapterStatus(one.version) for name, one in self.info.adapters.items()}
         if self.info.settings.adapters_dir:
             for name, status in (await self._engine_client.folder_adapters()).items():
@@ -90,7 +93,7 @@ class ModelNames:
     def adapter(self, name: str | None) -> str | None:
         """Return `name` if it is an adapter, or None if it means the base model.
 
-        Any other name raises a 404, unless the server is lenient.
+        Any other name raises a 404, or means the base model if the `lenient` setting is on.
         """
         if name is not None and name in self._adapters:
             return name

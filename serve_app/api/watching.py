@@ -1,4 +1,4 @@
-"""Running generations that another call may read or abort, for Kobold's check and abort routes."""
+"""Lets Kobold's check and abort routes read or stop a generation that another HTTP call began."""
 
 import asyncio
 from collections.abc import Awaitable, Iterator
@@ -36,14 +36,22 @@ class Watched:
 
 
 class Watchlist:
-    """Maps handles to one ingress's running generations. A reused handle names the newer one."""
+    """The running Kobold generations of one ingress, for the check and abort routes to find.
+
+    A Kobold client names its generation with a `genkey`, and sends that name in later HTTP calls to
+    poll the text or to abort. Generations are stored by handle, which is a hash of the `genkey` and
+    the caller. If a handle is used again, it refers to the newer generation.
+    """
 
     def __init__(self) -> None:
         self._running: dict[str, Watched] = {}
 
     @contextmanager
     def watching(self, handle: str | None) -> Iterator[Watched]:
-        """List a generation under `handle` while the block runs. None leaves it unlisted."""
+        """Yield a new `Watched`, which `look` can find by `handle` until the block ends.
+
+        If `handle` is None, it cannot be found.
+        """
         watched = Watched()
         if handle:
             self._running[handle] = watched

@@ -59,7 +59,7 @@ class PromptReply(TypedDict):
 
 @dataclass(frozen=True)
 class Variant:
-    """The names and the length rule in which the two dialects differ."""
+    """The field names and behaviour of one of the two /generate dialects, `TEXT` or `PROMPT`."""
 
     body: type[GenerateBody]
     prompt_key: str

@@ -30,11 +30,12 @@ _NUMBERED: tuple[Stage, ...] = (
 """The sampler that each number in `sampler_order` stands for."""
 _USUAL_ORDER = [6, 0, 1, 2, 3, 4, 5]
 _NEUTRAL = {"top_k": 0, "top_a": 0, "min_p": 0}
-"""The value that turns a stage off. For a stage that is not listed, that value is 1."""
+"""Maps a sampler to the value that turns it off. For any sampler not listed, that value is 1."""
 _LEFT_TO_THE_CHAIN = {
     name: default_of(name) for name in ("temperature", *FILTER_OPTIONS, "repetition_penalty")
 }
-"""The engine's own sampling options, turned off because the request's `Chain` replaces them."""
+"""The engine's usual sampling options, at the values that turn them off. A Kobold request carries
+its samplers in a `Chain` instead, which applies them in the client's order."""
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -169,9 +170,9 @@ def _options(body: KoboldBody) -> Options:
 
 
 def _trimmed(body: KoboldBody, space: int, processor: InputProcessor) -> list[int]:
-    """Return the tokens of the memory and then the prompt, cut to at most `space` tokens.
+    """Return the tokens of the `memory` field and then the prompt, cut to `space` tokens.
 
-    Tokens are dropped from the start of the prompt first, and then from the start of the memory.
+    Tokens are dropped from the start of the prompt first, and then from the start of `memory`.
     """
     memory = processor.last_tokens(body.memory, space, "memory")
     prompt = processor.last_tokens(body.prompt, space)

@@ -80,7 +80,11 @@ async def abort(http: fastapi.Request) -> fastapi.Response:
 async def _start(
     http: fastapi.Request, body: KoboldBody, request: Request
 ) -> AsyncIterator[_Piece]:
-    """Submit the request, and return its text in pieces until it ends or is aborted."""
+    """Submit the request, and return an iterator over its new text.
+
+    The check and abort routes can find the request by its `genkey`. An abort raises nothing: the
+    iterator ends with the finish reason "stop".
+    """
     call = Call.of(http)
     watching = call.service.engine_client.watchlist.watching(_handle(http, body.genkey))
     watched = call.cleanup.enter_context(watching)
@@ -110,10 +114,11 @@ async def _look(http: fastapi.Request, abort: bool) -> str | None:
 
 
 def _handle(http: fastapi.Request, genkey: str) -> str | None:
-    """Return the watchlist handle for this caller's `genkey`, or None if `genkey` is empty.
+    """Return the key under which the `Watchlist` holds this caller's generation.
 
-    The handle includes the API key and the caller's address, because Kobold Lite's genkeys have
-    only four digits, and two users may well draw the same one.
+    It is a hash of `genkey`, the API key and the caller's address, because Kobold Lite's genkeys
+    have only four digits, and two users may well draw the same one. It is None if `genkey` is
+    empty.
     """
     peer = http.client.host if http.client else ""
     address = http.headers.get("x-forwarded-for", peer).partition(",")[0]

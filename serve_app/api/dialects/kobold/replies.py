@@ -18,7 +18,7 @@ DOCUMENTED_ERRORS = documented_errors(KoboldError)
 
 
 def error_body(error: HttpError) -> KoboldError:
-    """Return an error that both kinds of client can read.
+    """Return an error in both KoboldAI United's format and SillyTavern's.
 
     KoboldAI United lists the problems under each field's name, and SillyTavern shows `msg`.
     """

@@ -33,7 +33,11 @@ def fingerprint(info: ModelInfo, request: Request) -> str:
 
 
 def received(resume: _Resume, requests: list[Request], processor: InputProcessor) -> list[Output]:
-    """Check `resume`, and rebuild the output that the client has of each choice that has begun."""
+    """Return an `Output` of the text that the client already has, for each choice it has begun.
+
+    The text is rebuilt from the token ids in `resume`. Raise RequestError if the model has changed
+    since the stream began, or if the ids do not fit the requests.
+    """
     first = requests[0]
     choices = resume["token_ids"]
     if not first.stream:

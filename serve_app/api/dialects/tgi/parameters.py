@@ -153,11 +153,15 @@ def translate(
 
 
 def _refuse_misplaced_parameters(given: dict[str, Any]) -> None:
-    """Raise RequestError for a parameter at the body's top level, unless it asks for nothing."""
+    """Raise RequestError for a field at the body's top level that belongs inside `parameters`.
+
+    Such a field is allowed if it is null, or is false or empty and equal to its default.
+    """
     for name, value in given.items():
         if value is None or name not in _PARAMETERS.model_fields:
             continue
-        # A body with no `parameters` samples, so `do_sample: false` does ask for something.
+        # A body with no `parameters` samples, so ignoring `do_sample: false` would change the
+        # result.
         if value or value != _PARAMETERS.model_fields[name].default or name == "do_sample":
             raise RequestError(name, "belongs inside parameters")
 
