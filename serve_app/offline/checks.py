@@ -36,7 +36,7 @@ def show_rows(job: Job, notify: Notify) -> int:
 
 
 def validate(job: Job, notify: Notify) -> int:
-    """Check the output path, each row and each tensor, and return the number of bad rows."""
+    """Check the output path, the rows and the checkpoint's tensors. Return the bad rows' count."""
     if job.settings.output is not None:
         Destination(job, job.settings.output).check_free(job.settings.overwrite)
     rows = sum(1 for _ in requiring_use(job, job_rows(job, notify)))

@@ -157,7 +157,11 @@ def _read_params(path: Path) -> dict[str, Any]:
 def _expanded(
     settings: JobSettings, options: Options, engine: EngineSettings
 ) -> tuple[JobSettings, Options, EngineSettings]:
-    """Check --choice, turn --regex and --json-schema into options, and list `adapters_dir`."""
+    """Return a job's settings, options and engine settings with their shorthands resolved.
+
+    --choice is checked, --regex and --json-schema become request options, and `adapters_dir` is
+    replaced by the adapters that it holds now.
+    """
     labels = {label.strip() for label in settings.choice if label.strip()}
     if settings.choice and not 2 <= len(labels) == len(settings.choice) <= MAX_LABELS:
         raise SettingsError(f"choice: give 2 to {MAX_LABELS} different labels, none of them blank")

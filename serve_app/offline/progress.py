@@ -18,7 +18,7 @@ _RECENT_SECONDS = 10
 
 
 class Totals(NamedTuple):
-    """The work that this run had finished at one time."""
+    """A snapshot of the rows and tokens finished so far, not counting those before a resume."""
 
     time: float
     rows: int = 0
@@ -37,7 +37,8 @@ class Totals(NamedTuple):
 class Progress:
     """Reports a job's progress and throughput.
 
-    Rates count only this run's rows, and are timed from when the first engine was ready.
+    Rates leave out rows that were finished before a resume, and are timed from when the first
+    engine was ready.
     """
 
     def __init__(
@@ -111,7 +112,10 @@ class Progress:
                     self._board.add_scalar(f"{span}/{tag}", value, step)
 
     def _step_to_report(self, finished: int) -> int | None:
-        """Return the current step if it is due to be logged, or else None."""
+        """Return the current step's number if --log-steps makes it due, or else None.
+
+        A step here is --batch-size rows, not an engine step. The job's last step is always due.
+        """
         size = self.settings.batch_size
         every = self.settings.log_steps or 1
         if finished == self.counts.rows:

@@ -107,8 +107,9 @@ class _Run:
                 shutil.rmtree(destination.work)
 
     def _has_work_to_lose(self) -> bool:
-        """Return True if the journal holds a computed result. The model is recorded with the
-        first.
+        """Return True if the journal holds a result that a model computed.
+
+        The model's identity is stored with the first such result, so this looks for that.
         """
         return self.journal.fact("model") is not None
 
@@ -177,7 +178,7 @@ class _Run:
         self.notify(progress.summary())
 
     def _deliver(self) -> int:
-        """Print or publish the results, and return the number of rows that failed."""
+        """Print the results or write the output files. Return the number of failed rows."""
         journal = self.journal
         destination = self.destination
         counts = journal.counts()

@@ -102,5 +102,5 @@ class JobSettings(ReadingSettings):
 
     @property
     def row_limit(self) -> int | None:
-        """The number of rows that --steps allows, or None for all."""
+        """The most rows to read, which is --steps times --batch-size, or None for all."""
         return self.steps and self.steps * self.batch_size

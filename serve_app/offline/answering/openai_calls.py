@@ -25,14 +25,19 @@ _READING = (*READING_OPTIONS, "truncate_prompt_tokens")
 
 
 def _refuse(requests: Sequence[Request]) -> AsyncGenerator[list[Output], None]:
-    """Stand in for an engine. A request that gets this far is valid, and gets a 429."""
+    """Raise OverloadedError in place of running the requests.
+
+    This replaces the engine when rows are only checked. Requests that get this far are valid, so
+    `OpenAiCalls.check` takes the resulting 429 for success.
+    """
     raise OverloadedError("valid, and not run")
 
 
 class OpenAiCalls:
-    """Sends a row's call to the HTTP application, and acts as that application's engine client.
+    """Answers rows of an OpenAI batch file by posting them to our HTTP application in process.
 
-    Create it outside any event loop. Without `run`, only `check` can be used.
+    It is also that application's `EngineClient`, and passes the engine requests to `run`. Without
+    `run`, only `check` can be used. Create it outside any event loop.
     """
 
     def __init__(self, job: Job, info: ModelInfo, run: Run = _refuse) -> None:
@@ -79,15 +84,16 @@ class OpenAiCalls:
         return Result(index, records_of(index, row, "generate", records), *counts)
 
     async def _ask(self, row: Row, seed: int) -> tuple[int, Any]:
-        """Post the row's call, with the job's options as defaults. Return the status and the
-        reply.
+        """Post the row's body to its URL, and return the HTTP status and the JSON reply.
+
+        The job's options fill in the fields that the body omits.
         """
         assert row.call
         given = {name: value for name, value in row.call["body"].items() if value is not None}
         if row.call["url"] in ("/v1/embeddings", "/classify"):
             body = {n: value for n, value in self._defaults.items() if n in _READING} | given
             if self._settings.input_tokens_limit and "truncate_prompt_tokens" not in given:
-                body.setdefault("truncation_side", "left")  # That limit keeps an input's end.
+                body.setdefault("truncation_side", "left")  # As --input-tokens-limit does.
         else:
             defaults = self._defaults | {"seed": seed}
             if "max_output_tokens" in given:

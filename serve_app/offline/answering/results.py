@@ -42,7 +42,7 @@ COLUMNS: dict[Task, tuple[str, ...]] = {
 }
 LABELLED = ("probability", "probabilities")
 LABEL_PREFIX = "probability_"
-"""Starts the name of the column that a table has for each label's probability."""
+"""In a table, each label's probability has a column named this prefix plus the label."""
 _OURS = {*GENERATED, *SCORED, *LABELLED}
 
 
@@ -68,7 +68,7 @@ def is_ours(name: str, task: Task) -> bool:
 
 
 def _renamed(kept: Record, task: Task) -> Record:
-    """Prefix `input_` to each kept column whose name is an output field's."""
+    """Prefix `input_` to each copied input column whose name clashes with an output field's."""
     renamed: Record = {}
     for written, cell in kept.items():
         name = written
@@ -79,7 +79,10 @@ def _renamed(kept: Record, task: Task) -> Record:
 
 
 def records_of(index: int, row: Row, task: Task, contents: list[Record]) -> list[Record]:
-    """Make the row's output records by adding its index, id and kept columns to each content."""
+    """Return one output record for each dict of result fields in `contents`.
+
+    Each also gets the row's index, its id, and the input columns that are copied to the output.
+    """
     kept = _renamed(row.kept, task)
     return [{"index": index, "id": row.id} | content | kept for content in contents]
 
@@ -91,7 +94,7 @@ def failure(index: int, row: Row, task: Task, problem: str, **more: Any) -> Resu
 
 
 RowBundle = list[tuple[int, Row]]
-"""Rows that travel to an engine together, each with its index."""
+"""A group of rows that is sent to an engine in one call. Each has its index in the input."""
 
 
 @dataclass(frozen=True)
@@ -100,4 +103,5 @@ class Reply:
 
     results: list[Result]
     engine_seconds: float
-    """How long the engine that answered has been ready."""
+    """The seconds since the engine that answered finished loading. Throughput is timed from
+    then."""

@@ -43,7 +43,7 @@ def start_engine(job: Job) -> Iterator["LocalEngine"]:
 
 
 class LocalEngine:
-    """One engine in this process. As in Ray's actors, each bundle has a thread that awaits it."""
+    """One engine in this process, with a thread to wait for each bundle of rows in flight."""
 
     def __init__(self, job: Job, worker: Worker, threads: ThreadPoolExecutor) -> None:
         self.info = worker.thread.engine.info
@@ -53,7 +53,10 @@ class LocalEngine:
         self._threads = threads
 
     def run(self, bundles: Iterator[RowBundle]) -> Iterator[Reply]:
-        """Yield replies as they finish. One bundle is submitted for each, which bounds memory."""
+        """Run the bundles of rows, and yield a reply for each as it finishes.
+
+        Only a fixed number of bundles is in flight at once, which bounds memory.
+        """
         running: set[Future[Reply]] = set()
         while True:
             for bundle in islice(bundles, self._depth - len(running)):

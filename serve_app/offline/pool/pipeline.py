@@ -66,12 +66,15 @@ class EnginePool:
         self.bundle_rows = bundle_rows(job)
         bundles = math.ceil(rows / self.bundle_rows)
         self.replicas = min(size.max_replicas, bundles)
-        # The first engine to be ready must not take all of a small job.
+        # Limit each engine to its share, or the first one to load would take all of a small job.
         share = math.ceil(bundles / self.replicas)
         self.depth = min(share, bundles_per_engine(job))
 
     def run(self, bundles: Iterator[RowBundle]) -> Iterator[Reply]:
-        """Yield replies as they finish. One bundle is submitted for each, which bounds memory."""
+        """Run the bundles of rows, and yield a reply for each as it finishes.
+
+        After the first few, a bundle is submitted only when a reply arrives, which bounds memory.
+        """
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         unsent = chain(map(pickle.dumps, bundles), [None])
         first = list(islice(unsent, self.replicas * (self.depth + _SPARE_BUNDLES)))

@@ -1,4 +1,7 @@
-"""The stages that run in Ray's workers. A block holds one pickled bundle, or its reply."""
+"""The stages of the job's Ray Data pipeline, which run in Ray's workers.
+
+A Ray Data block holds one pickled bundle (a group of rows), or the pickled reply to one.
+"""
 
 import asyncio
 import pickle
@@ -23,7 +26,7 @@ from serve_app.offline.pool.worker import Worker
 
 
 class Feed:
-    """An actor that queues bundles between the process that holds the journal and Ray Data."""
+    """A Ray actor that queues bundles of rows, from the job's main process to Ray Data."""
 
     def __init__(self, model: StoredModel, bundles: list[bytes | None]) -> None:
         self._model = model
@@ -33,14 +36,18 @@ class Feed:
             self._bundles.put_nowait(bundle)
 
     async def model(self) -> StoredModel:
-        """Return the stored model.
+        """Return the model's description and the references to its weights in the object store.
 
-        Engines fetch it here, since Ray warns if a restartable actor has so large an argument.
+        Engine actors fetch it here, since Ray warns if a restartable actor has so large an
+        argument.
         """
         return self._model
 
     async def put(self, bundle: bytes | None) -> None:
-        """Queue the next bundle, once an earlier bundle has been answered. None ends the input."""
+        """Queue a bundle, or None to end the input.
+
+        The caller does this after each reply, so it also resets the count of engine starts.
+        """
         self._starts = 0
         self._bundles.put_nowait(bundle)
 
@@ -48,13 +55,17 @@ class Feed:
         return await self._bundles.get()
 
     async def count_read(self) -> int:
-        """Count a start of the task that reads the bundles, and return the number so far."""
+        """Record that the read task has started, and return how many times it has.
+
+        A restarted read task fails the job, since the bundles that it took have left the queue.
+        """
         self._reads += 1
         return self._reads
 
     async def count_start(self) -> int:
-        """Count an engine's start, and return the number of starts since a bundle was last
-        queued.
+        """Record that an engine actor has started, and return the starts since the last `put`.
+
+        Many starts with no reply between them mean that the engines keep dying.
         """
         self._starts += 1
         return self._starts

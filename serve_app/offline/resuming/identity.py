@@ -36,7 +36,7 @@ _JOB = (
     "truncate",
 )
 LATER_SETTINGS = {"embed": False, "classify": False, "data_column": []}
-"""The values that these settings had in a journal from a release that did not offer them."""
+"""The values to assume for settings that an older release's journal does not record."""
 _ENGINE = (
     "tokenizer",
     "lora",

@@ -83,7 +83,7 @@ class Journal:
         self._db.close()
 
     def fact(self, name: str) -> Any:
-        """Return a stored value about the job, such as its identity, or None if it is not set."""
+        """Return a value that `set_fact` stored about the job, or None if it is not set."""
         found = self._db.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
         return found and json.loads(found[0])
 

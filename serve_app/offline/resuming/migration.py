@@ -23,10 +23,10 @@ _DEFAULT_MAX_TOKENS = (16, 512)
 def as_begun(
     job: Job, identity: dict[str, Any], model: dict[str, Any]
 ) -> tuple[Job, dict[str, Any]]:
-    """Return the job with the defaults that its journal began with, and its identity.
+    """Return the job and its `job_identity`, both adjusted to match an older release's journal.
 
-    `identity` and `model` are the journal's stored facts. A current journal leaves the job as it
-    is.
+    The job gets that release's defaults, and the identity gets its sampled hash of the weights.
+    `identity` and `model` are what the journal stored. With a current journal, nothing is adjusted.
     """
     if _SAMPLED not in identity:
         return job, job_identity(job)

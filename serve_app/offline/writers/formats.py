@@ -70,7 +70,7 @@ class Finished:
 
     @cached_property
     def further_columns(self) -> dict[str, set[type]]:
-        """Maps each probability column and each kept column to the types of its values."""
+        """Maps each label's probability column, and each copied input column, to its types."""
         shares = ["probability", *(LABEL_PREFIX + label for label in self.all_labels)]
         found: dict[str, set[type]] = {name: {float} for name in shares if self.all_labels}
         for record in (record for row in self.rows for record in row):
@@ -121,7 +121,11 @@ def write_csv(results: Finished, path: Path) -> None:
 
 
 def _kept(cell: object) -> object:
-    """Return a kept cell for a CSV. A signed number is not a formula, so it needs no guard."""
+    """Return a copied input cell as it is written to a CSV.
+
+    Lists and dicts become JSON. Text that a spreadsheet would run as a formula gets an apostrophe
+    in front, unless it is only a signed number such as -5.
+    """
     if isinstance(cell, list | dict):
         return _as_text(cell)
     return cell if isinstance(cell, str) and _SIGNED_NUMBER.fullmatch(cell) else _inert(cell)

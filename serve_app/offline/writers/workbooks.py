@@ -26,9 +26,7 @@ _ESCAPE_LENGTH = len("_x0000_")
 
 
 def write_workbook(results: Finished, path: Path) -> None:
-    """Write the kept columns first, so that the sheet looks like the input, and then the
-    results.
-    """
+    """Write the results as .xlsx, after the copied input columns so that it resembles the input."""
     kept = [name for name in results.further_columns if not is_ours(name, results.task)]
     widths = dict.fromkeys([*kept, *results.flat_columns, *results.further_columns], 1)
     for record in results.table_rows():
@@ -58,7 +56,10 @@ def write_workbook(results: Finished, path: Path) -> None:
 
 
 def _values(record: Record, widths: dict[str, int]) -> list[Any]:
-    """Return a record's cell values, where each field takes its width in columns."""
+    """Return a record's cells, with each field padded to its number of columns in `widths`.
+
+    A field has several columns if some text in it is too long for one cell.
+    """
     values = []
     for name, width in widths.items():
         pieces = _pieces(record.get(name))
