@@ -44,7 +44,11 @@ def _has_data(line: str) -> bool:
 
 
 def _split(lines: list[str], separator: str) -> Grid:
-    """Split lines into cells. A row with quoted line breaks has all its cells on its first line."""
+    """Split CSV lines into cells, and return a list of cells for each line.
+
+    A row with quoted line breaks spans several lines. The first gets all its cells, and the others
+    get empty lists.
+    """
     grid: list[list[str]] = []
     while rest := lines[len(grid) :]:
         reader = csv.reader(rest, delimiter=separator, strict=True)
@@ -113,16 +117,20 @@ def _read_records(
 
 
 def _are_several_rows(cells: list[str], width: int) -> bool:
-    """Return True if each line of a row with quoted line breaks could be a whole row itself.
+    """Return True if a TSV row with quoted line breaks could also be several unquoted rows.
 
-    Many programs write TSV with no quoting, so a quote may be plain text.
+    That is so if each of its lines has `width` cells. Many programs write TSV with no quoting, so a
+    quote may be plain text.
     """
     lines = "\t".join(cells).split("\n")
     return len(lines) > 1 and all(line.count("\t") == width - 1 for line in lines)
 
 
 def _is_token_row(line: str) -> bool:
-    """Return False for blank lines and numpy's `# ` comments. A `#N/A` is a row, and a bad one."""
+    """Return whether a line of a token-id file is a row, and not blank or a numpy `# ` comment.
+
+    A spreadsheet's `#N/A` counts as a row, so that it is reported as a bad one.
+    """
     return _has_data(line) and not line.startswith("# ")
 
 

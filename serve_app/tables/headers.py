@@ -49,7 +49,8 @@ class HeaderSearch:
         self._unit = unit
         splits = enumerate(zip(*grids.values(), strict=True), 1)
         self.lines = {n: max(map(_filled, own), key=len) for n, own in splits if any(own)}
-        """Maps each line that has data to its filled cells, as split into the most cells."""
+        """Maps the number of each line that has data to its non-blank cells. Each line is split by
+        whichever separator gives it the most."""
         self.header = self._find_header()
         self._above = [n for n in self.lines if self.header and n < self.header.line]
 
@@ -80,9 +81,10 @@ class HeaderSearch:
         return next(filter(None, self._grids[header.separator][header.line :]), [])
 
     def enclosing_table(self) -> int | None:
-        """Return the first line of a table in which the header may be only a row of data.
+        """Return the line at which a table starts above the header that was found, or None.
 
-        That happens when a table with no prompt column has a cell that says "text".
+        Such a header may be only a row of data, as when a table with no prompt column has a cell
+        that says "text". Lines above the header that look like a title do not count as a table.
         """
         header = self.header
         if not header or not self._above or 1 < header.width == header.known:

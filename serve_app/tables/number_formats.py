@@ -20,7 +20,8 @@ _NOT_RENDERED = {"E+", "E-", "e+", "e-", "/", "@"}
 """Tokens of the scientific, fraction and text formats."""
 
 Section = list[str]
-"""The tokens of one of a format's parts, which are separated by semicolons."""
+"""The tokens of one section of a number format. Semicolons separate the sections, which are usually
+for positive numbers, negative numbers and zero."""
 
 
 def plain_number(value: float) -> str:

@@ -32,10 +32,9 @@ _MOST_NAMED = 20
 _ORDINARY_NAMES = frozenset(
     {"temperature", "n", "seed", "stop", "context", "best_of", "bad_words", "stop_sequence"}
 )
-"""Fields whose names a table of weather, plants or bus routes could have for its own data.
-
-`adapter` is not among them, since a value that is no loaded adapter's name fails its row.
-"""
+"""Option names that could also be the names of a user's data columns, such as `temperature`. A
+table with such a column is refused until --option-column or --data-column says which it is.
+`adapter` is not among them, since a value that is no loaded adapter's name fails its row."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,9 +42,10 @@ class RowSpec:
     """What a command takes from each row, beside its prompt and id."""
 
     fields: frozenset[str] = frozenset()
-    """The options that a row may set, under any of their names, and perhaps `context`."""
+    """The columns that a row may use to set options, synonyms included. It has `context` too if the
+    command takes text that goes before the prompt."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
-    """The command's own options, with which a row's options must be valid."""
+    """The command's default options. A row's options are validated together with them."""
     messages: bool = True
     """True if a row may hold a chat in place of a prompt."""
     calls: bool = False
@@ -166,8 +166,8 @@ class RowMaker:
     ) -> Row:
         """Make a row from a record. An invalid record gives a row with its `error` set.
 
-        `typed` overrides the record's values where they are read as options, and `kept_as` where
-        they are copied to the output.
+        `typed` maps option columns to their parsed values, which are used in place of the record's
+        text. `kept_as` maps columns to the values to copy to the output in place of the record's.
         """
         about: dict[str, Any] = {"line": line}
         try:
@@ -258,7 +258,7 @@ class RowMaker:
 
 
 def with_data_advice(error: RequestError) -> RequestError:
-    """Add to an option's error how to have its field read as plain data."""
+    """Return an option's error, with advice on the flags that make its column plain data."""
     advice = f"If the field is only data, add --data-column {error.field} or --keep {error.field}"
     return RequestError(error.field, f"{error.problem.rstrip('.')}. {advice}")
 

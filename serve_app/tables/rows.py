@@ -70,7 +70,7 @@ def is_token_id(written: str) -> bool:
 def parse_token_ids(written: str) -> list[int]:
     """Parse token ids written as `1,2,3`, `[1, 2, 3]`, `1 2 3` or `"1";"2";"3";;`."""
     bare = written.strip(" \n").removeprefix("[").removesuffix("]")
-    # One separator a row, or else the digit groups of `1;3,290` would pass for two ids.
+    # Allow only one kind of separator in a row, or `1;3,290` would be read as three ids.
     if separator := next((mark for mark in ";\t|," if mark in bare), None):
         line = re.sub(r"[\r\n]", " ", bare)
         try:

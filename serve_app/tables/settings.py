@@ -47,10 +47,11 @@ class ReadingSettings(Declared):
         """
         settings = cls(**cls.from_text({**saved, **flags}))
         if settings.template_file:
-            # An editor adds the last line break, and a model would answer on the next line.
+            # Drop the last line break, which editors add: the model would answer on a new line.
             text = read_setting_file("template_file", settings.template_file).removesuffix("\n")
             return settings.but(template=text or " ", template_file=None)
-        if "template" in flags and settings.template:  # A line break is hard to type in a shell.
+        # Turn \n into a line break, which is hard to type in a shell.
+        if "template" in flags and settings.template:
             return settings.but(template=settings.template.replace("\\n", "\n"))
         return settings
 

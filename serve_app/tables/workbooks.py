@@ -16,8 +16,8 @@ from serve_app.tables.rows import InputError, Row, field_name
 from serve_app.tables.xlsx import Cell, Workbook
 
 NUMBER_FORMAT = "xlsx_number_format"
-"""A kept date or formatted number is `{"value": ..., NUMBER_FORMAT: ...}` on its way to another
-workbook."""
+"""The key that carries a cell's number format from an input workbook to an output workbook. A
+copied date or formatted number is held as `{"value": ..., NUMBER_FORMAT: ...}`."""
 
 
 def read_workbook(path: Path, title: str | None, maker: RowMaker) -> Iterator[Row]:
@@ -125,7 +125,11 @@ def _shown(cell: Cell) -> str:
 
 
 def _kept(cell: Cell, keeps_formats: bool) -> object:
-    """Return the cell's value for the output. A number stays a number, unless it is a code."""
+    """Return the value of a cell that is copied to the output.
+
+    With `keeps_formats`, a formatted number or date is returned with its format. Otherwise a date
+    or a zero-padded number, such as a postcode, becomes text, and other numbers stay numbers.
+    """
     value = cell.value
     if isinstance(value, str | None):
         return value

@@ -2,6 +2,8 @@
 
 No library gives all that a prompt depends on. calamine has no number formats or formulas. When
 openpyxl streams, it has no merged ranges, and it damages escaped text.
+
+As in the format's standard, a part is one file inside the workbook's zip archive.
 """
 
 import datetime
@@ -73,9 +75,10 @@ class Workbook:
         self._merged: dict[str, dict[int, list[CellRange]]] = {}
 
     def rows(self, title: str, last: int | None = None) -> Iterator[tuple[int, Cells]]:
-        """Yield the number and cells of each row up to `last` that holds something of its own.
+        """Yield the number and cells of each row that stores a value, up to row `last`.
 
-        A merged cell is repeated in each of its rows, in its first column.
+        A merged range's value is repeated in each of those rows, in the range's first column. Its
+        other columns are marked as "covered".
         """
         if title not in self._merged:
             self._merged[title] = self._merged_ranges(self.sheets[title])
@@ -159,9 +162,11 @@ class Workbook:
             return Cell(number)
 
     def _is_placeholder(self, kind: str, text: str) -> bool:
-        """Return True if a formula's saved value is not its result.
+        """Return True if a formula's saved value is a placeholder, and not its result.
 
-        Libraries cannot calculate. They save nothing or 0, and ask to be calculated on loading.
+        Libraries that write workbooks cannot calculate formulas. They save nothing or 0, and mark
+        the workbook to be calculated on loading. `kind` is the cell's type, in which "n" is a
+        number.
         """
         if not text:
             return kind == "n" or self._is_uncalculated  # Otherwise the result is empty text.
@@ -178,7 +183,7 @@ class Workbook:
         return {index: codes.get(number, "General") for index, number in enumerate(ids)}
 
     def _links(self, part: str) -> dict[str, tuple[str, str]]:
-        """Map the id of each of a part's relationships to its kind and the part that it names."""
+        """Map each relationship id of the zip member `part` to its kind and its target's path."""
         folder, name = posixpath.split(part)
         return {
             link.attrib["Id"]: (
@@ -218,7 +223,7 @@ def _attribute(element: Element, name: str) -> str:
 
 
 def _rich_text(element: Element) -> str:
-    """Join the runs of a string, without its phonetic guides."""
+    """Return a rich-text string's plain text, without its formatting or phonetic guides."""
     runs = [element, *element.findall("r")]
     return _unescaped("".join(run.findtext("t") or "" for run in runs))
 
