@@ -17,7 +17,7 @@ from serve_app.tables.settings import ReadingSettings
 
 TEXTS = 64
 HELD_OUT = 6
-"""The number of further texts, on which the quantised model is measured."""
+"""The number of texts that are held out from calibration, to measure the quantised model on."""
 LENGTH = 256
 FEWEST_TOKENS = 2048
 """The minimum for calibration. With fewer tokens, the weights overfit the sample."""

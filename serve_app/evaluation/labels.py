@@ -112,7 +112,7 @@ def _distinct_labels(rows: Sequence[Row], truths: Sequence[str]) -> list[str]:
 
 
 def _without_spelling(label: str) -> object:
-    """Return a key that is equal for all spellings of one label."""
+    """Return a key that ignores a label's case, punctuation and spaces. A number is its value."""
     with suppress(ValueError):  # A number's sign and decimal point are part of its value.
         if math.isfinite(number := float(label)):
             return number

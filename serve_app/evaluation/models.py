@@ -28,7 +28,8 @@ class Candidate(NamedTuple):
 def candidates(specs: Sequence[str], common: Mapping[str, Any]) -> list[Candidate]:
     """Parse each spec, which is SOURCE or SOURCE,SETTING=VALUE,..., over the `common` settings.
 
-    An adapter is merged into the first model, or into its own base model if it comes first.
+    A SOURCE that is a LoRA adapter is measured merged into the first spec's model. If it is itself
+    the first, it is merged into the base model that its config names.
     """
     found: list[Candidate] = []
     for spec in specs:

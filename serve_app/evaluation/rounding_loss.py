@@ -72,7 +72,11 @@ def _logits(states: Tensor, head: Matrix) -> Tensor:
 
 
 def _similarity(engine: Engine, texts: list[list[int]], states: list[Tensor]) -> float:
-    """Return the mean cosine between the engine's pooled vectors and those pooled from `states`."""
+    """Return the mean cosine similarity of the quantised and the original model's embeddings.
+
+    `engine` runs the quantised model. `states` has the original's final hidden states for each
+    text, which are pooled here in the same way.
+    """
     mode = "lasttoken" if engine.info.classifier else engine.info.embedder.mode
     make = engine.processor.maker(Options(max_tokens=0), pooling=mode)
     cosines = []

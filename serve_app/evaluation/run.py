@@ -125,7 +125,7 @@ def _measure(
 
 
 def _truth(row: Row) -> str:
-    """Return the text of the row's label, which is its only kept cell."""
+    """Return the row's correct label as text. It is the only cell in `row.kept`."""
     cell = next(iter(row.kept.values()), None)
     return "" if cell is None else str(as_whole(cell)).strip()
 
@@ -158,7 +158,10 @@ def _common_texts(models: Sequence[_Opened], rows: list[Row], *, has_labels: boo
 
 
 def _texts(row: Row, processor: InputProcessor, chat: ChatFormat) -> Iterator[Text]:
-    """Yield a row's tokens in pieces that can each be scored, with the tokens before as context."""
+    """Tokenise a row, and yield it in chunks of at most MAX_SCORED_TOKENS tokens.
+
+    Each chunk has the tokens before it as unscored context, as far as the model's context allows.
+    """
     try:
         prompt: Prompt = row.prompt
         if row.messages:

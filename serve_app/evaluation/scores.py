@@ -130,8 +130,9 @@ class Comparison:
         return self._finish(scores)
 
     def _take(self, logits: Tensor) -> None:
-        """Store the next positions' logits for the first model, or add up their KL for a later
-        one.
+        """Store logits if they are the first model's, or else add their KL divergence from those.
+
+        `logits` has a row for each of the next positions. Rows beyond `kl_tokens` are ignored.
         """
         logits = logits[: self._kl_tokens - self._compared]
         self._compared += len(logits)
