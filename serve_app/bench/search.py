@@ -1,4 +1,8 @@
-"""Searches for the highest request rate that a server holds, and suggests autoscaling settings."""
+"""Searches for the highest request rate that a server sustains, and suggests autoscaling settings.
+
+A trial sends requests at one rate. The rate "holds" if the latency limits are met, few requests
+fail, and the backlog does not grow.
+"""
 
 import math
 import resource
@@ -23,7 +27,8 @@ _FEWEST_LATENCIES = 8
 _CLOSE_ENOUGH = 1.15
 _MOST_HALVINGS = 3
 _HEADROOM = 0.7
-"""The autoscaler should act at this share of the highest rate, since a replica is slow to start."""
+"""The fraction of the highest sustained rate at which the autoscaler should add a replica. It is
+below 1 because a replica is slow to start."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,7 @@ class Findings:
 
     @property
     def best(self) -> Trial | None:
-        """The trial with the highest rate that held, below the lowest rate that failed."""
+        """The fastest trial that the server sustained, of those slower than every failed trial."""
         ceiling = min((one.rate for one in self.trials if one.problem), default=math.inf)
         held = (one for one in self.trials if one.rate < ceiling)
         return max(held, key=lambda one: one.rate, default=None)
@@ -123,7 +128,7 @@ async def _lone_latencies(server: Server, bodies: Iterator[Body]) -> dict[str, d
 def _search(first: float, max_rate: float, findings: Findings) -> Iterator[float]:
     """Yield the next rate to try, judging by the last trial in `findings`.
 
-    The rate doubles or halves until one has held and one has failed, and is then bisected.
+    The rate doubles or halves until one trial has passed and one has failed, and is then bisected.
     """
     rate = min(first, max_rate)
     held = 0.0

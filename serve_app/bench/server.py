@@ -91,7 +91,10 @@ class Server:
             return None
 
     async def send(self, body: Body, timing: Timing) -> None:
-        """Stream one request, filling in `timing` as events come so that cancelling loses none."""
+        """Stream one request, and record its times, token counts and any error in `timing`.
+
+        `timing` is updated as events arrive, so a cancelled request keeps what was measured.
+        """
         route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
         body = self.fields | body | {"stream": True, "stream_options": {"include_usage": True}}
         timing.sent = time.monotonic()

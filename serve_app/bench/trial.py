@@ -42,7 +42,7 @@ class Trial:
     outstanding_tokens: float
     """The mean number of tokens still to compute, as gptj-serve's autoscaler would count them."""
     problem: str | None
-    """The reason why the server does not hold this rate, or None if it does."""
+    """The reason why the server cannot sustain this rate, or None if it can."""
     client_problem: str | None
     """The reason why the client, and not the server, may have limited this trial."""
 
@@ -102,7 +102,11 @@ def broken_limit(latencies: dict[str, dict[str, float]], limits: Limits) -> str 
 
 
 def judge(timings: list[Timing], start: float, seconds: float, limits: Limits, cpu: float) -> Trial:
-    """Summarise a trial's timings. `cpu` is the share of a core that this client used."""
+    """Summarise a trial's timings as a `Trial`, and decide whether the server sustained the rate.
+
+    It did not if too many requests failed, a p95 latency broke its limit, or the backlog grew.
+    `cpu` is the share of a core that this client used.
+    """
     answered = [one for one in timings if one.error is None]
     errors = Counter(one.error for one in timings if one.error)
     latencies = latencies_of(answered)
