@@ -1,8 +1,8 @@
-"""Compiles what the back end launches for GPT-J-6B, with no GPU, and prints each kernel's needs.
+"""Compiles the GPU kernels for GPT-J-6B with no GPU, and prints each kernel's resources.
 
     python -m tests.model.gpu.compile_kernels 90-float16
 
-A script, because Triton cannot compile in a process that also interprets.
+It is a script because Triton cannot compile in a process that also interprets.
 """
 
 import argparse
@@ -54,7 +54,7 @@ class AbsentCard:
 
 
 def launch_attention(backend):
-    """A step with a shared prompt and one with none, each beside a prompt."""
+    """Launch a step whose beams share a prompt and one whose beams do not, each with a prefill."""
     for prefix in (32, 3):
         host = dummy_batch([Span(40, 1, branches=2, prefix=prefix, beams=True), Span(0, 20)], 4)
         batch = to_device(host, CPU)
@@ -64,7 +64,7 @@ def launch_attention(backend):
 
 
 def launch_products(backend, counts):
-    """Sizes are arguments, so any that are multiples of 16 give GPT-J-6B's kernels."""
+    """Launch each quantised product. Any sizes that are multiples of 16 give GPT-J-6B's kernels."""
     for scheme in ("int8", "int4"):
         for matrix in random_matrices(MatrixShape(scheme, 64, 2048), Noise(CPU)):
             linear = backend.linear(matrix)
@@ -119,17 +119,20 @@ def compile_for(architecture, launch):
         launch()
     finally:
         JITFunction.run = run
-    return [needs(kernel) | label for kernel, label in compiled.values()]
+    return compiled.values()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("targets", nargs="+", help="such as 90-float16, for an H100")
     parser.add_argument("--candidates", action="store_true", help="all that `gptj tune` tries")
+    parser.add_argument("--no-counts", action="store_true", help="do not disassemble the kernels")
     options = parser.parse_args()
     for target in options.targets:
         architecture, dtype = target.split("-")
         launch = launch_candidates if options.candidates else launch_defaults
         launch = partial(launch, divmod(int(architecture), 10), getattr(torch, dtype))
-        for kernel in compile_for(int(architecture), launch):
-            print(json.dumps({"target": target, "triton": triton.__version__} | kernel))
+        for kernel, label in compile_for(int(architecture), launch):
+            row = {"target": target, "triton": triton.__version__, "name": kernel.name}
+            row["shared"] = kernel.metadata.shared
+            print(json.dumps(row | ({} if options.no_counts else needs(kernel)) | label))

@@ -1,4 +1,4 @@
-"""Each rule of the simulated card, with the fault that it is there to catch."""
+"""Each rule of the simulated GPU, with the fault that it is there to catch."""
 
 import gc
 import threading
@@ -22,6 +22,14 @@ def scale(source, target, FACTOR: tl.constexpr):
     lanes = tl.arange(0, 4)
     values = tl.load(source + lanes).to(tl.float32) * FACTOR
     tl.store(target + lanes, values.to(target.dtype.element_ty))
+
+
+@triton.jit
+def square_and_multiply(first, second, target):
+    lanes = tl.arange(0, 4)
+    x, y = tl.load(first + lanes), tl.load(second + lanes)
+    tl.store(target + lanes, x * x)
+    tl.store(target + 4 + lanes, x * y)
 
 
 def ones(*shape):
@@ -144,7 +152,7 @@ def test_memory_runs_out_and_comes_back(card):
 
 
 @pytest.mark.parametrize("name", CARDS)
-def test_it_can_be_each_card(card, name):
+def test_it_can_be_each_gpu(card, name):
     card.become(name, processors=None)
     gpu, spec = Gpu(), CARDS[name]
     assert (gpu.name, gpu.capability) == (f"simulated {name}", spec.capability)
@@ -159,7 +167,7 @@ def test_it_can_be_each_card(card, name):
         ("H100", 16, torch.float16, "Bias must be BFloat16"),
     ],
 )
-def test_an_fp8_product_has_a_cards_limits(card, name, size, bias, message):
+def test_an_fp8_product_has_a_gpus_limits(card, name, size, bias, message):
     card.become(name)
     x, by_row = ones(size, size).to(torch.float8_e4m3fn), torch.nn.functional.ScalingType.RowWise
     with pytest.raises(CardError, match=message):
@@ -169,14 +177,33 @@ def test_an_fp8_product_has_a_cards_limits(card, name, size, bias, message):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
-def test_a_kernel_rounds_to_the_nearest_as_a_card_does(dtype):
+def test_a_kernel_rounds_to_the_nearest_as_a_gpu_does(dtype):
     values = torch.tensor([1.0078, 1.97, -0.0019, 431.0])
     target = ones().to(dtype)
     scale[(1,)](values.to("cuda"), target, 1)
     assert target.float().tolist() == values.to(dtype).float().tolist()
 
 
-def test_every_thread_sees_the_card():
+def test_a_repeated_operation_reads_its_own_operands():
+    target = ones(8)
+    for x, y in [(2, 3), (5, 7)]:
+        square_and_multiply[(1,)](ones() * x, ones() * y, target)
+        assert target.tolist() == [x * x] * 4 + [x * y] * 4
+
+
+def test_an_operation_is_type_checked_for_each_constant():
+    @triton.jit
+    def add(values, NUMBER: tl.constexpr):
+        tl.store(values, tl.load(values) + NUMBER)
+
+    values = ones().to(torch.int8)
+    add[(1,)](values, 100)
+    assert values[0] == 101
+    with pytest.raises(ValueError, match="out of range for type int8"):
+        add[(1,)](values, 200)
+
+
+def test_every_thread_sees_the_gpu():
     found = []
     thread = threading.Thread(target=lambda: found.append(ones().device.type))
     thread.start()

@@ -1,4 +1,4 @@
-"""Holds one layer, as a build of run_layer.c computes it, to plain torch."""
+"""Compares one decoder layer, as a build of run_layer.c computes it, with plain torch."""
 
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -59,7 +59,7 @@ INT16_CACHE = Precision(torch.float32, "none", 1e-3, int16_cache=True)
 
 
 def check_products(run, precision, step_ends=(1, 3, 6, 10, 15, 21, 89)):
-    """A prompt, whole and in steps of many sizes. Returns the name of the instruction used."""
+    """Check a prompt, whole and in steps of many sizes. Return the name of the instruction used."""
     layer = OneLayer(RAGGED, precision)
     table = 1 + np.random.default_rng(0).permutation(6)[None]
 
@@ -74,7 +74,7 @@ def check_products(run, precision, step_ends=(1, 3, 6, 10, 15, 21, 89)):
 
 
 def check_attention(run, precision):
-    """A prompt seen both ways, a window that passes the context, and three beams of the prompt."""
+    """Check a bidirectional prompt, a window past the context, and three beams of the prompt."""
     layer = OneLayer(GPTJ_HEAD, precision)
     tables = 1 + np.random.default_rng(0).permutation(20).reshape(4, 5)
     tables[2:, :4] = tables[0, :4]
@@ -82,10 +82,13 @@ def check_attention(run, precision):
     prompts = step([(0, 64), (0, 75)], tables[:2], windows[:2], both_ways[:2], SINKS)
     spans = [(64, 66), (75, 76), (64, 65), (64, 67)]
     together = step(spans, tables, windows, both_ways, SINKS)
+    # The same tokens again, a sequence at a time. The beams write theirs to blocks not yet used.
+    tables[[0, 2, 3], 4] = 21, 22, 23
     alone = [step([spans[i]], tables[[i]], [windows[i]], [both_ways[i]], SINKS) for i in range(4)]
-    hidden = torch.randn(len(prompts.tokens) + len(together.tokens), GPTJ_HEAD.width)
-    found, _ = layer.check(run, [prompts, together], hidden)
-    assert torch.equal(layer.compiled(run, [prompts, *alone], hidden)[0], found)
+    count = len(together.tokens)
+    hidden = torch.randn(len(prompts.tokens) + count, GPTJ_HEAD.width)
+    found, _ = layer.check(run, [prompts, together, *alone], torch.cat([hidden, hidden[-count:]]))
+    assert torch.equal(found[-count:], found[-2 * count : -count])
 
 
 class OneLayer:
@@ -115,7 +118,7 @@ class OneLayer:
         return found, instruction
 
     def compiled(self, run, steps, hidden):
-        """The layer's result and its instruction's name. The program's samples are checked too."""
+        """Return the layer's result and its instruction's name, and check the sampled tokens."""
         backend, layer = self.backend, self.layer
         arrays = [layer.norm.weight, layer.norm.bias]
         for matrix in (layer.expand, layer.contract):
