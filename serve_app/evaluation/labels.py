@@ -97,9 +97,10 @@ def _as_names(rows: Sequence[Row], truths: Sequence[str], labels: Sequence[str])
 
 
 def _distinct_labels(rows: Sequence[Row], truths: Sequence[str]) -> list[str]:
-    """Return the column's labels, sorted. Raise InputError if two differ only in spelling.
+    """Return the distinct labels in `truths`, which has the true label of each of `rows`, sorted.
 
-    Two spellings of one label would be two classes, between which the model must choose.
+    Raise InputError if two differ only in case, spaces, punctuation or Unicode form. They would be
+    two classes, between which the model must choose.
     """
     spellings: dict[object, str] = {}
     for row, truth in zip(rows, truths, strict=True):

@@ -49,10 +49,10 @@ class Embedder:
 
     @property
     def may_be_sgpt(self) -> bool:
-        """Whether this may be an SGPT model whose files do not say if it needs brackets.
+        """Whether this may be an SGPT model, with no setting or file to say if it needs brackets.
 
         Some SGPT models need `[]` around a query and `{}` around a document. A model is a candidate
-        if it uses SGPT's weighted-mean pooling and has no prefixes.
+        if it uses SGPT's weighted-mean pooling and has no sentence-transformers prompts.
         """
         has_prompts = any(self.prefixes.values())
         return self.brackets is None and self.mode == "weightedmean" and not has_prompts

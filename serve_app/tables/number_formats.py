@@ -25,7 +25,10 @@ for positive numbers, negative numbers and zero."""
 
 
 def plain_number(value: float) -> str:
-    """Return the number with all of the 15 significant digits that a spreadsheet keeps."""
+    """Format a number with no grouping, rounded to the 15 significant digits a spreadsheet keeps.
+
+    Trailing zeros are dropped, and a very large or small number gets an exponent.
+    """
     return f"{value:.15g}" if isinstance(value, float) else str(value)
 
 

@@ -40,9 +40,10 @@ class PromptBody(GenerateBody):
 
 
 class GenerateError(TypedDict, total=False):
-    """The message is in `error` if the body has `text`, and otherwise in `detail`.
+    """The error object of POST /generate.
 
-    Both are set if the body could not be read.
+    The message is in `error` if the request had `text`, and otherwise in `detail`. Both are set if
+    the request could not be read.
     """
 
     error: str

@@ -23,7 +23,10 @@ _CHUNK_BYTES = 4 << 20
 
 
 def unpacked(source: str | Path) -> Path:
-    """Return the folder of an archive's content. A Path is a local file, and a str is a URL."""
+    """Extract an archive into the cache, unless it is there, and return the extracted folder.
+
+    A Path is a local file, and a str is a URL to download.
+    """
     if isinstance(source, Path):
         status = source.stat()
         name = str(source)

@@ -183,7 +183,11 @@ class Drafter:
         draft: list[int],
         source: _Lookup | Record,
     ) -> int:
-        """Schedule a draft and return its length, or return 0 if too few KV blocks are free."""
+        """Schedule a draft and return its length, or return 0 if too few KV blocks are free.
+
+        `end` is the position of the draft's first token. `source` tracks the acceptance rate of the
+        prompt lookup or draft model that proposed it.
+        """
         if not draft or not self._cache.reserve([(sequence, end + len(draft))], schedule.copies):
             return 0
         schedule.drafts[sequence] = draft

@@ -115,5 +115,8 @@ def text_digest(text: str) -> str:
 
 
 def _as_stored(identity: dict[str, Any]) -> dict[str, Any]:
-    """Return the identity as it reads back from the journal's JSON, with lists for tuples."""
+    """Return a job's identity (the facts that must match for it to resume) after a JSON round trip.
+
+    That turns tuples into lists, as in the copy that the journal holds.
+    """
     return dict(json.loads(json.dumps(identity)))

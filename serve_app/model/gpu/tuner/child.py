@@ -26,7 +26,7 @@ class Hosted(Protocol):
 
 
 class Child:
-    """A proxy for an object that `make` builds in a child process."""
+    """A proxy for an object in a child process. The constructor takes a function that builds it."""
 
     def __init__(self, make: Callable[[], Hosted]) -> None:
         self._make = make
