@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from serve_app.protocol.pooling import Classification
     from serve_app.protocol.scoring import Score
     from serve_app.serving.application import app
+    from serve_app.serving.composition import deployment
 
 __version__ = "0.2.0"
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "Score",
     "ToolCall",
     "app",
+    "deployment",
 ]
 
 _MODULES = {
@@ -42,6 +44,7 @@ _MODULES = {
     "GptjError": "errors",
     "RequestError": "errors",
     "app": "serving.application",
+    "deployment": "serving.composition",
 }
 """Maps each public name to the module that defines it."""
 

@@ -16,6 +16,7 @@ from serve_app.client.connection import Reply
 from serve_app.errors import first_line
 from serve_app.protocol.calls.wire import HandleReply, HandleRequest
 
+_SECONDS_TO_CLOSE = 2
 _Inbox = asyncio.Queue[HandleReply | ConnectionError]
 
 
@@ -32,6 +33,7 @@ class HandleConnection:
         self._inboxes: dict[str, _Inbox] = {}
         """Maps the id of each request whose reply is incomplete to the queue of its parts."""
         self._tasks: set[asyncio.Task[None]] = set()
+        """The Ray calls in flight, for requests and for aborts."""
 
     @asynccontextmanager
     async def request(self, method: str, path: str, body: bytes) -> AsyncIterator[Reply]:
@@ -50,9 +52,15 @@ class HandleConnection:
                 self._unwanted.append(request_id)
 
     async def close(self) -> None:
-        """Abort the requests in flight, and wait until the ingresses have been told."""
-        self._fail(list(self._inboxes), "the client was closed", abort=True)
-        await self._send_aborts()
+        """Abort the requests in flight, and stop following Serve's list of ingresses."""
+        self._unsent.clear()
+        self._fail(list(self._inboxes), "the client was closed")
+        for task in self._tasks:
+            task.cancel()
+        with suppress(Exception):  # Ray may have been shut down already.
+            async with asyncio.timeout(_SECONDS_TO_CLOSE):
+                await asyncio.gather(*self._tasks, return_exceptions=True)
+                await self._handle.shutdown_async()
 
     async def _chunks(self, part: HandleReply, inbox: _Inbox) -> AsyncIterator[bytes]:
         yield part.body
@@ -79,12 +87,20 @@ class HandleConnection:
         cause = "the ingress ended the call before its reply"
         try:
             if requests:
-                async for parts in self._answer.remote(list(map(tuple, requests.values()))):
-                    for part in map(HandleReply._make, parts):
-                        self._deliver(part)
+                await self._receive(self._answer.remote(list(map(tuple, requests.values()))))
         except Exception as error:  # These are Ray's errors, and this package does not import Ray.
             cause = first_line(getattr(error, "cause", None) or error)
         self._fail(list(requests), cause)
+
+    async def _receive(self, replies: Any) -> None:
+        """Deliver the parts that one Ray call yields. Cancelling this aborts all its requests."""
+        try:
+            async for parts in replies:
+                for part in map(HandleReply._make, parts):
+                    self._deliver(part)
+        except asyncio.CancelledError:
+            replies.cancel()
+            raise
 
     def _deliver(self, part: HandleReply) -> None:
         if inbox := self._inboxes.get(part.request_id):
@@ -92,16 +108,14 @@ class HandleConnection:
             if part.is_last:
                 del self._inboxes[part.request_id]
 
-    def _fail(self, request_ids: list[str], cause: str, *, abort: bool = False) -> None:
+    def _fail(self, request_ids: list[str], cause: str) -> None:
         for request_id in request_ids:
             if inbox := self._inboxes.pop(request_id, None):
                 inbox.put_nowait(ConnectionError(cause))
-                self._unwanted += [request_id] if abort else []
 
     async def _send_aborts(self) -> None:
         """Tell every ingress which requests to abort, since only Serve knows which one has each."""
         unwanted, self._unwanted = self._unwanted, []
-        if unwanted:
-            with suppress(Exception):  # An ingress that cannot be reached has lost them anyway.
-                told = self._handle.broadcast("abort_requests", unwanted)
-                await told.results_async(return_exceptions=True)
+        with suppress(Exception):  # An ingress that cannot be reached has lost them anyway.
+            told = self._handle.broadcast("abort_requests", unwanted)
+            await told.results_async(return_exceptions=True)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import ray
 
-from serve_app.cluster.ray_compat import HEAD_RESOURCE
+from serve_app.cluster.ray_compat import HEAD_RESOURCE, application_being_built
 from serve_app.settings.load import PREFIX
 
 T = TypeVar("T")
@@ -31,6 +31,12 @@ def run_on_head(function: Callable[..., T], *arguments: object) -> T:
 def head_settings() -> dict[str, str]:
     """Return the head node's GPTJ_* environment variables."""
     return run_on_head(_own_settings)
+
+
+def adopt_settings_if_built_elsewhere() -> None:
+    """Take the head's GPTJ_* variables, if Serve is building a config file on another node."""
+    if application_being_built() and not is_head():
+        os.environ.update(head_settings() | os.environ)
 
 
 def _own_settings() -> dict[str, str]:

@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -37,10 +38,14 @@ LOCAL_VARIABLES = {
     "RAY_raylet_report_resources_period_milliseconds": "500",
 }
 
-SERVE_VARIABLES = {
+ONE_THREAD_VARIABLES = {
     # Our handlers never block, so extra threads would only add hand-overs to every token.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+}
+
+SERVE_VARIABLES = {
+    **ONE_THREAD_VARIABLES,
     # On a CPU, the time of Ray's housekeeping is taken from the engine.
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
@@ -217,12 +222,85 @@ def ask_for_deployment(app_name: str, name: str) -> Any:
     return ask_controller("get_deployment_config", DeploymentID(name, app_name))
 
 
+def deferred_application_class() -> Any:
+    """Return a subclass of `serve.Application` that is bound only when Serve deploys it.
+
+    Serve's `build_app` is the first to know the application's name and its other deployments. Once
+    in each such build, this calls the class method `bind_all(app_name, deferred, others)`, with the
+    application's deferred parts and its ordinary deployments. That returns a bound application for
+    each deferred part.
+    """
+    from ray import serve
+    from ray.dag.py_obj_scanner import _PyObjScanner
+    from ray.serve._private.build_app import build_app
+
+    class Deferred(serve.Application):
+        bind_all: Any
+        _ingress_request_router = None
+        _build: object = None
+        _bound: Any = None
+
+        def __init__(self) -> None:
+            pass
+
+        @property
+        def _bound_deployment(self) -> Any:  # type: ignore[override]
+            frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+            build = next((f.f_locals for f in frames if f.f_code is build_app.__code__), {})
+            if "handles" not in build:  # Serve is only looking at the class and the name so far.
+                return serve.deployment(name="Deferred")(type("Deferred", (), {}))
+            if self._build is not build["handles"]:
+                parts = list({id(part): part for part in walk(build["app"])}.values())
+                deferred = [part for part in parts if isinstance(part, Deferred)]
+                others = [part._bound_deployment for part in parts if part not in deferred]
+                bound = self.bind_all(build["name"], deferred, others)
+                for part, application in zip(deferred, bound, strict=True):
+                    part._build, part._bound = build["handles"], application._bound_deployment
+            return self._bound
+
+    def walk(application: Any) -> Iterator[Any]:
+        yield application
+        if not isinstance(application, Deferred):
+            bound = application._bound_deployment
+            scanner: Any = _PyObjScanner(source_type=serve.Application)
+            children = list(scanner.find_nodes((bound.init_args, bound.init_kwargs)))
+            scanner.clear()
+            for child in children:
+                yield from walk(child)
+
+    return Deferred
+
+
+def deployment_options(deployment: Any) -> dict[str, Any]:
+    """Return a deployment's replica counts and resources, under the keys of a Serve config file."""
+    config = deployment._deployment_config
+    return {
+        "num_replicas": config.num_replicas,
+        "autoscaling_config": config.autoscaling_config and dict(config.autoscaling_config),
+        "ray_actor_options": deployment.ray_actor_options,
+        "placement_group_bundles": deployment._replica_config.placement_group_bundles,
+    }
+
+
 def application_being_built() -> str | None:
     """Return the application's name if Serve is building it from a config file, or else None."""
     for frame, _ in traceback.walk_stack(None):
         if frame.f_code.co_name == "build_serve_application":
             return str(frame.f_locals["name"])
     return None
+
+
+@cache
+def own_handle() -> Any:
+    """Return a handle to the deployment that this replica belongs to.
+
+    `serve.get_deployment_handle` would record that the deployment depends on itself.
+    """
+    from ray import serve
+    from ray.serve.handle import DeploymentHandle
+
+    context = serve.get_replica_context()
+    return DeploymentHandle(context.deployment, context.app_name)
 
 
 def pin_version(deployment: Any, version: str) -> Any:

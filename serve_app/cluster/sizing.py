@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from serve_app.errors import SettingsError
@@ -15,6 +16,9 @@ RANK_CPUS = 0.01
 
 InUse = dict[str, tuple[float, float]]
 """Maps `CPU` and `GPU` to a node's total, and to the amount that is reserved."""
+
+Claim = dict[str, float]
+"""The resources that one actor or placement group bundle will reserve."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,17 @@ def left_free(nodes: list[dict[str, float]], in_use: list[InUse]) -> list[dict[s
             untouched.remove(node)
             reduced.append(node | {k: round(whole - held, 4) for k, (whole, held) in use.items()})
     return reduced + untouched
+
+
+def beside(nodes: list[dict[str, float]], claims: Sequence[Claim]) -> list[dict[str, float]]:
+    """Return `nodes` without the claimed CPUs and GPUs, each taken from the node that has most."""
+    left = [dict(node) for node in nodes]
+    for claim in claims if left else ():
+        kind = "GPU" if claim.get("GPU") else "CPU"
+        node = max(left, key=lambda node: node.get(kind, 0))
+        for name in claim.keys() & {"CPU", "GPU"}:
+            node[name] = max(round(node.get(name, 0) - claim[name], 4), 0)
+    return left
 
 
 def as_wished(

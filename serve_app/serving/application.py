@@ -1,7 +1,6 @@
 """`app`, the builder that `serve run serve_app:app key=value` calls."""
 
 import logging
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -50,8 +49,7 @@ def build(arguments: Mapping[str, Any], command: start.Command | None) -> serve.
         exposure.refuse_published_key(arguments, command.ray_options.get("runtime_env", {}))
     elif ray_compat.application_being_built():
         exposure.refuse_published_key(arguments, ray.get_runtime_context().runtime_env)
-    if ray_compat.application_being_built() and not head.is_head():
-        os.environ.update(head.head_settings() | os.environ)
+    head.adopt_settings_if_built_elsewhere()
     engine, api, settings = load_settings(arguments)
     begin_start()
     local = connection.starts_local_ray(command.address if command else None)
@@ -71,23 +69,26 @@ def build(arguments: Mapping[str, Any], command: start.Command | None) -> serve.
         api = exposure.with_keys_of(head.head_settings(), api)
         api = exposure.checked_keys(api) if on_head else api
 
-    tenancy = Tenancy(command)
     if command:
+        tenancy = Tenancy(command.app_name, command.route_prefix)
         tenancy.claim(command)
+    else:
+        tenancy = Tenancy(ray_compat.application_being_built() or "default")
     tenancy.warn_of_overrides()
     address = _address(tenancy, settings)
     exposure.check_keyless(address, api, settings)
     engine = resolve(engine, gpu=connection.has_gpu(connection.possible_nodes()))
-    placement = deployments.place(engine, settings, tenancy)
+    placement = deployments.place(engine, settings, tenancy, deployments.others_use([tenancy]))
     if not local:
         logger.info("Deploying %s", _summary(engine, None))
 
-    notes = StartNotes(address.url(tenancy.route_prefix or ""), tenancy.updating, tenancy.key)
+    url = address.url(tenancy.route_prefix or "")
+    notes = StartNotes(f"at {url}", tenancy.updating, tenancy.key)
     if command:
         Launcher(tenancy, notes, settings, owns_ray=local).start()
     weights = Weights(make_recipe(engine, store.packed, on_head=on_head))
     # An update waits for its weights first, so a failed conversion leaves the old model serving.
-    weights.order(wait=tenancy.updating)
+    Weights.order([weights], wait=tenancy.updating)
     if tenancy.details is None:
         start.start_serve(settings, command, owns_ray=local)
     replicas = deployments.replicas_of(weights, engine, settings, placement, notes)

@@ -1,5 +1,6 @@
 """Binds the Replica and Ingress deployments, with their resources and Serve's options."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from serve_app.cluster import connection, sizing
 from serve_app.cluster.head import ON_THE_HEAD
 from serve_app.cluster.ranks import bundles
 from serve_app.cluster.ray_compat import autoscaling_config_file, pin_version
-from serve_app.cluster.sizing import InUse, Size
+from serve_app.cluster.sizing import Claim, InUse, Size
 from serve_app.errors import SettingsError
 from serve_app.serving.autoscaling import autoscaling_config
 from serve_app.serving.dispatch.membership import MembershipRouter
@@ -46,13 +47,36 @@ class Placement(NamedTuple):
     """Whether an update can start a replica before it stops one."""
 
 
-def place(engine: EngineSettings, settings: DeploymentSettings, tenancy: Tenancy) -> Placement:
-    """Size the replicas to the resources that other applications leave free."""
+def others_use(models: Sequence[Tenancy], *, is_deployed: bool = False) -> list[InUse]:
+    """Return the resources that other applications hold, given this application's models.
+
+    Ray does not say who holds what. So an application that is already deployed reuses the answer
+    from its first deployment, or failing that assumes that it has the cluster to itself.
+    """
+    for model in models:
+        if model.earlier:
+            return model.earlier["others_use"]
+    is_deployed = is_deployed or any(model.updating for model in models)
+    return [] if is_deployed else connection.resources_in_use()
+
+
+def place(
+    engine: EngineSettings,
+    settings: DeploymentSettings,
+    tenancy: Tenancy,
+    others_use: list[InUse],
+    claims: Sequence[Claim] = (),
+    sharers: int = 1,
+) -> Placement:
+    """Size the replicas to the resources that other applications leave free.
+
+    `claims` are the resources that this application's other deployments need. `sharers` is the
+    number of models, this one included, that divide the remaining CPUs equally.
+    """
     earlier = tenancy.earlier
     unseen = connection.autoscaler_is_out_of_sight()
-    others_use = [] if tenancy.updating else connection.resources_in_use()
-    others_use = earlier["others_use"] if earlier else others_use
-    nodes = sizing.left_free(connection.possible_nodes(), others_use)
+    nodes = sizing.beside(sizing.left_free(connection.possible_nodes(), others_use), claims)
+    nodes = [node | {"CPU": node.get("CPU", 0) / sharers} for node in nodes]
     nodes = sizing.as_wished(
         settings, nodes, more_may_come=unseen or bool(autoscaling_config_file())
     )
@@ -79,6 +103,8 @@ def replicas_of(
     settings: DeploymentSettings,
     placement: Placement,
     notes: StartNotes,
+    name: str = REPLICA,
+    runtime_env: dict[str, Any] | None = None,
 ) -> serve.Application:
     """Bind the autoscaled Replica deployment."""
     size = placement.size
@@ -92,7 +118,7 @@ def replicas_of(
     )
     deployment = serve.deployment(
         Replica,
-        name=REPLICA,
+        name=name,
         user_config=config,
         autoscaling_config=autoscaling_config(settings, size.max_replicas),
         request_router_config=RequestRouterConfig(request_router_class=router),
@@ -101,7 +127,7 @@ def replicas_of(
         graceful_shutdown_timeout_s=settings.drain_timeout,
         # Serve would wait for ever to start a surge replica that the cluster has no room for.
         max_surge_percent=20 if placement.has_spare_room else 0,
-        **_resources(engine, settings, size),
+        **_resources(engine, settings, size, runtime_env),
         **_COMMON,
     )
     replicas: serve.Application = pin_version(deployment, weights.fingerprint).bind(
@@ -110,9 +136,15 @@ def replicas_of(
     return replicas
 
 
-def _resources(engine: EngineSettings, settings: DeploymentSettings, size: Size) -> dict[str, Any]:
+def _resources(
+    engine: EngineSettings,
+    settings: DeploymentSettings,
+    size: Size,
+    runtime_env: dict[str, Any] | None,
+) -> dict[str, Any]:
     """Return Serve's resource options for a replica: one actor, or a bundle for each rank."""
     actor: dict[str, Any] = {"num_cpus": size.cpus, "num_gpus": size.gpus}
+    actor |= {"runtime_env": runtime_env} if runtime_env else {}
     if engine.ranks == 1:
         wishes = {"resources": settings.resources, "label_selector": settings.labels}
         return {"ray_actor_options": actor | {name: wish for name, wish in wishes.items() if wish}}
@@ -133,19 +165,23 @@ def ingress_of(
     notes: StartNotes,
     *,
     most_replicas: int,
-    listens: bool,
+    listens: bool = False,
+    has_routes: bool = True,
+    name: str = INGRESS,
+    runtime_env: dict[str, Any] | None = None,
 ) -> serve.Application:
     """Bind the Ingress deployment in front of `replicas`.
 
     If `listens`, each ingress runs its own HTTP server instead of sitting behind Serve's proxy.
+    Without `has_routes`, it answers only Serve handles.
     """
     in_flight = settings.queue_limit(LARGEST_BATCH_SIZE) * most_replicas + _SPARE_CONNECTIONS
     connections = in_flight + _IDLE_CONNECTIONS if listens else 0
     application: serve.Application = serve.deployment(
-        serve.ingress()(Ingress),
-        name=INGRESS,
+        serve.ingress()(Ingress) if has_routes else Ingress,
+        name=name,
         user_config=notes.key,
-        ray_actor_options=ON_THE_HEAD,
+        ray_actor_options=ON_THE_HEAD | ({"runtime_env": runtime_env} if runtime_env else {}),
         num_replicas=settings.ingress_replicas or sizing.ingresses_for(most_replicas),
         # The ingress refuses excess work itself. Serve's limit only catches a flood beyond that.
         max_ongoing_requests=in_flight,

@@ -7,13 +7,13 @@ from typing import Any, TypedDict
 
 from ray import serve
 from ray.exceptions import RayError
-from ray.serve.handle import DeploymentHandle
 
-from serve_app.cluster.ray_compat import ask_for_deployment
+from serve_app.cluster.ray_compat import ask_for_deployment, own_handle
 from serve_app.cluster.sizing import InUse
 
 REPLICA = "Replica"
 INGRESS = "Ingress"
+"""The names of the two deployments of `app`. Those of `deployment` are chosen for each model."""
 
 _FRESH_SECONDS = 0.5
 _PATIENCE_SECONDS = 2
@@ -36,20 +36,18 @@ class ReplicaConfig(TypedDict):
 
 
 class Fleet:
-    """An ingress's view of the rest of its application."""
+    """An ingress's view of the other ingresses and the replicas of its model."""
 
-    def __init__(self, app_name: str) -> None:
+    def __init__(self, app_name: str, replicas_name: str) -> None:
         self._app_name = app_name
+        self._replicas_name = replicas_name
         self._answered_at = 0.0
         self._asking: asyncio.Task[None] | None = None
         self._can_start = False
-        self._ingresses: DeploymentHandle[Any] | None = None
 
     async def ask_ingresses(self, method: str, *arguments: object) -> list[Any]:
         """Call `method` on every ingress, and return the answers that arrive in time."""
-        if self._ingresses is None:
-            self._ingresses = await asyncio.to_thread(serve.get_app_handle, self._app_name)
-        asked = self._ingresses.broadcast(method, *arguments)
+        asked = own_handle().broadcast(method, *arguments)
         try:
             # Only the blocking form of `results` keeps the other answers when one times out.
             answers = await asyncio.to_thread(
@@ -63,7 +61,7 @@ class Fleet:
         """Return the fingerprint of the model that Serve is deploying, or None if Serve is slow."""
         with suppress(TimeoutError, RayError):
             async with asyncio.timeout(_PATIENCE_SECONDS):
-                config = await ask_for_deployment(self._app_name, REPLICA)
+                config = await ask_for_deployment(self._app_name, self._replicas_name)
             return (config and config.user_config and config.user_config.get("model")) or None
         return None
 
@@ -81,6 +79,6 @@ class Fleet:
     def _ask(self) -> None:
         application = serve.status().applications.get(self._app_name)
         # While an update is being built, Serve lists no deployments, and the old ones serve.
-        replicas = application and application.deployments.get(REPLICA)
+        replicas = application and application.deployments.get(self._replicas_name)
         self._can_start = not (replicas and replicas.status in ("UNHEALTHY", "DEPLOY_FAILED"))
         self._answered_at = time.monotonic()

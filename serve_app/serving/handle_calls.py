@@ -18,6 +18,8 @@ from serve_app.protocol.calls.wire import HandleReply, HandleRequest
 
 _MOST_EARLY_ABORTS = 65536
 _SECONDS_TO_KEEP_AN_ABORT = 60
+_SECONDS_TO_HOLD_A_STATUS = 0.1
+"""How long a reply's status waits for its first bytes, so that both go in one Ray message."""
 
 
 class HandleCalls:
@@ -43,6 +45,7 @@ class HandleCalls:
         try:
             while unfinished:
                 parts = [await outbox.get()]
+                await asyncio.sleep(0)  # A reply's end often follows in the loop's next pass.
                 parts += [outbox.get_nowait() for _ in range(outbox.qsize())]
                 unfinished -= parts.count(None)
                 if written := [tuple(part) for part in parts if part]:
@@ -63,16 +66,20 @@ class HandleCalls:
     ) -> None:
         inbox: asyncio.Queue[Message] = asyncio.Queue()
         inbox.put_nowait({"type": "http.request", "body": request.body})
-        status, retry_after = 0, None
+        head: HandleReply
+        held: asyncio.TimerHandle
 
         async def send(message: Message) -> None:
-            nonlocal status, retry_after
+            nonlocal head, held
             if message["type"] == "http.response.start":
-                status = message["status"]
                 retry_after = Headers(raw=message["headers"]).get("retry-after")
-            is_last = message["type"] == "http.response.body" and not message.get("more_body")
-            body = message.get("body", b"")
-            outbox.put_nowait(HandleReply(request.request_id, status, retry_after, body, is_last))
+                head = HandleReply(request.request_id, message["status"], retry_after, b"", False)
+                loop = asyncio.get_running_loop()
+                held = loop.call_later(_SECONDS_TO_HOLD_A_STATUS, outbox.put_nowait, head)
+            else:
+                held.cancel()
+                is_last = not message.get("more_body")
+                outbox.put_nowait(head._replace(body=message.get("body", b""), is_last=is_last))
 
         scope = {
             "type": "http",

@@ -7,15 +7,14 @@ new ones are up. With `min_replicas=0`, there is usually no old replica to take 
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import suppress
-from typing import Any
 
-from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from serve_app.api.access import FROM_HANDLE
 from serve_app.api.call import Call
+from serve_app.cluster.ray_compat import own_handle
 from serve_app.errors import UnavailableError
 
 _RETRY_SECONDS = 0.25
@@ -41,9 +40,7 @@ async def hand_over(scope: Scope, receive: Receive, send: Send) -> None:
     # This ingress adds the id and the CORS headers to the reply, so the new ingress must not.
     request["headers"] = _without(scope["headers"], b"origin", b"x-request-id")
     request["headers"].append((b"x-request-id", call.id.encode()))
-    app_name = serve.get_replica_context().app_name
-    ingresses = await asyncio.to_thread(serve.get_app_handle, app_name)
-    take_over: Any = ingresses.options(method_name="take_over", stream=True)
+    take_over = own_handle().options(method_name="take_over", stream=True)
     while call.status is None:  # Another old ingress sends no reply, so ask again.
         reply = take_over.remote(request, bytes(call.body))
         try:

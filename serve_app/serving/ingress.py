@@ -1,11 +1,10 @@
-"""The Ingress deployment, which answers HTTP. It imports no torch."""
+"""The Ingress deployment, which answers HTTP and Serve handles. It imports no torch."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
 from typing import Any
 
-from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp, Message, Scope
 
@@ -53,7 +52,7 @@ class Ingress:
             self._settings = settings
             self._weights = weights
             self._notes = notes
-            self._fleet = Fleet(serve.get_replica_context().app_name)
+            self._fleet = Fleet(replicas.app_name, replicas.deployment_name)
             self._metrics = IngressMetrics()
             self._dispatcher = Dispatcher(
                 Router(by_prefix=settings.prefix_routing),

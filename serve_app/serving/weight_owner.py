@@ -80,8 +80,8 @@ class WeightOwner:
         self._lease = _FIRST_LEASE
         self._retry_failure(0)
 
-    async def renew(self) -> None:
-        self._lease = _LEASE
+    async def renew(self, starting: bool = False) -> None:
+        self._lease = _FIRST_LEASE if starting else _LEASE
 
     async def model(self) -> StoredModel | GptjError:
         self._retry_failure(_SECONDS_A_FAILURE_STANDS)

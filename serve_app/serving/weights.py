@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -79,15 +79,19 @@ class Weights:
         self.fingerprint = recipe.fingerprint
         self._owner: Any = None
 
-    def order(self, *, wait: bool) -> None:
-        """Start the conversion, so that it runs while Serve starts the deployments."""
-        owner = self._find_owner()
-        owner.adopt.remote(self._recipe)
-        info = owner.info.remote()
-        while wait and not ray.wait([info], timeout=RENEWAL_SECONDS)[0]:
-            owner.renew.remote()
-        if wait:
-            _unless_error(ray.get(info))
+    @staticmethod
+    def order(models: Sequence["Weights"], *, wait: bool) -> None:
+        """Start the models' conversions. With `wait`, see them finish, and raise if one fails."""
+        owners = [model._find_owner() for model in models]
+        for model, owner in zip(models, owners, strict=True):
+            owner.adopt.remote(model._recipe)
+        unfinished = [owner.info.remote() for owner in owners] if wait else []
+        while unfinished:
+            finished, unfinished = ray.wait(unfinished, timeout=RENEWAL_SECONDS)
+            for info in finished:
+                _unless_error(ray.get(info))
+            for owner in owners:
+                owner.renew.remote(starting=True)
 
     async def ask(self, method: str, *arguments: object) -> Any:
         """Call a method of the owner, retrying if the owner dies, and raise any error it

@@ -9,6 +9,8 @@ from serve_app.settings.declared import Declared, Texts, described
 _SHORTEST_SILENCE = 9
 _LONGEST_SILENCE = 30
 _SHORTEST_QUEUE = 512
+HTTP_SETTINGS = ("host", "port", "metrics_port", "reader_timeout")
+"""The settings here that mean nothing to a deployment with no routes."""
 _PAIRS = {
     "node_labels": ("KEY=VALUE", r"[\w./-]+=[\w.-]+"),
     "replica_resources": (

@@ -24,7 +24,8 @@ class StartNotes:
     `launcher` (`waiting` or `done`).
     """
 
-    url: str
+    where: str
+    """The end of the banner, which says how to reach the model."""
     updating: bool
     """Whether an earlier deployment of the application is serving."""
     key: str
@@ -39,7 +40,7 @@ class StartNotes:
         self.say("model", model)
 
     def banner(self, model: str) -> str:
-        return f"Serving {model} at {self.url}"
+        return f"Serving {model} {self.where}"
 
     def awaited(self) -> bool:
         """Return whether a launcher is still waiting for this start."""

@@ -19,25 +19,29 @@ _shut_serve_down: Callable[[], None] = serve.shutdown
 class Tenancy:
     """This application's name and route prefix, and the state of Serve before it was deployed."""
 
-    def __init__(self, command: Command | None) -> None:
+    def __init__(self, name: str, route_prefix: str | None = None, replicas_name: str = REPLICA):
+        """`route_prefix` defaults to the config file's. `replicas_name` is a deployment's name."""
         self.details = ray_compat.serve_details()
         self._started_serve = self.details is None
-        self.name = (
-            command.app_name if command else ray_compat.application_being_built() or "default"
-        )
+        self.name = name
+        self.replicas_name = replicas_name
         before = self._application(self.details)
         self._config = before.get("deployed_app_config") or {}
-        self.route_prefix = (
-            command.route_prefix if command else self._config.get("route_prefix", "/")
-        )
+        self.route_prefix = route_prefix or self._config.get("route_prefix", "/")
+        self.overrides = {one["name"]: one for one in self._config.get("deployments", [])}
+        """Maps a deployment's name to the options that the config file gives it."""
         self.key = uuid.uuid4().hex
         """The id of this deployment of the application. It is the ingress's `user_config`."""
         self._is_new = not before
         self._taken_over = False
-        asked = ray_compat.ask_for_deployment(self.name, REPLICA)
-        replicas = asked and ray.get(asked)
+        replicas = self.deployed(replicas_name)
         self.updating = bool(replicas)
         self.earlier: ReplicaConfig | None = (replicas and replicas.user_config) or None
+
+    def deployed(self, deployment: str) -> Any:
+        """Return the config of one of the application's deployments, or None if it has no such."""
+        asked = ray_compat.ask_for_deployment(self.name, deployment)
+        return asked and ray.get(asked)
 
     def claim(self, command: Command) -> None:
         """Raise if another application or command has this name or route prefix.
@@ -64,9 +68,9 @@ class Tenancy:
         if command.blocking:
             ray_compat.put_note(f"held/{self.name}", ray.get_runtime_context().get_job_id())
 
-    def warn_of_overrides(self) -> None:
-        """Warn if a config file replaces the deployments' resources or autoscaling policy."""
-        for deployment in self._config.get("deployments", []):
+    def warn_of_overrides(self, ingress_name: str = INGRESS) -> None:
+        """Warn if a config file replaces our deployments' resources or autoscaling policy."""
+        for deployment in filter(None, map(self.overrides.get, (ingress_name, self.replicas_name))):
             if replaced := deployment.keys() & {"autoscaling_config", "ray_actor_options"}:
                 say(
                     f"Warning: the config file replaces all of {deployment['name']}'s "
