@@ -79,7 +79,7 @@ class ModelDeployment(_Deferred):  # type: ignore[misc]
         tenancy = models[0].tenancy
         in_use = deployments.others_use(
             [model.tenancy for model in models],
-            is_deployed=any(tenancy.deployed(other.name) for other in others),
+            is_deployed=tenancy.had_deployments or any(tenancy.deployed(o.name) for o in others),
         )
         claims = [
             claim

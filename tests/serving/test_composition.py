@@ -28,7 +28,7 @@ from serve_app.errors import CheckpointError, SettingsError, UnavailableError
 from serve_app.serving.composition import claims_of
 from serve_app.settings.api import DEFAULT_URL
 from tests.support.http import ENDLESS, wait_until
-from tests.support.interface_suite import GREEDY, Awaited, InterfaceSuite, greedy_text
+from tests.support.interface_suite import GREEDY, Awaited, InterfaceSuite, greedy_text, soon
 
 ROOT = Path(__file__).parents[2]
 PYTHIA = "EleutherAI/pythia-14m"
@@ -245,7 +245,7 @@ def handle(project, tiny_folder):
 class TestAHandle(InterfaceSuite):
     @pytest.fixture(params=[Client, AsyncClient])
     def model(self, request, handle):
-        client = request.param(handle)
+        client = request.param(handle, retries=0)  # A retry would hide a call that was cut off.
         with Awaited(client) if request.param is AsyncClient else client as model:
             yield model
 
@@ -259,9 +259,10 @@ class TestAHandle(InterfaceSuite):
 
     def test_closing_a_client_aborts_its_calls(self, handle, running):
         with Awaited(AsyncClient(handle, retries=0)) as model:
-            call = model.start(model.model.generate("Hello", n=16, **ENDLESS))
+            call = model.start(model.model.generate("Hello", **ENDLESS))
             wait_until(lambda: running() == 1)
-        wait_until(lambda: running() == 0)
+        with Client(handle) as other:
+            assert soon(other, lambda: running() == 0)
         with pytest.raises(UnavailableError, match="closed"):
             call.result(0)
 

@@ -33,6 +33,8 @@ class Tenancy:
         self.key = uuid.uuid4().hex
         """The id of this deployment of the application. It is the ingress's `user_config`."""
         self._is_new = not before
+        self.had_deployments = bool(before.get("deployments"))
+        """Whether Serve lists any. It lists none while it builds an update from a config file."""
         self._taken_over = False
         replicas = self.deployed(replicas_name)
         self.updating = bool(replicas)
