@@ -11,7 +11,8 @@ from unittest.mock import patch
 
 import psutil
 
-_DROPPED = ("RAY_", "GPTJ_")
+# Without bytecode on disk, every worker would compile serve_app again, as no installed copy does.
+_DROPPED = ("RAY_", "GPTJ_", "PYTHONDONTWRITEBYTECODE")
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy")
 # Below those that the kernel hands out, one of which Ray might get before ours is opened.
 _PORTS = iter(random.Random().sample(range(20000, 30000), 10000))

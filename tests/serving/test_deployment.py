@@ -1,26 +1,49 @@
-"""Plain `serve run serve_app:app` on trained weights."""
+"""Plain `serve run serve_app:app` on trained weights. The last test stops the shared server."""
 
 import ipaddress
+import os
 import re
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
 
+import openai
 import psutil
 import pytest
-import torch
+import requests
 
-from benchmarks.harness.server import wait_for
-from tests.serving.calls import Stream, complete, post
+from benchmarks.harness.server import running_server, wait_for
+from tests.serving.calls import Stream, assert_keeps_running, complete, post
+from tests.support.engines import reference, reference_logits
+from tests.support.http import ENDLESS, Api
 
 pytestmark = pytest.mark.ray
 
 
+@pytest.fixture(scope="module")
+def server(trained_folder):
+    with running_server(model=trained_folder, dtype="float32") as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def sdk(server):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def model(sdk):
+    [listed] = sdk.models.list()
+    return listed.id
+
+
 def test_concurrent_greedy_text_equals_transformers(server, trained_folder):
-    from transformers import AutoTokenizer, GPTJForCausalLM
+    from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(trained_folder)
-    model = GPTJForCausalLM.from_pretrained(trained_folder, dtype=torch.float32)
+    model = reference(trained_folder)
     prompts = ["The capital of France is", "def fibonacci(n):", "It was a dark night. " * 30]
     with ThreadPoolExecutor() as pool:
         answers = pool.map(lambda p: complete(server, p, temperature=0, max_tokens=12), prompts)
@@ -37,6 +60,7 @@ def test_the_start_shows_progress_and_names_the_model(server, trained_folder):
         assert log.count(f"{verb} {trained_folder}: {done}/8 parts") == 1
     assert not re.search("WARNING|Warning|Connecting to existing|blocking ray.get", log), log
     assert f"Serving {trained_folder} (70M parameters, float32, cpu) at {server.url}" in log
+    assert "Chat uses the plain dialogue, as the checkpoint has no template" in log
     assert "Traceback" not in log
     assert "Warning: listening" not in log
 
@@ -110,3 +134,68 @@ def test_only_replicas_load_torch(server):
         return any("libtorch" in region.path for region in process.memory_maps())
 
     assert list(filter(loads_torch, server.processes())) == server.replicas()
+
+
+def test_prompt_logprobs_come_back_from_the_replica(sdk, model, trained_folder):
+    ids = [510, 4495, 273, 1495, 310]
+    reply = sdk.completions.create(model=model, prompt=[ids], max_tokens=0, echo=True, logprobs=2)
+    _, *found = reply.choices[0].logprobs.token_logprobs
+    rows = reference_logits(trained_folder, ids).log_softmax(-1)
+    assert found == pytest.approx(rows[range(len(ids) - 1), ids[1:]].tolist(), abs=0.01)
+
+
+def test_more_embeddings_than_the_ingress_admits_at_once(sdk, model):
+    vectors = sdk.embeddings.create(model=model, input=["A cat"] * 600).data
+    assert len(vectors) == 600 and vectors[0].embedding == vectors[-1].embedding
+
+
+def test_a_refused_stream_has_an_error_status(sdk, model):
+    with pytest.raises(openai.NotFoundError):
+        sdk.completions.create(model="gpt-4", prompt="a", stream=True)
+    with pytest.raises(openai.BadRequestError):
+        sdk.completions.create(model=model, prompt="a", max_tokens=2048, stream=True)
+
+
+def test_the_reply_its_header_and_the_log_share_one_id(server, sdk, model):
+    reply = sdk.completions.create(model=model, prompt="a", max_tokens=2, temperature=0)
+    assert reply.id == f"cmpl-{reply._request_id}"
+    wait_for(lambda: f"200 id={reply._request_id} prompt_tokens=1 " in server.log(), "the log line")
+
+
+def test_a_client_that_gives_up_is_noticed(server, sdk, model):
+    with pytest.raises(openai.APITimeoutError):
+        sdk.completions.create(
+            model=model,
+            prompt="a",
+            extra_body=ENDLESS,
+            extra_headers={"X-Request-ID": "impatient"},
+            timeout=2,
+        )
+    wait_for(lambda: "499 id=impatient" in server.log(), "the hang-up")
+
+
+def test_a_large_chunked_body_is_413(server):
+    reply = Api(server.url).post("/generate", data=(b" " * 2**16 for _ in range(65)))
+    assert reply.status_code == 413
+
+
+def test_the_page_and_the_docs_are_served(server):
+    api = Api(server.url)
+    assert "playground" in api.get("/").text
+    assert "/v1/completions" in api.get("/openapi.json").json()["paths"]
+    assert api.ask("/generate/", text="a", max_tokens=0) == {"completion": "a"}
+
+
+def test_a_second_ctrl_c_drops_the_running_requests(server):
+    stream = Stream(server, max_tokens=30000, attention_window=32)
+    server.replicas()[0].suspend()
+    os.killpg(server.process.pid, signal.SIGINT)
+    wait_for(lambda: "Press Ctrl-C again" in server.log(), "the first Ctrl-C to be heard")
+    wait_for(lambda: not server.healthy(), "the drain to begin")
+    assert_keeps_running(server)
+    os.killpg(server.process.pid, signal.SIGINT)
+    assert server.process.wait(120) == 0, "it waited out the drain_timeout of 300 s"
+    assert not server.processes()
+    assert "Traceback" not in server.log()
+    with pytest.raises(requests.RequestException):
+        stream.finish()

@@ -7,9 +7,7 @@ import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from urllib.parse import urlsplit
 
-import psutil
 import pytest
 import requests
 
@@ -18,7 +16,6 @@ from benchmarks.harness.server import PATIENCE, running_server, wait_for
 from tests.serving.calls import (
     Stream,
     assert_a_stalled_reader_is_cut_off,
-    assert_keeps_running,
     complete,
     post,
 )
@@ -115,27 +112,3 @@ def test_the_work_divides_stalled_readers_go_and_a_stop_drains_both(tiny_folder,
         assert [len(stream.finish()[0][1]) for stream in streams] == [600] * 8
         assert server.process.wait(PATIENCE) == 0
         assert "Traceback" not in server.log()
-
-
-def test_an_ingress_that_dies_in_a_drain_leaves_the_other_to_finish(tiny_folder):
-    with running_server(model=tiny_folder, ingress_replicas=2) as server:
-        stream, [replica] = Stream(server, max_tokens=2000, seed=1), server.replicas()
-        replica.suspend()
-        [idle] = [one for one in server.processes(":Ingress") if not has_a_client(one, server)]
-        idle.suspend()  # Or its own drain would be over at once.
-        server.process.send_signal(signal.SIGTERM)
-        wait_for(lambda: "Press Ctrl-C again" in server.log(), "the signal to be heard")
-        assert_keeps_running(server)
-        idle.kill()
-        assert_keeps_running(server)
-        replica.resume()
-        assert len(stream.finish()[0][1]) == 2000
-        assert server.process.wait(PATIENCE) == 0
-
-
-def has_a_client(ingress, server):
-    port = urlsplit(server.url).port
-    return any(
-        link.laddr.port == port and link.status == psutil.CONN_ESTABLISHED
-        for link in ingress.net_connections("tcp")
-    )

@@ -1,4 +1,4 @@
-"""Unmodified third-party clients in chat and in TGI's dialect, against a real server."""
+"""Unmodified third-party clients on the chat, responses and TGI routes."""
 
 import openai
 import pydantic
@@ -7,10 +7,9 @@ from huggingface_hub import InferenceClient
 from huggingface_hub.errors import ValidationError
 from langchain_openai import ChatOpenAI, OpenAI
 
-from tests.serving.calls import complete
 from tests.support.constraints import SCHEMA, fits_schema
 
-pytestmark = pytest.mark.ray
+pytestmark = pytest.mark.slow
 
 MESSAGES = [{"role": "user", "content": "What is a cat?"}]
 PROMPT = "User: What is a cat?\nAssistant:"
@@ -22,17 +21,13 @@ class Animal(pydantic.BaseModel):
 
 
 @pytest.fixture(scope="module")
-def text(server):
-    return complete(server, PROMPT, temperature=0, max_tokens=4)[0][0]
+def text(trained_api):
+    return trained_api.choice(PROMPT, temperature=0, max_tokens=4, ignore_eos=True)["text"]
 
 
 @pytest.fixture
-def connection(server, trained_folder):
-    return {"base_url": f"{server.url}/v1", "api_key": "none", "model": trained_folder.name}
-
-
-def test_the_start_says_which_chat_format_it_uses(server):
-    assert "Chat uses the plain dialogue, as the checkpoint has no template" in server.log()
+def connection(trained_api, trained_folder):
+    return {"base_url": f"{trained_api.url}/v1", "api_key": "none", "model": trained_folder.name}
 
 
 def test_the_openai_sdk(connection, text):
@@ -58,8 +53,6 @@ def test_the_openai_sdk(connection, text):
             model=asked["model"], input=MESSAGES, temperature=0, max_output_tokens=4
         )
         assert reply.output_text == text.strip()
-        vectors = client.embeddings.create(model=asked["model"], input=["A cat"] * 600).data
-        assert len(vectors) == 600 and vectors[0].embedding == vectors[-1].embedding
 
 
 def test_langchain(connection, text):
@@ -72,8 +65,8 @@ def test_langchain(connection, text):
     assert OpenAI(**connection, temperature=0, max_tokens=4).batch([PROMPT] * 2) == [text] * 2
 
 
-def test_hugging_faces_inference_client(server, text):
-    client = InferenceClient(server.url, token="none")
+def test_hugging_faces_inference_client(trained_api, text):
+    client = InferenceClient(trained_api.url, token="none")
     asked = {"prompt": PROMPT, "max_new_tokens": 4, "return_full_text": False}
     assert client.text_generation(**asked) == text
     assert "".join(client.text_generation(**asked, stream=True)) == text

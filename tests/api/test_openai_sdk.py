@@ -1,19 +1,18 @@
-"""The unmodified OpenAI SDK, and the HTTP guards, through Ray Serve's proxy."""
+"""The unmodified OpenAI SDK on the completions route."""
 
 import openai
 import pytest
 
 from tests.support.engines import reference_greedy, reference_logits
-from tests.support.http import ENDLESS, Api, wait_until
 
-pytestmark = pytest.mark.ray
+pytestmark = pytest.mark.slow
 
 PROMPT = "The meaning of life is"
 
 
 @pytest.fixture(scope="module")
-def sdk(server):
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as client:
+def sdk(trained_api):
+    with openai.OpenAI(base_url=f"{trained_api.url}/v1", api_key="unused", max_retries=0) as client:
         yield client
 
 
@@ -25,8 +24,8 @@ def model(sdk):
 
 
 @pytest.fixture(scope="module")
-def ids(server):
-    return Api(server.url).ask("/tokenize", prompt=PROMPT)["tokens"]
+def ids(trained_api):
+    return trained_api.ask("/tokenize", prompt=PROMPT)["tokens"]
 
 
 def test_greedy_text_equals_transformers_streamed_or_not(sdk, model, ids, trained_folder):
@@ -79,33 +78,3 @@ def test_errors_are_the_sdks_own(sdk, model, stream):
     with pytest.raises(openai.BadRequestError) as refusal:
         sdk.completions.create(model=model, prompt="a", max_tokens=2048, stream=stream)
     assert refusal.value.param == "max_tokens"
-
-
-def test_the_reply_its_header_and_the_log_share_one_id(server, sdk, model):
-    reply = sdk.completions.create(model=model, prompt="a", max_tokens=2, temperature=0)
-    assert reply.id == f"cmpl-{reply._request_id}"
-    wait_until(lambda: f"200 id={reply._request_id} prompt_tokens=1 " in server.log())
-
-
-def test_a_client_that_gives_up_is_noticed(server, sdk, model):
-    with pytest.raises(openai.APITimeoutError):
-        sdk.completions.create(
-            model=model,
-            prompt="a",
-            extra_body=ENDLESS,
-            extra_headers={"X-Request-ID": "impatient"},
-            timeout=2,
-        )
-    wait_until(lambda: "499 id=impatient" in server.log())
-
-
-def test_a_large_chunked_body_is_413(server):
-    reply = Api(server.url).post("/generate", data=(b" " * 2**16 for _ in range(65)))
-    assert reply.status_code == 413
-
-
-def test_the_page_and_the_docs_are_served(server):
-    api = Api(server.url)
-    assert "playground" in api.get("/").text
-    assert "/v1/completions" in api.get("/openapi.json").json()["paths"]
-    assert api.ask("/generate/", text="a", max_tokens=0) == {"completion": "a"}
