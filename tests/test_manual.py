@@ -43,9 +43,9 @@ def test_the_readme_lists_every_page():
 
 @pytest.mark.ray
 @pytest.mark.timeout(1500)
-@pytest.mark.usefixtures("trained_folder")  # Which downloads the model.
+@pytest.mark.usefixtures("trained_folder")  # This fixture downloads the model.
 def test_the_first_hour(tmp_path, monkeypatch):
-    """As it is written, but for a smaller Pythia and a free port."""
+    """Run the guide as it is written, except for a smaller Pythia and a free port."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     page = (ROOT / "docs/guides/first-hour.md").read_text("utf-8").replace(DEFAULT_URL, url)

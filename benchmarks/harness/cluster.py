@@ -25,6 +25,7 @@ options = RayParams(
     num_cpus=int(sys.argv[1]),
     labels=json.loads(sys.argv[2]),
     object_store_memory={STORE_BYTES},
+    include_log_monitor=False,  # The nodes share one log folder, which the head's monitor reads.
     **dict.fromkeys(["min_worker_port", "max_worker_port", "dashboard_agent_listen_port"], 0),
 )
 Node(options, head=False, shutdown_at_exit=False, spawn_reaper=False)
@@ -37,7 +38,9 @@ class Cluster:
     metrics_port: int
 
     def run(self, *command: object, **variables: str) -> subprocess.CompletedProcess:
-        """To its end, with all that it printed in `stdout`."""
+        """Run a command of the virtual environment to its end. Its stderr is merged into
+        `stdout`.
+        """
         return subprocess.run(
             [BIN / str(command[0]), *map(str, command[1:])],
             env=self.env | variables,
@@ -48,7 +51,7 @@ class Cluster:
         )
 
     def launch(self, url: str, *command: object, **variables: str) -> Server:
-        """A command that goes on serving."""
+        """Start a command that serves at `url`, without waiting until it is ready."""
         log_file = Path(self.env["HOME"], f"server-{free_port()}.log")
         with log_file.open("w") as log:
             process = subprocess.Popen(
@@ -62,7 +65,9 @@ class Cluster:
         return Server(url, metrics, process, self.env, log_file)
 
     def add_node(self, cpus: int, **labels: str) -> None:
-        """`ray start` joins no cluster that is confined to loopback."""
+        """Add a worker node through Ray's `Node` class, because `ray start` refuses to join a
+        cluster that is confined to loopback.
+        """
         self._start([sys.executable, "-c", _JOIN, str(cpus), json.dumps(labels)], {})
 
     def start_head(self, flags: Sequence[str], variables: dict[str, str]) -> None:
@@ -80,7 +85,7 @@ class Cluster:
 
 
 def end_node(worker: psutil.Process) -> None:
-    """All of the node that a worker is on, with no warning."""
+    """Kill every process of the node that `worker` runs on, with no warning."""
     raylet = worker.parent()
     for process in [raylet, *raylet.children(recursive=True)]:
         with suppress(psutil.Error):
@@ -91,7 +96,10 @@ def end_node(worker: psutil.Process) -> None:
 def running_cluster(
     *flags: str, port: int = 0, env: dict[str, str] | None = None, **head: str
 ) -> Iterator[Cluster]:
-    """Its head, with these flags and, besides `env`, the variables `head`."""
+    """Start a head node with `ray start` and these flags.
+
+    Every node and command gets the variables in `env`. Only the head gets those in `head`.
+    """
     port = port or free_port()
     with private_ray() as private:
         ours = {

@@ -1,4 +1,4 @@
-"""A Ray of our own: on loopback, with its own files, and ended by process id. Needs no root."""
+"""A private Ray: on loopback, with its own files, and ended by process id. It needs no root."""
 
 import os
 import random
@@ -14,7 +14,7 @@ import psutil
 # Without bytecode on disk, every worker would compile serve_app again, as no installed copy does.
 _DROPPED = ("RAY_", "GPTJ_", "PYTHONDONTWRITEBYTECODE")
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy")
-# Below those that the kernel hands out, one of which Ray might get before ours is opened.
+# These are below the kernel's ephemeral ports, so Ray cannot take one before the caller opens it.
 _PORTS = iter(random.Random().sample(range(20000, 30000), 10000))
 
 
@@ -27,7 +27,10 @@ def free_port() -> int:
 
 @contextmanager
 def private_ray() -> Iterator[dict[str, str]]:
-    """The whole environment for a process that starts Ray. Models must be in the cache already."""
+    """Yield the whole environment for a process that starts Ray, and kill its processes afterwards.
+
+    The hub is offline in that environment, so models must be in the cache already.
+    """
     cache = os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))
     inherited = {
         name: value
@@ -47,10 +50,10 @@ def private_ray() -> Iterator[dict[str, str]]:
             "RAY_ADDRESS": "local",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_USAGE_STATS_ENABLED": "0",
-            # `ray start` reports even that statistics are off. This is no URL, so it cannot.
+            # `ray start` sends a report even when statistics are off. An invalid URL stops that.
             "RAY_USAGE_STATS_REPORT_URL": "nowhere",
             "RAY_DEDUP_LOGS": "0",
-            # Otherwise a process that renames itself overwrites the environment we know it by.
+            # Otherwise setproctitle overwrites the environment that `private_processes` reads.
             "SPT_NOENV": "1",
         }
         try:
@@ -60,7 +63,10 @@ def private_ray() -> Iterator[dict[str, str]]:
 
 
 def private_processes(env: dict[str, str], title: str = "") -> list[psutil.Process]:
-    """Other living processes with this environment, orphans too, whose command holds `title`."""
+    """Return the processes that have this environment and `title` in their command line.
+
+    Orphans are included, and the calling process is not.
+    """
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
@@ -83,7 +89,7 @@ def end_processes(env: dict[str, str]) -> None:
 
 @contextmanager
 def local_ray(**options) -> Iterator[None]:
-    """A private Ray with this process as its driver."""
+    """Start a private Ray with this process as its driver."""
     import ray
 
     from serve_app.cluster.connection import connect

@@ -20,7 +20,7 @@ PATIENCE = 600
 
 
 def wait_for(condition: Callable, what: str, timeout: float = 180, pause: float = 0.2):
-    """The first true value of `condition`."""
+    """Call `condition` until it returns a true value, and return that value."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         if time.monotonic() > deadline:
@@ -43,11 +43,11 @@ class Server:
         return re.sub(r"\x1b\[[0-9;]*m", "", self.log_file.read_text(errors="replace"))
 
     def processes(self, title: str = "") -> list[psutil.Process]:
-        """The server and all of its Ray, or those whose command line holds `title`."""
+        """Return the processes of the server and its Ray whose command line contains `title`."""
         return private_processes(self.env, title)
 
     def replicas(self) -> list[psutil.Process]:
-        """The processes that hold a model, or are loading one."""
+        """Return the replicas' processes, including those that are still loading."""
         return self.processes("ServeReplica:default:Replica")
 
     def ready_replicas(self) -> list[psutil.Process]:
@@ -61,7 +61,7 @@ class Server:
             return False
 
     def wait_until_ready(self, timeout: float = PATIENCE) -> None:
-        """Until the banner is out and `/health` agrees."""
+        """Wait until the banner has been printed and `/health` succeeds."""
 
         def ready() -> bool:
             if self.process.poll() is not None:
@@ -82,7 +82,7 @@ class Server:
         return reply.text
 
     def metrics(self) -> dict[str, float]:
-        """Our Prometheus samples, summed over their labels, without the `ray_gptj_` in front."""
+        """Map the name of each of our metrics, without `ray_gptj_`, to its sum over all labels."""
         page = self.metrics_page()
         ours = "".join(line for line in page.splitlines(keepends=True) if "ray_gptj_" in line)
         totals: dict[str, float] = {}
@@ -108,9 +108,10 @@ def running_server(
     wait: bool = True,
     **settings,
 ) -> Iterator[Server]:
-    """Ready on entry, unless `wait` is false. `flags` go to the launcher, `serve` or `gptj`.
+    """Start a server, and wait until it is ready unless `wait` is false.
 
-    Whatever still runs on exit is killed: call `stop` first for an orderly end.
+    `flags` go to the launcher, which is `serve` or `gptj`. Every process is killed on exit, so call
+    `stop` first for an orderly shutdown.
     """
     settings = {"port": free_port(), "metrics_port": free_port()} | settings
     if launcher == "gptj":

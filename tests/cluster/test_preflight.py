@@ -1,4 +1,4 @@
-"""What is settled before Ray starts."""
+"""The checks and the memory plan that come before Ray starts."""
 
 import shutil
 import subprocess

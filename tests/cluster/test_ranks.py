@@ -1,4 +1,4 @@
-"""Two stages of two shards each, behind a real `serve run`."""
+"""Pipeline and tensor parallelism, two ways each, behind a real `serve run`."""
 
 import pytest
 import requests

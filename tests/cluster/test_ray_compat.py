@@ -81,7 +81,9 @@ SET_CORE_CONFIG = "import ray, sys; ray._config.initialize(sys.argv[1].encode())
 
 
 def python(script, *arguments, **variables):
-    """In a new process, as Ray reads its variables on import. It starts no Ray."""
+    """Run a script in a new process, because Ray reads its variables on import. No Ray is
+    started.
+    """
     command = [sys.executable, "-c", script, *arguments]
     return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
 
@@ -96,7 +98,7 @@ def test_each_of_serves_variables_changes_its_setting():
 
 @pytest.mark.slow
 def test_rays_core_has_each_setting_that_a_variable_names():
-    """Given as JSON, an unknown setting is fatal, where its variable would be passed over."""
+    """Ray ignores an unknown variable, but an unknown setting in its JSON config is fatal."""
     ours = {
         name.removeprefix("RAY_"): int(text)
         for name, text in ALL_VARIABLES.items()

@@ -14,7 +14,7 @@ def test_matrices_travel_without_a_copy_and_vectors_do_not_pin_them(dtype):
 
     layer = Layer(Norm(torch.randn(4), torch.randn(4)), matrix(), matrix())
     buffers = []
-    # As Ray stores it: arrays apart from the pickle, and read-only.
+    # Serialise the layer as Ray does, with the arrays outside the pickle and read-only.
     data = pickle.dumps(
         _map_leaves(layer, torch.Tensor, _to_array), 5, buffer_callback=buffers.append
     )

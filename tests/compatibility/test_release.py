@@ -1,4 +1,4 @@
-"""The two promises: a release's programs keep working, and its files still open.
+"""Programs written for a release keep working, and the files that it stored still open.
 
 `unfinished/` is a batch job that release 7290a13 began, with the params file that it wrote.
 """
@@ -18,11 +18,13 @@ from tests.compatibility import program
 HERE = Path(__file__).parent
 RECORDED = json.loads((HERE / "recorded.json").read_text())
 
-pytestmark = pytest.mark.usefixtures("trained_folder")  # Which downloads the model.
+pytestmark = pytest.mark.usefixtures("trained_folder")  # This fixture downloads the model.
 
 
 def assert_kept(found, recorded, where="result"):
-    """An object may gain fields, and processors differ in how they round."""
+    """Compare a result with the recorded one. A dict may gain fields, and floats may differ by
+    2% or 0.02, because processors round differently.
+    """
     if isinstance(recorded, dict):
         for name, value in recorded.items():
             assert name in found, f"{where} lost {name}"

@@ -26,14 +26,16 @@ def post(server, prompt="Once upon a time", headers=None, **options):
 
 
 def complete(server, prompt="Once upon a time", **options):
-    """The text and tokens of each choice."""
+    """Return the text and the token ids of each choice of a completion."""
     reply = post(server, prompt, **options)
     assert reply.status_code == 200, reply.text
     return [(choice["text"], choice["token_ids"]) for choice in reply.json()["choices"]]
 
 
 class Stream:
-    """Made once its first piece has arrived, so that its request is running."""
+    """A streamed completion. The constructor waits for the first event, so the request is
+    running.
+    """
 
     def __init__(self, server, prompt="Once upon a time", reply=None, **options):
         self.reply = post(server, prompt, stream=True, **options) if reply is None else reply
@@ -42,7 +44,7 @@ class Stream:
         self._read = [next(self._lines)]
 
     def finish(self):
-        """As `complete` would have answered."""
+        """Read the rest of the stream, and return its choices in the form that `complete` does."""
         *pieces, last = [line.removeprefix(b"data: ") for line in [*self._read, *self._lines]]
         assert last == b"[DONE]", last
         texts, tokens = defaultdict(str), defaultdict(list)
@@ -58,7 +60,7 @@ def assert_keeps_running(server):
 
 
 def assert_a_stalled_reader_is_cut_off(server):
-    # Megabytes at once, to fill the kernel's buffers, and then half a minute of tokens.
+    # The echoed logprobs fill the kernel's buffers at once, and the tokens last half a minute.
     options = {"echo": True, "logprobs": 20, "n": 10, "max_tokens": 1400, "ignore_eos": True}
     body = json.dumps({"prompt": list(range(2000, 2600)), "stream": True} | options)
     with socket.socket() as client:

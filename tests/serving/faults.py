@@ -1,4 +1,6 @@
-"""Faults for a real deployment, installed in each of its workers. A request's seed picks one."""
+"""Faults that are installed in each Ray worker of a real deployment. A request's seed selects
+one.
+"""
 
 import os
 import time
@@ -13,14 +15,14 @@ LOADING = "This engine never finishes loading"
 ENV = {"PYTHONPATH": str(Path(__file__).parents[2])}
 
 POISON = 6661
-"""Kills every replica it runs on."""
+"""The seed of a request that kills every replica it runs on."""
 CRASH = 6662
-"""Raises in the engine thread, the first time."""
+"""The seed of a request that raises in the engine thread, the first time it runs."""
 STALL = 6663
-"""Hangs the engine thread, the first time."""
+"""The seed of a request that hangs the engine thread, the first time it runs."""
 
 STEP_SECONDS = 0.02
-"""Added to every step, so that a tiny model's generation lasts long enough to interrupt."""
+"""A pause in every step, so that a tiny model's generation lasts long enough to interrupt."""
 
 
 def _first_time(name):

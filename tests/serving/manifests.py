@@ -25,7 +25,7 @@ def serve_config():
 
 
 def dockerfile():
-    """Each instruction, with the rest of its line."""
+    """Return the Dockerfile as pairs of an instruction and its arguments."""
     text = (ROOT / "deploy/Dockerfile").read_text().replace("\\\n", " ")
     lines = [line for line in text.splitlines() if line and not line.startswith("#")]
     return [tuple(line.split(maxsplit=1)) for line in lines]

@@ -1,4 +1,4 @@
-"""Adapters behind a real server: listed ones, and a folder that changes."""
+"""Adapters on a real server: those in the `adapters` setting, and those in `adapters_dir`."""
 
 import re
 import shutil
@@ -107,7 +107,10 @@ def test_listed_added_replaced_and_broken_adapters_and_a_lost_replica(
 
 @contextmanager
 def load_on(server, model):
-    """Yields the tokens of each reply. No request may fail."""
+    """Send requests from three threads, and yield a growing list of each reply's tokens.
+
+    The test fails if any request does.
+    """
     replies, over = [], threading.Event()
 
     def client():
@@ -155,7 +158,7 @@ def test_rollouts_good_and_bad_fail_no_request(server, folder, live, tiny_folder
 
         wait_for_replies("first")
         first = status()
-        roll_out("second", between="sleep 1.2")  # Long enough for a look to fall in the gap.
+        roll_out("second", between="sleep 1.2")  # The server checks while the folder is missing.
         wait_for_replies("second")
         second = api.get("/v1/models/triage").json()
         assert first["version"] != second["version"] and second["error"] is None
@@ -177,7 +180,8 @@ def test_rollouts_good_and_bad_fail_no_request(server, folder, live, tiny_folder
         wait_for_failing(0)
     assert {*map(tuple, replies)} == {tuple(expected["first"]), tuple(expected["second"])}
 
-    # With no request for them: a `mv` onto the old folder, and an archive's extra level.
+    # Nested folders are reported without any request: one from a `mv` onto the old folder, and one
+    # from an archive with an extra level.
     shutil.copytree(folder / "second", triage / ".new")
     shutil.copytree(folder / "second", live / "unzipped/adapter")
     wait_for_failing(2)

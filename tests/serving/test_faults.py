@@ -1,4 +1,4 @@
-"""Two real replicas under `gptj serve`, and everything that can happen to them."""
+"""Two replicas under `gptj serve` that are overloaded, killed, crashed, stalled and frozen."""
 
 import json
 import re
@@ -66,7 +66,7 @@ def test_the_start_survived_the_death_of_the_conversion_worker(server, tiny_fold
 
 
 def shared_memory(process):
-    """Sizes in bytes, by smaps field, of a process's mappings of the object store."""
+    """Map each smaps field to its total bytes in the process's mappings of the object store."""
     sizes = {}
     for region in re.split(r"\n(?=[0-9a-f]+-)", Path(f"/proc/{process.pid}/smaps").read_text()):
         if "plasma" in region.partition("\n")[0]:
@@ -79,7 +79,7 @@ def shared_memory(process):
 def test_unpacked_replicas_compute_from_one_copy_of_the_weights(server):
     head, replicas = 50400 * 64 * 4, server.replicas()
     for replica in replicas:
-        # Mere loading also touches the shared pages, so forget which were touched.
+        # Loading touches the shared pages too, so clear their referenced bits.
         Path(f"/proc/{replica.pid}/clear_refs").write_text("1")
     for stream in [Stream(server, max_tokens=60) for _ in range(6)]:
         stream.finish()
@@ -97,7 +97,7 @@ def test_a_prefix_goes_to_the_replica_that_has_it_unless_that_is_busier(server):
         hits = [cached(post(server, [*text, question], max_tokens=1)) for text in documents]
         assert hits == [128 if question else 0] * 6
 
-    # The first few fill the prefix's home, so that later ones find it cold on the other replica.
+    # The first requests fill the replica that has the prefix, so later ones go to the other.
     options = {"max_tokens": 1500}
     crowd = [
         Stream(server, [*documents[0], n], headers={"x-request-id": f"crowd{n}"}, **options)
@@ -209,6 +209,6 @@ def test_frozen_replicas_are_noticed_and_replaced_and_their_requests_resume(serv
         replica.suspend()
     wait_for(lambda: not server.healthy(), "/health to fail", timeout=30)
     assert stream.finish() == expected
-    # The ingress and Serve have the same limit, so either may be the first to give up on them.
+    # The ingress and Serve have the same timeout, so either may give up on the replicas first.
     wait_for(lambda: server.log().count("is resumed") > resumes, "the log line")
     wait_for(lambda: not set(frozen) & set(server.replicas()), "the processes to end")

@@ -1,4 +1,4 @@
-"""Two ingresses behind one address, with each of the three things that can stand in front."""
+"""Two ingresses behind one address: with no proxy, with HAProxy, and with Serve's Python proxy."""
 
 import re
 import signal
@@ -58,7 +58,9 @@ def served(front, **settings):
 
 
 def wait_for_both_ingresses(server):
-    """HAProxy hears of an ingress a second or so after Serve calls it running."""
+    """Wait until both ingresses have answered. HAProxy learns of an ingress about a second after
+    Serve does.
+    """
 
     def both_have_answered():
         Api(server.url).ask("/tokenize", prompt="a")
@@ -68,7 +70,9 @@ def wait_for_both_ingresses(server):
 
 
 def assert_aborts_find_their_generations(server):
-    """Each call has a connection of its own, and so either ingress."""
+    """Abort Kobold generations by key. Each call opens a connection, so it may reach either
+    ingress.
+    """
     api, keys = Api(server.url), [f"KCPP{n}" for n in range(8)]
     endless = {"max_length": 30000, "max_context_length": 32000, "attention_window": 32}
     body = {"prompt": "a", "bypass_eos": True} | endless

@@ -36,13 +36,13 @@ def settings_from(monkeypatch):
 
 
 def start_flags(commands):
-    """As Ray's own command line parses them."""
+    """Parse the flags of the last command, a `ray start`, with Ray's own parser."""
     words = shlex.split(commands[-1].rpartition("ray start")[2])
     return ray_start.make_context("start", words).params
 
 
 def variables_of_a_command(config, home):
-    """As `ray exec` would have them, after two rounds of `ray up`."""
+    """Return the GPTJ_ and HF_ variables that `ray exec` would see after `ray up` has run twice."""
     (home / "gptj-serve").symlink_to(ROOT)
     (home / "secrets").mkdir()
     (home / "secrets/secrets.env").write_text("HF_TOKEN=secret\n")
@@ -172,7 +172,7 @@ def test_the_pods_and_what_goes_with_them_fit_kubernetes_schemas_and_each_other(
     assert endpoint["authorization"]["credentials"] == key
     path = f"{mount['mountPath']}/{item['path']}"
     assert {"name": "GPTJ_API_KEY_FILE", "value": path} in container["env"]
-    assert "subPath" not in mount  # Or the file would not follow the secret.
+    assert "subPath" not in mount  # With one, a rotated secret would not update the file.
 
 
 def test_the_dockerfile(settings_from):

@@ -9,12 +9,12 @@ import pytest
 import yaml
 from ray.autoscaler._private.fake_multi_node import node_provider
 
-from benchmarks.harness.cluster import running_cluster
 from benchmarks.harness.private_ray import free_port
 from benchmarks.harness.server import wait_for
 from serve_app.cluster.ray_compat import SERVE_VARIABLES
 from tests.serving import faults
 from tests.serving.calls import Stream, complete
+from tests.serving.clusters import quiet_cluster
 from tests.serving.manifests import serve_config
 
 pytestmark = pytest.mark.ray
@@ -54,10 +54,12 @@ def cluster_config(address):
 
 @contextmanager
 def autoscaling_service(folder, **settings):
-    """A head with no spare CPU, given the RayService manifest's Serve config as KubeRay would."""
+    """Start a head with no CPUs and an autoscaler, and deploy the RayService's Serve config on
+    it.
+    """
     port, config = free_port(), serve_config()
     config["http_options"] = {"host": "127.0.0.1", "port": port}
-    # Behind Serve's Python proxy, as on a cluster where Serve was already running.
+    # Use Serve's Python proxy, as on a cluster where Serve was already running.
     config["controller_options"]["runtime_env"]["env_vars"] = SERVE_VARIABLES
     config["applications"][0] |= {"args": settings, "runtime_env": faults.RUNTIME_ENV}
     autoscaler = {
@@ -71,7 +73,7 @@ def autoscaling_service(folder, **settings):
     (folder / "cluster.yaml").write_text(json.dumps(cluster_config(f"127.0.0.1:{ray_port}")))
     (folder / "serve.yaml").write_text(yaml.safe_dump(config))
     flags = ("--num-cpus=0", f"--autoscaling-config={folder / 'cluster.yaml'}")
-    with running_cluster(*flags, port=ray_port, env=faults.ENV, **autoscaler) as cluster:
+    with quiet_cluster(*flags, port=ray_port, **autoscaler) as cluster:
         server = cluster.launch(f"http://127.0.0.1:{port}", "serve", "run", folder / "serve.yaml")
         try:
             wait_for(server.healthy, "the service", pause=0.5)
@@ -81,7 +83,7 @@ def autoscaling_service(folder, **settings):
 
 
 def workers(server):
-    """Each worker node's raylet."""
+    """Return the raylet of each worker node."""
     found = []
     for raylet in server.processes("raylet/raylet"):
         with suppress(psutil.Error):
@@ -110,17 +112,17 @@ def test_load_brings_replicas_and_nodes_and_idleness_takes_them_away(tiny_folder
         assert first.parent() in workers(server)
         wait_for(lambda: faults.INSTALLED in server.log(), "the steps to be slowed")
 
-        # One request is enough to need a second replica, since it is tokens that count.
+        # The policy counts tokens, so one large request is enough to add a second replica.
         wait_for(lambda: len(server.ready_replicas()) == 2, "a second replica")
         assert len(workers(server)) == 2
         # Every node on this machine forwards the same log files, so lines come more than once.
         conversions = set(re.findall(r"pid=(\d+)\) Preparing .*: 0/4 parts", server.log()))
         assert len(conversions) == 1, "both fetched the one conversion"
-        # The shorter queue takes each next request, so both replicas get some of these.
+        # Each request goes to the shorter queue, so both replicas get some of these.
         light = [Stream(server, max_tokens=450, seed=7) for _ in range(4)]
         heavy.reply.close()
 
-        # Scaling down must let them finish: no resume is allowed, and they are still running.
+        # Scaling down must let the running streams finish, because max_resumes is 0.
         stopping = re.compile(r"Removing 1 replica from Deployment\(name='Replica'")
         wait_for(lambda: stopping.search(server.log()), "the decision to scale down")
         assert len(server.replicas()) == 2

@@ -1,4 +1,4 @@
-"""`serve run serve_app:app` on a machine with a GPU: a real one, or else the simulated card."""
+"""`serve run serve_app:app` on a real GPU if the machine has one, or else on the simulated GPU."""
 
 import os
 import re
@@ -23,17 +23,19 @@ PROMPTS = [[5], list(range(40, 49)), list(range(60, 81))]
 
 @pytest.fixture(scope="module")
 def folder(request):
-    """GPU_TEST_MODEL=trained runs this with pythia-70m, which the simulated card is slow over."""
+    """The checkpoint. GPU_TEST_MODEL=trained selects pythia-70m, which is slow on the simulated
+    GPU.
+    """
     return request.getfixturevalue(f"{os.environ.get('GPU_TEST_MODEL', 'narrow')}_folder")
 
 
 @pytest.fixture(scope="module")
 def server(folder, tmp_path_factory):
-    """After `gptj tune`."""
+    """A server that starts after `gptj tune` has run."""
     env = on_this_card(tmp_path_factory.mktemp("cache"))
     tune = [sys.executable, "-m", "serve_app", "tune", "--model", folder]
     subprocess.run(tune, env=os.environ | env, check=True)
-    # No device is named: the launcher must find the card. Small steps mean few graphs to check.
+    # No device is named: the launcher must find the GPU. Small steps mean few graphs to check.
     settings = {"model": folder, "max_step_tokens": 16, "kv_cache_tokens": 1024}
     with running_server(env=env, **settings) as running:
         yield running
@@ -72,7 +74,7 @@ def test_concurrent_requests_get_transformers_greedy_text(server, folder):
 
 def test_a_killed_replicas_stream_resumes(server, folder):
     [victim] = server.replicas()
-    # A real card needs a long text to be caught in the middle of it.
+    # A real GPU needs a longer generation, or it would finish before the replica is killed.
     count = 240 if torch.cuda.is_available() else 30
     stream = Stream(server, PROMPTS[1], max_tokens=count, temperature=0)
     victim.kill()

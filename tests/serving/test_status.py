@@ -1,4 +1,4 @@
-"""`gptj status`, the labels of the metrics and the keys' shares, on a real server."""
+"""`gptj status`, the metrics' labels, and fairness between API keys, on a real server."""
 
 import json
 import re

@@ -1,4 +1,7 @@
-"""Updates and lost machines under load, with the manifest's Serve config and topology."""
+"""Updates and lost nodes under load, with the RayService's Serve config and topology.
+
+The tests share one service, and each starts from the state that the one before it left.
+"""
 
 import itertools
 import json
@@ -11,12 +14,13 @@ import pytest
 import requests
 import yaml
 
-from benchmarks.harness.cluster import end_node, running_cluster
+from benchmarks.harness.cluster import end_node
 from benchmarks.harness.private_ray import free_port
 from benchmarks.harness.server import wait_for
 from serve_app import LLM, Client
 from tests.serving import faults
 from tests.serving.calls import Stream, post
+from tests.serving.clusters import quiet_cluster
 from tests.serving.manifests import serve_config
 
 pytestmark = pytest.mark.ray
@@ -36,7 +40,7 @@ class Service:
         self.args |= {"min_replicas": 1, "max_replicas": 1, "node_labels": ["pool=ours"]}
 
     def apply(self, **changes):
-        """As KubeRay does."""
+        """Deploy the Serve config with these changes to its arguments, as KubeRay does."""
         self.args |= changes
         config, file = serve_config(), Path(self.cluster.env["HOME"], "serve.yaml")
         config["http_options"] = {"host": "127.0.0.1", "port": self.port}
@@ -54,13 +58,15 @@ class Service:
         return set(self.server.processes(":Ingress"))
 
     def update(self, **changes):
-        """Until the ingresses of before have gone."""
+        """Apply the changes, and wait until the old ingresses have ended."""
         before = self.ingresses()
         self.apply(**changes)
         wait_for(lambda: not before & self.ingresses(), "the old ingresses to go", 240, pause=1)
 
     def answer(self, stream):
-        """The model that a reply names, once its text is known to be that model's."""
+        """Send one request, check that its text is that of the model it names, and return that
+        name.
+        """
         reply = post(self.server, PROMPT, headers=KEY, stream=stream, **OPTIONS)
         assert reply.status_code == 200, reply.text
         *events, last = reply.text.strip().split("\n\n") if stream else (reply.text, "[DONE]")
@@ -72,7 +78,10 @@ class Service:
 
     @contextmanager
     def load(self):
-        """Yields the models that have answered. No request may fail, and none is sent again."""
+        """Send requests from three threads, and yield a growing list of the models that answered.
+
+        The test fails if any request does. None is retried.
+        """
         models, over = [], threading.Event()
 
         def client(stream):
@@ -93,7 +102,7 @@ class Service:
 
 @pytest.fixture(scope="module")
 def service(tiny_folder, offline_folder):
-    with running_cluster("--num-cpus=0", env=faults.ENV, GPTJ_API_KEY="on-the-head") as cluster:
+    with quiet_cluster("--num-cpus=0", GPTJ_API_KEY="on-the-head") as cluster:
         for _ in range(2):
             cluster.add_node(1, pool="ours")
         service = Service(cluster, [tiny_folder, offline_folder])
@@ -125,24 +134,21 @@ def test_a_new_model_starts_beside_the_old_where_there_is_room(service, offline_
     assert len(set(models)) == 2 and models[-1] == str(offline_folder)
 
 
-def test_scaling_and_http_settings_reload_no_weights(service):
+def test_scaling_and_http_settings_reload_no_weights_and_break_no_idle_connection(service):
     wait_for(lambda: len(service.server.replicas()) == 1, "one replica")
     [replica], owners = service.server.replicas(), set(service.server.processes("WeightOwner"))
-    with service.load():
-        service.update(min_replicas=2, max_replicas=2, stall_timeout=99, cors_origins=["*"])
+    with service.load(), requests.Session() as idle:
+        idle.get(f"{service.server.url}/health").raise_for_status()
+        service.update(
+            min_replicas=2, max_replicas=2, stall_timeout=99, cors_origins=["*"], max_queue=500
+        )
+        # The connection stays with an old HAProxy process, which knows only the old ingresses.
+        assert idle.get(f"{service.server.url}/v1/models", headers=KEY).status_code == 200
         wait_for(lambda: len(service.server.ready_replicas()) == 2, "a second replica")
     assert replica in service.server.replicas()
     assert set(service.server.processes("WeightOwner")) <= owners
     reply = requests.get(f"{service.server.url}/health", headers={"Origin": "https://a.example"})
     assert reply.headers["Access-Control-Allow-Origin"] == "*"
-
-
-def test_a_connection_left_idle_through_an_update_is_answered(service):
-    """It stays with a process of HAProxy that knows only the ingresses of before."""
-    with requests.Session() as session:
-        session.get(f"{service.server.url}/health").raise_for_status()
-        service.update(max_queue=500)
-        assert session.get(f"{service.server.url}/v1/models", headers=KEY).status_code == 200
 
 
 def test_a_new_model_takes_the_place_of_the_old_where_there_is_none(service, tiny_folder):
@@ -162,7 +168,7 @@ def test_killing_an_ingress_breaks_only_its_streams_and_the_client_resumes_them(
     begun = [next(stream).text for stream in streams]
     victim, _ = service.ingresses()
     victim.kill()
-    victim.wait(60)  # Until then its socket still takes connections, which are its own.
+    victim.wait(60)  # Until it has exited, its socket still accepts connections.
     for _ in range(4):
         service.answer(stream=False)
     for start, stream in zip(begun, streams, strict=True):

@@ -1,4 +1,7 @@
-"""An object to keep in a child process. It imports nothing that is slow to start."""
+"""An object that hangs, crashes or fails on request, for tests of hosting one in a child process.
+
+This module has no slow imports, so the child starts quickly.
+"""
 
 import os
 import time

@@ -1,4 +1,4 @@
-"""The real command, on a real Ray."""
+"""`gptj batch` as a subprocess, on a real Ray."""
 
 import copy
 import csv

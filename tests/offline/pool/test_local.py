@@ -1,4 +1,4 @@
-"""The real command on one machine, where it starts no Ray."""
+"""When `gptj batch` needs Ray, and how it stops on Ctrl-C with and without Ray."""
 
 import json
 import re
@@ -18,7 +18,7 @@ from tests.support.engines import reference_greedy
 
 
 @pytest.mark.parametrize(
-    ("flags", "cards", "wanted"),
+    ("flags", "gpus", "wanted"),
     [
         ({}, 0, False),
         ({}, 1, False),
@@ -30,8 +30,8 @@ from tests.support.engines import reference_greedy
         ({"address": "local"}, 0, True),
     ],
 )
-def test_when_it_takes_ray(monkeypatch, tmp_path, flags, cards, wanted):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: cards)
+def test_when_it_takes_ray(monkeypatch, tmp_path, flags, gpus, wanted):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     monkeypatch.setenv("RAY_ADDRESS", "local")
     job = load_job({"text": "Hi"} | flags)
     assert needs_ray(job) == wanted
@@ -52,7 +52,7 @@ def test_ctrl_c_is_quiet_exits_with_130_and_loses_nothing(tmp_path, tiny_folder,
             read_until(first, "Step")
             children = psutil.Process(first.pid).children()
             assert bool(children) == bool(address)
-            for process in [first, *children]:  # As a terminal signals the whole group.
+            for process in [first, *children]:  # A terminal signals the whole process group.
                 process.send_signal(signal.SIGINT)
             said = [line for line in first.stderr if not line.startswith("Step")]
             assert first.wait() == 130

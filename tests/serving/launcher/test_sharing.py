@@ -1,4 +1,4 @@
-"""Two models and a stranger's application on one cluster, as docs/guides/deployment.md has it."""
+"""Two models and an unrelated application on one cluster, as in docs/guides/deployment.md."""
 
 import signal
 import tarfile
@@ -9,10 +9,10 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import requests
 
-from benchmarks.harness.cluster import running_cluster
 from benchmarks.harness.private_ray import free_port
 from benchmarks.harness.server import PATIENCE, wait_for
 from tests.serving.calls import complete, post
+from tests.serving.clusters import quiet_cluster
 
 pytestmark = pytest.mark.ray
 
@@ -31,7 +31,7 @@ serve.run(hello.bind(), route_prefix="/hello")
 
 @pytest.fixture(scope="module")
 def cluster():
-    with running_cluster("--num-cpus=3") as cluster:
+    with quiet_cluster("--num-cpus=3") as cluster:
         cluster.url = f"http://127.0.0.2:{free_port()}"
         done = cluster.run("python", "-c", STRANGER, cluster.url.rpartition(":")[2])
         assert done.returncode == 0, done.stdout
@@ -71,7 +71,7 @@ def test_each_takes_what_is_free_and_removes_only_itself(cluster, tiny_folder, o
     assert update.returncode == 0 and f"at {second.url}\n" in update.stdout, update.stdout
     assert second.processes("ServeReplica:second:Replica") == [replica]
 
-    # The second command no longer owns what it started.
+    # After the update, the second command no longer owns the application that it started.
     assert [first.stop(signal.SIGINT), second.stop()] == [0, 0]
     wait_for(lambda: not first.processes("ServeReplica:first"), "the first to go")
     assert post(second, max_tokens=1).json()["model"] == "renamed"

@@ -50,7 +50,7 @@ def test_too_little_memory(tiny_folder):
 
 
 def test_a_machine_that_fills_up_while_loading(tiny_folder):
-    """The cache fits in memory, but takes the machine past the level at which Ray kills."""
+    """The KV cache fits in memory, but takes the machine past the threshold of Ray's OOM killer."""
     used, total = get_used_memory(), get_system_memory()
     if total - used < 10e9:
         pytest.skip("needs 10 GB of free memory")
@@ -61,6 +61,6 @@ def test_a_machine_that_fills_up_while_loading(tiny_folder):
 
 
 def test_a_machine_that_is_full_from_the_start(tiny_folder):
-    """Ray kills Serve's controller as often as it starts it."""
+    """Ray's OOM killer ends Serve's controller each time that it starts."""
     env = {"RAY_memory_usage_threshold": "0.001"}
     assert "the machine filled up" in failure(True, model=tiny_folder, env=env)

@@ -1,4 +1,4 @@
-"""A config file's application beside a stranger's, from its start to `gptj stop`."""
+"""`gptj stop`, on a cluster that also runs an unrelated Serve application."""
 
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -7,10 +7,10 @@ import pytest
 import requests
 import yaml
 
-from benchmarks.harness.cluster import running_cluster
 from benchmarks.harness.server import wait_for
 from tests.serving import faults
 from tests.serving.calls import Stream, post
+from tests.serving.clusters import quiet_cluster
 
 pytestmark = pytest.mark.ray
 
@@ -28,11 +28,11 @@ app = hello.bind()
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    """Its Serve has Ray's default options, which is what a plain `serve run` leaves it with."""
+    """A cluster whose Serve has Ray's default options, as a plain `serve run` leaves it."""
     with socket.socket() as probe:
         if probe.connect_ex(("127.0.0.1", 8000)) == 0:
             pytest.skip("Serve's default port is in use")
-    with running_cluster("--num-cpus=2", env=faults.ENV) as cluster:
+    with quiet_cluster("--num-cpus=2") as cluster:
         cluster.folder = tmp_path_factory.mktemp("applications")
         (cluster.folder / "other.py").write_text(STRANGER)
         place = ("--name", "other", "--route-prefix", "/other", "--app-dir", cluster.folder)
