@@ -45,7 +45,7 @@ def test_the_readme_lists_every_page():
 @pytest.mark.timeout(1500)
 @pytest.mark.usefixtures("trained_folder")  # This fixture downloads the model.
 def test_the_first_hour(tmp_path, monkeypatch):
-    """Run the guide as it is written, except for a smaller Pythia and a free port."""
+    """Run the guide as it is written, but with a smaller Pythia, a free port and one core."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     page = (ROOT / "docs/guides/first-hour.md").read_text("utf-8").replace(DEFAULT_URL, url)
@@ -63,7 +63,8 @@ def test_the_first_hour(tmp_path, monkeypatch):
             return subprocess.check_output(command, env=env, text=True, timeout=900)
 
         def start(command):
-            server = Cluster(env, 0).launch(url, *command.split(), GPTJ_PORT=str(port))
+            settings = {"GPTJ_PORT": str(port), "GPTJ_CPUS_PER_REPLICA": "1"}
+            server = Cluster(env, 0).launch(url, *command.split(), **settings)
             server.wait_until_ready(240)
             return server
 

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.harness.server import running_server, wait_for
+from benchmarks.harness.server import wait_for
 from tests.serving.calls import Stream, complete, post
+from tests.serving.quiet import quiet_server
 from tests.support.adapters import peft_greedy, save_adapter, save_kinds
 from tests.support.engines import random_ids, reference
 from tests.support.http import Api
@@ -40,7 +41,7 @@ def expected(tiny_folder, folder):
 def server(tiny_folder, folder, expected):
     (folder / "live").mkdir()
     settings = {"adapters": "narrow,named=biased", "adapters_dir": "live", "max_loaded_adapters": 2}
-    with running_server(cwd=folder, model=tiny_folder, served_names="base", **settings) as running:
+    with quiet_server(cwd=folder, model=tiny_folder, served_names="base", **settings) as running:
         yield running
 
 

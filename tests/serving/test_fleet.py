@@ -10,9 +10,10 @@ from contextlib import suppress
 import pytest
 import requests
 
-from benchmarks.harness.server import PATIENCE, running_server, wait_for
+from benchmarks.harness.server import PATIENCE, wait_for
 from tests.serving.calls import Stream, assert_keeps_running, post
 from tests.serving.monitoring import prometheus, queries
+from tests.serving.quiet import quiet_server
 
 pytestmark = [pytest.mark.ray, pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")]
 
@@ -23,7 +24,7 @@ USER, SCRAPER = ({"Authorization": f"Bearer {key}"} for key in ("user", "scraper
 def server(tiny_folder, tmp_path_factory):
     (keys := tmp_path_factory.mktemp("fleet") / "keys").write_text("scraper\nuser\n")
     sizes = {"ingress_replicas": 3, "min_replicas": 2, "max_replicas": 2}
-    with running_server(model=tiny_folder, api_key_file=keys, **sizes) as running:
+    with quiet_server(model=tiny_folder, api_key_file=keys, **sizes) as running:
         yield running
 
 

@@ -12,13 +12,14 @@ import pytest
 import requests
 
 from benchmarks.harness.private_ray import free_port, private_processes, private_ray
-from benchmarks.harness.server import PATIENCE, running_server, wait_for
+from benchmarks.harness.server import PATIENCE, wait_for
 from tests.serving.calls import (
     Stream,
     assert_a_stalled_reader_is_cut_off,
     complete,
     post,
 )
+from tests.serving.quiet import quiet_server
 from tests.support.http import Api
 
 pytestmark = [pytest.mark.ray, pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")]
@@ -36,7 +37,7 @@ input()
 def served(front, **settings):
     if front != "haproxy":
         flags = ["--route-prefix", "/gptj"] if front == "proxy" else []
-        with running_server(flags=flags, wait=False, **settings) as server:
+        with quiet_server(flags=flags, wait=False, **settings) as server:
             server.url += "".join(flags[1:])
             server.fronts = lambda title: server.processes(title)
             yield server
@@ -50,7 +51,7 @@ def served(front, **settings):
                     line.strip() for line in holder.stdout if re.match(r"127.*:\d+$", line)
                 )
                 joined = {"RAY_ADDRESS": address, "HOME": env["HOME"], "RAY_AUTH_MODE": "token"}
-                with running_server(env=joined, wait=False, **settings) as server:
+                with quiet_server(env=joined, wait=False, **settings) as server:
                     server.fronts = lambda title: private_processes(env, title)
                     yield server
             finally:

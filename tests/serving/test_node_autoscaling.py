@@ -14,8 +14,8 @@ from benchmarks.harness.server import wait_for
 from serve_app.cluster.ray_compat import SERVE_VARIABLES
 from tests.serving import faults
 from tests.serving.calls import Stream, complete
-from tests.serving.clusters import quiet_cluster
 from tests.serving.manifests import serve_config
+from tests.serving.quiet import quiet_cluster
 
 pytestmark = pytest.mark.ray
 

@@ -8,9 +8,10 @@ from contextlib import closing
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.harness.server import running_server, wait_for
+from benchmarks.harness.server import wait_for
 from serve_app import Client
 from tests.serving.calls import Stream, post
+from tests.serving.quiet import quiet_server
 from tests.support.adapters import save_adapter
 from tests.support.commands import gptj
 from tests.support.engines import reference
@@ -28,7 +29,7 @@ def test_who_used_what_and_what_it_is_doing(tiny_folder, tmp_path, capsys, monke
     settings = {"api_key_file": "keys", "adapters_dir": "live", "served_names": "base"}
     settings |= {"max_queue": 6, "max_batch_size": 2}
     monkeypatch.setenv("GPTJ_API_KEY", "other")
-    with running_server(cwd=tmp_path, model=tiny_folder, **settings) as server:
+    with quiet_server(cwd=tmp_path, model=tiny_folder, **settings) as server:
         for model in ("base", "tuned", "tuned"):
             assert post(server, [1, 2], ADA, model=model, max_tokens=3).ok
         unknown = post(server, headers=BOB, model="invented").json()["error"]["message"]

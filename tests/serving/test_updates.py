@@ -20,8 +20,8 @@ from benchmarks.harness.server import wait_for
 from serve_app import LLM, Client
 from tests.serving import faults
 from tests.serving.calls import Stream, post
-from tests.serving.clusters import quiet_cluster
 from tests.serving.manifests import serve_config
+from tests.serving.quiet import quiet_cluster
 
 pytestmark = pytest.mark.ray
 

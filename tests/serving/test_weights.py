@@ -9,8 +9,9 @@ import signal
 
 import pytest
 
-from benchmarks.harness.server import PATIENCE, running_server, wait_for
+from benchmarks.harness.server import PATIENCE, wait_for
 from tests.serving.calls import complete
+from tests.serving.quiet import quiet_server
 from tests.support.drafts import gpt_neo_folder
 from tests.support.engines import random_ids, reference_greedy
 
@@ -26,7 +27,7 @@ def model(tiny_folder, tmp_path_factory):
 def server(model):
     draft = gpt_neo_folder(model.with_name("draft"), model, vocab_size=50257)
     env = {"GPTJ_MODEL": str(model)}
-    with running_server(cwd=model.parent, env=env, draft_model=draft.name) as running:
+    with quiet_server(cwd=model.parent, env=env, draft_model=draft.name) as running:
         yield running
 
 

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 import requests
 
-from benchmarks.harness.server import PATIENCE, running_server, wait_for
+from benchmarks.harness.server import PATIENCE, wait_for
 from tests.serving.calls import Stream, complete, post
+from tests.serving.quiet import quiet_server
 
 pytestmark = pytest.mark.ray
 
@@ -56,7 +57,7 @@ def test_a_wheel_serves_and_sigterm_drains(site, tmp_path, tiny_folder):
     (tmp_path / "weights").symlink_to(tiny_folder)
     env = {"PYTHONPATH": str(site), "PYTHONDONTWRITEBYTECODE": ""}
     flags = ["--name", "another-name"]
-    with running_server(cwd=tmp_path, env=env, flags=flags, model="weights") as server:
+    with quiet_server(cwd=tmp_path, env=env, flags=flags, model="weights") as server:
         assert len(complete(server, max_tokens=5)[0][1]) == 5
         assert "<html" in requests.get(server.url, timeout=60).text
         assert list(site.glob("serve_app/engine/__pycache__/engine.*")), "the replica ran this copy"

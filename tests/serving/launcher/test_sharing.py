@@ -12,7 +12,7 @@ import requests
 from benchmarks.harness.private_ray import free_port
 from benchmarks.harness.server import PATIENCE, wait_for
 from tests.serving.calls import complete, post
-from tests.serving.clusters import quiet_cluster
+from tests.serving.quiet import quiet_cluster
 
 pytestmark = pytest.mark.ray
 

@@ -10,7 +10,7 @@ import yaml
 from benchmarks.harness.server import wait_for
 from tests.serving import faults
 from tests.serving.calls import Stream, post
-from tests.serving.clusters import quiet_cluster
+from tests.serving.quiet import quiet_cluster
 
 pytestmark = pytest.mark.ray
 
@@ -44,7 +44,10 @@ def cluster(tmp_path_factory):
 def deploy(cluster, model, **variables):
     runtime_env = {"env_vars": faults.RUNTIME_ENV["env_vars"] | variables}
     application = {"name": "ours", "route_prefix": "/ours", "import_path": "serve_app:app"}
-    application |= {"args": {"model": str(model)}, "runtime_env": runtime_env}
+    application |= {
+        "args": {"model": str(model), "cpus_per_replica": 1},
+        "runtime_env": runtime_env,
+    }
     file = cluster.folder / "serve.yaml"
     file.write_text(yaml.safe_dump({"applications": [application]}))
     return cluster.launch(f"{URL}/ours", "serve", "run", file)
