@@ -70,8 +70,8 @@ def private_processes(env: dict[str, str], title: str = "") -> list[psutil.Proce
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            ours = process.environ().get("RAY_TMPDIR") == env["RAY_TMPDIR"]
-            if ours and process.pid != os.getpid() and title in " ".join(process.cmdline()):
+            named = process.pid != os.getpid() and title in " ".join(process.cmdline())
+            if named and process.environ().get("RAY_TMPDIR") == env["RAY_TMPDIR"]:
                 found.append(process)
     return found
 
