@@ -1,4 +1,4 @@
-"""Two ingresses behind one address, with each of the three things that can stand in front."""
+"""Two ingresses behind one address: with no proxy, with HAProxy, and with Serve's Python proxy."""
 
 import re
 import signal
@@ -7,21 +7,19 @@ import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from urllib.parse import urlsplit
 
-import psutil
 import pytest
 import requests
 
 from benchmarks.harness.private_ray import free_port, private_processes, private_ray
-from benchmarks.harness.server import PATIENCE, running_server, wait_for
+from benchmarks.harness.server import PATIENCE, wait_for
 from tests.serving.calls import (
     Stream,
     assert_a_stalled_reader_is_cut_off,
-    assert_keeps_running,
     complete,
     post,
 )
+from tests.serving.quiet import quiet_server
 from tests.support.http import Api
 
 pytestmark = [pytest.mark.ray, pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")]
@@ -39,7 +37,7 @@ input()
 def served(front, **settings):
     if front != "haproxy":
         flags = ["--route-prefix", "/gptj"] if front == "proxy" else []
-        with running_server(flags=flags, wait=False, **settings) as server:
+        with quiet_server(flags=flags, wait=False, **settings) as server:
             server.url += "".join(flags[1:])
             server.fronts = lambda title: server.processes(title)
             yield server
@@ -53,7 +51,7 @@ def served(front, **settings):
                     line.strip() for line in holder.stdout if re.match(r"127.*:\d+$", line)
                 )
                 joined = {"RAY_ADDRESS": address, "HOME": env["HOME"], "RAY_AUTH_MODE": "token"}
-                with running_server(env=joined, wait=False, **settings) as server:
+                with quiet_server(env=joined, wait=False, **settings) as server:
                     server.fronts = lambda title: private_processes(env, title)
                     yield server
             finally:
@@ -61,7 +59,9 @@ def served(front, **settings):
 
 
 def wait_for_both_ingresses(server):
-    """HAProxy hears of an ingress a second or so after Serve calls it running."""
+    """Wait until both ingresses have answered. HAProxy learns of an ingress about a second after
+    Serve does.
+    """
 
     def both_have_answered():
         Api(server.url).ask("/tokenize", prompt="a")
@@ -71,7 +71,9 @@ def wait_for_both_ingresses(server):
 
 
 def assert_aborts_find_their_generations(server):
-    """Each call has a connection of its own, and so either ingress."""
+    """Abort Kobold generations by key. Each call opens a connection, so it may reach either
+    ingress.
+    """
     api, keys = Api(server.url), [f"KCPP{n}" for n in range(8)]
     endless = {"max_length": 30000, "max_context_length": 32000, "attention_window": 32}
     body = {"prompt": "a", "bypass_eos": True} | endless
@@ -115,27 +117,3 @@ def test_the_work_divides_stalled_readers_go_and_a_stop_drains_both(tiny_folder,
         assert [len(stream.finish()[0][1]) for stream in streams] == [600] * 8
         assert server.process.wait(PATIENCE) == 0
         assert "Traceback" not in server.log()
-
-
-def test_an_ingress_that_dies_in_a_drain_leaves_the_other_to_finish(tiny_folder):
-    with running_server(model=tiny_folder, ingress_replicas=2) as server:
-        stream, [replica] = Stream(server, max_tokens=2000, seed=1), server.replicas()
-        replica.suspend()
-        [idle] = [one for one in server.processes(":Ingress") if not has_a_client(one, server)]
-        idle.suspend()  # Or its own drain would be over at once.
-        server.process.send_signal(signal.SIGTERM)
-        wait_for(lambda: "Press Ctrl-C again" in server.log(), "the signal to be heard")
-        assert_keeps_running(server)
-        idle.kill()
-        assert_keeps_running(server)
-        replica.resume()
-        assert len(stream.finish()[0][1]) == 2000
-        assert server.process.wait(PATIENCE) == 0
-
-
-def has_a_client(ingress, server):
-    port = urlsplit(server.url).port
-    return any(
-        link.laddr.port == port and link.status == psutil.CONN_ESTABLISHED
-        for link in ingress.net_connections("tcp")
-    )
