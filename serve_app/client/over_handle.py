@@ -2,11 +2,18 @@
 
 A Ray call costs more than a short request does, so all the requests that are made in one pass of
 the event loop share one call, and their replies share its stream.
+
+Serve's router and its streaming call cost more again. So a request that has no others to share with
+goes by a plain Ray call to the ingress that the router chose last. The router chooses again every
+second, which spreads the clients over the ingresses and moves them on in an update.
 """
 
 import asyncio
 import copy
+import math
 import secrets
+import sys
+import time
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager, suppress
 from contextvars import Context
@@ -17,6 +24,7 @@ from serve_app.errors import first_line
 from serve_app.protocol.calls.wire import HandleReply, HandleRequest
 
 _SECONDS_TO_CLOSE = 2
+_SECONDS_TO_KEEP_A_LINE = 1
 _Inbox = asyncio.Queue[HandleReply | ConnectionError]
 
 
@@ -28,6 +36,10 @@ class HandleConnection:
         self._handle = copy.copy(handle)
         self._answer = self._handle.options(method_name="answer_requests", stream=True)
         self._timeout = timeout
+        self._loop = asyncio.get_running_loop()
+        self._line: Any = None
+        """The `DirectLine` to an ingress, or None while it is being fetched."""
+        self._line_expires = 0.0
         self._unsent: dict[str, HandleRequest] = {}
         self._unwanted: list[str] = []
         self._inboxes: dict[str, _Inbox] = {}
@@ -46,21 +58,26 @@ class HandleConnection:
             first = await self._next_part(inbox)
             yield Reply(first.status, first.retry_after, self._chunks(first, inbox))
         finally:
-            if self._inboxes.pop(request_id, None) and not self._unsent.pop(request_id, None):
-                if not self._unwanted:
-                    self._start(self._send_aborts())
-                self._unwanted.append(request_id)
+            # The garbage collector may close a dropped stream from any thread.
+            if request_id in self._inboxes and not self._loop.is_closed():
+                self._loop.call_soon_threadsafe(self._abandon, request_id)
+
+    def _abandon(self, request_id: str) -> None:
+        if self._inboxes.pop(request_id, None) and not self._unsent.pop(request_id, None):
+            if not self._unwanted:
+                self._start(self._send_aborts())
+            self._unwanted.append(request_id)
 
     async def close(self) -> None:
         """Abort the requests in flight, and stop following Serve's list of ingresses."""
         self._unsent.clear()
+        self._unwanted += self._inboxes
         self._fail(list(self._inboxes), "the client was closed")
-        for task in self._tasks:
-            task.cancel()
-        with suppress(Exception):  # Ray may have been shut down already.
-            async with asyncio.timeout(_SECONDS_TO_CLOSE):
-                await asyncio.gather(*self._tasks, return_exceptions=True)
-                await self._handle.shutdown_async()
+        if _is_ray_connected():
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_SECONDS_TO_CLOSE):
+                    await asyncio.gather(self._send_aborts(), *self._tasks, return_exceptions=True)
+            await self._handle.shutdown_async()
 
     async def _chunks(self, part: HandleReply, inbox: _Inbox) -> AsyncIterator[bytes]:
         yield part.body
@@ -86,27 +103,54 @@ class HandleConnection:
         requests, self._unsent = self._unsent, {}
         cause = "the ingress ended the call before its reply"
         try:
-            if requests:
-                await self._receive(self._answer.remote(list(map(tuple, requests.values()))))
+            if not _is_ray_connected():
+                cause = "Ray has been shut down in this process"
+            elif requests and not (
+                len(requests) == 1 and await self._send_directly(*requests.values())
+            ):
+                await self._send_by_router(list(requests.values()))
         except Exception as error:  # These are Ray's errors, and this package does not import Ray.
             cause = first_line(getattr(error, "cause", None) or error)
         self._fail(list(requests), cause)
 
-    async def _receive(self, replies: Any) -> None:
-        """Deliver the parts that one Ray call yields. Cancelling this aborts all its requests."""
+    async def _send_by_router(self, requests: list[HandleRequest]) -> None:
+        replies = self._answer.remote(list(map(tuple, requests)))
         try:
             async for parts in replies:
-                for part in map(HandleReply._make, parts):
-                    self._deliver(part)
+                self._deliver(parts)
         except asyncio.CancelledError:
-            replies.cancel()
+            if _is_ray_connected():
+                replies.cancel()  # The call may still be waiting in the router for an ingress.
             raise
 
-    def _deliver(self, part: HandleReply) -> None:
-        if inbox := self._inboxes.get(part.request_id):
-            inbox.put_nowait(part)
-            if part.is_last:
-                del self._inboxes[part.request_id]
+    async def _send_directly(self, request: HandleRequest) -> bool:
+        """Send a request by the direct line. Return False if it must go by the router instead."""
+        if time.monotonic() > self._line_expires:
+            self._line, self._line_expires = None, math.inf
+            self._start(self._fetch_line())
+        if (line := self._line) is None:
+            return False
+        try:
+            self._deliver(await line.call("begin_request", tuple(request)))
+        except Exception:  # That ingress has gone, and none of the reply was delivered.
+            self._line = None
+            return request.request_id not in self._inboxes
+        if request.request_id in self._inboxes:
+            async for parts in line.stream("follow_request", request.request_id):
+                self._deliver(parts)
+        return True
+
+    async def _fetch_line(self) -> None:
+        with suppress(Exception):  # The requests that go by the router will report the fault.
+            self._line = await self._handle.direct_line.remote()
+        self._line_expires = time.monotonic() + _SECONDS_TO_KEEP_A_LINE
+
+    def _deliver(self, parts: list[Any]) -> None:
+        for part in map(HandleReply._make, parts):
+            if inbox := self._inboxes.get(part.request_id):
+                inbox.put_nowait(part)
+                if part.is_last:
+                    del self._inboxes[part.request_id]
 
     def _fail(self, request_ids: list[str], cause: str) -> None:
         for request_id in request_ids:
@@ -116,6 +160,12 @@ class HandleConnection:
     async def _send_aborts(self) -> None:
         """Tell every ingress which requests to abort, since only Serve knows which one has each."""
         unwanted, self._unwanted = self._unwanted, []
-        with suppress(Exception):  # An ingress that cannot be reached has lost them anyway.
-            told = self._handle.broadcast("abort_requests", unwanted)
-            await told.results_async(return_exceptions=True)
+        if unwanted and _is_ray_connected():
+            with suppress(Exception):  # An ingress that cannot be reached has lost them anyway.
+                told = self._handle.broadcast("abort_requests", unwanted)
+                await told.results_async(return_exceptions=True)
+
+
+def _is_ray_connected() -> bool:
+    """Return False after `ray.shutdown`, when any further Ray call would start a new Ray."""
+    return bool(sys.modules["ray"].is_initialized())

@@ -1,10 +1,11 @@
 """Every use of Ray's private APIs and undocumented variables. A test fails if Ray changes them."""
 
 import os
+import pickle
 import secrets
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from operator import attrgetter
@@ -336,14 +337,37 @@ def here_if_possible() -> NodeAffinitySchedulingStrategy:
 
 def call_replica(replica: Any, method: str, *arguments: object, stream: bool = False) -> Any:
     """Call a method of a router's `RunningReplica` directly, even if Serve is retiring it."""
-    from ray.serve._private.common import RequestMetadata
     from ray.serve.request_router import PendingRequest
 
-    name = secrets.token_hex(8)
-    metadata = RequestMetadata(name, name, call_method=method, is_streaming=stream)
     return replica.try_send_request(
-        PendingRequest(list(arguments), {}, metadata), with_rejection=False
+        PendingRequest(list(arguments), {}, _request_metadata(method, stream)), with_rejection=False
     )
+
+
+class DirectLine:
+    """Calls the Serve replica that made this object, from any process, without Serve's router."""
+
+    def __init__(self) -> None:
+        self._actor: Any = ray.get_runtime_context().current_actor
+
+    def call(self, method: str, *arguments: object) -> Any:
+        """Return an awaitable of the method's result."""
+        metadata = pickle.dumps(_request_metadata(method, stream=False))
+        return self._actor.handle_request.remote(metadata, *arguments)
+
+    async def stream(self, method: str, *arguments: object) -> AsyncIterator[Any]:
+        """Yield what a generator method yields. Leaving early does not cancel the method."""
+        metadata = pickle.dumps(_request_metadata(method, stream=True))
+        streaming = self._actor.handle_request_streaming.options(num_returns="streaming")
+        async for reference in streaming.remote(metadata, *arguments):
+            yield await reference
+
+
+def _request_metadata(method: str, stream: bool) -> Any:
+    from ray.serve._private.common import RequestMetadata
+
+    name = secrets.token_hex(8)
+    return RequestMetadata(name, name, call_method=method, is_streaming=stream)
 
 
 def keep_every_log_line() -> None:

@@ -18,6 +18,7 @@ from serve_app.protocol.calls.wire import HandleReply, HandleRequest
 
 _MOST_EARLY_ABORTS = 65536
 _SECONDS_TO_KEEP_AN_ABORT = 60
+_SECONDS_TO_BE_FOLLOWED = 60
 _SECONDS_TO_HOLD_A_STATUS = 0.1
 """How long a reply's status waits for its first bytes, so that both go in one Ray message."""
 
@@ -30,6 +31,8 @@ class HandleCalls:
         self._running: dict[str, asyncio.Task[None]] = {}
         self._aborted: TTLCache[str, None] = TTLCache(_MOST_EARLY_ABORTS, _SECONDS_TO_KEEP_AN_ABORT)
         """The ids of aborted requests that are not here, as an abort can overtake its request."""
+        self._begun: dict[str, AsyncGenerator[list[Any], None]] = {}
+        """Maps a request's id to the rest of its reply, between `begin` and `follow`."""
 
     async def answer(self, batch: list[tuple[Any, ...]]) -> AsyncGenerator[list[Any], None]:
         """Yield lists of the replies' parts as they are written, until every reply has ended."""
@@ -53,6 +56,22 @@ class HandleCalls:
         finally:
             for request in requests:
                 self._running.pop(request.request_id).cancel()
+
+    async def begin(self, request: tuple[Any, ...]) -> list[Any]:
+        """Start one request, and return its reply's first parts. `follow` yields any others."""
+        replies = self.answer([request])
+        parts = await anext(replies, [])
+        if not parts or (newest := HandleReply._make(parts[-1])).is_last:
+            await anext(replies, None)  # This lets the request's task end by itself.
+        else:
+            self._begun[newest.request_id] = replies
+            # If the caller has died, dropping the generator closes it and aborts the request.
+            loop = asyncio.get_running_loop()
+            loop.call_later(_SECONDS_TO_BE_FOLLOWED, self._begun.pop, newest.request_id, None)
+        return parts
+
+    def follow(self, request_id: str) -> AsyncGenerator[list[Any], None]:
+        return self._begun.pop(request_id)
 
     def abort(self, request_ids: Iterable[str]) -> None:
         for request_id in request_ids:

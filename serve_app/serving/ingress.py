@@ -12,6 +12,7 @@ from serve_app.api.activity import CallRecord, FleetStatus, RecentCalls, Window
 from serve_app.api.application import create_app
 from serve_app.api.watching import Watchlist
 from serve_app.cluster.process import calm_garbage_collector
+from serve_app.cluster.ray_compat import DirectLine
 from serve_app.errors import GptjError, OverloadedError, UnavailableError
 from serve_app.protocol.messages import Output, Request
 from serve_app.protocol.model_info import AdapterInfo, AdapterStatus, ModelInfo
@@ -168,6 +169,18 @@ class Ingress:
     async def answer_requests(self, batch: list[Any]) -> AsyncGenerator[list[Any], None]:
         """Answer a batch of requests from a `Client` that holds this deployment's handle."""
         async with aclosing(self._handle_calls.answer(batch)) as replies:
+            async for parts in replies:
+                yield parts
+
+    async def direct_line(self) -> DirectLine:
+        """Return the means to call this ingress's `begin_request` and `follow_request`."""
+        return DirectLine()
+
+    async def begin_request(self, request: tuple[Any, ...]) -> list[Any]:
+        return await self._handle_calls.begin(request)
+
+    async def follow_request(self, request_id: str) -> AsyncGenerator[list[Any], None]:
+        async with aclosing(self._handle_calls.follow(request_id)) as replies:
             async for parts in replies:
                 yield parts
 

@@ -283,6 +283,15 @@ class TestAHandle(InterfaceSuite):
         finally:
             serve.delete("blocking")
 
+    def test_a_lone_request_goes_by_the_router_if_its_ingress_has_died(self, handle):
+        with Client(handle, retries=0) as client:
+            texts = {client.generate("Hello", **GREEDY)[0].text for _ in range(3)}
+            [ingress] = replicas("default:Ingress")
+            texts.add(client.generate("Hello", **GREEDY)[0].text)
+            ingress.kill()
+            texts.add(client.generate("Hello", **GREEDY)[0].text)
+        assert len(texts) == 1
+
     def test_a_stream_resumes_after_its_replica_is_killed(self, handle):
         options = {"max_tokens": 600, "ignore_eos": True, "seed": 0}
         with Client(handle, retries=0) as client:
