@@ -60,7 +60,7 @@ class HandleCalls:
     async def begin(self, request: tuple[Any, ...]) -> list[Any]:
         """Start one request, and return its reply's first parts. `follow` yields any others."""
         replies = self.answer([request])
-        parts = await anext(replies, [])
+        parts: list[Any] = await anext(replies, [])
         if not parts or (newest := HandleReply._make(parts[-1])).is_last:
             await anext(replies, None)  # This lets the request's task end by itself.
         else:

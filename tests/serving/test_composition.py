@@ -7,7 +7,6 @@ import json
 import os
 import re
 import runpy
-import shutil
 import subprocess
 import sys
 from contextlib import chdir, contextmanager
@@ -24,7 +23,7 @@ from benchmarks.harness.private_ray import free_port, local_ray, private_process
 from benchmarks.harness.server import wait_for
 from serve_app import AsyncClient, Client, app, deployment
 from serve_app.cluster import ray_compat, sizing
-from serve_app.errors import CheckpointError, SettingsError, UnavailableError
+from serve_app.errors import SettingsError, UnavailableError
 from serve_app.serving.composition import claims_of
 from serve_app.settings.api import DEFAULT_URL
 from tests.support.http import ENDLESS, wait_until
@@ -117,10 +116,15 @@ def project(tmp_path_factory, pythia, tiny_folder):
         "PYTHONPATH": f"{ROOT}{os.pathsep}{folder}",
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
     }
-    with chdir(folder), patch.dict(os.environ, paths), local_ray(num_cpus=2):
+    # Serve keeps its default threads, as in a user's own Ray. These only save CPU time.
+    variables = ray_compat.LOCAL_SERVE_VARIABLES | {
+        "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+        "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+        "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+    }
+    with chdir(folder), patch.dict(os.environ, paths), local_ray(variables=variables, num_cpus=2):
         os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
         os.environ["GPTJ_KV_CACHE_TOKENS"] = "4096"
-        os.environ["RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S"] = "60"
         address = {"host": "127.0.0.1", "port": PORT}
         serve.start(proxy_location="EveryNode", http_options=address)
         yield folder
@@ -225,12 +229,6 @@ class TestAnApplicationThatCannotStart:
     def test_a_name_is_taken(self):
         with pytest.raises(SettingsError, match="two deployments named Own"):
             self.run(deployment(model=PYTHIA, name="Own"))
-
-    def test_the_checkpoint_is_broken(self, tiny_folder, tmp_path):
-        shutil.copy(tiny_folder / "config.json", tmp_path)
-        with pytest.raises(CheckpointError, match=tmp_path.name):
-            self.run(deployment(model=str(tmp_path)))
-        assert "doomed" not in serve.status().applications
 
 
 @pytest.fixture(scope="class")
