@@ -29,6 +29,8 @@ _ERRORS_BY_CODE = {
 }
 _FIRST_PAUSE_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 120
+_unclosed: set[Connection] = set()
+"""Keeps a dropped client's connection from being collected before `_owning` has closed it."""
 
 
 class _FailedRequestError(Exception):
@@ -137,7 +139,8 @@ class RemoteTransport:
     async def _connection(self) -> Connection:
         loop = asyncio.get_running_loop()
         if loop not in self._open:
-            self._open = {other: one for other, one in self._open.items() if not other.is_closed()}
+            for ended in [other for other in list(self._open) if other.is_closed()]:
+                self._open.pop(ended, None)
             owner = _owning(self._connect())
             self._open[loop] = await anext(owner), owner
         return self._open[loop][0]
@@ -149,9 +152,11 @@ async def _owning(connection: Connection) -> AsyncGenerator[Connection, None]:
     asyncio closes an async generator when it is dropped or its loop ends, so a client that its user
     never closes leaks nothing.
     """
+    _unclosed.add(connection)
     try:
         yield connection
     finally:
+        _unclosed.discard(connection)
         await connection.close()
 
 

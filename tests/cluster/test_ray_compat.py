@@ -39,6 +39,8 @@ PARAMETERS = {
     "ray._private.state:jobs": [],
     "ray._private.state:available_resources_per_node": [],
     "ray.serve.context:_get_global_client": ["raise_if_no_controller_running"],
+    "ray.serve._private.build_app:build_app": ["app", "name"],
+    "ray.dag.py_obj_scanner:_PyObjScanner": ["source_type"],
     "ray.serve._private.common:DeploymentID": ["name", "app_name"],
     "ray.serve._private.controller:ServeController.get_serve_instance_details": [],
     "ray.serve._private.controller:ServeController.get_http_config": [],

@@ -232,7 +232,7 @@ def test_a_client_serves_one_event_loop_after_another_and_can_be_pickled(server)
 
 def test_clients_that_are_never_closed_or_are_forked_work_in_silence(server):
     script = """
-import asyncio, multiprocessing, sys
+import asyncio, gc, multiprocessing, sys
 from serve_app import AsyncClient, Client
 
 def ask(_=None):
@@ -242,6 +242,11 @@ client = Client(sys.argv[1])
 text = ask()
 assert Client(sys.argv[1]).generate("a", seed=1)[0].text == text
 assert asyncio.run(AsyncClient(sys.argv[1]).generate("a", seed=1))[0].text == text
+cycle = Client(sys.argv[1])
+cycle.itself = cycle
+cycle.status()
+del cycle
+gc.collect()
 with multiprocessing.get_context("fork").Pool(1) as pool:
     assert pool.map(ask, [0]) == [text] == [ask()]
 stream = client.stream("a", max_tokens=30000, attention_window=32, ignore_eos=True)
