@@ -44,7 +44,7 @@ YIELDING := $(ONE_THREAD) nice -n 4
 COMPILATION := tests/model/gpu/test_compilation.py
 
 test-ray: .venv/dev-installed
-	$(BIN)/pytest $(REPORT) -m ray
+	$(ONE_THREAD) $(BIN)/pytest $(REPORT) -m ray
 
 test-rest: .venv/dev-installed
 	$(ONE_THREAD) $(PLAIN) --ignore=tests/model
