@@ -172,7 +172,10 @@ def test_a_program_may_exit_in_the_middle_of_a_stream(tiny_folder):
     assert (done.returncode, done.stderr) == (0, b"")
 
 
-def test_ctrl_c_while_a_model_loads_leaves_no_thread_behind(narrow_folder):
+def test_ctrl_c_while_a_model_loads_leaves_no_thread_behind(narrow_folder, request):
+    # A shell starts its background jobs with SIGINT ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     before = set(threading.enumerate())
 
     def interrupt_once_loading():
