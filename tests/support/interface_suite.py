@@ -88,15 +88,6 @@ def greedy_text(folder, prompt, count):
     return tokenizer(folder).decode(ids, clean_up_tokenization_spaces=False)
 
 
-def soon(model, condition):
-    """Return whether `condition` holds within far fewer steps than an endless request takes."""
-    for _ in range(100):
-        model.generate("A clock", max_tokens=50, ignore_eos=True)
-        if condition():
-            return True
-    return False
-
-
 class InterfaceSuite:
     def test_choices_come_in_the_order_of_prompts(self, model, tiny_folder):
         found = model.generate(["Hello there", np.array([3, 4]), range(7, 9)], n=2, **GREEDY)
@@ -227,12 +218,16 @@ class InterfaceSuite:
         [whole], pieces = asyncio.run(cell())
         assert whole.text == "".join(piece.text for piece in pieces)
 
+    # In the next two tests, endless requests that begin together would also end together. So the
+    # number that are running falls by one only if one is aborted.
+
     def test_a_dropped_stream_is_aborted(self, model, running):
-        stream = model.stream("Hello", **ENDLESS)
-        next(stream)
-        wait_until(lambda: running() == 1)
-        del stream
-        assert soon(model, lambda: running() == 0)
+        streams = [model.stream(prompt, **ENDLESS) for prompt in "ab"]
+        assert all(map(next, streams))
+        for left in (2, 1):
+            wait_until(lambda left=left: running() == left)
+            streams.pop()
+        wait_until(lambda: running() == 0)
 
     def test_a_cancelled_task_is_aborted_and_its_neighbour_is_not(self, model, running):
         if not isinstance(model, Awaited):
@@ -245,7 +240,7 @@ class InterfaceSuite:
             assert task.cancel()
 
         tasks = model.start(two_at_once()).result()
-        wait_until(lambda: running() == 2)
-        for left in (1, 0):
+        for left in (2, 1):
+            wait_until(lambda left=left: running() == left)
             model.start(cancel(tasks.pop())).result()
-            assert soon(model, lambda left=left: running() == left)
+        wait_until(lambda: running() == 0)
