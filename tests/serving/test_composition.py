@@ -27,7 +27,7 @@ from serve_app.errors import SettingsError, UnavailableError
 from serve_app.serving.composition import claims_of
 from serve_app.settings.api import DEFAULT_URL
 from tests.support.http import ENDLESS, wait_until
-from tests.support.interface_suite import GREEDY, Awaited, InterfaceSuite, greedy_text, soon
+from tests.support.interface_suite import GREEDY, Awaited, InterfaceSuite, greedy_text
 
 ROOT = Path(__file__).parents[2]
 PYTHIA = "EleutherAI/pythia-14m"
@@ -256,11 +256,14 @@ class TestAHandle(InterfaceSuite):
         assert requests.get(f"{URL}/status", timeout=60).status_code == 401
 
     def test_closing_a_client_aborts_its_calls(self, handle, running):
-        with Awaited(AsyncClient(handle, retries=0)) as model:
-            call = model.start(model.model.generate("Hello", **ENDLESS))
-            wait_until(lambda: running() == 1)
         with Client(handle) as other:
-            assert soon(other, lambda: running() == 0)
+            with Awaited(AsyncClient(handle, retries=0)) as model:
+                call = model.start(model.model.generate("Hello", **ENDLESS))
+                twin = other.stream("Hello", **ENDLESS)  # Unless aborted, the two end together.
+                wait_until(lambda: running() == 2)
+            wait_until(lambda: running() == 1)
+            twin.close()
+        wait_until(lambda: running() == 0)
         with pytest.raises(UnavailableError, match="closed"):
             call.result(0)
 
