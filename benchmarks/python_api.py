@@ -87,8 +87,9 @@ def main() -> None:
         if (model := args.model) is None:
             write_free_model(Path(model := stack.enter_context(tempfile.TemporaryDirectory())))
         root = Path(__file__).parents[1]
-        packages = {"LLM": ("LLM", root), "AsyncLLM": ("AsyncLLM", root)}
+        packages = {"AsyncLLM": ("AsyncLLM", root)}
         if args.against:
+            packages["LLM"] = ("LLM", root)
             packages[args.against] = ("LLM", stack.enter_context(package_at(args.against)))
         children = {}
         for who, (kind, folder) in packages.items():
