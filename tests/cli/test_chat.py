@@ -25,8 +25,6 @@ import os, signal, sys
 os.login_tty(0)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 from serve_app.cli import main
-
-pytestmark = pytest.mark.slow
 try:
     main()
 finally:
@@ -99,6 +97,7 @@ def reply(greedy):
     return to
 
 
+@pytest.mark.slow
 def test_a_model_in_the_process_converses_without_ray(tiny_folder, reply):
     flags = ("--model", tiny_folder, "--dtype", "float32", "--device", "cpu", *GREEDY)
     with chatting(*flags) as terminal:

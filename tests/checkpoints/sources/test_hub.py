@@ -28,8 +28,6 @@ from tests.checkpoints.builders import (
 from tests.checkpoints.quantised_builders import Kind, save_ggml
 from tests.support.adapters import KINDS, save_adapter
 
-pytestmark = pytest.mark.slow
-
 
 def test_only_the_needed_files_are_downloaded_and_only_once(hub, expected, out):
     as_pickle(hub.folder)
