@@ -8,7 +8,7 @@ import pydantic
 from pydantic_core import PydanticCustomError
 
 from serve_app.errors import RequestError
-from serve_app.protocol.options import Options
+from serve_app.protocol.options import Options, whole_if_integral
 from serve_app.settings.declared import Declared
 
 T = TypeVar("T")
@@ -128,8 +128,7 @@ def with_whole_numbers(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _number(name: str, value: Any) -> Any:
-    if type(value) is float and value.is_integer():
-        value = int(value)
+    value = whole_if_integral(value)
     if type(value) is int and abs(value) > _LARGEST_WHOLE:
         raise RequestError(ascii(name[:60])[1:-1], "is too large a number")
     return value

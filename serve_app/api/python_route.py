@@ -26,12 +26,11 @@ from serve_app.protocol.calls.plan import Plan
 from serve_app.protocol.calls.types import Method, ModelCall
 from serve_app.protocol.calls.wire import CALLS_PATH, TOO_LARGE, to_wire
 from serve_app.protocol.messages import Output, Request
-from serve_app.protocol.options import MAX_POOLED_INPUTS, MAX_PROMPTS
+from serve_app.protocol.options import MAX_POOLED_INPUTS
 from serve_app.settings.declared import Declared
 
 router = fastapi.APIRouter()
 
-_POOLING = ("embed", "classify")
 _NUMBERS_AS_COSTLY_AS_A_TOKEN = 256
 """Encoding this many numbers of an array takes about as long as describing one token."""
 
@@ -102,21 +101,19 @@ def _translate(
             request.after(output for output in sent if output.request_id == request.id)
             for request in requests
         ]
-        for request in requests:
-            if sum(choice.finished for choice in request.progress.values()) == request.options.n:
-                raise RequestError("resume", "every choice of a prompt has already ended")
+        if not all(request.unfinished_choices for request in requests):
+            raise RequestError("resume", "every choice of a prompt has already ended")
     return plan, requests, model_version
 
 
 def _within_limits(plan: Plan, asked: ModelCall, vocab_size: int) -> list[Request]:
     """Return the plan's requests, or raise CallTooLargeError so that the client splits its call."""
-    pools = asked.method in _POOLING
-    if len(asked.inputs) > (most := MAX_POOLED_INPUTS if pools else MAX_PROMPTS):
-        raise CallTooLargeError("inputs", f"one call may have at most {most} inputs")
+    if len(asked.inputs) > asked.most_inputs:
+        raise CallTooLargeError("inputs", f"one call may have at most {asked.most_inputs} inputs")
     # A call that can be split never has its prompts share the limits, which would shorten them.
     requests = within_limits(
         plan.requests(),
-        MAX_POOLED_INPUTS if pools else MAX_CALL_SEQUENCES,
+        MAX_POOLED_INPUTS if asked.pools else MAX_CALL_SEQUENCES,
         may_shorten=len(asked.inputs) == 1,
     )
     if not requests[0].return_logits:

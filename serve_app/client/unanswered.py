@@ -8,7 +8,6 @@ from typing import Any
 from serve_app.errors import RequestError
 from serve_app.protocol.calls.types import Answer, ModelCall
 from serve_app.protocol.calls.wire import from_wire
-from serve_app.protocol.options import MAX_POOLED_INPUTS, MAX_PROMPTS
 
 _MOST_BODY_BYTES = 2**20
 """Parts are kept well below a server's default limit, so that few are uploaded in vain."""
@@ -21,7 +20,7 @@ class Unanswered:
         self._call = call
         self._indices = dict.fromkeys(call.indices)
         """The indices of the unanswered inputs, as an ordered set."""
-        self._part_size = MAX_POOLED_INPUTS if call.method in ("embed", "classify") else MAX_PROMPTS
+        self._part_size = call.most_inputs
         self._part: list[int] = []
         self._tokens: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
         """The tokens that a stream has given, by input and by choice."""

@@ -7,6 +7,7 @@ from typing import Any
 from serve_app.protocol.calls.tasks import checked_prompt
 from serve_app.protocol.calls.types import Method, ModelCall
 from serve_app.protocol.input_processor import Prompt
+from serve_app.protocol.options import whole_if_integral
 
 Prompts = Prompt | Sequence[Prompt]
 Messages = Sequence[Mapping[str, Any]]
@@ -30,7 +31,7 @@ def model_call(
     return ModelCall(
         method=method,
         inputs=each,
-        options={name: _whole(_plain(value)) for name, value in options.items()},
+        options={name: whole_if_integral(_plain(value)) for name, value in options.items()},
         stream=stream,
         indices=range(len(each)),
         total=len(each),
@@ -46,8 +47,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {_plain(key): _plain(item) for key, item in value.items()}
     return [item if type(item) is int else _plain(item) for item in value]
-
-
-def _whole(value: Any) -> Any:
-    """Return 40 for 40.0, as the HTTP routes do."""
-    return int(value) if type(value) is float and value.is_integer() else value

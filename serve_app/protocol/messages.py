@@ -150,6 +150,11 @@ class Request:
     progress: dict[int, Delivered] = field(default_factory=dict)
     """Maps a choice's index to what was delivered before the request was resumed."""
 
+    @property
+    def unfinished_choices(self) -> int:
+        """The number of choices still to run: `n`, less any that ended before it was resumed."""
+        return self.options.n - sum(choice.finished for choice in self.progress.values())
+
     def expected_tokens(self, generated: int = 0) -> int:
         """Return how many more tokens to expect after `generated`, as a measure of load."""
         left = self.options.max_tokens - generated

@@ -112,17 +112,27 @@ class ModelInfo:
             facts.append(f"defaults from generation_config.json: {options}")
         return f"{self.name} ({'; '.join(facts)})"
 
+    @property
+    def tasks(self) -> list[str]:
+        """The tasks that the model supports, out of generate, classify and embed."""
+        supported = {
+            "generate": self.config.has_lm_head,
+            "classify": self.classifier is not None,
+            "embed": self.embedder.fault is None,
+        }
+        return [task for task in supported if supported[task]]
+
     def abilities(self) -> str:
         """Return the model's tasks (generate, classify, embed) as words for an error message.
 
         The text completes a sentence that begins "It can".
         """
-        able = {
-            "generate and score text": self.config.has_lm_head,
-            "classify (/classify, LLM.classify or --classify)": self.classifier is not None,
-            "embed (/v1/embeddings, LLM.embed or --embed)": self.embedder.fault is None,
+        words = {
+            "generate": "generate and score text",
+            "classify": "classify (/classify, LLM.classify or --classify)",
+            "embed": "embed (/v1/embeddings, LLM.embed or --embed)",
         }
-        return ", and ".join(words for words in able if able[words]) or "do nothing else"
+        return ", and ".join(words[task] for task in self.tasks) or "do nothing else"
 
     def soft_length(self, options: Options) -> int:
         """Return the number of tokens in the options' soft prompt, or 0 if they name none.

@@ -200,3 +200,8 @@ def _check_phrases(field: str, phrases: tuple[str, ...], limit: int) -> None:
 
 def default_of(option: str) -> Any:
     return Options.model_fields[option].default
+
+
+def whole_if_integral(value: Any) -> Any:
+    """Return 40 for 40.0, since JSON has one kind of number, and any other value unchanged."""
+    return int(value) if type(value) is float and value.is_integer() else value

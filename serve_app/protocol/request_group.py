@@ -78,10 +78,7 @@ class RequestGroup(OutputQueue):
     def __init__(self, requests: Sequence[Request]) -> None:
         super().__init__()
         self.requests = {request.id: request for request in requests}
-        self.unfinished = {
-            request.id: request.options.n - sum(one.finished for one in request.progress.values())
-            for request in requests
-        }
+        self.unfinished = {request.id: request.unfinished_choices for request in requests}
         """Maps the id of each unfinished request to the number of its choices yet to finish.
 
         It follows the outputs that have been put, of which the reader may have taken fewer.

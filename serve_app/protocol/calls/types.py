@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from serve_app.protocol.messages import TokenScore
+from serve_app.protocol.options import MAX_POOLED_INPUTS, MAX_PROMPTS
 
 Method = Literal["generate", "chat", "score", "embed", "classify"]
 
@@ -26,6 +27,16 @@ class ModelCall:
     """The index of each of `inputs` in the caller's whole list, for answers and error messages."""
     total: int
     """The length of the caller's whole list."""
+
+    @property
+    def pools(self) -> bool:
+        """Whether each input becomes one pooled hidden state, to embed or to classify."""
+        return self.method in ("embed", "classify")
+
+    @property
+    def most_inputs(self) -> int:
+        """The most inputs that a server takes in one request for this method."""
+        return MAX_POOLED_INPUTS if self.pools else MAX_PROMPTS
 
 
 class Answer(NamedTuple):

@@ -13,7 +13,7 @@ from serve_app.errors import OverloadedError
 from serve_app.protocol.messages import Request
 from serve_app.protocol.options import MAX_PROMPTS
 from serve_app.protocol.request_group import RequestGroup
-from serve_app.serving.dispatch.replica_client import ReplicaClient
+from serve_app.serving.dispatch.replica_client import ReplicaClient, count_down
 
 
 def within_share(held: Mapping[str, int], key_id: str, wanted: int, limit: int) -> bool:
@@ -53,9 +53,7 @@ class Admission:
             yield
         finally:
             self.prompts_in_flight -= len(requests)
-            self._places[key_id] -= places
-            if not self._places[key_id]:
-                del self._places[key_id]
+            count_down(self._places, key_id, places)
 
 
 def in_placing_order(queue: Sequence[RequestGroup]) -> list[RequestGroup]:

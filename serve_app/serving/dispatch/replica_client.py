@@ -145,14 +145,14 @@ class ReplicaClient:
 
     def _forget(self, request_id: str) -> None:
         group = self.in_flight.pop(request_id).group
-        _count_down(self.groups, group)
+        count_down(self.groups, group)
         if group not in self.groups:
-            _count_down(self.calls_by_key, group.first.key_id)
+            count_down(self.calls_by_key, group.first.key_id)
 
 
-def _count_down(counts: Counter[Any], key: object) -> None:
-    """Subtract one from a count, and delete it at zero."""
-    counts[key] -= 1
+def count_down(counts: Counter[Any], key: object, amount: int = 1) -> None:
+    """Subtract from a count, and delete it at zero."""
+    counts[key] -= amount
     if not counts[key]:
         del counts[key]
 

@@ -95,11 +95,6 @@ async def _adapters(served: ServedModel) -> list[Model]:
 
 
 def _describe(info: ModelInfo, name: str, parent: str | None = None) -> Model:
-    can = {
-        "generate": info.config.has_lm_head,
-        "classify": info.classifier is not None,
-        "embed": info.embedder.fault is None,
-    }
     return Model(
         id=name,
         object="model",
@@ -107,7 +102,7 @@ def _describe(info: ModelInfo, name: str, parent: str | None = None) -> Model:
         owned_by="gptj-serve",
         parent=parent,
         max_model_len=info.config.context,
-        supported_tasks=[task for task in can if can[task]],
+        supported_tasks=info.tasks,
         soft_prompts=[
             SoftPrompt(name=name, task=task, tokens=len(rows))
             for task, (name, rows) in enumerate(info.soft_prompts.items())
