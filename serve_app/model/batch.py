@@ -6,6 +6,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from numpy.typing import NDArray
 
+from serve_app.model.residual import Taps
 from serve_app.model.transfer import upload, upload_together
 
 Array = TypeVar("Array")
@@ -64,6 +65,8 @@ class Batch(Generic[Array]):
     """
     beam_parents: Array
     """[beams]: the beam whose history each beam continues, as an index into `beams`."""
+    taps: Taps | None = None
+    """The step's reads and edits of the residual stream. Their arrays stay on the host."""
 
 
 HostBatch = Batch[NDArray[Any]]
@@ -104,5 +107,6 @@ class Carried(NamedTuple):
 def to_device(batch: HostBatch, device: torch.device) -> DeviceBatch:
     integers = dict(vars(batch))
     overrides = upload(integers.pop("overrides"), device)
+    taps = integers.pop("taps")
     placed = upload_together(list(integers.values()), device)
-    return Batch(overrides=overrides, **dict(zip(integers, placed, strict=True)))
+    return Batch(overrides=overrides, taps=taps, **dict(zip(integers, placed, strict=True)))

@@ -12,6 +12,7 @@ from serve_app.protocol.constraints.forms import Constraint
 from serve_app.protocol.heads import PoolingMode
 from serve_app.protocol.model_info import AdapterInfo
 from serve_app.protocol.options import Options
+from serve_app.protocol.residual import Change, LensTokens, Reading
 from serve_app.protocol.rules import BadWords, Biases
 
 FinishReason = Literal["stop", "length", "error"]
@@ -45,7 +46,10 @@ class Output:
     scores: list[TokenScore] = field(default_factory=list)
     """The score of each of `token_ids`, if `logprobs` was given."""
     prompt_scores: list[TokenScore] | None = None
-    """The scores of the prompt's tokens from `score_from` on. Set in a choice's first output."""
+    """The scores of the prompt's tokens from `score_from` on, and then of each of `answers`.
+
+    Set in a choice's first output.
+    """
     finish_reason: FinishReason | None = None
     error: str | None = None
     """The message for the finish reason "error", which ends all the request's choices."""
@@ -66,6 +70,12 @@ class Output:
     """The logits that each new token was sampled from. Set whenever `prompt_logits` is."""
     pooled: NDArray[np.float32] | None = None
     """The prompt's pooled final hidden states, for a request with `pooling`."""
+    prompt_states: NDArray[np.float32] | None = None
+    """[layers, positions, width]: the prompt's states that `reading` names. In the last output."""
+    new_states: NDArray[np.float32] | None = None
+    """[layers, new tokens, width]: the states that the new tokens were sampled from."""
+    lens: LensTokens | None = None
+    """What `reading.lens` asks for, in place of `prompt_states`."""
 
     def absorb(self, later: "Output") -> None:
         """Append a later output of the same choice to this output, in place."""
@@ -85,6 +95,9 @@ class Output:
         self.prompt_logits = later.prompt_logits
         self.logits = later.logits
         self.pooled = later.pooled
+        self.prompt_states = later.prompt_states
+        self.new_states = later.new_states
+        self.lens = later.lens
 
 
 def merge_outputs(outputs: Iterable[Output]) -> list[Output]:
@@ -139,6 +152,15 @@ class Request:
     stream: bool = False
     score_from: int | None = None
     """The index of the first prompt token to score, which is at least 1."""
+    answers: tuple[int, ...] = ()
+    """Candidates for the token after the prompt, all scored from the prompt's last position.
+
+    They need `max_tokens` of 0, and a `score_from`, which may be the prompt's length.
+    """
+    changes: tuple[Change, ...] = ()
+    """The interventions on the residual stream, in the order in which they apply."""
+    reading: Reading | None = None
+    """The hidden states to return. A request with any does not stream."""
     return_logits: bool = False
     pooling: PoolingMode | None = None
     may_shorten: bool = False

@@ -108,7 +108,9 @@ class DecodeGraphs:
         self._inputs = torch.zeros(size, dtype=torch.int64, device=kv.device)
         self._hidden = torch.zeros(largest.rows, model.backend.config.width, device=kv.device)
         empty = self._inputs[:0]
-        self._no_batch: DeviceBatch = Batch(**{field.name: empty for field in fields(Batch)})
+        self._no_batch: DeviceBatch = Batch(
+            **{field.name: empty for field in fields(Batch)} | {"taps": None}
+        )
         self._replays = {
             variant: capture(partial(self._run_layers, variant)) for variant in self.variants
         }
