@@ -15,6 +15,7 @@ from serve_app.model.adapters.slots import Adapt
 from serve_app.model.batch import DeviceBatch
 from serve_app.model.gptj import GPTJ
 from serve_app.model.plain.backend import Backend
+from serve_app.model.taps import Tap
 from serve_app.model.weights import Embedding, Part
 
 IDLE_UNITS = 32
@@ -43,7 +44,13 @@ class GPTNeo(GPTJ):
         return super().embed(batch).add_(self._positions.index_select(0, batch.positions))
 
     def transform(
-        self, hidden: Tensor, kv: Tensor, batch: DeviceBatch, plan: Any, adapt: Adapt | None = None
+        self,
+        hidden: Tensor,
+        kv: Tensor,
+        batch: DeviceBatch,
+        plan: Any,
+        adapt: Adapt | None = None,
+        tap: Tap | None = None,
     ) -> Tensor:
         backend = self.backend
         form = "tanh" if backend.config.activation == "gelu_tanh" else "none"

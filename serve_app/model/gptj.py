@@ -1,6 +1,7 @@
 """GPT-J's forward pass, which is the same on every device."""
 
 from collections.abc import Callable, Iterable
+from itertools import pairwise
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +12,7 @@ from serve_app.model.adapters.weights import CONTRACTING, EXPANDING
 from serve_app.model.batch import DeviceBatch
 from serve_app.model.plain.backend import Backend, Block
 from serve_app.model.quantize import widened
+from serve_app.model.taps import Tap
 from serve_app.model.weights import Embedding, Layer, Norm, Part
 
 
@@ -57,30 +59,60 @@ class GPTJ:
         return hidden
 
     def transform(
-        self, hidden: Tensor, kv: Tensor, batch: DeviceBatch, plan: Any, adapt: Adapt | None = None
+        self,
+        hidden: Tensor,
+        kv: Tensor,
+        batch: DeviceBatch,
+        plan: Any,
+        adapt: Adapt | None = None,
+        tap: Tap | None = None,
     ) -> Tensor:
         """Run the layers over the float32 residual stream, in place.
 
         Rows that are not among the batch's `output_rows` may be left unfinished.
         """
-        if self.joined and not adapt:
-            for finished in self.joined(hidden, kv, batch, plan):
+        step = (hidden, kv, batch, plan, adapt)
+        if tap is None:
+            update = self._run_blocks(*step, range(len(self.blocks)), batch.output_rows)
+            return hidden if update is None else hidden.add_(update)
+        for first, stop in pairwise([0, *tap.stops]):
+            wanted = tap.last_rows if stop == tap.stops[-1] else None
+            tap(stop, hidden, self._run_blocks(*step, range(first, stop), wanted))
+        return hidden
+
+    def _run_blocks(
+        self,
+        hidden: Tensor,
+        kv: Tensor,
+        batch: DeviceBatch,
+        plan: Any,
+        adapt: Adapt | None,
+        layers: range,
+        wanted: Tensor | None,
+    ) -> Tensor | None:
+        """Run some adjacent blocks, and return any update that is still to be added to `hidden`.
+
+        If `wanted` is given, the last of the blocks need finish only those rows.
+        """
+        if self.joined and layers and not adapt:
+            for finished in self.joined(hidden, kv, batch, plan, layers, wanted):
                 self.layers_run += finished
-            return hidden
+            return None
         backend = self.backend
         update = None
-        for layer, (block, cache) in enumerate(zip(self.blocks, kv, strict=True)):
+        for layer in layers:
+            block = self.blocks[layer]
             normed = backend.add_and_norm(hidden, update, block.norm)
             fused = block.expand(normed)
             if adapt:
                 adapt(layer, EXPANDING, backend.unrounded(normed), fused)
-            attended = backend.attend_and_activate(fused, cache, batch, plan)
+            attended = backend.attend_and_activate(fused, kv[layer], batch, plan)
             update = block.contract(attended)
             if adapt:
                 adapt(layer, CONTRACTING, backend.unrounded(attended), update)
             update = self.reduce(update)
             self.layers_run += 1
-        return hidden if update is None else hidden.add_(update)
+        return update
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.output(self.backend.norm(hidden, self.final_norm)).float()

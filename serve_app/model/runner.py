@@ -12,6 +12,7 @@ from serve_app.model.adapters.weights import AdapterWeights
 from serve_app.model.batch import Carried, DeviceBatch, HostBatch, to_device
 from serve_app.model.gptj import GPTJ
 from serve_app.model.kv import BeamOrigins, allocate_kv, copy_blocks
+from serve_app.model.taps import PlainTap
 from serve_app.settings.engine import USUAL_BATCH_SIZE
 
 SamplingKernel = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -40,7 +41,8 @@ class ModelRunner(ABC):
     def run(self, batch: HostBatch, carried: Carried | None = None) -> Tensor:
         """Run one step.
 
-        Return the hidden states of `batch.output_rows`, valid until the next step.
+        Return the hidden states of `batch.output_rows`, followed by those of each of the batch's
+        reads. They are valid until the next step.
         """
 
     @abstractmethod
@@ -103,7 +105,11 @@ class LocalRunner(ModelRunner):
     ) -> Tensor:
         slots = self.model.adapters if len(batch.adapters) else None
         adapt = slots.select(batch.adapters, placed.adapters) if slots else None
-        hidden = self.model.transform(self._embed(placed, carried), self.kv, placed, plan, adapt)
+        hidden = self._embed(placed, carried)
+        tap = PlainTap(batch, hidden.shape[1], hidden.device) if batch.taps else None
+        self.model.transform(hidden, self.kv, placed, plan, adapt, tap)
+        if tap:
+            return tap.result(hidden, placed.output_rows)
         return hidden.index_select(0, placed.output_rows)
 
     def _embed(self, batch: DeviceBatch, carried: Carried | None) -> Tensor:

@@ -19,9 +19,9 @@ MOST_TOKENS = 32
 A larger step makes one call per layer, so that it can report progress.
 """
 TOKENS_PER_OUTPUT = 4
-"""The ratio of a step's tokens to its output rows from which the last layer is trimmed.
+"""The ratio of a step's tokens to its wanted rows from which the last layer is trimmed.
 
-A trimmed layer writes every token's KV, but computes the rest only for the output rows.
+A trimmed layer writes every token's KV, but computes the rest only for the wanted rows.
 """
 
 
@@ -47,33 +47,45 @@ class CompiledLayers:
         self._scratch = products[0].operands
 
     def __call__(
-        self, hidden: Tensor, kv: Tensor, batch: DeviceBatch, plan: StepFields
+        self,
+        hidden: Tensor,
+        kv: Tensor,
+        batch: DeviceBatch,
+        plan: StepFields,
+        layers: range,
+        wanted: Tensor | None,
     ) -> Iterator[int]:
-        layers = len(self._blocks)
+        held = len(self._blocks)
         found = (hidden.dtype, hidden.shape, hidden.is_contiguous(), len(kv), kv.is_contiguous())
-        if found != (torch.float32, (plan.tokens, self._config.width), True, layers, True):
+        if found != (torch.float32, (plan.tokens, self._config.width), True, held, True):
             raise ValueError("the hidden states or the KV cache do not belong to this step")
-        trims = TOKENS_PER_OUTPUT * len(batch.output_rows) <= plan.tokens
-        whole = layers - 1 if trims else layers
-        together = max(whole, 1) if plan.tokens <= MOST_TOKENS else 1
-        for first in range(0, whole, together):
+        if wanted is not None and TOKENS_PER_OUTPUT * len(wanted) > plan.tokens:
+            wanted = None
+        whole = layers if wanted is None else layers[:-1]
+        together = max(len(whole), 1) if plan.tokens <= MOST_TOKENS else 1
+        for first in whole[::together]:
             self._run(hidden, kv, plan, first, together, WHOLE_LAYER)
             yield together
-        if trims:
-            self._run(hidden, kv, plan, whole, 1, ONLY_KV)
-            if len(batch.output_rows):
-                self._finish_outputs(hidden, kv, plan, batch)
+        if wanted is not None:
+            self._run(hidden, kv, plan, layers[-1], 1, ONLY_KV)
+            if len(wanted):
+                self._finish_rows(hidden, kv, plan, batch, layers[-1], wanted)
             yield 1
 
-    def _finish_outputs(
-        self, hidden: Tensor, kv: Tensor, plan: StepFields, batch: DeviceBatch
+    def _finish_rows(
+        self,
+        hidden: Tensor,
+        kv: Tensor,
+        plan: StepFields,
+        batch: DeviceBatch,
+        layer: int,
+        rows: Tensor,
     ) -> None:
-        """Run the last decoder layer for the batch's output rows only, updating `hidden` in place.
+        """Run one decoder layer for some rows only, updating `hidden` in place.
 
         The layer's KV must be written already. Each row is passed to the kernel as its own
         sequence.
         """
-        rows = batch.output_rows
         owners = torch.searchsorted(batch.starts, rows, right=True) - 1
         arrays = {
             "positions": batch.positions[rows],
@@ -88,7 +100,7 @@ class CompiledLayers:
         for name, array in arrays.items():
             setattr(narrowed, name, array.data_ptr())
         outputs = hidden[rows]
-        self._run(outputs, kv, narrowed, len(self._blocks) - 1, 1, ALL_BUT_KV)
+        self._run(outputs, kv, narrowed, layer, 1, ALL_BUT_KV)
         hidden[rows] = outputs
 
     def _run(

@@ -117,7 +117,7 @@ class DecodeGraphs:
 
     def takes(self, batch: HostBatch) -> bool:
         """Return whether this batch can run in a graph."""
-        if len(batch.tokens) > self.buckets[-1] or len(batch.override_rows):
+        if len(batch.tokens) > self.buckets[-1] or len(batch.override_rows) or batch.taps:
             return False
         if len(batch.tokens) == len(batch.lengths):
             return True

@@ -18,7 +18,10 @@ from serve_app.model.parallel.layout import RankLayout
 from serve_app.model.parallel.links import Links
 from serve_app.model.parallel.sharding import shard_adapter, shard_part
 from serve_app.model.plain.backend import Backend
+from serve_app.model.residual import Taps
 from serve_app.model.runner import ModelRunner
+from serve_app.model.taps import read_table
+from serve_app.model.transfer import upload
 from serve_app.model.weights import Part
 from serve_app.settings.engine import EngineSettings
 
@@ -78,10 +81,45 @@ class Rank:
                 slot, weights = batch
                 self.stage_adapter(weights)(slot)
             elif self.links.layout.downstream is None:
-                self.runner.run(batch)
+                self.run(batch)
             else:
-                every_row = replace(batch, output_rows=np.arange(len(batch.tokens)))
-                self.links.pass_on(self.runner.run(every_row))
+                tokens = len(batch.tokens)
+                result = self.run(replace(batch, output_rows=np.arange(tokens)))
+                self.links.pass_on(result[:tokens])
+                if len(result) > tokens:
+                    self.links.pass_on(result[tokens:])
+
+    @torch.inference_mode()
+    def run(self, batch: HostBatch) -> Tensor:
+        """Run this rank's share of a step, and return what `ModelRunner.run` does.
+
+        The states that earlier stages have read are included. Those of later stages are zero.
+        """
+        layout = self.links.layout
+        if batch.taps is None or layout.stages == 1:
+            return self.runner.run(batch)
+        blocks = layout.layers(self._config)
+        # A stage taps what its own blocks leave, and the first stage also taps the embedding.
+        tapped = range(blocks.start + (layout.stage > 0), blocks.stop + 1)
+        own = self.runner.run(replace(batch, taps=_share_of(batch.taps, tapped, blocks)))
+        outputs = len(batch.output_rows)
+        layers, _ = read_table(batch.taps.reads)
+        states = own.new_zeros(len(layers), own.shape[1])
+        if layout.upstream is not None and len(states):
+            self.links.receive(states)
+        places = upload(np.flatnonzero(np.isin(layers, tapped)), own.device)
+        return torch.cat([own[:outputs], states.index_copy_(0, places, own[outputs:])])
+
+
+def _share_of(taps: Taps, tapped: range, blocks: range) -> Taps:
+    """Return the taps at the layers `tapped`, numbered from the first of a stage's `blocks`."""
+    first = blocks.start
+    edits = [edit for edit in taps.edits if edit.layer in tapped and edit.layer <= taps.depth]
+    return Taps(
+        [edit._replace(layer=edit.layer - first) for edit in edits],
+        [read._replace(layer=read.layer - first) for read in taps.reads if read.layer in tapped],
+        min(max(taps.depth - first, 0), len(blocks)),
+    )
 
 
 class LeadingRunner(ModelRunner):
@@ -102,7 +140,7 @@ class LeadingRunner(ModelRunner):
     def run(self, batch: HostBatch, carried: Carried | None = None) -> Tensor:
         try:
             self._links.announce(batch)
-            return self._local.run(batch)
+            return self._leader.run(batch)
         except Exception as error:
             # Even running out of memory is fatal here, since the other ranks are waiting mid-step.
             raise RankFailure(f"a step failed across the ranks: {error}") from error

@@ -21,10 +21,11 @@ from serve_app.model.weights import Matrix, Norm
 Activations = Any
 """A matmul's input: a tensor, or a back end's own quantised form of a tensor."""
 Linear = Callable[[Activations], Tensor]
-Layers = Callable[[Tensor, Tensor, DeviceBatch, Any], Iterator[int]]
-"""A function that runs every layer, given the first four arguments of `GPTJ.transform`.
+Layers = Callable[[Tensor, Tensor, DeviceBatch, Any, range, Tensor | None], Iterator[int]]
+"""A function that runs adjacent layers over the residual stream, in place.
 
-As it goes, it yields the number of layers that it has just finished."""
+It takes the first four arguments of `GPTJ.transform`, the layers, and the rows that the last layer
+has to finish, or None for all. As it goes, it yields the number of layers that it has finished."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,169 @@
+"""Applies a step's `Taps` to the residual stream, in plain torch on any device."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple, Protocol, get_args
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from serve_app.model.batch import HostBatch
+from serve_app.model.residual import Edit, EditKind, Read
+from serve_app.model.transfer import upload, upload_together
+
+KINDS: tuple[EditKind, ...] = get_args(EditKind)
+
+LARGEST_STATE = 1e16
+"""The largest magnitude that an edit may leave in the residual stream. A larger value becomes NaN.
+
+Not far above it, LayerNorm's float32 sum of squares overflows, and the norm returns only its bias:
+a result that is wrong but finite.
+"""
+
+Integers = NDArray[np.int64]
+
+
+class Tap(Protocol):
+    """What the forward pass calls between layers."""
+
+    stops: list[int]
+    """The layers at which to call, in rising order. No block runs after the last of them."""
+    last_rows: Tensor
+    """The rows that the last block has to finish."""
+
+    def __call__(self, layer: int, hidden: Tensor, update: Tensor | None) -> None:
+        """Add the previous block's `update` to `hidden`, edit it in place, and then read it."""
+
+
+class EditTable(NamedTuple):
+    """A step's edits with one entry for each edited row, sorted by layer and then by row.
+
+    The entries for one row of one layer are in the order in which they apply.
+    """
+
+    layers: Integers
+    rows: Integers
+    kinds: Integers
+    """Indices into `KINDS`."""
+    sources: Integers
+    """Indices into `vectors`."""
+    scales: NDArray[np.float32]
+    vectors: NDArray[np.float32]
+
+    @classmethod
+    def of(cls, edits: list[Edit]) -> "EditTable":
+        """Tabulate one or more edits."""
+        layers, kinds, rows, vectors, scales = zip(*edits, strict=True)
+        counts, held = (np.array([len(one) for one in arrays]) for arrays in (rows, vectors))
+        owners = np.repeat(np.arange(len(edits)), counts)
+        within = np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
+        sources = (held.cumsum() - held)[owners] + within % held[owners]
+        all_rows = np.concatenate(rows)
+        order = np.lexsort((all_rows, np.array(layers)[owners]))
+        owners = owners[order]
+        return cls(
+            np.array(layers)[owners],
+            all_rows[order],
+            np.array([KINDS.index(kind) for kind in kinds])[owners],
+            sources[order],
+            np.array(scales, np.float32)[owners],
+            np.concatenate(vectors),
+        )
+
+
+def read_table(reads: list[Read]) -> tuple[Integers, Integers]:
+    """Return the layer and the row of each state that a step reads, in the order of the result."""
+    layers = np.array([read.layer for read in reads], np.int64)
+    rows = [read.rows for read in reads]
+    counts = np.array([len(own) for own in rows], np.int64)
+    return layers.repeat(counts), np.concatenate([counts[:0], *rows])
+
+
+class _Round(NamedTuple):
+    """Edits of one kind at distinct rows of one layer, which can be applied together."""
+
+    kind: EditKind
+    rows: Tensor
+    sources: Tensor
+    scales: Tensor
+
+
+class PlainTap:
+    """The `Tap` of one step. Its cost grows with the tapped layers, not with the number of edits.
+
+    After the forward pass, `result` gives what `ModelRunner.run` returns.
+    """
+
+    def __init__(self, batch: HostBatch, width: int, device: torch.device) -> None:
+        assert batch.taps is not None
+        edits, reads, depth = batch.taps
+        self._rounds: dict[int, list[_Round]] = defaultdict(list)
+        if edits := [edit for edit in edits if edit.layer <= depth and len(edit.rows)]:
+            self._place_edits(EditTable.of(edits), device)
+        layers, rows = read_table(reads)
+        if (layers > depth).any():
+            raise ValueError(f"a step that stops at layer {depth} cannot read a later layer")
+        order = layers.argsort(kind="stable")
+        last_rows = np.union1d(batch.output_rows, rows[layers == depth])
+        arrays = [rows[order], len(batch.output_rows) + order, last_rows]
+        read_rows, places, self.last_rows = upload_together(arrays, device)
+        self._reads = {
+            int(layers[order[run.start]]): (read_rows[run], places[run])
+            for run in _runs(layers[order])
+        }
+        self._result = torch.empty(len(batch.output_rows) + len(rows), width, device=device)
+        self.stops = sorted({*self._rounds, *self._reads, depth})
+
+    def _place_edits(self, table: EditTable, device: torch.device) -> None:
+        index = np.arange(len(table.rows))
+        repeats = (np.diff(table.layers, prepend=-1) == 0) & (np.diff(table.rows, prepend=-1) == 0)
+        turns = index - np.maximum.accumulate(np.where(repeats, 0, index))
+        keys = (table.layers * len(index) + turns) * len(KINDS) + table.kinds
+        order = keys.argsort(kind="stable")
+        rows, sources = upload_together([table.rows[order], table.sources[order]], device)
+        scales = upload(table.scales[order, None], device)
+        self._vectors = upload(table.vectors, device)
+        for run in _runs(keys[order]):
+            first = order[run.start]
+            together = _Round(KINDS[table.kinds[first]], rows[run], sources[run], scales[run])
+            self._rounds[int(table.layers[first])].append(together)
+
+    def __call__(self, layer: int, hidden: Tensor, update: Tensor | None) -> None:
+        if update is not None:
+            hidden += update
+        for kind, rows, sources, scales in self._rounds.get(layer, ()):
+            vectors = self._vectors.index_select(0, sources)
+            hidden.index_copy_(
+                0, rows, _edited(kind, hidden.index_select(0, rows), vectors, scales)
+            )
+        if layer in self._reads:
+            rows, places = self._reads[layer]
+            self._result.index_copy_(0, places, hidden.index_select(0, rows))
+
+    def result(self, hidden: Tensor, output_rows: Tensor) -> Tensor:
+        """Return the output rows of `hidden`, followed by the states that were read."""
+        torch.index_select(hidden, 0, output_rows, out=self._result[: len(output_rows)])
+        return self._result
+
+
+def _edited(kind: EditKind, states: Tensor, vectors: Tensor, scales: Tensor) -> Tensor:
+    """Return the states after an edit of each. `vectors` is overwritten.
+
+    A row's bits do not depend on the other rows. A matmul or a fused multiply-add would not promise
+    that, since torch chooses their kernels by the tensors' sizes.
+    """
+    if kind == "remove":
+        scales = -scales * (states * vectors).sum(1, keepdim=True)
+    edited = vectors.mul_(scales)
+    if kind != "set":
+        edited += states
+    return edited.masked_fill_(edited.abs() > LARGEST_STATE, torch.nan)
+
+
+def _runs(keys: Integers) -> Iterator[slice]:
+    """Yield the slice of each run of equal keys. No key is negative."""
+    bounds = np.flatnonzero(np.diff(keys, prepend=-1, append=-1))
+    return (slice(start, stop) for start, stop in pairwise(bounds.tolist()))
