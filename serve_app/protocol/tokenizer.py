@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cache, cached_property
 
 import tokenizers
 
@@ -39,7 +39,9 @@ class Tokenizer:
         self._special_start = re.compile(f"(?={names or '(?!)'}).", re.DOTALL)
         decoder = self._inner.decoder
         self._decoding = json.dumps(json.loads(decoder.__getstate__())) if decoder else ""
-        self._bytes: dict[int, bytes] = {}
+        # A reply may describe every prompt token, and `cache` answers with no Python call.
+        self.token_bytes = cache(self._look_up)
+        self.label = cache(self._label)
         self.vocab_size = vocab_size
 
     def encode(self, text: str) -> list[int]:
@@ -62,16 +64,11 @@ class Tokenizer:
         """Return the tokens' bytes, joined."""
         return b"".join(map(self.token_bytes, tokens))
 
-    def token_bytes(self, token: int) -> bytes:
-        if token not in self._bytes:
-            self._bytes[token] = self._look_up(token)
-        return self._bytes[token]
-
     def shown_bytes(self, token: int, skip_special: bool) -> bytes:
         """Return the bytes that a token adds to the output: none for a skipped special token."""
         return b"" if skip_special and token in self.special else self.token_bytes(token)
 
-    def label(self, token: int) -> str:
+    def _label(self, token: int) -> str:
         r"""Return a token's text for `logprobs`.
 
         A token that is not valid UTF-8 by itself is written like `bytes:\xf0\x9f`.

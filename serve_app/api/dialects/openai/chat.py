@@ -17,7 +17,7 @@ from serve_app.api.dialects.openai.conversation import (
 )
 from serve_app.api.dialects.openai.errors import DOCUMENTED_ERRORS
 from serve_app.api.dialects.openai.generating import NO_EFFECT, GeneratingBody, ReplyWriter, Usage
-from serve_app.api.dialects.openai.prompt_logprobs import PromptLogprobs, prompt_logprobs
+from serve_app.api.dialects.openai.logprobs import PromptLogprobs, prompt_logprobs
 from serve_app.api.replies import DOCUMENTED_STREAM
 from serve_app.api.resuming import received
 from serve_app.api.served_model import ServedModel

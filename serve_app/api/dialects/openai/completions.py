@@ -1,6 +1,7 @@
 """OpenAI's POST /v1/completions."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Annotated, Any, Literal, NotRequired, cast
 
 import fastapi
@@ -11,14 +12,20 @@ from serve_app.api.bodies import ListOf, documented_body, expected, with_options
 from serve_app.api.call import Call
 from serve_app.api.dialects.openai.errors import DOCUMENTED_ERRORS
 from serve_app.api.dialects.openai.generating import GeneratingBody, ReplyWriter, Usage
-from serve_app.api.dialects.openai.prompt_logprobs import PromptLogprobs, prompt_logprobs
+from serve_app.api.dialects.openai.logprobs import (
+    Logprobs,
+    PromptLogprobs,
+    TextOffsets,
+    add_scores,
+    prompt_logprobs,
+)
 from serve_app.api.limits import check_count, within_limits
 from serve_app.api.replies import DOCUMENTED_STREAM
 from serve_app.api.resuming import received
 from serve_app.api.served_model import ServedModel
 from serve_app.errors import RequestError, naming_item
 from serve_app.protocol.input_processor import Prompt
-from serve_app.protocol.messages import FinishReason, Output, Request, TokenScore
+from serve_app.protocol.messages import FinishReason, Output, Request
 from serve_app.protocol.spelling import Spelling
 from serve_app.protocol.tokenizer import Tokenizer
 
@@ -41,13 +48,6 @@ class CompletionBody(GeneratingBody):
             return [cast(Prompt, self.prompt)]
         check_count("prompt", self.prompt)
         return cast(list[Prompt], self.prompt)
-
-
-class Logprobs(TypedDict):
-    tokens: list[str]
-    token_logprobs: list[float | None]
-    top_logprobs: list[dict[str, float] | None]
-    text_offset: list[int]
 
 
 class ChoiceJson(TypedDict):
@@ -98,10 +98,8 @@ class ChoiceWriter:
         self._with_ids = body.return_token_ids
         self._top = body.alternatives
         self._prompt_top = body.prompt_logprobs
-        self._spelling = Spelling()
-        self._offset = 0
         self._repeated = ""
-        self._begun = self._skips_special = False
+        self._begun = False
 
     def write(self, output: Output) -> ChoiceJson:
         echo = None if self._begun else self._echo
@@ -112,7 +110,7 @@ class ChoiceWriter:
             "finish_reason": output.finish_reason,
         }
         if self._top is not None:
-            choice["logprobs"] = self._logprobs(output, echo)
+            choice["logprobs"] = self._logprobs(output, echo, self._top)
         if self._prompt_top is not None and output.prompt_scores is not None:
             scores = output.prompt_scores
             choice["prompt_logprobs"] = prompt_logprobs(self._tokenizer, scores, self._prompt_top)
@@ -131,57 +129,36 @@ class ChoiceWriter:
         """
         if repeat_text:
             self._repeated = (self._echo or "") + sent.text
-        self._spelling = Spelling.before_output(self._request, self._tokenizer)
-        self._skips_special = self._request.options.skip_special_tokens
-        self._offset = len(self._echo or "")
         self._begun = True
-        for token in sent.token_ids:
-            self._advance(token)
+        self._advance(sent.token_ids)
 
-    def _logprobs(self, output: Output, echo: str | None) -> Logprobs:
+    def _logprobs(self, output: Output, echo: str | None, top: int) -> Logprobs:
+        tokenizer = self._tokenizer
         table = Logprobs(tokens=[], token_logprobs=[], top_logprobs=[], text_offset=[])
-        prompt = self._request.prompt
         if echo is not None:
-            self._add(table, prompt[0], None)
-            for score in output.prompt_scores or ():
-                self._add(table, score.token, score)
+            prompt = self._request.prompt
+            table["tokens"].append(tokenizer.label(prompt[0]))
+            table["token_logprobs"].append(None)
+            table["top_logprobs"].append(None)
+            add_scores(table, tokenizer, output.prompt_scores or (), top)
+            offsets = TextOffsets(Spelling()).read(map(tokenizer.token_bytes, prompt))
             # Offsets can overshoot if the tokenizer normalised the prompt, or the prompt was empty.
-            table["text_offset"] = [min(offset, len(echo)) for offset in table["text_offset"]]
-            self._offset = len(echo)
-        if not self._begun:
-            self._spelling = Spelling.before_output(self._request, self._tokenizer)
-            self._skips_special = self._request.options.skip_special_tokens
-        for score in output.scores:
-            self._add(table, score.token, score)
+            if max(offsets) > len(echo):
+                offsets = [min(offset, len(echo)) for offset in offsets]
+            table["text_offset"] = offsets
+        add_scores(table, tokenizer, output.scores, top)
+        table["text_offset"] += self._advance([score.token for score in output.scores])
         return table
 
-    def _add(self, table: Logprobs, token: int, score: TokenScore | None) -> None:
-        table["tokens"].append(self._tokenizer.label(token))
-        table["token_logprobs"].append(score.logprob if score else None)
-        table["top_logprobs"].append(self._alternatives(score) if score else None)
-        table["text_offset"].append(self._advance(token))
+    @cached_property
+    def _offsets(self) -> TextOffsets:
+        spelling = Spelling.before_output(self._request, self._tokenizer)
+        return TextOffsets(spelling, len(self._echo or ""))
 
-    def _advance(self, token: int) -> int:
-        """Move past a token, and return the offset of the character in which the token starts."""
-        data = self._tokenizer.shown_bytes(token, self._skips_special)
-        start = self._offset + self._spelling.abandoned_by(data)
-        text, self._spelling = self._spelling.read(data)
-        self._offset += len(text)
-        return start
-
-    def _alternatives(self, score: TokenScore) -> dict[str, float]:
-        """Map the likeliest tokens to their log-probabilities. Like OpenAI, add the chosen
-        token.
-        """
-        chosen = self._tokenizer.label(score.token)
-        top: dict[str, float] = {}
-        for token, logprob in score.top[: self._top]:
-            label = self._tokenizer.label(token)
-            # Pythia's vocabulary has two tokens for some runs of spaces.
-            taken = token != score.token and (label == chosen or label in top)
-            top[f"token_id:{token}" if taken else label] = logprob
-        top[chosen] = score.logprob
-        return top
+    def _advance(self, tokens: list[int]) -> list[int]:
+        """Move past new tokens, and return their offsets in the choice's text."""
+        skips = self._request.options.skip_special_tokens
+        return self._offsets.read(self._tokenizer.shown_bytes(token, skips) for token in tokens)
 
 
 _BODY = with_options(CompletionBody, skip=["logprobs"])
