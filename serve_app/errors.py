@@ -48,8 +48,12 @@ class RequestError(GptjError):
         return f"{self.field}: {self.problem}"
 
 
-class StrictnessError(RequestError):
-    """A request is refused, but a server started with `lenient=true` would accept it."""
+class TooLongError(RequestError):
+    """A prompt, with the tokens that it may generate, does not fit the context or the KV cache."""
+
+
+class StrictnessError(TooLongError):
+    """A request is too long, but a server started with `lenient=true` would shorten it."""
 
 
 class GenerationError(GptjError):

@@ -9,6 +9,7 @@ from serve_app.errors import (
     OverloadedError,
     RequestError,
     StrictnessError,
+    TooLongError,
     UnavailableError,
 )
 
@@ -41,7 +42,8 @@ def as_http_error(error: Exception, names: Mapping[str, str]) -> HttpError | Non
         case RequestError():
             name = names.get(error.field, error.field)
             hint = LENIENT_HINT if isinstance(error, StrictnessError) else ""
-            return HttpError(400, f"{name}: {error.problem}{hint}", param=name)
+            code = "context_length_exceeded" if isinstance(error, TooLongError) else None
+            return HttpError(400, f"{name}: {error.problem}{hint}", code, name)
         case OverloadedError():
             return HttpError(429, str(error), "overloaded", headers={"Retry-After": "1"})
         case UnavailableError():

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from dataclasses import dataclass, replace
 
-from serve_app.errors import RequestError
+from serve_app.errors import RequestError, TooLongError
 from serve_app.model.config import BLOCK_SIZE, blocks_for
 from serve_app.protocol.messages import Request
 
@@ -61,7 +61,7 @@ class Capacity:
             field = "min_tokens"
         else:
             field = "max_tokens"
-        return RequestError(
+        return TooLongError(
             field,
             f"{prompt} prompt tokens and {branches} x {options.max_tokens} new tokens need a KV "
             f"cache of {needed * BLOCK_SIZE} tokens, but it holds {self.blocks * BLOCK_SIZE}",

@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 from numbers import Integral
 from typing import Any
 
-from serve_app.errors import RequestError, StrictnessError
+from serve_app.errors import RequestError, StrictnessError, TooLongError
 from serve_app.model.config import MAX_POSITIONS
 from serve_app.protocol.adapters import AdapterTable
 from serve_app.protocol.chain import Chain
@@ -176,7 +176,7 @@ class InputProcessor:
             while limit and 2 * read < len(prompt):
                 if len(self.tokenizer.encode(prompt[:read])) > limit + _TOKENS_AT_A_CUT:
                     problem = f"has {len(prompt)} characters, far past the limit of {limit} tokens"
-                    raise RequestError(field, problem)
+                    raise TooLongError(field, problem)
                 read *= 2
             prompt = self.tokenizer.encode(prompt)
         self._check_ids(field, prompt)
@@ -274,12 +274,12 @@ class InputProcessor:
         if options.soft_prompt is not None:
             limit += " after the soft prompt"
         if prompt >= room and cut:
-            raise RequestError(
+            raise TooLongError(
                 "prompt", f"{prompt} prompt tokens leave no room for output: {limit}"
             )
         problem = f"{prompt} prompt tokens + {new} new tokens = {prompt + new}, but {limit}"
         if prompt >= room:
-            raise RequestError("prompt", problem)
+            raise TooLongError("prompt", problem)
         if prompt + options.min_tokens > room:
-            raise RequestError("min_tokens", problem)
+            raise TooLongError("min_tokens", problem)
         raise StrictnessError("max_tokens", problem)

@@ -51,7 +51,7 @@ async function continueReply(view) {
     });
   } catch (error) {
     if (error.field === "resume") throw failure(`This reply cannot be continued: ${problemOf(error)}`);
-    if (error.field !== "max_tokens" || !isTooLong(error)) throw error;
+    if (error.field !== "max_tokens" || !error.isTooLong) throw error;
     throw failure(`max_tokens: there is no room for so many after this reply's ${ids.length}. (${problemOf(error)})`, error.field);
   }
 }

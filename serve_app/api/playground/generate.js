@@ -70,12 +70,8 @@ async function answer(view, turns) {
       saveForm();
     });
   } catch (error) {
-    throw view === views.chat && isTooLong(error) ? await chatTooLong(error, turns, request) : error;
+    throw view === views.chat && error.isTooLong ? await chatTooLong(error, turns, request) : error;
   }
-}
-
-function isTooLong({field, message}) {
-  return ["messages", "max_tokens"].includes(field) && /\blimit\b|KV cache/.test(message);
 }
 
 async function countTokens(prompt) {

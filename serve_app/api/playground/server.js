@@ -21,7 +21,8 @@ function refusal(error, reply = null) {
   if (reply?.status === 429) {
     return failure(`The server is busy. Try again in ${reply.headers.get("Retry-After") ?? 1} s.`);
   }
-  return failure(error?.message ?? `The server answered ${reply?.status}.`, error?.param);
+  const refused = failure(error?.message ?? `The server answered ${reply?.status}.`, error?.param);
+  return Object.assign(refused, {isTooLong: error?.code === "context_length_exceeded"});
 }
 
 async function call(path, options = {}) {

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from itertools import takewhile
 
-from serve_app.errors import RequestError
+from serve_app.errors import TooLongError
 from serve_app.protocol.chat.messages import Message
 from serve_app.protocol.input_processor import InputProcessor, Prompt
 
@@ -20,7 +20,7 @@ def shortened(
 
     System messages are always kept. A turn begins at a user's message, so a tool's result is
     dropped together with its call. If the last turn alone is too long, its start is cut off. Raises
-    RequestError if the system messages and tools alone do not fit.
+    TooLongError if the system messages and tools alone do not fit.
     """
 
     def start_of(prompt: Prompt) -> list[int]:
@@ -52,5 +52,5 @@ def shortened(
         problem = (
             f"its instructions and tools alone take more than the {most_tokens} tokens that fit"
         )
-        raise RequestError("messages", problem)
+        raise TooLongError("messages", problem)
     return head + processor.last_tokens(prompt, most_tokens - len(head), "messages")

@@ -209,3 +209,21 @@ def test_any_json_value_is_served_or_refused_by_name(api, path, field, value):
     key = "text" if path == "/score" else "prompt"
     reply = api.post(path, {key: "a", field: value})
     assert reply.status_code == 200 or (reply.status_code == 400 and field in reply.text)
+
+
+@pytest.mark.parametrize(
+    ("body", "param", "code"),
+    [
+        ({"prompt": "a" * 256}, "prompt", "context_length_exceeded"),
+        ({"prompt": "a" * 9999}, "prompt", "context_length_exceeded"),
+        ({"prompt": "a", "max_tokens": 256}, "max_tokens", "context_length_exceeded"),
+        ({"prompt": "a", "min_tokens": 256}, "min_tokens", "context_length_exceeded"),
+        ({"prompt": "a", "max_tokens": 200, "n": 2}, "max_tokens", "context_length_exceeded"),
+        ({"prompt": "a", "max_tokens": -1}, "max_tokens", None),
+    ],
+)
+def test_what_does_not_fit_the_context_or_the_cache_has_openais_code(
+    cramped_api, body, param, code
+):
+    error = cramped_api.post("/v1/completions", body).json()["error"]
+    assert (error["param"], error["code"]) == (param, code)
