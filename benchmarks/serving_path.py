@@ -6,8 +6,10 @@ python -m benchmarks.serving_path [--vllm VENV] [--against COMMIT ...] [--ingres
 import argparse
 import sys
 import tempfile
+import time
 from collections import Counter, defaultdict
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -34,11 +36,13 @@ ROLES = (":Ingress", ":Replica", "haproxy", "ProxyActor", "api_server", "EngineC
 
 
 def cpu_seconds(server: contenders.Contender) -> Counter:
-    used, seen = Counter(), Counter()
+    """Return the CPU time that the server's processes and its client have used, by role."""
+    used, seen = Counter(client=time.process_time()), Counter()
     for process in sorted(server.processes(), key=lambda process: process.pid):
         with suppress(psutil.Error):
             title = " ".join(process.cmdline())
             role = next((role.strip(":") for role in ROLES if role in title[:120]), "the rest")
+            role = "client" if run_with_client.__module__ in title else role
             seen[role] += role != "the rest"
             used[role + (f" {seen[role]}" if seen[role] > 1 else "")] += sum(
                 process.cpu_times()[:2]
@@ -49,10 +53,11 @@ def cpu_seconds(server: contenders.Contender) -> Counter:
 def measure(
     server: contenders.Contender, load: Load, seconds: float, who: str = "ours"
 ) -> tuple[Tally, Counter]:
-    """Return a load's tally, and each process's CPU time unless it went through `AsyncClient`."""
+    """Return a load's tally, and each process's CPU time."""
     with server.awake():
         if who in CLIENTS:
-            return run_with_client(server, load, seconds, by_handle=CLIENTS[who]), Counter()
+            used = partial(cpu_seconds, server)
+            return run_with_client(server, load, seconds, used, by_handle=CLIENTS[who])
         run_closed_loop(server.url, load, min(seconds, 1))
         before = cpu_seconds(server)
         tally = run_closed_loop(server.url, load, seconds)
