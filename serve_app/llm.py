@@ -13,22 +13,24 @@ from typing import Any
 
 import torch
 
+from serve_app.checkpoints.adapters.arrays import Edits, HeldAdapter, from_arrays
 from serve_app.checkpoints.adapters.registry import AdapterRegistry
 from serve_app.checkpoints.adapters.unmerged import read_from_folder
+from serve_app.checkpoints.in_memory import name_of, open_in_memory
 from serve_app.checkpoints.sources.commits import begin_start
 from serve_app.engine.engine import Engine
 from serve_app.engine.thread import EngineThread
-from serve_app.errors import SettingsError, UnavailableError
+from serve_app.errors import RequestError, SettingsError, UnavailableError
 from serve_app.interface.asynchronous import AsyncMethods
 from serve_app.interface.blocking import BlockingMethods
-from serve_app.loading import build_engine, prepare, read_adapter
+from serve_app.loading import build_engine, prepare, prepare_checkpoint, read_adapter
 from serve_app.model.adapters.weights import AdapterWeights
 from serve_app.model.machine.nvidia import use_gpu
 from serve_app.model.weights import Part
 from serve_app.protocol.calls.plan import Plan
 from serve_app.protocol.calls.types import Answer, ModelCall
 from serve_app.protocol.messages import Request
-from serve_app.protocol.model_info import AdapterInfo
+from serve_app.protocol.model_info import AdapterInfo, ModelInfo
 from serve_app.protocol.options import CONSTRAINT_OPTIONS
 from serve_app.settings.engine import EngineSettings
 from serve_app.settings.resolve import resolve
@@ -37,49 +39,76 @@ _SLOW_OPTIONS = (*CONSTRAINT_OPTIONS, "bad_words", "context")
 _MOST_INPUTS_ON_THE_LOOP = 8
 _LONGEST_INPUT_ON_THE_LOOP = 2048
 """In characters or tokens. A larger call is tokenised on a thread, so that it delays no other."""
+_RANK_ON_A_CPU = 1024
+"""The default of `max_adapter_rank` on a CPU, where no memory is reserved for adapters."""
+
+Model = str | os.PathLike[str] | torch.nn.Module | None
 
 
-class LLM(BlockingMethods):
-    """A model loaded in this process. Calls from several threads share one continuous batch.
+class _WithSpareSlots(EngineSettings):
+    """The settings of an engine that keeps slots for adapters which are added as arrays."""
 
-    `model` is a hub id, a folder or a URL, and `settings` are the model and engine settings.
-    """
+    @property
+    def adapter_slots(self) -> int:
+        return self.max_loaded_adapters
+
+
+class _Local:
+    """What `LLM` and `AsyncLLM` have beyond a client's methods."""
 
     _transport: "LocalTransport"
 
-    def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
+    def __init__(self, model: Model = None, **settings: Any) -> None:
         self._transport = LocalTransport({"model": model, **settings})
+
+    def add_adapter(self, name: str, edits: Edits) -> None:
+        """Add or replace a low-rank adapter, which calls then choose with `adapter=name`.
+
+        `edits` maps the original model's module names, with or without `.weight`, to pairs of
+        arrays (keys, values), as ROME and MEMIT return them. The keys are [inputs, rank] and the
+        values [outputs, rank], or both are vectors. The module's weight gains `values @ keys.T`.
+        """
+        self._transport.add_adapter(name, edits)
+
+    def remove_adapter(self, name: str) -> None:
+        """Remove an adapter that `add_adapter` added. Requests that have begun still finish."""
+        self._transport.remove_adapter(name)
+
+
+class LLM(_Local, BlockingMethods):
+    """A model loaded in this process. Calls from several threads share one continuous batch.
+
+    `model` is a hub id, a folder or a URL, and `settings` are the model and engine settings. It can
+    also be a transformers model, whose weights are copied; `tokenizer` must then be given, and may
+    be a tokenizer object.
+    """
 
     @property
     def _engine(self) -> Engine:
         return self._transport.engine
 
 
-class AsyncLLM(AsyncMethods):
-    """`LLM` for asyncio. It takes the same arguments, and blocks only while the model loads."""
-
-    _transport: "LocalTransport"
-
-    def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
-        self._transport = LocalTransport({"model": model, **settings})
+class AsyncLLM(_Local, AsyncMethods):
+    """`LLM` for asyncio. It blocks only while the model loads, and while an adapter is added."""
 
 
 class LocalTransport:
     """Loads a model, and runs calls on its engine's thread."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
-        chosen = EngineSettings.model_validate(settings)
-        if chosen.ranks > 1:
-            raise SettingsError("tensor_parallel and pipeline_parallel need Ray: use gptj serve")
-        begin_start()
-        info, parts = prepare(resolve(chosen, gpu=use_gpu(chosen)))
+        info, parts = _prepare(settings)
         self._info = info
         self._adapters = adapters = AdapterRegistry(info, partial(read_from_folder, info))
+        self._added: set[str] = set()
+        """The names of the adapters that were added as arrays."""
+        self._naming = threading.Lock()
         gpu = torch.cuda.current_device() if info.device == "cuda" else None
         threads = torch.get_num_threads()
         interrupted = threading.Event()
 
         def fetch(adapter: AdapterInfo) -> AdapterWeights:
+            if isinstance(adapter, HeldAdapter):
+                return adapter.weights
             return adapters.weights(adapter) or read_adapter(info, adapter)
 
         def build() -> Engine:
@@ -115,6 +144,27 @@ class LocalTransport:
             async for outputs in batches:
                 yield plan.read(outputs)
 
+    def add_adapter(self, name: str, edits: Edits) -> None:
+        table = self.engine.processor.adapters
+        if not isinstance(self._info.settings, _WithSpareSlots):
+            raise SettingsError(
+                "a GPU reserves room for adapters when the model loads. Open the model with "
+                "max_adapter_rank=N, where N is the largest rank that you will add"
+            )
+        adapter = from_arrays(self._info, name, edits)
+        if table.is_listed(name):
+            raise RequestError("name", f"the setting adapters lists {name}; choose another name")
+        with self._naming:
+            self._added.add(name)
+            table.update(name, adapter)
+
+    def remove_adapter(self, name: str) -> None:
+        with self._naming:
+            if name not in self._added:
+                raise RequestError("name", f"add_adapter has added no adapter {name!r:.60}")
+            self._added.remove(name)
+            self.engine.processor.adapters.update(name, None)
+
     def close(self) -> None:
         self._free()
 
@@ -125,7 +175,10 @@ class LocalTransport:
         processor = self.engine.processor
         name = call.options.get("adapter")
         if isinstance(name, str) and not processor.adapters.is_listed(name):
-            processor.adapters.update(name, self._adapters.find(name))
+            found = None if name in self._added else self._adapters.find(name)
+            with self._naming:
+                if name not in self._added:
+                    processor.adapters.update(name, found)
         plan = Plan(processor, call)
         requests = list(plan.requests())
         return plan, [replace(request, group_id=requests[0].id) for request in requests]
@@ -140,6 +193,30 @@ class LocalTransport:
             or any(options.get(name) for name in _SLOW_OPTIONS)
             or (options.get("adapter") and self._info.settings.adapters_dir)
         )
+
+
+def _prepare(given: dict[str, Any]) -> tuple[ModelInfo, Iterator[Part]]:
+    """Do as `loading.prepare` does, for `LLM`'s arguments, which may hold a model in memory."""
+    model, tokenizer = given.get("model"), given.get("tokenizer")
+    if not isinstance(model, torch.nn.Module):
+        return prepare(_settings(given))
+    source = tokenizer if isinstance(tokenizer, str | os.PathLike) else None
+    settings = _settings(given | {"model": name_of(model), "tokenizer": source})
+    with open_in_memory(model, None if source else tokenizer, settings) as checkpoint:
+        return prepare_checkpoint(checkpoint, settings)
+
+
+def _settings(given: dict[str, Any]) -> EngineSettings:
+    """Check and resolve the settings, and make room for adapters from arrays where that is free."""
+    chosen = EngineSettings.model_validate(given)
+    if chosen.ranks > 1:
+        raise SettingsError("tensor_parallel and pipeline_parallel need Ray: use gptj serve")
+    begin_start()
+    chosen = resolve(chosen, gpu=use_gpu(chosen))
+    rank = chosen.max_adapter_rank or (_RANK_ON_A_CPU if chosen.device == "cpu" else None)
+    if rank is None:
+        return chosen
+    return _WithSpareSlots(**chosen.model_dump(exclude_unset=True) | {"max_adapter_rank": rank})
 
 
 def _until(interrupted: threading.Event, parts: Iterable[Part]) -> Iterator[Part]:

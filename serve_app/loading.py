@@ -172,8 +172,9 @@ def _with_adapters(info: ModelInfo, checkpoint: Checkpoint) -> ModelInfo:
     if origin := read_origin(checkpoint.weights, checkpoint.folder):
         norms = norms_after_ours(origin, checkpoint.weights)
         info = replace(info, folded_norms=norms, has_gptj_names=origin.was_stock)
-    info = replace(info, sketches=checkpoint.sketches())
     sources = listed_adapters(settings)
+    if sources or settings.adapters_dir:
+        info = replace(info, sketches=checkpoint.sketches())
     adapters = {name: read_unmerged(info, name, sources[name])[0] for name in sources}
     ranks = [one.rank for one in adapters.values()]
     if settings.adapters_dir:

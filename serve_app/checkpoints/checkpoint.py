@@ -88,9 +88,38 @@ def open_checkpoint(
     as_draft: bool = False,
 ) -> Checkpoint:
     """Download any missing files, and check every tensor's name and shape. Weights load later."""
-    adapter = Adapter(open_folder(settled(lora))) if lora else None
+    adapter = open_adapter(lora)
     place = find_source(settled(source), revision)
     weights, folder = read_source(place, training_config, as_draft=as_draft)
+    return checkpoint_of(
+        weights,
+        folder,
+        adapter,
+        source=source,
+        tokenizer=tokenizer,
+        lora=lora,
+        chat_template=chat_template,
+    )
+
+
+def open_adapter(lora: str | None) -> Adapter | None:
+    return Adapter(open_folder(settled(lora))) if lora else None
+
+
+def checkpoint_of(
+    weights: CheckedTensors,
+    folder: Folder,
+    adapter: Adapter | None,
+    *,
+    source: str,
+    tokenizer: str | None,
+    lora: str | None,
+    chat_template: str | None,
+) -> Checkpoint:
+    """Merge any adapter into checked weights, and read the tokenizer and configs that go with them.
+
+    `source` and `lora` are the names of the model and the adapter, which may reveal a fine-tune.
+    """
     folders = [folder]
     tokenizer_folder = folder
     if adapter:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from serve_app.checkpoints.adapters.folded_norms import Norms
-from serve_app.checkpoints.adapters.lora import Adapter, base_name
+from serve_app.checkpoints.adapters.lora import LowRank, base_name
 from serve_app.checkpoints.layouts import codegen, pythia
 from serve_app.errors import CheckpointError
 from serve_app.model.adapters.weights import EXPANDING, Target
@@ -34,7 +34,7 @@ GPTJ_MODULES = {targets[0]: name for name, targets in _GPTJ.items() if len(targe
 
 
 def layer_factors(
-    adapter: Adapter, module: str, config: ModelConfig, norms: Norms | None, *, gptj_names: bool
+    adapter: LowRank, module: str, config: ModelConfig, norms: Norms | None, *, gptj_names: bool
 ) -> Iterator[tuple[tuple[int, Target], tuple[Tensor, ...]]]:
     """Yield ((layer, target), (down, shift, up)) for each projection that a LoRA module changes.
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from serve_app.checkpoints.adapters.peft import read_adapter
 from serve_app.checkpoints.formats.fields import Fields
@@ -32,6 +32,17 @@ class StoredFactors(NamedTuple):
     bias: Stored | None
     norms: Stored | None
     """DoRA's magnitude vector."""
+
+
+class LowRank(Protocol):
+    """The low-rank factors of an adapter, which come from PEFT's files or from arrays."""
+
+    factors: dict[str, Tensors]
+    """Maps each module's name to its tensors."""
+
+    def factors_of(self, module: str, outputs: int, inputs: int) -> StoredFactors: ...
+
+    def foreign(self, stored: Stored) -> CheckpointError: ...
 
 
 class Adapter:

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from serve_app.checkpoints.adapters.layers import layer_factors
-from serve_app.checkpoints.adapters.lora import Adapter
+from serve_app.checkpoints.adapters.lora import Adapter, LowRank
 from serve_app.checkpoints.adapters.mergeable import refuse_if_only_mergeable
 from serve_app.checkpoints.chat import TokenizerNotes, chat_format, end_tokens, read_notes
 from serve_app.checkpoints.embedder import embedder_files, read_embedder
@@ -28,6 +28,19 @@ def read_unmerged(
     adapter = Adapter(open_folder(source, commit))
     notes = read_notes(adapter.folder)
     refuse_if_only_mergeable(adapter, model, notes)
+    info, weights = unmerged_weights(model, name, adapter, source)
+    info = replace(info, source=source, commit=adapter.folder.commit)
+    info = _with_generation(info, adapter, notes, model)
+    if (files := embedder_files(adapter.folder)).paths:
+        info = replace(info, embedder=read_embedder(files, notes.settings, model.embedder.brackets))
+    adapter.folder.mark_complete()
+    return info, weights
+
+
+def unmerged_weights(
+    model: ModelInfo, name: str, adapter: LowRank, where: str
+) -> tuple[AdapterInfo, AdapterWeights]:
+    """Convert an adapter's factors to fit the model's fused layers, and hash them."""
     kept_as = torch.float16 if model.dtype == "float16" else torch.float32
     weights = AdapterWeights()
     digest = hashlib.sha256()
@@ -35,7 +48,9 @@ def read_unmerged(
         for place, factors in layer_factors(
             adapter, module, model.config, model.folded_norms, gptj_names=model.has_gptj_names
         ):
-            arrays = [cast(tensor, kept_as, f"{module} in {source}").numpy() for tensor in factors]
+            if place in weights:
+                raise CheckpointError(f"{where} changes {module} under two names. Keep one")
+            arrays = [cast(tensor, kept_as, f"{module} in {where}").numpy() for tensor in factors]
             weights[place] = Factors(*arrays)
             digest.update(repr(place).encode())
             for array in arrays:
@@ -43,16 +58,8 @@ def read_unmerged(
     rank = max(len(factors.shift) for factors in weights.values())
     most = model.settings.max_adapter_rank
     if most and rank > most:
-        raise CheckpointError(f"{source} has rank {rank}, but max_adapter_rank is {most}")
-    commit = adapter.folder.commit
-    info = AdapterInfo(
-        name=name, version=digest.hexdigest(), source=source, commit=commit, rank=rank
-    )
-    info = _with_generation(info, adapter, notes, model)
-    if (files := embedder_files(adapter.folder)).paths:
-        info = replace(info, embedder=read_embedder(files, notes.settings, model.embedder.brackets))
-    adapter.folder.mark_complete()
-    return info, weights
+        raise CheckpointError(f"{where} has rank {rank}, but max_adapter_rank is {most}")
+    return AdapterInfo(name=name, version=digest.hexdigest(), rank=rank), weights
 
 
 def read_from_folder(

@@ -79,13 +79,20 @@ def _read_pretrained(folder: Folder, file: Path | None, *, as_draft: bool) -> Ch
     file = file or configs.find_weights(folder)
     if is_ggml(file):
         return ggml.read_weights(file)
-    tensors, classifier = split_heads(without_wrappers(_list_tensors(folder, file), file), file)
-    tensors = with_usual_names(tensors, file)
+    return read_tensors(declared, _list_tensors(folder, file), folder, file)
+
+
+def read_tensors(
+    declared: configs.Declaration, tensors: Tensors, folder: Folder, where: object
+) -> CheckedTensors:
+    """Check a model's tensors against its config, with the reader of the declared layout."""
+    tensors, classifier = split_heads(without_wrappers(tensors, where), where)
+    tensors = with_usual_names(tensors, where)
     if declared.layout not in (configs.GPT_NEO, configs.FINETUNEANON):
-        declared = with_stored_heads(declared, tensors, classifier, file)
+        declared = with_stored_heads(declared, tensors, classifier, where)
     if any(name.endswith(".qweight") for name in tensors):
-        tensors = gptq.unpacked(configs.with_gptq_file(declared, folder), tensors, file)
-    weights = _READERS[declared.layout](declared, hivemind.unpacked(tensors), file)
+        tensors = gptq.unpacked(configs.with_gptq_file(declared, folder), tensors, where)
+    weights = _READERS[declared.layout](declared, hivemind.unpacked(tensors), where)
     return replace(weights, classifier=classifier)
 
 
