@@ -108,9 +108,8 @@ class LocalRunner(ModelRunner):
         hidden = self._embed(placed, carried)
         tap = PlainTap(batch, hidden.shape[1], hidden.device) if batch.taps else None
         self.model.transform(hidden, self.kv, placed, plan, adapt, tap)
-        if tap:
-            return tap.result(hidden, placed.output_rows)
-        return hidden.index_select(0, placed.output_rows)
+        outputs = hidden.index_select(0, placed.output_rows)
+        return tap.result(outputs, batch) if tap else outputs
 
     def _embed(self, batch: DeviceBatch, carried: Carried | None) -> Tensor:
         if carried:

@@ -17,10 +17,12 @@ from serve_app.model.transfer import upload, upload_together
 KINDS: tuple[EditKind, ...] = get_args(EditKind)
 
 LARGEST_STATE = 1e16
-"""The largest magnitude that an edit may leave in the residual stream. A larger value becomes NaN.
+"""The largest magnitude that an edit may leave in the residual stream.
 
 Not far above it, LayerNorm's float32 sum of squares overflows, and the norm returns only its bias:
-a result that is wrong but finite.
+a result that is wrong but finite. An edit that overflows this limit is not made, and every row that
+the step returns for its sequence is NaN. A NaN in the stream itself would reach earlier positions
+through attention's zero weights, and so the KV blocks that other requests share.
 """
 
 Integers = NDArray[np.int64]
@@ -31,8 +33,8 @@ class Tap(Protocol):
 
     stops: list[int]
     """The layers at which to call, in rising order. No block runs after the last of them."""
-    last_rows: Tensor
-    """The rows that the last block has to finish."""
+    last_rows: Tensor | None
+    """The rows that the last block has to finish, or None for all."""
 
     def __call__(self, layer: int, hidden: Tensor, update: Tensor | None) -> None:
         """Add the previous block's `update` to `hidden`, edit it in place, and then read it."""
@@ -97,12 +99,15 @@ class PlainTap:
     After the forward pass, `result` gives what `ModelRunner.run` returns.
     """
 
+    last_rows: Tensor | None
+
     def __init__(self, batch: HostBatch, width: int, device: torch.device) -> None:
         assert batch.taps is not None
         edits, reads, depth = batch.taps
         self._rounds: dict[int, list[_Round]] = defaultdict(list)
         if edits := [edit for edit in edits if edit.layer <= depth and len(edit.rows)]:
             self._place_edits(EditTable.of(edits), device)
+            self._overflows = torch.zeros(len(batch.tokens), 1, device=device)
         layers, rows = read_table(reads)
         if (layers > depth).any():
             raise ValueError(f"a step that stops at layer {depth} cannot read a later layer")
@@ -135,18 +140,35 @@ class PlainTap:
         if update is not None:
             hidden += update
         for kind, rows, sources, scales in self._rounds.get(layer, ()):
-            vectors = self._vectors.index_select(0, sources)
-            hidden.index_copy_(
-                0, rows, _edited(kind, hidden.index_select(0, rows), vectors, scales)
-            )
+            states = hidden.index_select(0, rows)
+            edited = _edited(kind, states, self._vectors.index_select(0, sources), scales)
+            fits = edited.abs().amax(1, keepdim=True) <= LARGEST_STATE
+            hidden.index_copy_(0, rows, edited.where(fits, states))
+            self._overflows.index_add_(0, rows, (~fits).float())
         if layer in self._reads:
             rows, places = self._reads[layer]
             self._result.index_copy_(0, places, hidden.index_select(0, rows))
 
-    def result(self, hidden: Tensor, output_rows: Tensor) -> Tensor:
-        """Return the output rows of `hidden`, followed by the states that were read."""
-        torch.index_select(hidden, 0, output_rows, out=self._result[: len(output_rows)])
+    def result(self, outputs: Tensor, batch: HostBatch) -> Tensor:
+        """Return the batch's output rows, followed by the states that were read."""
+        self._result[: len(outputs)] = outputs
+        if self._rounds:
+            mark_overflows(self._result, self._overflows, batch)
         return self._result
+
+
+def mark_overflows(result: Tensor, overflows: Tensor, batch: HostBatch) -> None:
+    """Fill a step's result with NaN, in the rows of each sequence where an edit has overflowed.
+
+    `overflows` is [tokens, 1], and is positive in the rows of such edits.
+    """
+    assert batch.taps is not None
+    sequences = len(batch.lengths)
+    owners = np.arange(sequences).repeat(np.diff(batch.starts))
+    returned = np.concatenate([batch.output_rows, *(read.rows for read in batch.taps.reads)])
+    of_tokens, of_result = upload_together([owners, owners[returned]], result.device)
+    totals = overflows.new_zeros(sequences, 1).index_add_(0, of_tokens, overflows)
+    result.masked_fill_(totals.index_select(0, of_result) > 0, torch.nan)
 
 
 def _edited(kind: EditKind, states: Tensor, vectors: Tensor, scales: Tensor) -> Tensor:
@@ -157,10 +179,8 @@ def _edited(kind: EditKind, states: Tensor, vectors: Tensor, scales: Tensor) -> 
     """
     if kind == "remove":
         scales = -scales * (states * vectors).sum(1, keepdim=True)
-    edited = vectors.mul_(scales)
-    if kind != "set":
-        edited += states
-    return edited.masked_fill_(edited.abs() > LARGEST_STATE, torch.nan)
+    # Multiplying by zero keeps a NaN, which "set" must not hide from the engine.
+    return vectors.mul_(scales).add_(states * 0 if kind == "set" else states)
 
 
 def _runs(keys: Integers) -> Iterator[slice]:

@@ -21,11 +21,14 @@ from serve_app.model.dummy_batches import Span, dummy_batch, fresh_spans
 from serve_app.model.gptj import GPTJ
 from serve_app.model.gpu.graphs import DecodeGraphs
 from serve_app.model.gpu.random_inputs import MatrixShape, Noise, matrix_shapes, random_matrices
+from serve_app.model.gpu.taps import GraphTap
 from serve_app.model.gpu.tuning import ROW_COUNTS
 from serve_app.model.kv import BeamOrigins, allocate_kv, copy_blocks
 from serve_app.model.plain.backend import Activations, Backend
 from serve_app.model.plain.cache import read, write
 from serve_app.model.quantize import fp8
+from serve_app.model.residual import Edit, Read, Taps
+from serve_app.model.taps import PlainTap
 from serve_app.model.weights import Norm
 from serve_app.settings.engine import Quantization
 
@@ -59,6 +62,7 @@ def compare(what: str, found: Tensor, expected: Tensor, dtype: torch.dtype, slac
 @torch.inference_mode()
 def check_kernels(fused: "FusedBackend", plain: Backend, scheme: Quantization) -> None:
     check_norm(fused, plain)
+    check_taps(fused)
     check_decode(fused, plain, shared=False)
     check_decode(fused, plain, shared=True)
     check_prefill(fused, plain)
@@ -82,6 +86,32 @@ def check_norm(fused: "FusedBackend", plain: Backend) -> None:
         found = fused.add_and_norm(stream, update, norm)
         _compare_input("LayerNorm", found, plain.add_and_norm(hidden, update, norm), plain.dtype)
     compare("the residual stream", stream, hidden, torch.float32)
+
+
+def check_taps(fused: "FusedBackend") -> None:
+    """Check each kind of edit, the reads, and an edit that overflows in the second sequence."""
+    width = fused.config.width
+    noise = Noise(fused.device)
+    vectors = np.random.default_rng(0).standard_normal((2, width), np.float32) * width**-0.5
+    rows = np.arange(2)
+    edits = [
+        Edit(0, "set", rows, vectors[::-1], 30.0),
+        Edit(1, "add", rows, vectors[:1], 20.0),
+        Edit(1, "remove", rows, vectors, 0.5),
+        Edit(1, "add", rows[1:], vectors[1:], 1e30),
+    ]
+    taps = Taps(edits, [Read(1, rows), Read(0, rows)], depth=1)
+    host = replace(dummy_batch([Span(0, 1)] * 2, fused.sinks), taps=taps)
+    in_kernel = GraphTap(width, 1, 2, fused.device, most_vectors=10)
+    in_kernel.load(taps, 2)
+    hidden, update = noise(2, width), noise(2, width).to(fused.product_dtype)
+    results = []
+    for tap in (in_kernel, PlainTap(host, width, fused.device)):
+        stream = hidden.clone()
+        tap(0, stream, None)
+        tap(1, stream, update)
+        results.append(tap.result(stream, host).nan_to_num(1))
+    compare("the taps", results[0], results[1], torch.float32)
 
 
 def check_decode(fused: "FusedBackend", plain: Backend, *, shared: bool) -> None:
@@ -188,11 +218,16 @@ def check_graphs(graphs: DecodeGraphs, model: GPTJ, blocks: int) -> None:
             batch = replace(batch, adapters=np.resize([0, NO_ADAPTER], len(batch.tokens)))
         hidden = noise(len(batch.tokens), backend.config.width)
         graphs.load(batch)
-        # Replay first, or a broken graph could pass by reading the KV that the direct run wrote.
-        found = graphs.replay(hidden) - hidden
-        expected = graphs.run_directly(hidden) - hidden
-        # cuBLAS may sum in another order inside a graph.
-        compare(f"the graph {graphs.loaded}", found, expected, backend.dtype, slack=4)
+        check_replay(graphs, hidden, backend.dtype)
+
+
+def check_replay(graphs: DecodeGraphs, hidden: Tensor, dtype: torch.dtype) -> None:
+    """Check the loaded batch's graph, given the batch's embeddings."""
+    # Replay first, or a broken graph could pass by reading the KV that the direct run wrote.
+    found = graphs.replay(hidden) - hidden
+    expected = graphs.run_directly(hidden) - hidden
+    # cuBLAS may sum in another order inside a graph.
+    compare(f"the graph {graphs.loaded}", found, expected, dtype, slack=4)
 
 
 def _compare_input(

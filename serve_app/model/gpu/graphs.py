@@ -20,6 +20,7 @@ from serve_app.model.batch import Batch, DeviceBatch, HostBatch
 from serve_app.model.config import MAX_POSITIONS, blocks_for
 from serve_app.model.gptj import GPTJ
 from serve_app.model.gpu.device import Action
+from serve_app.model.gpu.taps import GraphTap
 from serve_app.model.gpu.tiles import FIELDS, Plan, TileCutter
 from serve_app.model.gpu.tuning import SINGLE_TOKENS
 from serve_app.model.transfer import pinned
@@ -39,13 +40,15 @@ _COLUMNS = ("tokens", "positions", "slots", "adapters")
 class Variant(NamedTuple):
     """The key that selects a step's CUDA graph: its padded row count, and the features it uses.
 
-    LoRA and shared prompts have separate graphs, so that other steps do not run their kernels.
+    LoRA, shared prompts and taps have separate graphs, so that other steps do not run their
+    kernels.
     """
 
     rows: int
     adapters: bool
     prefixes: bool
     """Whether the graph uses the decode tile for shared prompts, where that is a different tile."""
+    taps: bool = False
 
 
 def _tile_values(rows: int, spare_tiles: int) -> int:
@@ -74,7 +77,8 @@ def _layout(rows: int, spare_tiles: int) -> dict[str, int]:
 class DecodeGraphs:
     """The CUDA graphs for steps of up to `most_rows` tokens.
 
-    They capture only the decoder layers.
+    They capture only the decoder layers. `variants` are captured at once. A graph with taps is
+    captured when a step first needs it, since most servers never do.
     """
 
     def __init__(
@@ -111,13 +115,17 @@ class DecodeGraphs:
         self._no_batch: DeviceBatch = Batch(
             **{field.name: empty for field in fields(Batch)} | {"taps": None}
         )
+        self.tap = GraphTap(model.backend.config.width, len(model.blocks), largest.rows, kv.device)
+        self._capture = capture
         self._replays = {
             variant: capture(partial(self._run_layers, variant)) for variant in self.variants
         }
 
     def takes(self, batch: HostBatch) -> bool:
         """Return whether this batch can run in a graph."""
-        if len(batch.tokens) > self.buckets[-1] or len(batch.override_rows) or batch.taps:
+        if len(batch.tokens) > self.buckets[-1] or len(batch.override_rows):
+            return False
+        if batch.taps and not self.tap.takes(batch.taps):
             return False
         if len(batch.tokens) == len(batch.lengths):
             return True
@@ -125,14 +133,17 @@ class DecodeGraphs:
         return int((new * batch.lengths)[new > SINGLE_TOKENS].sum()) <= _MOST_PROMPT_READS
 
     def load(self, batch: HostBatch) -> DeviceBatch:
-        """Upload a batch in one copy, and choose its graph.
+        """Upload a batch in one copy, and any taps in two more, and choose its graph.
 
         The returned batch has only the tokens, positions and output rows.
         """
         tokens = len(batch.tokens)
         tiles = self._cutter.cut(batch, prompts_apart=False)
         rows = self.buckets[bisect_left(self.buckets, tokens)]
-        self.loaded = Variant(rows, len(batch.adapters) > 0, tiles.shared and self._prefixes_apart)
+        prefixes = tiles.shared and self._prefixes_apart
+        self.loaded = Variant(rows, len(batch.adapters) > 0, prefixes, batch.taps is not None)
+        if batch.taps:
+            self.tap.load(batch.taps, rows)
         layout = self._layout(self.loaded)
         outputs = layout["tables"] + batch.block_tables.size
         end = outputs + len(batch.output_rows)
@@ -152,6 +163,24 @@ class DecodeGraphs:
         placed = {name: self._inputs[layout[name] :][:tokens] for name in ("tokens", "positions")}
         placed["output_rows"] = self._inputs[outputs:end]
         return Batch(**vars(self._no_batch) | placed)
+
+    @property
+    def is_captured(self) -> bool:
+        """Whether the loaded batch can be replayed."""
+        return self.loaded in self._replays
+
+    def capture(self, check: Callable[[], None]) -> None:
+        """Capture the loaded batch's graph, and call `check`.
+
+        If either raises, `replay` launches this variant's kernels without a graph from then on.
+        """
+        directly = partial(self._run_layers, self.loaded)
+        try:
+            self._replays[self.loaded] = self._capture(directly)
+            check()
+        except Exception:
+            self._replays[self.loaded] = directly
+            raise
 
     def replay(self, hidden: Tensor) -> Tensor:
         """Run the layers for the loaded batch. The next step overwrites the result."""
@@ -188,4 +217,5 @@ class DecodeGraphs:
         )
         slots = self._model.adapters if variant.adapters else None
         adapt = slots.select(np.empty(0), batch.adapters) if slots else None
-        self._model.transform(self._hidden[:rows], self._kv, batch, plan, adapt)
+        tap = self.tap if variant.taps else None
+        self._model.transform(self._hidden[:rows], self._kv, batch, plan, adapt, tap)

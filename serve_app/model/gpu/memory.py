@@ -13,6 +13,7 @@ from serve_app.model.config import BLOCK_SIZE, PADDING_BLOCK, ModelConfig, block
 from serve_app.model.dummy_batches import Span, dummy_batch, fresh_spans
 from serve_app.model.gptj import GPTJ
 from serve_app.model.gpu.device import Gpu
+from serve_app.model.gpu.taps import MOST_VECTORS
 from serve_app.model.kv import BeamOrigins, allocate_kv, block_bytes
 from serve_app.model.runner import LOGIT_ROWS
 from serve_app.settings.engine import LARGEST_BATCH_SIZE, USUAL_BATCH_SIZE, EngineSettings
@@ -78,6 +79,7 @@ def divide_memory(
     if with_graphs:
         # Graphs keep their own pool, and it is fragmented by their different sizes.
         reserved += 2 * gpu.peak_bytes(partial(_step, model, fresh_spans(graph_rows, 1)))
+        reserved += MOST_VECTORS * model.backend.config.width * 4
     room = (gpu.free_bytes() - reserved) // block - 1
     blocks = _kv_blocks(gpu, settings, room, model.backend.config.context)
     return MemoryBudget(blocks + 1, batch_size, min(graph_rows, blocks * BLOCK_SIZE))

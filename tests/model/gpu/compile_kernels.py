@@ -22,6 +22,7 @@ from serve_app.model.gpu.candidates import candidates
 from serve_app.model.gpu.fp8 import Fp8Backend
 from serve_app.model.gpu.fused import FusedBackend
 from serve_app.model.gpu.random_inputs import MatrixShape, Noise, random_matrices
+from serve_app.model.gpu.taps import GraphTap
 from serve_app.model.gpu.tuning import (
     FIRST_WITH_FP8,
     ROW_COUNTS,
@@ -82,6 +83,7 @@ def launch_defaults(capability, dtype):
         backends += [backend_of(Fp8Backend, has_adapters=has) for has in (False, True)]
     hidden, norm = torch.zeros(1, GPTJ_6B.width), Norm(*torch.zeros(2, GPTJ_6B.width))
     backends[0].norm(hidden, norm)
+    GraphTap(GPTJ_6B.width, 1, 1, CPU, most_vectors=1)(1, hidden, hidden.to(dtype))
     for backend in backends:
         backend.add_and_norm(hidden, hidden.to(backend.product_dtype), norm)
         launch_attention(backend)

@@ -36,6 +36,7 @@ EVERYWHERE = {
     "product",
     "restore",
     "sample_tokens",
+    "tap",
 }
 ON_AN_H100 = pytest.mark.parametrize("target", ["90-float16", "90-bfloat16"])
 

@@ -20,9 +20,11 @@ from serve_app.model.gpu import runner as executor_module
 from serve_app.model.gpu.device import Gpu
 from serve_app.model.gpu.graphs import DecodeGraphs
 from serve_app.model.plain.backend import Backend
+from serve_app.model.residual import Read, Taps
 from serve_app.model.runner import LOGIT_ROWS, LocalRunner
 from serve_app.settings.engine import EngineSettings
 from tests.support.gpu import SMALL, random_parts, shorten_start
+from tests.support.taps import every_kind_of_edit, every_state, random_edit
 
 pytest.importorskip("triton")
 
@@ -103,6 +105,52 @@ def test_a_graphed_step_is_one_copy_in_and_reads_nothing_back(card, runner):
     assert (card.waits - waits, card.copies_begun - copies) == (0, 1)
     layer = ["add_and_norm", "addmm", "rotate_and_store", "decode", "merge_and_activate", "addmm"]
     assert [launch.name for launch in launches if launch.replayed] == [*layer * 2, "add_"]
+
+
+@torch.inference_mode()
+def test_steps_with_taps_match_the_cpus_in_a_graph_and_outside_one(runner):
+    plain = reference(runner.blocks)
+    runner.kv.copy_(plain.kv.normal_(generator=torch.manual_seed(0)))
+    batch, edits = step(Span(20, 4), Span(33, 1)), every_kind_of_edit(2, 5, 32)
+    overflowing = [random_edit(1, "add", [2], 32, scale=1e20)]
+    too_many = [Read(1, np.zeros(2049, np.int64))]
+    for tapped, graphed in [
+        (every_state(batch, edits, 2), True),
+        (every_state(batch, overflowing, 2), True),
+        (replace(batch, taps=Taps([], [Read(2, np.array([4, 1, 4]))], 2)), True),
+        (replace(batch, taps=Taps(edits, too_many, 2)), False),
+        (every_state(batch, edits + overflowing, 1), False),
+    ]:
+        assert runner.graphs.takes(tapped) == graphed
+        found, expected = runner.run(tapped).cpu(), plain.run(tapped)
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=0, equal_nan=True)
+        torch.testing.assert_close(runner.kv[:, :, 1:].cpu(), plain.kv[:, :, 1:])
+
+
+@torch.inference_mode()
+def test_taps_add_one_launch_a_layer_to_a_graph_and_no_wait(card, runner):
+    batch = every_state(step(Span(4, 1)), [random_edit(1, "add", [0], 32)], 2)
+    runner.run(batch)  # This captures the graph.
+    waits = card.waits
+    with card.recording() as launches:
+        runner.run(batch)
+    replayed = [launch.name for launch in launches if launch.replayed]
+    assert replayed[1::7] == ["tap"] * 3 and len(replayed) == 1 + 3 + 2 * 6
+    runner.run(replace(batch, taps=batch.taps._replace(depth=1, reads=[])))  # This has no graph.
+    assert card.waits == waits
+
+
+@pytest.mark.warns
+def test_a_graph_with_taps_that_fails_its_check_gives_way_to_its_kernels(
+    card, runner, monkeypatch, caplog
+):
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: None)
+    batch = every_state(step(Span(0, 2)), [random_edit(1, "add", [0], 32)], 2)
+    for _ in range(2):
+        found, expected = runner.run(batch).cpu(), reference(2).run(batch)
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    [warning] = caplog.messages
+    assert "graph with taps failed its check" in warning
 
 
 @torch.inference_mode()

@@ -1,16 +1,20 @@
 """Real ranks over torch.distributed, with no Ray."""
 
 import os
+from dataclasses import replace
 from unittest.mock import patch
 
+import numpy as np
 import psutil
 import pytest
 import torch
 
 from serve_app.model.parallel.links import configure_nccl
 from serve_app.model.parallel.rank import RankFailure
+from serve_app.model.residual import Read, Taps
 from tests.support.engines import STORY, ask, load_engine, run, run_together
 from tests.support.ranks import engine_with_followers
+from tests.support.taps import every_kind_of_edit, prompts_batch, random_edit
 
 KINDS = ["tensor_parallel", "pipeline_parallel"]
 
@@ -27,6 +31,20 @@ def texts(engine):
     return [choice.text for choices in run_together(engine, requests) for choice in choices]
 
 
+def tapped_steps(engine):
+    """Run steps that stop before, at and after layer 3, where two stages of pythia-70m meet.
+
+    The last step's first sequence overflows. The steps overwrite KV blocks, so run them first.
+    """
+    batch = prompts_batch([5, 2])
+    edits = [*every_kind_of_edit(6, 7, 512), random_edit(3, "add", [1, 6], 512)]
+    results = []
+    for depth, more in [(2, []), (3, []), (6, []), (6, [random_edit(1, "add", [3], 512, 1e20)])]:
+        reads = [Read(layer, np.array([6, 1])) for layer in (6, 0, 3, 4, 2) if layer <= depth]
+        results.append(engine.runner.run(replace(batch, taps=Taps(edits + more, reads, depth))))
+    return torch.cat(results)
+
+
 def listening(pid):
     sockets = psutil.Process(pid).net_connections()
     return {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}
@@ -34,7 +52,8 @@ def listening(pid):
 
 @pytest.fixture(scope="module")
 def expected(trained_folder):
-    return texts(load_engine(trained_folder))
+    engine = load_engine(trained_folder)
+    return tapped_steps(engine), texts(engine)
 
 
 @pytest.mark.slow
@@ -43,7 +62,9 @@ def test_two_ranks_give_one_ranks_text_on_loopback_until_one_dies(trained_folder
     earlier = listening(os.getpid())
     with engine_with_followers(trained_folder, max_step_tokens=64, **{kind: 2}) as started:
         engine, (follower,) = started
-        assert texts(engine) == expected
+        states = tapped_steps(engine)
+        torch.testing.assert_close(states, expected[0], atol=2e-3, rtol=1e-3, equal_nan=True)
+        assert texts(engine) == expected[1]
 
         opened = (listening(os.getpid()) - earlier) | listening(follower.pid)
         assert {address.ip for address in opened} == {"127.0.0.1"}
