@@ -14,6 +14,7 @@ from serve_app.engine.grammar_masks import GrammarMasks
 from serve_app.engine.outputs import (
     DEAD_END,
     NOT_FINITE,
+    NOT_FINITE_WHEN_CHANGED,
     OutputProcessor,
     StreamPacer,
     limiting_option,
@@ -250,7 +251,8 @@ class Engine:
         step = self._prepare(schedule, before)
         ran = _ran_within_memory(partial(step.launch, before))
         self._scheduler.launched(schedule)
-        outputs = self._postprocess(before) if before else []
+        # A launch that failed may not have copied the blocks that its sequences now point to.
+        outputs = self._postprocess(before, publish=ran) if before else []
         if ran:
             step.late = self._masks.before_sampling(step.packed.sampled)
             ran = _ran_within_memory(partial(step.sample, self._sampler))
@@ -272,13 +274,15 @@ class Engine:
             or self._drafter.waits_for(step.packed.sampled.sequences)
         )
 
-    def _postprocess(self, step: Step) -> list[Output]:
+    def _postprocess(self, step: Step, *, publish: bool = True) -> list[Output]:
         """Wait for a step, append its tokens, update the KV cache, and remove ended requests."""
         samples, broken = step.collect()
-        outputs = self._fail(broken, NOT_FINITE)
+        changed = [state for state in broken if state.changes]
+        outputs = self._fail(changed, NOT_FINITE_WHEN_CHANGED, "interventions")
+        outputs += self._fail(broken, NOT_FINITE)
         cache = self._scheduler.cache
         for sequence, end in step.packed.filled_blocks():
-            if not sequence.finished and sequence.state not in step.late:
+            if publish and not sequence.finished and sequence.state not in step.late:
                 cache.confirm(sequence, end)
 
         advanced, dead_ends = self._output_processor.process(step, samples)

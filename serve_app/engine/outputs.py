@@ -18,6 +18,9 @@ from serve_app.protocol.messages import Output
 from serve_app.protocol.options import CONSTRAINT_OPTIONS, Options
 
 NOT_FINITE = "the model's logits are not finite for this prompt; a wider dtype may help"
+NOT_FINITE_WHEN_CHANGED = (
+    "the hidden states are not finite after these changes; try a smaller scale"
+)
 DEAD_END = "the request's grammar, allowed tokens and bans leave no token that may come next"
 _LONGEST_HOLD_SECONDS = 1.0
 
@@ -44,7 +47,7 @@ class OutputProcessor:
     def process(self, step: Step, samples: Samples) -> StepOutcome:
         outcome = StepOutcome([], [])
         rows = step.packed.sampled
-        self._append_tokens(rows, samples, step.late, outcome)
+        self._append_tokens(step, samples, outcome)
         for prefill in step.schedule.prefills:
             self._end_prefill(prefill, outcome)
         for sequence, draft in step.schedule.drafts.items():
@@ -76,14 +79,14 @@ class OutputProcessor:
             sequence.finished = True
         outcome.advanced.extend(state.sequences)
 
-    def _append_tokens(
-        self, rows: LogitRows, samples: Samples, late: set[RequestState], outcome: StepOutcome
-    ) -> None:
+    def _append_tokens(self, step: Step, samples: Samples, outcome: StepOutcome) -> None:
         """Append each row's token to its sequence. This loop is most of a large batch's cost."""
         grown = []
         accepted = 0
+        rows, late = step.packed.sampled, step.late
         drafts = rows.drafts
-        has_details = bool(samples.scores or samples.logits)
+        states = step.packed.taps.new_states if step.packed.taps else {}
+        has_details = bool(samples.scores or samples.logits or states)
         for place, (sequence, token) in enumerate(zip(rows.sequences, samples.tokens, strict=True)):
             choice = sequence.choice
             if sequence.finished or choice is None or (late and sequence.state in late):
@@ -98,6 +101,8 @@ class OutputProcessor:
             choice.append(token)
             if has_details:
                 choice.add_details(samples.scores.get(place), samples.logits.get(place))
+                if place in states and (reader := sequence.state.reader):
+                    reader.add_new(choice, states[place])
             sequence.finished = choice.text_state.finish_reason is not None
             if follows_draft:
                 accepted += 1

@@ -9,9 +9,11 @@ from serve_app.engine.request_state import RequestState
 from serve_app.engine.sampling.rows import LogitRows
 from serve_app.engine.scheduling.scheduler import Schedule, ScheduledTokens
 from serve_app.engine.scheduling.sequences import Rows, Sequence, SequenceTable
+from serve_app.engine.taps import StepTaps
 from serve_app.model.adapters.weights import NO_ADAPTER
 from serve_app.model.batch import Batch, HostBatch
 from serve_app.model.config import BLOCK_SIZE, blocks_for
+from serve_app.model.residual import Taps
 from serve_app.protocol.model_info import ModelInfo
 
 Ints = NDArray[np.int64]
@@ -23,7 +25,7 @@ class PackedStep:
     The output rows come in four groups, in this order: sampled (for a next token), scored (for a
     prompt's log-probabilities), pooled (for an embedding) and probed. A probed row is the last of a
     prefill chunk that is not sampled. It is checked for NaN before the chunk's KV goes into the
-    prefix cache.
+    prefix cache. The states that `taps` reads follow those rows.
 
     The arrays are first built as if every sequence decoded one token, which takes a few numpy
     operations at any batch size. Prefills and drafts then change them.
@@ -71,6 +73,8 @@ class PackedStep:
 
         None means that the previous step's samples are exactly this step's tokens, in order.
         """
+        self.taps: StepTaps | None = None
+        """The step's reads and edits of the residual stream, if any request has some."""
         self.batch = self._batch(schedule)
 
     def filled_blocks(self) -> list[tuple[Sequence, int]]:
@@ -141,6 +145,22 @@ class PackedStep:
             self._overrides.append(embeddings)
             self._override_rows += range(first_row, first_row + len(embeddings))
 
+    def _add_taps(self) -> Taps | None:
+        """Fill in `taps`, and return them as the batch needs them."""
+        (tapped,) = self._constants.taps.nonzero()
+        if not len(tapped):
+            return None
+        self.taps = taps = StepTaps()
+        spans = (self._computed, self._lengths, self._starts)
+        for sequence, *span in zip(
+            self._sequences[tapped], *(own[tapped].tolist() for own in spans), strict=True
+        ):
+            taps.add_sequence(sequence, *span)
+        for place in self._constants.taps[self._sample_owners].nonzero()[0].tolist():
+            state = self.sampled.sequences[place].state
+            taps.add_sample(state, place, int(self._sample_rows[place]))
+        return taps.for_batch(max(sequence.state.depth for sequence in self._sequences))
+
     def _find_sources(self, before: "PackedStep | None") -> Ints | None:
         places = np.full(len(self._table.sequences), -1)
         if before:
@@ -191,6 +211,7 @@ class PackedStep:
             copies=_ints(schedule.copies).reshape(-1, 2),
             beams=beams,
             beam_parents=parents,
+            taps=self._add_taps(),
         )
 
 

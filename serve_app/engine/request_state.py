@@ -5,18 +5,18 @@ from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from serve_app.engine.decoding.beams import BeamSearch
 from serve_app.engine.decoding.choices import Choice, best_choices, unfinished_choices
 from serve_app.engine.decoding.detokenizer import Detokenizer
 from serve_app.engine.decoding.grammar import Cursor
+from serve_app.engine.prompt_readers import PromptPooling, PromptScores
+from serve_app.engine.residual import Changes, StateReader, layers_needed
 from serve_app.engine.sampling.params import sampling_params
 from serve_app.engine.scheduling.sequences import Sequence
 from serve_app.model.adapters.weights import NO_ADAPTER
-from serve_app.protocol.heads import PoolingMode, pooling_weights
 from serve_app.protocol.input_processor import InputProcessor
-from serve_app.protocol.messages import Output, Request, TokenScore
+from serve_app.protocol.messages import Output, Request
 
 SOFT_TOKEN = 0
 """The token id that stands in for each soft prompt embedding.
@@ -34,66 +34,6 @@ class MaskKey(NamedTuple):
 
 Masks = dict[MaskKey, bytes | None]
 """A request's grammar masks for one step. None leaves its row unmasked."""
-
-
-class _PromptReader:
-    """Tracks the prompt positions whose hidden states are still needed, during chunked prefill."""
-
-    unread = range(0)
-    """The positions whose hidden states have not been scheduled yet."""
-
-    def take_until(self, end: int) -> range:
-        """Remove and return the unread positions below `end`, for the step that computes them."""
-        count = max(end - self.unread.start, 0)
-        taken = self.unread[:count]
-        self.unread = self.unread[count:]
-        return taken
-
-
-class PromptPooling(_PromptReader):
-    """The weighted sum of a prompt's final hidden states, for an embedding or a classifier."""
-
-    def __init__(self, request: Request, mode: PoolingMode, width: int) -> None:
-        first, self._weights = pooling_weights(mode, len(request.prompt))
-        self._start = request.soft_tokens + first
-        self.unread = range(self._start, self._start + len(self._weights))
-        self.total = np.zeros(width)
-        """The sum so far. It is float64, so that chunking does not change the float32 result."""
-
-    def weights(self, positions: range) -> NDArray[np.float64]:
-        return self._weights[positions.start - self._start : positions.stop - self._start]
-
-
-class PromptScores(_PromptReader):
-    """Collects the log-probabilities and logits of a prompt's tokens, if the request wants them."""
-
-    def __init__(self, request: Request, vocab_size: int) -> None:
-        self._request = request
-        offset = request.soft_tokens
-        self.scores: list[TokenScore] = []
-        self.logits: NDArray[np.float32] | None = None
-        if request.return_logits:
-            self.logits = np.empty((len(request.prompt), vocab_size), np.float32)
-            self.unread = range(offset, offset + len(request.prompt))
-        elif request.score_from is not None:
-            self.unread = range(offset + request.score_from - 1, offset + len(request.prompt) - 1)
-
-    def target(self, position: int) -> int:
-        """Return the token to score at `position`, which is the prompt's next token.
-
-        The last position has no next token, so its own token is returned, and `add` discards that
-        score.
-        """
-        prompt = self._request.prompt
-        return prompt[min(position - self._request.soft_tokens + 1, len(prompt) - 1)]
-
-    def add(self, position: int, score: TokenScore, logits: NDArray[np.float32] | None) -> None:
-        request = self._request
-        index = position - request.soft_tokens
-        if request.score_from is not None and request.score_from <= index + 1 < len(request.prompt):
-            self.scores.append(score)
-        if self.logits is not None:
-            self.logits[index] = logits
 
 
 @dataclass(slots=True)
@@ -154,9 +94,9 @@ class RequestState:
     """A request inside the engine: its sequences, which share its prompt, and its progress.
 
     The attributes are computed once from the request, and are final. The mutable state is inside
-    `scheduling`, `masking`, `timing`, `prompt_scores`, `pooling` and the sequences. A "branch" is
-    one of the request's choices or beams. Positions count from the start of the soft prompt, if
-    there is one.
+    `scheduling`, `masking`, `timing`, `prompt_scores`, `pooling`, `reader` and the sequences. A
+    "branch" is one of the request's choices or beams. Positions count from the start of the soft
+    prompt, if there is one.
     """
 
     def __init__(
@@ -187,16 +127,35 @@ class RequestState:
         """
         self.window: Final = options.attention_window or 0
         self.bidirectional: Final = _bidirectional_length(request)
-        self.cache_salt: Final = None if options.prefix_lm else _cache_salt(request)
+        config = processor.info.config
+        self.depth: Final = layers_needed(request, config.layers)
+        self.changes: Final = Changes(request, self.depth) if request.changes else None
+        self.taps: Final = bool(request.changes or request.reading)
+        """Whether the request changes or reads the residual stream."""
+        self.cache_salt: Final = None if options.prefix_lm else self._cache_salt()
         """The seed of the request's block hashes, or None if it cannot use the prefix cache."""
+        self.shares_by_token: Final = (
+            (self.taps or request.score_from is not None)
+            and not options.prefix_lm
+            and options.num_beams == 1
+        )
+        """Whether the prompt is shared up to any token, and not only in whole blocks.
+
+        Requests that score or study a prompt often differ only in their last few tokens. Other
+        requests would gain too little to pay for a cache key at every token.
+        """
 
         self.scheduling: Final = SchedulingState()
         self.masking: Final = MaskState()
         self.timing: Final = Timing()
-        self.prompt_scores: Final = PromptScores(request, processor.info.config.vocab_size)
-        width = processor.info.config.width
+        self.prompt_scores: Final = PromptScores(request, config.vocab_size)
         self.pooling: Final = (
-            PromptPooling(request, request.pooling, width) if request.pooling else None
+            PromptPooling(request, request.pooling, config.width) if request.pooling else None
+        )
+        self.reader: Final = (
+            StateReader(request.reading, request.soft_tokens, config.width)
+            if request.reading
+            else None
         )
 
         detokenizer = Detokenizer(request, processor.tokenizer, processor.info.end_tokens)
@@ -204,6 +163,20 @@ class RequestState:
         self._choices = [] if self.beam_search else unfinished_choices(detokenizer)
         self.sequences: Final = self._new_sequences()
         """The unfinished sequences."""
+
+    def _cache_salt(self) -> bytes:
+        """Return the seed of the block hashes: all that changes the KV of the same tokens.
+
+        That is the soft prompt, the window, the adapter, the layers that run and any change at
+        every position. The API key is included too, because a prefix cache hit shows in
+        `cached_tokens` and in the time taken. A shared cache would thus let one client test guesses
+        at another client's prompts.
+        """
+        request = self.request
+        adapter = request.adapter.version if request.adapter else None
+        changes = self.changes.everywhere if self.changes else []
+        parts = (self.options.soft_prompt, self.window, adapter, self.depth, changes)
+        return repr((*parts, request.key_id)).encode()
 
     def _new_sequences(self) -> list[Sequence]:
         prompt = [SOFT_TOKEN] * self.request.soft_tokens + list(self.request.prompt)
@@ -224,13 +197,22 @@ class RequestState:
 
     @property
     def reusable(self) -> int:
-        """The number of leading tokens that may come from the prefix cache.
+        """The number of leading tokens whose KV may come from the prefix cache.
 
-        The cache holds no hidden states, so positions that are scored or pooled must be computed.
+        The cache holds no hidden states, so a position must be computed if it is pooled or read, or
+        if its score is still unknown.
         """
+        unread = self.prompt_scores.unread
+        return min(self.reusable_if_scored, unread.start) if unread else self.reusable_if_scored
+
+    @property
+    def reusable_if_scored(self) -> int:
+        """What `reusable` would be if all of the prompt's scores were known."""
         last = self.fork_point if len(self.sequences) > 1 else len(self.sequences[0].tokens) - 1
-        unread = (self.pooling or self.prompt_scores).unread
-        return min(last, unread.start) if unread else last
+        for reader in (self.pooling, self.reader):
+            if reader and reader.unread:
+                last = min(last, reader.unread[0])
+        return last
 
     @property
     def outstanding_tokens(self) -> int:
@@ -265,9 +247,11 @@ class RequestState:
         is_first = not (choice.has_sent or choice.is_resumed)
         output = choice.take_output()
         if is_first and self.request.score_from is not None:
-            output.prompt_scores = self.prompt_scores.scores
+            output.prompt_scores = self.prompt_scores.result()
         if output.finish_reason:
             self._add_totals(output, choice.text_state.tokens - len(choice.delivered))
+            if self.reader:
+                self.reader.report(choice, output)
         return output
 
     def _add_totals(self, output: Output, generated: int) -> None:
@@ -289,19 +273,6 @@ def _bidirectional_length(request: Request) -> int:
     if not request.options.prefix_lm:
         return 0
     return request.soft_tokens + min(request.score_from or len(request.prompt), len(request.prompt))
-
-
-def _cache_salt(request: Request) -> bytes:
-    """Return the seed of a request's block hashes: its soft prompt, window, adapter and API key.
-
-    The first three change the KV of the same tokens. The API key is included because a prefix cache
-    hit shows in `cached_tokens` and in the time taken. A shared cache would thus let one client
-    test guesses at another client's prompts.
-    """
-    options = request.options
-    adapter = request.adapter.version if request.adapter else None
-    window = options.attention_window or 0
-    return repr((options.soft_prompt, window, adapter, request.key_id)).encode()
 
 
 def _padding_among(tokens: tuple[int, ...], processor: InputProcessor) -> list[int]:

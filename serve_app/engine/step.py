@@ -20,6 +20,7 @@ from serve_app.engine.scheduling.sequences import Sequence
 from serve_app.model.batch import Carried
 from serve_app.model.runner import LOGIT_ROWS, ModelRunner
 from serve_app.model.transfer import download, upload, upload_together
+from serve_app.protocol.messages import TokenScore
 
 
 class StepResult(NamedTuple):
@@ -36,6 +37,8 @@ class _PromptSlice(NamedTuple):
     places: list[tuple[RequestState, int]]
     scores: PendingScores
     logits: PendingLogits | None
+    answers: Tensor | None
+    """The log-probabilities of the positions' candidate answers, end to end."""
 
 
 class Step:
@@ -76,7 +79,7 @@ class Step:
         self._hidden = self._runner.run(self.packed.batch, carried)
 
     def sample(self, sampler: Sampler) -> None:
-        """Queue the sampling, prompt scoring and pooling, and the download of their results."""
+        """Queue the sampling, scoring, pooling and lens, and the download of their results."""
         packed = self.packed
         sampled = len(packed.sampled)
         scored = len(packed.scored)
@@ -90,25 +93,23 @@ class Step:
         if packed.probed:
             start = sampled + scored + sum(len(weights) for _, weights in packed.pooled)
             self._finite = download(self._hidden[start:][: len(packed.probed)].isfinite().all(1))
+        if packed.taps:
+            packed.taps.download(self._hidden[len(packed.batch.output_rows) :], self._runner)
         self._wait = self._runner.fence()
         del self._hidden
 
     def collect(self) -> StepResult:
         """Wait for the device and return the samples.
 
-        Prompt scores and pooled sums are added directly to their requests' states.
+        A prompt's scores, pooled sum and hidden states go directly to its `RequestState`.
         """
         self._wait()
         samples = self._samples.read() if self._samples else Samples()
         broken = [self.packed.sampled.sequences[place].state for place in samples.not_finite]
-        for places, scores, logits in self._prompt_slices:
-            kept = dict(logits.read()) if logits else {}
-            for row, ((state, position), score) in enumerate(
-                zip(places, scores.read(), strict=True)
-            ):
-                state.prompt_scores.add(position, score, kept.get(row))
-                if not math.isfinite(score.logprob):
-                    broken.append(state)
+        for prompt_slice in self._prompt_slices:
+            broken += _collect_scores(prompt_slice)
+        if self.packed.taps:
+            broken += self.packed.taps.collect()
         for row, (state, _) in enumerate(self.packed.pooled):
             assert state.pooling
             state.pooling.total += self._sums[row].numpy()
@@ -139,10 +140,35 @@ class Step:
         logits = self._runner.logits(hidden)
         targets = [[state.prompt_scores.target(position)] for state, position in places]
         alternatives = [state.options.logprobs or 0 for state, _ in places]
-        scores = PendingScores(logits.log_softmax(1), upload(targets, logits.device), alternatives)
+        logprobs = logits.log_softmax(1)
+        scores = PendingScores(logprobs, upload(targets, logits.device), alternatives)
+        cells = [
+            row * logits.shape[1] + token
+            for row, (state, position) in enumerate(places)
+            for token in state.prompt_scores.answers_at(position)
+        ]
+        answers = None
+        if cells:
+            answers = download(logprobs.view(-1).index_select(0, upload(cells, logits.device)))
         wanted = np.array([state.request.return_logits for state, _ in places])
         kept = PendingLogits(logits, wanted) if wanted.any() else None
-        self._prompt_slices.append(_PromptSlice(places, scores, kept))
+        self._prompt_slices.append(_PromptSlice(places, scores, kept, answers))
+
+
+def _collect_scores(pending: _PromptSlice) -> list[RequestState]:
+    """Give a slice's scores to their requests. Return those with any that is not finite."""
+    broken = []
+    kept = dict(pending.logits.read()) if pending.logits else {}
+    answers = iter([] if pending.answers is None else pending.answers.tolist())
+    rows = zip(pending.places, pending.scores.read(), strict=True)
+    for row, ((state, position), score) in enumerate(rows):
+        own = state.prompt_scores
+        own.add(position, score, kept.get(row))
+        for token in own.answers_at(position):
+            own.answers.append(TokenScore(token, next(answers), score.top))
+        if not math.isfinite(score.logprob):
+            broken.append(state)
+    return broken
 
 
 def _carry(samples: PendingSamples, packed: PackedStep) -> Carried | None:

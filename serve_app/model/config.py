@@ -23,6 +23,9 @@ QUANTISED_BYTES: dict[Quantization, float] = {"int8": 1, "fp8": 1, "int4": 0.5 +
 KV_SCALE_BYTES = 4
 """The size of the float32 scale in an int8 cache, for each attention head's key or value."""
 
+PREFIX_CACHE_BYTES = 1200
+"""The most host memory that the prefix cache takes for each token: its key, and its score."""
+
 ROTARY_BASE = 10000
 
 MAX_POSITIONS = 32768

@@ -30,6 +30,10 @@ class TokenScore(NamedTuple):
     top: tuple[tuple[int, float], ...]
     """The `logprobs` likeliest tokens with their log-probabilities, best first."""
 
+    def with_top(self, count: int) -> "TokenScore":
+        """Return this score with at most `count` alternatives."""
+        return self if len(self.top) <= count else self._replace(top=self.top[:count])
+
 
 @dataclass(kw_only=True)
 class Output:

@@ -54,12 +54,21 @@ class DigestModel(ModelRunner):
             tokens[... if carried.rows is None else carried.rows.numpy()] = carried.tokens.numpy()
             self.carried += len(carried.tokens)
         tokens[batch.override_rows] = batch.overrides[:, 0]
+        edits, reads, depth = batch.taps or ([], [], 1)
+        for edit in edits:
+            assert edit.layer == 0
+            before = tokens[edit.rows] if edit.kind == "add" else 0
+            tokens[edit.rows] = before + edit.scale * edit.vectors[:, 0]
         for index, table in enumerate(batch.block_tables):
             for row in range(*batch.starts[index : index + 2]):
                 position = int(batch.positions[row])
                 seen = self.kv[table].ravel()[visible(position, batch.windows[index])].tolist()
                 self.kv.flat[batch.slots[row]] = digest(int(tokens[row]), position, seen)
-        return torch.tensor(self.kv.flat[batch.slots[batch.output_rows]]).float()[:, None]
+        if not depth:
+            self.kv.flat[batch.slots] = -1
+        layers = [tokens, self.kv.flat[batch.slots]]
+        rows = [layers[depth][batch.output_rows], *(layers[layer][own] for layer, own in reads)]
+        return torch.tensor(np.concatenate(rows)).float()[:, None]
 
     def _reorder_beams(self, batch, carried):
         parents, before = batch.beam_parents.copy(), self.kv.copy()

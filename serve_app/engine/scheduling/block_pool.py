@@ -2,21 +2,29 @@
 
 from collections import OrderedDict
 
-from serve_app.model.config import PADDING_BLOCK
+from serve_app.engine.prompt_readers import CACHED_ALTERNATIVES
+from serve_app.model.config import BLOCK_SIZE, PADDING_BLOCK
+from serve_app.protocol.messages import TokenScore
+
+_NO_SCORES: list[TokenScore | None] = [None] * BLOCK_SIZE
 
 
 class BlockPool:
     """The KV cache's blocks. Each block is in use, cached or empty.
 
     A block in use has a reference count. A cached block has no references, but can be found by its
-    hash until it is evicted.
+    hashes until it is evicted. A hash stands for a whole block, or for its first few tokens. The
+    scores of a block's tokens are kept and evicted with it.
     """
 
     def __init__(self, blocks: int) -> None:
         self._empty = [block for block in reversed(range(blocks)) if block != PADDING_BLOCK]
         self._cached: OrderedDict[int, None] = OrderedDict()
         self._block_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+        self._keys_of: dict[int, list[bytes]] = {}
+        self._published: dict[int, int] = {}
+        """Maps a block to the number of its leading tokens that can be found by a hash."""
+        self._scores: dict[int, list[TokenScore | None]] = {}
         self.references: dict[int, int] = {}
         self.capacity = len(self._empty)
 
@@ -31,7 +39,10 @@ class BlockPool:
             block = self._empty.pop()
         else:
             block, _ = self._cached.popitem(last=False)
-            del self._block_of[self._key_of.pop(block)]
+            for key in self._keys_of.pop(block):
+                del self._block_of[key]
+            del self._published[block]
+            self._scores.pop(block, None)
         self.references[block] = 1
         return block
 
@@ -52,16 +63,36 @@ class BlockPool:
         self.references[block] -= 1
         if not self.references[block]:
             del self.references[block]
-            if block in self._key_of:
+            if block in self._keys_of:
                 self._cached[block] = None
             else:
                 self._empty.append(block)
 
-    def publish(self, block: int, key: bytes) -> None:
-        """Add a full block to the prefix cache under `key`, unless another block has that hash."""
+    def publish(self, block: int, key: bytes, tokens: int = BLOCK_SIZE) -> int:
+        """Add a block's first `tokens` to the prefix cache, unless another block has their `key`.
+
+        Returns the block that has the key.
+        """
         if key not in self._block_of:
             self._block_of[key] = block
-            self._key_of[block] = key
+            self._keys_of.setdefault(block, []).append(key)
+            self._published[block] = max(tokens, self.published(block))
+        return self._block_of[key]
+
+    def published(self, block: int) -> int:
+        """Return the number of a block's leading slots that must not be overwritten."""
+        return self._published.get(block, 0)
+
+    def scores(self, block: int) -> list[TokenScore | None]:
+        """Return the score of each token in a published block, or None where it is not known."""
+        return self._scores.get(block, _NO_SCORES)
+
+    def keep_scores(self, block: int, scores: list[TokenScore | None]) -> None:
+        """Store the scores of a published block's first tokens, where they add to what it has."""
+        kept = self._scores.setdefault(block, _NO_SCORES.copy())
+        for slot, (new, old) in enumerate(zip(scores, kept, strict=False)):
+            if new and (old is None or len(new.top) > len(old.top)):
+                kept[slot] = new.with_top(CACHED_ALTERNATIVES)
 
     def find(self, key: bytes) -> int | None:
         return self._block_of.get(key)

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from serve_app.engine.scheduling.block_pool import BlockPool
+from serve_app.engine.scheduling.prefixes import longest_match, publish_tokens
 from serve_app.engine.scheduling.sequences import Rows, Sequence, SequenceTable
 from serve_app.model.config import BLOCK_SIZE, PADDING_BLOCK, blocks_for
 
@@ -15,41 +16,34 @@ class KVCacheManager:
         self.table = SequenceTable()
         self.sink_blocks = blocks_for(sinks)
 
-    def next_hash(self, sequence: Sequence, limit: int) -> bytes | None:
-        """Return the prefix cache's key for the next block that a sequence would have to compute.
+    def reuse_prefix(self, sequence: Sequence) -> None:
+        """Give a sequence the cached KV and scores of its first tokens, marked as computed.
 
-        Returns None if that block cannot come from the cache, such as when it extends past the
-        first `limit` tokens.
+        The last block may be only partly the sequence's. `reserve` copies it before it is written.
         """
-        index = sequence.computed // BLOCK_SIZE
-        if sequence.state.cache_salt is None:
-            return None
-        if sequence.published < index or index >= limit // BLOCK_SIZE:
-            return None
-        return sequence.block_hash(index)
-
-    def reuse_prefix(self, sequence: Sequence, limit: int) -> None:
-        """Give a sequence the cached blocks of its first `limit` tokens, marked as computed."""
-        if self.next_hash(sequence, limit) is None:
+        first = sequence.computed // BLOCK_SIZE
+        state = sequence.state
+        if state.cache_salt is None or sequence.published < first:
             return
-        start = sequence.published
-        cached = []
-        for index in range(start, limit // BLOCK_SIZE):
-            if (block := self.pool.find(sequence.block_hash(index))) is None:
-                break
-            self.pool.share(block)
-            cached.append(block)
-        if cached:
-            self._replace_blocks(sequence, start, cached)
-            sequence.published += len(cached)
-            self.table.computed[sequence.row] = computed = sequence.published * BLOCK_SIZE
-            self.confirm(sequence, computed)
+        start = first * BLOCK_SIZE
+        cached, found = longest_match(self.pool, sequence, first)
+        if cached and state.shares_by_token:
+            scores = [score for block in cached for score in self.pool.scores(block)]
+            state.prompt_scores.take_cached(start, scores[: found - start])
+        if (end := min(found, state.reusable)) > sequence.computed:
+            cached = cached[: blocks_for(end) - first]
+            for block in cached:
+                self.pool.share(block)
+            self._replace_blocks(sequence, first, cached)
+            sequence.published = end // BLOCK_SIZE
+            self.table.computed[sequence.row] = end
+            self._free_behind_window(sequence, end)
 
     def reserve_next_slots(self, rows: Rows) -> bool:
         """Allocate KV room for one more token in each decoding row of the `SequenceTable`.
 
-        Returns False, having changed nothing, if too few blocks are free. A decoding sequence
-        shares no unfilled block, so no copy-on-write is needed.
+        Returns False, having changed nothing, if too few blocks are free. No copy-on-write is
+        needed: any other holder of a decoding sequence's unfilled block copies it before writing.
         """
         full = rows[self.table.computed[rows] >= self.table.block_counts[rows] * BLOCK_SIZE]
         if len(full) > self.pool.available:
@@ -61,8 +55,9 @@ class KVCacheManager:
     def reserve(self, spans: list[tuple[Sequence, int]], copies: list[tuple[int, int]]) -> bool:
         """Allocate writable KV blocks for each (sequence, end position) in `spans`.
 
-        Returns False, having changed nothing, if too few blocks are free. A shared block is copied
-        before it is written: its source and destination are appended to `copies`.
+        Returns False, having changed nothing, if too few blocks are free. A block is copied before
+        it is written if it is shared, or if the prefix cache has the slots to be written. Its
+        source and destination are appended to `copies`.
         """
         pool = self.pool
         missing = 0
@@ -72,17 +67,21 @@ class KVCacheManager:
             current = sequence.computed // BLOCK_SIZE
             missing += max(blocks_for(end) - len(blocks), 0)
             writers.update(blocks[current : current + 1])
-        # The last holder of a shared block keeps it.
+        # The last holder of a shared block keeps it, or gives it back for another.
         missing += sum(min(count, pool.references[block] - 1) for block, count in writers.items())
         if missing > pool.available:
             return False
         for sequence, end in spans:
-            current = sequence.computed // BLOCK_SIZE
+            current, slot = divmod(sequence.computed, BLOCK_SIZE)
             unfilled = sequence.blocks[current:]
-            if unfilled and pool.references[shared := unfilled[0]] > 1:
-                unfilled[0] = pool.take()
-                copies.append((shared, unfilled[0]))
+            shared = unfilled[0] if unfilled else None
+            if shared and (pool.references[shared] > 1 or slot < pool.published(shared)):
+                # Release first, so that the last holder needs no spare block. The source may then
+                # be taken at once, but a step's copies run before any of its writes.
                 pool.release(shared)
+                unfilled[0] = pool.take()
+                if unfilled[0] != shared:
+                    copies.append((shared, unfilled[0]))
             unfilled += [pool.take() for _ in range(blocks_for(end) - current - len(unfilled))]
             self.table.set_blocks(sequence.row, current, unfilled)
         return True
@@ -95,12 +94,18 @@ class KVCacheManager:
         """
         state = sequence.state
         blocks = self.table.block_tables[sequence.row]
+        if state.shares_by_token:
+            publish_tokens(self.pool, sequence, min(verified, state.prompt_end))
         while sequence.published < min(verified, state.cacheable) // BLOCK_SIZE:
             index = sequence.published
             self.pool.publish(int(blocks[index]), sequence.block_hash(index))
             sequence.published += 1
-        if state.window:
-            left_window = max(verified - state.window + 1, 0) // BLOCK_SIZE
+        self._free_behind_window(sequence, verified)
+
+    def _free_behind_window(self, sequence: Sequence, verified: int) -> None:
+        if window := sequence.state.window:
+            blocks = self.table.block_tables[sequence.row]
+            left_window = max(verified - window + 1, 0) // BLOCK_SIZE
             for index in range(max(sequence.dropped, self.sink_blocks), left_window):
                 self.pool.release(int(blocks[index]))
                 blocks[index] = PADDING_BLOCK

@@ -10,9 +10,10 @@ import numpy as np
 
 from serve_app.engine.request_state import RequestState
 from serve_app.engine.scheduling.kv_cache import KVCacheManager
+from serve_app.engine.scheduling.prefixes import Promises, is_promised, promises_of
 from serve_app.engine.scheduling.queue import RequestQueue
 from serve_app.engine.scheduling.sequences import Rows, Sequence
-from serve_app.model.config import BLOCK_SIZE, blocks_for
+from serve_app.model.config import blocks_for
 from serve_app.protocol.capacity import Capacity
 
 
@@ -50,8 +51,10 @@ class Schedule:
     """Maps a sequence to the draft tokens that the step verifies."""
     copies: list[tuple[int, int]] = field(default_factory=list)
     """The source and destination of each KV block to copy before the step."""
-    filling: set[bytes] = field(default_factory=set)
-    """The hashes of the prompt blocks that the step fills."""
+    filling: Promises = field(default_factory=dict)
+    """The prompt prefixes that the step adds to the prefix cache."""
+    states: int = 0
+    """The number of hidden states that the step reads from prompts, over all layers."""
 
     @property
     def tokens(self) -> int:
@@ -64,6 +67,8 @@ class Schedule:
         return [*decoding, *(prefill.state for prefill in self.prefills)]
 
 
+STEP_STATES = 4096
+"""The most hidden states that a step reads from prompts. This bounds their memory on the device."""
 _CAREFUL_TRIES = 4
 """The failed admissions in a step after which requests are first screened by prompt length."""
 
@@ -124,7 +129,7 @@ class Scheduler:
         if self._shortest_first:
             prompts.sort(key=lambda state: _uncomputed(state.sequences[0]))
         self._shortest_first = bool(prompts) and not self._shortest_first
-        self._schedule_prefills(schedule, prompts, in_flight.filling if in_flight else set())
+        self._schedule_prefills(schedule, prompts, in_flight.filling if in_flight else {})
         return schedule
 
     def launched(self, schedule: Schedule) -> None:
@@ -191,7 +196,7 @@ class Scheduler:
         preempted, but only if that frees enough.
         """
         self._table.add(state)
-        self.cache.reuse_prefix(state.sequences[0], state.reusable)
+        self.cache.reuse_prefix(state.sequences[0])
         wanted = self._missing_blocks(state) + promised
         pool = self.cache.pool
         if wanted > pool.available and len(self.running) > len(self._active):
@@ -240,7 +245,7 @@ class Scheduler:
         return np.array(rows, np.int64)
 
     def _schedule_prefills(
-        self, schedule: Schedule, prompts: list[RequestState], filling: set[bytes]
+        self, schedule: Schedule, prompts: list[RequestState], filling: Promises
     ) -> None:
         budget = self.capacity.step_tokens - schedule.tokens
         for state in prompts:
@@ -255,11 +260,13 @@ class Scheduler:
             if self._reserve(state, reserve, schedule):
                 schedule.prefills.append(prefill := Prefill(state, chunks))
                 budget -= prefill.tokens
+                if state.reader:
+                    schedule.states += state.reader.states_until(chunks[0].end)
                 if not state.scheduling.forked:
-                    schedule.filling.update(_hashes_filled(chunks[0]))
+                    schedule.filling |= promises_of(*chunks[0])
 
     def _next_chunks(
-        self, state: RequestState, budget: int, schedule: Schedule, filling: set[bytes]
+        self, state: RequestState, budget: int, schedule: Schedule, filling: Promises
     ) -> list[ScheduledTokens]:
         """Return a request's next prefill chunks within the token budget, or none if it must wait.
 
@@ -269,11 +276,9 @@ class Scheduler:
             return _chunks_of_branches(state, budget)
         first, *others = state.sequences
         before = first.computed
-        self.cache.reuse_prefix(first, state.reusable)
+        self.cache.reuse_prefix(first)
         _count_reuse(state, before)
-        # If another request is computing this block, wait a step and take it from the cache.
-        next_hash = self.cache.next_hash(first, state.reusable)
-        if next_hash in filling or next_hash in schedule.filling:
+        if is_promised(first, filling, schedule.filling):
             return []
         start = first.computed
         if start < state.bidirectional and state.bidirectional > budget:
@@ -283,7 +288,13 @@ class Scheduler:
             budget = state.bidirectional
         end = max(state.fork_point, state.bidirectional) if others else len(first.tokens)
         if start < end:
-            return [ScheduledTokens(first, start, min(end, start + budget))]
+            end = min(end, start + budget)
+            if state.reader:
+                within = state.reader.end_within(max(STEP_STATES - schedule.states, 0), end)
+                if within <= start and schedule.states:
+                    return []
+                end = max(within, start + 1, state.bidirectional)
+            return [ScheduledTokens(first, start, end)]
         self.cache.fork(first, others, state.fork_point)
         state.scheduling.forked = True
         return _chunks_of_branches(state, budget)
@@ -350,14 +361,6 @@ def _count_reuse(state: RequestState, before: int) -> None:
 
 def _uncomputed(sequence: Sequence) -> int:
     return len(sequence.tokens) - sequence.computed
-
-
-def _hashes_filled(chunk: ScheduledTokens) -> list[bytes]:
-    """Return the hashes of the blocks that a chunk fills, if they can be cached."""
-    if chunk.sequence.state.cache_salt is None:
-        return []
-    blocks = range(chunk.start // BLOCK_SIZE, chunk.end // BLOCK_SIZE)
-    return [chunk.sequence.block_hash(index) for index in blocks]
 
 
 def _chunks_of_branches(state: RequestState, budget: int) -> list[ScheduledTokens]:

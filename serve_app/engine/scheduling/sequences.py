@@ -35,6 +35,7 @@ class Constants(NamedTuple):
     beams: Rows
     group: Rows
     prefix: Rows
+    taps: Rows
 
 
 class Sequence:
@@ -60,6 +61,7 @@ class Sequence:
         self.dropped = 0
         """The number of leading blocks behind the attention window. All but sinks are freed."""
         self.hashes: list[bytes] = []
+        self._token_hashes: dict[int, list[bytes]] = {}
 
     @property
     def computed(self) -> int:
@@ -84,10 +86,42 @@ class Sequence:
         """
         while len(self.hashes) <= index:
             start = len(self.hashes) * BLOCK_SIZE
-            before = self.hashes[-1] if self.hashes else self.state.cache_salt or b""
-            content = array("i", self.tokens[start : start + BLOCK_SIZE]).tobytes()
-            self.hashes.append(blake2b(before + content, digest_size=32).digest())
+            hasher = self._hasher(len(self.hashes))
+            hasher.update(self._content(start, start + BLOCK_SIZE))
+            self.hashes.append(hasher.digest())
         return self.hashes[index]
+
+    def token_hashes(self, index: int) -> list[bytes]:
+        """Return the prefix cache's key for each prefix of the prompt that ends in a block.
+
+        If the prompt fills the block, the last key is its `block_hash`.
+        """
+        if index not in self._token_hashes:
+            hashes = self._token_hashes[index] = []
+            start = index * BLOCK_SIZE
+            hasher = self._hasher(index)
+            for position in range(start, min(start + BLOCK_SIZE, self.state.prompt_end)):
+                hasher.update(self._content(position, position + 1))
+                hashes.append(hasher.digest())
+        return self._token_hashes[index]
+
+    def _hasher(self, index: int) -> blake2b:
+        """Return a hash that has read all that comes before a block."""
+        before = self.block_hash(index - 1) if index else self.state.cache_salt or b""
+        return blake2b(before, digest_size=32)
+
+    def _content(self, start: int, end: int) -> bytes:
+        """Return the tokens of some positions as bytes, each with a digest of any changes there."""
+        tokens = self.tokens[start:end]
+        marks = self.state.changes.marks if self.state.changes else None
+        if not marks:
+            return array("i", tokens).tobytes()
+        # A negative id says that a digest follows, so no other tokens have the same bytes.
+        return b"".join(
+            array("i", [~token if position in marks else token]).tobytes()
+            + marks.get(position, b"")
+            for position, token in enumerate(tokens, start)
+        )
 
 
 class SequenceTable:
@@ -116,6 +150,7 @@ class SequenceTable:
             state.branches if state.beam_search else 0,
             next(self._groups),
             prefix,
+            state.taps,
         )
         for sequence in state.sequences:
             if not self._free_rows:

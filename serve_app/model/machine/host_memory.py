@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 
 from serve_app.errors import SettingsError
-from serve_app.model.config import BLOCK_SIZE, ModelConfig, blocks_for
+from serve_app.model.config import BLOCK_SIZE, PREFIX_CACHE_BYTES, ModelConfig, blocks_for
 from serve_app.settings.engine import USUAL_BATCH_SIZE, EngineSettings
 
 KV_SHARE = 0.3
@@ -30,6 +30,7 @@ def kv_blocks(config: ModelConfig, block_bytes: int, settings: EngineSettings, t
     cache takes pages only as it fills, so free memory does not show what other caches will take.
     """
     free = free_host_memory()
+    block_bytes += BLOCK_SIZE * PREFIX_CACHE_BYTES
     one_sequence = blocks_for(config.context)
     if settings.kv_cache_tokens:
         blocks = blocks_for(settings.kv_cache_tokens)
