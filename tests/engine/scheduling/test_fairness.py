@@ -1,5 +1,6 @@
 """No call holds up another."""
 
+import random
 from dataclasses import replace
 
 import pytest
@@ -10,6 +11,8 @@ from tests.support.engines import ask, drain
 
 FEW_STEPS = 3
 LONG = {"max_tokens": 200, "ignore_eos": True}
+LONG_TEXT = random.Random(0).choices([1, 2, 3], k=9000)
+"""A text that does not repeat, so that the prefix cache cannot supply its scores."""
 pytestmark = pytest.mark.parametrize("overlap", [False, True])
 
 
@@ -33,7 +36,7 @@ def steps_to_answer(engine, request, most=100):
 HOGS = {
     "256 prompts": lambda e: [ask(e, prompt(n), **LONG) for n in range(256)],
     "8 prompts with n=16": lambda e: [ask(e, prompt(n), n=16, **LONG) for n in range(8)],
-    "a long text to score": lambda e: scoring_requests(e.processor, [1, 2, 3] * 3000),
+    "a long text to score": lambda e: scoring_requests(e.processor, LONG_TEXT),
     "one long prompt": lambda e: [ask(e, prompt(1, 9000), attention_window=16)],
     "an urgent call": lambda e: [ask(e, prompt(n), priority=-9, **LONG) for n in range(256)],
 }
