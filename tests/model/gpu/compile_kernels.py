@@ -134,7 +134,9 @@ if __name__ == "__main__":
         architecture, dtype = target.split("-")
         launch = launch_candidates if options.candidates else launch_defaults
         launch = partial(launch, divmod(int(architecture), 10), getattr(torch, dtype))
-        for kernel, label in compile_for(int(architecture), launch):
+        kernels, labels = zip(*compile_for(int(architecture), launch), strict=True)
+        counts = [{}] * len(kernels) if options.no_counts else needs(kernels, int(architecture))
+        for kernel, label, counted in zip(kernels, labels, counts, strict=True):
             row = {"target": target, "triton": triton.__version__, "name": kernel.name}
             row["shared"] = kernel.metadata.shared
-            print(json.dumps(row | ({} if options.no_counts else needs(kernel)) | label))
+            print(json.dumps(row | counted | label))

@@ -2,7 +2,6 @@ import json
 import os
 import subprocess
 import sys
-import textwrap
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -113,11 +112,9 @@ def test_attention_and_products_fetch_ahead_and_use_the_tensor_cores(target):
 
 def test_the_counts_see_slow_instructions_in_inner_loops_only():
     assembly = """
-        .L_x_0:
         /*0000*/ I2F.S8 R0, R1 ;
-        .L_x_1:
         /*0010*/ @!P0 LDG.E.U16 R2, [R4] ;
-        /*0020*/ @P1 BRA `(.L_x_1) ;
-        /*0030*/ @P2 BRA `(.L_x_0) ;
+        /*0020*/ @P1 BRA 0x10 ;
+        /*0030*/ @P2 BRA 0x0 ;
     """
-    assert inner_loops(textwrap.dedent(assembly)) == [["LDG.E.U16.", "BRA."]]
+    assert inner_loops(assembly) == [["LDG.E.U16.", "BRA."]]
