@@ -28,6 +28,7 @@ spec:
           RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
           RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "2"
           RAY_SERVE_HAPROXY_RETRIES: "100"
+          RAY_SERVE_HAPROXY_METRICS_REPORT_INTERVAL_S: "inf"
     applications:
       - name: default
         import_path: serve_app:app

@@ -69,6 +69,8 @@ HAPROXY_VARIABLES = {
     # After an update, an idle connection keeps the old configuration. Its next request reaches
     # Serve's fallback proxy only after three refused connections to each of the old ingresses.
     "RAY_SERVE_HAPROXY_RETRIES": "100",
+    # Serve goes on sampling three gauges from HAProxy while it stops it, and logs a traceback.
+    "RAY_SERVE_HAPROXY_METRICS_REPORT_INTERVAL_S": "inf",
 }
 
 LOCAL_SERVE_VARIABLES = {
