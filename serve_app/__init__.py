@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from serve_app.errors import GptjError, RequestError
     from serve_app.llm import LLM, AsyncLLM
     from serve_app.protocol.calls.types import Completion, ToolCall
+    from serve_app.protocol.internals import Lens
     from serve_app.protocol.pooling import Classification
     from serve_app.protocol.scoring import Score
     from serve_app.serving.application import app
@@ -25,6 +26,7 @@ __all__ = [
     "Client",
     "Completion",
     "GptjError",
+    "Lens",
     "RequestError",
     "Score",
     "ToolCall",
@@ -41,6 +43,7 @@ _MODULES = {
     "ToolCall": "protocol.calls.types",
     "Score": "protocol.scoring",
     "Classification": "protocol.pooling",
+    "Lens": "protocol.internals",
     "GptjError": "errors",
     "RequestError": "errors",
     "app": "serving.application",

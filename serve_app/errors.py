@@ -5,6 +5,16 @@ import sys
 from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 
+_FIELDS_OF_ONE_PROMPT = (
+    "prompt",
+    "input",
+    "text",
+    "context",
+    "max_tokens",
+    "positions",
+    "interventions",
+)
+
 
 def say(line: object) -> None:
     """Print a line for the user on standard error."""
@@ -78,6 +88,6 @@ def naming_item(index: int, items: Sized) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        if len(items) == 1 or error.field not in ("prompt", "input", "text", "max_tokens"):
+        if len(items) == 1 or error.field not in _FIELDS_OF_ONE_PROMPT:
             raise
         raise type(error)(error.field, f"{error.problem} (at index {index})") from None

@@ -21,6 +21,7 @@ from serve_app.checkpoints.layouts import configs
 from serve_app.checkpoints.rounded import RoundedCache
 from serve_app.checkpoints.sources.folders import on_disk
 from serve_app.checkpoints.undecided import decided
+from serve_app.checkpoints.vectors import load_vectors
 from serve_app.engine.draft_model import DraftModel
 from serve_app.engine.engine import Engine
 from serve_app.engine.scheduling.adapter_slots import Fetch
@@ -91,6 +92,7 @@ def prepare_checkpoint(
         settings=settings,
         tokenizer_json=checkpoint.tokenizer_json,
         soft_prompts=load_soft_prompts(settings.soft_prompts, config.width),
+        vectors=load_vectors(settings.vectors, config),
         chat=checkpoint.chat,
         embedder=checkpoint.embedder,
         classifier=checkpoint.classifier,

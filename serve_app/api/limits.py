@@ -10,8 +10,6 @@ from serve_app.protocol.options import MAX_PROMPTS
 MAX_CALL_SEQUENCES = 1024
 MAX_CALL_TOKENS = MAX_PROMPTS * 2048
 MAX_CALL_LOGPROBS = 2 * MAX_CALL_TOKENS
-MAX_CALL_LOGITS = 2**26
-"""The most raw logits in one call of `Client`, which take 256 MiB."""
 
 
 class CallTooLargeError(RequestError):

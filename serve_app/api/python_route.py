@@ -13,7 +13,6 @@ from serve_app.api.bodies import ListOf
 from serve_app.api.call import Call
 from serve_app.api.errors import HttpError
 from serve_app.api.limits import (
-    MAX_CALL_LOGITS,
     MAX_CALL_SEQUENCES,
     CallTooLargeError,
     within_limits,
@@ -22,9 +21,11 @@ from serve_app.api.replies import EventStream
 from serve_app.api.resuming import Resume, fingerprint, received
 from serve_app.api.served_model import ServedModel
 from serve_app.errors import RequestError
+from serve_app.model.config import ModelConfig
 from serve_app.protocol.calls.plan import Plan
 from serve_app.protocol.calls.types import Method, ModelCall
-from serve_app.protocol.calls.wire import CALLS_PATH, TOO_LARGE, to_wire
+from serve_app.protocol.calls.wire import CALLS_PATH, TOO_LARGE, call_from_wire, to_wire
+from serve_app.protocol.internals import NUMBERS_PER_LENS_TOKEN, returned_numbers, size_refusal
 from serve_app.protocol.messages import Output, Request
 from serve_app.protocol.options import MAX_POOLED_INPUTS
 from serve_app.settings.declared import Declared
@@ -33,6 +34,7 @@ router = fastapi.APIRouter()
 
 _NUMBERS_AS_COSTLY_AS_A_TOKEN = 256
 """Encoding this many numbers of an array takes about as long as describing one token."""
+_MOST_NUMBERS_WITHOUT_A_TURN = 2**24
 
 
 class _CallBody(Declared):
@@ -41,6 +43,8 @@ class _CallBody(Declared):
     method: Method
     inputs: list[Any] = Field(min_length=1)
     options: dict[str, Any]
+    own: dict[str, list[Any]] = Field(default_factory=dict)
+    shared: list[Any] = Field(default_factory=list)
     stream: bool = False
     indices: ListOf[int]
     total: int = Field(ge=1, le=2**31)
@@ -63,7 +67,7 @@ async def answer_call(http: fastapi.Request) -> fastapi.Response:
         )
     except CallTooLargeError as error:
         raise HttpError(TOO_LARGE, str(error), param=error.field) from None
-    if requests[0].return_logits:
+    if requests[0].return_logits or await _has_many_states(call, requests):
         await call.cleanup.enter_async_context(call.service.logits_turns)
     batches = await call.start(requests)
 
@@ -82,6 +86,14 @@ async def answer_call(http: fastapi.Request) -> fastapi.Response:
     return EventStream(events())
 
 
+async def _has_many_states(call: Call, requests: list[Request]) -> bool:
+    """Return whether the reply is so large that it must take turns with others, as logits do."""
+    if not requests[0].reading:
+        return False
+    config = (await call.service.model()).info.config
+    return sum(returned_numbers(one, config) for one in requests) > _MOST_NUMBERS_WITHOUT_A_TURN
+
+
 def _translate(
     call: Call, given: dict[str, Any], model: ServedModel
 ) -> tuple[Plan, list[Request], str]:
@@ -90,9 +102,9 @@ def _translate(
         raise RequestError("indices", "must have a different number for each input")
     if body.stream and body.method not in ("generate", "chat"):
         raise RequestError("stream", f"cannot be combined with {body.method}")
-    asked = ModelCall(**{name: value for name, value in body if name != "resume"})
+    asked = call_from_wire(**{name: value for name, value in body if name != "resume"})
     plan = Plan(model.processor, asked, call.service.settings.lenient)
-    requests = _within_limits(plan, asked, model.info.config.vocab_size)
+    requests = _within_limits(plan, asked, model.info.config)
     model_version = fingerprint(model.info, requests[0])
     if body.resume:
         sent = received(body.resume, requests, model.processor)
@@ -106,7 +118,7 @@ def _translate(
     return plan, requests, model_version
 
 
-def _within_limits(plan: Plan, asked: ModelCall, vocab_size: int) -> list[Request]:
+def _within_limits(plan: Plan, asked: ModelCall, config: ModelConfig) -> list[Request]:
     """Return the plan's requests, or raise CallTooLargeError so that the client splits its call."""
     if len(asked.inputs) > asked.most_inputs:
         raise CallTooLargeError("inputs", f"one call may have at most {asked.most_inputs} inputs")
@@ -116,24 +128,25 @@ def _within_limits(plan: Plan, asked: ModelCall, vocab_size: int) -> list[Reques
         MAX_POOLED_INPUTS if asked.pools else MAX_CALL_SEQUENCES,
         may_shorten=len(asked.inputs) == 1,
     )
+    if refusal := size_refusal(requests, config):
+        raise CallTooLargeError(refusal.field, refusal.problem)
     if not requests[0].return_logits:
         return requests
-    rows = sum(
-        one.options.branches * (len(one.prompt) + one.options.max_tokens) for one in requests
-    )
-    if rows * vocab_size > MAX_CALL_LOGITS:
-        problem = (
-            f"a server returns those of at most {MAX_CALL_LOGITS // vocab_size} tokens for one "
-            f"prompt and its choices, not {rows}. Lower max_tokens, or use LLM"
-        )
-        raise CallTooLargeError("logits", problem)
     # A resumed stream would lack the logits of its earlier tokens, so these are sent whole.
     return [replace(request, stream=False) for request in requests]
 
 
 def _size(output: Output) -> int:
     """Return the work of encoding an output, in tokens."""
-    arrays = (output.logits, output.prompt_logits, output.pooled)
+    arrays = (
+        output.logits,
+        output.prompt_logits,
+        output.pooled,
+        output.prompt_states,
+        output.new_states,
+    )
     numbers = sum(array.size for array in arrays if array is not None)
+    if output.lens:
+        numbers += output.lens.token_ids.size * NUMBERS_PER_LENS_TOKEN
     scores = len(output.scores) + len(output.prompt_scores or ())
     return 1 + scores + numbers // _NUMBERS_AS_COSTLY_AS_A_TOKEN

@@ -16,6 +16,7 @@ from serve_app.checkpoints.layouts import configs
 from serve_app.checkpoints.layouts.mesh_steps import find_step
 from serve_app.checkpoints.sources.folders import ARCHIVE, BUCKET, URL, Folder, on_disk
 from serve_app.checkpoints.sources.locating import open_folder, peek
+from serve_app.checkpoints.vectors import vector_files
 from serve_app.settings.engine import EngineSettings
 
 Identity = dict[str, str]
@@ -43,6 +44,8 @@ def identify(settings: EngineSettings) -> Identity:
         if path := on_disk(source):
             found = identify_adapter(source) if path.is_dir() else _content(path)
             identity[f"the soft prompt {source}"] = found
+    for path in vector_files(settings.vectors):
+        identity[f"the vectors in {path.name}"] = _content(path)
     for source in (settings.training_config or "", settings.chat_template or ""):
         if path := on_disk(source):
             identity[f"the file {source}"] = _content(path)

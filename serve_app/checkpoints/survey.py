@@ -9,6 +9,7 @@ from serve_app.checkpoints.formats.ggml_header import is_ggml, read_ggml_header
 from serve_app.checkpoints.layouts import configs
 from serve_app.checkpoints.sources.folders import ARCHIVE, BUCKET, URL, Folder, on_disk
 from serve_app.checkpoints.sources.locating import locate, open_folder, peek
+from serve_app.checkpoints.vectors import vector_files
 from serve_app.errors import CheckpointError
 from serve_app.model.config import ModelConfig
 from serve_app.settings.engine import EngineSettings, Quantization
@@ -30,6 +31,7 @@ def survey(settings: EngineSettings) -> ModelConfig | None:
     for source in filter(None, [settings.lora, *listed_adapters(settings).values()]):
         if not open_folder(source).find(CONFIG_FILE):
             raise CheckpointError(f"{source} has no {CONFIG_FILE}. Give a folder saved by PEFT")
+    vector_files(settings.vectors)
     if settings.adapters_dir:
         AdapterFolder(settings.adapters_dir).check()
     if settings.chat_template:

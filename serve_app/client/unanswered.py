@@ -2,12 +2,11 @@
 
 import json
 from collections import defaultdict
-from itertools import islice
 from typing import Any
 
 from serve_app.errors import RequestError
 from serve_app.protocol.calls.types import Answer, ModelCall
-from serve_app.protocol.calls.wire import from_wire
+from serve_app.protocol.calls.wire import call_to_wire, from_wire
 
 _MOST_BODY_BYTES = 2**20
 """Parts are kept well below a server's default limit, so that few are uploaded in vain."""
@@ -18,7 +17,7 @@ class Unanswered:
 
     def __init__(self, call: ModelCall) -> None:
         self._call = call
-        self._indices = dict.fromkeys(call.indices)
+        self._indices = dict.fromkeys(call.sending_order())
         """The indices of the unanswered inputs, as an ordered set."""
         self._part_size = call.most_inputs
         self._part: list[int] = []
@@ -37,7 +36,7 @@ class Unanswered:
 
     def next_part(self) -> bytes:
         """Return the request body for as many of the unanswered inputs as one request may carry."""
-        self._part = list(islice(self._indices, self._part_size))
+        self._part = self._call.first_part(self._indices, self._part_size)
         body = self._body()
         return self.next_part() if len(body) > _MOST_BODY_BYTES and self.halve() else body
 
@@ -73,8 +72,7 @@ class Unanswered:
         return int(self._call.options.get("n") or 1)
 
     def _body(self) -> bytes:
-        call = self._call
-        body = vars(call) | {"inputs": [call.inputs[n] for n in self._part], "indices": self._part}
+        body = call_to_wire(self._call, self._part)
         if not self._tokens.keys().isdisjoint(self._part):
             begun = [self._tokens.get(index, {}) for index in self._part]
             tokens = [own.get(choice, []) for own in begun for choice in range(self._choices)]

@@ -13,7 +13,7 @@ from serve_app.errors import RequestError, SettingsError
 from serve_app.evaluation.scores import run_in_order
 from serve_app.protocol.chat.prompt import chat_prompt
 from serve_app.protocol.input_processor import Prompt
-from serve_app.protocol.label_scoring import MAX_LABELS, label_records, label_requests
+from serve_app.protocol.label_scoring import MAX_LABELS, Labels
 from serve_app.protocol.messages import Request
 from serve_app.protocol.options import Options
 from serve_app.protocol.pooling import Classifying
@@ -131,12 +131,16 @@ def _classified(engine: Engine, options: Options, rows: Sequence[Row]) -> Iterat
 def _chosen(
     engine: Engine, options: Options, rows: Sequence[Row], labels: tuple[str, ...]
 ) -> Iterator[str]:
+    task = Labels(engine.processor, labels)
+    each: list[list[Request]] = []
+
     def for_labels(prompt: Prompt) -> list[Request]:
-        return label_requests(engine.processor, prompt, labels, options)
+        each.append(task.requests(prompt, options))
+        return each[-1]
 
     outputs = run_in_order(engine, _requests(engine, options, rows, for_labels))
-    for _ in rows:
-        yield label_records(labels, list(islice(outputs, len(labels))), options)[0]["text"]
+    for requests in each:
+        yield task.records(requests, list(islice(outputs, len(requests))), options)[0]["text"]
 
 
 def _requests(

@@ -103,7 +103,7 @@ class Comparison:
         position = 0
         for request in (request for own in windows for request in own):
             requests.append(replace(request, return_logits=position < self._kl_tokens))
-            position += len(request.prompt) - (request.score_from or 0)
+            position += len(request.prompt) + 1 - (request.score_from or 0)
         logprobs: list[float] = []
         top_tokens: list[int] = []
         for request, output in zip(requests, run_in_order(engine, requests), strict=True):
@@ -112,7 +112,7 @@ class Comparison:
             top_tokens += [score.top[0][0] for score in scores]
             if output.prompt_logits is not None:
                 first = (request.score_from or 1) - 1
-                self._take(torch.from_numpy(output.prompt_logits[first:-1]))
+                self._take(torch.from_numpy(output.prompt_logits[first:]))
             progress(len(scores))
         ends = np.cumsum([len(text.tokens) for text in self.texts])[:-1]
         return self._finish(

@@ -1,9 +1,9 @@
 """The coroutines of `AsyncLLM` and `AsyncClient`."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from itertools import chain
-from typing import Any, Self, Unpack
+from typing import Any, Literal, Self, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,7 @@ from serve_app.interface.options import (
 from serve_app.interface.results import Results
 from serve_app.interface.transport import Transport
 from serve_app.protocol.calls.types import Completion, ModelCall
-from serve_app.protocol.input_processor import Prompt
+from serve_app.protocol.internals import Lens
 from serve_app.protocol.pooling import Classification
 from serve_app.protocol.scoring import Score
 
@@ -59,12 +59,12 @@ class AsyncMethods:
     async def score(
         self,
         text: Prompts,
-        context: Prompt = "",
+        context: Prompts = "",
         *,
         progress: bool = True,
         **options: Unpack[ReadingOptions],
     ) -> list[Score]:
-        """Return the log-likelihood of each text as a continuation of `context`."""
+        """Return the log-likelihood of each text after `context`, or after its own of a list."""
         return await self._results(
             model_call("score", text, {**options, "context": context}), progress
         )
@@ -84,6 +84,36 @@ class AsyncMethods:
     ) -> list[Classification]:
         """Return each input's label and probabilities, or its score from a reward model."""
         return await self._results(model_call("classify", inputs, options), progress)
+
+    async def hidden_states(
+        self,
+        prompts: Prompts,
+        layers: Sequence[int] | None = None,
+        positions: Literal["last", "all", "mean"] | Sequence[int] = "last",
+        *,
+        progress: bool = True,
+        **options: Unpack[ReadingOptions],
+    ) -> list[NDArray[np.float32]]:
+        """Return each prompt's residual stream as [layers, positions, width].
+
+        Layer 0 is the embedding, and layer n follows n blocks. No layer has the final LayerNorm.
+        """
+        asked = {**options, "layers": layers, "positions": positions}
+        return await self._results(model_call("hidden_states", prompts, asked), progress)
+
+    async def lens(
+        self,
+        prompts: Prompts,
+        top: int = 5,
+        layers: Sequence[int] | None = None,
+        positions: Literal["last", "all"] | Sequence[int] = "all",
+        *,
+        progress: bool = True,
+        **options: Unpack[ReadingOptions],
+    ) -> list[Lens]:
+        """Return each prompt's logit lens: the `top` next tokens at each layer and position."""
+        asked = {**options, "top": top, "layers": layers, "positions": positions}
+        return await self._results(model_call("lens", prompts, asked), progress)
 
     async def close(self) -> None:
         """Release the model or the connections. Leaving an `async with` block does this too."""

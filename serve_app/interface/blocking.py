@@ -1,9 +1,9 @@
 """The blocking methods of `LLM` and `Client`."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from itertools import chain
-from typing import Any, Self, Unpack
+from typing import Any, Literal, Self, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,7 @@ from serve_app.interface.options import (
 from serve_app.interface.results import Results
 from serve_app.interface.transport import Transport
 from serve_app.protocol.calls.types import Answer, Completion, ModelCall
-from serve_app.protocol.input_processor import Prompt
+from serve_app.protocol.internals import Lens
 from serve_app.protocol.pooling import Classification
 from serve_app.protocol.scoring import Score
 
@@ -60,12 +60,12 @@ class BlockingMethods:
     def score(
         self,
         text: Prompts,
-        context: Prompt = "",
+        context: Prompts = "",
         *,
         progress: bool = True,
         **options: Unpack[ReadingOptions],
     ) -> list[Score]:
-        """Return the log-likelihood of each text as a continuation of `context`."""
+        """Return the log-likelihood of each text after `context`, or after its own of a list."""
         return self._results(model_call("score", text, {**options, "context": context}), progress)
 
     def embed(
@@ -83,6 +83,36 @@ class BlockingMethods:
     ) -> list[Classification]:
         """Return each input's label and probabilities, or its score from a reward model."""
         return self._results(model_call("classify", inputs, options), progress)
+
+    def hidden_states(
+        self,
+        prompts: Prompts,
+        layers: Sequence[int] | None = None,
+        positions: Literal["last", "all", "mean"] | Sequence[int] = "last",
+        *,
+        progress: bool = True,
+        **options: Unpack[ReadingOptions],
+    ) -> list[NDArray[np.float32]]:
+        """Return each prompt's residual stream as [layers, positions, width].
+
+        Layer 0 is the embedding, and layer n follows n blocks. No layer has the final LayerNorm.
+        """
+        asked = {**options, "layers": layers, "positions": positions}
+        return self._results(model_call("hidden_states", prompts, asked), progress)
+
+    def lens(
+        self,
+        prompts: Prompts,
+        top: int = 5,
+        layers: Sequence[int] | None = None,
+        positions: Literal["last", "all"] | Sequence[int] = "all",
+        *,
+        progress: bool = True,
+        **options: Unpack[ReadingOptions],
+    ) -> list[Lens]:
+        """Return each prompt's logit lens: the `top` next tokens at each layer and position."""
+        asked = {**options, "top": top, "layers": layers, "positions": positions}
+        return self._results(model_call("lens", prompts, asked), progress)
 
     def close(self) -> None:
         """Release the model or the connections. Leaving a `with` block does this too."""

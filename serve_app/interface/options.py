@@ -7,6 +7,24 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 
+class Intervention(TypedDict, total=False):
+    """One change to the residual stream. It has exactly one of `add`, `set` and `remove`.
+
+    Their value is a list, array or tensor of the model's width, a matrix with a row for each of
+    `positions`, or a stored vector's name.
+    """
+
+    layer: int
+    add: Any
+    set: Any
+    remove: Any
+    scale: float
+    positions: Sequence[int] | None
+
+
+Interventions = Sequence[Intervention | Mapping[str, Any]]
+
+
 class ReadingOptions(TypedDict, total=False):
     """The options that every method takes."""
 
@@ -14,6 +32,7 @@ class ReadingOptions(TypedDict, total=False):
     soft_prompt: str | int | None
     attention_window: int | None
     prefix_lm: bool | None
+    interventions: Interventions | Sequence[Interventions] | None
     priority: int
 
 
@@ -52,6 +71,7 @@ class GenerationOptions(ReadingOptions, total=False):
     stream_interval: int
     prompt_logprobs: bool
     logits: bool
+    hidden_states: bool | Sequence[int]
 
 
 class ChatOptions(GenerationOptions, total=False):

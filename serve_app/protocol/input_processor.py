@@ -15,9 +15,11 @@ from serve_app.protocol.constraints.forms import constraint_of
 from serve_app.protocol.constraints.grammars import Grammars
 from serve_app.protocol.constraints.labels import spaced, wants_space, without_final_space
 from serve_app.protocol.heads import PoolingMode
+from serve_app.protocol.interventions import InterventionChecker, placed
 from serve_app.protocol.messages import Grammar, Request
 from serve_app.protocol.model_info import AdapterInfo, ModelInfo
 from serve_app.protocol.options import DEFAULT_MAX_TOKENS, Options, check_unicode
+from serve_app.protocol.residual import Change, Reading
 from serve_app.protocol.rules import BadWords, Biases, token_mask
 from serve_app.protocol.tokenizer import Tokenizer
 
@@ -61,6 +63,7 @@ class InputProcessor:
         score_from: int | None = None,
         return_logits: bool = False,
         pooling: PoolingMode | None = None,
+        reading: Reading | None = None,
         chain: Chain | None = None,
         cut: bool = False,
         default_tokens: int | None = DEFAULT_MAX_TOKENS,
@@ -72,8 +75,14 @@ class InputProcessor:
         lowered to fit. If `default_tokens` is None, or there is a constraint, the default is the
         rest of the context. The other arguments become the `Request` fields of the same names.
         """
-        if not pooling:
+        if not (pooling or (reading and not reading.lens and not reading.new_tokens)):
             self.require_lm_head()
+        if reading and reading.new_tokens:
+            _check_new_token_states(options, stream)
+        changes: tuple[Change, ...] = ()
+        if options.interventions is not None:
+            changes = InterventionChecker(self.info).changes(options.interventions)
+            options = options.but(interventions=None)  # A request carries its vectors only once.
         constraint = constraint_of(options)
         open_ended = not options.limits_length
         options = self.resolve(options)
@@ -108,6 +117,7 @@ class InputProcessor:
             score_from=score_from,
             return_logits=return_logits,
             pooling=pooling,
+            reading=reading,
             may_shorten=cut,
             open_ended=open_ended,
         )
@@ -133,6 +143,7 @@ class InputProcessor:
                 options=own,
                 grammar=spaced_labels if drops_space else grammar,
                 drops_space=drops_space,
+                changes=changes and placed(changes, len(tokens), own.max_tokens),
             )
 
         return make
@@ -283,3 +294,13 @@ class InputProcessor:
         if prompt + options.min_tokens > room:
             raise TooLongError("min_tokens", problem)
         raise StrictnessError("max_tokens", problem)
+
+
+def _check_new_token_states(options: Options, stream: bool) -> None:
+    """Raise RequestError unless a generation can return its new tokens' hidden states."""
+    if stream:
+        raise RequestError("hidden_states", "cannot be streamed; ask for the whole reply")
+    if options.num_beams > 1:
+        raise RequestError("hidden_states", "cannot be combined with num_beams")
+    if options.max_tokens == 0:
+        raise RequestError("hidden_states", "are those of new tokens, but max_tokens is 0")

@@ -50,6 +50,14 @@ class AdapterStatus(NamedTuple):
     failed_at: float | None = None
 
 
+class StoredVector(NamedTuple):
+    """A vector that interventions may name, and the layer that they change unless they give one."""
+
+    layer: int
+    vector: NDArray[np.float32]
+    """[width]"""
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelInfo:
     """A prepared model's shape, tokenizer and defaults."""
@@ -62,6 +70,8 @@ class ModelInfo:
     tokenizer_json: str = field(repr=False)
     soft_prompts: dict[str, NDArray[np.float32]] = field(default_factory=dict, repr=False)
     """Maps a soft prompt's name to its [tokens, width] array. Its task number is its position."""
+    vectors: dict[str, StoredVector] = field(default_factory=dict, repr=False)
+    """The vectors of the `vectors` setting, by name."""
     chat: ChatFormat = BUILT_IN["plain"]
     embedder: Embedder = field(default_factory=Embedder)
     classifier: Classifier | None = None

@@ -25,7 +25,7 @@ FILTER_OPTIONS = ("top_k", "top_p", "min_p", "typical_p")
 SAMPLING_OPTIONS = ("temperature", *FILTER_OPTIONS, "repetition_penalty", "no_repeat_ngram_size")
 """The options whose defaults a checkpoint may set."""
 CONSTRAINT_OPTIONS = ("response_format", "structured_outputs")
-READING_OPTIONS = ("adapter", "soft_prompt", "attention_window", "prefix_lm")
+READING_OPTIONS = ("adapter", "soft_prompt", "attention_window", "prefix_lm", "interventions")
 """The options that change how a prompt is computed, and so matter even if nothing is generated."""
 
 
@@ -111,6 +111,11 @@ class Options(Declared):
         None, "Attend to only this many recent tokens.", ge=MIN_WINDOW
     )
     prefix_lm: bool | None = described(None, "Read the prompt bidirectionally.")
+    interventions: list[Any] | None = described(
+        None,
+        "Changes to the residual stream: each has a layer, one of add, set and remove, "
+        "and optionally scale and positions.",
+    )
     priority: int = described(
         0, "Among one API key's calls, lower goes first.", ge=-(2**63), le=2**63 - 1
     )

@@ -21,6 +21,8 @@ class Change(NamedTuple):
     scale: float = 1.0
     positions: tuple[int, ...] | None = None
     """Distinct positions, of prompt tokens or new ones. None means all, with any soft prompt's."""
+    name: str | None = None
+    """The stored vector's name, or None for a vector that was given by value."""
 
 
 class Reading(NamedTuple):

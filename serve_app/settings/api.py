@@ -1,7 +1,7 @@
 """Settings of the HTTP layer."""
 
 import re
-from typing import Any
+from typing import Any, Self
 
 from serve_app.errors import SettingsError
 from serve_app.settings.declared import Declared, Source, Texts, described
@@ -11,6 +11,10 @@ KEY = re.compile(r"[!-~]+")
 WAYS_TO_OPEN = (
     "To serve others, set GPTJ_API_KEY or api_key_file, or set allow_anonymous=true "
     "to answer anyone who can reach the port"
+)
+INTERNALS_REFUSED = (
+    "this server does not offer the model's internals (hidden states, the lens, raw logits and "
+    "vectors given by value), since they reveal its weights. Start it with internals=true"
 )
 
 
@@ -28,6 +32,11 @@ class ApiSettings(Declared):
         (), "Further host names that a server with no key accepts, such as a proxy's, or *."
     )
     cors_origins: Texts = described((), "Origins whose pages may call the server, or * for all.")
+    internals: bool | None = described(
+        None,
+        "Offer hidden states, the lens, raw logits and vectors by value. "
+        "Default: only with no key, and to this machine alone.",
+    )
     served_names: Texts = described((), "The model's public names. Default: its source.")
     lenient: bool = described(
         False, "Accept any model name, and shorten max_tokens or an input to embed so that it fits."
@@ -47,6 +56,17 @@ class ApiSettings(Declared):
     def guarded(self) -> bool:
         """Whether requests need an API key."""
         return self.api_key is not None or self.api_key_file is not None
+
+    def listening(self, *, on_loopback_alone: bool) -> Self:
+        """Return a copy in which an unset `internals` has been decided.
+
+        `on_loopback_alone` is true only if the server is known to listen nowhere else. A key, or a
+        setting that admits a proxy or another site's pages, also means that others can reach it.
+        """
+        if self.internals is not None:
+            return self
+        others = self.guarded or self.allow_anonymous or self.allowed_hosts or self.cors_origins
+        return self.but(internals=on_loopback_alone and not others)
 
     def model_post_init(self, _: Any) -> None:
         if self.api_key is not None and not KEY.fullmatch(self.api_key):

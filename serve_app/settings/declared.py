@@ -155,7 +155,7 @@ def _read(kind: Any, value: Any) -> Any:
     if NoneType in kinds and str(value).lower() in ("none", "null"):
         return None
     with suppress(ValueError):
-        if isinstance(value, str) and value.lstrip().startswith("{"):
+        if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
             value = json.loads(value)
         return _adapter(kind).validate_python(value)
     return value

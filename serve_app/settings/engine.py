@@ -42,6 +42,9 @@ class EngineSettings(Declared):
         None, "The training JSON of a mesh-transformer-jax checkpoint."
     )
     soft_prompts: Texts = described((), "Soft prompt files or folders.")
+    vectors: Source | None = described(
+        None, "A .npy or .safetensors file, or a folder of them, of vectors for interventions."
+    )
     chat_template: Source | None = described(
         None,
         "A Jinja file, or plain, pygmalion, alpaca, gpt4all or gpt-jt. Default: the checkpoint's.",

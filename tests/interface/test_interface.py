@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from inspect import signature
 from pathlib import Path
+from textwrap import indent
 from typing import get_type_hints
 
 import numpy as np
@@ -26,7 +27,8 @@ from serve_app.protocol.calls.tasks import ChatArguments, Extras
 from serve_app.protocol.options import READING_OPTIONS, Options
 from serve_app.protocol.pooling import EmbeddingOptions, Truncation
 from tests.support import heads
-from tests.support.engines import load_engine, parsing_once
+from tests.support.engines import load_engine, parsing_once, reference
+from tests.support.hooks import random_vectors
 from tests.support.http import LocalEngineClient, Troubled, serving
 from tests.support.interface_suite import Awaited, InterfaceSuite
 
@@ -99,7 +101,18 @@ def test_each_class_classifies_as_transformers_does(narrow_folder, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["generate", "stream", "chat", "stream_chat", "score", "embed", "classify"]
+    "name",
+    [
+        "generate",
+        "stream",
+        "chat",
+        "stream_chat",
+        "score",
+        "embed",
+        "classify",
+        "hidden_states",
+        "lens",
+    ],
 )
 def test_blocking_and_async_methods_take_the_same_arguments(name):
     assert len({tuple(signature(getattr(kind, name)).parameters.values()) for kind in KINDS}) == 1
@@ -146,6 +159,19 @@ def test_an_example_of_the_reference_runs(trained_folder, capsys, number):
     with parsing_once():
         exec(code.replace("EleutherAI/pythia-410m", str(trained_folder)), {})
     assert len(capsys.readouterr().out.splitlines()) >= (4, 101)[number]
+
+
+def test_the_examples_of_internals_run(trained_folder, capsys):
+    page = (ROOT / "docs/reference/internals.md").read_text("utf-8")
+    steer, trace = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    names = {"np": np, "context": "Rome is in", "answer": " Italy", "subject": [0, 1]}
+    names["noise_vectors"] = random_vectors(2, 512)
+    code = steer.replace("EleutherAI/pythia-410m", str(trained_folder)) + indent(trace, "    ")
+    with parsing_once():
+        exec(code + "    [whole] = llm.score(answer, context)", names)
+    assert capsys.readouterr().out.splitlines()[-1].startswith("6 [")
+    first, *_, last = names["scores"]
+    assert first.logprob != last.logprob == pytest.approx(names["whole"].logprob, abs=1e-3)
 
 
 def test_a_closed_model_says_so(narrow_folder):
@@ -202,6 +228,51 @@ def test_too_many_logits_are_refused_before_any_work(server):
     with pytest.raises(RequestError, match=r"^logits: .* Lower max_tokens"):
         Client(server.url).generate("a", logits=True, n=16, max_tokens=30000, attention_window=32)
     assert server.engine_client.stats().steps == steps
+
+
+class Counting(Troubled):
+    """An engine client that records the requests of each call."""
+
+    def __init__(self, engine_client):
+        super().__init__(engine_client, [])
+        self.calls = []
+
+    def run(self, requests):
+        self.calls.append(requests)
+        return super().run(requests)
+
+
+def test_a_split_list_keeps_each_contexts_answers_in_one_request(server, narrow_folder):
+    pairs = [([context], [answer]) for answer in range(5) for context in range(60)]
+    contexts, texts = zip(*pairs, strict=True)
+    with serving(counting := Counting(server.engine_client)) as api:
+        found = Client(api.url).score(texts, contexts)
+    assert [len(requests) for requests in counting.calls] == [51, 9]
+    rows = reference(narrow_folder)(torch.arange(60)[:, None]).logits[:, 0].log_softmax(-1)
+    assert [one.logprob for one in found] == pytest.approx(rows[:, :5].T.flatten(), abs=1e-4)
+
+
+def test_a_split_list_keeps_each_prompts_interventions_and_sends_a_shared_vector_once(server):
+    shared = {"layer": 0, "add": np.ones((100, 32)), "positions": range(100)}  # 17 kB in base64
+    own = random_vectors(300, 32)
+    each = [[shared, {"layer": 0, "set": row, "positions": [-1]}] for row in own]
+    with serving(counting := Counting(server.engine_client), max_body_bytes=300_000) as api:
+        found = Client(api.url).hidden_states(["a" * 100] * 300, [0], interventions=each)
+    np.testing.assert_array_equal(np.array(found)[:, 0, 0], own)
+    assert [len(requests) for requests in counting.calls] == [256, 44]
+
+
+def test_a_client_splits_a_call_whose_reply_could_pass_the_limit(tiny_folder):
+    asked = {"n": 16, "attention_window": 32, "hidden_states": True}
+    asked |= {"allowed_token_ids": [7], "stop_token_ids": [7]}
+    engine_client = LocalEngineClient(load_engine(tiny_folder, kv_cache_tokens=16384))
+    with serving(counting := Counting(engine_client)) as api:
+        found = Client(api.url).generate(["a", "b"], max_tokens=12000, **asked)
+        with pytest.raises(RequestError, match=r"^hidden_states: .* 67108864 .* lower max_tokens"):
+            Client(api.url).generate("a", max_tokens=24000, **asked)
+    engine_client.thread.close()
+    assert [choice.hidden_states.shape for choice in found] == [(3, 1, 64)] * 32
+    assert [len(requests) for requests in counting.calls] == [1, 1]
 
 
 def test_only_the_unanswered_prompts_are_sent_again(server):

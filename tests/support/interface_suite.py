@@ -15,14 +15,16 @@ import numpy as np
 import pytest
 import torch
 
-from serve_app import Completion, RequestError, Score
+from serve_app import Completion, Lens, RequestError, Score
 from serve_app.protocol.messages import TokenScore
 from tests.support.engines import reference, reference_greedy, reference_logits
 from tests.support.heads import weighted_mean
+from tests.support.hooks import hooked, hooked_greedy, hooked_logprobs, random_vectors
 from tests.support.http import ENDLESS, wait_until
 
 HELLO = [{"role": "user", "content": "Hello"}]
 GREEDY = {"temperature": 0, "max_tokens": 5}
+NUDGE = {"layer": 1, "add": [1.0] * 64}
 LAMP = {
     "type": "function",
     "function": {
@@ -140,6 +142,77 @@ class InterfaceSuite:
         assert type(one) is Score and one.token_logprobs == pytest.approx(wanted, abs=1e-4)
         assert two.tokens == [" there"]
 
+    def test_pairs(self, model, tiny_folder):
+        pairs = [([3, 4], [5]), ([9], [5]), ([3, 4], [6, 7]), ([3, 4], [8]), ([3, 4], [6, 8])] * 2
+        contexts, texts = zip(*pairs, strict=True)
+        for (context, text), score in zip(pairs, model.score(texts, contexts), strict=True):
+            wanted = hooked_logprobs(tiny_folder, context, text)
+            assert score.token_logprobs == pytest.approx(wanted, abs=1e-4)
+        best = reference_greedy(tiny_folder, tokenizer(tiny_folder).encode("Hello"), 1)
+        found = model.score([best, best, " you"], ["Hello", "", "Hello"])
+        assert [score.is_greedy for score in found] == [True, False, False]
+
+    def test_hidden_states(self, model, tiny_folder):
+        ids = [5, 6, 7, 8]
+        change = [{"layer": 1, "set": random_vectors(2, 64), "positions": [-1, 1]}]
+        plain, changed = hooked(tiny_folder, ids)[0], hooked(tiny_folder, ids, change)[0]
+        for found, wanted in [
+            (model.hidden_states(ids), [plain[:, -1:]]),
+            (model.hidden_states(ids, range(2), "mean"), [plain[:2].mean(1, keepdim=True)]),
+            (model.hidden_states(ids, [2, 0], [-1, 0]), [plain[[2, 0]][:, [3, 0]]]),
+            (
+                model.hidden_states([ids, ids], positions="all", interventions=[change, []]),
+                [changed, plain],
+            ),
+        ]:
+            np.testing.assert_allclose(found, np.array(wanted), atol=1e-4, strict=True)
+            assert found[0].flags.writeable
+
+    def test_each_prompt_is_steered_by_its_own_interventions(self, model, tiny_folder):
+        learnt = torch.tensor(random_vectors(64), dtype=torch.bfloat16, requires_grad=True)
+        each = [
+            [{"layer": 1, "add": learnt, "scale": 4}],
+            [{"layer": 0, "set": random_vectors(2, 64).tolist(), "positions": [-1, 4]}],
+            [{"layer": 2, "remove": random_vectors(1, 64), "scale": 9.0}, NUDGE],
+        ]
+        found = model.generate([[5, 6, 7]] * 3, interventions=each, hidden_states=[2, 1], **GREEDY)
+        for choice, own in zip(found, each, strict=True):
+            assert choice.token_ids == hooked_greedy(tiny_folder, [5, 6, 7], 5, own)
+            states = hooked(tiny_folder, [5, 6, 7, *choice.token_ids], own, 3)[0]
+            np.testing.assert_allclose(choice.hidden_states, states[[2, 1], 2:-1], atol=1e-3)
+        pieces = model.stream([5, 6, 7], interventions=each[0], **GREEDY)
+        assert "".join(piece.text for piece in pieces) == found[0].text
+        [reply] = model.chat(HELLO, interventions=each[:1], **GREEDY)
+        prompt = tokenizer(tiny_folder).encode("User: Hello\nAssistant:")
+        assert reply.token_ids == hooked_greedy(tiny_folder, prompt, 5, each[0])
+
+    def test_a_causal_trace_is_one_call(self, model, tiny_folder):
+        context, text = [5, 6, 7], [8, 9]
+        [clean] = model.hidden_states(context + text, positions="all")
+        noise = {"layer": 0, "add": random_vectors(2, 64), "positions": [0, 1]}
+        each = [
+            [noise, {"layer": layer, "set": clean[layer, position], "positions": [position]}]
+            for layer, position in np.ndindex(3, 4)
+        ]
+        each.append([noise, {"layer": 1, "set": clean[1, ::-1].copy(), "positions": range(5)}])
+        found = model.score([text] * len(each), context, interventions=each)
+        for score, own in zip(found, each, strict=True):
+            wanted = hooked_logprobs(tiny_folder, context, text, own)
+            assert score.token_logprobs == pytest.approx(wanted, abs=1e-4)
+
+    def test_the_lens(self, model, tiny_folder):
+        whole = reference(tiny_folder)
+        states = hooked(tiny_folder, tokenizer(tiny_folder).encode("Hello there you"), [NUDGE])[0]
+        best = whole.lm_head(whole.transformer.ln_f(states)).log_softmax(-1).topk(2)
+        [lens] = model.lens("Hello there you", top=2, interventions=[NUDGE])
+        assert type(lens) is Lens and lens.tokens == ["Hello", " there", " you"]
+        np.testing.assert_array_equal(lens.token_ids, best.indices.numpy(), strict=True)
+        np.testing.assert_allclose(lens.logprobs, best.values, atol=1e-4)
+        assert lens.top_tokens[2][0][1] == tokenizer(tiny_folder).decode(best.indices[2, 0, 1])
+        [part] = model.lens("Hello there you", 2, [2], "last", interventions=[NUDGE])
+        assert (part.layers, part.positions) == ([2], [2])
+        assert part.top_tokens == [[lens.top_tokens[2][2]]]
+
     def test_embeddings(self, model, tiny_folder):
         vectors = model.embed(torch.tensor([[3, 4, 5], [6, 7, 8]]))
         wanted = [
@@ -147,6 +220,10 @@ class InterfaceSuite:
         ]
         assert vectors.dtype == np.float32
         np.testing.assert_allclose(vectors, wanted, atol=1e-4)
+        ends = [{"layer": 2, "set": random_vectors(64)}]
+        wanted = reference(tiny_folder).transformer.ln_f(torch.tensor(ends[0]["set"]))
+        [found] = model.embed("a b", interventions=ends, normalize=False)
+        np.testing.assert_allclose(found, wanted, atol=1e-4)
         assert model.embed([], dimensions=3).shape == (0, 3)
 
     def test_a_chat_continues_its_rendered_messages(self, model, tiny_folder):
@@ -184,6 +261,24 @@ class InterfaceSuite:
             ("chat", "Hello", {}, "messages", "must be a list"),
             ("score", "", {}, "text", "is empty"),
             ("score", "a", {"temperature": 1}, "temperature", "is not an option"),
+            ("score", ["a", "b"], {"context": ["a"]}, "context", "each of the 2 inputs, not 1"),
+            ("hidden_states", "a", {"layers": [3]}, "layers", "from 0 to 2, not 3"),
+            ("lens", ["a b", "a"], {"positions": [1]}, "positions", r"position 1 .* index 1\)"),
+            ("stream", "a", {"hidden_states": True}, "hidden_states", "cannot be streamed"),
+            (
+                "generate",
+                ["a", "b"],
+                {"interventions": [[], [NUDGE, {"layer": 0, "add": np.full(64, 1e39)}]]},
+                "interventions",
+                r"item 1: add has a number that is not finite in float32 \(at index 1\)",
+            ),
+            (
+                "generate",
+                "a",
+                {"interventions": [{"layer": 0, "add": np.full(64, 1e38), "scale": 1e38}]},
+                "interventions",
+                "finite",
+            ),
             ("embed", "a", {"dimensions": 65}, "dimensions", "at most 64"),
             ("classify", "a", {}, "model", "has no head"),
         ],

@@ -12,7 +12,7 @@ from serve_app.offline.job import Job
 from serve_app.protocol.chat.prompt import chat_prompt, with_chat_stops
 from serve_app.protocol.chat.reply import ReplyText
 from serve_app.protocol.input_processor import InputProcessor, Prompt
-from serve_app.protocol.label_scoring import check_label_options, label_records, label_requests
+from serve_app.protocol.label_scoring import Labels, check_label_options
 from serve_app.protocol.messages import Output, Request
 from serve_app.protocol.model_info import ModelInfo
 from serve_app.protocol.options import Options
@@ -47,6 +47,7 @@ class Translator:
         self.processor.adapter(job.options.adapter)
         if job.settings.choice:
             check_label_options(job.options)
+        self._labels = Labels(self.processor, job.settings.choice)
         self._job_pooling = self._pooling(job.options)
         if self._job_pooling is None and not job.settings.openai_output:
             self.processor.require_lm_head()
@@ -66,7 +67,7 @@ class Translator:
         if pooling := self._pooling(options):
             return [pooling.request(prompt)]
         if self.settings.choice:
-            return label_requests(processor, prompt, self.settings.choice, options)
+            return self._labels.requests(prompt, options)
         if self.settings.score:
             if keep := options.truncate_prompt_tokens:
                 prompt = processor.last_tokens(prompt, keep)
@@ -127,7 +128,7 @@ class Translator:
             answers = {output.request_id: output for output in outputs}
             ordered = [answers[request.id] for request in requests]
             length = requests[0].score_from or 0
-            labelled = label_records(self.settings.choice, ordered, self._options(index, row))
+            labelled = self._labels.records(requests, ordered, self._options(index, row))
             records = [record | {"prompt_tokens": length} for record in labelled]
             return Result(
                 index,
@@ -135,7 +136,7 @@ class Translator:
                 length,
                 records[0]["completion_tokens"],
             )
-        prompt_tokens = sum(len(request.prompt) for request in requests)
+        prompt_tokens = sum(len(request.prompt) + len(request.answers) for request in requests)
         # A row's own adapter may have its own way to embed.
         if pooling := self._job_pooling and self._pooling(self._options(index, row)):
             record = _pooled_record(pooling, outputs[0]) | {"prompt_tokens": prompt_tokens}

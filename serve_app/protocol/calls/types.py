@@ -1,7 +1,8 @@
 """A call of the Python interface as plain data, and the types that answer it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from serve_app.protocol.messages import TokenScore
 from serve_app.protocol.options import MAX_POOLED_INPUTS, MAX_PROMPTS
 
-Method = Literal["generate", "chat", "score", "embed", "classify"]
+Method = Literal["generate", "chat", "score", "embed", "classify", "hidden_states", "lens"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +23,11 @@ class ModelCall:
     """Prompts, or for `chat` conversations."""
     options: dict[str, Any]
     """The caller's other arguments, which have not been checked yet."""
+    own: dict[str, Sequence[Any]] = field(default_factory=dict)
+    """The arguments that have a value for each of `inputs`: `context` and `interventions`.
+
+    Equal contexts should be one object, so that they are sent and tokenised once.
+    """
     stream: bool = False
     indices: Sequence[int]
     """The index of each of `inputs` in the caller's whole list, for answers and error messages."""
@@ -38,13 +44,30 @@ class ModelCall:
         """The most inputs that a server takes in one request for this method."""
         return MAX_POOLED_INPUTS if self.pools else MAX_PROMPTS
 
+    def sending_order(self) -> list[int]:
+        """Return a whole call's indices, with the texts of each context next to each other."""
+        if (contexts := self.own.get("context")) is None:
+            return list(self.indices)
+        firsts: dict[int, int] = {}
+        return sorted(self.indices, key=lambda n: firsts.setdefault(id(contexts[n]), n))
+
+    def first_part(self, indices: Iterable[int], size: int) -> list[int]:
+        """Return up to `size` of a whole call's `indices`, ending with a context's last text.
+
+        A context with more texts than that is divided.
+        """
+        part = list(islice(indices, size + 1))
+        if len(part) > size and (contexts := self.own.get("context")):
+            return [n for n in part if contexts[n] is not contexts[part[size]]] or part[:size]
+        return part[:size]
+
 
 class Answer(NamedTuple):
     """The result for one input or, in a stream, one piece of one of its choices."""
 
     input_index: int
     value: Any
-    """A list of choices or one piece, a `Score`, a vector, or a `Classification`."""
+    """A list of choices or one piece, a `Score`, an array, a `Classification` or a `Lens`."""
 
 
 @dataclass(frozen=True)
@@ -77,4 +100,6 @@ class Completion:
     """The choice's score in a beam search."""
     logits: NDArray[np.float32] | None = None
     prompt_logits: NDArray[np.float32] | None = None
+    hidden_states: NDArray[np.float32] | None = None
+    """[layers, new tokens, width]: the states that each new token was sampled from."""
     tool_calls: list[ToolCall] = field(default_factory=list)
