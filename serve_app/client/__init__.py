@@ -44,7 +44,7 @@ class Client(_Connected, BlockingMethods):
 
     def status(self) -> dict[str, Any]:
         """Return the server's answer to GET /status."""
-        return background.wait_for(self._transport.status())
+        return background.wait_for(self._transport.fetch("/status"))
 
 
 class AsyncClient(_Connected, AsyncMethods):
@@ -54,4 +54,4 @@ class AsyncClient(_Connected, AsyncMethods):
 
     async def status(self) -> dict[str, Any]:
         """Return the server's answer to GET /status."""
-        return await self._transport.status()
+        return await self._transport.fetch("/status")

@@ -91,9 +91,11 @@ class RemoteTransport:
     def run_blocking(self, call: ModelCall) -> Generator[list[Answer], None, None]:
         return background.iterate(self.run(call))
 
-    async def status(self) -> dict[str, Any]:
+    async def fetch(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+        """Return a route's JSON reply to a GET, or to a POST if there is a `body`."""
+        method, data = ("GET", b"") if body is None else ("POST", json.dumps(body).encode())
         try:
-            async with self._request("GET", "/status", b"") as reply:
+            async with self._request(method, path, data) as reply:
                 return dict(json.loads(await _whole_body(reply)))
         except _FailedRequestError as failure:
             raise failure.error from None

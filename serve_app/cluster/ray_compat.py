@@ -1,11 +1,10 @@
 """Every use of Ray's private APIs and undocumented variables. A test fails if Ray changes them."""
 
 import os
-import pickle
 import secrets
 import sys
 import traceback
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from operator import attrgetter
@@ -344,25 +343,6 @@ def call_replica(replica: Any, method: str, *arguments: object, stream: bool = F
     return replica.try_send_request(
         PendingRequest(list(arguments), {}, _request_metadata(method, stream)), with_rejection=False
     )
-
-
-class DirectLine:
-    """Calls the Serve replica that made this object, from any process, without Serve's router."""
-
-    def __init__(self) -> None:
-        self._actor: Any = ray.get_runtime_context().current_actor
-
-    def call(self, method: str, *arguments: object) -> Any:
-        """Return an awaitable of the method's result."""
-        metadata = pickle.dumps(_request_metadata(method, stream=False))
-        return self._actor.handle_request.remote(metadata, *arguments)
-
-    async def stream(self, method: str, *arguments: object) -> AsyncIterator[Any]:
-        """Yield what a generator method yields. Leaving early does not cancel the method."""
-        metadata = pickle.dumps(_request_metadata(method, stream=True))
-        streaming = self._actor.handle_request_streaming.options(num_returns="streaming")
-        async for reference in streaming.remote(metadata, *arguments):
-            yield await reference
 
 
 def _request_metadata(method: str, stream: bool) -> Any:

@@ -6,7 +6,7 @@ run code on the cluster.
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from typing import Any
 
 from cachetools import TTLCache
@@ -14,25 +14,22 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message
 
 from serve_app.api.access import FROM_HANDLE
-from serve_app.protocol.calls.wire import HandleReply, HandleRequest
+from serve_app.protocol.calls.handle_wire import HandleReply, HandleRequest
 
 _MOST_EARLY_ABORTS = 65536
 _SECONDS_TO_KEEP_AN_ABORT = 60
-_SECONDS_TO_BE_FOLLOWED = 60
 _SECONDS_TO_HOLD_A_STATUS = 0.1
-"""How long a reply's status waits for its first bytes, so that both go in one Ray message."""
+"""How long a reply's status waits for its first bytes, so that both go in one message."""
 
 
 class HandleCalls:
-    """Runs batches of requests through the HTTP application, and batches their replies' parts."""
+    """Answers the batches of requests that come by Ray calls, from clients with no socket."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
         self._running: dict[str, asyncio.Task[None]] = {}
         self._aborted: TTLCache[str, None] = TTLCache(_MOST_EARLY_ABORTS, _SECONDS_TO_KEEP_AN_ABORT)
         """The ids of aborted requests that are not here, as an abort can overtake its request."""
-        self._begun: dict[str, AsyncGenerator[list[Any], None]] = {}
-        """Maps a request's id to the rest of its reply, between `begin` and `follow`."""
 
     async def answer(self, batch: list[tuple[Any, ...]]) -> AsyncGenerator[list[Any], None]:
         """Yield lists of the replies' parts as they are written, until every reply has ended."""
@@ -41,7 +38,7 @@ class HandleCalls:
             one for one in map(HandleRequest._make, batch) if one.request_id not in self._aborted
         ]
         for request in requests:
-            task = asyncio.create_task(self._answer_one(request, outbox))
+            task = asyncio.create_task(answer_request(self._app, request, outbox.put_nowait))
             task.add_done_callback(lambda _: outbox.put_nowait(None))
             self._running[request.request_id] = task
         unfinished = len(requests)
@@ -57,22 +54,6 @@ class HandleCalls:
             for request in requests:
                 self._running.pop(request.request_id).cancel()
 
-    async def begin(self, request: tuple[Any, ...]) -> list[Any]:
-        """Start one request, and return its reply's first parts. `follow` yields any others."""
-        replies = self.answer([request])
-        parts: list[Any] = await anext(replies, [])
-        if not parts or (newest := HandleReply._make(parts[-1])).is_last:
-            await anext(replies, None)  # This lets the request's task end by itself.
-        else:
-            self._begun[newest.request_id] = replies
-            # If the caller has died, dropping the generator closes it and aborts the request.
-            loop = asyncio.get_running_loop()
-            loop.call_later(_SECONDS_TO_BE_FOLLOWED, self._begun.pop, newest.request_id, None)
-        return parts
-
-    def follow(self, request_id: str) -> AsyncGenerator[list[Any], None]:
-        return self._begun.pop(request_id)
-
     def abort(self, request_ids: Iterable[str]) -> None:
         for request_id in request_ids:
             if task := self._running.get(request_id):
@@ -80,31 +61,32 @@ class HandleCalls:
             else:
                 self._aborted[request_id] = None
 
-    async def _answer_one(
-        self, request: HandleRequest, outbox: asyncio.Queue[HandleReply | None]
-    ) -> None:
-        inbox: asyncio.Queue[Message] = asyncio.Queue()
-        inbox.put_nowait({"type": "http.request", "body": request.body})
-        head: HandleReply
-        held: asyncio.TimerHandle
 
-        async def send(message: Message) -> None:
-            nonlocal head, held
-            if message["type"] == "http.response.start":
-                retry_after = Headers(raw=message["headers"]).get("retry-after")
-                head = HandleReply(request.request_id, message["status"], retry_after, b"", False)
-                loop = asyncio.get_running_loop()
-                held = loop.call_later(_SECONDS_TO_HOLD_A_STATUS, outbox.put_nowait, head)
-            else:
-                held.cancel()
-                is_last = not message.get("more_body")
-                outbox.put_nowait(head._replace(body=message.get("body", b""), is_last=is_last))
+async def answer_request(
+    app: ASGIApp, request: HandleRequest, send_part: Callable[[HandleReply], None]
+) -> None:
+    """Run a request through the HTTP application, and pass its reply's parts to `send_part`."""
+    inbox: asyncio.Queue[Message] = asyncio.Queue()
+    inbox.put_nowait({"type": "http.request", "body": request.body})
+    head: HandleReply
+    held: asyncio.TimerHandle
 
-        scope = {
-            "type": "http",
-            "method": request.method,
-            "path": request.path,
-            "headers": [(b"x-request-id", request.request_id.encode())],
-            FROM_HANDLE: True,
-        }
-        await self._app(scope, inbox.get, send)
+    async def send(message: Message) -> None:
+        nonlocal head, held
+        if message["type"] == "http.response.start":
+            retry_after = Headers(raw=message["headers"]).get("retry-after")
+            head = HandleReply(request.request_id, message["status"], retry_after)
+            held = asyncio.get_running_loop().call_later(_SECONDS_TO_HOLD_A_STATUS, send_part, head)
+        else:
+            held.cancel()
+            is_last = not message.get("more_body")
+            send_part(head._replace(is_last=is_last, body=message.get("body", b"")))
+
+    scope = {
+        "type": "http",
+        "method": request.method,
+        "path": request.path,
+        "headers": [(b"x-request-id", request.request_id.encode())],
+        FROM_HANDLE: True,
+    }
+    await app(scope, inbox.get, send)

@@ -6,14 +6,15 @@ from contextlib import aclosing, suppress
 from typing import Any
 
 from ray.serve.handle import DeploymentHandle
+from ray.util import get_node_ip_address
 from starlette.types import ASGIApp, Message, Scope
 
 from serve_app.api.activity import CallRecord, FleetStatus, RecentCalls, Window
 from serve_app.api.application import create_app
 from serve_app.api.watching import Watchlist
 from serve_app.cluster.process import calm_garbage_collector
-from serve_app.cluster.ray_compat import DirectLine
 from serve_app.errors import GptjError, OverloadedError, UnavailableError
+from serve_app.protocol.calls.handle_wire import SocketAddress
 from serve_app.protocol.messages import Output, Request
 from serve_app.protocol.model_info import AdapterInfo, AdapterStatus, ModelInfo
 from serve_app.serving.dispatch.discovery import ReplicaDiscovery
@@ -22,6 +23,7 @@ from serve_app.serving.dispatch.fairness import Admission
 from serve_app.serving.dispatch.router import Router
 from serve_app.serving.fleet import Fleet
 from serve_app.serving.handle_calls import HandleCalls
+from serve_app.serving.handle_socket import HandleListener
 from serve_app.serving.handover import hand_over, reply_of
 from serve_app.serving.launcher.notes import StartNotes
 from serve_app.serving.listener import Listener
@@ -75,6 +77,7 @@ class Ingress:
                 successor=hand_over,
             )
             self._handle_calls = HandleCalls(self._app)
+            self._handle_listener = HandleListener(self._app, get_node_ip_address())
             # The info is fetched now, so that serving does not depend on the weight owner later.
             # It is not awaited, so that /health answers during a long download.
             self._info = asyncio.create_task(self._fetch_info())
@@ -172,17 +175,9 @@ class Ingress:
             async for parts in replies:
                 yield parts
 
-    async def direct_line(self) -> DirectLine:
-        """Return the means to call this ingress's `begin_request` and `follow_request`."""
-        return DirectLine()
-
-    async def begin_request(self, request: tuple[Any, ...]) -> list[Any]:
-        return await self._handle_calls.begin(request)
-
-    async def follow_request(self, request_id: str) -> AsyncGenerator[list[Any], None]:
-        async with aclosing(self._handle_calls.follow(request_id)) as replies:
-            async for parts in replies:
-                yield parts
+    async def socket_address(self) -> SocketAddress | None:
+        """Return where a `Client` that holds this deployment's handle can reach this ingress."""
+        return await self._handle_listener.address()
 
     async def abort_requests(self, request_ids: list[str]) -> None:
         self._handle_calls.abort(request_ids)
@@ -252,8 +247,8 @@ class Ingress:
 
     async def __del__(self) -> None:
         """Finish our own connections, which Serve knows nothing of, when it retires the ingress."""
-        if listener := vars(self).pop("_listener", None):
-            await listener.close()
+        listeners = [vars(self).pop(name, None) for name in ("_listener", "_handle_listener")]
+        await asyncio.gather(*(listener.close() for listener in listeners if listener))
         if dispatcher := vars(self).get("_dispatcher"):
             # A replica that is stopping too would wait for our stream until it went silent.
             self._upkeep.cancel()

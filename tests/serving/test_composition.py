@@ -13,6 +13,7 @@ from contextlib import chdir, contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
+import psutil
 import pytest
 import ray
 import requests
@@ -284,14 +285,41 @@ class TestAHandle(InterfaceSuite):
         finally:
             serve.delete("blocking")
 
-    def test_a_lone_request_goes_by_the_router_if_its_ingress_has_died(self, handle):
+    def test_requests_go_by_a_socket_on_loopback(self, handle):
+        host, port, *_ = handle.socket_address.remote().result()
+        assert host == "127.0.0.1"
+
+        def is_connected():
+            return any(one.raddr == (host, port) for one in psutil.Process().net_connections())
+
         with Client(handle, retries=0) as client:
+            wait_until(lambda: client.status() and is_connected())
+        wait_until(lambda: not is_connected())
+
+    def test_a_client_that_cannot_connect_uses_rays_calls(self, handle, tiny_folder):
+        firewall = patch("asyncio.open_connection", side_effect=ConnectionRefusedError)
+        with firewall as connect, Awaited(AsyncClient(handle, retries=0)) as model:
+
+            def running():
+                return sum(r["running"] + r["waiting"] for r in model.status()["replicas"])
+
+            assert model.generate("Hello", **GREEDY)[0].text == greedy_text(tiny_folder, "Hello", 5)
+            self.test_a_cancelled_task_is_aborted_and_its_neighbour_is_not(model, running)
+        assert connect.called
+
+    def test_a_stream_resumes_and_a_new_call_needs_no_retry_if_the_ingress_dies(self, handle):
+        options = {"max_tokens": 600, "ignore_eos": True, "seed": 0}
+        with Client(handle, retries=0) as client, Client(handle) as resuming:
+            [whole] = client.generate("Hello", **options)
             texts = {client.generate("Hello", **GREEDY)[0].text for _ in range(3)}
             [ingress] = replicas("default:Ingress")
             texts.add(client.generate("Hello", **GREEDY)[0].text)
+            stream = resuming.stream("Hello", **options)
+            tokens = next(stream).token_ids
             ingress.kill()
             texts.add(client.generate("Hello", **GREEDY)[0].text)
-        assert len(texts) == 1
+            tokens += [token for piece in stream for token in piece.token_ids]
+        assert len(texts) == 1 and tokens == whole.token_ids
 
     def test_a_stream_resumes_after_its_replica_is_killed(self, handle):
         options = {"max_tokens": 600, "ignore_eos": True, "seed": 0}

@@ -4,7 +4,7 @@ Both are JSON, with arrays as base64. A Serve handle carries the same bytes as H
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -136,22 +136,3 @@ def _completion(fields: dict[str, Any]) -> Completion:
     if "tool_calls" in fields:
         fields["tool_calls"] = [ToolCall(**call) for call in fields["tool_calls"]]
     return Completion(**fields)
-
-
-class HandleRequest(NamedTuple):
-    """A request to the HTTP application, as it travels through a Serve handle."""
-
-    request_id: str
-    method: str
-    path: str
-    body: bytes
-
-
-class HandleReply(NamedTuple):
-    """The next part of the reply to a `HandleRequest`."""
-
-    request_id: str
-    status: int
-    retry_after: str | None
-    body: bytes
-    is_last: bool
