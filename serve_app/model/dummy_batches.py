@@ -1,12 +1,16 @@
 """Synthetic batches, for memory profiling and for the kernel checks at start."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from serve_app.model.batch import Batch, HostBatch
 from serve_app.model.config import BLOCK_SIZE, PADDING_BLOCK, blocks_for
+from serve_app.model.residual import Edit, Read, Taps
+from serve_app.model.taps import Tap
 
 
 class Span(NamedTuple):
@@ -28,6 +32,31 @@ class Span(NamedTuple):
 def fresh_spans(tokens: int, longest: int) -> list[Span]:
     """Divide `tokens` tokens into uncached prompts of at most `longest` tokens each."""
     return [Span(0, min(longest, tokens - done)) for done in range(0, tokens, longest)]
+
+
+def tapped_batch(width: int) -> HostBatch:
+    """Build a step of one block for two tokens, with each kind of edit and a read of each layer.
+
+    The last edit overflows, in the first sequence.
+    """
+    vectors = np.random.default_rng(0).standard_normal((2, width), np.float32) * width**-0.5
+    rows = np.arange(2)
+    edits = [
+        Edit(0, "set", rows, vectors[::-1], 30.0),
+        Edit(1, "add", rows, vectors[:1], 20.0),
+        Edit(1, "remove", rows, vectors, 0.5),
+        Edit(1, "add", rows[:1], vectors[1:], 1e30),
+    ]
+    taps = Taps(edits, [Read(1, rows), Read(0, rows)], depth=1)
+    return replace(dummy_batch([Span(0, 1)] * 2, sinks=0), taps=taps)
+
+
+def try_tap(tap: Tap, batch: HostBatch, hidden: Tensor, update: Tensor) -> Tensor:
+    """Return the result of a `tapped_batch` whose block adds `update`, with 1 in place of NaN."""
+    stream = hidden.clone()
+    tap(0, stream, None)
+    tap(1, stream, update)
+    return tap.result(stream, batch).nan_to_num(1)
 
 
 def dummy_batch(spans: Sequence[Span], sinks: int) -> HostBatch:

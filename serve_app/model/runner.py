@@ -12,7 +12,6 @@ from serve_app.model.adapters.weights import AdapterWeights
 from serve_app.model.batch import Carried, DeviceBatch, HostBatch, to_device
 from serve_app.model.gptj import GPTJ
 from serve_app.model.kv import BeamOrigins, allocate_kv, copy_blocks
-from serve_app.model.taps import PlainTap
 from serve_app.settings.engine import USUAL_BATCH_SIZE
 
 SamplingKernel = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -106,7 +105,7 @@ class LocalRunner(ModelRunner):
         slots = self.model.adapters if len(batch.adapters) else None
         adapt = slots.select(batch.adapters, placed.adapters) if slots else None
         hidden = self._embed(placed, carried)
-        tap = PlainTap(batch, hidden.shape[1], hidden.device) if batch.taps else None
+        tap = self.model.backend.tap(batch) if batch.taps else None
         self.model.transform(hidden, self.kv, placed, plan, adapt, tap)
         outputs = hidden.index_select(0, placed.output_rows)
         return tap.result(outputs, batch) if tap else outputs

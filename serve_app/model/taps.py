@@ -1,4 +1,4 @@
-"""Applies a step's `Taps` to the residual stream, in plain torch on any device."""
+"""Applies a step's `Taps` to the residual stream: the interface, and its form in plain torch."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -38,6 +38,9 @@ class Tap(Protocol):
 
     def __call__(self, layer: int, hidden: Tensor, update: Tensor | None) -> None:
         """Add the previous block's `update` to `hidden`, edit it in place, and then read it."""
+
+    def result(self, outputs: Tensor, batch: HostBatch) -> Tensor:
+        """Return the batch's output rows, followed by the states that were read."""
 
 
 class EditTable(NamedTuple):
@@ -84,6 +87,18 @@ def read_table(reads: list[Read]) -> tuple[Integers, Integers]:
     return layers.repeat(counts), np.concatenate([counts[:0], *rows])
 
 
+def rows_to_finish(batch: HostBatch) -> Integers:
+    """Return the rows that a step with taps returns from the last layer that it runs."""
+    assert batch.taps is not None
+    _, reads, depth = batch.taps
+    if any(read.layer > depth for read in reads):
+        raise ValueError(f"a step that stops at layer {depth} cannot read a later layer")
+    read_rows = [read.rows for read in reads if read.layer == depth]
+    return (
+        np.union1d(batch.output_rows, np.concatenate(read_rows)) if read_rows else batch.output_rows
+    )
+
+
 class _Round(NamedTuple):
     """Edits of one kind at distinct rows of one layer, which can be applied together."""
 
@@ -94,9 +109,9 @@ class _Round(NamedTuple):
 
 
 class PlainTap:
-    """The `Tap` of one step. Its cost grows with the tapped layers, not with the number of edits.
+    """The `Tap` of one step in plain torch, and the reference for the kernels.
 
-    After the forward pass, `result` gives what `ModelRunner.run` returns.
+    Its number of operations grows with the tapped layers, and not with the number of edits.
     """
 
     last_rows: Tensor | None
@@ -109,11 +124,8 @@ class PlainTap:
             self._place_edits(EditTable.of(edits), device)
             self._overflows = torch.zeros(len(batch.tokens), 1, device=device)
         layers, rows = read_table(reads)
-        if (layers > depth).any():
-            raise ValueError(f"a step that stops at layer {depth} cannot read a later layer")
         order = layers.argsort(kind="stable")
-        last_rows = np.union1d(batch.output_rows, rows[layers == depth])
-        arrays = [rows[order], len(batch.output_rows) + order, last_rows]
+        arrays = [rows[order], len(batch.output_rows) + order, rows_to_finish(batch)]
         read_rows, places, self.last_rows = upload_together(arrays, device)
         self._reads = {
             int(layers[order[run.start]]): (read_rows[run], places[run])
@@ -150,7 +162,6 @@ class PlainTap:
             self._result.index_copy_(0, places, hidden.index_select(0, rows))
 
     def result(self, outputs: Tensor, batch: HostBatch) -> Tensor:
-        """Return the batch's output rows, followed by the states that were read."""
         self._result[: len(outputs)] = outputs
         if self._rounds:
             mark_overflows(self._result, self._overflows, batch)

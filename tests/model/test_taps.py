@@ -118,6 +118,19 @@ def test_an_edit_that_overflows_fails_its_own_sequence_and_spoils_no_kv(saved, p
         assert torch.equal(runner.kv, kv)
 
 
+@pytest.mark.parametrize(
+    ("taps", "named"),
+    [
+        (Taps([], [Read(2, np.arange(1))], 1), "cannot read a later layer"),
+        (Taps([], [Read(1, np.array([4]))], 1), "a row that this step does not have"),
+        (Taps([random_edit(1, "add", [0], WIDTH - 1)], [], 1), "do not fit"),
+    ],
+)
+def test_taps_that_do_not_fit_their_step_never_reach_the_kernel(saved, taps, named):
+    with pytest.raises(ValueError, match=named):
+        load(saved["gptj"][1]).run(replace(prompts_batch([4]), taps=taps))
+
+
 PRECISIONS = [
     ({"dtype": "float32"}, 1e-5),
     ({"dtype": "float16"}, 3e-3),

@@ -18,7 +18,9 @@ from serve_app.model.cpu.compiler import BuildError
 from serve_app.model.cpu.layers import CompiledLayers
 from serve_app.model.cpu.native import FORMATS, Scratch, StepFields, dense
 from serve_app.model.cpu.products import CompiledLinear, CompiledProducts, onednn_product
+from serve_app.model.cpu.taps import CompiledTap
 from serve_app.model.plain.backend import Backend, Block, Layers, Linear
+from serve_app.model.taps import Tap
 from serve_app.model.weights import Matrix, Norm
 
 logger = logging.getLogger(__name__)
@@ -233,6 +235,9 @@ class CompiledBackend(CpuBackend):
         if len(kinds) > 1:
             return None
         return CompiledLayers(self.library, self.config, blocks)
+
+    def tap(self, host: HostBatch) -> Tap:
+        return CompiledTap(self.library, host, self.config.width)
 
     def sample_tokens(self, logits: Tensor, shaping: Tensor, keys: Tensor) -> Tensor:
         rows, width = logits.shape

@@ -88,6 +88,7 @@ _ARGUMENTS: dict[str, list[type]] = {
         c_int64,
         c_int64,
     ],
+    "run_taps": [c_char_p, c_int64, c_void_p, c_int64, c_int64, c_double, c_void_p],
     "attend_and_activate": [_STEP, c_void_p, c_void_p, c_void_p, c_void_p, c_int64],
 }
 

@@ -11,7 +11,7 @@ from serve_app.errors import first_line
 from serve_app.model.adapters.slots import Slots
 from serve_app.model.adapters.weights import CONTRACTING, NO_ADAPTER, AdapterWeights, Factors
 from serve_app.model.batch import to_device
-from serve_app.model.dummy_batches import Span, dummy_batch
+from serve_app.model.dummy_batches import Span, dummy_batch, tapped_batch, try_tap
 from serve_app.model.kv import allocate_kv
 from serve_app.model.plain.backend import Activations, Backend, Linear
 from serve_app.model.quantize import int4, widened
@@ -57,7 +57,7 @@ def product_fault(place: Callable[[Matrix], Linear], dtype: torch.dtype) -> str 
 
 
 def between_products_fault(fast: Backend) -> str | None:
-    """Check a back end's LayerNorm, rotary, KV write, attention and GELU against plain torch.
+    """Check a back end's taps, LayerNorm, rotary, KV write, attention and GELU against plain torch.
 
     Returns what is wrong, or None.
     """
@@ -77,7 +77,12 @@ def between_products_fault(fast: Backend) -> str | None:
         cache = allocate_kv(backend, 1, host.block_tables.size + 1)[0]
         return backend.attend_and_activate(fused, cache, batch, backend.plan(host, batch))
 
+    def tapped(backend: Backend) -> Tensor:
+        step = tapped_batch(config.width)
+        return try_tap(backend.tap(step), step, hidden[:2], hidden[1:])
+
     fault = _mismatch(fast.norm(hidden, norm), plain.norm(hidden, norm), torch.float32)
+    fault = fault or _mismatch(tapped(fast), tapped(plain), torch.float32)
     return fault or _mismatch(mixed(fast), mixed(plain), plain.kv_dtype)
 
 

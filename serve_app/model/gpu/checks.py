@@ -17,7 +17,7 @@ from serve_app.model.adapters.slots import StackedSlots
 from serve_app.model.adapters.weights import NO_ADAPTER
 from serve_app.model.batch import HostBatch, to_device
 from serve_app.model.config import BLOCK_SIZE, MAX_POSITIONS, PADDING_BLOCK
-from serve_app.model.dummy_batches import Span, dummy_batch, fresh_spans
+from serve_app.model.dummy_batches import Span, dummy_batch, fresh_spans, tapped_batch, try_tap
 from serve_app.model.gptj import GPTJ
 from serve_app.model.gpu.graphs import DecodeGraphs
 from serve_app.model.gpu.random_inputs import MatrixShape, Noise, matrix_shapes, random_matrices
@@ -27,8 +27,6 @@ from serve_app.model.kv import BeamOrigins, allocate_kv, copy_blocks
 from serve_app.model.plain.backend import Activations, Backend
 from serve_app.model.plain.cache import read, write
 from serve_app.model.quantize import fp8
-from serve_app.model.residual import Edit, Read, Taps
-from serve_app.model.taps import PlainTap
 from serve_app.model.weights import Norm
 from serve_app.settings.engine import Quantization
 
@@ -89,29 +87,15 @@ def check_norm(fused: "FusedBackend", plain: Backend) -> None:
 
 
 def check_taps(fused: "FusedBackend") -> None:
-    """Check each kind of edit, the reads, and an edit that overflows in the second sequence."""
     width = fused.config.width
     noise = Noise(fused.device)
-    vectors = np.random.default_rng(0).standard_normal((2, width), np.float32) * width**-0.5
-    rows = np.arange(2)
-    edits = [
-        Edit(0, "set", rows, vectors[::-1], 30.0),
-        Edit(1, "add", rows, vectors[:1], 20.0),
-        Edit(1, "remove", rows, vectors, 0.5),
-        Edit(1, "add", rows[1:], vectors[1:], 1e30),
-    ]
-    taps = Taps(edits, [Read(1, rows), Read(0, rows)], depth=1)
-    host = replace(dummy_batch([Span(0, 1)] * 2, fused.sinks), taps=taps)
+    host = tapped_batch(width)
+    assert host.taps
     in_kernel = GraphTap(width, 1, 2, fused.device, most_vectors=10)
-    in_kernel.load(taps, 2)
+    in_kernel.load(host.taps, 2)
     hidden, update = noise(2, width), noise(2, width).to(fused.product_dtype)
-    results = []
-    for tap in (in_kernel, PlainTap(host, width, fused.device)):
-        stream = hidden.clone()
-        tap(0, stream, None)
-        tap(1, stream, update)
-        results.append(tap.result(stream, host).nan_to_num(1))
-    compare("the taps", results[0], results[1], torch.float32)
+    found, expected = (try_tap(tap, host, hidden, update) for tap in (in_kernel, fused.tap(host)))
+    compare("the taps", found, expected, torch.float32)
 
 
 def check_decode(fused: "FusedBackend", plain: Backend, *, shared: bool) -> None:

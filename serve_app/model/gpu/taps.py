@@ -90,7 +90,6 @@ class GraphTap:
         )
 
     def result(self, outputs: Tensor, batch: HostBatch) -> Tensor:
-        """Return the batch's output rows, followed by the states that were read."""
         result = torch.cat([outputs, self._states])
         mark_overflows(result, self._overflows[: len(batch.tokens)], batch)
         return result

@@ -16,6 +16,7 @@ from serve_app.model.plain.cache import write
 from serve_app.model.plain.rotary import rotary_table, rotate
 from serve_app.model.quantize import fp8, rows_at_once, widened
 from serve_app.model.quantize.int8 import hadamard
+from serve_app.model.taps import PlainTap, Tap
 from serve_app.model.weights import Matrix, Norm
 
 Activations = Any
@@ -79,6 +80,10 @@ class Backend:
     def joined(self, blocks: Sequence[Block]) -> Layers | None:
         """Return a function that runs all these layers in one call, or None if there is none."""
         return None
+
+    def tap(self, host: HostBatch) -> Tap:
+        """Prepare the edits and reads of a batch that has `taps`."""
+        return PlainTap(host, self.config.width, self.device)
 
     def norm(self, hidden: Tensor, norm: Norm) -> Tensor:
         """Apply LayerNorm to the float32 residual stream."""
