@@ -15,6 +15,8 @@ from packaging.version import Version
 
 ROOT = Path(__file__).parents[1]
 PLATFORMS = ["x86_64-manylinux_2_28", "aarch64-manylinux_2_28", "aarch64-apple-darwin"]
+ONLY_SOURCE = ["rouge-score", "sqlitedict", "word2number"]
+"""lm-evaluation-harness needs these, which have no wheels. They are pure Python."""
 
 
 def pins(text):
@@ -29,6 +31,7 @@ def resolved(platform, python, *flags):
     """Return the versions that uv picks, from the package index's metadata alone."""
     command = [sys.executable, "-m", "uv", "pip", "compile", "pyproject.toml", *flags]
     command += ["--constraint=constraints.txt", "--only-binary=:all:", "--quiet"]
+    command += [f"--no-binary={name}" for name in ONLY_SOURCE]
     command += [f"--python-platform={platform}", f"--python-version={python}"]
     env = os.environ | {"MACOSX_DEPLOYMENT_TARGET": "14.0"}
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)

@@ -40,8 +40,8 @@ def accuracy(
     truths: Sequence[str],
     choices: Sequence[str],
     progress: Callable[[int], object],
-) -> Accuracy:
-    """Label each row with the engine, and compare the labels with `truths`.
+) -> tuple[Accuracy, list[tuple[str, str]]]:
+    """Label each row, and return the accuracy with each row's correct and predicted label.
 
     A classifier gives its own labels. A language model chooses, as with `gptj batch --choice`.
     """
@@ -62,16 +62,17 @@ def accuracy(
     for row, truth in zip(rows, truths, strict=True):
         if truth not in labels:
             raise InputError(f"line {row.line}: {truth!r:.60} is not among {labels!r:.200}")
-    pairs: Counter[tuple[str, str]] = Counter()
-    for truth, label in zip(truths, given, strict=True):
-        pairs[truth, label] += 1
+    labelled = []
+    for pair in zip(truths, given, strict=True):
+        labelled.append(pair)
         progress(1)
+    pairs = Counter(labelled)
     count = len(rows)
     right = sum(pairs[label, label] for label in labels)
     centre = (right + _Z**2 / 2) / (count + _Z**2)
     margin = _Z * math.sqrt(right * (count - right) / count + _Z**2 / 4) / (count + _Z**2)
     confusion = {truth: {label: pairs[truth, label] for label in labels} for truth in labels}
-    return Accuracy(right / count, centre - margin, centre + margin, count, confusion)
+    return Accuracy(right / count, centre - margin, centre + margin, count, confusion), labelled
 
 
 def _as_names(rows: Sequence[Row], truths: Sequence[str], labels: Sequence[str]) -> Sequence[str]:

@@ -1,6 +1,7 @@
 """`gptj eval` and the report of `gptj convert`, against figures worked out with transformers."""
 
 import json
+import math
 import re
 import shutil
 import weakref
@@ -95,6 +96,32 @@ def test_perplexity_kl_and_agreement_are_those_of_transformers_and_peft(
     assert (same["kl"], same["top_token_agreement"]) == (0, 1)
 
 
+def written_rows():
+    return list(map(json.loads, Path("rows.jsonl").read_text().splitlines()))
+
+
+def test_bits_per_byte_and_each_rows_result_with_two_tokenizers(folder, tiny_folder, capsys):
+    texts = [SENTENCES[0], "Très bon ☕", "Rain"]
+    write_rows([{"id": f"r{n}", "text": text} for n, text in enumerate(texts)])
+    found = evaluated(capsys, folder, tiny_folder, folder, "--output", "rows.jsonl")
+    rows = written_rows()
+    assert [model["kl"] for model in found] == [None, None, 0] and len(rows) == 9
+    for model, source in zip(found, [folder, tiny_folder], strict=False):
+        bits = 0
+        for line, text in enumerate(texts, 1):
+            logprobs, tokens = distributions(reference(source), source, [text])
+            logprob = float(logprobs.gather(1, tokens[:, None]).sum())
+            bits -= logprob / math.log(2)
+            wanted = {"line": line, "logprob": logprob}
+            wanted |= {"tokens": len(tokens), "bytes": len(text.encode())}
+            wanted["perplexity"] = perplexity(logprobs, tokens)
+            wanted["bits_per_byte"] = -logprob / math.log(2) / wanted["bytes"]
+            row = rows.pop(0)
+            assert (row.pop("model"), row.pop("id")) == (str(source), f"r{line - 1}")
+            assert row == pytest.approx(wanted, rel=1e-3)
+        assert model["bits_per_byte"] == pytest.approx(bits / len("".join(texts).encode()), 1e-4)
+
+
 def test_a_text_beyond_the_context_chats_and_bad_rows(narrow_folder, capsys):
     chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
     write_rows(
@@ -113,7 +140,7 @@ def test_accuracy_and_confusion_of_a_language_model_and_a_classifier(tiny_folder
     truths = heads.LABELS * 2
     write_rows([{"Review": t, "Stars": truth} for t, truth in zip(TEXTS, truths, strict=True)])
     flags = ["--label-column", "Stars", "--template", "{Review}\\nIt is"]
-    found = evaluated(capsys, tiny_folder, "classifier", *flags)
+    found = evaluated(capsys, tiny_folder, "classifier", *flags, "--output", "rows.jsonl")
     prompts = [torch.tensor([encode(f"{text}\nIt is")]) for text in TEXTS]
     words = [encode(f" {label}")[0] for label in heads.LABELS]
     scores = [
@@ -122,6 +149,8 @@ def test_accuracy_and_confusion_of_a_language_model_and_a_classifier(tiny_folder
     ]
     for model, own in zip(found, scores, strict=True):
         pairs = [(t, heads.LABELS[s.argmax()]) for t, s in zip(truths, own, strict=True)]
+        rows = [row for row in written_rows() if row["model"] == model["name"]]
+        assert [(row["label"], row["predicted"]) for row in rows] == pairs
         assert model["accuracy"]["value"] == sum(a == b for a, b in pairs) / 6
         for truth, row in model["accuracy"]["confusion"].items():
             assert row == {label: pairs.count((truth, label)) for label in heads.LABELS}
@@ -185,14 +214,23 @@ def test_a_column_is_the_context_only_when_a_flag_says_so(folder, capsys):
 
 def test_each_mistake_gets_one_line_before_any_model_loads(folder, tiny_folder, capsys):
     Path("empty.csv").touch()
+    Path("ids.jsonl").write_text("[1, 300]\n")
     for arguments, words in [
         (["empty.csv", folder], "empty.csv has no prompts"),
-        (["in.jsonl", tiny_folder, folder], "have different tokenizers"),
+        (["ids.jsonl", tiny_folder, folder], "line 1 has token ids or messages"),
+        (["in.jsonl"], "give a file and a model"),
+        (["in.jsonl", folder, "--num-fewshot", 0], "--num-fewshot needs --tasks"),
+        (["in.jsonl", folder, "--output", "rows.csv"], "ends in .jsonl"),
+        (["in.jsonl", folder, "--output", "ids.jsonl"], "already exists; --overwrite"),
+        (["in.jsonl", folder, "--output", "in.jsonl", "--overwrite"], "is the input"),
+        (["in.jsonl", folder, "--output", "no/rows.jsonl"], "cannot write no/rows.jsonl"),
+        (["in.jsonl", "./nowhere", "--output", "ids.jsonl", "--overwrite"], "does not exist"),
         (["in.jsonl", folder, "./nowhere"], "does not exist"),
         (["in.jsonl", f"{folder},quantise=int8"], "did you mean quantize?"),
         (["in.jsonl", folder, "--label-column", "x"], "has no column 'x'"),
     ]:
         assert words in one_line(gptj(capsys, "eval", *arguments))
+    assert Path("ids.jsonl").read_text() == "[1, 300]\n" and not list(Path().glob("*.partial"))
 
 
 def test_convert_reports_what_eval_finds_on_the_same_text(folder, capsys):
