@@ -16,7 +16,7 @@ from serve_app.checkpoints.layouts import configs
 from serve_app.checkpoints.layouts.mesh_steps import find_step
 from serve_app.checkpoints.sources.folders import ARCHIVE, BUCKET, URL, Folder, on_disk
 from serve_app.checkpoints.sources.locating import open_folder, peek
-from serve_app.checkpoints.vectors import vector_files
+from serve_app.checkpoints.vector_files import vector_files
 from serve_app.settings.engine import EngineSettings
 
 Identity = dict[str, str]

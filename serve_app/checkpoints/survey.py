@@ -9,7 +9,7 @@ from serve_app.checkpoints.formats.ggml_header import is_ggml, read_ggml_header
 from serve_app.checkpoints.layouts import configs
 from serve_app.checkpoints.sources.folders import ARCHIVE, BUCKET, URL, Folder, on_disk
 from serve_app.checkpoints.sources.locating import locate, open_folder, peek
-from serve_app.checkpoints.vectors import vector_files
+from serve_app.checkpoints.vector_files import vector_files
 from serve_app.errors import CheckpointError
 from serve_app.model.config import ModelConfig
 from serve_app.settings.engine import EngineSettings, Quantization

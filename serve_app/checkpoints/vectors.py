@@ -8,28 +8,12 @@ from torch import Tensor
 
 from serve_app.checkpoints.formats.arrays import read_array
 from serve_app.checkpoints.formats.files import read_magic, reading
-from serve_app.checkpoints.sources.folders import on_disk
+from serve_app.checkpoints.vector_files import FORMS, vector_files
 from serve_app.errors import CheckpointError
 from serve_app.model.config import ModelConfig
 from serve_app.protocol.model_info import StoredVector
 
 _NAME_AND_LAYER = re.compile(r"([\w-][\w.-]{0,99})\.([0-9]{1,4})")
-_FORMS = "NAME.LAYER.npy, or a .safetensors file whose tensors are called NAME.LAYER"
-
-
-def vector_files(source: str | None) -> list[Path]:
-    """Return the one file that `source` names, or all of its folder's that are not hidden."""
-    if source is None:
-        return []
-    if (path := on_disk(source)) is None:
-        raise CheckpointError(f"vectors: {source} does not exist. Give a folder, or {_FORMS}")
-    if not path.is_dir():
-        return [path]
-    with reading(path):
-        files = sorted(file for file in path.iterdir() if not file.name.startswith("."))
-    if not files:
-        raise CheckpointError(f"vectors: {path} is empty. Each file in it must be {_FORMS}")
-    return files
 
 
 def load_vectors(source: str | None, config: ModelConfig) -> dict[str, StoredVector]:
@@ -48,7 +32,7 @@ def load_vectors(source: str | None, config: ModelConfig) -> dict[str, StoredVec
 
 def _read(path: Path) -> dict[str, Tensor]:
     if path.suffix not in (".npy", ".safetensors"):
-        raise CheckpointError(f"vectors: {path} must be {_FORMS}")
+        raise CheckpointError(f"vectors: {path} must be {FORMS}")
     read_magic(path)
     with reading(path):
         if path.suffix == ".npy":

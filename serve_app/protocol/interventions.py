@@ -119,6 +119,8 @@ def placed(changes: Sequence[Change], prompt: int, new_tokens: int = 0) -> tuple
                 positions = from_the_start(change.positions, prompt, new_tokens)
             except ValueError as error:
                 raise _refusal(f"item {number}: {error}") from None
+            if len(set(positions)) < len(positions):
+                raise _refusal(f"item {number}: two of the positions are the same token")
             change = change._replace(positions=positions)
         result.append(change)
     return tuple(result)
@@ -133,7 +135,7 @@ def check_layer(layer: Any, config: ModelConfig) -> None:
 def from_the_start(positions: tuple[int, ...], prompt: int, new_tokens: int = 0) -> tuple[int, ...]:
     """Return positions with the negative ones counted back from the prompt's end.
 
-    Raise ValueError if one is out of range, or if two are the same token.
+    Raise ValueError if one is out of range.
     """
     lowest = min(positions)
     for position in (lowest, max(positions)):
@@ -145,8 +147,6 @@ def from_the_start(positions: tuple[int, ...], prompt: int, new_tokens: int = 0)
             )
     if lowest < 0:
         positions = tuple(one + prompt if one < 0 else one for one in positions)
-    if len(set(positions)) < len(positions):
-        raise ValueError("two of the positions are the same token")
     return positions
 
 

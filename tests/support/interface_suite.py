@@ -159,7 +159,7 @@ class InterfaceSuite:
         for found, wanted in [
             (model.hidden_states(ids), [plain[:, -1:]]),
             (model.hidden_states(ids, range(2), "mean"), [plain[:2].mean(1, keepdim=True)]),
-            (model.hidden_states(ids, [2, 0], [-1, 0]), [plain[[2, 0]][:, [3, 0]]]),
+            (model.hidden_states(ids, [2, 0], [-1, 0, 3]), [plain[[2, 0]][:, [3, 0, 3]]]),
             (
                 model.hidden_states([ids, ids], positions="all", interventions=[change, []]),
                 [changed, plain],

@@ -1,6 +1,6 @@
 """A call of the Python interface as plain data, and the types that answer it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, Literal, NamedTuple
@@ -23,7 +23,7 @@ class ModelCall:
     """Prompts, or for `chat` conversations."""
     options: dict[str, Any]
     """The caller's other arguments, which have not been checked yet."""
-    own: dict[str, Sequence[Any]] = field(default_factory=dict)
+    own: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     """The arguments that have a value for each of `inputs`: `context` and `interventions`.
 
     Equal contexts should be one object, so that they are sent and tokenised once.

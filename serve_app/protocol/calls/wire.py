@@ -62,8 +62,8 @@ def call_from_wire(shared: Sequence[Any], **fields: Any) -> ModelCall:
             raise RequestError("shared", f"has no item {index!a:.40}")
         return shared[index]
 
-    options, own = _with_replaced(fields["options"], fields["own"], look_up, look_up)
-    return ModelCall(**fields | {"options": options, "own": own})
+    options, own = _with_replaced(fields.pop("options"), fields.pop("own"), look_up, look_up)
+    return ModelCall(options=options, own=own, **fields)
 
 
 def _with_replaced(
@@ -102,8 +102,8 @@ def to_wire(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return packed_array(value)
     if isinstance(value, Lens):  # Float32 holds every token id exactly.
-        arrays = {"token_ids": value.token_ids, "logprobs": value.logprobs}
-        return vars(value) | {name: packed_array(array) for name, array in arrays.items()}
+        token_ids, logprobs = packed_array(value.token_ids), packed_array(value.logprobs)
+        return vars(value) | {"token_ids": token_ids, "logprobs": logprobs}
     return list(map(to_wire, value)) if isinstance(value, list) else vars(value)
 
 
