@@ -21,7 +21,8 @@ Filter = Callable[[Tensor, list[float]], Tensor]
 """A function of (logits, each row's value of the option) that says which tokens to exclude.
 
 Filters run in the order of FILTER_OPTIONS. The logits have had their maximum subtracted and been
-divided by the temperature. Padding, banned tokens and tokens excluded earlier are -inf.
+divided by the temperature. Padding and banned tokens are -inf. Tokens that were excluded earlier
+are -inf too, or on a CPU left out, so a token's column need not be its id.
 """
 
 
@@ -33,15 +34,38 @@ def filter_logits(logits: Tensor, params: Params) -> Tensor:
     logits = logits - logits.amax(1, keepdim=True)
     if (params["temperature"] != 1).any():
         logits /= column(params["temperature"].tolist(), logits)
-    for name in FILTER_OPTIONS:
-        values = kept_by_top_k(params, logits.shape[1]) if name == "top_k" else params[name]
-        _apply(FILTERS[name], logits, values, values != default_of(name))
+    options = {name: params[name] for name in FILTER_OPTIONS}
+    options["top_k"] = kept_by_top_k(params, logits.shape[1])
+    if logits.is_cpu:
+        for place, row in enumerate(logits.numpy()):
+            _filter_row(row, {name: values[place].item() for name, values in options.items()})
+    else:
+        for name, values in options.items():
+            _apply(FILTERS[name], logits, values, values != default_of(name))
     return logits
 
 
 def kept_by_top_k(params: Params, vocabulary: int) -> NDArray[np.int64]:
     """Return each row's `top_k`, or 0 where it would keep the whole vocabulary."""
     return np.where(params["top_k"] < vocabulary, params["top_k"], 0).astype(np.int64)
+
+
+def _filter_row(row: NDArray[np.float32], options: dict[str, float]) -> None:
+    """Filter one row in place. Each filter gets only the tokens that the earlier ones have kept.
+
+    That leaves far less to sort. It suits only a CPU, since counting them would wait for a GPU.
+    """
+    tokens = np.arange(len(row))
+    kept = row
+    for name, value in options.items():
+        if value != default_of(name):
+            (allowed,) = (
+                ~FILTERS[name](torch.from_numpy(kept)[None], [value]).numpy()[0]
+            ).nonzero()
+            tokens, kept = tokens[allowed], kept[allowed]
+    if kept is not row:
+        row.fill(-np.inf)
+        row[tokens] = kept
 
 
 def _apply(excluded: Filter, logits: Tensor, values: np.ndarray, used: NDArray[np.bool_]) -> None:
@@ -85,9 +109,9 @@ def outside_typical(logits: Tensor, masses: list[float]) -> Tensor:
     probabilities = logprobs.exp()
     entropy = -(logprobs * probabilities).nansum(1, keepdim=True)
     distance = (logprobs + entropy).abs()
-    nearest, order = distance.sort()
+    order = torch.from_numpy(distance.numpy().argsort()) if logits.is_cpu else distance.argsort()
     kept = (probabilities.gather(1, order).cumsum(1) < column(masses, logits)).sum(1, keepdim=True)
-    return distance > nearest.gather(1, kept.clamp_(max=logits.shape[1] - 1))
+    return distance > distance.gather(1, order.gather(1, kept.clamp_(max=logits.shape[1] - 1)))
 
 
 def outside_top_a(logits: Tensor, factors: list[float]) -> Tensor:
