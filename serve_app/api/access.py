@@ -33,6 +33,7 @@ async def check_access(app: ASGIApp, scope: Scope, receive: Receive, send: Send)
     call = Call.of(scope)
     headers = Headers(scope=scope)
     settings = call.service.settings
+    call.has_internals = bool(settings.internals or scope.get(FROM_HANDLE))
     if scope.get(FROM_HANDLE):
         pass  # Whoever holds a handle can already run code on the cluster.
     elif settings.guarded:

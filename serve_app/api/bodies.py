@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Collection, Mapping
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar, cast
 
 import pydantic
 from pydantic_core import PydanticCustomError
 
 from serve_app.errors import RequestError
-from serve_app.protocol.options import Options, whole_if_integral
+from serve_app.protocol.input_processor import Prompt
+from serve_app.protocol.options import MAX_PROMPTS, Options, whole_if_integral
 from serve_app.settings.declared import Declared
 
 T = TypeVar("T")
@@ -31,6 +32,21 @@ def expected(words: str) -> pydantic.WrapValidator:
             raise PydanticCustomError("expected", "{words}", {"words": words}) from None
 
     return pydantic.WrapValidator(validate)
+
+
+Prompts = Annotated[
+    str | ListOf[str] | ListOf[int] | ListOf[ListOf[int]],
+    expected("a string, or a list of strings, of token ids or of lists of token ids"),
+]
+
+
+def prompt_list(field: str, prompts: Prompts, most: int = MAX_PROMPTS) -> list[Prompt]:
+    """Return the prompts of a field that holds one or several, or raise if there are too many."""
+    if isinstance(prompts, str) or (prompts and isinstance(prompts[0], int)):
+        return [cast(Prompt, prompts)]
+    if not 0 < len(prompts) <= most:
+        raise RequestError(field, f"must have 1 to {most} items, not {len(prompts)}")
+    return cast(list[Prompt], prompts)
 
 
 class Body(Declared):

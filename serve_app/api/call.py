@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from serve_app.api.adapters import adapter_names_in
 from serve_app.api.bodies import B, json_object
 from serve_app.api.dialect import Dialect
+from serve_app.api.errors import HttpError
 from serve_app.api.field_checks import checked_body
 from serve_app.api.keys import NO_KEY, Key
 from serve_app.api.lanes import Kind
@@ -17,7 +18,10 @@ from serve_app.api.served_model import ServedModel
 from serve_app.api.service import Service
 from serve_app.api.usage import CallUsage
 from serve_app.errors import GenerationError, RequestError
+from serve_app.model.config import ModelConfig
+from serve_app.protocol.internals import internal_field, returned_numbers, size_refusal
 from serve_app.protocol.messages import Output, Request, merge_outputs
+from serve_app.settings.api import INTERNALS_REFUSED
 
 T = TypeVar("T")
 
@@ -27,6 +31,7 @@ HUNG_UP = 499
 _TRIVIAL_BODY_BYTES = 2048
 _TRIVIAL_TOKENS = 64
 _REPLY_BYTES_PER_TOKEN = 16
+_MOST_NUMBERS_WITHOUT_A_TURN = 2**24
 
 
 @dataclass
@@ -39,6 +44,8 @@ class Call:
     route: str = "other"
     """The route's declared path, and not the URL's, so that it is safe as a metric label."""
     key: Key = NO_KEY
+    has_internals: bool = False
+    """Whether the caller may have hidden states, the lens, raw logits and vectors by value."""
     model: str = ""
     """The served name of the model or adapter, or empty until requests are submitted."""
     field_names: dict[str, str] = field(default_factory=dict)
@@ -113,6 +120,7 @@ class Call:
         This returns only once they have been accepted, so that a refusal comes before any 200.
         """
         model = await self.service.model()
+        await self._admit_internals(requests, model.info.config)
         requests = await model.with_grammars(requests)
         # A client may choose its call's id and reuse it, so that id alone cannot name a group.
         group_id = f"{self.id}.{secrets.token_hex(6)}"
@@ -149,6 +157,20 @@ class Call:
         if tokens <= _TRIVIAL_TOKENS:
             return render()
         return await self.service.lanes.run(render, "write", tokens * _REPLY_BYTES_PER_TOKEN)
+
+    async def _admit_internals(self, requests: Sequence[Request], config: ModelConfig) -> None:
+        """Refuse forbidden or oversized internals, and make a large reply wait for its turn.
+
+        Every route submits its requests through `start`, so no other place checks the setting.
+        """
+        name = next(filter(None, map(internal_field, requests)), None)
+        if name and not self.has_internals:
+            raise HttpError(403, f"{name}: {INTERNALS_REFUSED}", "internals_off", name)
+        if refusal := size_refusal(requests, config):
+            raise refusal
+        numbers = sum(returned_numbers(request, config) for request in requests)
+        if requests[0].return_logits or numbers > _MOST_NUMBERS_WITHOUT_A_TURN:
+            await self.cleanup.enter_async_context(self.service.large_replies)
 
     async def _on_body(self, work: Callable[[], T], slow: bool = False, lane: Kind = "read") -> T:
         if len(self.body) <= _TRIVIAL_BODY_BYTES and not slow:

@@ -12,6 +12,12 @@ from serve_app.settings.declared import misspelt
 
 _IGNORE_FIELDS_HINT = ". If it does not matter, the server's operator can list it in ignore_fields"
 _MOST_EMPTY_UNKNOWN_FIELDS = 100
+_STATES_FIELDS = ("hidden_states", "output_hidden_states", "return_hidden_states")
+"""Our name for a generation's states, then those of transformers and SGLang."""
+_STATES_ELSEWHERE = (
+    "is not a field of this route. For a generation's states, send its prompt and its new tokens "
+    "to /hidden_states, or use the Python Client's generate(hidden_states=True)"
+)
 
 
 def checked_body(
@@ -51,6 +57,9 @@ def checked_body(
 def _translated(
     body: type[Body], given: dict[str, Any], adapters: Container[str], sent_as: dict[str, str]
 ) -> dict[str, Any]:
+    for name in _STATES_FIELDS:
+        if given.get(name):
+            raise RequestError(name, _STATES_ELSEWHERE)
     for name, accepted in body.fixed.items():
         if given.get(name) not in (*EMPTY, *accepted):
             problem = f"is always {json.dumps(accepted[0])} on this route"

@@ -1,6 +1,6 @@
 """The limits on one HTTP call as a whole. `InputProcessor` checks each prompt's own limits."""
 
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable
 from dataclasses import replace
 
 from serve_app.errors import RequestError
@@ -14,11 +14,6 @@ MAX_CALL_LOGPROBS = 2 * MAX_CALL_TOKENS
 
 class CallTooLargeError(RequestError):
     """A call is over a limit that its prompts might keep to if they were sent in several calls."""
-
-
-def check_count(field: str, prompts: Sized, most: int = MAX_PROMPTS) -> None:
-    if not 0 < len(prompts) <= most:
-        raise RequestError(field, f"must have 1 to {most} items, not {len(prompts)}")
 
 
 def within_limits(

@@ -17,7 +17,7 @@ from serve_app.api.limits import (
     CallTooLargeError,
     within_limits,
 )
-from serve_app.api.replies import EventStream
+from serve_app.api.replies import EventStream, encoding_cost
 from serve_app.api.resuming import Resume, fingerprint, received
 from serve_app.api.served_model import ServedModel
 from serve_app.errors import RequestError
@@ -25,16 +25,12 @@ from serve_app.model.config import ModelConfig
 from serve_app.protocol.calls.plan import Plan
 from serve_app.protocol.calls.types import Method, ModelCall
 from serve_app.protocol.calls.wire import CALLS_PATH, TOO_LARGE, call_from_wire, to_wire
-from serve_app.protocol.internals import NUMBERS_PER_LENS_TOKEN, returned_numbers, size_refusal
+from serve_app.protocol.internals import size_refusal
 from serve_app.protocol.messages import Output, Request
 from serve_app.protocol.options import MAX_POOLED_INPUTS
 from serve_app.settings.declared import Declared
 
 router = fastapi.APIRouter()
-
-_NUMBERS_AS_COSTLY_AS_A_TOKEN = 256
-"""Encoding this many numbers of an array takes about as long as describing one token."""
-_MOST_NUMBERS_WITHOUT_A_TURN = 2**24
 
 
 class _CallBody(Declared):
@@ -67,8 +63,6 @@ async def answer_call(http: fastapi.Request) -> fastapi.Response:
         )
     except CallTooLargeError as error:
         raise HttpError(TOO_LARGE, str(error), param=error.field) from None
-    if requests[0].return_logits or await _has_many_states(call, requests):
-        await call.cleanup.enter_async_context(call.service.logits_turns)
     batches = await call.start(requests)
 
     def event(outputs: list[Output]) -> bytes:
@@ -81,17 +75,9 @@ async def answer_call(http: fastapi.Request) -> fastapi.Response:
 
     async def events() -> AsyncIterator[bytes]:
         async for outputs in batches:
-            yield await call.write(partial(event, outputs), sum(map(_size, outputs)))
+            yield await call.write(partial(event, outputs), sum(map(encoding_cost, outputs)))
 
     return EventStream(events())
-
-
-async def _has_many_states(call: Call, requests: list[Request]) -> bool:
-    """Return whether the reply is so large that it must take turns with others, as logits do."""
-    if not requests[0].reading:
-        return False
-    config = (await call.service.model()).info.config
-    return sum(returned_numbers(one, config) for one in requests) > _MOST_NUMBERS_WITHOUT_A_TURN
 
 
 def _translate(
@@ -134,19 +120,3 @@ def _within_limits(plan: Plan, asked: ModelCall, config: ModelConfig) -> list[Re
         return requests
     # A resumed stream would lack the logits of its earlier tokens, so these are sent whole.
     return [replace(request, stream=False) for request in requests]
-
-
-def _size(output: Output) -> int:
-    """Return the work of encoding an output, in tokens."""
-    arrays = (
-        output.logits,
-        output.prompt_logits,
-        output.pooled,
-        output.prompt_states,
-        output.new_states,
-    )
-    numbers = sum(array.size for array in arrays if array is not None)
-    if output.lens:
-        numbers += output.lens.token_ids.size * NUMBERS_PER_LENS_TOKEN
-    scores = len(output.scores) + len(output.prompt_scores or ())
-    return 1 + scores + numbers // _NUMBERS_AS_COSTLY_AS_A_TOKEN

@@ -1,13 +1,18 @@
 """JSON replies and server-sent event streams, with as little work per chunk as possible."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from serve_app.protocol.internals import NUMBERS_PER_LENS_TOKEN
+from serve_app.protocol.messages import Output
+
 DONE = b"data: [DONE]\n\n"
+_NUMBERS_AS_COSTLY_AS_A_TOKEN = 256
+"""Encoding this many numbers of an array takes about as long as describing one token."""
 
 DOCUMENTED_STREAM: dict[int | str, dict[str, Any]] = {
     200: {
@@ -20,6 +25,27 @@ DOCUMENTED_STREAM: dict[int | str, dict[str, Any]] = {
 def encode(value: object) -> bytes:
     """Return `value` as JSON, with null in place of NaN and infinities."""
     return to_json(value, inf_nan_mode="null")
+
+
+def encode_results(results: Iterable[object]) -> bytes:
+    """Return `{"results": [...]}`. Encoding holds the GIL, so each result is encoded by itself."""
+    return b'{"results":[%b]}' % b",".join(map(encode, results))
+
+
+def encoding_cost(output: Output) -> int:
+    """Return the work of encoding an output, in tokens."""
+    arrays = (
+        output.logits,
+        output.prompt_logits,
+        output.pooled,
+        output.prompt_states,
+        output.new_states,
+    )
+    numbers = sum(array.size for array in arrays if array is not None)
+    if output.lens:
+        numbers += output.lens.token_ids.size * NUMBERS_PER_LENS_TOKEN
+    scores = len(output.scores) + len(output.prompt_scores or ())
+    return 1 + scores + numbers // _NUMBERS_AS_COSTLY_AS_A_TOKEN
 
 
 def sse(value: object) -> bytes:

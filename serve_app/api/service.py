@@ -20,8 +20,8 @@ class Service:
         self.settings = settings
         self.keys = Keys(settings)
         self.lanes = Lanes()
-        self.logits_turns = asyncio.Semaphore(2)
-        """Calls for raw logits take turns, since each reply can take hundreds of megabytes."""
+        self.large_replies = asyncio.Semaphore(2)
+        """Calls for raw logits or many states take turns, since a reply can take 256 MiB."""
         self._loading: asyncio.Task[ServedModel] | None = None
 
     async def model(self) -> ServedModel:

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from serve_app.loading import build_engine, prepare
+from serve_app.protocol.model_info import StoredVector
 from serve_app.settings.engine import EngineSettings
 from tests.support import engines
 from tests.support.http import ADDED_TOKEN, POISON, LocalEngineClient, serving
@@ -59,14 +60,20 @@ def soft_prompt():
 
 
 @pytest.fixture(scope="session")
-def api(tiny_folder, soft_prompt):
-    """Random weights, a soft prompt, a token a fine-tune added, and one whose embedding is NaN."""
+def joy():
+    return np.random.default_rng(1).normal(size=64).astype(np.float32)
+
+
+@pytest.fixture(scope="session")
+def api(tiny_folder, soft_prompt, joy):
+    """Random weights, a soft prompt, a vector, a fine-tune's token, and a token that gives NaN."""
     info, parts = _prepare(tiny_folder)
     embedding, *rest = parts
     embedding.weight[POISON] = float("nan")
     info = replace(
         info,
         soft_prompts={"pirate": soft_prompt},
+        vectors={"joy": StoredVector(1, joy)},
         tokenizer_json=info.tokenizer_json.replace("<|extratoken_1|>", ADDED_TOKEN),
     )
     yield from _serve(build_engine(info, iter([embedding, *rest])))

@@ -142,7 +142,7 @@ def event_data(reply):
 
 @contextmanager
 def serving(engine_client, **settings):
-    app = create_app(engine_client, ApiSettings(**settings))
+    app = create_app(engine_client, ApiSettings(**settings).listening(on_loopback_alone=True))
     config = uvicorn.Config(
         app, "127.0.0.1", 0, loop="asyncio", log_config=None, timeout_graceful_shutdown=5
     )

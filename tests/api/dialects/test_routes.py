@@ -78,6 +78,8 @@ def test_a_body_may_be_a_file_as_windows_saves_it(api, encoding):
         ("/generate", {"prompt": "a", "seed": None}, "200"),
         ("/generate", {"text": "a", "prompt": "a"}, "4XX"),
         ("/score", {"text": ["a"], "soft_prompt": 0}, "200"),
+        ("/lens", {"prompt": "a", "layers": [0], "interventions": [{"add": "joy"}]}, "200"),
+        ("/lens", {"prompt": "a", "top": 0}, "4XX"),
         ("/tokenize", {"prompt": "a"}, "200"),
         ("/detokenize", {"tokens": [1]}, "200"),
     ],

@@ -20,6 +20,20 @@ def test_candidates_after_a_context_equal_transformers(trained_api, trained_refe
         assert result["perplexity"] == pytest.approx(math.exp(-sum(wanted) / len(ids)), rel=0.01)
 
 
+def test_pairs_of_texts_or_of_token_ids_equal_transformers(api, reference):
+    pairs = [(CONTEXT, " Paris"), ("One, two,", " three, four"), (CONTEXT, " Rome"), ("", "Hi")]
+    contexts, texts = map(list, zip(*pairs, strict=True))
+    results = api.ask("/score", context=contexts, text=texts)["results"]
+    for (context, text), result in zip(pairs, results, strict=True):
+        ids = reference.ids(text)
+        wanted = reference.logprobs((reference.ids(context) or [END]) + ids, last=len(ids))
+        assert "".join(result["tokens"]) == text
+        assert result["token_logprobs"] == pytest.approx(wanted, abs=1e-3)
+    contexts, texts = ([reference.ids(one) for one in column] for column in (contexts, texts))
+    assert api.ask("/score", context=contexts, text=texts)["results"] == results
+    assert api.ask("/score", context=contexts[1], text=texts[1])["results"] == [results[1]]
+
+
 def test_a_text_beyond_the_window_is_scored_at_half_window_strides(api, reference):
     text = " ".join(map(str, range(1400)))
     ids = [END, *reference.ids(text)]
@@ -73,11 +87,16 @@ def test_attention_options_equal_a_masked_reference(api, reference, option):
         ({}, "text: is required"),
         ({"text": []}, "text: must have 1 to 256"),
         ({"text": ["a", ""]}, "text: is empty, so there is nothing to score (at index 1)"),
-        ({"text": [1]}, "text: must be a string or a list of strings"),
+        ({"text": [1.5]}, "text: must be a string, or a list of strings, of token ids or"),
+        ({"text": ["a", "b"], "context": ["a"]}, "context: must have one for each of the 2"),
+        ({"text": ["a", "b"], "context": [[1], [-1]]}, "context: token ids run from 0"),
         ({"text": "a", "context": "\ud800"}, "context: has a lone surrogate"),
         ({"text": "a", "temperature": 0.5}, "temperature: is not a supported field"),
         ({"text": " a" * 131073}, "text: has 131073 tokens"),
-        ({"text": [" a" * 1100] * 256, "context": " a" * 2048}, "text: one call may ask for"),
+        (
+            {"text": [" a" * (1100 + n) for n in range(256)], "context": " a" * 2048},
+            "text: one call may ask for",
+        ),
     ],
 )
 def test_refusals(api, body, start):

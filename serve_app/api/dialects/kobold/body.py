@@ -107,6 +107,7 @@ BODY = with_options(
         "soft_prompt",
         "attention_window",
         "prefix_lm",
+        "interventions",
         "priority",
     ],
 )

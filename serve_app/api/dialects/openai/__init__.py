@@ -1,9 +1,10 @@
-"""OpenAI's API, with the scoring, classifying and tokenizer routes that share its errors."""
+"""OpenAI's API, with the routes that share its errors, such as /score, /lens and /tokenize."""
 
 from serve_app.api.dialect import Dialect
 from serve_app.api.dialects.openai import (
     chat,
     completions,
+    internals,
     models,
     pooling,
     responses,
@@ -12,5 +13,5 @@ from serve_app.api.dialects.openai import (
 )
 from serve_app.api.dialects.openai.errors import error_body
 
-_MODULES = (completions, chat, responses, pooling, score, models, tokens)
+_MODULES = (completions, chat, responses, pooling, score, internals, models, tokens)
 DIALECT = Dialect([module.router for module in _MODULES], error_body)

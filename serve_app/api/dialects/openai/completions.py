@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Annotated, Any, Literal, NotRequired, cast
+from typing import Any, Literal, NotRequired
 
 import fastapi
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from serve_app.api.bodies import ListOf, documented_body, expected, with_options
+from serve_app.api.bodies import Prompts, documented_body, prompt_list, with_options
 from serve_app.api.call import Call
 from serve_app.api.dialects.openai.errors import DOCUMENTED_ERRORS
 from serve_app.api.dialects.openai.generating import GeneratingBody, ReplyWriter, Usage
@@ -19,7 +19,7 @@ from serve_app.api.dialects.openai.logprobs import (
     add_scores,
     prompt_logprobs,
 )
-from serve_app.api.limits import check_count, within_limits
+from serve_app.api.limits import within_limits
 from serve_app.api.replies import DOCUMENTED_STREAM
 from serve_app.api.resuming import received
 from serve_app.api.served_model import ServedModel
@@ -33,21 +33,12 @@ router = fastapi.APIRouter(tags=["openai"])
 
 
 class CompletionBody(GeneratingBody):
-    prompt: Annotated[
-        str | ListOf[str] | ListOf[int] | ListOf[ListOf[int]],
-        expected("a string, or a list of strings, of token ids or of lists of token ids"),
-    ] = Field(
+    prompt: Prompts = Field(
         "",
         description="The text or token ids to continue. An empty prompt starts a new document.",
         examples=["Once upon a time"],
     )
     echo: bool = Field(False, description="Put the prompt, and its logprobs, before the new text.")
-
-    def prompts(self) -> list[Prompt]:
-        if isinstance(self.prompt, str) or (self.prompt and isinstance(self.prompt[0], int)):
-            return [cast(Prompt, self.prompt)]
-        check_count("prompt", self.prompt)
-        return cast(list[Prompt], self.prompt)
 
 
 class ChoiceJson(TypedDict):
@@ -182,7 +173,7 @@ def _translate(call: Call, given: dict[str, Any], model: ServedModel) -> ReplyWr
     processor = model.processor
     body = _BODY.read(call, given, model)
     options = body.options()
-    prompts = body.prompts()
+    prompts = prompt_list("prompt", body.prompt)
     scores_prompt = body.prompt_logprobs is not None or (body.echo and options.logprobs is not None)
     score_from = 1 if scores_prompt else None
     make = processor.maker(

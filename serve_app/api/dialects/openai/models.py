@@ -1,4 +1,4 @@
-"""OpenAI's GET /v1/models: the served model with its soft prompts, and its adapters."""
+"""OpenAI's GET /v1/models: the served model with its soft prompts and vectors, and its adapters."""
 
 import time
 from typing import Any, Literal, NotRequired, Self
@@ -42,6 +42,11 @@ class SoftPrompt(TypedDict):
     tokens: int
 
 
+class StoredVector(TypedDict):
+    name: str
+    layer: int
+
+
 class Model(TypedDict):
     id: str
     object: Literal["model"]
@@ -52,6 +57,12 @@ class Model(TypedDict):
     supported_tasks: list[str]
     """Which of `generate`, `classify` and `embed` the model can do."""
     soft_prompts: list[SoftPrompt]
+    num_hidden_layers: int
+    """The number of blocks. The residual stream's layers run from 0 to this number."""
+    hidden_size: int
+    vectors: list[StoredVector]
+    internals: bool
+    """Whether this caller may have hidden states, the lens, raw logits and vectors by value."""
     version: NotRequired[str | None]
     """For an adapter, the start of its weights' hash. It is null until they have been loaded."""
     error: NotRequired[str | None]
@@ -65,36 +76,38 @@ class ModelList(TypedDict):
 
 @router.get("/v1/models", response_model=ModelList)
 async def list_models(http: fastapi.Request) -> fastapi.Response:
-    served = await Call.of(http).service.model()
-    models = [_describe(served.info, name) for name in served.names.public]
-    return Json({"object": "list", "data": models + await _adapters(served)})
+    call = Call.of(http)
+    served = await call.service.model()
+    models = [_describe(call, served.info, name) for name in served.names.public]
+    return Json({"object": "list", "data": models + await _adapters(call, served)})
 
 
 @router.get("/v1/models/{name:path}", response_model=Model, openapi_extra={"parameters": [_NAME]})
 async def retrieve_model(http: fastapi.Request) -> fastapi.Response:
-    served = await Call.of(http).service.model()
+    call = Call.of(http)
+    served = await call.service.model()
     name = http.path_params["name"]
     names = served.names
     await served.refresh_adapters([name])
     if names.adapter(name):
-        for adapter in await _adapters(served):
+        for adapter in await _adapters(call, served):
             if adapter["id"] == name:
                 return Json(adapter)
         raise HttpError(404, f"model: {name!r:.100} has been removed", "model_not_found", "model")
-    return Json(_describe(served.info, name if name in names.public else names.public[0]))
+    return Json(_describe(call, served.info, name if name in names.public else names.public[0]))
 
 
-async def _adapters(served: ServedModel) -> list[Model]:
+async def _adapters(call: Call, served: ServedModel) -> list[Model]:
     models = []
     for name, status in (await served.adapter_statuses()).items():
-        model = _describe(served.info, name, parent=served.names.public[0])
+        model = _describe(call, served.info, name, parent=served.names.public[0])
         model["version"] = status.version
         model["error"] = status.error
         models.append(model)
     return models
 
 
-def _describe(info: ModelInfo, name: str, parent: str | None = None) -> Model:
+def _describe(call: Call, info: ModelInfo, name: str, parent: str | None = None) -> Model:
     return Model(
         id=name,
         object="model",
@@ -107,4 +120,8 @@ def _describe(info: ModelInfo, name: str, parent: str | None = None) -> Model:
             SoftPrompt(name=name, task=task, tokens=len(rows))
             for task, (name, rows) in enumerate(info.soft_prompts.items())
         ],
+        num_hidden_layers=info.config.layers,
+        hidden_size=info.config.width,
+        vectors=[StoredVector(name=name, layer=one.layer) for name, one in info.vectors.items()],
+        internals=call.has_internals,
     )

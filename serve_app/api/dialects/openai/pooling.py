@@ -2,24 +2,25 @@
 
 import time
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, cast
+from typing import Any, Literal
 
 import fastapi
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from serve_app.api.bodies import ListOf, documented_body, expected, with_options
+from serve_app.api.bodies import Prompts, documented_body, prompt_list, with_options
 from serve_app.api.call import Call
 from serve_app.api.dialects.openai.errors import DOCUMENTED_ERRORS
 from serve_app.api.dialects.openai.generating import NO_EFFECT
+from serve_app.api.dialects.openai.methods import OPTIONS
 from serve_app.api.dialects.openai.models import ModelBody
-from serve_app.api.limits import check_count, within_limits
+from serve_app.api.limits import within_limits
 from serve_app.api.replies import Json, encode
 from serve_app.api.served_model import ServedModel
 from serve_app.errors import RequestError, naming_item
 from serve_app.protocol.input_processor import Prompt
 from serve_app.protocol.messages import Output, Request
-from serve_app.protocol.options import MAX_POOLED_INPUTS, READING_OPTIONS, Options
+from serve_app.protocol.options import MAX_POOLED_INPUTS, Options
 from serve_app.protocol.pooling import (
     Classifying,
     Embedding,
@@ -38,10 +39,7 @@ _FOREIGN_IDS_ADVICE = (
 
 
 class _InputBody(ModelBody, Truncation):
-    input: Annotated[
-        str | ListOf[str] | ListOf[int] | ListOf[ListOf[int]],
-        expected("a string, or a list of strings, of token ids or of lists of token ids"),
-    ] = Field(examples=[["The river rose all night.", "A cat sat on the mat."]])
+    input: Prompts = Field(examples=[["The river rose all night.", "A cat sat on the mat."]])
     user: str | None = NO_EFFECT
 
     noun = ModelBody.noun
@@ -51,10 +49,7 @@ class _InputBody(ModelBody, Truncation):
         return super().options(truncate_prompt_tokens=None, **overrides)
 
     def inputs(self) -> list[Prompt]:
-        if isinstance(self.input, str) or (self.input and isinstance(self.input[0], int)):
-            return [cast(Prompt, self.input)]
-        check_count("input", self.input, MAX_POOLED_INPUTS)
-        return cast(list[Prompt], self.input)
+        return prompt_list("input", self.input, MAX_POOLED_INPUTS)
 
 
 class EmbeddingsBody(_InputBody, EmbeddingOptions):
@@ -108,9 +103,8 @@ class Classifications(TypedDict):
     usage: Usage
 
 
-_OPTIONS = [*READING_OPTIONS, "priority"]
-_EMBEDDINGS = with_options(EmbeddingsBody, only=_OPTIONS)
-_CLASSIFY = with_options(ClassifyBody, only=_OPTIONS)
+_EMBEDDINGS = with_options(EmbeddingsBody, only=OPTIONS)
+_CLASSIFY = with_options(ClassifyBody, only=OPTIONS)
 
 
 @router.post(

@@ -36,6 +36,7 @@ _OUR_OPTIONS = (
     "allowed_token_ids",
     "structured_outputs",
     "response_format",
+    "interventions",
     "soft_prompt",
     "attention_window",
     "prefix_lm",
