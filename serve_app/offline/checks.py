@@ -9,6 +9,7 @@ from serve_app.model.machine.nvidia import use_gpu
 from serve_app.offline.answering.results import Record
 from serve_app.offline.answering.translation import Translator
 from serve_app.offline.job import Job
+from serve_app.offline.resuming.states import require_space, state_bytes
 from serve_app.offline.rows import job_rows
 from serve_app.offline.writers.destination import Destination
 from serve_app.offline.writers.formats import json_line
@@ -49,8 +50,10 @@ def validate(job: Job, notify: Notify) -> int:
     )
     translator = Translator(job, info)
     calls = OpenAiCalls(job, info)
-    bad = 0
+    bad = positions = 0
     for index, row in enumerate(job_rows(job, lambda _: None)):
+        if job.settings.hidden_states:
+            positions += translator.state_positions(index, row)
         try:
             if row.error:
                 raise GptjError(row.error)
@@ -61,6 +64,12 @@ def validate(job: Job, notify: Notify) -> int:
         except GptjError as error:
             bad += 1
             notify(f"line {row.line}: {error}")
+    if positions:
+        layers = len(translator.describe_states()["layers"])
+        size = state_bytes(layers, positions, info.config.width)
+        notify(f"The hidden states will take {size / 1e6:,.1f} MB.")
+        if job.settings.output is not None:
+            require_space(Destination(job, job.settings.output).work, size)
     for _ in parts:
         pass
     notify(f"The options and {info.name} are valid, as are {rows - bad} of {rows} rows.")
@@ -77,7 +86,7 @@ def print_exactly(text: str) -> None:
 
 
 def requiring_use(job: Job, rows: Iterable[Row]) -> Iterator[Row]:
-    """Yield the rows, then raise SettingsError if none used the job's adapters or soft prompts.
+    """Yield the rows, then raise SettingsError if none used its adapters, soft prompts or vectors.
 
     The base model would otherwise answer every row with no sign of the mistake.
     """
@@ -85,6 +94,7 @@ def requiring_use(job: Job, rows: Iterable[Row]) -> Iterator[Row]:
     # An adapter or soft prompt that the job sets for all rows is checked once the model loads.
     adapters_idle = bool(names) and job.options.adapter is None
     prompts_idle = bool(job.engine.soft_prompts) and job.options.soft_prompt is None
+    vectors_idle = bool(job.engine.vectors) and not job.options.interventions
     any_readable = False
     for row in rows:
         fields = row.call["body"] if row.call else row.options
@@ -92,6 +102,8 @@ def requiring_use(job: Job, rows: Iterable[Row]) -> Iterator[Row]:
             adapters_idle = False
         if fields.get("soft_prompt") is not None:
             prompts_idle = False
+        if fields.get("interventions"):
+            vectors_idle = False
         any_readable = any_readable or not row.error
         yield row
     if any_readable and adapters_idle:
@@ -104,4 +116,9 @@ def requiring_use(job: Job, rows: Iterable[Row]) -> Iterator[Row]:
         raise SettingsError(
             "no row uses any of the soft prompts, so the base model would answer them all. Add "
             "--soft-prompt NAME, give the rows a soft_prompt field, or leave the soft prompts out"
+        )
+    if any_readable and vectors_idle:
+        raise SettingsError(
+            "no row uses any of the vectors, so the unchanged model would answer them all. Add "
+            "--interventions, give the rows an interventions field, or leave the vectors out"
         )

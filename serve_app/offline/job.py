@@ -2,8 +2,10 @@
 
 import json
 import logging
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +13,10 @@ import yaml
 
 from serve_app.checkpoints.adapters.places import AdapterFolder, listed_adapters
 from serve_app.errors import RequestError, SettingsError
-from serve_app.offline.settings import NOT_JOB_OPTIONS, JobSettings
+from serve_app.offline.settings import NOT_JOB_OPTIONS, JobSettings, flag
 from serve_app.protocol.constraints.forms import constraint_of
 from serve_app.protocol.constraints.grammars import Grammars
+from serve_app.protocol.internals import LensOptions, StatesOptions
 from serve_app.protocol.label_scoring import MAX_LABELS
 from serve_app.protocol.options import (
     CONSTRAINT_OPTIONS,
@@ -47,11 +50,28 @@ class Job:
     engine: EngineSettings
 
     def __post_init__(self) -> None:
+        _ = self.states_to_read  # It is checked before any row is read.
         if self.settings.task != "generate":
             for name, option in Options.model_fields.items():
                 changed = getattr(self.options, name) != option.default
                 if changed and name not in (*READING_OPTIONS, "seed"):
-                    raise SettingsError(f"{name}: does not apply to --{self.settings.task}")
+                    raise SettingsError(f"{name}: does not apply to {flag(self.settings.task)}")
+
+    @cached_property
+    def states_to_read(self) -> StatesOptions | LensOptions | None:
+        """The checked --layers, --positions and --top of a job that reads hidden states."""
+        settings = self.settings
+        if not settings.reads_states:
+            return None
+        positions = _listed(settings.positions)
+        is_named = positions in (["last"], ["all"], ["mean"])
+        given = {
+            "layers": _listed(settings.layers) or None,
+            "positions": positions[0] if is_named else positions or None,
+        }
+        if settings.lens:
+            return LensOptions.of(given | {"top": settings.top})
+        return StatesOptions.of(given)
 
     @property
     def public_model(self) -> str | None:
@@ -78,6 +98,12 @@ class Job:
         values["model"] = self.public_model
         kept = {name: value for name, value in values.items() if name not in _THIS_RUN_ONLY}
         return yaml.safe_dump(kept, sort_keys=False)
+
+
+def _listed(flags: tuple[str, ...]) -> list[int | str]:
+    """Split the values of a repeatable flag at commas, and parse the whole numbers among them."""
+    words = [word.strip() for value in flags for word in value.split(",")]
+    return [int(word) if re.fullmatch(r"-?[0-9]{1,9}", word) else word for word in words]
 
 
 def load_job(flags: Mapping[str, Any], params: str | None = None) -> Job:
@@ -111,12 +137,12 @@ class _ParamsLoader(yaml.SafeLoader):
     }
 
     def construct_document(self, node: yaml.Node) -> Any:
-        """Load constraint options with YAML's usual types, which a JSON schema needs."""
+        """Load constraints and interventions with YAML's usual types, since they hold numbers."""
         document = super().construct_document(node)
         if not isinstance(node, yaml.MappingNode):
             return document
         for key, value in node.value:
-            if field_name(str(key.value)) in CONSTRAINT_OPTIONS:
+            if field_name(str(key.value)) in (*CONSTRAINT_OPTIONS, "interventions"):
                 document[key.value] = yaml.safe_load(yaml.serialize(value, Dumper=_ParamsDumper))
         return document
 

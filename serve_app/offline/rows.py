@@ -42,8 +42,10 @@ def _spec(job: Job) -> RowSpec:
     fields = OPTION_FIELDS | FOREIGN_FIELDS if generates else _FIELDS_WITHOUT_GENERATING
     return RowSpec(
         fields=fields | {"context"} if settings.score else fields,
+        pairs=settings.score,
+        continuation=settings.continuation_field,
         defaults=job.given_options,
-        messages=generates or settings.score,
+        messages=generates or settings.score or settings.reads_states,
         calls=generates,
         keep=settings.keep,
         keep_all=settings.keeps_all,
@@ -56,6 +58,10 @@ def _check(job: Job, row: Row) -> None:
         _check_call(job, **row.call)
     elif job.settings.openai_output:
         raise RequestError("custom_id", "and body are needed for --openai-output")
+    elif job.settings.continuation_field and not (row.context or row.error):
+        raise RequestError(
+            job.settings.continuation_field, "must follow a prompt that is not empty"
+        )
     elif "adapter" in row.options and not job.engine.adapters:
         raise with_data_advice(RequestError("adapter", "needs --adapters"))
 

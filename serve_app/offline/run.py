@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from serve_app.checkpoints.identity import identify
 from serve_app.errors import GptjError, UnavailableError
-from serve_app.offline.answering.results import Reply, RowBundle
+from serve_app.offline.answering.results import Reply, Result, RowBundle
 from serve_app.offline.answering.translation import Translator
 from serve_app.offline.checks import (
     print_exactly,
@@ -31,6 +31,7 @@ from serve_app.offline.resuming.identity import (
 )
 from serve_app.offline.resuming.journal import Journal, JournalError
 from serve_app.offline.resuming.migration import as_begun
+from serve_app.offline.resuming.states import StateFiles, lay_out
 from serve_app.offline.rows import job_rows
 from serve_app.offline.writers.destination import Destination
 from serve_app.offline.writers.formats import Finished
@@ -48,8 +49,11 @@ class Engines(Protocol):
     info: ModelInfo
     bundle_rows: int
 
-    def run(self, bundles: Iterator[RowBundle]) -> Iterator[Reply]:
-        """Yield a reply for each bundle of rows, in any order."""
+    def run(self, bundles: Iterator[RowBundle], most: int | None = None) -> Iterator[Reply]:
+        """Yield a reply for each bundle of rows, in any order.
+
+        With `most`, an engine works on no more than that many bundles at once.
+        """
 
 
 Start = Callable[[Job, int], AbstractContextManager[Engines]]
@@ -148,7 +152,7 @@ class _Run:
         files_before = identify(self.job.engine)
         with self.start(self.job, counts.rows - counts.finished) as engines:
             info = engines.info
-            Translator(self.job, info)  # Raises if the job's options do not suit the model.
+            translator = Translator(self.job, info)  # Raises if the options do not suit the model.
             # Only now is the default model known.
             files = identify(info.settings)
             model = model_identity(self.job, info)
@@ -162,13 +166,20 @@ class _Run:
             self.notify(f"Running {info.name} in {info.dtype} on {info.device}.")
             resolved = {"model": info.name, "revision": info.settings.revision, "dtype": info.dtype}
             unsaved = journal.fact("files") is None or not self._has_work_to_lose()
+            bundles = journal.pending(engines.bundle_rows)
+            if states := self._state_files(translator, info):
+                replies = engines.run(states.split(bundles), states.bundles_per_engine)
+            else:
+                replies = engines.run(bundles)
             with progress:
-                for reply in engines.run(journal.pending(engines.bundle_rows)):
+                for reply in replies:
                     if unsaved:
                         journal.set_fact("resolved", resolved)
                         journal.set_fact("files", files)
                         journal.set_fact("model", model)
                         unsaved = False
+                    if states:  # A row counts as finished only once its states are on the disk.
+                        states.write(reply.results)
                     journal.add(reply.results)
                     progress.add(reply.results, reply.engine_seconds)
         if (counts := journal.counts()).finished < counts.rows:
@@ -176,6 +187,22 @@ class _Run:
                 f"{counts.rows - counts.finished} rows were not answered; run the command again"
             )
         self.notify(progress.summary())
+
+    def _state_files(self, translator: Translator, info: ModelInfo) -> StateFiles | None:
+        """Lay out or reopen the arrays of --hidden-states, and check the disk's room for them."""
+        journal = self.journal
+        if not self.job.settings.hidden_states:
+            return None
+        if self._has_work_to_lose():
+            states = StateFiles(journal.states)
+            states.require_space()
+            return states
+        counts = (translator.state_positions(index, row) for index, row in journal.rows())
+        about = {"model": info.name} | translator.describe_states()
+        lay_out(journal.states, counts, info.config.width, about)
+        states = StateFiles(journal.states)
+        states.write(Result(record["index"], [record]) for record in journal.failures())
+        return states
 
     def _deliver(self) -> int:
         """Print the results or write the output files. Return the number of failed rows."""
@@ -191,6 +218,8 @@ class _Run:
             resolved = self.job.engine.but(**journal.fact("resolved"))
             destination.publish(journal, replace(self.job, engine=resolved).params())
             self.notify(f"Wrote {counts.rows} rows to {destination.path}.")
+            if self.job.settings.hidden_states:
+                self.notify(f"Their hidden states are in {destination.states}.")
         if self.job.settings.score and self.job.settings.output and counts.failed < counts.rows:
             self.notify(_overall_score(journal))
         if counts.failed:

@@ -10,17 +10,33 @@ NOT_JOB_OPTIONS = ("stream_interval", "priority", "truncate_prompt_tokens")
 """Request options that a job has no flag for. A job streams nothing and runs its rows in order,
 and its name for `truncate_prompt_tokens` is `input_tokens_limit`."""
 
-Task = Literal["generate", "score", "embed", "classify"]
+Task = Literal["generate", "score", "embed", "classify", "hidden_states", "lens"]
 """What a job does with each row. Choosing among labels counts as generating."""
 OUTPUT_HELP = "A .jsonl, .parquet, .csv, .xlsx or .npy file, or a folder for prediction_<step>.npz."
+_TASK_FLAGS: tuple[Task, ...] = ("score", "embed", "classify", "hidden_states", "lens")
 _EXCLUSIVE = (
-    ("score", "embed", "classify", "choice", "openai_output", "logits"),
-    ("score", "embed", "classify", "openai_output", "token_ids"),
-    ("score", "embed", "classify", "choice", "regex", "json_schema"),
+    (*_TASK_FLAGS, "choice", "openai_output", "logits"),
+    (*_TASK_FLAGS, "openai_output", "token_ids"),
+    (*_TASK_FLAGS, "choice", "regex", "json_schema"),
     ("keep", "keep_all", "openai_output"),
     ("text", "sheet"),
 )
 """Groups of settings, of each of which at most one may be given."""
+_ONLY_FOR: dict[str, tuple[Task, ...]] = {
+    "continuation_field": ("score",),
+    "input_type": ("embed",),
+    "dimensions": ("embed",),
+    "normalize": ("embed",),
+    "truncate": ("embed", "classify"),
+    "layers": ("hidden_states", "lens"),
+    "positions": ("hidden_states", "lens"),
+    "top": ("lens",),
+}
+"""Maps a setting to the tasks that take it."""
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 class JobSettings(ReadingSettings):
@@ -37,6 +53,9 @@ class JobSettings(ReadingSettings):
         None, "Keep only this many tokens from each prompt's end.", ge=1
     )
     score: bool = described(False, "Write each text's perplexity instead of generating.")
+    continuation_field: str | None = described(
+        None, "With --score, the field to score. The row's prompt is then its context."
+    )
     embed: bool = described(False, "Write each text's embedding instead of generating.")
     input_type: Literal["query", "document"] | None = described(
         None, "With --embed, whether the texts are search queries or documents."
@@ -49,6 +68,15 @@ class JobSettings(ReadingSettings):
     truncate: bool = described(
         False, "With --embed or --classify, keep the start of a text that is too long."
     )
+    hidden_states: bool = described(False, "Save each text's hidden states in OUTPUT.states/.")
+    lens: bool = described(False, "Write each layer's likeliest next tokens.")
+    layers: Texts = described(
+        (), "With --hidden-states or --lens, the layers to read, such as 0,6,12. Default: all."
+    )
+    positions: Texts = described(
+        (), "The tokens to read: last, all, mean, or some such as 0,-1. Default: last; lens: all."
+    )
+    top: int | None = described(None, "With --lens, the tokens to give for each state. Default: 5.")
     logits: bool = described(False, "Save prompt and generation logits in OUTPUT.logits/.")
     token_ids: bool = described(False, "Write a .csv output as bare rows of token ids.")
     batch_size: int = described(
@@ -77,21 +105,24 @@ class JobSettings(ReadingSettings):
             self._check_without_output()
         for exclusive in _EXCLUSIVE:
             self._require_at_most_one(*exclusive)
-        for name in ("input_type", "dimensions", "normalize"):
-            if getattr(self, name) is not None and not self.embed:
-                raise SettingsError(f"--{name.replace('_', '-')} is only for --embed")
-        if self.truncate and not (self.embed or self.classify):
-            raise SettingsError("--truncate is only for --embed and --classify")
+        for name, tasks in _ONLY_FOR.items():
+            is_given = getattr(self, name) != type(self).model_fields[name].default
+            if is_given and self.task not in tasks:
+                raise SettingsError(f"{flag(name)} is only for {' and '.join(map(flag, tasks))}")
 
     def _check_without_output(self) -> None:
-        printable = self.text is not None and not (self.logits or self.token_ids)
+        needs_files = self.logits or self.token_ids or self.reads_states
+        printable = self.text is not None and not needs_files
         if not (printable or self.validate_only or self.show_rows):
             raise SettingsError("OUTPUT is missing: name a file or folder for the results")
 
     @property
     def task(self) -> Task:
-        tasks: tuple[Task, ...] = ("score", "embed", "classify")
-        return next((task for task in tasks if getattr(self, task)), "generate")
+        return next((task for task in _TASK_FLAGS if getattr(self, task)), "generate")
+
+    @property
+    def reads_states(self) -> bool:
+        return self.hidden_states or self.lens
 
     @property
     def keeps_all(self) -> bool:

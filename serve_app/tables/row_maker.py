@@ -29,6 +29,7 @@ from serve_app.tables.settings import ReadingSettings
 from serve_app.tables.template import BRACES_ADVICE, Template
 
 _MOST_NAMED = 20
+_CONTINUATION = "continuation"
 _ORDINARY_NAMES = frozenset(
     {"temperature", "n", "seed", "stop", "context", "best_of", "bad_words", "stop_sequence"}
 )
@@ -44,6 +45,10 @@ class RowSpec:
     fields: frozenset[str] = frozenset()
     """The columns that a row may use to set options, synonyms included. It has `context` too if the
     command takes text that goes before the prompt."""
+    pairs: bool = False
+    """True if the text that follows a row's `context` may be called `continuation`."""
+    continuation: str | None = None
+    """The column that is the row's text, if what would otherwise be its prompt is its context."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """The command's default options. A row's options are validated together with them."""
     messages: bool = True
@@ -62,18 +67,25 @@ class RowMaker:
     def __init__(self, settings: ReadingSettings, spec: RowSpec, notify: Notify) -> None:
         self._template = Template(settings.template) if settings.template else None
         columns = self._template.columns if self._template else []
+        scored = [spec.continuation] if spec.continuation else []
+        self._continuation = field_name(scored[0]) if scored else None
         self._required = {
-            field_name(name): name for name in (*columns, *spec.keep, *settings.data_column)
+            field_name(name): name
+            for name in (*columns, *scored, *spec.keep, *settings.data_column)
         }
         self._kept = set(map(field_name, spec.keep))
         self.keeps_all = spec.keep_all
         self.keeps_formats = spec.keep_formats
         self.has_template = bool(columns)
-        self.prompt_fields = tuple(map(field_name, columns)) or TEXT_FIELDS + TOKEN_FIELDS
+        self.prompt_fields = tuple(map(field_name, columns)) or self._usual_prompt_fields(spec)
         if settings.prompt_field:
             self.prompt_fields = (field_name(settings.prompt_field),)
+        if self._continuation in self.prompt_fields:
+            raise SettingsError(f"--continuation-field: {scored[0]!r:.40} is also in the prompt")
         # A column that another flag or the template names is data, whatever it is called.
         self._usable = spec.fields - {*self._required, *self.prompt_fields}
+        if scored:
+            self._usable -= {"context"}
         for name in settings.option_column:
             if field_name(name) not in self._usable:
                 is_data = field_name(name) in spec.fields
@@ -82,16 +94,28 @@ class RowMaker:
         self._ambiguous = self._usable & _ORDINARY_NAMES
         self._ambiguous -= set(map(field_name, settings.option_column))
         self.option_fields = self._usable - {"context"}
-        self.text_fields = {*self.prompt_fields, *self._usable & {"context"}}
+        self.text_fields = {
+            *self.prompt_fields,
+            *self._usable & {"context"},
+            *map(field_name, scored),
+        }
         """The fields whose text the model reads."""
-        self.known = {"id", *self.prompt_fields, *self._usable, *self._kept}
-        has_own_prompt = bool(columns or settings.prompt_field)
+        self.known = {"id", *self.text_fields, *self._usable, *self._kept}
+        has_own_prompt = bool(columns or settings.prompt_field or scored)
         self._takes_messages = spec.messages and not has_own_prompt
         self._takes_calls = spec.calls and not has_own_prompt
         self._defaults = spec.defaults
         self.notify = notify
         self._ignored: set[str] = set()
         self._seen: dict[str, str] = {}
+
+    def _usual_prompt_fields(self, spec: RowSpec) -> tuple[str, ...]:
+        """Return the fields that may hold the prompt, if no flag names one."""
+        if self._continuation:
+            fields = (*TEXT_FIELDS, *TOKEN_FIELDS, "context")
+            return tuple(name for name in fields if name != self._continuation)
+        is_free = spec.pairs and _CONTINUATION not in self._required
+        return (*TEXT_FIELDS, *TOKEN_FIELDS, *([_CONTINUATION] if is_free else []))
 
     def has_prompt(self, names: Iterable[str]) -> bool:
         """Return True if one of these normalised column names can supply the prompt."""
@@ -137,7 +161,9 @@ class RowMaker:
 
     def refuse_ambiguous(self, where: object, columns: Mapping[str, str]) -> None:
         """Raise InputError if a table's wanted column could be either an option or data."""
-        if names := [name for name in columns if name in self._ambiguous]:
+        is_pair = _CONTINUATION in columns and _CONTINUATION in self.prompt_fields
+        ambiguous = self._ambiguous - {"context"} if is_pair else self._ambiguous
+        if names := [name for name in columns if name in ambiguous]:
             listed = ", ".join(f"{columns[name]!r:.40}" for name in names)
             as_options, as_data = (
                 " ".join(f"--{meaning}-column {name}" for name in names)
@@ -191,6 +217,11 @@ class RowMaker:
                 checked_text(name, _as_text(value))
             content = self._content(cells, values)
             context = values.get("context", "") if "context" in self._usable else ""
+            if scored := self._continuation:
+                if scored not in values:
+                    raise RequestError(self._required[scored], "is missing")
+                context = content["prompt"]
+                content = {"prompt": _prompt_in(scored, values[scored])}
             return Row(
                 **about,
                 **content,
@@ -222,7 +253,7 @@ class RowMaker:
             with suppress(ValueError, TypeError, RecursionError):
                 messages = json.loads(messages)  # A table's cell holds them as JSON.
             return {"messages": checked_messages(messages)}
-        return {"prompt": self._take_prompt(values)}
+        return {"prompt": self._take_prompt(cells, values)}
 
     def _options(self, values: dict[str, Any]) -> dict[str, Any]:
         given = {
@@ -240,21 +271,33 @@ class RowMaker:
             Options.of({**self._defaults, **given})
         return given
 
-    def _take_prompt(self, values: dict[str, Any]) -> str | list[int]:
+    def _take_prompt(self, cells: dict[str, Any], values: dict[str, Any]) -> str | list[int]:
         match [name for name in self.prompt_fields if name in values]:
+            case [] if _CONTINUATION in cells and _CONTINUATION in self.prompt_fields:
+                raise RequestError(_CONTINUATION, "is missing")
             case []:
                 raise RequestError(
                     self.prompt_fields[0], "is missing (--prompt-field names another field)"
                 )
             case [name]:
-                value = values.pop(name)
-                if name in TOKEN_FIELDS and isinstance(value, str):
-                    return parse_token_ids(value)
-                return checked_prompt(name, value)
+                return _prompt_in(name, values.pop(name))
+            case [name, "continuation"]:
+                raise RequestError(
+                    f"{name} and continuation",
+                    f"each could be the text to score. If {name} is the context, add "
+                    "--continuation-field continuation; otherwise choose with --prompt-field",
+                )
             case names:
                 raise RequestError(
                     " and ".join(names), "each could be the prompt; choose with --prompt-field"
                 )
+
+
+def _prompt_in(name: str, value: Any) -> str | list[int]:
+    """Return the text or the token ids in the field `name`."""
+    if name in TOKEN_FIELDS and isinstance(value, str):
+        return parse_token_ids(value)
+    return checked_prompt(name, value)
 
 
 def with_data_advice(error: RequestError) -> RequestError:

@@ -37,7 +37,7 @@ def batch(tmp_path, monkeypatch, job_model, engines):
                 engines[job.engine] = build_engine(*prepare(job.engine))
             worker = Worker(job, lambda: engines[job.engine])
 
-            def replies(bundles):
+            def replies(bundles, _most=None):
                 for number, bundle in enumerate(list(bundles)[::-1]):
                     if number == stop_after:
                         raise KeyboardInterrupt

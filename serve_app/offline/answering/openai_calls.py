@@ -54,7 +54,7 @@ class OpenAiCalls:
         }
         self._defaults["truncate_prompt_tokens"] = job.settings.input_tokens_limit
         self._app = create_app(
-            cast(EngineClient, self), ApiSettings(request_deadline=_NEVER_SECONDS)
+            cast(EngineClient, self), ApiSettings(request_deadline=_NEVER_SECONDS, internals=True)
         )
         logging.getLogger("serve_app.api").setLevel(logging.WARNING)
         # Calls come from several event loops, which must not race to load the tokenizer.

@@ -1,9 +1,12 @@
 """The records that a row produces: one for each choice, or one score, vector, label or error."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from serve_app.offline.settings import Task
+from serve_app.protocol.arrays import Floats
+from serve_app.protocol.messages import Output, Request
 from serve_app.tables.rows import Row
 
 Record = dict[str, Any]
@@ -39,6 +42,8 @@ COLUMNS: dict[Task, tuple[str, ...]] = {
     "score": SCORED,
     "embed": ("index", "id", "embedding", "prompt_tokens", "line", "error"),
     "classify": ("index", "id", "label", "score", "prompt_tokens", "line", "error"),
+    "hidden_states": ("index", "id", "token_ids", "prompt_tokens", "line", "error"),
+    "lens": ("index", "id", "lens", "prompt_tokens", "line", "error"),
 }
 LABELLED = ("probability", "probabilities")
 LABEL_PREFIX = "probability_"
@@ -56,6 +61,8 @@ class Result:
     new_tokens: int = 0
     logits: bytes | None = None
     """The bytes of the row's .npz file, with --logits."""
+    states: Floats | None = None
+    """[layers, positions, width], with --hidden-states."""
 
     @property
     def failed(self) -> bool:
@@ -95,6 +102,15 @@ def failure(index: int, row: Row, task: Task, problem: str, **more: Any) -> Resu
 
 RowBundle = list[tuple[int, Row]]
 """A group of rows that is sent to an engine in one call. Each has its index in the input."""
+
+
+class SharedWork(NamedTuple):
+    """The requests that answer one row, or several rows that share them."""
+
+    rows: RowBundle
+    requests: list[Request]
+    results: Callable[[list[Output]], list[Result]]
+    """Makes the rows' results from the requests' outputs, none of which is an error."""
 
 
 @dataclass(frozen=True)

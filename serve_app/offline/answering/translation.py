@@ -2,16 +2,25 @@
 
 import hashlib
 import io
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from serve_app.errors import RequestError
-from serve_app.offline.answering.results import Record, Result, failure, records_of
+from serve_app.errors import GptjError, RequestError
+from serve_app.offline.answering.results import Record, Result, records_of
 from serve_app.offline.job import Job
 from serve_app.protocol.chat.prompt import chat_prompt, with_chat_stops
 from serve_app.protocol.chat.reply import ReplyText
 from serve_app.protocol.input_processor import InputProcessor, Prompt
+from serve_app.protocol.internals import (
+    Lens,
+    LensOptions,
+    LensReader,
+    StateReader,
+    returned_numbers,
+)
+from serve_app.protocol.interventions import InterventionChecker
 from serve_app.protocol.label_scoring import Labels, check_label_options
 from serve_app.protocol.messages import Output, Request
 from serve_app.protocol.model_info import ModelInfo
@@ -23,10 +32,11 @@ from serve_app.protocol.pooling import (
     Truncation,
     packed_vector,
 )
-from serve_app.protocol.scoring import scoring_requests, total_score
+from serve_app.protocol.scoring import scoring_requests
 from serve_app.tables.rows import Row
 
-MAX_LOGIT_BYTES = 2**30
+MAX_ROW_BYTES = 2**30
+"""The most that one row's logits, hidden states or lens may take."""
 
 
 def row_seed(job_seed: int | None, index: int) -> int:
@@ -45,11 +55,14 @@ class Translator:
         self.processor = InputProcessor(info)
         self.processor.grammar(self.processor.resolve(job.options))
         self.processor.adapter(job.options.adapter)
+        InterventionChecker(info).changes(job.options.interventions)
+        self._asked = job.states_to_read
+        self._job_reader = self._reader(job.options)
         if job.settings.choice:
             check_label_options(job.options)
         self._labels = Labels(self.processor, job.settings.choice)
         self._job_pooling = self._pooling(job.options)
-        if self._job_pooling is None and not job.settings.openai_output:
+        if not (self._job_pooling or job.settings.openai_output or job.settings.hidden_states):
             self.processor.require_lm_head()
         self._seed = job.options.seed
         limit = job.settings.input_tokens_limit
@@ -62,25 +75,49 @@ class Translator:
     def requests(self, index: int, row: Row) -> list[Request]:
         """Return the requests that answer a row. Raise GptjError if the row cannot be run."""
         processor = self.processor
-        options = self._options(index, row)
+        options = self.options(index, row)
+        if self.settings.score:
+            return scoring_requests(processor, self.scored_text(row, options), row.context, options)
         prompt = self._prompt(row, options)
+        if reader := self._reader(options):
+            return [self._within_limit(reader.request(prompt), self.settings.task)]
         if pooling := self._pooling(options):
             return [pooling.request(prompt)]
         if self.settings.choice:
             return self._labels.requests(prompt, options)
-        if self.settings.score:
-            if keep := options.truncate_prompt_tokens:
-                prompt = processor.last_tokens(prompt, keep)
-            return scoring_requests(processor, prompt, row.context, options.for_reading())
         if row.messages:
             options = with_chat_stops(processor, options).but(skip_special_tokens=True)
         constrained = bool(processor.grammar(options))
         request = processor.request(
             prompt, options, return_logits=self.settings.logits, cut=constrained
         )
-        if request.return_logits:
-            self._check_logits(request)
-        return [request]
+        return [self._within_limit(request, "logits")]
+
+    def scored_text(self, row: Row, options: Options) -> Prompt:
+        """Return the text that --score scores, after the row's context."""
+        prompt = self._prompt(row, options)
+        keep = options.truncate_prompt_tokens
+        return self.processor.last_tokens(prompt, keep) if keep else prompt
+
+    def describe_states(self) -> dict[str, Any]:
+        """Return the layers and the positions that the job reads."""
+        assert self._asked
+        layers = self._asked.layers or list(range(self.config.layers + 1))
+        return {"layers": layers, "positions": self._asked.positions}
+
+    def state_positions(self, index: int, row: Row) -> int:
+        """Return how many positions a row takes in the array of states, even if it fails."""
+        assert self._asked
+        positions = self._asked.positions
+        if positions == "all" and not row.error:
+            with suppress(GptjError):
+                return len(self.requests(index, row)[0].prompt)
+        return len(positions) if isinstance(positions, list) else 1
+
+    def _reader(self, options: Options) -> StateReader | LensReader | None:
+        if isinstance(self._asked, LensOptions):
+            return LensReader(self.processor, self._asked, options)
+        return self._asked and StateReader(self.processor, self._asked, options)
 
     def _pooling(self, options: Options) -> Embedding | Classifying | None:
         settings = self.settings
@@ -93,7 +130,8 @@ class Translator:
             return Classifying(self.processor, options, Truncation(truncate=settings.truncate))
         return None
 
-    def _options(self, index: int, row: Row) -> Options:
+    def options(self, index: int, row: Row) -> Options:
+        """Return the job's options, with the row's own and its seed."""
         own = Options.from_text(row.options)
         return Options.of(self.defaults | {"seed": self.seed_of(index)} | own)
 
@@ -108,27 +146,25 @@ class Translator:
                 prompt.pop()
         return prompt
 
-    def _check_logits(self, request: Request) -> None:
-        positions = len(request.prompt) + request.options.n * request.options.max_tokens
-        size = positions * self.config.vocab_size * 4
-        if size > MAX_LOGIT_BYTES:
+    def _within_limit(self, request: Request, field: str) -> Request:
+        """Return the request, or raise RequestError if the arrays of its result are too large."""
+        size = returned_numbers(request, self.config) * 4
+        if size > MAX_ROW_BYTES:
             raise RequestError(
-                "logits", f"would take {size / 2**30:.1f} GiB; the limit is 1 GiB a row"
+                field, f"would take {size / 2**30:.1f} GiB; the limit is 1 GiB a row"
             )
+        return request
 
     def result(
         self, index: int, row: Row, requests: list[Request], outputs: list[Output]
     ) -> Result:
-        """Return a row's result, given its requests and their final outputs."""
+        """Return the result of a row that is not scored, from its requests' successful outputs."""
         task = self.settings.task
-        for output in outputs:
-            if output.finish_reason == "error":
-                return failure(index, row, task, output.error or "the model failed")
         if self.settings.choice:
             answers = {output.request_id: output for output in outputs}
             ordered = [answers[request.id] for request in requests]
             length = requests[0].score_from or 0
-            labelled = self._labels.records(requests, ordered, self._options(index, row))
+            labelled = self._labels.records(requests, ordered, self.options(index, row))
             records = [record | {"prompt_tokens": length} for record in labelled]
             return Result(
                 index,
@@ -136,21 +172,19 @@ class Translator:
                 length,
                 records[0]["completion_tokens"],
             )
-        prompt_tokens = sum(len(request.prompt) + len(request.answers) for request in requests)
+        prompt_tokens = sum(len(request.prompt) for request in requests)
         # A row's own adapter may have its own way to embed.
-        if pooling := self._job_pooling and self._pooling(self._options(index, row)):
+        if pooling := self._job_pooling and self._pooling(self.options(index, row)):
             record = _pooled_record(pooling, outputs[0]) | {"prompt_tokens": prompt_tokens}
             return Result(index, records_of(index, row, task, [record]), prompt_tokens)
-        if self.settings.score:
-            score = total_score(self.processor, requests, {e.request_id: e for e in outputs})
-            record = {
-                "perplexity": score.perplexity,
-                "logprob": score.logprob,
-                "scored_tokens": len(score.tokens),
-                "is_greedy": score.is_greedy,
-                "token_logprobs": score.token_logprobs,
-            }
-            return Result(index, records_of(index, row, task, [record]), prompt_tokens)
+        if self._job_reader:
+            read = self._job_reader.result(requests[0], outputs[0])
+            if isinstance(read, Lens):
+                record, states = _lens_record(read), None
+            else:
+                record, states = {"token_ids": list(requests[0].prompt)}, read
+            records = records_of(index, row, task, [record | {"prompt_tokens": prompt_tokens}])
+            return Result(index, records, prompt_tokens, states=states)
         choices = sorted(outputs, key=lambda output: output.index)
         if row.messages:
             chat = self.processor.chat_format(requests[0].options)
@@ -164,6 +198,11 @@ class Translator:
             sum(len(choice.token_ids) for choice in choices),
             _pack_logits(choices) if self.settings.logits else None,
         )
+
+
+def _lens_record(lens: Lens) -> Record:
+    arrays = {"token_ids": lens.token_ids.tolist(), "logprobs": lens.logprobs.tolist()}
+    return {"lens": vars(lens) | arrays}
 
 
 def _pooled_record(pooling: Embedding | Classifying, output: Output) -> Record:

@@ -52,14 +52,15 @@ class LocalEngine:
         self._worker = worker
         self._threads = threads
 
-    def run(self, bundles: Iterator[RowBundle]) -> Iterator[Reply]:
+    def run(self, bundles: Iterator[RowBundle], most: int | None = None) -> Iterator[Reply]:
         """Run the bundles of rows, and yield a reply for each as it finishes.
 
         Only a fixed number of bundles is in flight at once, which bounds memory.
         """
+        depth = min(self._depth, most or self._depth)
         running: set[Future[Reply]] = set()
         while True:
-            for bundle in islice(bundles, self._depth - len(running)):
+            for bundle in islice(bundles, depth - len(running)):
                 running.add(self._threads.submit(self._worker.answer, bundle))
             if not running:
                 return

@@ -70,18 +70,19 @@ class EnginePool:
         share = math.ceil(bundles / self.replicas)
         self.depth = min(share, bundles_per_engine(job))
 
-    def run(self, bundles: Iterator[RowBundle]) -> Iterator[Reply]:
+    def run(self, bundles: Iterator[RowBundle], most: int | None = None) -> Iterator[Reply]:
         """Run the bundles of rows, and yield a reply for each as it finishes.
 
         After the first few, a bundle is submitted only when a reply arrives, which bounds memory.
         """
+        depth = min(self.depth, most or self.depth)
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         unsent = chain(map(pickle.dumps, bundles), [None])
-        first = list(islice(unsent, self.replicas * (self.depth + _SPARE_BUNDLES)))
+        first = list(islice(unsent, self.replicas * (depth + _SPARE_BUNDLES)))
         name = f"feed-{secrets.token_hex(8)}"
         feed: Any = ray.remote(Feed).options(name=name, num_cpus=0, label_selector=here)
         feed = feed.remote(self.model, first)
-        for block in self._dataset(feed, name, here).iter_batches(
+        for block in self._dataset(feed, name, here, depth).iter_batches(
             batch_size=None, batch_format="pyarrow", prefetch_batches=0
         ):
             for reply in unpack(block):
@@ -91,13 +92,14 @@ class EnginePool:
                     ray.get(feed.put.remote(bundle))
                 yield reply
 
-    def _dataset(self, feed: Any, feed_name: str, here: dict[str, str]) -> Dataset:
+    def _dataset(self, feed: Any, feed_name: str, here: dict[str, str], depth: int) -> Dataset:
         ray_compat.give_ray_data_actors_values()
         context = DataContext.get_current()
         context.enable_progress_bars = context.print_on_execution_start = False
         context.target_max_block_size = 1  # Pass each bundle on at once.
         context.execution_no_progress_timeout_s = -1  # One row on a CPU can take hours.
-        if self.info.device == "cpu" and not self.job.settings.logits:
+        settings = self.job.settings
+        if self.info.device == "cpu" and not (settings.logits or settings.reads_states):
             # Ray Data's scheduler may share the engine's cores, so it is slowed down. The engine
             # has enough bundles queued to stay busy meanwhile.
             ray_compat.pace_ray_data(_SECONDS_BETWEEN_ROUNDS_ON_A_CPU)
@@ -107,8 +109,8 @@ class EnginePool:
         most_starts = _STARTS * self.replicas
         pool = ActorPoolStrategy(
             size=self.replicas,
-            max_tasks_in_flight_per_actor=self.depth,
-            max_concurrent_calls_per_actor=self.depth,
+            max_tasks_in_flight_per_actor=depth,
+            max_concurrent_calls_per_actor=depth,
             enable_true_multi_threading=True,
         )
         answered: Dataset = source.map_batches(

@@ -34,14 +34,25 @@ _JOB = (
     "normalize",
     "classify",
     "truncate",
+    "continuation_field",
+    "hidden_states",
+    "lens",
+    "layers",
+    "positions",
+    "top",
 )
-LATER_SETTINGS = {"embed": False, "classify": False, "data_column": []}
+LATER_SETTINGS = {
+    **dict.fromkeys(("embed", "classify", "hidden_states", "lens"), False),
+    **dict.fromkeys(("continuation_field", "interventions", "vectors")),
+    "data_column": [],
+}
 """The values to assume for settings that an older release's journal does not record."""
 _ENGINE = (
     "tokenizer",
     "lora",
     "training_config",
     "soft_prompts",
+    "vectors",
     "adapters",
     "generation_defaults",
     "dtype",

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sqlite3
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -49,6 +50,7 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.logits = folder / "logits"
+        self.states = folder / "states"
         folder.mkdir(parents=True, exist_ok=True)
         self._db = sqlite3.connect(folder / "journal.sqlite", timeout=0)
         try:
@@ -102,8 +104,13 @@ class Journal:
                 if row.error:
                     self._insert(failure(index, row, task, row.error))
             self.set_fact("identity", identity)
-        for stale in self.logits.glob("*"):
-            stale.unlink()
+        for stale in filter(Path.exists, (self.logits, self.states)):
+            shutil.rmtree(stale)
+
+    def rows(self) -> Iterator[tuple[int, Row]]:
+        """Yield every row with its index, in input order."""
+        for index, row in self._db.execute("SELECT position, row FROM rows ORDER BY position"):
+            yield index, Row(**json.loads(row))
 
     def pending(self, size: int) -> Iterator[RowBundle]:
         """Yield the rows that have no result, `size` at a time. Results may be added meanwhile."""

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from serve_app.errors import SettingsError
 from serve_app.offline.job import Job
-from serve_app.offline.resuming.journal import Journal
+from serve_app.offline.resuming.journal import Journal, JournalError
+from serve_app.offline.resuming.states import ABOUT_FILE, OFFSETS_FILE, STATES_FILE
 from serve_app.offline.writers import formats
 
 
@@ -35,20 +36,21 @@ _WITH_ERRORS = (
 """The writers whose formats have room for error records and kept columns."""
 _WITH_LOGPROBS = (formats.write_json_lines, formats.write_parquet)
 _OUR_FILE = re.compile(r"(prediction|row)_\d+\.npz")
-_OUR_WORK = re.compile(r"journal\.sqlite.*|logits|finished")
+_OUR_STATES = re.compile("|".join(map(re.escape, (STATES_FILE, OFFSETS_FILE, ABOUT_FILE))))
+_OUR_WORK = re.compile(r"journal\.sqlite.*|logits|states|finished")
 
 
 class Destination:
-    """The path of a job's output, and of the journal, params, errors and logits beside it."""
+    """The path of a job's output, and of the journal, params, errors and arrays beside it."""
 
     def __init__(self, job: Job, name: str) -> None:
         self.settings = job.settings
         given = Path(name).expanduser()
         self.path = given.resolve()
         self.write = _choose_writer(given, name.endswith(("/", os.sep)), job)
-        self.work, self.params, self.errors, self.logits = (
+        self.work, self.params, self.errors, self.logits, self.states = (
             Path(f"{self.path}.{suffix}")
-            for suffix in ("partial", "params.yaml", "errors.jsonl", "logits")
+            for suffix in ("partial", "params.yaml", "errors.jsonl", "logits", "states")
         )
         source = job.settings.input and Path(job.settings.input).expanduser().resolve()
         if source in (self.path, self.errors):
@@ -57,11 +59,11 @@ class Destination:
 
     def check_free(self, may_replace: bool) -> None:
         """Raise SettingsError if the output would replace something that it may not."""
-        for path in (self.path, self.logits):
+        for path in (self.path, self.logits, self.states):
             if not path.exists():
                 continue
-            if path.is_dir() or path == self.logits:
-                _require_ours(path, _OUR_FILE)
+            if path.is_dir() or path != self.path:
+                _require_ours(path, _OUR_STATES if path == self.states else _OUR_FILE)
             elif not path.is_file():
                 raise SettingsError(f"{path} is not a regular file")
             if not may_replace and (path.is_file() or any(path.iterdir())):
@@ -89,9 +91,16 @@ class Destination:
         self.check_free(self.may_replace(journal))
         if settings.logits and not journal.fact("publishing"):
             journal.logits.mkdir(exist_ok=True)
+        states = journal.states
+        if journal.fact("publishing") and not states.exists():
+            states = self.states
+        if settings.hidden_states and not (states / STATES_FILE).exists():
+            raise JournalError(f"{states} has lost its arrays; delete {self.work} to start over")
         journal.set_fact("publishing", str(self.path))
         if journal.logits.exists() or not settings.logits:
             _move(journal.logits, self.logits)
+        if journal.states.exists() or not settings.hidden_states:
+            _move(journal.states, self.states)
         _move(staged / "errors", self.errors)
         _move(staged / "params", self.params)
         _move(staged / "output", self.path)
@@ -116,6 +125,13 @@ def _choose_writer(path: Path, as_folder: bool, job: Job) -> formats.Writer:
         )
     if job.options.logprobs is not None and write not in _WITH_LOGPROBS:
         raise SettingsError("--logprobs needs a .jsonl or .parquet output")
+    if job.settings.hidden_states and write not in _WITH_ERRORS:
+        raise SettingsError(
+            "--hidden-states needs a .jsonl, .parquet, .csv or .xlsx output, for the rows' ids and "
+            "errors. The arrays are written beside it, to OUTPUT.states/"
+        )
+    if job.settings.lens and write is not formats.write_json_lines:
+        raise SettingsError("--lens needs a .jsonl output")
     if job.settings.embed and write is _write_workbook:
         raise SettingsError(
             "a vector is too long for a cell: use a .parquet, .npy or .jsonl output"
