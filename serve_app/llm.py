@@ -35,7 +35,7 @@ from serve_app.protocol.options import CONSTRAINT_OPTIONS
 from serve_app.settings.engine import EngineSettings
 from serve_app.settings.resolve import resolve
 
-_SLOW_OPTIONS = (*CONSTRAINT_OPTIONS, "bad_words", "context")
+_SLOW_OPTIONS = (*CONSTRAINT_OPTIONS, "bad_words", "context", "interventions")
 _MOST_INPUTS_ON_THE_LOOP = 8
 _LONGEST_INPUT_ON_THE_LOOP = 2048
 """In characters or tokens. A larger call is tokenised on a thread, so that it delays no other."""
@@ -184,10 +184,11 @@ class LocalTransport:
         return plan, [replace(request, group_id=requests[0].id) for request in requests]
 
     def _is_quick_to_plan(self, call: ModelCall) -> bool:
-        """Return whether `_plan` has little to tokenise, and no template, grammar or folder."""
+        """True if `_plan` has little to tokenise, and no template, grammar, vector or folder."""
         options = call.options
         return not (
             call.method == "chat"
+            or call.own
             or call.total > _MOST_INPUTS_ON_THE_LOOP
             or any(len(given) > _LONGEST_INPUT_ON_THE_LOOP for given in call.inputs)
             or any(options.get(name) for name in _SLOW_OPTIONS)
