@@ -6,6 +6,8 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
 
 from serve_app.errors import GptjError
 from serve_app.protocol.messages import Output, Request
@@ -53,11 +55,10 @@ class OutputQueue:
 
     def take_blocking(self) -> list[Output]:
         """Block until a `put`, and return the new outputs. This is `take` without an event loop."""
-        woken = threading.Event()
-        self._wake_reader = woken.set
+        woken: SimpleQueue[None] = SimpleQueue()  # threading.Event is several times slower.
+        self._wake_reader = partial(woken.put, None)
         while not (self._has_news or self.failure):
-            woken.wait()
-            woken.clear()
+            woken.get()
         return self._take_all()
 
     def _take_all(self) -> list[Output]:
