@@ -7,6 +7,7 @@ from typing import Any
 import ray
 from ray import serve
 
+from serve_app.api.access import is_loopback
 from serve_app.checkpoints.sources.commits import begin_start
 from serve_app.cluster import connection, head, ray_compat
 from serve_app.cluster.preflight import StorePlan, check_start, plan_store
@@ -77,6 +78,7 @@ def build(arguments: Mapping[str, Any], command: start.Command | None) -> serve.
     tenancy.warn_of_overrides()
     address = _address(tenancy, settings)
     exposure.check_keyless(address, api, settings)
+    api = api.listening(on_loopback_alone=local and is_loopback(address.host))
     engine = resolve(engine, gpu=connection.has_gpu(connection.possible_nodes()))
     placement = deployments.place(engine, settings, tenancy, deployments.others_use([tenancy]))
     if not local:
