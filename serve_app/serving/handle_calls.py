@@ -14,6 +14,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message
 
 from serve_app.api.access import FROM_HANDLE
+from serve_app.api.in_process import call_in_process
 from serve_app.protocol.calls.handle_wire import HandleReply, HandleRequest
 
 _MOST_EARLY_ABORTS = 65536
@@ -66,8 +67,6 @@ async def answer_request(
     app: ASGIApp, request: HandleRequest, send_part: Callable[[HandleReply], None]
 ) -> None:
     """Run a request through the HTTP application, and pass its reply's parts to `send_part`."""
-    inbox: asyncio.Queue[Message] = asyncio.Queue()
-    inbox.put_nowait({"type": "http.request", "body": request.body})
     head: HandleReply
     held: asyncio.TimerHandle
 
@@ -89,4 +88,4 @@ async def answer_request(
         "headers": [(b"x-request-id", request.request_id.encode())],
         FROM_HANDLE: True,
     }
-    await app(scope, inbox.get, send)
+    await call_in_process(app, scope, request.body, send)

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from serve_app.api.access import FROM_HANDLE
 from serve_app.api.call import Call
+from serve_app.api.in_process import call_in_process
 from serve_app.cluster.ray_compat import own_handle
 from serve_app.errors import UnavailableError
 
@@ -60,10 +61,8 @@ async def hand_over(scope: Scope, receive: Receive, send: Send) -> None:
 
 async def reply_of(app: ASGIApp, scope: Scope, body: bytes) -> AsyncGenerator[Message, None]:
     """Run a forwarded request through the new ingress's `app`, and yield its ASGI messages."""
-    inbox: asyncio.Queue[Message] = asyncio.Queue()
-    inbox.put_nowait({"type": "http.request", "body": body})
     outbox: asyncio.Queue[Message | None] = asyncio.Queue()
-    answering = asyncio.ensure_future(app(scope, inbox.get, outbox.put))
+    answering = asyncio.ensure_future(call_in_process(app, scope, body, outbox.put))
     answering.add_done_callback(lambda _: outbox.put_nowait(None))
     try:
         while message := await outbox.get():
