@@ -325,11 +325,18 @@ class TestAHandle(InterfaceSuite):
         options = {"max_tokens": 600, "ignore_eos": True, "seed": 0}
         with Client(handle, retries=0) as client:
             [whole] = client.generate("Hello", **options)
+            [[[vector]]] = client.hidden_states("Bye", layers=[1])
+            steering = options | {"interventions": [{"layer": 1, "add": vector, "scale": 4}]}
+            [steered] = client.generate("Hello", **steering)
             [before] = client.status()["replicas"]
             [process] = replicas("default:Replica")
-            stream = client.stream("Hello", **options)
-            tokens = next(stream).token_ids
+            streams = [client.stream("Hello", **one) for one in (options, steering)]
+            begun = [next(stream) for stream in streams]
             process.kill()
-            tokens += [token for piece in stream for token in piece.token_ids]
+            tokens, steered_tokens = (
+                [token for piece in (first, *stream) for token in piece.token_ids]
+                for first, stream in zip(begun, streams, strict=True)
+            )
             [after] = client.status()["replicas"]
         assert tokens == whole.token_ids and after["id"] != before["id"]
+        assert steered_tokens == steered.token_ids != tokens
