@@ -37,8 +37,13 @@ class Unanswered:
     def next_part(self) -> bytes:
         """Return the request body for as many of the unanswered inputs as one request may carry."""
         self._part = self._call.first_part(self._indices, self._part_size)
-        body = self._body()
-        return self.next_part() if len(body) > _MOST_BODY_BYTES and self.halve() else body
+        body = self._body(self._part)
+        if (excess := len(body) - _MOST_BODY_BYTES) <= 0:
+            return body
+        # A large vector or context that all inputs share would be in every smaller part too.
+        return (
+            self.next_part() if excess > len(self._body(self._part[:1])) and self.halve() else body
+        )
 
     def halve(self) -> bool:
         """Send half as many inputs at once from now on. Return False if the part was only one."""
@@ -71,10 +76,10 @@ class Unanswered:
     def _choices(self) -> int:
         return int(self._call.options.get("n") or 1)
 
-    def _body(self) -> bytes:
-        body = call_to_wire(self._call, self._part)
-        if not self._tokens.keys().isdisjoint(self._part):
-            begun = [self._tokens.get(index, {}) for index in self._part]
+    def _body(self, part: list[int]) -> bytes:
+        body = call_to_wire(self._call, part)
+        if not self._tokens.keys().isdisjoint(part):
+            begun = [self._tokens.get(index, {}) for index in part]
             tokens = [own.get(choice, []) for own in begun for choice in range(self._choices)]
             body["resume"] = {"system_fingerprint": self._model_version, "token_ids": tokens}
         try:

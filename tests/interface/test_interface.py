@@ -262,6 +262,15 @@ def test_a_split_list_keeps_each_prompts_interventions_and_sends_a_shared_vector
     assert [len(requests) for requests in counting.calls] == [256, 44]
 
 
+def test_a_large_shared_vector_is_not_sent_again_for_each_prompt(server):
+    changes = [
+        {"layer": 0, "add": rows, "positions": range(100)} for rows in np.ones((70, 100, 32))
+    ]
+    with serving(counting := Counting(server.engine_client)) as api:
+        Client(api.url).hidden_states(["a" * 100] * 4, [0], interventions=changes)  # 1.2 MB
+    assert [len(requests) for requests in counting.calls] == [4]
+
+
 def test_a_client_splits_a_call_whose_reply_could_pass_the_limit(tiny_folder):
     asked = {"n": 16, "attention_window": 32, "hidden_states": True}
     asked |= {"allowed_token_ids": [7], "stop_token_ids": [7]}

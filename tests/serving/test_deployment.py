@@ -14,8 +14,10 @@ import pytest
 import requests
 
 from benchmarks.harness.server import running_server, wait_for
+from serve_app import Client
 from tests.serving.calls import Stream, assert_keeps_running, complete, post
 from tests.support.engines import reference, reference_logits
+from tests.support.hooks import hooked, random_vectors
 from tests.support.http import ENDLESS, Api
 
 pytestmark = pytest.mark.ray
@@ -142,6 +144,15 @@ def test_prompt_logprobs_come_back_from_the_replica(sdk, model, trained_folder):
     _, *found = reply.choices[0].logprobs.token_logprobs
     rows = reference_logits(trained_folder, ids).log_softmax(-1)
     assert found == pytest.approx(rows[range(len(ids) - 1), ids[1:]].tolist(), abs=0.01)
+
+
+def test_a_server_for_this_machine_alone_offers_internals(server, trained_folder):
+    ids, change = [510, 4495, 273], [{"layer": 2, "add": random_vectors(512), "positions": [1]}]
+    with Client(server.url) as client:
+        [found] = client.hidden_states(ids, [3], interventions=change)
+    assert found == pytest.approx(
+        hooked(trained_folder, ids, change)[0][3:4, -1:].numpy(), abs=0.01
+    )
 
 
 def test_more_embeddings_than_the_ingress_admits_at_once(sdk, model):
