@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from serve_app import LLM
+from serve_app import LLM, Client
 from serve_app.checkpoints.identity import identify
 from serve_app.checkpoints.vectors import load_vectors
 from serve_app.errors import CheckpointError, RequestError
@@ -21,6 +21,7 @@ from serve_app.settings.api import ApiSettings
 from serve_app.settings.engine import EngineSettings
 from tests.support.engines import load_engine
 from tests.support.hooks import hooked, random_vectors
+from tests.support.http import LocalEngineClient, serving
 
 JOY, CALM = random_vectors(2, 32)
 ONES = [1.0] * 32
@@ -220,3 +221,28 @@ def test_a_changed_vector_changes_the_models_identity(tmp_path):
 def test_which_servers_offer_internals(settings, on_loopback_alone, offered):
     decided = ApiSettings(**settings).listening(on_loopback_alone=on_loopback_alone)
     assert decided.internals is offered
+
+
+@pytest.mark.slow
+def test_a_server_with_a_key_takes_stored_vectors_and_refuses_internals(narrow_folder, vectors):
+    engine_client = LocalEngineClient(
+        load_engine(narrow_folder, kv_cache_tokens=512, vectors=vectors)
+    )
+    by_value = [{"layer": 1, "add": JOY}]
+    with serving(engine_client, api_key="sesame") as api:
+        client = Client(api.url, api_key="sesame")
+        for field, refused in [
+            ("hidden_states", lambda: client.hidden_states("a")),
+            ("hidden_states", lambda: client.generate("a", hidden_states=True)),
+            ("lens", lambda: client.lens("a")),
+            ("logits", lambda: client.generate("a", logits=True)),
+            ("interventions", lambda: client.embed("a", interventions=by_value)),
+            ("interventions", lambda: client.score(["a", "b"], interventions=[[], by_value])),
+        ]:
+            with pytest.raises(RequestError, match=f"^{field}: .*internals=true"):
+                refused()
+        assert engine_client.stats().prompt_tokens == 0
+        named = client.score("a", interventions=[{"add": "joy"}])
+    with serving(engine_client, api_key="sesame", internals=True) as api:
+        assert Client(api.url, api_key="sesame").score("a", interventions=by_value) == named
+    engine_client.thread.close()
