@@ -20,6 +20,7 @@ from serve_app.engine.sampling.masks import apply_masks
 from serve_app.engine.sampling.params import Params
 from serve_app.engine.sampling.penalties import penalise
 from serve_app.engine.sampling.rows import LogitRow, LogitRows, set_rows, some_rows
+from serve_app.engine.sampling.top import top_of
 from serve_app.model.noise import noise_keys
 from serve_app.model.runner import LOGIT_ROWS, ModelRunner
 from serve_app.model.transfer import download, upload
@@ -31,7 +32,7 @@ class PendingScores:
 
     def __init__(self, logprobs: Tensor, tokens: Tensor, alternatives: list[int]) -> None:
         self._alternatives = alternatives
-        top = logprobs.topk(max(alternatives))
+        top = top_of(logprobs, max(alternatives))
         self._columns = [download(own) for own in (tokens, logprobs.gather(1, tokens), *top)]
 
     def read(self) -> list[TokenScore]:
@@ -181,9 +182,9 @@ class Sampler:
         open_rows = self._process(logits, logprobs if has_scores else None, rows)
 
         if logprobs is not None and has_beams:
-            top = some_rows(logits, beams).topk(min(candidates, logits.shape[1]))
-            own = some_rows(logprobs, beams).gather(1, top.indices) if has_scores else top.values
-            result.best_tokens = BestTokens(top.indices, top.values, own)
+            values, best = top_of(some_rows(logits, beams), min(candidates, logits.shape[1]))
+            own = some_rows(logprobs, beams).gather(1, best) if has_scores else values
+            result.best_tokens = BestTokens(best, values, own)
             if beams.all() and not has_scores:
                 return result
         tokens = self._choose(logits, params, _noise_keys(rows, params))

@@ -6,6 +6,7 @@ import torch
 from serve_app.engine.sampling.filters import filter_logits
 from serve_app.engine.sampling.params import params_of
 from serve_app.loading import build_engine, prepare
+from serve_app.engine.sampling.top import top_of
 from serve_app.model.noise import gumbel_noise, noise_keys
 from serve_app.protocol.options import Options
 from serve_app.settings.engine import EngineSettings
@@ -48,6 +49,19 @@ def test_each_row_is_filtered_as_transformers_would():
             theirs = warpers[name](value)(None, theirs)
         assert torch.equal(ours[row].isinf(), theirs[0].isinf())
         torch.testing.assert_close(ours[row].softmax(0), theirs[0].softmax(0))
+
+
+@pytest.mark.parametrize("width", [50304, 50400, 50257])
+@pytest.mark.parametrize("count", [0, 1, 20])
+def test_the_top_values_are_those_of_topk(width, count):
+    values = torch.randn(4, width, generator=torch.Generator().manual_seed(0))
+    values[1, -30:] += 10  # The best are neighbours.
+    values[2, 3:] = -torch.inf
+    values[3].round_()  # The best are tied.
+    best, columns = top_of(values, count)
+    assert torch.equal(best, values.topk(count).values)
+    assert torch.equal(best, values.gather(1, columns))
+    assert all(len(set(row)) == count for row in columns.tolist())
 
 
 @pytest.mark.parametrize("varied", range(3))
