@@ -5,8 +5,8 @@ import torch
 
 from serve_app.engine.sampling.filters import filter_logits
 from serve_app.engine.sampling.params import params_of
-from serve_app.loading import build_engine, prepare
 from serve_app.engine.sampling.top import top_of
+from serve_app.loading import build_engine, prepare
 from serve_app.model.noise import gumbel_noise, noise_keys
 from serve_app.protocol.options import Options
 from serve_app.settings.engine import EngineSettings
