@@ -167,15 +167,14 @@ class Peer:
         for text in self._tokenizer(load.texts, verbose=False).input_ids:
             tokens = torch.tensor([self._tokenizer.eos_token_id, *text])
             logprobs = []
-            for start in range(0, len(text), context // 2):
-                window = tokens[start:][: context + 1]
+            for end in [*range(context, len(tokens), context // 2), len(tokens)]:
+                start = max(end - context, 0)
+                window = tokens[start:end]
                 states = model.base_model(window[None, :-1], use_cache=False).last_hidden_state[0]
                 for row in range(len(logprobs) - start, len(states), _SCORED_ROWS):
                     logits = head(states[row:][:_SCORED_ROWS])
                     targets = window[row + 1 :][:_SCORED_ROWS, None]
                     logprobs += logits.log_softmax(1).gather(1, targets)[:, 0].tolist()
-                if len(logprobs) == len(text):
-                    break
             answers.append(Answer(numbers=logprobs))
         return answers
 
