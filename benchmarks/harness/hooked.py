@@ -43,7 +43,7 @@ class Hooked:
                 handle.remove()
 
     def last_states(self, prompts: list[list[int]], layers: list[int], batch: int) -> np.ndarray:
-        """Return [prompts, layers, width]. Batches are sorted by length, and the head never runs."""
+        """Return [prompts, layers, width]. Batches are sorted by length, with no head."""
         states = torch.empty(len(prompts), len(layers), self.model.config.hidden_size)
         order = torch.tensor([len(prompt) for prompt in prompts]).argsort()
         for own in order.split(batch):

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from serve_app.engine.decoding.samples import Samples
@@ -140,7 +141,10 @@ class Step:
         logits = self._runner.logits(hidden)
         targets = [[state.prompt_scores.target(position)] for state, position in places]
         alternatives = [state.options.logprobs or 0 for state, _ in places]
-        logprobs = logits.log_softmax(1)
+        wanted = np.array([state.request.return_logits for state, _ in places])
+        kept = PendingLogits(logits, wanted) if wanted.any() else None
+        # In place, since on a CPU the page faults of a second such tensor cost more than the sums.
+        logprobs = torch.log_softmax(logits, 1, out=logits)
         scores = PendingScores(logprobs, upload(targets, logits.device), alternatives)
         cells = [
             row * logits.shape[1] + token
@@ -150,8 +154,6 @@ class Step:
         answers = None
         if cells:
             answers = download(logprobs.view(-1).index_select(0, upload(cells, logits.device)))
-        wanted = np.array([state.request.return_logits for state, _ in places])
-        kept = PendingLogits(logits, wanted) if wanted.any() else None
         self._prompt_slices.append(_PromptSlice(places, scores, kept, answers))
 
 

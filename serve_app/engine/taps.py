@@ -98,5 +98,6 @@ class StepTaps:
 
 def _likeliest(states: Tensor, count: int, runner: ModelRunner) -> list[Tensor]:
     """Return the ids and log-probabilities of each state's `count` likeliest next tokens."""
-    tops = [runner.logits(rows).log_softmax(1).topk(count) for rows in states.split(LOGIT_ROWS)]
+    slices = map(runner.logits, states.split(LOGIT_ROWS))
+    tops = [torch.log_softmax(logits, 1, out=logits).topk(count) for logits in slices]
     return [torch.cat([top.indices for top in tops]), torch.cat([top.values for top in tops])]

@@ -1,5 +1,6 @@
 """An engine's hidden states, changes, lens and cached scores, against transformers with hooks."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
@@ -26,7 +27,7 @@ def hooked(folder, ids, changes=()):
 
     def hook(_, arguments):
         hidden = arguments[0][0].clone()
-        for layer, kind, vectors, scale, positions in changes:
+        for layer, kind, vectors, scale, positions, _ in changes:
             places = range(len(ids)) if positions is None else positions
             for n, place in enumerate(places):
                 if layer == len(states) and place < len(ids):
@@ -37,10 +38,10 @@ def hooked(folder, ids, changes=()):
         return (hidden[None], *arguments[1:])
 
     modules = [*model.transformer.h, model.transformer.ln_f]
-    hooks = [module.register_forward_pre_hook(hook) for module in modules]
-    logprobs = model(torch.tensor([ids])).logits[0].log_softmax(1)
-    for one in hooks:
-        one.remove()
+    with ExitStack() as hooks:
+        for module in modules:
+            hooks.enter_context(module.register_forward_pre_hook(hook))
+        logprobs = model(torch.tensor([ids])).logits[0].log_softmax(1)
     return torch.stack(states).numpy(), logprobs
 
 
