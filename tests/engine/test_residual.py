@@ -109,7 +109,10 @@ def test_a_changed_stream_resumes_on_another_engine(tiny, cramped):
 
 
 @pytest.mark.slow
-def test_cached_scores_and_crowded_states_have_the_bits_of_lone_fresh_ones(tiny):
+@pytest.mark.parametrize("settings", [{}, {"dtype": "bfloat16"}, {"kv_dtype": "int8"}], ids=str)
+def test_cached_scores_and_crowded_states_have_the_bits_of_lone_fresh_ones(tiny_folder, settings):
+    tiny = load_engine(tiny_folder, **settings)
+
     def requests(key):
         prompts = [PROMPT[:length] + random_ids(9, length) for length in (41, 41, 37, 16, 5)]
         for n, prompt in enumerate(prompts):

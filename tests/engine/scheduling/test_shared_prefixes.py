@@ -113,7 +113,7 @@ def uncached_layers(request, output):
     name = request.options.soft_prompt
     soft = SOFT[name][:, 0].astype(int).tolist() if name else []
     inputs = np.array([*soft, *request.prompt, *output])
-    for _, kind, vectors, _, positions in request.changes:
+    for _, kind, vectors, _, positions, _ in request.changes:
         places = range(len(inputs)) if positions is None else np.add(positions, len(soft))
         for place, value in zip(places, np.resize(vectors, len(places)), strict=True):
             if place < len(inputs):
