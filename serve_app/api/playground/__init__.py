@@ -14,6 +14,7 @@ _SCRIPTS = (
     "storage.js",
     "generate.js",
     "continuing.js",
+    "lens.js",
     "controls.js",
 )
 

@@ -92,13 +92,18 @@ async function chatTooLong(error, turns, {allowance}) {
   return failure(`The conversation is ${promptFits ? "nearly full" : "full"}: remove a turn${orElse || ", or start a new chat"}. ${figures}`);
 }
 
-// Shows an error, with the label of the control at fault in place of the API's name for it, and
-// brings that control into sight.
-function showError(view, error) {
+// Returns the control at fault, and the error's message with its label in place of the API's name.
+function labelled(error) {
   const {message, field} = error, problem = problemOf(error);
   const control = $("form").elements.namedItem(field ?? "");
   const label = control?.ariaLabel ?? control?.labels[0].textContent ?? (field === "messages" && "The conversation");
-  view.error = {field, message: label && problem !== message ? `${label}: ${problem}` : message};
+  return {control, message: label && problem !== message ? `${label}: ${problem}` : message};
+}
+
+// Shows an error, and brings the control at fault into sight.
+function showError(view, error) {
+  const {control, message} = labelled(error);
+  view.error = {field: error.field, message};
   if (view !== currentView()) return;
   showView();
   control?.focus({preventScroll: true});

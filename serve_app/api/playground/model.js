@@ -1,4 +1,4 @@
-// Shows what /v1/models says of the served model: its name, tasks, adapters and soft prompts.
+// Shows what /v1/models says of the served model: its name, tasks, adapters, soft prompts and vectors.
 const RECONNECT_MS = 5000;
 const OTHER_TASKS = {classify: "classify at /classify", embed: "embed at /v1/embeddings"};
 
@@ -20,10 +20,12 @@ function setChoices(select, labels) {
 
 function showModel(models) {
   const [model] = models, adapters = models.filter(({parent}) => parent);
+  if (model.internals !== servedModel?.internals) scheduleLens(0);
   servedModel = model;
   setText("model", model.id);
   setChoices($("adapter"), new Map(adapters.map(({id, version, error}) => [id, error && !version ? `${id} (broken)` : id])));
   setChoices($("softPrompt"), new Map(model.soft_prompts.map(({name}) => [name, name])));
+  setChoices($("vector"), new Map(model.vectors.map(({name, layer}) => [name, `${name} (layer ${layer})`])));
   const tasks = model.supported_tasks.map(task => OTHER_TASKS[task]).join(", and ");
   $("cannotGenerate").hidden = canGenerate();
   setText("cannotGenerate", `This model has no LM head, so it cannot generate text.${tasks && ` It can ${tasks}.`}`);

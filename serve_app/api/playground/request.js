@@ -33,6 +33,7 @@ function optionField(control) {
   if (name === "seed") return typedSeed() ?? randomSeed();
   if (name === "response_format") return hasSchema() ? schemaField(control) : null;
   if (!value) return null;
+  if (name === "interventions") return JSON.stringify([{add: value, scale: Number($("strength").value)}]);
   if (name === "stop") return hasSchema() ? null : JSON.stringify(value.replaceAll("\\n", "\n"));
   return JSON.stringify(type === "number" || type === "range" ? Number(value) : value);
 }

@@ -1,6 +1,6 @@
 // Keeps the form and both views in sessionStorage, so that they outlast a reload of this tab.
 // The API key is never stored.
-const remembered = [$("prompt"), $("system"), $("message"), ...options];
+const remembered = [$("prompt"), $("system"), $("message"), $("strength"), ...options];
 
 // Returns false if the browser refuses: it may forbid storage, and allows only a few megabytes.
 function store(name, value) {
@@ -42,7 +42,7 @@ function saveViews() {
 function restoreForm() {
   const saved = stored("form");
   if (!saved) return;
-  // The server may want a key before it lists its adapters and soft prompts.
+  // The server may want a key before it lists its adapters, soft prompts and vectors.
   for (const select of document.querySelectorAll("select")) {
     const chosen = saved.values[select.name];
     if (chosen) setChoices(select, new Map([[chosen, chosen]]));

@@ -48,13 +48,13 @@ function tokenName(name) {
   return bytes ? `part of a character:${bytes.replaceAll("\\x", " ").toUpperCase()}` : JSON.stringify(name);
 }
 
-function alternativeRows({name: chosen, top}) {
-  return Object.entries(top).sort((a, b) => b[1] - a[1]).map(([name, logprob]) => {
+const percentText = percent => percent < 0.01 ? "<0.01%" : `${percent.toFixed(2)}%`;
+
+// A token's alternatives are either `top`, which maps names to log-probabilities, or `ranked` pairs.
+function alternativeRows({name: chosen, top, ranked = Object.entries(top).sort((a, b) => b[1] - a[1])}) {
+  return ranked.map(([name, logprob]) => {
     const percent = 100 * Math.exp(logprob), row = element("div");
-    row.append(
-      element("span", tokenName(name)),
-      element("span", percent < 0.01 ? "<0.01%" : `${percent.toFixed(2)}%`),
-    );
+    row.append(element("span", tokenName(name)), element("span", percentText(percent)));
     row.classList.toggle("chosen", name === chosen);
     row.style.background = `linear-gradient(to right, var(--line) ${percent}%, transparent 0)`;
     return row;
@@ -75,7 +75,7 @@ function showAlternatives({target}) {
 // Moves the focus among a reply's tokens with the arrow keys. Only one token is a tab stop.
 function moveAmongTokens(event) {
   const from = event.target;
-  if (!tokensOf.has(from)) return;
+  if (!from.matches(".token")) return;
   const tokens = [...from.parentNode.children].filter(span => span.textContent || span === from);
   const place = tokens.indexOf(from);
   const to = tokens[{ArrowLeft: place - 1, ArrowRight: place + 1, Home: 0, End: tokens.length - 1}[event.key]];

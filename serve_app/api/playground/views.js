@@ -142,6 +142,7 @@ function showView() {
   const {running, reply, error} = currentView();
   for (const part of document.querySelectorAll("[data-view]")) part.hidden = part.dataset.view !== viewName();
   for (const shown of $("form").querySelectorAll("output")) shown.value = shown.nextElementSibling.value;
+  $("strength").parentNode.hidden = !$("vector").value;
   $("stopUnused").hidden = !hasSchema();
   $("cutOff").hidden = Boolean(running) || !reply || !isCutOffJson(reply);
   $("error").hidden = !error;

@@ -8,39 +8,17 @@ import subprocess
 from contextlib import aclosing, closing, contextmanager
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from serve_app.errors import OverloadedError, UnavailableError
 from tests.support import adapters, engines, heads
 from tests.support.constraints import SCHEMA, fits_schema
 from tests.support.http import PATIENCE, LocalEngineClient, Troubled, serving
 
-CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "chrome"])), None)
 PROMPT = "The meaning of life is"
 NOTHING = "\N{EN DASH}"
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="no Chromium on PATH")]
-expect.set_options(timeout=PATIENCE * 1000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        quiet = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=quiet)
-
-
-@pytest.fixture
-def page(browser):
-    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
-    context.set_default_timeout(PATIENCE * 1000)
-    page, errors, addresses = context.new_page(), [], []
-    page.on("pageerror", lambda error: errors.append(error))
-    page.on("request", lambda request: addresses.append(request.url))
-    yield page
-    context.close()
-    assert not errors
-    assert all(address.startswith("http://127.0.0.1:") for address in addresses)
+pytestmark = pytest.mark.slow
 
 
 @contextmanager
