@@ -1,4 +1,4 @@
-"""Steps with taps for a model runner, and the same edits as forward hooks in transformers."""
+"""Steps and requests with taps, and the same edits as forward hooks in transformers."""
 
 from dataclasses import replace
 from functools import partial
@@ -9,6 +9,8 @@ import torch
 
 from serve_app.model.dummy_batches import Span, dummy_batch
 from serve_app.model.residual import Edit, Read, Taps
+from serve_app.protocol.residual import Change, Reading
+from tests.support.engines import ask
 
 
 def prompts_batch(lengths, vocabulary=256):
@@ -79,3 +81,41 @@ def with_hooks(model, batch, edits):
     for handle in handles:
         handle.remove()
     return torch.stack([torch.cat(layer) for layer in states]), torch.cat(logits)
+
+
+def looking_inside(engine, prompt, layers, width):
+    """Return requests that steer, read and score a prompt. The first one overflows."""
+    vectors = random_edit(0, "remove", range(3), width, each=True).vectors
+    end = len(prompt) - 1
+    steering = (
+        Change(1, "add", vectors[:1], 3.0),
+        Change(layers, "remove", vectors[1:2]),
+        Change(0, "set", vectors[1:], 2.0, (end + 2, end)),
+    )
+    writing = {"max_tokens": 4, "min_tokens": 4, "temperature": 0}
+    scoring = {"max_tokens": 0, "score_from": 1, "logprobs": 2}
+    asks = [
+        (writing, {"changes": (Change(1, "add", vectors[:1], 1e30, (end,)),)}),
+        (writing, {"changes": steering, "reading": Reading((layers, 0), new_tokens=True)}),
+        (writing, {}),
+        ({"max_tokens": 0}, {"reading": Reading((1, 0), (end, 1))}),
+        ({"max_tokens": 0}, {"changes": steering, "reading": Reading((1, layers), (end,), lens=2)}),
+        (scoring, {"answers": (5, 9)}),
+        (scoring, {"answers": (7,)}),
+    ]
+    return [replace(ask(engine, prompt, **options), **more) for options, more in asks]
+
+
+def assert_same_insides(found, expected, atol):
+    """Compare two engines' results of `looking_inside`."""
+    assert [own[0].error_field for own in found] == ["interventions"] + [None] * 6
+    assert found[6][0].cached_tokens > 0
+    assert found[1][0].token_ids != found[2][0].token_ids
+    for (ours,), (theirs,) in zip(found[1:], expected[1:], strict=True):
+        assert ours.token_ids == theirs.token_ids
+        torch.testing.assert_close(_numbers(ours), _numbers(theirs), atol=atol, rtol=0)
+
+
+def _numbers(output):
+    scores = [score.logprob for score in output.prompt_scores or ()]
+    return [output.prompt_states, output.new_states, output.lens, scores]

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import fields, replace
 from functools import cache, partial
 from itertools import accumulate, product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -112,9 +112,8 @@ class DecodeGraphs:
         self._inputs = torch.zeros(size, dtype=torch.int64, device=kv.device)
         self._hidden = torch.zeros(largest.rows, model.backend.config.width, device=kv.device)
         empty = self._inputs[:0]
-        self._no_batch: DeviceBatch = Batch(
-            **{field.name: empty for field in fields(Batch)} | {"taps": None}
-        )
+        arrays = {field.name: empty for field in fields(Batch) if field.name != "taps"}
+        self._no_batch: DeviceBatch = Batch(**arrays, taps=None)
         self.tap = GraphTap(model.backend.config.width, len(model.blocks), largest.rows, kv.device)
         self._capture = capture
         self._replays = {
@@ -162,7 +161,8 @@ class DecodeGraphs:
         self._inputs[:end].copy_(source, non_blocking=True)
         placed = {name: self._inputs[layout[name] :][:tokens] for name in ("tokens", "positions")}
         placed["output_rows"] = self._inputs[outputs:end]
-        return Batch(**vars(self._no_batch) | placed)
+        given: dict[str, Any] = vars(self._no_batch) | placed
+        return Batch(**given)
 
     @property
     def is_captured(self) -> bool:
@@ -202,7 +202,8 @@ class DecodeGraphs:
         tile = self._cutter.decode_tile(variant.prefixes)
         spare = self._cutter.spare_tiles(rows, variant.prefixes)
         inputs = {name: self._inputs[start:] for name, start in self._layout(variant).items()}
-        batch = replace(self._no_batch, **{name: inputs[name][:rows] for name in _COLUMNS})
+        columns = {name: inputs[name][:rows] for name in _COLUMNS}
+        batch = replace(self._no_batch, **columns, taps=None)
         plan = Plan(
             prefill=self._inputs[:0],
             views=[],

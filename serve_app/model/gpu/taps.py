@@ -60,7 +60,7 @@ class GraphTap:
         entries = np.stack([np.full(reads, len(KINDS)), np.arange(reads), np.zeros(reads, int)], 1)
         if taps.edits:
             edits = EditTable.of(taps.edits)
-            columns = [edits.kinds, reads + edits.sources, edits.scales.view(np.int32)]
+            columns = (edits.kinds, reads + edits.sources, edits.scales.view(np.int32))
             cells = np.concatenate([edits.layers * rows + edits.rows, cells])
             entries = np.concatenate([np.stack(columns, 1), entries])
             _fill(self._vectors[reads:], edits.vectors)

@@ -30,6 +30,7 @@ from tests.support.engines import (
     run_together,
 )
 from tests.support.gpu import shorten_start
+from tests.support.taps import assert_same_insides, looking_inside
 
 pytest.importorskip("triton")
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
@@ -189,6 +190,28 @@ def test_scores_and_logits_of_a_prompt_in_chunks_are_transformers(start, narrow_
     expected = logits.log_softmax(1)[range(47), (prompt + found.token_ids)[1:]].tolist()
     scores = [score.logprob for score in found.prompt_scores + found.scores]
     assert scores == pytest.approx(expected, abs=1e-3)
+
+
+def test_steering_states_and_cached_scores_are_the_cpus(engine, on_the_cpu):
+    with replays() as variants:
+        found, expected = (
+            run_together(one, looking_inside(one, TOKENS[130:135], layers=2, width=32))
+            for one in (engine, on_the_cpu)
+        )
+    assert_same_insides(found, expected, atol=1e-3)
+    assert sum(variant.taps for variant in variants) >= 3
+
+
+def test_steps_that_look_inside_wait_once(card, engine):
+    """The first round captures the graphs with taps, which does wait."""
+    for prompt in (TOKENS[140:142], TOKENS[150:152]):
+        for request in looking_inside(engine, prompt, layers=2, width=32):
+            engine.add(request)
+        waits = [card.waits]
+        while engine.busy:
+            engine.step()
+            waits.append(card.waits)
+    assert np.diff(waits).max() == 1
 
 
 def test_a_soft_prompt_is_read_as_embeddings(start, narrow_folder, tmp_path):

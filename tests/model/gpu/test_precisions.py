@@ -17,6 +17,7 @@ from tests.support import card as simulated
 from tests.support.adapters import save_adapter
 from tests.support.engines import reference, reference_logits, run
 from tests.support.gpu import shorten_start
+from tests.support.taps import every_state, prompts_batch, random_edit
 
 pytest.importorskip("triton")
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
@@ -89,9 +90,14 @@ def test_logits(request, monkeypatch, narrow_folder, name, dtype, quantize, kv_d
     # With the same rounded weights on the CPU, only a value between two levels can differ much.
     int8_cache = kv_dtype == "int8"
     portable = Backend(card.config, torch.device("cpu"), torch_dtype(dtype), int8_cache=int8_cache)
-    same_weights = logits(build_engine(card, (), LocalRunner(GPTJ(portable, parts), 8)))
+    on_the_cpu = LocalRunner(GPTJ(portable, parts), 8)
+    same_weights = logits(build_engine(card, (), on_the_cpu))
     levels = 0.1 if quantize == "fp8" else 0.01 * int8_cache
     assert error(found, same_weights) < ROUNDING[dtype] + levels
+
+    steered = every_state(prompts_batch([1]), [random_edit(1, "add", [0], 32)], depth=2)
+    states = [runner.run(steered).cpu().numpy() for runner in (engine.runner, on_the_cpu)]
+    assert error(*states) < ROUNDING[dtype] + levels
 
 
 def test_an_adapter_over_fp8_weights(request, monkeypatch, narrow_folder, tmp_path):

@@ -14,7 +14,13 @@ from serve_app.model.parallel.rank import RankFailure
 from serve_app.model.residual import Read, Taps
 from tests.support.engines import STORY, ask, load_engine, run, run_together
 from tests.support.ranks import engine_with_followers
-from tests.support.taps import every_kind_of_edit, prompts_batch, random_edit
+from tests.support.taps import (
+    assert_same_insides,
+    every_kind_of_edit,
+    looking_inside,
+    prompts_batch,
+    random_edit,
+)
 
 KINDS = ["tensor_parallel", "pipeline_parallel"]
 
@@ -45,6 +51,10 @@ def tapped_steps(engine):
     return torch.cat(results)
 
 
+def insides(engine):
+    return run_together(engine, looking_inside(engine, [510, 5347, 273, 6181, 310], 6, 512))
+
+
 def listening(pid):
     sockets = psutil.Process(pid).net_connections()
     return {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}
@@ -53,7 +63,7 @@ def listening(pid):
 @pytest.fixture(scope="module")
 def expected(trained_folder):
     engine = load_engine(trained_folder)
-    return tapped_steps(engine), texts(engine)
+    return tapped_steps(engine), texts(engine), insides(engine)
 
 
 @pytest.mark.slow
@@ -65,6 +75,7 @@ def test_two_ranks_give_one_ranks_text_on_loopback_until_one_dies(trained_folder
         states = tapped_steps(engine)
         torch.testing.assert_close(states, expected[0], atol=2e-3, rtol=1e-3, equal_nan=True)
         assert texts(engine) == expected[1]
+        assert_same_insides(insides(engine), expected[2], atol=1e-2)
 
         opened = (listening(os.getpid()) - earlier) | listening(follower.pid)
         assert {address.ip for address in opened} == {"127.0.0.1"}
