@@ -2,17 +2,23 @@ import gc
 import logging
 import random
 import secrets
+import sys
+from functools import lru_cache
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from benchmarks.gpu_check import GPU_TESTS
+from serve_app.protocol.tokenizer import Tokenizer
 from tests.support import card as simulated
 from tests.support import models
 
 ROOT = Path(__file__).parents[1]
+KERNEL_TESTS = [ROOT / "tests/model/gpu" / name for name in ("test_kernels.py", "test_sampling.py")]
+"""The files that count towards the coverage of the Triton kernels, which are slow to trace."""
 S3_KEYS = {"aws_access_key_id": "test", "aws_secret_access_key": "test", "region_name": "us-east-1"}
 
 settings.register_profile(
@@ -43,6 +49,21 @@ def pytest_collection():
         gc.enable()
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """Keep the garbage collector from scanning a large library that a test or fixture imports.
+
+    Closing an `LLM` collects garbage, which takes ten times as long with transformers to scan.
+    """
+    modules = len(sys.modules)
+    try:
+        return (yield)
+    finally:
+        if len(sys.modules) - modules > 100:
+            gc.collect()
+            gc.freeze()
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu"):
@@ -53,6 +74,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
+    simulated.card.traces_kernels = item.path in KERNEL_TESTS
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device; --simulated-card gives one")
 
@@ -83,6 +105,13 @@ def same_draws_every_run(monkeypatch):
     """Seed torch, and the generator that gives seeds to requests that have none."""
     torch.manual_seed(0)
     monkeypatch.setattr(secrets, "randbits", random.Random(0).getrandbits)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_tokenizers():
+    """Parse each vocabulary once, since that is much of the time to load a tiny model."""
+    with patch("serve_app.protocol.input_processor.Tokenizer", lru_cache(4)(Tokenizer)):
+        yield
 
 
 @pytest.fixture(scope="session")

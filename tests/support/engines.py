@@ -1,7 +1,7 @@
 """Ways to drive an engine, and transformers' answer to the same question."""
 
 from contextlib import contextmanager
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
@@ -11,7 +11,6 @@ from serve_app.checkpoints.checkpoint import open_checkpoint
 from serve_app.loading import build_engine, prepare
 from serve_app.protocol.messages import merge_outputs
 from serve_app.protocol.options import Options
-from serve_app.protocol.tokenizer import Tokenizer
 from serve_app.settings.engine import EngineSettings
 from tests.support.models import CACHE
 
@@ -24,7 +23,6 @@ STORY = (
 
 
 _open_once = cache(open_checkpoint)
-_shared_tokenizer = lru_cache(4)(Tokenizer)
 
 
 def _open(source, **how):
@@ -34,14 +32,11 @@ def _open(source, **how):
 
 @contextmanager
 def parsing_once():
-    """Open each stock test model once, and share tokenizers. Weights are still read every time.
+    """Open each stock test model once. Its weights are still read every time.
 
     Parsing a vocabulary of 50,000 tokens is three quarters of the time to load a tiny model.
     """
-    with (
-        patch("serve_app.loading.open_checkpoint", _open),
-        patch("serve_app.protocol.input_processor.Tokenizer", _shared_tokenizer),
-    ):
+    with patch("serve_app.loading.open_checkpoint", _open):
         yield
 
 

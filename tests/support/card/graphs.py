@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tests.support.card.state import CardError, card, each, poison
+from tests.support.card.tracing import untraced
 
 
 class Address:
@@ -42,6 +43,9 @@ class Graph:
             poison(tensor)
 
     def replay(self):
+        untraced(self._replay)
+
+    def _replay(self):
         with card.simulating, _disable_current_modes(), torch.inference_mode():
             for run, values in self._nodes:
                 run(*each(Address, Address.tensor, values))

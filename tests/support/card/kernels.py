@@ -16,6 +16,7 @@ from tests.support.card import language
 from tests.support.card.graphs import shapes_of
 from tests.support.card.state import CardError, Launch, card, every
 from tests.support.card.tensors import OnCard, unwrap
+from tests.support.card.tracing import untraced
 
 NARROW = {"bf16": (torch.bfloat16, np.uint16), "fp8e4nv": (torch.float8_e4m3fn, np.uint8)}
 """The float types that the interpreter stores as integers and rounds wrongly, by Triton's name."""
@@ -46,6 +47,13 @@ def install():
 
 
 def _launch(kernel, *args, grid, warmup, **kwargs):
+    if card.traces_kernels:
+        _check_and_run(kernel, grid, args, kwargs)
+    else:
+        untraced(_check_and_run, kernel, grid, args, kwargs)
+
+
+def _check_and_run(kernel, grid, args, kwargs):
     with card.simulating, _disable_current_modes():
         arguments = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
         _check_pointers(kernel, arguments)

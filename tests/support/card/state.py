@@ -48,6 +48,8 @@ class Card:
         """If false, kernels do not run and large tensors have only shapes."""
         self.profiling = False
         """Whether peak memory is being measured, for which no kernel need run."""
+        self.traces_kernels = False
+        """Whether coverage sees the lines of the Triton kernels that are launched."""
         self.used = self.peak = self.waits = 0
         self.simulating = Stopwatch()
         """Measures the simulator's own time, which benchmarks subtract from the host's."""

@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.card.graphs import shapes_of
 from tests.support.card.state import CardError, Launch, card, each, every, poison
+from tests.support.card.tracing import untraced
 
 aten = torch.ops.aten
 CUDA, CPU, META = torch.device("cuda", 0), torch.device("cpu"), torch.device("meta")
@@ -48,8 +49,7 @@ class OnCard(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
-        with card.simulating:
-            return _dispatch(op, args, kwargs or {})
+        return untraced(_timed_dispatch, op, args, kwargs or {})
 
     def numpy(self, **_):
         raise TypeError("can't convert cuda:0 device type tensor to numpy")
@@ -69,12 +69,16 @@ class CardMode(TorchDispatchMode):
         return False  # Or torch wraps each call in a guard that costs more than a real launch.
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        with card.simulating:
-            return _dispatch(op, args, kwargs or {})
+        return untraced(_timed_dispatch, op, args, kwargs or {})
 
 
 def unwrap(values):
     return each(OnCard, lambda tensor: tensor.inner, values)
+
+
+def _timed_dispatch(op, args, kwargs):
+    with card.simulating:
+        return _dispatch(op, args, kwargs)
 
 
 def _dispatch(op, args, kwargs):
