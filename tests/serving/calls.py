@@ -71,4 +71,4 @@ def assert_a_stalled_reader_is_cut_off(server):
         client.sendall(f"POST {path} HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
         assert client.recv(12) == b"HTTP/1.1 200"
         wait_for(lambda: "499 id=deaf" in server.log(), "the request to be dropped")
-    assert "id='deaf' stopped reading" in server.log()
+    wait_for(lambda: "id='deaf' stopped reading" in server.log(), "the cause", timeout=30)

@@ -42,6 +42,7 @@ def server(folder, tmp_path_factory):
 
 
 def assert_on_the_fast_path(server, replicas):
+    wait_for(lambda: server.log().count("Replica ready") >= replicas, "the log line", timeout=30)
     ready = re.findall("Replica ready.*", server.log())
     assert len(ready) == replicas
     for line in ready:
