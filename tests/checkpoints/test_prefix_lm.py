@@ -74,6 +74,7 @@ def test_converting_keeps_them(gpt_jt, bidirectional, out):
 
 
 @pytest.mark.parametrize("scheme", ["int8", "int4"])
+@pytest.mark.slow
 def test_quantising_keeps_them_and_so_does_converting_back(gpt_jt, out, tmp_path, scheme):
     gptj("convert", gpt_jt, out, "--quantize", scheme)
     gptj("convert", out, tmp_path / "restored")

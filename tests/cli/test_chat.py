@@ -107,6 +107,7 @@ def test_a_model_in_the_process_converses_without_ray(tiny_folder, reply):
         assert terminal.leave() == ["torch"]
 
 
+@pytest.mark.slow
 def test_editing_and_commands(server, reply):
     system = "Be brief."
     with chatting("--url", server.url, "--system", system, *GREEDY) as terminal:
@@ -149,6 +150,7 @@ def test_ctrl_c_stops_a_reply_whose_escape_characters_are_not_obeyed(server, tok
         terminal.leave()
 
 
+@pytest.mark.slow
 def test_a_full_context_loses_its_oldest_turns_and_keeps_the_system_message(server, reply):
     system = "Be brief."
     a, b, c, too_long = (
@@ -173,6 +175,7 @@ def piped(server, text, *flags):
     )
 
 
+@pytest.mark.slow
 def test_piped_input_is_one_message_and_only_the_reply_is_printed(server, reply):
     done = piped(server, "one\n/clear\n", *GREEDY)
     assert (done.returncode, done.stdout) == (0, reply("one\n/clear") + "\n")
@@ -181,6 +184,7 @@ def test_piped_input_is_one_message_and_only_the_reply_is_printed(server, reply)
     assert "standard input: is empty" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_long_message_gets_the_rest_of_the_context_for_its_reply(server, reply, tokenizer):
     message = " ".join("a" * 2035)
     room = 2048 - len(tokenizer.encode(f"User: {message}\nAssistant:"))

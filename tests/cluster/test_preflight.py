@@ -86,6 +86,7 @@ def test_the_store_holds_gptj_6b_if_it_can(monkeypatch, memory_gb, shared_gb, gi
 @pytest.mark.parametrize(
     "given", [{}, {"dtype": "bfloat16", "quantize": "int8"}, {"quantize": "int4"}]
 )
+@pytest.mark.slow
 def test_weights_packed_ahead_are_used_where_they_lie_with_the_same_logits(offline_folder, given):
     info, parts = pack_for_sharing(*prepare(EngineSettings(model=str(offline_folder), **given)))
     parts = list(parts)

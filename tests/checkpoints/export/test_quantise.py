@@ -39,6 +39,7 @@ def test_int8_is_what_the_setting_gives(pristine, out):
     assert torch.equal(served(out), served(pristine, quantize="int8"))
 
 
+@pytest.mark.slow
 def test_int4_starts_with_no_conversion(pristine, expected, out, monkeypatch):
     convert(pristine, out, "--quantize", "int4")
     for rounding in ("model.quantize.stacked", "loading.calibrated"):

@@ -207,6 +207,7 @@ def push_another_model(hub):
     return other
 
 
+@pytest.mark.slow
 def test_each_start_asks_once_and_follows_a_push(hub, model, monkeypatch):
     start(hub.name)
     hub.asked.clear()
@@ -263,6 +264,7 @@ def test_a_repository_that_has_gone_is_not_served_from_the_cache(hub):
         start(name)
 
 
+@pytest.mark.slow
 def test_a_pushed_adapter_serves_from_the_next_start_on(hub, model, pristine, tmp_path):
     hub.folder = tmp_path / "adapter"
     old = save_adapter(model, hub.folder, **KINDS["narrow"])

@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks import gpu_check
 from benchmarks.gpu_check import FAILED, PASSED, UNFINISHED, Job
+from serve_app.model.machine.cache_folder import cache_folder
 from tests.support.gpu import on_this_card
 
 
@@ -26,6 +27,8 @@ def test_it_needs_no_ray_and_no_download_and_saves_what_it_prints(tmp_path):
     for package in ("ray", "fastapi"):
         (tmp_path / f"{package}.py").write_text("raise ImportError")
     empty = dict.fromkeys(("PYTHONPATH", "HF_HOME", "XDG_CACHE_HOME"), str(tmp_path))
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    (tmp_path / cache_folder().name).symlink_to(cache_folder())  # It has the compiled CPU kernels.
     report = tmp_path / "report.txt"
     flags = ["logits", "tests", "--tiny", "--device", "cpu", "--report", report]
     command = [sys.executable, "-m", "benchmarks.gpu_check", *flags]
@@ -64,6 +67,7 @@ def test_the_report_begins_with_the_gpu_and_the_libraries(monkeypatch, tmp_path)
     assert "processors" in lines[-3] and skipped == ([] if lines[-1] == "FP8: yes" else ["fp8"])
 
 
+@pytest.mark.slow
 def test_a_job_that_fails_or_runs_late_does_not_pass_and_keeps_its_lines():
     assert verdict(python("print('fine')")) == (PASSED, ["fine"])
     assert verdict(python("exit(1)")) == (FAILED, [])
@@ -72,6 +76,7 @@ def test_a_job_that_fails_or_runs_late_does_not_pass_and_keeps_its_lines():
     assert verdict(python("print('never')"), 0) == (UNFINISHED, [])
 
 
+@pytest.mark.slow
 def test_a_tests_traceback_is_printed_before_pytest_ends(tmp_path):
     file = tmp_path / "test_cut_off.py"
     file.write_text(
