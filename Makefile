@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --prefer-binary --constraint constraints.txt
+INSTALL := $(BIN)/pip install --prefer-binary --constraint constraints.txt $(PIP_FLAGS)
 OLDEST_TRITON := 3.6.0
 
 .PHONY: serve check quick-core quick-rest lint gpu-check install
@@ -77,16 +77,17 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 # TORCH_INDEX is where PyTorch publishes another build: see docs/guides/install.md.
-.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/installed .venv/dev-installed: pyproject.toml constraints.txt | $(BIN)/pip
 ifdef TORCH_INDEX
 	$(INSTALL) --index-url $(TORCH_INDEX) torch
 endif
-	$(INSTALL) --editable .
-	touch $@
+	$(INSTALL) --editable '.$(EXTRAS)'
+	touch .venv/installed $@
 
-.venv/dev-installed: .venv/installed
-	$(INSTALL) --editable '.[dev]'
+.venv/dev-installed: EXTRAS := [dev]
 ifeq ($(shell uname),Linux)
-	$(BIN)/pip install --upgrade --no-deps --target .venv/oldest-triton triton==$(OLDEST_TRITON)
+.venv/dev-installed: | .venv/oldest-triton/triton-$(OLDEST_TRITON).dist-info
 endif
-	touch $@
+
+.venv/oldest-triton/triton-%.dist-info: | $(BIN)/pip
+	$(BIN)/pip install --upgrade --no-deps --no-compile --target $(@D) triton==$*
