@@ -55,7 +55,7 @@ def last_word(text: Text, count: int) -> Pairs:
     return [(context, f" {word}") for context, _, word in passages]
 
 
-LOADS = {"few-shot": (few_shot, 16), "endings": (endings, 8), "last word": (last_word, 32)}
+LOADS = {"few-shot": (few_shot, 16), "endings": (endings, 6), "last word": (last_word, 24)}
 """Each load's function, and its number of questions in a round."""
 
 

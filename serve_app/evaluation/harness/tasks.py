@@ -8,6 +8,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import yaml
 from lm_eval.evaluator import simple_evaluate
 from lm_eval.tasks import TaskManager
 
@@ -92,10 +93,9 @@ def _running_the_harness() -> Iterator[None]:
 
 def _find_tasks(choice: TaskChoice) -> tuple[TaskManager, list[str]]:
     """Return a manager that has the chosen tasks, and their names with the patterns expanded."""
-    for folder in choice.include_path:
-        if not folder.is_dir():
-            raise SettingsError(f"--include-path: {folder} is not a folder")
     folders = list(choice.include_path)
+    for folder in folders:
+        _check_folder(folder)
     # Indexing the harness's own thousands of task files takes seconds, so try without them first.
     manager = TaskManager(include_path=folders, include_defaults=False)
     if not all(name in manager.task_index for name in _members(manager, choice.names)):
@@ -118,6 +118,18 @@ def _find_tasks(choice: TaskChoice) -> tuple[TaskManager, list[str]]:
                 "--confirm-run-unsafe-code"
             )
     return manager, list(dict.fromkeys(names))
+
+
+def _check_folder(folder: Path) -> None:
+    """Refuse a task file with bad YAML, which the harness would skip without a word."""
+    if not folder.is_dir():
+        raise SettingsError(f"--include-path: {folder} is not a folder")
+    for path in sorted(folder.rglob("*.yaml")):
+        try:
+            with path.open("rb") as file:
+                yaml.compose(file, yaml.SafeLoader)
+        except (OSError, yaml.YAMLError) as error:
+            raise SettingsError(f"cannot read {path}: {' '.join(str(error).split())}") from None
 
 
 def _members(manager: TaskManager, names: Sequence[str]) -> list[str]:

@@ -1,7 +1,6 @@
 """A model's tokenizer, context length and chat template, from an `LLM` or from a server."""
 
 import hashlib
-import json
 from typing import TYPE_CHECKING, Any
 
 from serve_app.client import Client, background
@@ -58,9 +57,4 @@ class ServerTokens:
         raise SettingsError(_NO_TEMPLATE)
 
     def _fetch(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
-        async def fetch() -> dict[str, Any]:
-            data = json.dumps(body).encode() if body else b""
-            async with self._transport._request("POST" if body else "GET", path, data) as reply:
-                return dict(json.loads(b"".join([chunk async for chunk in reply.chunks])))
-
-        return background.wait_for(fetch())
+        return background.wait_for(self._transport.fetch(path, body))

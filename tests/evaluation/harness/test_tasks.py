@@ -119,12 +119,15 @@ def test_examples_a_chat_template_a_limit_and_confirmed_unsafe_code(capsys):
 
 
 def test_each_mistake_gets_one_line(capsys, without_its_tasks):
+    Path("broken").mkdir()
+    Path("broken/whole.yaml").write_text("task: whole\ndoc_to_text: Review: {{text}}\n")
     for arguments, words in [
         (["helaswag", "my-model"], "'helaswag' is unknown. Did you mean hellaswag?"),
         (["with_risky", "my-model"], "risky runs code that the model writes"),
         (["ris*", "my-model"], "risky runs code that the model writes"),
         (["whole", "my-model", "./nowhere"], "does not exist"),
         (["whole", "my-model", "--include-path", "none"], "none is not a folder"),
+        (["whole", "my-model", "--include-path", "broken"], 'whole.yaml", line 2'),
         (["whole", "my-model", "--kl-tokens", 0], "--kl-tokens cannot be combined with --tasks"),
         (["whole", "my-model", "--template", "{a}"], "--template cannot be combined with --tasks"),
     ]:
