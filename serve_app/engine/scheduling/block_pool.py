@@ -73,11 +73,13 @@ class BlockPool:
 
         Returns the block that has the key.
         """
-        if key not in self._block_of:
-            self._block_of[key] = block
-            self._keys_of.setdefault(block, []).append(key)
-            self._published[block] = max(tokens, self.published(block))
-        return self._block_of[key]
+        if holder := self._block_of.get(key):
+            return holder
+        self._block_of[key] = block
+        self._keys_of.setdefault(block, []).append(key)
+        if tokens > self._published.get(block, 0):
+            self._published[block] = tokens
+        return block
 
     def published(self, block: int) -> int:
         """Return the number of a block's leading slots that must not be overwritten."""

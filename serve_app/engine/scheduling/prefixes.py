@@ -3,6 +3,8 @@
 Most requests share whole blocks. Those with `shares_by_token` share up to any token of the prompt.
 """
 
+from itertools import chain
+
 from serve_app.engine.scheduling.block_pool import BlockPool
 from serve_app.engine.scheduling.sequences import Sequence
 from serve_app.model.config import BLOCK_SIZE, blocks_for
@@ -57,9 +59,10 @@ def promises_of(sequence: Sequence, start: int, end: int) -> Promises:
     promises = {sequence.block_hash(index): NO_SCORE for index in full}
     if state.shares_by_token:
         scores = state.prompt_scores
-        for position in range(start, min(end, state.prompt_end)):
-            score = scores.alternatives if position >= scores.first else NO_SCORE
-            promises[_key_through(sequence, position)] = score
+        blocks = map(sequence.token_hashes, range(start // BLOCK_SIZE, blocks_for(end)))
+        keys = list(chain(*blocks))[start % BLOCK_SIZE :][: end - start]
+        promises |= dict.fromkeys(keys, NO_SCORE)
+        promises |= dict.fromkeys(keys[max(scores.first - start, 0) :], scores.alternatives)
     return promises
 
 

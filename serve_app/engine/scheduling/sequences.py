@@ -3,9 +3,10 @@
 A step of a thousand sequences is scheduled and packed by indexing these arrays.
 """
 
-from array import array
+from collections.abc import Iterable
 from hashlib import blake2b
 from itertools import count
+from struct import Struct
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from serve_app.engine.request_state import RequestState
 
 Rows = NDArray[np.int64]
+_token_bytes = Struct("i").pack
 
 
 class Constants(NamedTuple):
@@ -87,7 +89,7 @@ class Sequence:
         while len(self.hashes) <= index:
             start = len(self.hashes) * BLOCK_SIZE
             hasher = self._hasher(len(self.hashes))
-            hasher.update(self._content(start, start + BLOCK_SIZE))
+            hasher.update(b"".join(self._contents(start, start + BLOCK_SIZE)))
             self.hashes.append(hasher.digest())
         return self.hashes[index]
 
@@ -100,8 +102,8 @@ class Sequence:
             hashes = self._token_hashes[index] = []
             start = index * BLOCK_SIZE
             hasher = self._hasher(index)
-            for position in range(start, min(start + BLOCK_SIZE, self.state.prompt_end)):
-                hasher.update(self._content(position, position + 1))
+            for content in self._contents(start, min(start + BLOCK_SIZE, self.state.prompt_end)):
+                hasher.update(content)
                 hashes.append(hasher.digest())
         return self._token_hashes[index]
 
@@ -110,16 +112,15 @@ class Sequence:
         before = self.block_hash(index - 1) if index else self.state.cache_salt or b""
         return blake2b(before, digest_size=32)
 
-    def _content(self, start: int, end: int) -> bytes:
-        """Return the tokens of some positions as bytes, each with a digest of any changes there."""
+    def _contents(self, start: int, end: int) -> Iterable[bytes]:
+        """Return the bytes to hash for each position: its token, and a digest of any changes."""
         tokens = self.tokens[start:end]
         marks = self.state.changes.marks if self.state.changes else None
         if not marks:
-            return array("i", tokens).tobytes()
+            return map(_token_bytes, tokens)
         # A negative id says that a digest follows, so no other tokens have the same bytes.
-        return b"".join(
-            array("i", [~token if position in marks else token]).tobytes()
-            + marks.get(position, b"")
+        return (
+            _token_bytes(~token) + marks[position] if position in marks else _token_bytes(token)
             for position, token in enumerate(tokens, start)
         )
 
