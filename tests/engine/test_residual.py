@@ -1,6 +1,5 @@
 """An engine's hidden states, changes, lens and cached scores, against transformers with hooks."""
 
-from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +8,7 @@ import torch
 
 from serve_app.engine.scheduling import scheduler
 from serve_app.protocol.residual import Change, Reading
+from tests.support import hooks
 from tests.support.engines import ask, load_engine, random_ids, reference, run_together
 
 PROMPT = random_ids(41)
@@ -23,26 +23,13 @@ CHANGES = (
 
 def hooked(folder, ids, changes=()):
     """Return transformers' residual stream [layers, positions, width], and log-probabilities."""
-    model, states = reference(folder), []
-
-    def hook(_, arguments):
-        hidden = arguments[0][0].clone()
-        for layer, kind, vectors, scale, positions, _ in changes:
-            places = range(len(ids)) if positions is None else positions
-            for n, place in enumerate(places):
-                if layer == len(states) and place < len(ids):
-                    vector = torch.tensor(vectors[n % len(vectors)])
-                    weight = -(hidden[place] @ vector) if kind == "remove" else 1
-                    hidden[place] = hidden[place] * (kind != "set") + scale * weight * vector
-        states.append(hidden)
-        return (hidden[None], *arguments[1:])
-
-    modules = [*model.transformer.h, model.transformer.ln_f]
-    with ExitStack() as hooks:
-        for module in modules:
-            hooks.enter_context(module.register_forward_pre_hook(hook))
-        logprobs = model(torch.tensor([ids])).logits[0].log_softmax(1)
-    return torch.stack(states).numpy(), logprobs
+    interventions = [
+        {"layer": one.layer, one.kind: one.vectors, "scale": one.scale}
+        | ({"positions": one.positions} if one.positions else {})
+        for one in changes
+    ]
+    states, logits = hooks.hooked(folder, ids, interventions)
+    return states.numpy(), logits.log_softmax(1)
 
 
 def reading(engine, prompt, wanted, changes=(), **options):
