@@ -82,28 +82,37 @@ def _fuse(config: ModelConfig, tensors: Tensors) -> Iterator[Part]:
 
 
 def _layer(config: ModelConfig, tensors: Tensors, prefix: str) -> Layer:
-    def module(name: str) -> tuple[Tensor, Tensor]:
-        weight, bias = (tensors[f"{prefix}.{name}.{kind}"] for kind in ("weight", "bias"))
-        return weight.read().float(), bias.read().float()
+    """Fuse one layer. Weights are written straight into place, since every copy is slow."""
 
-    def folded(norm: str, linear: str) -> tuple[Tensor, Tensor]:
-        """Fold a norm's scale and shift into the linear layer that follows it.
+    def read(name: str) -> Tensor:
+        return tensors[f"{prefix}.{name}"].read()
+
+    def fold(norm: str, linear: str, rows: Tensor | slice, into: Tensor) -> Tensor:
+        """Write a linear layer's rows with the norm before it folded in, and return their bias.
 
         Both of a layer's norms have the same input, so one plain norm can then replace them.
         """
-        (scale, shift) = module(norm)
-        (weight, bias) = module(linear)
-        return weight * scale, bias + weight @ shift
+        into.copy_(read(f"{linear}.weight")[rows])
+        bias = read(f"{linear}.bias")[rows].float() + into @ read(f"{norm}.bias").float()
+        into *= read(f"{norm}.weight").float()
+        return bias
 
-    order = qkv_order(config)
-    qkv, qkv_bias = folded("input_layernorm", "attention.query_key_value")
-    up, up_bias = folded("post_attention_layernorm", "mlp.dense_h_to_4h")
-    (out, out_bias) = module("attention.dense")
-    (down, down_bias) = module("mlp.dense_4h_to_h")
+    width = config.width
+    out, down = read("attention.dense.weight"), read("mlp.dense_4h_to_h.weight")
+    inner = down.shape[1]
+    expand = torch.empty(3 * width + inner, width, dtype=torch.float32)
+    qkv, up = expand.split([3 * width, inner])
+    biases = [
+        fold("input_layernorm", "attention.query_key_value", qkv_order(config), qkv),
+        fold("post_attention_layernorm", "mlp.dense_h_to_4h", slice(None), up),
+    ]
+    contract = torch.empty(width, width + inner, dtype=torch.float32)
+    contract[:, :width], contract[:, width:] = out, down
+    bias = read("attention.dense.bias").float() + read("mlp.dense_4h_to_h.bias").float()
     return Layer(
-        Norm(torch.ones(config.width), torch.zeros(config.width)),
-        Matrix(torch.cat([qkv[order], up]), torch.cat([qkv_bias[order], up_bias])),
-        Matrix(torch.cat([out, down], dim=1), out_bias + down_bias),
+        Norm(torch.ones(width), torch.zeros(width)),
+        Matrix(expand, torch.cat(biases)),
+        Matrix(contract, bias),
     )
 
 
