@@ -83,6 +83,8 @@ class LLM(_Local, BlockingMethods):
     be a tokenizer object.
     """
 
+    _transport: "LocalTransport"
+
     @property
     def _engine(self) -> Engine:
         return self._transport.engine
@@ -90,6 +92,8 @@ class LLM(_Local, BlockingMethods):
 
 class AsyncLLM(_Local, AsyncMethods):
     """`LLM` for asyncio. It blocks only while the model loads, and while an adapter is added."""
+
+    _transport: "LocalTransport"
 
 
 class LocalTransport:
@@ -217,7 +221,7 @@ def _settings(given: dict[str, Any]) -> EngineSettings:
     rank = chosen.max_adapter_rank or (_RANK_ON_A_CPU if chosen.device == "cpu" else None)
     if rank is None:
         return chosen
-    return _WithSpareSlots(**chosen.model_dump(exclude_unset=True) | {"max_adapter_rank": rank})
+    return _WithSpareSlots(**chosen.model_dump(exclude_unset=True)).but(max_adapter_rank=rank)
 
 
 def _until(interrupted: threading.Event, parts: Iterable[Part]) -> Iterator[Part]:

@@ -13,6 +13,7 @@ from serve_app.offline.resuming.states import require_space, state_bytes
 from serve_app.offline.rows import job_rows
 from serve_app.offline.writers.destination import Destination
 from serve_app.offline.writers.formats import json_line
+from serve_app.protocol.input_processor import InputProcessor
 from serve_app.settings.resolve import resolve
 from serve_app.tables.rows import Notify, Row, report_bad_rows
 
@@ -48,7 +49,7 @@ def validate(job: Job, notify: Notify) -> int:
     info, parts = prepare(
         resolve(job.engine, gpu=job.engine.device == "auto" and use_gpu(job.engine))
     )
-    translator = Translator(job, info)
+    translator = Translator(job, InputProcessor(info))
     calls = OpenAiCalls(job, info)
     bad = positions = 0
     for index, row in enumerate(job_rows(job, lambda _: None)):

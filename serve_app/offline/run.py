@@ -35,6 +35,7 @@ from serve_app.offline.resuming.states import StateFiles, lay_out
 from serve_app.offline.rows import job_rows
 from serve_app.offline.writers.destination import Destination
 from serve_app.offline.writers.formats import Finished
+from serve_app.protocol.input_processor import InputProcessor
 from serve_app.protocol.model_info import ModelInfo
 from serve_app.protocol.perplexity import PerplexityMeter
 from serve_app.tables.rows import InputError, Notify
@@ -46,7 +47,7 @@ _PRINTED = ("text", "perplexity", "embedding", "label", "score", "probabilities"
 class Engines(Protocol):
     """The running engine or pool of engines that answers a job's rows."""
 
-    info: ModelInfo
+    processor: InputProcessor
     bundle_rows: int
 
     def run(self, bundles: Iterator[RowBundle], most: int | None = None) -> Iterator[Reply]:
@@ -151,8 +152,9 @@ class _Run:
         progress = Progress(self.job.settings, counts, self.notify)
         files_before = identify(self.job.engine)
         with self.start(self.job, counts.rows - counts.finished) as engines:
-            info = engines.info
-            translator = Translator(self.job, info)  # Raises if the options do not suit the model.
+            info = engines.processor.info
+            # This raises if the job's options do not suit the model.
+            translator = Translator(self.job, engines.processor)
             # Only now is the default model known.
             files = identify(info.settings)
             model = model_identity(self.job, info)

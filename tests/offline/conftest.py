@@ -46,7 +46,8 @@ def batch(tmp_path, monkeypatch, job_model, engines):
                     yield worker.answer(bundle)
 
             try:
-                yield SimpleNamespace(info=engines[job.engine].info, bundle_rows=2, run=replies)
+                processor = engines[job.engine].processor
+                yield SimpleNamespace(processor=processor, bundle_rows=2, run=replies)
             finally:
                 worker.thread.close()
 

@@ -23,7 +23,6 @@ from serve_app.protocol.internals import (
 from serve_app.protocol.interventions import InterventionChecker
 from serve_app.protocol.label_scoring import Labels, check_label_options
 from serve_app.protocol.messages import Output, Request
-from serve_app.protocol.model_info import ModelInfo
 from serve_app.protocol.options import Options
 from serve_app.protocol.pooling import (
     Classifying,
@@ -48,14 +47,14 @@ def row_seed(job_seed: int | None, index: int) -> int:
 class Translator:
     """Makes each row's requests and result, for one job and model. It is thread-safe."""
 
-    def __init__(self, job: Job, info: ModelInfo) -> None:
+    def __init__(self, job: Job, processor: InputProcessor) -> None:
         """Raise RequestError if the job's own options do not suit the model."""
         self.settings = job.settings
-        self.config = info.config
-        self.processor = InputProcessor(info)
+        self.config = processor.info.config
+        self.processor = processor
         self.processor.grammar(self.processor.resolve(job.options))
         self.processor.adapter(job.options.adapter)
-        InterventionChecker(info).changes(job.options.interventions)
+        InterventionChecker(processor.info).changes(job.options.interventions)
         self._asked = job.states_to_read
         self._job_reader = self._reader(job.options)
         if job.settings.choice:
@@ -117,7 +116,7 @@ class Translator:
     def _reader(self, options: Options) -> StateReader | LensReader | None:
         if isinstance(self._asked, LensOptions):
             return LensReader(self.processor, self._asked, options)
-        return self._asked and StateReader(self.processor, self._asked, options)
+        return StateReader(self.processor, self._asked, options) if self._asked else None
 
     def _pooling(self, options: Options) -> Embedding | Classifying | None:
         settings = self.settings

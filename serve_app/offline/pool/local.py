@@ -46,7 +46,7 @@ class LocalEngine:
     """One engine in this process, with a thread to wait for each bundle of rows in flight."""
 
     def __init__(self, job: Job, worker: Worker, threads: ThreadPoolExecutor) -> None:
-        self.info = worker.thread.engine.info
+        self.processor = worker.thread.engine.processor
         self.bundle_rows = bundle_rows(job)
         self._depth = bundles_per_engine(job)
         self._worker = worker

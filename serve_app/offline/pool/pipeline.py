@@ -23,6 +23,7 @@ from serve_app.offline.answering.results import Reply, RowBundle
 from serve_app.offline.job import Job
 from serve_app.offline.pool.stages import BatchEngine, BundleSource, Feed, unpack
 from serve_app.offline.pool.worker import bundle_rows, bundles_per_engine
+from serve_app.protocol.input_processor import InputProcessor
 from serve_app.settings.deployment import DeploymentSettings
 from serve_app.settings.resolve import resolve
 
@@ -62,7 +63,7 @@ class EnginePool:
         self.job = job
         self.model = model
         self.size = size
-        self.info = model.info
+        self.processor = InputProcessor(model.info)
         self.bundle_rows = bundle_rows(job)
         bundles = math.ceil(rows / self.bundle_rows)
         self.replicas = min(size.max_replicas, bundles)
@@ -99,7 +100,7 @@ class EnginePool:
         context.target_max_block_size = 1  # Pass each bundle on at once.
         context.execution_no_progress_timeout_s = -1  # One row on a CPU can take hours.
         settings = self.job.settings
-        if self.info.device == "cpu" and not (settings.logits or settings.reads_states):
+        if self.model.info.device == "cpu" and not (settings.logits or settings.reads_states):
             # Ray Data's scheduler may share the engine's cores, so it is slowed down. The engine
             # has enough bundles queued to stay busy meanwhile.
             ray_compat.pace_ray_data(_SECONDS_BETWEEN_ROUNDS_ON_A_CPU)

@@ -51,7 +51,7 @@ class Worker:
 
     def __init__(self, job: Job, build: Callable[[], "Engine"]) -> None:
         self.thread = EngineThread(build)
-        self.translator = Translator(job, self.thread.engine.info)
+        self.translator = Translator(job, self.thread.engine.processor)
         self._job = job
         self._lock = threading.Lock()
         self._ready = time.monotonic()

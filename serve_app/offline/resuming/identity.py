@@ -41,7 +41,7 @@ _JOB = (
     "positions",
     "top",
 )
-LATER_SETTINGS = {
+LATER_SETTINGS: dict[str, Any] = {
     **dict.fromkeys(("embed", "classify", "hidden_states", "lens"), False),
     **dict.fromkeys(("continuation_field", "interventions", "vectors")),
     "data_column": [],
