@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from serve_app.errors import GptjError
-from tests.engine.test_residual import hooked
+from tests.support.hooks import hooked_logprobs
 
 pytestmark = pytest.mark.slow
 
@@ -18,11 +18,9 @@ def ids(text):
     return [ord(letter) - ord("!") for letter in text]
 
 
-def wanted(folder, context, continuation, changes=()):
-    tokens = ids(context + continuation)
-    logprobs = hooked(folder, tokens, changes)[1]
-    own = [logprobs[at - 1, tokens[at]].item() for at in range(len(context), len(tokens))]
-    return pytest.approx(own, abs=1e-4)
+def wanted(folder, context, continuation, interventions=()):
+    logprobs = hooked_logprobs(folder, ids(context), ids(continuation), interventions)
+    return pytest.approx(logprobs, abs=1e-4)
 
 
 def test_one_token_answers_of_a_context_are_read_from_one_row(batch, job_model, engines):
@@ -45,8 +43,7 @@ def test_rows_of_one_context_keep_their_own_options_and_errors(batch, job_model)
     assert batch(rows, score=True) == 3
     plain, steered, empty, longer, too_deep, unclear = batch.records()
     assert plain["token_logprobs"] == wanted(job_model, "Pick:", "A")
-    changes = [(1, "add", [vector], 1, None)]
-    assert steered["token_logprobs"] == wanted(job_model, "Pick:", "A", changes)
+    assert steered["token_logprobs"] == wanted(job_model, "Pick:", "A", rows[1]["interventions"])
     assert longer["token_logprobs"] == wanted(job_model, "Pick:", "Bee")
     assert "is empty" in empty["error"]
     assert "a layer must be from 0 to 2, not 9" in too_deep["error"]

@@ -9,12 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import torch
 
 from serve_app.errors import GptjError
 from serve_app.offline.resuming.states import StateFiles, lay_out
-from tests.engine.test_residual import hooked
 from tests.support.engines import reference
+from tests.support.hooks import hooked
 
 pytestmark = pytest.mark.slow
 
@@ -35,7 +34,7 @@ def rows_states(output="out.jsonl"):
 
 
 def close(found, wanted):
-    np.testing.assert_allclose(found, wanted, atol=1e-4, rtol=0, strict=True)
+    np.testing.assert_allclose(found, wanted.numpy(), atol=1e-4, rtol=0, strict=True)
 
 
 @pytest.mark.parametrize(
@@ -43,7 +42,7 @@ def close(found, wanted):
     [
         ([], lambda states: states[:, -1:], 1),
         (["all"], lambda states: states, 1),
-        (["mean"], lambda states: states.mean(1, keepdims=True), 1),
+        (["mean"], lambda states: states.mean(1, keepdim=True), 1),
         (["-1,0"], lambda states: states[:, [-1, 0]], 2),
     ],
 )
@@ -145,7 +144,7 @@ def test_interventions_of_the_job_and_of_a_row_and_their_params_file(batch, job_
     job = {"input": "in.parquet", "hidden_states": True, "positions": ["all"]}
     assert batch(**job, vectors="joy.1.npy", interventions='[{"add": "joy", "scale": 3}]') == 0
     assert batch(params="out.jsonl.params.yaml", input="in.parquet", output="again.csv") == 0
-    changes = [[(1, "add", [VECTOR], 3, None)], [(2, "set", [VECTOR], 1, [2])], []]
+    changes = [[{"layer": 1, "add": VECTOR, "scale": 3}], own, []]
     for output in ("out.jsonl", "again.csv"):
         for states, change in zip(rows_states(output), changes, strict=True):
             close(states, hooked(job_model, PROMPTS[0], change)[0])
@@ -156,8 +155,7 @@ def test_interventions_of_the_job_and_of_a_row_and_their_params_file(batch, job_
 def test_steered_generation_from_a_cell_and_from_an_openai_row(batch, job_model):
     steer = [{"layer": 2, "add": VECTOR, "scale": 5}]
     plain, steered = (
-        hooked(job_model, PROMPTS[0], changes)[1][-1].argmax().item()
-        for changes in ([], [(2, "add", [VECTOR], 5, None)])
+        hooked(job_model, PROMPTS[0], changes)[1][-1].argmax().item() for changes in ([], steer)
     )
     assert plain != steered
     options = {"temperature": 0, "max_tokens": 1}
@@ -181,11 +179,11 @@ def test_a_row_that_steers_itself_into_nan_fails_alone(batch, job_model):
 def test_the_lens(batch, job_model):
     assert batch(PROMPTS[:1], lens=True, top=2, layers=["1", "2"]) == 0
     lens, model = batch.records()[0]["lens"], reference(job_model)
-    states = torch.tensor(hooked(job_model, PROMPTS[0])[0][1:])
+    states = hooked(job_model, PROMPTS[0])[0][1:]
     wanted = model.lm_head(model.transformer.ln_f(states)).log_softmax(-1).topk(2)
     assert (lens["tokens"], lens["layers"], lens["positions"]) == (list("&'("), [1, 2], [0, 1, 2])
     assert lens["token_ids"] == wanted.indices.tolist()
-    close(np.float32(lens["logprobs"]), wanted.values.numpy())
+    close(np.float32(lens["logprobs"]), wanted.values)
 
 
 @pytest.mark.parametrize(
