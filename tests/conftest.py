@@ -18,7 +18,7 @@ from tests.support import models
 
 ROOT = Path(__file__).parents[1]
 KERNEL_TESTS = [ROOT / "tests/model/gpu" / name for name in ("test_kernels.py", "test_sampling.py")]
-"""The files that count towards the coverage of the Triton kernels, which are slow to trace."""
+"""The files in which coverage sees every run of a Triton kernel, which is slow to trace."""
 S3_KEYS = {"aws_access_key_id": "test", "aws_secret_access_key": "test", "region_name": "us-east-1"}
 
 settings.register_profile(

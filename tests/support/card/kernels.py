@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from collections import Counter
 from dataclasses import replace
 from functools import cache
 
@@ -24,6 +25,9 @@ NARROW = {"bf16": (torch.bfloat16, np.uint16), "fp8e4nv": (torch.float8_e4m3fn, 
 _dot, _numpy_type = InterpreterBuilder.create_dot, interpreter._get_np_dtype
 compiled = set()
 """Every variant of a kernel that has been launched."""
+TRACED_RUNS = 20
+"""How many of each kernel's first runs coverage sees, whichever tests make them."""
+_runs = Counter()
 
 
 def install():
@@ -47,7 +51,7 @@ def install():
 
 
 def _launch(kernel, *args, grid, warmup, **kwargs):
-    if card.traces_kernels:
+    if card.traces_kernels or _runs[kernel] < TRACED_RUNS:
         _check_and_run(kernel, grid, args, kwargs)
     else:
         untraced(_check_and_run, kernel, grid, args, kwargs)
@@ -72,6 +76,7 @@ def _check_and_run(kernel, grid, args, kwargs):
 
 def _interpret(kernel, grid, arguments):
     """Run each program of the grid in turn, on the CPU tensors that hold the GPU's values."""
+    _runs[kernel] += 1
     function, constants = kernel.rewrite(), _constants(kernel)
     arguments = {
         name: value if name in constants else interpreter._implicit_cvt(value)

@@ -49,7 +49,7 @@ class Card:
         self.profiling = False
         """Whether peak memory is being measured, for which no kernel need run."""
         self.traces_kernels = False
-        """Whether coverage sees the lines of the Triton kernels that are launched."""
+        """Whether coverage sees every run of a Triton kernel, and not only its first few."""
         self.used = self.peak = self.waits = 0
         self.simulating = Stopwatch()
         """Measures the simulator's own time, which benchmarks subtract from the host's."""
