@@ -19,7 +19,7 @@ from serve_app.engine.sampling.sampler import (
 from serve_app.engine.scheduling.scheduler import Schedule
 from serve_app.engine.scheduling.sequences import Sequence
 from serve_app.model.batch import Carried
-from serve_app.model.runner import LOGIT_ROWS, ModelRunner
+from serve_app.model.runner import LOGIT_ROWS, ModelRunner, prompt_logit_rows
 from serve_app.model.transfer import download, upload, upload_together
 from serve_app.protocol.messages import TokenScore
 
@@ -86,8 +86,9 @@ class Step:
         scored = len(packed.scored)
         if sampled:
             self._samples = sampler.sample(self._hidden, packed.sampled)
-        for start in range(0, scored, LOGIT_ROWS):
-            places = packed.scored[start : start + LOGIT_ROWS]
+        rows = prompt_logit_rows(self._hidden)
+        for start in range(0, scored, rows):
+            places = packed.scored[start : start + rows]
             self._score_prompts(self._hidden[sampled + start :][: len(places)], places)
         if packed.pooled:
             self._sums = download(self._pool(self._hidden[sampled + scored :]))

@@ -11,7 +11,7 @@ from torch import Tensor
 from serve_app.engine.request_state import RequestState
 from serve_app.engine.scheduling.sequences import Sequence
 from serve_app.model.residual import Edit, Read, Taps
-from serve_app.model.runner import LOGIT_ROWS, ModelRunner
+from serve_app.model.runner import ModelRunner, prompt_logit_rows
 from serve_app.model.transfer import download
 from serve_app.protocol.residual import LensTokens
 
@@ -98,6 +98,6 @@ class StepTaps:
 
 def _likeliest(states: Tensor, count: int, runner: ModelRunner) -> list[Tensor]:
     """Return the ids and log-probabilities of each state's `count` likeliest next tokens."""
-    slices = map(runner.logits, states.split(LOGIT_ROWS))
+    slices = map(runner.logits, states.split(prompt_logit_rows(states)))
     tops = [torch.log_softmax(logits, 1, out=logits).topk(count) for logits in slices]
     return [torch.cat([top.indices for top in tops]), torch.cat([top.values for top in tops])]

@@ -74,6 +74,17 @@ class ModelRunner(ABC):
 
 LOGIT_ROWS = 256
 """The most rows of logits that are computed at once. This bounds their memory."""
+CPU_PROMPT_ROWS = 128
+"""The same for a prompt's logits on a CPU.
+
+Below 32 MB, glibc's malloc uses the same memory again. A larger tensor is mapped afresh each time,
+and its page faults take about 4% of the time to score a prompt.
+"""
+
+
+def prompt_logit_rows(hidden: Tensor) -> int:
+    """Return how many of a prompt's hidden states to put through the head at once."""
+    return CPU_PROMPT_ROWS if hidden.is_cpu else LOGIT_ROWS
 
 
 class LocalRunner(ModelRunner):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from serve_app.errors import RequestError
-from serve_app.model.runner import LOGIT_ROWS
+from serve_app.model.runner import CPU_PROMPT_ROWS
 from tests.support.engines import ask, drain, load_engine, random_ids, run, run_together
 
 pytestmark = pytest.mark.slow
@@ -67,7 +67,7 @@ def test_logits_of_long_prompts_come_in_slices(tiny_folder, monkeypatch):
     monkeypatch.setattr(engine.runner, "logits", lambda h: sizes.append(len(h)) or logits(h))
     requests = [ask(engine, random_ids(400, n), max_tokens=0, score_from=1) for n in range(2)]
     assert [len(own[0].prompt_scores) for own in run_together(engine, requests)] == [399, 399]
-    assert max(sizes) == LOGIT_ROWS
+    assert max(sizes) == CPU_PROMPT_ROWS
 
 
 @pytest.mark.parametrize(
