@@ -1,7 +1,8 @@
 """`Client` and `AsyncClient`, which call a server by its URL or by its Ray Serve handle.
 
-`remote` splits, retries and resumes calls. It sends them through `over_http` or `over_handle`, and
-`background` gives the blocking client an event loop of its own. None of them imports torch or Ray.
+`remote` splits, retries and resumes calls. It sends them through `over_http` or `over_handle`,
+which uses `handle_socket`. `background` gives the blocking client an event loop of its own. None of
+them imports torch or Ray.
 """
 
 from typing import TYPE_CHECKING, Any

@@ -352,6 +352,11 @@ def _request_metadata(method: str, stream: bool) -> Any:
     return RequestMetadata(name, name, call_method=method, is_streaming=stream)
 
 
+def uses_tls() -> bool:
+    """Return whether Ray encrypts the calls between its processes."""
+    return os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true")
+
+
 def keep_every_log_line() -> None:
     """Stop Ray from merging similar log lines of different processes, such as two ingresses."""
     ray_logging.RAY_DEDUP_LOGS = False  # type: ignore[attr-defined]

@@ -5,7 +5,6 @@ out the secret that a connection must begin with, so the port admits nobody whom
 """
 
 import asyncio
-import os
 import secrets
 import socket
 from contextlib import closing, suppress
@@ -14,6 +13,7 @@ from functools import partial
 
 from starlette.types import ASGIApp
 
+from serve_app.cluster.ray_compat import uses_tls
 from serve_app.protocol.calls.handle_wire import (
     ABORT,
     DROPPED,
@@ -44,7 +44,7 @@ class HandleListener:
     async def address(self) -> SocketAddress | None:
         """Return the address to connect to, or None if the client must use Ray's calls instead."""
         # The socket is not encrypted, so it must not take the place of Ray's calls if those are.
-        if self._is_closing or os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true"):
+        if self._is_closing or uses_tls():
             return None
         # The empty context keeps later requests from being taken for parts of this Serve request.
         self._listening = self._listening or asyncio.create_task(self._listen(), context=Context())
