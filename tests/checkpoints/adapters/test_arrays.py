@@ -94,6 +94,16 @@ def test_arrays_join_the_adapters_that_the_settings_list(model, tmp_path):
     assert asyncio.run(scores()) == pytest.approx(wanted, rel=1e-4)
 
 
+def test_arrays_hide_a_folder_of_their_name_until_they_are_removed(model, tmp_path):
+    tuned = save_adapter(model, tmp_path / "tuned", r=2, target_modules=["q_proj"])
+    edits = random_edits(model, rank=1)
+    with LLM(model, tokenizer=byte_tokenizer(), device="cpu", adapters_dir=tmp_path) as llm:
+        llm.add_adapter("tuned", edits)
+        assert_scores_as(llm, edited(model, edits), adapter="tuned")
+        llm.remove_adapter("tuned")
+        assert_scores_as(llm, tuned, adapter="tuned")
+
+
 @pytest.mark.parametrize(
     ("edits", "words"),
     [
