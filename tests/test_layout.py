@@ -13,18 +13,18 @@ SOURCES = {
 
 
 @pytest.mark.parametrize(
-    ("home", "private"),
+    ("homes", "private"),
     [
-        ("torch_compat.py", r"\btorch(\.\w+)*\._[a-zA-Z]|torch\.ops\."),
+        ({"torch_compat.py"}, r"\btorch(\.\w+)*\._[a-zA-Z]|torch\.ops\."),
         (
-            "ray_compat.py",
+            {"ray_compat.py", "worker_start.py"},  # The second must run without importing Ray.
             r"\b(ray|serve)(\.\w+)*\._[a-z]|ray\.(dashboard|experimental)|__internal"
             r'|[(,] ?_[a-z][a-z_]*=|"RAY_(?!DATA_LOG_LEVEL)',
         ),
     ],
 )
-def test_private_parts_are_used_in_one_module(home, private):
-    assert [path.name for path, text in SOURCES.items() if re.search(private, text)] == [home]
+def test_private_parts_are_used_in_their_own_modules(homes, private):
+    assert {path.name for path, text in SOURCES.items() if re.search(private, text)} == homes
 
 
 def test_the_tests_folders_are_the_sources():

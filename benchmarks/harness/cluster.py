@@ -12,10 +12,17 @@ import psutil
 
 from benchmarks.harness.private_ray import free_port, private_ray
 from benchmarks.harness.server import PATIENCE, Server
+from serve_app.cluster.ray_compat import WORKER_START
 
 BIN = Path(sys.executable).parent
 STORE_BYTES = 800 * 2**20
-_JOIN = f"""
+_QUICK_WORKERS = f"""
+from ray._private import ray_constants
+ray_constants.SETUP_WORKER_FILENAME = {WORKER_START!r}
+"""
+_RAY = f"{_QUICK_WORKERS}from ray.scripts.scripts import main; main()"
+"""The `ray` command, with workers that start as quickly as those of a local Ray."""
+_JOIN = f"""{_QUICK_WORKERS}
 import json, os, sys
 from ray._private.node import Node
 from ray._private.parameter import RayParams
@@ -74,7 +81,7 @@ class Cluster:
         ports = ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
         ports += [f"--metrics-export-port={self.metrics_port}"]
         head = ["--head", "--include-dashboard=false", f"--object-store-memory={STORE_BYTES}"]
-        self._start([BIN / "ray", "start", *head, *ports, *flags], variables)
+        self._start([sys.executable, "-c", _RAY, "start", *head, *ports, *flags], variables)
 
     def _start(self, command: list, variables: dict[str, str]) -> None:
         log_file = Path(self.env["HOME"], "nodes.log")

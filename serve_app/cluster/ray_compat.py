@@ -1,4 +1,7 @@
-"""Every use of Ray's private APIs and undocumented variables. A test fails if Ray changes them."""
+"""Every use of Ray's private APIs and undocumented variables, but that of `worker_start`.
+
+A test fails if Ray changes them.
+"""
 
 import os
 import secrets
@@ -23,6 +26,8 @@ LOOPBACK = "127.0.0.1"
 METRICS_PORT = "_metrics_export_port"
 """The name of the `ray.init` option that sets the port of Ray's own metrics."""
 HEAD_RESOURCE = "node:__internal_head__"
+WORKER_START = str(Path(__file__).with_name("worker_start.py"))
+"""The script through which a local Ray starts its workers."""
 _NAMESPACE = "gptj-serve"
 
 LOCAL_VARIABLES = {
@@ -102,6 +107,7 @@ def starting_on_loopback() -> Iterator[None]:
     os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     ray_constants.ENABLE_RAY_CLUSTER = False
+    ray_constants.SETUP_WORKER_FILENAME = WORKER_START
     start_dashboard = services.start_api_server
     start_monitor = node.Node.start_monitor
     start_process = services.start_ray_process

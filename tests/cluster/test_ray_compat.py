@@ -58,6 +58,7 @@ VALUES = [
     "ray._private.ray_logging:RAY_DEDUP_LOGS",
     "ray._private.ray_constants:ENABLE_RAY_CLUSTER",
     "ray._private.ray_constants:ENABLE_RAY_CLUSTERS_ENV_VAR",
+    "ray._private.ray_constants:SETUP_WORKER_FILENAME",
     "ray._private.worker:global_worker.mode",
     "ray.core.generated.common_pb2:NODE_OUT_OF_MEMORY",
     "ray.data._internal.execution.operators.map_operator:MapOperator._data_context_ref",
@@ -121,6 +122,7 @@ connect("local", num_cpus=1)
 ray_compat.put_note("key", "text")
 here = ray.get_runtime_context()
 titles = [" ".join(child.cmdline()[:3]) for child in psutil.Process().children(recursive=True)]
+[raylet] = [child for child in psutil.Process().children() if child.name() == "raylet"]
 node = ray._private.worker._global_node
 print(json.dumps({
     "niceness": head.run_on_head(lambda: os.nice(0)) - os.nice(0),
@@ -130,6 +132,7 @@ print(json.dumps({
     "free cores": ray_compat.free_resources()[here.get_node_id()]["CPU"],
     "address": ray.util.get_node_ip_address(),
     "dashboard or autoscaler": [t for t in titles if "dashboard.py" in t or "/monitor.py" in t],
+    "starts workers our way": ray_compat.WORKER_START in " ".join(raylet.cmdline()),
     "log rotation": [node.max_bytes, node.backup_count],
     "memory kills": [ray_compat.memory_kills(anyones=True), ray_compat.memory_kills(anyones=False)],
 }))
@@ -148,6 +151,7 @@ def test_a_local_ray_does_what_the_patches_and_variables_ask():
         "free cores": 1,
         "address": "127.0.0.1",
         "dashboard or autoscaler": [],
+        "starts workers our way": True,
         "log rotation": [20_000_000, 2],
         "memory kills": [0, 0],
     }
