@@ -10,6 +10,7 @@ from starlette.types import Message
 
 from serve_app.api.application import create_app
 from serve_app.api.engine_client import EngineClient
+from serve_app.api.in_process import call_in_process
 from serve_app.errors import GptjError, OverloadedError, UnavailableError
 from serve_app.offline.answering.results import Record, Result, failure, records_of
 from serve_app.offline.job import Job
@@ -106,11 +107,9 @@ class OpenAiCalls:
         return await self._post(row.call["url"], body)
 
     async def _post(self, path: str, body: dict[str, Any]) -> tuple[int, Any]:
-        inbox: asyncio.Queue[Message] = asyncio.Queue()
-        inbox.put_nowait({"type": "http.request", "body": json.dumps(body).encode()})
         outbox: asyncio.Queue[Message] = asyncio.Queue()
         scope = {"type": "http", "method": "POST", "path": path, "headers": []}
-        await self._app(scope, inbox.get, outbox.put)
+        await call_in_process(self._app, scope, json.dumps(body).encode(), outbox.put)
         return outbox.get_nowait()["status"], json.loads(outbox.get_nowait()["body"])
 
 
