@@ -10,7 +10,7 @@ import pytest
 from serve_app.cluster.preflight import Outlook, check_start, plan_store
 from serve_app.errors import GptjError
 from serve_app.loading import build_engine, pack_for_sharing, prepare
-from serve_app.model.config import BLOCK_SIZE, GPTJ_6B
+from serve_app.model.config import BLOCK_SIZE, PREFIX_CACHE_BYTES, GPTJ_6B
 from serve_app.model.machine import host_memory
 from serve_app.settings.engine import EngineSettings
 from tests.support.engines import STORY, load_engine, run
@@ -105,4 +105,5 @@ def test_a_machines_replicas_share_one_budget_for_their_caches(
     monkeypatch.setattr(host_memory, "free_host_memory", lambda: 10**9)
     info, parts = prepare(EngineSettings(model=str(offline_folder)))
     blocks = build_engine(info, parts, replicas_here=replicas).stats().kv_blocks
-    assert 0.29e9 < replicas * blocks * BLOCK_SIZE * info.config.kv_bytes_per_token(4) <= 0.3e9
+    token_bytes = info.config.kv_bytes_per_token(4) + PREFIX_CACHE_BYTES
+    assert 0.29e9 < replicas * blocks * BLOCK_SIZE * token_bytes <= 0.3e9
