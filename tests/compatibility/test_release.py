@@ -7,6 +7,7 @@ import json
 import shutil
 import sqlite3
 from contextlib import closing
+from copy import deepcopy
 from pathlib import Path
 
 import pytest
@@ -56,7 +57,10 @@ def test_convert_and_inspect(tmp_path):
 def test_serve_its_routes_the_client_and_complete(tmp_path):
     env = {"GPTJ_API_KEY": program.KEY, "GPTJ_DEVICE": "cpu"}
     with running_server(launcher="gptj", env=env, model=program.MODEL, dtype="float32") as server:
-        assert_kept(program.routes(server.url), RECORDED["routes"])
+        # The changelog has the upgrade step for this code, which was null.
+        recorded = deepcopy(RECORDED["routes"])
+        recorded["400"][3]["error"]["code"] = "context_length_exceeded"
+        assert_kept(program.routes(server.url), recorded)
         assert_kept(program.client(server.url), RECORDED["client"])
         assert_kept(program.complete(server.env, tmp_path, server.url), RECORDED["complete"])
         assert server.stop() == 0
