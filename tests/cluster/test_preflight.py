@@ -10,7 +10,7 @@ import pytest
 from serve_app.cluster.preflight import Outlook, check_start, plan_store
 from serve_app.errors import GptjError
 from serve_app.loading import build_engine, pack_for_sharing, prepare
-from serve_app.model.config import BLOCK_SIZE, PREFIX_CACHE_BYTES, GPTJ_6B
+from serve_app.model.config import BLOCK_SIZE, GPTJ_6B, PREFIX_CACHE_BYTES
 from serve_app.model.machine import host_memory
 from serve_app.settings.engine import EngineSettings
 from tests.support.engines import STORY, load_engine, run
