@@ -20,6 +20,7 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.models.openai_completions import LocalCompletionsAPI
 from tokenizers import Tokenizer
 
+from benchmarks.harness.onednn import add_onednn_flag, use_onednn
 from benchmarks.harness.server import Server, running_server
 from benchmarks.peers import spread
 from benchmarks.workloads import Prompts, argument_parser, print_table
@@ -94,7 +95,10 @@ def main() -> None:
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 4, 16], help="for hf")
     parser.add_argument("--http-batch-size", type=int, default=32)
     parser.add_argument("--cpu-seconds", action="store_true", help="for a machine that is busy")
+    add_onednn_flag(parser)
     arguments = parser.parse_args()
+    if arguments.onednn:
+        use_onednn()
     os.environ["no_proxy"] = "127.0.0.1"
     tokenizer_json = open_checkpoint(arguments.model).tokenizer_json
     prompts = Prompts(arguments.text, tokenizer_json)

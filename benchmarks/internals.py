@@ -10,6 +10,7 @@ from statistics import median
 import numpy as np
 
 from benchmarks.harness.hooked import Hooked
+from benchmarks.harness.onednn import add_onednn_flag, use_onednn
 from benchmarks.peers import spread
 from benchmarks.workloads import Prompts, argument_parser, print_table
 from serve_app import LLM
@@ -119,21 +120,28 @@ def timed(work: Callable, *arguments) -> tuple[float, object]:
     return time.perf_counter() - start, result
 
 
+def agreement(got: np.ndarray, wanted: np.ndarray) -> str:
+    """Describe how close two results are. Greedy texts can part where two logits nearly tie."""
+    if np.issubdtype(wanted.dtype, np.integer):
+        return f"{(got == wanted).all(1).sum()} of {len(wanted)} texts equal"
+    return f"within {np.abs(got - wanted).max() / np.abs(wanted).max():.0e} of the largest value"
+
+
 def compare(name: str, make: Callable[[], Job], batch: int, rounds: int) -> dict:
-    ours, theirs, differences = [], [], []
+    ours, theirs, results = [], [], []
     for _ in range(rounds):
         job = make()
         (own, got), (other, wanted) = timed(job.ours), timed(job.theirs, batch)
         print(f"{name}: {own:.1f} s against {other:.1f} s", file=sys.stderr, flush=True)
         ours.append(own)
         theirs.append(other)
-        differences.append(np.abs(got - wanted).max() / np.abs(wanted).max())
+        results.append((got, wanted))
     return {
         "Load": name,
         "Ours, s": f"{median(ours):.1f}",
         "transformers, s": f"{median(theirs):.1f}",
         "Ratio (range)": spread(list(np.divide(theirs, ours))),
-        "Largest relative difference": f"{max(differences):.0e}",
+        "Agreement": agreement(*map(np.concatenate, zip(*results, strict=True))),
     }
 
 
@@ -144,7 +152,10 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, default=500, help="for the loads that read states")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--stream-rounds", type=int, default=7)
+    add_onednn_flag(parser)
     arguments = parser.parse_args()
+    if arguments.onednn:
+        use_onednn()
     loads = Loads(arguments.model, arguments.text, arguments.prompts)
     batch = loads.best_batch_size()
     print_table(

@@ -1,6 +1,6 @@
 """Compares each feature with the best way to do the same without this package, in float32.
 
-python -m benchmarks.features --model gptj-70m --text lambada_test.jsonl
+python -m benchmarks.features --model gptj-160m --text lambada_test.jsonl
 """
 
 import tempfile
@@ -14,6 +14,7 @@ from benchmarks.features.loads import FEATURES
 from benchmarks.features.results import Result, announce, report
 from benchmarks.features.starts import STARTS, time_start
 from benchmarks.features.turns import time_features
+from benchmarks.harness.onednn import add_onednn_flag, use_onednn
 from benchmarks.workloads import argument_parser
 from serve_app import LLM
 
@@ -47,7 +48,10 @@ def main(arguments: list[str] | None = None) -> None:
         default="EleutherAI/pythia-410m",
         help="the large input of first-answer and convert, whose small one is --model",
     )
+    add_onednn_flag(parser)
     args = parser.parse_args(arguments)
+    if args.onednn:
+        use_onednn()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
