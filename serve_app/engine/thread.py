@@ -5,7 +5,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
@@ -90,7 +90,7 @@ class EngineThread:
             self.submit(group, requests)
             yield group
         finally:
-            self.release(group)
+            self.release(group, group.requests)
 
     def open(self, queue: OutputQueue) -> None:
         """Register an output queue for `submit`. The queue gets an error if the engine stops."""
@@ -113,11 +113,14 @@ class EngineThread:
         """
         self._commands.put(partial(self._change, queue, requests, aborts))
 
-    def release(self, queue: OutputQueue) -> None:
-        """Unregister a queue and abort its unfinished requests. Call this once for every `open`."""
+    def release(self, queue: OutputQueue, ids: Iterable[str] | None = None) -> None:
+        """Unregister a queue and abort its unfinished requests. Call this once for every `open`.
+
+        `ids` are those of all the queue's requests. Without them, every request is searched.
+        """
         # No lock is taken, since the garbage collector may close a stream on any thread.
         self._open.discard(queue)
-        self._commands.put(lambda: self._change(queue, (), list(self._owners)))
+        self._commands.put(lambda: self._change(queue, (), list(ids or self._owners)))
 
     def check(self) -> None:
         """Raise UnavailableError if the engine has died or stalled, either of which is permanent.

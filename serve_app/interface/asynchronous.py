@@ -75,9 +75,8 @@ class AsyncMethods:
         """Return an embedding for each input, as the rows of one array."""
         if vectors := await self._results(model_call("embed", inputs, options), progress):
             return np.array(vectors, np.float32)
-        return (await self.embed("a", **options))[
-            :0
-        ]  # An array with no rows still has the model's width.
+        # An array with no rows still has the model's width.
+        return (await self.embed("a", **options))[:0]
 
     async def classify(
         self, inputs: Prompts, *, progress: bool = True, **options: Unpack[ClassifyOptions]

@@ -74,9 +74,8 @@ class BlockingMethods:
         """Return an embedding for each input, as the rows of one array."""
         if vectors := self._results(model_call("embed", inputs, options), progress):
             return np.array(vectors, np.float32)
-        return (self.embed("a", **options))[
-            :0
-        ]  # An array with no rows still has the model's width.
+        # An array with no rows still has the model's width.
+        return self.embed("a", **options)[:0]
 
     def classify(
         self, inputs: Prompts, *, progress: bool = True, **options: Unpack[ClassifyOptions]
